@@ -1,0 +1,1 @@
+"""Map the contractions of a model on matrix instructions."""

@@ -1,0 +1,1 @@
+"""Run generated code without its chip."""

@@ -1,0 +1,13 @@
+"""The errors that users can cause. Each message names the cause and the fix."""
+
+
+class TensorizeError(Exception):
+    """Bad input or usage."""
+
+    exit_status = 2
+
+
+class MissingToolError(TensorizeError):
+    """A tool or a device is missing."""
+
+    exit_status = 3

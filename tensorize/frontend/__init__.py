@@ -1,0 +1,1 @@
+"""Any workload to a Relax module."""

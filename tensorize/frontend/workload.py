@@ -1,0 +1,55 @@
+"""What every front end produces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tensorize.tensors import TensorSpec
+
+if TYPE_CHECKING:
+    import onnx
+    from tvm import IRModule
+
+Arrays = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class NotImported:
+    """A node that the front end could not convert."""
+
+    source: str
+    operator: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A Relax module with static shapes, and the names that its user knows.
+
+    The parameters of `main` are the inputs, then the weights, in order. It returns a tensor, or
+    a flat tuple of tensors, one for each name in `outputs`. Weights stay NumPy arrays so that
+    no pass copies them.
+
+    If `not_imported` is not empty the module is for reporting only: the results of those nodes
+    stand among the inputs.
+    """
+
+    name: str
+    module: IRModule
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[str, ...]
+    weights: tuple[np.ndarray, ...] = ()
+    # Name of a variable of `main` -> the name that the user knows. A binding that is not listed
+    # belongs to the next one that is; with none after it, it goes by its variable's name.
+    sources: Mapping[str, str] = field(default_factory=dict)
+    not_imported: tuple[NotImported, ...] = ()
+    # The sizes that were assumed for dimensions left unbound.
+    assumed: Mapping[str, int] = field(default_factory=dict)
+    # The same computation in other forms, for references and peers.
+    onnx_model: Path | onnx.ModelProto | None = None
+    numpy_function: Callable[[Arrays], Arrays] | None = None

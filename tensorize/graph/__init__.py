@@ -1,0 +1,1 @@
+"""The whole model as a graph of tensor expressions, and the passes over it."""

@@ -1,0 +1,1 @@
+"""Instructions as data: the record, its operand kinds, and one table per vendor."""

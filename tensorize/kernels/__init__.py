@@ -1,0 +1,1 @@
+"""Make the code for a mapping and a configuration."""

@@ -1,0 +1,1 @@
+"""What `check` found, as objects, JSON and terminal text."""

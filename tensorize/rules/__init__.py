@@ -1,0 +1,1 @@
+"""Find contractions and map them on instructions."""

@@ -1,0 +1,1 @@
+"""The artifact format, and loading and running it. Imports no compiler."""

@@ -1,0 +1,1 @@
+"""Tuning tasks, the cost model, the runner and the database."""

@@ -1,0 +1,1 @@
+"""Chip facts, tool discovery and building: one module per vendor."""

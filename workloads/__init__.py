@@ -1,0 +1,1 @@
+"""The catalog of shapes and models, and the benchmark drivers."""
