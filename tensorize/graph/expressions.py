@@ -1,0 +1,222 @@
+"""Small tools over TVM's expressions. All indices are int64."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Call, Range, TensorLoad
+
+import tensorize.tensors  # noqa: F401  (names the types that NumPy lacks)
+
+Expr: TypeAlias = Any
+Var: TypeAlias = Any
+Buffer: TypeAlias = Any
+
+COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    var: Var
+    extent: int
+
+    @staticmethod
+    def new(name: str, extent: int) -> Axis:
+        return Axis(tirx.Var(name, "int64"), extent)
+
+    @property
+    def name(self) -> str:
+        return str(self.var.name)
+
+
+def index(value: int | Expr) -> Expr:
+    return tirx.IntImm("int64", int(value)) if isinstance(value, int | np.integer) else value
+
+
+def new_buffer(shape: Iterable[int], dtype: str, name: str) -> Buffer:
+    # Callers' arrays are aligned to their elements only.
+    alignment = np.dtype(dtype).itemsize
+    extents = [index(n) for n in shape]
+    return tirx.decl_buffer(extents, dtype, name, data_alignment=alignment, layout=None)
+
+
+def shape_of(buffer: Buffer) -> tuple[int, ...]:
+    return tuple(int(n) for n in buffer.ty.shape)
+
+
+def size_of(buffer: Buffer) -> int:
+    return math.prod(shape_of(buffer))
+
+
+def bytes_of(buffer: Buffer) -> int:
+    return size_of(buffer) * np.dtype(dtype_of(buffer)).itemsize
+
+
+def dtype_of(expr: Expr | Buffer) -> str:
+    return str(expr.ty.dtype)
+
+
+def is_float(dtype: str) -> bool:
+    return "float" in dtype
+
+
+def extent_of(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.extent for axis in axes)
+
+
+def load(buffer: Buffer, indices: Iterable[int | Expr]) -> Expr:
+    return tirx.BufferLoad(buffer, [index(i) for i in indices])
+
+
+def cast(dtype: str, value: Expr) -> Expr:
+    return value if dtype_of(value) == dtype else tirx.Cast(dtype, value)
+
+
+def constant(value: float, dtype: str) -> Expr:
+    return tirx.FloatImm(dtype, value) if is_float(dtype) else tirx.const(value, dtype)
+
+
+def is_zero(expr: Expr) -> bool:
+    while isinstance(expr, tirx.Cast):
+        expr = expr.value
+    return isinstance(expr, tirx.IntImm | tirx.FloatImm) and expr.value == 0
+
+
+def call_name(expr: Expr) -> str | None:
+    """`exp` for a call of `tirx.exp`; None for what is no call of an operator."""
+    if isinstance(expr, Call) and isinstance(expr.op, tvm.ir.Op):
+        return str(expr.op.name).rpartition(".")[2]
+    return None
+
+
+def as_choice(expr: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """The condition and the two values of a select, lazy or not."""
+    if isinstance(expr, tirx.Select):
+        return expr.condition, expr.true_value, expr.false_value
+    return tuple(expr.args) if call_name(expr) == "if_then_else" else None
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    if isinstance(condition, tirx.And):
+        return conjuncts(condition.a) + conjuncts(condition.b)
+    return [condition]
+
+
+def children(expr: Expr) -> list[Expr]:
+    if isinstance(expr, TensorLoad):
+        return list(expr.indices)
+    if isinstance(expr, Call):
+        return list(expr.args)
+    if isinstance(expr, tirx.Cast):
+        return [expr.value]
+    if isinstance(expr, tirx.Select):
+        return [expr.condition, expr.true_value, expr.false_value]
+    if isinstance(expr, tirx.Let):
+        return [expr.value, expr.body]
+    return [getattr(expr, field) for field in "ab" if hasattr(expr, field)]
+
+
+def collect(node: Any, kind: Any) -> list[Any]:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(node, (kind, found.append))
+    return found
+
+
+def rewrite(node: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply `change`, which must keep types, to every node of a kind, innermost first."""
+    return tvm_ffi.structural_map(node, (kind, change))
+
+
+def loads_in(node: Any) -> list[Expr]:
+    return collect(node, TensorLoad)
+
+
+def vars_in(node: Any) -> set[Var]:
+    """The variables, buffers included."""
+    return set(collect(node, tirx.Var))
+
+
+def substitute(node: Any, values: Mapping[Var, int | Expr]) -> Any:
+    return rewrite(node, tirx.Var, lambda var: index(values.get(var, var)))
+
+
+def ravel(indices: Sequence[int | Expr], shape: Sequence[int]) -> Expr:
+    flat = index(0)
+    for position, extent in zip(indices, shape, strict=True):
+        flat = flat * extent + index(position)
+    return flat
+
+
+def unravel(flat: int | Expr, axes: Sequence[Axis]) -> dict[Var, Expr]:
+    """The value of each axis at one position of their product, the last axis fastest."""
+    values, rest = {}, index(flat)
+    for axis in reversed(axes[1:]):
+        values[axis.var], rest = rest % axis.extent, rest // axis.extent
+    return values | {axis.var: rest for axis in axes[:1]}
+
+
+def linear_form(expr: Expr, axes: Sequence[Axis]) -> tuple[list[int], Expr] | None:
+    """Constant strides and a base with `expr == sum(stride * axis) + base`, if there are any."""
+    if not axes:
+        return [], expr
+    used = {axis.var for axis in axes}
+    if any(vars_in(x) & used for x in loads_in(expr)):
+        return None
+    terms = list(tvm.sym.detect_linear_equation(expr, [axis.var for axis in axes]))
+    if not terms or not all(isinstance(term, tirx.IntImm) for term in terms[:-1]):
+        return None
+    return [int(term) for term in terms[:-1]], terms[-1]
+
+
+class Bounds:
+    """Simplifies index arithmetic with the ranges of the axes known.
+
+    Values are left alone: TVM's rules would turn a division of floats into a product.
+    """
+
+    def __init__(self, axes: Iterable[Axis] = ()) -> None:
+        self.analyzer = tvm.sym.Analyzer()
+        for axis in axes:
+            self.add(axis)
+
+    def add(self, axis: Axis) -> None:
+        self.analyzer.bind(axis.var, Range(index(0), index(axis.extent)))
+
+    def simplify_index(self, expr: int | Expr) -> Expr:
+        expr = index(expr)
+        if isinstance(expr, tirx.IntImm) or loads_in(expr):
+            return expr
+        return self.analyzer.simplify(expr)
+
+    def simplify(self, value: Expr) -> Expr:
+        """Simplify the indices of loads and the conditions on axes, and drop dead branches."""
+
+        def address(read: Expr) -> Expr:
+            return load(read.source, [self.simplify_index(i) for i in read.indices])
+
+        def branch(node: Expr) -> Expr:
+            choice = as_choice(node)
+            if choice is None or not is_index_condition(choice[0]):
+                return node
+            condition = self.analyzer.simplify(choice[0])
+            if isinstance(condition, tirx.IntImm):
+                return choice[1] if condition.value else choice[2]
+            build = tirx.Select if isinstance(node, tirx.Select) else tirx.if_then_else
+            return build(condition, *choice[1:])
+
+        return tvm_ffi.structural_map(value, [(TensorLoad, address), ((Call, tirx.Select), branch)])
+
+
+def is_index_condition(condition: Expr) -> bool:
+    """Whether a condition depends on integer axes alone, and on no tensor's contents."""
+    return all(
+        isinstance(var.ty, tvm.ir.PrimType) and dtype_of(var) == "int64"
+        for var in vars_in(condition)
+    ) and not collect(condition, tirx.FloatImm)

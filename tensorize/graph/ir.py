@@ -1,0 +1,203 @@
+"""A model as a list of tensors, each defined once by an expression over earlier ones."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+
+from tensorize.graph.expressions import (
+    Axis,
+    Bounds,
+    Buffer,
+    Expr,
+    Var,
+    constant,
+    dtype_of,
+    extent_of,
+    index,
+    is_float,
+    load,
+    loads_in,
+    new_buffer,
+    shape_of,
+    substitute,
+)
+
+
+class Combiner(StrEnum):
+    SUM = "sum"
+    PRODUCT = "product"
+    MAX = "max"
+    MIN = "min"
+
+    def identity(self, dtype: str) -> Expr:
+        if self in (Combiner.SUM, Combiner.PRODUCT):
+            return constant(int(self is Combiner.PRODUCT), dtype)
+        if is_float(dtype):
+            return constant(-np.inf if self is Combiner.MAX else np.inf, dtype)
+        limits = np.iinfo(dtype)
+        return constant(limits.min if self is Combiner.MAX else limits.max, dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """One reduction over a product, as the user wrote it. It may become several stages."""
+
+    name: str
+    # Useful multiply-accumulates, where that is not the product of the extents.
+    macs: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    combiner: Combiner
+    axes: tuple[Axis, ...]
+    term: Expr
+    # Stands for the reduced value in the stage's `value`.
+    total: Var
+    # Set for a sum of products: `term` is then `Mul(a, b)`.
+    origin: Origin | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """`output[indices] = value` at each point of `axes`, which reaches every element once.
+
+    Axes of extent 1 are left out. Arithmetic is never in a 16-bit float: such values are widened
+    when they are loaded and rounded when they are stored.
+    """
+
+    output: Buffer
+    indices: tuple[Expr, ...]
+    axes: tuple[Axis, ...]
+    value: Expr
+    source: str
+    reduction: Reduction | None = None
+
+    @staticmethod
+    def over(output: Buffer, value: Callable[[list[Expr]], Expr], source: str) -> Stage:
+        """A stage with one axis for each dimension of its output."""
+        every = [Axis.new(f"i{d}", n) for d, n in enumerate(shape_of(output))]
+        indices = [axis.var if axis.extent > 1 else index(0) for axis in every]
+        axes = tuple(axis for axis in every if axis.extent > 1)
+        return Stage(output, tuple(indices), axes, value(indices), source)
+
+    @staticmethod
+    def copy(of: Buffer, name: str, source: str) -> Stage:
+        output = new_buffer(shape_of(of), dtype_of(of), name)
+        return Stage.over(output, lambda at: load(of, at), source)
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return self.axes + (self.reduction.axes if self.reduction else ())
+
+    @property
+    def points(self) -> int:
+        return extent_of(self.all_axes)
+
+    @property
+    def origin(self) -> Origin | None:
+        return self.reduction.origin if self.reduction else None
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.reduction.term, self.value] if self.reduction else [self.value]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(read.source for read in loads_in(self.expressions)))
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.output]
+
+    def map(self, change: Callable[[Expr], Expr]) -> Stage:
+        """Apply `change` to the value and to the reduction's term."""
+        reduction = self.reduction and replace(self.reduction, term=change(self.reduction.term))
+        return replace(self, value=change(self.value), reduction=reduction)
+
+    def substituted(self, values: Mapping[Var, int | Expr]) -> Stage:
+        changed = self.map(lambda expr: substitute(expr, values))
+        return replace(changed, indices=tuple(substitute(i, values) for i in self.indices))
+
+    def simplified(self) -> Stage:
+        bounds = Bounds(self.all_axes)
+        indices = tuple(bounds.simplify_index(i) for i in self.indices)
+        return replace(self.map(bounds.simplify), indices=indices)
+
+    def position(self, indices: list[Expr]) -> dict[Var, Expr]:
+        """The axes' values that give one element, for a stage indexed by plain axes."""
+        return {var: at for var, at in zip(self.indices, indices, strict=True) if _is_axis(var)}
+
+
+def _is_axis(expr: Expr) -> bool:
+    return hasattr(expr, "name")
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque:
+    """A TensorIR function that is no list of loop nests. It is compiled as it stands."""
+
+    function: Any
+    arguments: tuple[Buffer, ...]
+    writes: list[Buffer]
+    source: str
+    # What a written argument holds on entry, for a function that updates it.
+    initial: Mapping[Buffer, Buffer] = field(default_factory=dict)
+    # Why it is opaque, and the sums of products inside it.
+    why: str = ""
+    products: tuple[Origin, ...] = ()
+
+    @property
+    def reads(self) -> list[Buffer]:
+        written = set(self.writes)
+        return [*(x for x in self.arguments if x not in written), *self.initial.values()]
+
+
+Node = Stage | Opaque
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """An int64 scalar that the model computes: `NO_FAULT`, or else the value at fault."""
+
+    result: Buffer
+    source: str
+    # The length of the table that is indexed; None where the value is a divisor.
+    limit: int | None
+    inputs: tuple[str, ...]
+
+
+@dataclass
+class Graph:
+    inputs: dict[str, Buffer]
+    outputs: dict[str, Buffer]
+    constants: dict[Buffer, np.ndarray]
+    nodes: list[Node]
+    checks: list[Check] = field(default_factory=list)
+
+    @property
+    def results(self) -> set[Buffer]:
+        """The buffers that are read from outside, and so keep their place and their layout."""
+        return {*self.outputs.values(), *(check.result for check in self.checks)}
+
+    def readers(self) -> dict[Buffer, list[Node]]:
+        readers = defaultdict(list)
+        for node in self.nodes:
+            for buffer in node.reads:
+                readers[buffer].append(node)
+        return readers
+
+    def remove_unused(self) -> None:
+        needed, kept = self.results, []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.writes):
+                kept.append(node)
+                needed.update(node.reads)
+        self.nodes = kept[::-1]
+        self.constants = {b: array for b, array in self.constants.items() if b in needed}

@@ -1,0 +1,92 @@
+"""The record that describes one instruction."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, NamedTuple, Protocol
+
+from tensorize.errors import TensorizeError
+from tensorize.intrin.operands import Operand
+
+
+class Unit(StrEnum):
+    """From strongest to weakest."""
+
+    MATRIX = "matrix"
+    DOT = "dot"
+    VECTOR = "vector"
+
+    @property
+    def strength(self) -> int:
+        return -list(Unit).index(self)
+
+
+class Shape(NamedTuple):
+    m: int
+    n: int
+    k: int
+
+
+class Emitter(Protocol):
+    """Derives an instruction's TensorIR from its record."""
+
+    def define(self, instruction: Instruction, repeat: Shape | None) -> tuple[Any, Any]:
+        """The description and the implementation.
+
+        Without `repeat` they cover one instruction and need no set-up by their caller. With it
+        they cover a grid of instructions, for an emitter that keeps state from one to the next.
+        """
+
+
+_registering = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """`C[m, n] += A[m, k] * B[k, n]`."""
+
+    name: str
+    family: str
+    unit: Unit
+    shape: Shape
+    a: Operand
+    b: Operand
+    c: Operand
+    # The target features that it needs, all of them.
+    needs: frozenset[str]
+    emit: Emitter
+    # A regular expression that the disassembly of a kernel with this instruction matches.
+    disassembly: str
+    # Where the vendor specifies it.
+    source: str
+
+    def __post_init__(self) -> None:
+        m, n, k = self.shape
+        if min(self.shape) < 1:
+            raise TensorizeError(f"{self.name}: the shape {m}x{n}x{k} needs positive extents.")
+        self.a.check(self.name, {"m": m, "k": k})
+        self.b.check(self.name, {"k": k, "n": n})
+        self.c.check(self.name, {"m": m, "n": n})
+
+    def tensor_intrin(self) -> str:
+        """Register the instruction with TVM, and return its name for `Schedule.tensorize`."""
+        return register_with_tvm(self, None)
+
+
+def register_with_tvm(instruction: Instruction, repeat: Shape | None) -> str:
+    from tvm import s_tir  # listing instructions should not wait for TVM to load
+
+    name = f"tensorize.{instruction.name}"
+    if repeat is not None:
+        name += f"*{repeat.m}x{repeat.n}x{repeat.k}"
+    with _registering:
+        if _registered.get(name) != instruction:
+            description, implementation = instruction.emit.define(instruction, repeat)
+            s_tir.TensorIntrin.register(name, description, implementation, override=True)
+            _registered[name] = instruction
+    return name
+
+
+_registered: dict[str, Instruction] = {}

@@ -1,0 +1,49 @@
+"""Where an instruction's operands live. Each kind is a type of its own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+import tensorize.tensors  # noqa: F401  (names the types that NumPy lacks)
+from tensorize.errors import TensorizeError
+
+
+@dataclass(frozen=True)
+class Operand:
+    dtype: str
+
+    @property
+    def staged_dtype(self) -> str:
+        """The type in which a kernel hands the operand over."""
+        return self.dtype
+
+    @property
+    def staged_bytes(self) -> int:
+        return np.dtype(self.staged_dtype).itemsize
+
+    def check(self, instruction: str, extents: Mapping[str, int]) -> None:
+        """Raise if the operand cannot have these extents, given by axis name."""
+
+
+@dataclass(frozen=True)
+class InVector(Operand):
+    """A CPU vector register: one 32-bit lane for each n, with its k side by side in the lane."""
+
+    widened_to: str | None = None
+
+    @property
+    def staged_dtype(self) -> str:
+        return self.widened_to or self.dtype
+
+    def check(self, instruction: str, extents: Mapping[str, int]) -> None:
+        if extents.get("m", 1) != 1 or extents.get("k", 1) * self.staged_bytes != 4:
+            raise TensorizeError(
+                f"{instruction}: an operand in a vector has one row, and fills a 32-bit lane "
+                f"with its k; {self.staged_dtype} with {dict(extents)} does not."
+            )
+
+
+@dataclass(frozen=True)
+class InMemory(Operand):
+    """A matrix that the instruction's own loads fetch, by address and row stride."""

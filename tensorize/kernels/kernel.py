@@ -1,0 +1,81 @@
+"""One launch: what it computes, apart from how."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping as ReadOnlyDict
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from tensorize.graph.expressions import Axis, Buffer
+from tensorize.graph.ir import Stage
+from tensorize.rules.mapping import Mapping
+
+# The decisions that make one kernel out of a mapping. It is stored as JSON.
+Config = ReadOnlyDict[str, int | str]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Stages over one-dimensional buffers, in their storage types (see `graph.storage`).
+
+    With a mapping there is one stage, and its `value` is the fused epilogue. Otherwise the
+    stages run in order for each point of `rows`, axes that they all share and do not list.
+    """
+
+    stages: tuple[Stage, ...]
+    # The buffers that outlive the launch, in order of first use.
+    parameters: tuple[Buffer, ...]
+    constants: frozenset[Buffer]
+    mapping: Mapping | None = None
+    rows: tuple[Axis, ...] = ()
+    # Buffers that live for one point of `rows`.
+    temporaries: tuple[Buffer, ...] = ()
+
+
+class Packer(Protocol):
+    """Computes one of a kernel's arguments from its constants, at compile time."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def pack(self, constants: ReadOnlyDict[Buffer, np.ndarray], into: np.ndarray) -> None:
+        """Fill `into`, which is `nbytes` zero bytes."""
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Memory that a kernel needs for the length of one launch."""
+
+    nbytes: int
+
+
+# A position in `Kernel.parameters`, a packed constant, or scratch memory.
+Argument = int | Packer | Scratch
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """A scheduled, tensorized PrimFunc, and what to pass for each of its parameters."""
+
+    function: Any
+    arguments: tuple[Argument, ...]
+
+
+class Space(Protocol):
+    """The configurations of one mapped kernel."""
+
+    @property
+    def knobs(self) -> ReadOnlyDict[str, tuple[int | str, ...]]:
+        """The values of each knob, the default's among them."""
+
+    @property
+    def default(self) -> Config:
+        """The analytic choice, which untuned models get."""
+
+    def normalise(self, config: Config) -> Config | None:
+        """One spelling for all configurations that give the same code; None if it is invalid."""
+
+    def features(self, config: Config) -> list[float]:
+        """Numbers that predict speed, of the same length and meaning for every kernel."""

@@ -1,0 +1,19 @@
+"""What the matcher knows of a target."""
+
+from dataclasses import dataclass
+
+from tensorize.intrin import registry
+from tensorize.intrin.instruction import Instruction
+
+
+@dataclass(frozen=True)
+class Chip:
+    # As `--target` spells it.
+    name: str
+    # Tells chips apart in the database: for `host`, it names the processor.
+    identity: str
+    features: frozenset[str]
+
+    @property
+    def instructions(self) -> list[Instruction]:
+        return registry.available(self.features)

@@ -1,0 +1,76 @@
+"""What the matcher decides about a contraction."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from tensorize.graph.expressions import Axis, extent_of
+from tensorize.intrin.instruction import Instruction, Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Roles:
+    """A contraction's axes by the operands that they index. Any class may be empty."""
+
+    batch: tuple[Axis, ...]
+    m: tuple[Axis, ...]
+    n: tuple[Axis, ...]
+    k: tuple[Axis, ...]
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(extent_of(self.m), extent_of(self.n), extent_of(self.k))
+
+    @property
+    def batches(self) -> int:
+        return extent_of(self.batch)
+
+    @property
+    def macs(self) -> int:
+        return extent_of(self.batch + self.m + self.n + self.k)
+
+    def swapped(self) -> Roles:
+        return Roles(self.batch, self.n, self.m, self.k)
+
+
+@dataclass(frozen=True, eq=False)
+class Mapping:
+    """How a stage whose term is `Mul(a, b)` is tiled: each class is fused to one axis.
+
+    Without an instruction the tile is plain code. A kernel converts each operand to the
+    instruction's type as it stages it, and pads with zeros after that.
+    """
+
+    roles: Roles
+    instruction: Instruction | None
+
+    @property
+    def issued_macs(self) -> int:
+        steps = self.instruction.shape if self.instruction else Shape(1, 1, 1)
+        m, n, k = (-(-n // step) * step for n, step in zip(self.roles.shape, steps, strict=True))
+        return self.roles.batches * m * n * k
+
+
+class Status(StrEnum):
+    MATCHED = "matched"
+    UNMATCHED = "unmatched"
+    UNPROFITABLE = "unprofitable"
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why a contraction is not on the chip's strongest unit, and the flags that put it there."""
+
+    code: str
+    message: str
+    fix: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Decision:
+    roles: Roles
+    # None where plain loops serve better than any tile.
+    mapping: Mapping | None
+    status: Status
+    refusal: Refusal | None = None

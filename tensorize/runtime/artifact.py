@@ -1,0 +1,141 @@
+"""A compiled model: binaries, weights and a launch plan, in one ZIP file."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from tensorize.errors import TensorizeError
+from tensorize.files import replacing
+from tensorize.runtime.memory import aligned_bytes
+from tensorize.tensors import TensorSpec
+
+FORMAT_VERSION = 1
+MANIFEST, WEIGHTS, FILES = "manifest.json", "weights.bin", "files/"
+CHUNK = 1 << 22
+# What a check's result holds when all is well.
+NO_FAULT = -(2**63)
+
+
+class Place(NamedTuple):
+    """A kernel's argument: an input or output by number, or a byte offset in a block of memory."""
+
+    region: Literal["input", "output", "weights", "arena"]
+    at: int
+    nbytes: int
+
+
+class Step(NamedTuple):
+    kernel: str
+    arguments: tuple[Place, ...]
+    # The name of the node that the user knows.
+    source: str
+
+
+class Guard(NamedTuple):
+    """An int64 in the arena that the run sets to `NO_FAULT`, or to the value at fault."""
+
+    offset: int
+    source: str
+    # The length of the table that is indexed; None where the value is a divisor.
+    limit: int | None
+    inputs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: str
+    executor: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    arena_bytes: int
+    steps: tuple[Step, ...]
+    guards: tuple[Guard, ...]
+    # The instructions that the kernels were built on.
+    instructions: tuple[str, ...]
+    # What the executor must know besides; each executor defines its own.
+    facts: Mapping[str, Any]
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> Plan:
+        def specs(key: str) -> tuple[TensorSpec, ...]:
+            return tuple(TensorSpec(**(x | {"shape": tuple(x["shape"])})) for x in data[key])
+
+        return Plan(
+            target=data["target"],
+            executor=data["executor"],
+            inputs=specs("inputs"),
+            outputs=specs("outputs"),
+            arena_bytes=data["arena_bytes"],
+            steps=tuple(
+                Step(kernel, tuple(Place(*place) for place in places), source)
+                for kernel, places, source in data["steps"]
+            ),
+            guards=tuple(Guard(*head, tuple(inputs)) for *head, inputs in data["guards"]),
+            instructions=tuple(data["instructions"]),
+            facts=data["facts"],
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Artifact:
+    plan: Plan
+    weights: np.ndarray
+    files: Mapping[str, bytes]
+
+    def save(self, path: str | Path) -> None:
+        manifest = {"format": "tensorize", "version": FORMAT_VERSION, **asdict(self.plan)}
+        with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+            archive.writestr(MANIFEST, json.dumps(manifest), zipfile.ZIP_DEFLATED)
+            for name, content in self.files.items():
+                archive.writestr(FILES + name, content, zipfile.ZIP_DEFLATED)
+            with archive.open(WEIGHTS, "w", force_zip64=True) as stream:
+                stream.write(self.weights.data)
+
+    @staticmethod
+    def load(path: str | Path) -> Artifact:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                return _read(archive, path)
+        except OSError as error:
+            if not Path(path).is_file() or isinstance(error, PermissionError):
+                raise TensorizeError(
+                    f"Cannot read the artifact {path}: {error.strerror}. "
+                    "Give the file that `tensorize compile -o` wrote."
+                ) from None
+            raise _damaged(path, error) from None
+        except _DAMAGE as error:
+            raise _damaged(path, error) from None
+
+
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, TypeError, RuntimeError)
+
+
+def _damaged(path: str | Path, error: Exception) -> TensorizeError:
+    return TensorizeError(
+        f"{path} is not a tensorize artifact, or is damaged or cut short ({error}). "
+        "Make it with `tensorize compile WORKLOAD -o FILE`."
+    )
+
+
+def _read(archive: zipfile.ZipFile, path: str | Path) -> Artifact:
+    manifest = json.loads(archive.read(MANIFEST))
+    if manifest["version"] > FORMAT_VERSION:
+        raise TensorizeError(
+            f"{path} has format version {manifest['version']}, and this tensorize reads up to "
+            f"{FORMAT_VERSION}. Upgrade tensorize, or compile the model again."
+        )
+    weights = aligned_bytes(archive.getinfo(WEIGHTS).file_size)
+    with archive.open(WEIGHTS) as stream:  # in pieces, so that the weights are held only once
+        for start in range(0, weights.size, CHUNK):
+            weights[start : start + CHUNK] = np.frombuffer(stream.read(CHUNK), np.uint8)
+    names = [name for name in archive.namelist() if name.startswith(FILES)]
+    files = {name.removeprefix(FILES): archive.read(name) for name in names}
+    return Artifact(Plan.from_json(manifest), weights, files)
