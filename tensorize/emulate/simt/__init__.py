@@ -1,0 +1,1 @@
+"""Run GPU kernels on the host, lane by lane, with every memory access checked."""

@@ -1,0 +1,1 @@
+"""Run artifacts on an NVIDIA GPU through the driver, with no compiler."""

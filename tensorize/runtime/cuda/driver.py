@@ -1,0 +1,137 @@
+"""The CUDA driver API, by ctypes. Bundles carry this file, so it imports only `errors`."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+from tensorize.errors import MissingToolError, TensorizeError
+
+LIBRARY = "libcuda.so.1"
+LIBRARY_VARIABLE = "TENSORIZE_LIBCUDA"
+
+_out = POINTER(c_void_p)
+# By exported name. All return a CUresult; a device address is 64 bits wide.
+PROTOTYPES: dict[str, tuple[Any, ...]] = {
+    "cuInit": (c_uint,),
+    "cuDriverGetVersion": (POINTER(c_int),),
+    "cuGetErrorName": (c_int, POINTER(c_char_p)),
+    "cuDeviceGetCount": (POINTER(c_int),),
+    "cuDeviceGet": (POINTER(c_int), c_int),
+    "cuDeviceGetName": (c_char_p, c_int, c_int),
+    "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
+    "cuDevicePrimaryCtxRetain": (_out, c_int),
+    "cuDevicePrimaryCtxRelease_v2": (c_int,),
+    "cuCtxPushCurrent_v2": (c_void_p,),
+    "cuCtxPopCurrent_v2": (_out,),
+    "cuModuleLoadData": (_out, c_void_p),
+    "cuModuleUnload": (c_void_p,),
+    "cuModuleGetFunction": (_out, c_void_p, c_char_p),
+    "cuFuncSetAttribute": (c_void_p, c_int, c_int),
+    "cuMemAlloc_v2": (POINTER(c_uint64), c_size_t),
+    "cuMemFree_v2": (c_uint64,),
+    "cuMemcpyHtoDAsync_v2": (c_uint64, c_void_p, c_size_t, c_void_p),
+    "cuMemcpyDtoHAsync_v2": (c_void_p, c_uint64, c_size_t, c_void_p),
+    "cuMemcpyDtoDAsync_v2": (c_uint64, c_uint64, c_size_t, c_void_p),
+    "cuMemsetD8Async": (c_uint64, ctypes.c_ubyte, c_size_t, c_void_p),
+    "cuStreamCreate": (_out, c_uint),
+    "cuStreamDestroy_v2": (c_void_p,),
+    "cuStreamSynchronize": (c_void_p,),
+    "cuStreamBeginCapture_v2": (c_void_p, c_int),
+    "cuStreamEndCapture": (c_void_p, _out),
+    "cuGraphInstantiateWithFlags": (_out, c_void_p, ctypes.c_ulonglong),
+    "cuGraphLaunch": (c_void_p, c_void_p),
+    "cuGraphExecDestroy": (c_void_p,),
+    "cuGraphDestroy": (c_void_p,),
+    "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, _out, _out),
+    "cuEventCreate": (_out, c_uint),
+    "cuEventRecord": (c_void_p, c_void_p),
+    "cuEventSynchronize": (c_void_p,),
+    "cuEventElapsedTime": (POINTER(c_float), c_void_p, c_void_p),
+    "cuEventDestroy_v2": (c_void_p,),
+}
+CONSTANTS = {
+    "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": 75,
+    "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR": 76,
+    "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES": 8,
+    "CU_STREAM_NON_BLOCKING": 1,
+    "CU_STREAM_CAPTURE_MODE_THREAD_LOCAL": 1,
+}
+
+
+class DriverError(TensorizeError):
+    def __init__(self, function: str, name: str) -> None:
+        fix = (
+            "Free memory on the GPU, or use a smaller batch."
+            if name == "CUDA_ERROR_OUT_OF_MEMORY"
+            else "Check the GPU with `nvidia-smi`; `tensorize run --emulate` finds faulty kernels."
+        )
+        super().__init__(f"The CUDA driver's {function} failed with {name}. {fix}")
+        self.name = name
+
+
+@dataclass(frozen=True)
+class Gpu:
+    ordinal: int
+    name: str
+    # 80 for sm_80.
+    capability: int
+
+
+class Driver:
+    """Raises MissingToolError unless there is a working driver with at least one GPU."""
+
+    def __init__(self) -> None:
+        path = os.environ.get(LIBRARY_VARIABLE) or LIBRARY
+        try:
+            self.library = ctypes.CDLL(path)
+            for name, parameters in PROTOTYPES.items():
+                getattr(self.library, name).argtypes = parameters
+        except OSError:
+            raise _no_gpu(f"no NVIDIA driver was found ({path})") from None
+        except AttributeError:
+            raise _no_gpu(f"the NVIDIA driver is too old: it lacks {name}") from None
+        try:
+            self.call("cuInit", 0)
+            count = self.get(c_int, "cuDeviceGetCount")
+        except DriverError as error:
+            raise _no_gpu(f"the NVIDIA driver does not start ({error.name})") from None
+        if count == 0:
+            raise _no_gpu("the NVIDIA driver sees none")
+        version = self.get(c_int, "cuDriverGetVersion")
+        self.version = (version // 1000, version % 1000 // 10)
+        self.gpus = [self._describe(ordinal) for ordinal in range(count)]
+
+    def call(self, function: str, *arguments: Any) -> None:
+        if status := getattr(self.library, function)(*arguments):
+            name = c_char_p()
+            self.library.cuGetErrorName(status, byref(name))
+            raise DriverError(function, name.value.decode() if name.value else f"error {status}")
+
+    def get(self, kind: Any, function: str, *arguments: Any) -> Any:
+        """Call a function whose first parameter receives its result."""
+        result = kind()
+        self.call(function, byref(result), *arguments)
+        return result.value
+
+    def _describe(self, ordinal: int) -> Gpu:
+        device, name = self.get(c_int, "cuDeviceGet", ordinal), ctypes.create_string_buffer(256)
+        self.call("cuDeviceGetName", name, len(name), device)
+        major, minor = (
+            self.get(c_int, "cuDeviceGetAttribute", CONSTANTS[attribute], device)
+            for attribute in (
+                "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR",
+                "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR",
+            )
+        )
+        return Gpu(ordinal, name.value.decode(errors="replace"), 10 * major + minor)
+
+
+def _no_gpu(cause: str) -> MissingToolError:
+    return MissingToolError(
+        f"There is no GPU to use: {cause}. Use a machine with an NVIDIA GPU and a current "
+        "driver. Without one, `tensorize run` and `tensorize verify` emulate."
+    )

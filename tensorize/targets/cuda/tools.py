@@ -1,0 +1,161 @@
+"""Find NVIDIA's compiler and disassembler, or install them for the user."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from tensorize.errors import MissingToolError
+
+REMEDY = "Run `tensorize doctor --install cuda`, or set CUDA_HOME to a CUDA toolkit."
+OLDEST = (11, 8)
+# nvcc's own wheel leaves its parts unpinned, and parts of different releases do not work together.
+WHEELS = {
+    "nvcc": (
+        "nvidia-cuda-nvcc==13.0.88",
+        "nvidia-nvvm==13.0.88",
+        "nvidia-cuda-crt==13.0.88",
+        "nvidia-cuda-runtime==13.0.96",
+        "nvidia-cuda-cccl==13.0.85",
+    ),
+    "nvdisasm": ("nvidia-cuda-nvdisasm==13.2.86",),
+}
+STANDARD_TOOLKIT = Path("/usr/local/cuda")
+
+
+@dataclass(frozen=True)
+class Tool:
+    path: Path
+    version: tuple[int, ...]
+
+    @property
+    def version_text(self) -> str:
+        return ".".join(map(str, self.version))
+
+
+def nvcc(at_least: tuple[int, int] = OLDEST, purpose: str = "tensorize") -> Tool:
+    """The first nvcc that is new enough. `purpose` names what needs that release."""
+    return _find("nvcc", max(at_least, OLDEST), purpose)
+
+
+def nvdisasm(at_least: tuple[int, int] = OLDEST, purpose: str = "tensorize") -> Tool:
+    """The first nvdisasm that is new enough. Give nvcc's release to be sure it reads its cubins."""
+    return _find("nvdisasm", max(at_least, OLDEST), purpose)
+
+
+def install(name: str) -> Tool:
+    """Put NVIDIA's wheels for one tool in the cache folder, all of them or none."""
+    final = _installed_folder(name)
+    try:
+        final.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=final.parent, prefix=".partial-") as scratch:
+            partial = Path(scratch) / name
+            _fetch(name, partial)
+            if not any(_probe(path) for path in _in_wheels(partial / "nvidia", name)):
+                raise MissingToolError(
+                    f"NVIDIA's {name} does not start on this machine. Install a CUDA toolkit "
+                    "made for it, and set CUDA_HOME."
+                )
+            if final.exists() and not _installed(name):
+                final.rename(Path(scratch) / "damaged")
+            try:
+                partial.rename(final)
+            except OSError:
+                if not _installed(name):  # otherwise another process was quicker
+                    raise
+    except OSError as error:
+        raise MissingToolError(
+            f"Cannot install {name} in {final.parent}: {error.strerror}. "
+            "Set XDG_CACHE_HOME to a folder that you may write to and that has 400 MB free."
+        ) from None
+    tool = _installed(name)
+    assert tool is not None
+    return tool
+
+
+def _fetch(name: str, folder: Path) -> None:
+    if importlib.util.find_spec("pip"):
+        installer = [sys.executable, "-m", "pip", "install", "--no-input"]
+    elif uv := shutil.which("uv"):
+        installer = [uv, "pip", "install", "--python", sys.executable]
+    else:
+        raise MissingToolError(
+            f"Installing {name} needs pip. Run `{sys.executable} -m ensurepip`, then try again."
+        )
+    options = ["--quiet", "--no-deps", "--only-binary", ":all:", "--target", str(folder)]
+    done = subprocess.run([*installer, *options, *WHEELS[name]], capture_output=True, text=True)
+    if done.returncode:
+        cause = (done.stderr.strip().splitlines() or ["no message"])[-1]
+        raise MissingToolError(
+            f"Could not fetch {name} ({cause}). Check that pip can reach a package index, "
+            "or install a CUDA toolkit and set CUDA_HOME."
+        )
+
+
+def _find(name: str, at_least: tuple[int, int], purpose: str) -> Tool:
+    too_old = None
+    for path in _candidates(name):
+        tool = _probe(path)
+        if tool and tool.version >= at_least:
+            return tool
+        too_old = too_old or tool
+    if too_old:
+        raise MissingToolError(
+            f"{too_old.path} is release {too_old.version_text}, and {purpose} needs "
+            f"{at_least[0]}.{at_least[1]} or newer. {REMEDY}"
+        )
+    raise MissingToolError(f"NVIDIA's {name} was not found. {REMEDY}")
+
+
+def _candidates(name: str) -> Iterator[Path]:
+    for variable in ("CUDA_HOME", "CUDA_PATH"):
+        if home := os.environ.get(variable):
+            yield Path(home, "bin", name)
+    if on_path := shutil.which(name):
+        yield Path(on_path)
+    yield from _in_wheels(_installed_folder(name) / "nvidia", name)
+    wheels = importlib.util.find_spec("nvidia")
+    for folder in (wheels and wheels.submodule_search_locations) or ():
+        yield from _in_wheels(Path(folder), name)
+    yield STANDARD_TOOLKIT / "bin" / name
+
+
+def _in_wheels(folder: Path, name: str) -> list[Path]:
+    return sorted(folder.glob(f"*/bin/{name}"), reverse=True)
+
+
+def _installed_folder(name: str) -> Path:
+    release = WHEELS[name][0].partition("==")[2]
+    return platformdirs.user_cache_path("tensorize") / "tools" / f"{name}-{release}"
+
+
+def _installed(name: str) -> Tool | None:
+    paths = _in_wheels(_installed_folder(name) / "nvidia", name)
+    return _probe(paths[0]) if paths else None
+
+
+def _probe(path: Path) -> Tool | None:
+    try:
+        return _ask_version(path, path.stat().st_mtime_ns)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+
+
+@functools.cache
+def _ask_version(path: Path, modified: int) -> Tool | None:
+    done = subprocess.run(
+        [path, "--version"], capture_output=True, text=True, errors="replace", timeout=60
+    )
+    found = re.search(r"release [\d.]+, V(\d+(?:\.\d+)+)", done.stdout)
+    return Tool(path, tuple(map(int, found[1].split(".")))) if found else None
