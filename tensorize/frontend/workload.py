@@ -53,3 +53,5 @@ class Workload:
     # The same computation in other forms, for references and peers.
     onnx_model: Path | onnx.ModelProto | None = None
     numpy_function: Callable[[Arrays], Arrays] | None = None
+    # NumPy's fastest way at the workload's own precision; `numpy_function` is its most exact.
+    numpy_peer: Callable[[Arrays], Arrays] | None = None

@@ -1,0 +1,171 @@
+"""Any workload that a user can name, as a `Workload`."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorize.errors import TensorizeError
+from tensorize.frontend.options import Assignments, did_you_mean, parse_shapes, parse_sizes
+from tensorize.frontend.shapes import ShapeBindings
+from tensorize.frontend.workload import Workload
+from tensorize.workloads import catalog
+
+_TVM_SUFFIXES = (".py", ".json")
+_FORMS = (
+    'an ONNX file, a TVMScript (.py) or TVM JSON file, an einsum string such as "ik,kj->ij", '
+    "an index expression, or a name from the catalog"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    shapes: ShapeBindings
+    sizes: Mapping[str, int]
+    dtype: Any
+
+    def allow_only(self, flags: str, form: str, advice: str) -> None:
+        given = {"--shape": self.shapes.given, "--size": self.sizes, "--dtype": self.dtype}
+        for flag, value in given.items():
+            if value not in (None, {}, [], ()) and flag not in flags.split():
+                raise TensorizeError(f"{flag} does not apply to {form}. {advice}")
+
+
+def load_workloads(
+    workload: Any,
+    *,
+    shapes: Assignments | None = None,
+    sizes: Assignments | None = None,
+    dtype: Any = None,
+    assume: bool = False,
+    input_shapes: Mapping[str, tuple[int, ...]] | None = None,
+) -> list[Workload]:
+    """The workload, or every member of a suite.
+
+    With `assume`, sizes left unbound are assumed and a range stands for its upper bound.
+    `input_shapes`, those of the user's own arrays, bind what `shapes` leaves unbound.
+    """
+    given, upper_bounds = parse_shapes(shapes, allow_ranges=assume)
+    bindings = ShapeBindings(given, assume)
+    options = _Options(bindings, parse_sizes(sizes), dtype)
+    return [
+        dataclasses.replace(member, assumed={**upper_bounds, **member.assumed})
+        for member in _load(workload, options)
+    ]
+
+
+def load_workload(workload: Any, **options: Any) -> Workload:
+    """As `load_workloads`, for one workload."""
+    if members := suite_members(workload):
+        listed = ", ".join(name.rpartition("/")[2] for name in members)
+        raise TensorizeError(
+            f"{workload} is a suite of {len(members)} workloads. Name one, such as {members[0]}. "
+            f"Its members are {listed}."
+        )
+    return load_workloads(workload, **options)[0]
+
+
+def suite_members(workload: Any) -> list[str]:
+    """The names of a suite's members; none for any other workload."""
+    if not isinstance(workload, str) or os.path.isfile(workload):
+        return []
+    return catalog.members(workload)
+
+
+def _load(workload: Any, options: _Options) -> Iterator[Workload]:
+    if isinstance(workload, os.PathLike):
+        yield _load_file(Path(workload), options)
+    elif not isinstance(workload, str):
+        yield _load_object(workload, options)
+    elif os.path.isfile(workload):
+        yield _load_file(Path(workload), options)
+    elif members := catalog.members(workload):
+        yield from (_load_entry(name, options) for name in members)
+    elif workload.lower() in catalog.entries():
+        yield _load_entry(workload.lower(), options)
+    elif _is_expression(workload, options):
+        from tensorize.frontend.expression import load_expression
+
+        options.allow_only("--size --dtype", "an expression", "Give its extents with --size.")
+        yield load_expression(workload, options.sizes, options.dtype)
+    elif Path(workload).suffix or os.path.isdir(workload):
+        yield _load_file(Path(workload), options)
+    else:
+        suggestion = did_you_mean(workload, [*catalog.names(), *catalog.entries()])
+        raise TensorizeError(
+            f"'{workload}' is neither a file nor a name in the catalog.{suggestion} "
+            f"Give {_FORMS} ({', '.join(catalog.names())})."
+        )
+
+
+def _is_expression(text: str, options: _Options) -> bool:
+    if text.lower().endswith((".onnx", *_TVM_SUFFIXES)):
+        return False
+    # Letters alone are an einsum of one operand only if sizes come with them.
+    is_one_operand = text.isalpha() and bool(options.sizes) and set(options.sizes) <= set(text)
+    return is_one_operand or bool(re.search(r"->|[,=\[]", text))
+
+
+def _load_entry(name: str, options: _Options) -> Workload:
+    entry = catalog.entries()[name]
+    if isinstance(entry, catalog.Einsum):
+        from tensorize.frontend.expression import load_expression
+
+        options.allow_only("--dtype", name, "Its sizes are fixed; write an einsum for others.")
+        loaded = load_expression(entry.equation, entry.sizes, options.dtype)
+    else:
+        options.allow_only("--shape", name, "Use --shape for sizes and --precision for types.")
+        loaded = _load_onnx(entry.build(), options)
+    return dataclasses.replace(loaded, name=name)
+
+
+def _load_file(path: Path, options: _Options) -> Workload:
+    if os.path.isdir(path):
+        inside = sorted(path.glob("*.onnx"))
+        example = f", such as {inside[0]}" if inside else ""
+        raise TensorizeError(f"{path} is a folder. Name the model's file{example}.")
+    if not os.path.exists(path):
+        siblings = os.listdir(path.parent) if os.access(f"{path.parent}/.", os.R_OK) else []
+        suggestion = did_you_mean(path.name, siblings) or " Check the path."
+        raise TensorizeError(f"{path} does not exist.{suggestion}")
+    if not os.access(path, os.R_OK):
+        raise TensorizeError(f"{path} cannot be read. Check its permissions.")
+    if path.suffix.lower() == ".tzm":
+        raise TensorizeError(
+            f"{path} is a compiled artifact, which only `run` and `bench` take. "
+            "Name the workload that it was compiled from."
+        )
+    options.allow_only("--shape", str(path), "Use --shape for sizes and --precision for types.")
+    if path.suffix.lower() not in _TVM_SUFFIXES:
+        return _load_onnx(path, options)
+    from tensorize.frontend.tvm_files import read_tvm_file
+    from tensorize.frontend.tvm_module import load_tvm
+
+    return load_tvm(read_tvm_file(path), str(path), options.shapes)
+
+
+def _load_object(workload: Any, options: _Options) -> Workload:
+    import onnx
+    import tvm
+
+    kind = type(workload).__name__
+    kinds = onnx.ModelProto | tvm.IRModule | tvm.tirx.PrimFunc | tvm.relax.Function
+    if not isinstance(workload, kinds):
+        raise TensorizeError(
+            f"A {kind} is not a workload. Give an onnx.ModelProto, an IRModule, a PrimFunc, "
+            f"or a string: {_FORMS}."
+        )
+    options.allow_only("--shape", f"the {kind}", "Use shapes= for sizes and precision= for types.")
+    if isinstance(workload, onnx.ModelProto):
+        return _load_onnx(workload, options)
+    from tensorize.frontend.tvm_module import load_tvm
+
+    return load_tvm(workload, f"the {kind}", options.shapes)
+
+
+def _load_onnx(source: Any, options: _Options) -> Workload:
+    from tensorize.frontend.onnx import load_onnx
+
+    return load_onnx(source, options.shapes)

@@ -1,0 +1,88 @@
+"""The workloads that have a name. Nothing is built until it is asked for."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import onnx
+
+SUITES = ("gemm20", "deepbench/gemm", "deepbench/conv")
+
+# m, k, n
+_GEMM20 = (
+    *((64, 64, 64), (256, 256, 256), (512, 512, 512)),
+    *((128, 384, 384), (128, 1536, 384), (128, 32, 128)),
+    *((3136, 64, 64), (49, 4608, 512), (196, 2304, 256)),
+    *((1, 2048, 1000), (2, 768, 768), (8, 1024, 1024), (16, 4096, 1024)),
+    *((1024, 1024, 8), (2048, 512, 1), (1024, 8, 1024), (64, 16384, 64)),
+    *((97, 101, 103), (509, 521, 523), (17, 333, 19)),
+)
+
+
+@dataclass(frozen=True)
+class Einsum:
+    equation: str
+    sizes: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class OnnxModel:
+    build: Callable[[], onnx.ModelProto | Path]
+    # The sizes of symbolic dimensions that the user does not bind.
+    default_sizes: Mapping[str, int] = field(default_factory=dict)
+
+
+@functools.cache
+def entries() -> dict[str, Einsum | OnnxModel]:
+    """Every single workload, the members of suites included, by name."""
+    tokens = {"batch_size": 1, "sequence_length": 128}
+    found: dict[str, Einsum | OnnxModel] = {
+        "resnet50": OnnxModel(_later("resnet", "resnet50"), {"batch_size": 1}),
+        "minilm": OnnxModel(_later("bert", "minilm"), tokens),
+        "resnet50-published": OnnxModel(_later("published", "resnet50")),
+        "minilm-published": OnnxModel(_later("published", "minilm"), tokens),
+    }
+    for m, k, n in _GEMM20:
+        found[f"gemm20/m{m}_n{n}_k{k}"] = Einsum("mk,kn->mn", {"m": m, "n": n, "k": k})
+    for row in _table("deepbench_gemm.csv"):
+        # DeepBench's matrices are column-major; this is the same memory in row-major terms.
+        found["deepbench/gemm/m{m}_n{n}_k{k}".format(**row)] = Einsum("km,nk->nm", row)
+    for row in _table("deepbench_conv.csv"):
+        name = (
+            "deepbench/conv/n{batch}_c{in_channels}_{height}x{width}_f{out_channels}"
+            "_k{kernel_h}x{kernel_w}_p{pad_h}x{pad_w}_s{stride_h}x{stride_w}"
+        )
+        found[name.format(**row)] = OnnxModel(_later("layers", "convolution", **row))
+    return found
+
+
+def names() -> list[str]:
+    """The models and the suites."""
+    return [*(name for name in entries() if "/" not in name), *SUITES]
+
+
+def members(suite: str) -> list[str]:
+    """The full names of a suite's members; none if there is no such suite."""
+    suite = suite.lower().removesuffix("/")
+    return [name for name in entries() if name.startswith(f"{suite}/")] if suite in SUITES else []
+
+
+def _later(module: str, function: str, **arguments: int) -> Callable[[], Any]:
+    def build() -> Any:
+        return getattr(importlib.import_module(f"{__package__}.{module}"), function)(**arguments)
+
+    return build
+
+
+def _table(name: str) -> list[dict[str, int]]:
+    lines = resources.files(__package__).joinpath(name).read_text().splitlines()
+    rows = csv.DictReader(line for line in lines if not line.startswith("#"))
+    return [{column: int(value) for column, value in row.items()} for row in rows]
