@@ -1,0 +1,119 @@
+"""Run an x86 artifact on a processor that lacks its instructions."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import platform
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorize.emulate.x86_substitution import count_calls, retarget, substitute
+from tensorize.errors import MissingToolError, TensorizeError
+from tensorize.intrin import registry
+
+SEMANTICS = Path(__file__).with_suffix(".c")
+
+
+class Emulation:
+    """The artifact's own LLVM IR, built for this host with the x86 instructions replaced.
+
+    Its kernels may run on many threads, but counts and faults belong to one run at a time.
+    """
+
+    def __init__(self, files: Mapping[str, bytes], instructions: Mapping[str, str]) -> None:
+        """Links the `.ll` and `.c` files. `instructions` names what each NAME.ll was built on."""
+        self._names = sorted(set(instructions.values()))
+        with tempfile.TemporaryDirectory(prefix="tensorize-") as folder:
+            # Names that come from an artifact are not trusted as paths.
+            inputs = [Path(folder, "semantics.o")]
+            inputs[0].write_bytes(_semantics())
+            for number, (name, content) in enumerate(files.items()):
+                if name.endswith(".ll"):
+                    ir = self._counting(content.decode(), instructions.get(name[:-3]))
+                    inputs.append(_compile_ir(substitute(ir), Path(folder, f"{number}.ll")))
+                elif name.endswith(".c"):
+                    inputs.append(Path(folder, f"{number}.c"))
+                    inputs[-1].write_bytes(content)
+            path = Path(folder, "emulated.so")
+            _run_compiler("-shared", "-Wl,-Bsymbolic", *inputs, "-o", path, "-lm", "-pthread")
+            try:
+                self.library = ctypes.CDLL(str(path))
+            except OSError as error:
+                raise MissingToolError(
+                    f"Cannot load the emulated model: {error}. "
+                    "Set TMPDIR to a folder from which programs may run."
+                ) from None
+        self.library.emulated_take_count.restype = ctypes.c_int64
+        self.library.emulated_take_fault.restype = ctypes.c_char_p
+
+    def finish(self) -> dict[str, int]:
+        """What ran since the last call, by registry name. Raises if the chip would have faulted."""
+        counts = {name: self.library.emulated_take_count(i) for i, name in enumerate(self._names)}
+        if fault := self.library.emulated_take_fault():
+            raise TensorizeError(
+                f"A kernel would fault on the real processor ({fault.decode()}). "
+                "This is a defect in the kernel; compile with another --instruction to avoid it."
+            )
+        return {name: count for name, count in counts.items() if count}
+
+    def _counting(self, ir: str, instruction: str | None) -> str:
+        known = {record.name: record for record in registry.instructions()}
+        if instruction not in known:
+            return ir
+        pattern, counter = known[instruction].disassembly, self._names.index(instruction)
+        return count_calls(ir, lambda spelling: counter if re.search(pattern, spelling) else None)
+
+
+@functools.cache
+def _host_features() -> tuple[str, ...]:
+    """Never more than AVX2, so that emulation runs the same code on nearly every x86 host."""
+    if platform.machine() != "x86_64":
+        return ()
+    cpuinfo = Path("/proc/cpuinfo")
+    flags = cpuinfo.read_text().split() if cpuinfo.exists() else []
+    return tuple(feature for feature in ("avx2", "fma", "f16c") if feature in flags)
+
+
+def _host_target() -> dict[str, Any]:
+    from tvm.target.codegen import llvm_get_system_triple
+
+    return {
+        "kind": "llvm",
+        "mtriple": llvm_get_system_triple(),
+        "mcpu": "x86-64" if platform.machine() == "x86_64" else "generic",
+        "mattr": [f"+{feature}" for feature in _host_features()],
+    }
+
+
+def _compile_ir(ir: str, path: Path) -> Path:
+    import tvm
+
+    path.write_text(retarget(ir, _host_target()))
+    tvm.runtime.load_module(str(path)).write_to_file(str(path.with_suffix(".o")))
+    return path.with_suffix(".o")
+
+
+@functools.cache
+def _semantics() -> bytes:
+    with tempfile.TemporaryDirectory(prefix="tensorize-") as folder:
+        _run_compiler("-c", SEMANTICS, "-o", Path(folder, "semantics.o"))
+        return Path(folder, "semantics.o").read_bytes()
+
+
+def _run_compiler(*arguments: str | Path) -> None:
+    compiler = shutil.which("cc") or shutil.which("gcc") or shutil.which("clang")
+    if compiler is None:
+        raise MissingToolError("Emulation needs a C compiler. Install one (`apt install gcc`).")
+    flags = ["-O3", "-fPIC", *(f"-m{feature}" for feature in _host_features())]
+    done = subprocess.run([compiler, *flags, *arguments], capture_output=True, text=True)
+    if done.returncode:
+        raise MissingToolError(
+            f"{compiler} could not build the emulated model: {done.stderr.strip()[-600:]}\n"
+            "Check that it can compile C11 and link a shared library."
+        )
