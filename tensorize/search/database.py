@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import platformdirs
 
 from tensorize.errors import TensorizeError
-from tensorize.search.record import ESTIMATED, HARDWARE, Record, spell, winners
+from tensorize.search.record import ESTIMATED, HARDWARE, Record, spell, standing, winners
 
 if TYPE_CHECKING:
     from tensorize.kernels.kernel import Config
@@ -41,6 +41,7 @@ SCHEMA = """CREATE TABLE record (
     features TEXT NOT NULL,
     failure TEXT,
     release TEXT NOT NULL,
+    in_model INTEGER NOT NULL,
     UNIQUE (chip, key, config, evidence, device, threads, date)
 )"""
 _NAMES = [field.name for field in fields(Record)]
@@ -209,6 +210,7 @@ def _record(row: Sequence[Any]) -> Record:
     values["config"] = json.loads(values["config"])
     values["default_config"] = json.loads(values["default_config"] or "null")
     values["features"] = tuple(json.loads(values["features"]))
+    values["in_model"] = bool(values["in_model"])
     return Record(**values)
 
 
@@ -239,11 +241,12 @@ def best_configs(path: Path | str | None, chip_identity: str) -> Mapping[str, Se
 
 
 def list_database(path: Path | str | None) -> dict[str, Any]:
-    """What `db list` shows, as its JSON object. `speedup` is 1 where the default is the best."""
+    """What `db list` shows, as its JSON object. Superseded records are not counted."""
     database = Database(path)
     groups: dict[tuple[str, str], list[Record]] = {}
     for record in database.records():
         groups.setdefault((record.chip, record.key), []).append(record)
+    groups = {group: standing(records) for group, records in groups.items()}
     workloads = []
     for (chip, key), records in sorted(groups.items()):
         best = winners(records)

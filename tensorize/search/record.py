@@ -57,6 +57,8 @@ class Record:
     # 0 where the host's threads do not matter, as on a GPU.
     threads: int = 0
     evidence: str = HARDWARE
+    # Whether it was timed inside a whole model, and not on its own.
+    in_model: bool = False
     # `Space.features`, as `release` defined them.
     features: tuple[float, ...] = ()
     failure: str | None = None
@@ -115,19 +117,22 @@ def winners(records: Iterable[Record]) -> list[Record]:
 
     Any measurement silences all estimates. The device and thread count that were tuned last
     decide the order, but a configuration that lost or failed under any others is left out.
+    A check inside a model closes a search: what was only timed alone before it is left out too.
     """
     current = standing(records)
     measured = [record for record in current if record.evidence == HARDWARE]
     believed = measured if any(record.failure is None for record in measured) else current
     timed = [record for record in believed if record.failure is None]
     losers = {spell(record.config) for record in believed if record.ratio > 1 + MARGIN}
+    comparable = [record for record in timed if record.conditions == timed[-1].conditions]
+    closed = max((record.date for record in comparable if record.in_model), default="")
     return sorted(
         (
             record
-            for record in timed
-            if record.conditions == timed[-1].conditions
-            and record.ratio < 1 - MARGIN
+            for record in comparable
+            if record.ratio < 1 - MARGIN
             and spell(record.config) not in losers
+            and (record.in_model or record.date > closed)
         ),
         key=lambda record: record.ratio,
     )

@@ -52,6 +52,12 @@ def test_a_later_measurement_supersedes_whatever_the_order_of_adding(path):
     assert best_rows(path, late, early) == []
 
 
+def test_a_check_in_the_model_closes_a_search(path):
+    assert best_rows(path, record(1, 0.7), record(2, 0.8), record(1, 1.0, in_model=True)) == []
+    assert best_rows(path, record(3, 0.9, in_model=True), record(4, 0.95)) == [3, 4]
+    assert list_database(path)["records"] == 4
+
+
 def test_a_measurement_silences_estimates(path):
     assert best_rows(path, record(4, 0.1, evidence="estimated")) == [4]
     assert best_rows(path, record(5, 0.9), record(6, 0.1, evidence="estimated")) == [5]
