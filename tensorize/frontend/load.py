@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorize.errors import TensorizeError
+from tensorize.frontend.binding import Declared, with_fallbacks
 from tensorize.frontend.options import Assignments, did_you_mean, parse_shapes, parse_sizes
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.frontend.workload import Workload
@@ -25,6 +26,7 @@ class _Options:
     shapes: ShapeBindings
     sizes: Mapping[str, int]
     dtype: Any
+    arrays: Mapping[str, tuple[int, ...]]
 
     def allow_only(self, flags: str, form: str, advice: str) -> None:
         given = {"--shape": self.shapes.given, "--size": self.sizes, "--dtype": self.dtype}
@@ -49,7 +51,7 @@ def load_workloads(
     """
     given, upper_bounds = parse_shapes(shapes, allow_ranges=assume)
     bindings = ShapeBindings(given, assume)
-    options = _Options(bindings, parse_sizes(sizes), dtype)
+    options = _Options(bindings, parse_sizes(sizes), dtype, input_shapes or {})
     return [
         dataclasses.replace(member, assumed={**upper_bounds, **member.assumed})
         for member in _load(workload, options)
@@ -117,7 +119,7 @@ def _load_entry(name: str, options: _Options) -> Workload:
         loaded = load_expression(entry.equation, entry.sizes, options.dtype)
     else:
         options.allow_only("--shape", name, "Use --shape for sizes and --precision for types.")
-        loaded = _load_onnx(entry.build(), options)
+        loaded = _load_onnx(entry.build(), options, entry.default_sizes)
     return dataclasses.replace(loaded, name=name)
 
 
@@ -139,11 +141,10 @@ def _load_file(path: Path, options: _Options) -> Workload:
         )
     options.allow_only("--shape", str(path), "Use --shape for sizes and --precision for types.")
     if path.suffix.lower() not in _TVM_SUFFIXES:
-        return _load_onnx(path, options)
-    from tensorize.frontend.tvm_files import read_tvm_file
-    from tensorize.frontend.tvm_module import load_tvm
+        return _load_onnx(path, options, {})
+    from tensorize.frontend.tvm_ir import load_tvm, read_tvm_file
 
-    return load_tvm(read_tvm_file(path), str(path), options.shapes)
+    return load_tvm(read_tvm_file(path), str(path), options.shapes, options.arrays)
 
 
 def _load_object(workload: Any, options: _Options) -> Workload:
@@ -159,13 +160,37 @@ def _load_object(workload: Any, options: _Options) -> Workload:
         )
     options.allow_only("--shape", f"the {kind}", "Use shapes= for sizes and precision= for types.")
     if isinstance(workload, onnx.ModelProto):
-        return _load_onnx(workload, options)
-    from tensorize.frontend.tvm_module import load_tvm
+        return _load_onnx(workload, options, {})
+    from tensorize.frontend.tvm_ir import load_tvm
 
-    return load_tvm(workload, f"the {kind}", options.shapes)
+    return load_tvm(workload, f"the {kind}", options.shapes, options.arrays)
 
 
-def _load_onnx(source: Any, options: _Options) -> Workload:
+def _load_onnx(source: Any, options: _Options, default_sizes: Mapping[str, int]) -> Workload:
     from tensorize.frontend.onnx import load_onnx
 
-    return load_onnx(source, options.shapes)
+    shapes = options.shapes
+    if (options.arrays or default_sizes) and (declared := _onnx_inputs(source)):
+        shapes = with_fallbacks(shapes, declared, options.arrays, default_sizes)
+    return load_onnx(source, shapes)
+
+
+def _onnx_inputs(source: Any) -> Declared:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        if isinstance(source, Path):
+            source = onnx.load(source, format="protobuf", load_external_data=False)
+    except DecodeError:
+        return {}  # the importer says what is wrong with the file
+    constants = {tensor.name for tensor in source.graph.initializer}
+
+    def extents(tensor: Any) -> tuple[int | str | None, ...]:
+        return tuple(
+            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
+            for d in tensor.shape.dim
+        )
+
+    tensors = {x.name: x.type.tensor_type for x in source.graph.input if x.name not in constants}
+    return {name: extents(t) if t.HasField("shape") else None for name, t in tensors.items()}

@@ -10,7 +10,7 @@ from tensorize.errors import TensorizeError
 from tensorize.frontend.load import load_workload
 
 CONV = "O[n,f,y,x] += I[n,c,2*y+r,x+2*s] * W[f,c,r,s]"
-SIZES = dict(b=2, c=3, d=4, f=4, h=2, i=3, j=4, k=5, l=2, n=2, q=3, r=3, s=2, x=4, y=3)
+SIZES = dict(zip("bcdfhijklnqrsxy", [2, 3, 4, 4, 2, 3, 4, 5, 2, 2, 3, 3, 2, 4, 3], strict=True))
 
 
 def load(text, dtype=None, **sizes):
