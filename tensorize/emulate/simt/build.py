@@ -1,0 +1,202 @@
+"""Compile the runtime and kernels for the host, and keep them in the user's cache folder."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from tensorize.emulate.simt.compiler import find_compiler
+from tensorize.errors import MissingToolError, TensorizeError
+
+NATIVE = Path(__file__).parent / "native"
+SOURCE_NAME = "kernels.cu"
+RUNTIME, WORKER = "libsimt.so", "worker"
+CACHE_BYTES = 512 << 20
+COMMON = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-plt", "-fno-strict-aliasing", "-w")
+# No fused multiply-add but the source's own, so that every host gives the same numbers.
+NUMERICS = ("-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fsigned-char")
+# Fibers return on stacks that a shadow stack or a signed return address would refuse.
+MACHINE = {
+    "x86_64": ("-march=native", "-fcf-protection=none"),
+    "aarch64": ("-mbranch-protection=none",),
+}
+# Each access must be checked at the width that it was written with, and each barrier must stay
+# in one place, so nearly nothing is optimised. The runtime implements the sanitizers' hooks.
+KERNEL_FLAGS = (
+    *("-Og", "-fno-tree-fre", "-fno-inline", "-fno-exceptions", "-fno-stack-protector", "-g1"),
+    *("-fsanitize=thread,bounds,integer-divide-by-zero", "-ftrivial-auto-var-init=pattern"),
+    *("--param=tsan-instrument-func-entry-exit=0", "-fno-builtin", "-pipe"),
+)
+_building_runtime = threading.Lock()
+
+
+@dataclass(frozen=True)
+class FrontEnd:
+    """A folder whose `*.cc` join the runtime, and whose `prelude.h` precedes each kernel."""
+
+    name: str
+    folder: Path
+    warp_size: int
+
+
+def preprocess(source: str, macros: Sequence[str]) -> str:
+    options = ["-E", "-w", "-nostdinc", "-std=c++17", *(f"-D{macro}" for macro in macros)]
+    return _compile(f'#line 1 "{SOURCE_NAME}"\n{source}', options, _refused)
+
+
+def build_runtime(front_end: FrontEnd) -> Path:
+    """The folder that holds the runtime's library and the worker program."""
+    sources = [*sorted(NATIVE.glob("*.cc")), *sorted(front_end.folder.glob("*.cc"))]
+
+    def build(folder: Path) -> None:
+        library = ["-O3", "-shared", "-pthread", f"-Wl,-soname,{RUNTIME},-Bsymbolic-functions"]
+        text = "".join(f'#include "{source}"\n' for source in sources)
+        _compile(text, [*_flags(), *library, "-o", folder / RUNTIME], _broken, ["-ldl"])
+        main = f'#include "{NATIVE / "simt.h"}"\n'
+        main += "int main(int argc, char** argv) { return simt_serve(argc, argv); }"
+        options = [*_flags(), "-Wl,-rpath,$ORIGIN", "-o", str(folder / WORKER)]
+        _compile(main, options, _broken, [folder / RUNTIME])
+
+    with _building_runtime:
+        return _cached(f"{front_end.name}-{_fingerprint(front_end, _flags())}", WORKER, build)
+
+
+def build_kernels(front_end: FrontEnd, text: str) -> Path:
+    runtime = build_runtime(front_end)
+
+    def build(folder: Path) -> None:
+        options: list[str | Path] = [*_flags(), *KERNEL_FLAGS, "-shared", "-nostdlib"]
+        options += ["-include", front_end.folder / "prelude.h", "-o", folder / "kernels.so"]
+        _compile(
+            text,
+            options,
+            _refused,
+            ["-Wl,--no-undefined", runtime / RUNTIME, "-lm", "-lc", "-lgcc"],
+        )
+
+    key = hashlib.sha256(f"{runtime.name}{KERNEL_FLAGS}{text}".encode()).hexdigest()[:32]
+    return _cached(key, "kernels.so", build) / "kernels.so"
+
+
+def source_line(library: Path, addresses: Sequence[str]) -> int | None:
+    """The line of the kernels' source for the first of these addresses that is on one."""
+    if not (tool := shutil.which("addr2line")):
+        return None
+    done = subprocess.run([tool, "-i", "-e", library, *addresses], capture_output=True, text=True)
+    found = re.search(rf"{re.escape(SOURCE_NAME)}:([1-9]\d*)", done.stdout)
+    return int(found[1]) if found else None
+
+
+def _flags() -> tuple[str, ...]:
+    find_compiler()
+    return (*COMMON, *NUMERICS, *MACHINE[platform.machine()])
+
+
+def _compile(
+    text: str,
+    options: Sequence[str | Path],
+    failure: Callable[[str], TensorizeError],
+    libraries: Sequence[str | Path] = (),
+) -> str:
+    inputs = ["-x", "c++", "-", *(["-x", "none", *libraries] if libraries else [])]
+    done = subprocess.run(
+        [find_compiler().path, *options, *inputs],
+        input=text,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        env=os.environ | {"LC_ALL": "C"},
+    )
+    if done.returncode:
+        first = re.search(r"^.*(error|undefined reference).*", done.stderr, re.M)
+        raise failure(first[0] if first else done.stderr.strip()[-300:])
+    return done.stdout
+
+
+def _refused(cause: str) -> TensorizeError:
+    return TensorizeError(
+        f"The emulator cannot compile this kernel ({cause}). It uses something that the emulator "
+        "lacks; run it on a GPU."
+    )
+
+
+def _broken(cause: str) -> TensorizeError:
+    return MissingToolError(
+        f"{find_compiler().path} cannot build the GPU emulator ({cause}). Install g++ with its "
+        "standard library (`apt install g++`), or set CXX to one that works."
+    )
+
+
+@functools.cache
+def _fingerprint(front_end: FrontEnd, flags: tuple[str, ...]) -> str:
+    """Changes with all that the binaries depend on: a cache folder may serve several machines."""
+    features = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)
+    machine = (find_compiler(), flags, features and features[0], os.confstr("CS_GNU_LIBC_VERSION"))
+    digest = hashlib.sha256(repr(machine).encode())
+    for folder in (NATIVE, front_end.folder):
+        for source in sorted([*folder.glob("*.cc"), *folder.glob("*.h")]):
+            digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _cached(key: str, product: str, build: Callable[[Path], None]) -> Path:
+    final = _cache_folder(platformdirs.user_cache_path("tensorize") / "emulator") / key
+    if (final / product).exists():
+        with contextlib.suppress(OSError):
+            os.utime(final)
+        return final
+    try:
+        with tempfile.TemporaryDirectory(dir=final.parent, prefix=".partial-") as scratch:
+            partial = Path(scratch, key)
+            partial.mkdir()
+            build(partial)
+            if final.exists() and not (final / product).exists():
+                shutil.rmtree(final, ignore_errors=True)
+            try:
+                partial.rename(final)
+            except OSError:
+                if not (final / product).exists():  # otherwise another process was quicker
+                    raise
+    except OSError as error:
+        raise TensorizeError(
+            f"Cannot write to {final.parent}: {error.strerror}. Make room there, or set "
+            "XDG_CACHE_HOME to another folder."
+        ) from None
+    return final
+
+
+@functools.cache
+def _cache_folder(wanted: Path) -> Path:
+    with contextlib.suppress(OSError):
+        wanted.mkdir(parents=True, exist_ok=True)
+    if not (wanted.is_dir() and os.access(wanted, os.W_OK)):
+        temporary = tempfile.mkdtemp(prefix="tensorize-")
+        atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+        return Path(temporary)
+    with contextlib.suppress(OSError):  # another process may be trimming it too
+        _trim(wanted)
+    return wanted
+
+
+def _trim(cache: Path) -> None:
+    """Drop the longest unused beyond the limit, but nothing that a running process may hold."""
+    kept, yesterday = 0, time.time() - 86400
+    for used, entry in sorted(((x.stat().st_mtime, x) for x in cache.iterdir()), reverse=True):
+        kept += sum(file.stat().st_size for file in entry.iterdir())
+        if kept > CACHE_BYTES and used < yesterday:
+            shutil.rmtree(entry, ignore_errors=True)

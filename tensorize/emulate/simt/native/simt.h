@@ -1,0 +1,88 @@
+/* The fiber runtime's interface. It knows no vendor: a front end builds instructions on it. */
+#ifndef SIMT_H
+#define SIMT_H
+#include <stddef.h>
+#include <stdint.h>
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+/* ---- For the host ---- */
+
+typedef struct { char* begin; size_t bytes; int writable; } simt_buffer;
+
+typedef struct {
+  void (*entry)(const uint64_t* arguments);
+  const uint64_t* arguments;
+  const simt_buffer* buffers; /* all the global memory that the kernel may touch */
+  unsigned buffer_count, grid[3], block[3], warp_size, dynamic_shared_bytes, host_threads;
+  uint64_t block_limit; /* run only this many blocks; 0 runs all */
+} simt_launch;
+
+/* A place in the kernel's code: an instruction, and the call of the function that holds it. */
+typedef struct { const void *at, *caller; } simt_site;
+
+typedef struct {
+  void* context;
+  void (*count)(void* context, const char* name, uint64_t count);
+  void (*fault)(void* context, const char* kind, const char* message, simt_site site);
+} simt_listener;
+
+/* Returns 0, or 1 after a fault. One launch runs at a time. */
+int simt_run(const simt_launch* launch, const simt_listener* listener);
+/* The main function of a worker process: see worker.cc. */
+int simt_serve(int argc, char** argv);
+
+/* ---- For kernels and front ends ---- */
+
+typedef struct { unsigned x, y, z; } simt_index;
+typedef struct { simt_index thread, block, block_size, grid_size; unsigned lane; } simt_position;
+#ifndef SIMT_RUNTIME
+/* Constant for as long as one fiber can see. */
+extern __thread const simt_position simt_here __attribute__((tls_model("initial-exec")));
+#endif
+
+void simt_barrier(simt_site site);
+/* Waits for the lanes in `mask`, and orders their memory accesses. */
+void simt_warp_barrier(uint64_t mask, simt_site site);
+/* Tells that blocks of this launch may read each other's results. */
+void simt_device_fence(void);
+
+/* Runs once, with each lane's `data`, or null for a lane that takes no part. */
+typedef void simt_operation(void* const* lanes);
+/* Waits for the lanes in `mask` that have not exited, at any site. */
+void simt_collective(simt_operation* operation, void* data, uint64_t mask, simt_site site);
+/* Waits for every lane of the warp, all at this site. */
+void simt_aligned_collective(simt_operation* operation, void* data, simt_site site);
+
+/* `declaration` tells one array from another. */
+void* simt_shared(unsigned declaration, size_t bytes, size_t alignment);
+void* simt_dynamic_shared(size_t alignment);
+/* Where shared address 0 is. */
+char* simt_shared_base(void);
+int simt_is_shared(const void* address);
+
+enum simt_mode { SIMT_READ, SIMT_WRITE, SIMT_ATOMIC };
+/* Call before each access. Within a collective, it counts as made by the whole warp. */
+void simt_access(const void* address, size_t bytes, size_t alignment, enum simt_mode mode,
+                 simt_site site);
+/* Within a collective: how many extra passes these simultaneous shared accesses take. */
+unsigned simt_bank_conflicts(const void* const* addresses, unsigned count, unsigned bytes);
+
+/* From global to shared memory. The bytes beyond `source_bytes` become zero. */
+void simt_copy_async(void* to, const void* from, size_t bytes, size_t source_bytes, simt_site site);
+void simt_copy_commit(void);
+void simt_copy_wait(unsigned groups_left);
+
+/* `name` must outlive the launch. */
+void simt_count(const char* name, uint64_t count);
+/* Ends the launch. */
+__attribute__((noreturn, format(printf, 3, 4)))
+void simt_fault(simt_site site, const char* kind, const char* format, ...);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+#endif
