@@ -1,1 +1,19 @@
 """Map the contractions of a model on matrix instructions."""
+
+from typing import TYPE_CHECKING, Any
+
+from tensorize.errors import TensorizeError
+
+if TYPE_CHECKING:
+    from tensorize.api import check, compile, instruction, load
+
+__all__ = ["TensorizeError", "check", "compile", "instruction", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    """The functions load on first use, so that `tensorize --help` waits for none of them."""
+    if name not in __all__:
+        raise AttributeError(f"module 'tensorize' has no attribute '{name}'")
+    from tensorize import api
+
+    return getattr(api, name)

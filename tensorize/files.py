@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -29,3 +29,15 @@ def replacing(path: str | Path) -> Iterator[Path]:
     finally:
         if not is_device and os.path.lexists(partial):
             partial.unlink()
+
+
+def write_files(folder: str | Path, files: Mapping[str, bytes]) -> None:
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise TensorizeError(
+            f"Cannot make the folder {folder}: {error.strerror}. Choose another path."
+        ) from None
+    for name, content in files.items():
+        with replacing(Path(folder, name)) as partial:
+            partial.write_bytes(content)

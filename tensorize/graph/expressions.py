@@ -123,6 +123,31 @@ def children(expr: Expr) -> list[Expr]:
     return [getattr(expr, field) for field in "ab" if hasattr(expr, field)]
 
 
+def rebuild(expr: Expr, parts: Sequence[Expr]) -> Expr:
+    """The same operation on other children, whose types may differ. Nothing is folded."""
+    if not parts:
+        return expr
+    if isinstance(expr, TensorLoad):
+        return load(expr.source, parts)
+    if isinstance(expr, Call):
+        keeps_type = call_name(expr) in ("reinterpret", "isnan", "large_uint_imm")
+        typed_like = parts[1] if call_name(expr) == "if_then_else" else parts[0]
+        return Call(expr.op, list(parts), ret_ty=expr.ty if keeps_type else typed_like.ty)
+    if isinstance(expr, tirx.Cast):
+        return cast(dtype_of(expr), parts[0])
+    if isinstance(expr, tirx.Let):
+        return tirx.Let(expr.var, *parts)
+    return type(expr)(*parts)
+
+
+def shared(value: Expr, use: Callable[[Expr], Expr]) -> Expr:
+    """`use(value)`, with the value computed once however often it is used."""
+    if isinstance(value, tirx.Var | tirx.FloatImm | tirx.IntImm):
+        return use(value)
+    name = tirx.Var("x", dtype_of(value))
+    return tirx.Let(name, value, use(name))
+
+
 def collect(node: Any, kind: Any) -> list[Any]:
     found: list[Any] = []
     tvm_ffi.structural_walk(node, (kind, found.append))

@@ -9,6 +9,7 @@ from enum import StrEnum
 from typing import Any
 
 import numpy as np
+from tvm import tirx
 
 from tensorize.graph.expressions import (
     Axis,
@@ -132,11 +133,8 @@ class Stage:
 
     def position(self, indices: list[Expr]) -> dict[Var, Expr]:
         """The axes' values that give one element, for a stage indexed by plain axes."""
-        return {var: at for var, at in zip(self.indices, indices, strict=True) if _is_axis(var)}
-
-
-def _is_axis(expr: Expr) -> bool:
-    return hasattr(expr, "name")
+        pairs = zip(self.indices, indices, strict=True)
+        return {var: at for var, at in pairs if isinstance(var, tirx.Var)}
 
 
 @dataclass(frozen=True, eq=False)

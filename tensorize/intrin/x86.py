@@ -60,7 +60,11 @@ BF16_DOT = Instruction(
 
 def _vnni(family: str, lanes: int, feature: str, register: str) -> list[Instruction]:
     """VPDPBUSD takes unsigned by signed bytes only. Equal signs are widened for VPDPWSSD."""
-    forms = [(U8, I8, None, "vpdpbusd"), (I8, I8, "int16", "vpdpwssd"), (U8, U8, "int16", "vpdpwssd")]
+    forms = [
+        (U8, I8, None, "vpdpbusd"),
+        (I8, I8, "int16", "vpdpwssd"),
+        (U8, U8, "int16", "vpdpwssd"),
+    ]
     return [
         Instruction(
             name=f"{family}.vnni.m1n{lanes}k{2 if wide else 4}.{SHORT[a]}{SHORT[b]}.s32",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tensorize.intrin import registry
-from tensorize.intrin.instruction import Instruction
+from tensorize.intrin.instruction import Instruction, Unit
 
 
 @dataclass(frozen=True)
@@ -17,3 +17,8 @@ class Chip:
     @property
     def instructions(self) -> list[Instruction]:
         return registry.available(self.features)
+
+    @property
+    def strongest_unit(self) -> Unit | None:
+        units = (record.unit for record in self.instructions)
+        return max(units, key=lambda unit: unit.strength, default=None)

@@ -1,8 +1,14 @@
 """Host memory for kernels."""
 
+import ctypes
+import functools
+import math
+from collections.abc import Callable
+
 import numpy as np
 
 ALIGNMENT = 64
+LARGE = 1 << 16
 
 
 def aligned_bytes(count: int) -> np.ndarray:
@@ -14,3 +20,18 @@ def aligned_bytes(count: int) -> np.ndarray:
 
 def round_up(count: int, step: int = ALIGNMENT) -> int:
     return -(-count // step) * step
+
+
+def empty_array(shape: tuple[int, ...], dtype: str) -> Callable[[], np.ndarray]:
+    """A maker of arrays. Large ones start on a cache line, so that no vector store is split."""
+    kind = np.dtype(dtype)
+    count = math.prod(shape) * kind.itemsize
+    if count < LARGE:
+        return functools.partial(np.empty, shape, kind)
+
+    def make() -> np.ndarray:
+        block = np.empty(count + ALIGNMENT, np.uint8)
+        start = -ctypes.addressof(ctypes.c_char.from_buffer(block)) % ALIGNMENT
+        return np.ndarray(shape, kind, block, start)
+
+    return make

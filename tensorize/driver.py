@@ -1,0 +1,166 @@
+"""The stages in order. `check` and `compile` share the first, so they cannot disagree."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tensorize.errors import TensorizeError
+from tensorize.frontend.workload import Workload
+from tensorize.graph.checks import add_checks
+from tensorize.graph.expressions import Buffer, Var, bytes_of, dtype_of, shape_of
+from tensorize.graph.fold import fold
+from tensorize.graph.fuse import fuse
+from tensorize.graph.ir import Graph, Opaque
+from tensorize.graph.layout import choose_layouts, flatten
+from tensorize.graph.lift import lift
+from tensorize.kernels.grouping import group
+from tensorize.kernels.kernel import Code, Config, Kernel, Scratch
+from tensorize.kernels.key import Signature, contraction_key
+from tensorize.planner import Need, plan_memory
+from tensorize.rules.contraction import normalise
+from tensorize.rules.mapping import Decision
+from tensorize.rules.matcher import match
+from tensorize.rules.policy import Policy
+from tensorize.runtime.artifact import Artifact, Guard, Place, Plan, Step
+from tensorize.targets.target import Target
+from tensorize.tensors import TensorSpec
+
+# Configurations by contraction key, best first.
+Configs = Mapping[str, Sequence[Config]]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A model cut into kernels for a target, with no configuration chosen yet."""
+
+    target: Target
+    # Flattened.
+    graph: Graph
+    kernels: Sequence[Kernel | Opaque]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+
+def analyse(
+    workload: Workload, target: Target, policy: Policy
+) -> tuple[Graph, dict[Var, Decision]]:
+    graph = lift(workload)
+    if not workload.not_imported:  # otherwise what feeds only those nodes would go unreported
+        graph.remove_unused()
+    add_checks(graph)
+    fold(graph, keep_unused=bool(workload.not_imported))
+    normalise(graph)
+    return graph, match(graph, target.chip, policy)
+
+
+def prepare(workload: Workload, target: Target, policy: Policy) -> Program:
+    if workload.not_imported:
+        first, *others = workload.not_imported
+        more = f" `tensorize check` lists the {len(others)} other such nodes." if others else ""
+        raise TensorizeError(first.message + more)
+    graph, decisions = analyse(workload, target, policy)
+    outputs = tuple(TensorSpec(name, shape_of(b), dtype_of(b)) for name, b in graph.outputs.items())
+    inputs = tuple(replace(x, index_limit=_index_limit(x, graph)) for x in workload.inputs)
+    fuse(graph)
+    columns = {total: x.mapping.roles.n for total, x in decisions.items() if x.mapping}
+    graph = flatten(graph, choose_layouts(graph, columns))
+    return Program(target, graph, group(graph, decisions), inputs, outputs)
+
+
+def _index_limit(spec: TensorSpec, graph: Graph) -> int | None:
+    limits = [x.limit for x in graph.checks if x.limit and spec.name in x.inputs]
+    return min(limits) if limits and "int" in spec.dtype else spec.index_limit
+
+
+def choose_config(target: Target, kernel: Kernel, configs: Configs) -> Config | None:
+    """The best record that is valid for this kernel, or else the default."""
+    if kernel.mapping is None:
+        return None
+    space = target.space(kernel)
+    valid = (space.normalise(config) for config in configs.get(contraction_key(kernel), ()))
+    return next(filter(None, valid), None) or space.default
+
+
+def build(
+    program: Program, configs: Configs, emit: bool = False
+) -> tuple[Artifact, Mapping[str, bytes]]:
+    """The artifact, whose steps are the program's kernels, and the files that `--emit` writes."""
+    target, graph = program.target, program.graph
+    functions: dict[str, Any] = {}
+    made: dict[Hashable, tuple[str, Code, Kernel | Opaque]] = {}
+    symbols, needs = [], []
+    for kernel in program.kernels:
+        signature = kernel if isinstance(kernel, Opaque) else Signature(kernel)
+        if signature not in made:
+            if isinstance(kernel, Opaque):
+                code, kind = target.generate_opaque(kernel), "function"
+            else:
+                code = target.generate(kernel, choose_config(target, kernel, configs))
+                kind = "contraction" if kernel.mapping else "loops"
+            symbol = f"{kind}_{len(functions)}"
+            functions[symbol], made[signature] = code.function, (symbol, code, kernel)
+        symbol, code, template = made[signature]
+        symbols.append(symbol)
+        needs.append(_needs(symbol, code, _buffers(template), _buffers(kernel), graph))
+    fixed: dict[Hashable, Place] = {}
+    for region, buffers in (("input", graph.inputs), ("output", graph.outputs)):
+        fixed |= {b: Place(region, at, bytes_of(b)) for at, b in enumerate(buffers.values())}
+    memory = plan_memory(needs, fixed, {check.result for check in graph.checks})
+    steps = tuple(
+        Step(symbol, tuple(memory.places[need.name] for need in arguments), _source(kernel))
+        for symbol, arguments, kernel in zip(symbols, needs, program.kernels, strict=True)
+    )
+    built = target.build(functions, steps, emit)
+    mappings = [x.mapping for x in program.kernels if isinstance(x, Kernel) and x.mapping]
+    plan = Plan(
+        target=target.chip.name,
+        executor=target.executor,
+        inputs=program.inputs,
+        outputs=program.outputs,
+        arena_bytes=memory.arena_bytes,
+        steps=steps,
+        guards=tuple(
+            Guard(memory.places[x.result].at, x.source, x.limit, x.inputs) for x in graph.checks
+        ),
+        instructions=tuple(sorted({x.instruction.name for x in mappings if x.instruction})),
+        facts=built.facts,
+    )
+    return Artifact(plan, memory.weights, built.files), built.listings
+
+
+def _buffers(kernel: Kernel | Opaque) -> Sequence[Buffer]:
+    return kernel.arguments if isinstance(kernel, Opaque) else kernel.parameters
+
+
+def _source(kernel: Kernel | Opaque) -> str:
+    return kernel.source if isinstance(kernel, Opaque) else kernel.stages[-1].source
+
+
+def _needs(
+    symbol: str, code: Code, template: Sequence[Buffer], buffers: Sequence[Buffer], graph: Graph
+) -> list[Need]:
+    """The code was made for the `template` buffers, and this step runs it on `buffers`."""
+    pairs = [(t, b) for t, b in zip(template, buffers, strict=True) if b in graph.constants]
+    constants = {theirs: graph.constants[ours] for theirs, ours in pairs}
+    needs = []
+    for at, argument in enumerate(code.arguments):
+        if isinstance(argument, Scratch):
+            needs.append(Need(object(), argument.nbytes))
+        elif isinstance(argument, int):
+            buffer = buffers[argument]
+            array = graph.constants.get(buffer)
+            fill = None if array is None else functools.partial(_copy_bytes, array)
+            needs.append(Need(buffer, bytes_of(buffer), fill))
+        else:
+            name = (symbol, at, *(ours for _, ours in pairs))
+            needs.append(Need(name, argument.nbytes, functools.partial(argument.pack, constants)))
+    return needs
+
+
+def _copy_bytes(array: np.ndarray, into: np.ndarray) -> None:
+    into[:] = array.view(np.uint8)

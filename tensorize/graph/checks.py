@@ -1,0 +1,115 @@
+"""Guard the operations that a model's data can drive out of range.
+
+An index that is computed from a tensor's contents is clamped, and an integer divisor is kept
+from zero, so that no run can crash. A further stage finds any value at fault, and the run then
+fails with an error that names it.
+"""
+
+from dataclasses import replace
+
+from tvm import tirx
+from tvm.ir import TensorLoad
+
+from tensorize.graph.expressions import (
+    Bounds,
+    Buffer,
+    Expr,
+    as_choice,
+    cast,
+    children,
+    collect,
+    constant,
+    dtype_of,
+    index,
+    is_float,
+    loads_in,
+    new_buffer,
+    rebuild,
+    shape_of,
+    vars_in,
+)
+from tensorize.graph.ir import Check, Combiner, Graph, Node, Reduction, Stage
+from tensorize.runtime.artifact import NO_FAULT
+
+DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
+
+
+def add_checks(graph: Graph) -> None:
+    """Run this on a graph with no unused nodes, so that only what is computed is checked."""
+    origins: dict[Buffer, frozenset[str]] = {b: frozenset([n]) for n, b in graph.inputs.items()}
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        inputs = frozenset().union(*(origins.get(buffer, ()) for buffer in node.reads))
+        origins.update(dict.fromkeys(node.writes, inputs))
+        if isinstance(node, Stage) and _may_fault(node):
+            guard = _Guard(node)
+            node = node.map(guard.secure)
+            for finder, limit in guard.finders:
+                names = frozenset().union(*(origins.get(buffer, ()) for buffer in finder.reads))
+                graph.checks.append(Check(finder.output, node.source, limit, tuple(sorted(names))))
+                nodes.append(finder)
+        nodes.append(node)
+    graph.nodes = nodes
+
+
+def _may_fault(stage: Stage) -> bool:
+    return any(loads_in(read.indices) for read in loads_in(stage.expressions)) or any(
+        map(_divides_by_data, collect(stage.expressions, DIVISIONS))
+    )
+
+
+def _divides_by_data(expr: Expr) -> bool:
+    return isinstance(expr, DIVISIONS) and not is_float(dtype_of(expr)) and bool(loads_in(expr.b))
+
+
+class _Guard:
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        self.bounds = Bounds(stage.all_axes)
+        self.finders: list[tuple[Stage, int | None]] = []
+
+    def secure(self, expr: Expr, conditions: tuple[Expr, ...] = ()) -> Expr:
+        """`conditions` all hold wherever the value of `expr` is used."""
+        if choice := as_choice(expr):
+            test = self.secure(choice[0], conditions)
+            then = self.secure(choice[1], (*conditions, test))
+            otherwise = self.secure(choice[2], (*conditions, tirx.Not(test)))
+            return rebuild(expr, [test, then, otherwise])
+        parts = [self.secure(part, conditions) for part in children(expr)]
+        if isinstance(expr, TensorLoad):
+            extents = shape_of(expr.source)
+            parts = [self._clamp(*pair, conditions) for pair in zip(parts, extents, strict=True)]
+        elif _divides_by_data(expr):
+            return self._divide(expr, *parts, conditions)
+        return rebuild(expr, parts)
+
+    def _clamp(self, position: Expr, extent: int, conditions: tuple[Expr, ...]) -> Expr:
+        if not loads_in(position):
+            return position
+        reach = self.bounds.analyzer.const_int_bound(position)
+        if reach.min_value >= 0 and reach.max_value < extent:
+            return position
+        outside = tirx.Or(tirx.LT(position, index(0)), tirx.GE(position, index(extent)))
+        self._find(tirx.Max(position, index(NO_FAULT + 1)), (*conditions, outside), extent)
+        return tirx.Max(tirx.Min(position, index(extent - 1)), index(0))
+
+    def _divide(self, expr: Expr, a: Expr, b: Expr, conditions: tuple[Expr, ...]) -> Expr:
+        dtype = dtype_of(expr)
+        zero, one = constant(0, dtype), constant(1, dtype)
+        self._find(index(0), (*conditions, tirx.EQ(b, zero)), None)
+        traps = tirx.EQ(b, zero)
+        if dtype.startswith("int"):  # so does the lowest value over -1, which wraps to itself
+            lowest = tirx.EQ(a, tirx.min_value(dtype))
+            traps = tirx.Or(traps, tirx.And(lowest, tirx.EQ(b, constant(-1, dtype))))
+        return rebuild(expr, [a, tirx.Select(traps, one, b)])
+
+    def _find(self, value: Expr, conditions: tuple[Expr, ...], limit: int | None) -> None:
+        term = cast("int64", value)
+        for condition in reversed(conditions):
+            term = tirx.if_then_else(condition, term, index(NO_FAULT))
+        used = vars_in(term)
+        axes = tuple(axis for axis in self.stage.all_axes if axis.var in used)
+        total = tirx.Var("total", "int64")
+        finder = Stage.over(new_buffer((), "int64", "fault"), lambda _: total, self.stage.source)
+        reduction = Reduction(Combiner.MAX, axes, term, total)
+        self.finders.append((replace(finder, reduction=reduction), limit))

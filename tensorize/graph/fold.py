@@ -1,0 +1,88 @@
+"""Fold constants, and move every view into the stages that read it.
+
+A view only moves, pads or converts elements: a reshape, a transposition, a slice, a cast.
+"""
+
+from tvm import tirx
+from tvm.ir import TensorLoad
+
+from tensorize.graph.dtypes import converted, is_narrow_float
+from tensorize.graph.evaluate import evaluate_stage
+from tensorize.graph.expressions import (
+    Buffer,
+    Expr,
+    as_choice,
+    cast,
+    constant,
+    dtype_of,
+    is_index_condition,
+    loads_in,
+    rewrite,
+    substitute,
+    vars_in,
+)
+from tensorize.graph.ir import Graph, Node, Stage
+
+# NumPy holds every term of a reduction at once, so larger ones are left for run time.
+LARGEST_FOLDED_REDUCTION = 1 << 24
+
+
+def fold(graph: Graph, keep_unused: bool = False) -> None:
+    views: dict[Buffer, Stage] = {}
+    results = graph.results
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if isinstance(node, Stage):
+            node = _with_scalars_in_place(inline(node, views), graph).simplified()
+            if node.output not in results:
+                if node.reduction is None and _is_view(node.value):
+                    views[node.output] = node
+                elif _can_fold(node, graph):
+                    graph.constants[node.output] = evaluate_stage(node, graph.constants)
+                    continue
+        nodes.append(node)
+    graph.nodes = nodes
+    if not keep_unused:
+        graph.remove_unused()
+
+
+def inline(stage: Stage, producers: dict[Buffer, Stage]) -> Stage:
+    def expand(read: Expr) -> Expr:
+        producer = producers.get(read.source)
+        if producer is None:
+            return read
+        return substitute(producer.value, producer.position(list(read.indices)))
+
+    def cancel(node: Expr) -> Expr:
+        return converted(node.value, dtype_of(node))
+
+    return stage.map(lambda expr: rewrite(rewrite(expr, TensorLoad, expand), tirx.Cast, cancel))
+
+
+def _with_scalars_in_place(stage: Stage, graph: Graph) -> Stage:
+    def place(read: Expr) -> Expr:
+        array, dtype = graph.constants.get(read.source), dtype_of(read)
+        if array is None or array.size != 1 or dtype == "uint64":
+            return read
+        if is_narrow_float(dtype):
+            return cast(dtype, constant(float(array.item()), "float32"))
+        return constant(array.item(), dtype)
+
+    return stage.map(lambda expr: rewrite(expr, TensorLoad, place))
+
+
+def _is_view(value: Expr) -> bool:
+    if isinstance(value, tirx.Cast):
+        return _is_view(value.value)
+    if choice := as_choice(value):
+        condition, *branches = choice
+        pads = any(not vars_in(branch) for branch in branches)
+        return pads and is_index_condition(condition) and all(map(_is_view, branches))
+    if isinstance(value, TensorLoad):
+        return not loads_in(value.indices)
+    return isinstance(value, tirx.IntImm | tirx.FloatImm)
+
+
+def _can_fold(stage: Stage, graph: Graph) -> bool:
+    small = stage.reduction is None or stage.points <= LARGEST_FOLDED_REDUCTION
+    return small and all(buffer in graph.constants for buffer in stage.reads)

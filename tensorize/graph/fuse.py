@@ -1,0 +1,136 @@
+"""Fuse chains of elementwise stages, and then each chain into the reduction that feeds it."""
+
+from dataclasses import replace
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import TensorLoad
+
+from tensorize.graph.expressions import (
+    Bounds,
+    Expr,
+    Var,
+    collect,
+    index,
+    loads_in,
+    ravel,
+    rewrite,
+    shape_of,
+    size_of,
+    substitute,
+    unravel,
+)
+from tensorize.graph.fold import inline
+from tensorize.graph.ir import Graph, Node, Stage
+
+# An inlined value is repeated for each use, so a chain could otherwise double at every step.
+MOST_NODES = 600
+
+
+def fuse(graph: Graph) -> None:
+    _inline_elementwise(graph)
+    _fuse_epilogues(graph)
+
+
+def _inline_elementwise(graph: Graph) -> None:
+    """Last to first, so that the branches of a diamond have joined when its head is reached."""
+    nodes: dict[int, Node] = dict(enumerate(graph.nodes))
+    readers = _reader_positions(graph)
+    results = graph.results
+    for at, producer in reversed(list(nodes.items())):
+        if not isinstance(producer, Stage) or producer.reduction or producer.output in results:
+            continue
+        if len(readers[producer.output]) != 1:
+            continue
+        (reader_at,) = readers[producer.output]
+        reader = nodes[reader_at]
+        if not isinstance(reader, Stage) or not _computes_once(producer, reader):
+            continue
+        merged = inline(reader, {producer.output: producer})
+        if len(collect(merged.expressions, tvm.ir.Expr)) > MOST_NODES:
+            continue
+        source = producer.source if reader.output in results else reader.source
+        nodes[reader_at] = replace(merged.simplified(), source=source)
+        del nodes[at]
+        for buffer in producer.reads:
+            readers[buffer] = readers[buffer] - {at} | {reader_at}
+    graph.nodes = list(nodes.values())
+    graph.remove_unused()
+
+
+def _reader_positions(graph: Graph) -> dict[Var, set[int]]:
+    position = {node: at for at, node in enumerate(graph.nodes)}
+    return {b: {position[node] for node in nodes} for b, nodes in graph.readers().items()}
+
+
+def _reads_of(stage: Stage, producer: Stage) -> list[Expr]:
+    return [x for x in loads_in(stage.expressions) if x.source.same_as(producer.output)]
+
+
+def _at_one_place(reads: list[Expr]) -> bool:
+    return all(tvm_ffi.structural_equal(read, reads[0]) for read in reads)
+
+
+def _computes_once(producer: Stage, reader: Stage) -> bool:
+    if reader.origin is not None:  # its operands are settled, and are staged as they stand
+        return False
+    return reader.points <= producer.points and _at_one_place(_reads_of(reader, producer))
+
+
+def _fuse_epilogues(graph: Graph) -> None:
+    nodes: dict[int, Node] = dict(enumerate(graph.nodes))
+    readers = _reader_positions(graph)
+    # Of two reductions that meet in one stage, the later takes it.
+    for at, producer in reversed(list(nodes.items())):
+        if not isinstance(producer, Stage) or not producer.reduction:
+            continue
+        if len(readers.get(producer.output, ())) != 1:
+            continue
+        (reader_at,) = readers[producer.output]
+        reader = nodes[reader_at]
+        if not isinstance(reader, Stage) or reader.reduction:
+            continue
+        if fused := _with_epilogue(producer, reader):
+            nodes[reader_at] = fused
+            del nodes[at]
+    graph.nodes = list(nodes.values())
+
+
+def _with_epilogue(producer: Stage, epilogue: Stage) -> Stage | None:
+    reads = _reads_of(epilogue, producer)
+    if epilogue.points != size_of(producer.output) or not _at_one_place(reads):
+        return None
+    point = _reading_point(producer, epilogue, list(reads[0].indices))
+    if point is None:
+        return None
+
+    def result(read: Expr) -> Expr:
+        return producer.value if read.source.same_as(producer.output) else read
+
+    moved = epilogue.substituted(point)
+    value = rewrite(moved.value, TensorLoad, result)
+    if len(collect(value, tvm.ir.Expr)) > MOST_NODES:
+        return None
+    return replace(producer, output=moved.output, indices=moved.indices, value=value).simplified()
+
+
+def _reading_point(producer: Stage, reader: Stage, read: list[Expr]) -> dict[Var, Expr] | None:
+    """The one point of the reader that reads the element that the producer makes."""
+    if loads_in(read):
+        return None
+    # Through a reshape or a transposition, its axes in some order count through the elements.
+    shape = shape_of(producer.output)
+    bounds = Bounds(reader.axes)
+    flat = bounds.simplify_index(ravel(read, shape))
+    origin = dict.fromkeys((axis.var for axis in reader.axes), index(0))
+
+    def stride(var: Var) -> int:
+        step = bounds.simplify_index(substitute(flat, origin | {var: index(1)}))
+        return int(step) if isinstance(step, tirx.IntImm) else 0
+
+    order = sorted(reader.axes, key=lambda axis: -stride(axis.var))
+    counted = ravel([axis.var for axis in order], [axis.extent for axis in order])
+    if not bounds.analyzer.can_prove_equal(flat, counted):
+        return None
+    return unravel(ravel(producer.indices, shape), order)

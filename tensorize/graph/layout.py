@@ -1,0 +1,159 @@
+"""Choose which dimension of each tensor is innermost, and flatten every access to match.
+
+A contraction writes vectors along n, so that dimension goes last: a convolution's result is
+channels-last, which is also how the next one reads best. Other stages follow their main input.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from tvm.ir import TensorLoad
+
+from tensorize.graph.expressions import (
+    Axis,
+    Buffer,
+    Expr,
+    Var,
+    dtype_of,
+    extent_of,
+    load,
+    loads_in,
+    new_buffer,
+    ravel,
+    rewrite,
+    shape_of,
+    size_of,
+    vars_in,
+)
+from tensorize.graph.ir import Graph, Node, Opaque, Stage
+from tensorize.graph.storage import in_storage_types, storage_type, stored
+
+
+def choose_layouts(graph: Graph, columns: Mapping[Var, Sequence[Axis]]) -> dict[Buffer, int]:
+    """The dimension to move last, for each tensor that has one.
+
+    `columns` gives the n axes of each tiled contraction, by its reduction's `total`.
+    """
+    fixed = graph.results | set(graph.inputs.values())
+    fixed.update(b for node in graph.nodes if isinstance(node, Opaque) for b in node.reads)
+    innermost: dict[Buffer, int] = {}
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if isinstance(node, Stage):
+            tiled = columns.get(node.reduction.total) if node.reduction else None
+            if tiled is None:
+                lanes = _contiguous_axes(node, graph, innermost)
+            else:
+                node = _with_gather_transposed(node, graph, innermost, nodes)
+                lanes = {axis.var for axis in tiled}
+            if node.output not in fixed:
+                _move_last(innermost, node.output, node.indices, lanes)
+            if tiled is None and node.output in innermost:
+                for read in loads_in(node.expressions):
+                    if read.source in graph.constants and read.source not in fixed:
+                        _move_last(innermost, read.source, read.indices, lanes)
+                        fixed.add(read.source)
+        nodes.append(node)
+    graph.nodes = nodes
+    return innermost
+
+
+def _move_last(
+    innermost: dict[Buffer, int], buffer: Buffer, indices: Sequence[Expr], lanes: set[Var]
+) -> None:
+    using = [d for d, position in enumerate(indices) if vars_in(position) & lanes]
+    if using and any(n > 1 for n in shape_of(buffer)[using[-1] + 1 :]):
+        innermost[buffer] = using[-1]
+
+
+def _innermost_index(read: Expr, innermost: Mapping[Buffer, int]) -> Expr | None:
+    long = [d for d, n in enumerate(shape_of(read.source)) if n > 1]
+    return read.indices[innermost.get(read.source, long[-1])] if long else None
+
+
+def _contiguous_axes(stage: Stage, graph: Graph, innermost: Mapping[Buffer, int]) -> set[Var]:
+    """The axes along which the largest input is contiguous, if its layout was changed."""
+    reads = [x for x in loads_in(stage.expressions) if x.source not in graph.constants]
+    if not reads:
+        return set()
+    main = max(reads, key=lambda x: (size_of(x.source), x.source in innermost))
+    return vars_in(_innermost_index(main, innermost)) if main.source in innermost else set()
+
+
+def _with_gather_transposed(
+    stage: Stage, graph: Graph, innermost: dict[Buffer, int], nodes: list[Node]
+) -> Stage:
+    """Give a sliding window that would be gathered element by element a channels-last copy."""
+    assert stage.reduction is not None
+    operand = stage.reduction.term.a
+    reads = loads_in(operand)
+    if len(reads) != 1 or reads[0].source in graph.constants:
+        return stage
+    (read,) = reads
+    reducing = {axis.var for axis in stage.reduction.axes}
+    gathered = extent_of(axis for axis in stage.all_axes if axis.var in vars_in(operand))
+    last = _innermost_index(read, innermost)
+    channels = [
+        d
+        for d, position in enumerate(read.indices)
+        if vars_in(position) and vars_in(position) <= reducing
+    ]
+    if not channels or gathered < 2 * size_of(read.source) or vars_in(last) <= reducing:
+        return stage
+    copy = Stage.copy(read.source, read.source.name, stage.source)
+    innermost[copy.output] = max(channels, key=lambda d: shape_of(read.source)[d])
+    nodes.append(copy)
+    moved = rewrite(operand, TensorLoad, lambda x: load(copy.output, x.indices))
+    term = type(stage.reduction.term)(moved, stage.reduction.term.b)
+    return replace(stage, reduction=replace(stage.reduction, term=term))
+
+
+def flatten(graph: Graph, innermost: Mapping[Buffer, int]) -> Graph:
+    """The same graph over one-dimensional buffers of storage types."""
+    flat: dict[Buffer, Buffer] = {}
+
+    def buffer(old: Buffer) -> Buffer:
+        if old not in flat:
+            flat[old] = new_buffer([size_of(old)], storage_type(dtype_of(old)), old.name)
+        return flat[old]
+
+    def order(old: Buffer) -> list[int]:
+        return sorted(range(len(shape_of(old))), key=lambda d: d == innermost.get(old))
+
+    def address(old: Buffer, indices: Sequence[Expr]) -> Expr:
+        shape, dimensions = shape_of(old), order(old)
+        return ravel([indices[d] for d in dimensions], [shape[d] for d in dimensions])
+
+    def lower(expr: Expr) -> Expr:
+        return in_storage_types(expr, lambda old, at: load(buffer(old), [address(old, at)]))
+
+    def node(old: Node) -> Node:
+        if isinstance(old, Opaque):
+            return replace(
+                old,
+                arguments=tuple(map(buffer, old.arguments)),
+                writes=[buffer(x) for x in old.writes],
+                initial={buffer(x): buffer(y) for x, y in old.initial.items()},
+            )
+        stage = old.map(lower)
+        return replace(
+            stage,
+            output=buffer(old.output),
+            indices=(address(old.output, old.indices),),
+            value=stored(stage.value, dtype_of(old.output)),
+        ).simplified()
+
+    def contents(old: Buffer) -> np.ndarray:
+        laid_out = np.ascontiguousarray(graph.constants[old].transpose(order(old)))
+        return laid_out.reshape(-1).view(storage_type(dtype_of(old)))
+
+    return Graph(
+        inputs={name: buffer(x) for name, x in graph.inputs.items()},
+        outputs={name: buffer(x) for name, x in graph.outputs.items()},
+        constants={buffer(x): contents(x) for x in graph.constants},
+        nodes=[node(x) for x in graph.nodes],
+        checks=[replace(check, result=buffer(check.result)) for check in graph.checks],
+    )

@@ -1,0 +1,213 @@
+"""From a workload's Relax module to a graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax, s_tir, tirx
+
+from tensorize.errors import TensorizeError
+from tensorize.frontend.workload import Workload
+from tensorize.graph.expressions import (
+    Buffer,
+    collect,
+    constant,
+    dtype_of,
+    loads_in,
+    new_buffer,
+    shape_of,
+    size_of,
+    vars_in,
+)
+from tensorize.graph.ir import Graph, Opaque, Origin, Stage
+from tensorize.graph.nests import IrregularError
+from tensorize.graph.stages import factors, stages_of
+from tensorize.workarounds.legalize import legalize
+
+Value = Any  # a buffer, or a tuple of values
+
+
+def lift(workload: Workload) -> Graph:
+    return _Lifter(workload).graph
+
+
+class _Lifter:
+    def __init__(self, workload: Workload) -> None:
+        self.module = legalize(workload.module)
+        self.graph = Graph({}, {}, {}, [])
+        self.values: dict[Any, Value] = {}
+        main = self.module["main"]
+        for parameter, spec in zip(main.params, workload.inputs, strict=False):
+            buffer = new_buffer(spec.shape, spec.dtype, spec.name)
+            self.values[parameter] = self.graph.inputs[spec.name] = buffer
+        weights = list(main.params)[len(workload.inputs) :]
+        for parameter, array in zip(weights, workload.weights, strict=True):
+            self.values[parameter] = self._constant(array)
+        bindings = [binding for block in main.body.blocks for binding in block.bindings]
+        for binding, source in zip(bindings, _sources(bindings, workload), strict=True):
+            self.values[binding.var] = self._value(binding.value, source)
+        results = _flatten(self._value(main.body.body, "the result"))
+        for name, result in zip(workload.outputs, results, strict=True):
+            copy = Stage.copy(_tensor(result, name), name, name)
+            self.graph.outputs[name] = copy.output
+            self.graph.nodes += [copy] if size_of(copy.output) else []
+
+    def _constant(self, array: np.ndarray) -> Buffer:
+        buffer = new_buffer(array.shape, array.dtype.name, "constant")
+        self.graph.constants[buffer] = array
+        return buffer
+
+    def _value(self, expr: Any, source: str) -> Value:
+        if isinstance(expr, tvm.ir.Var):
+            return self.values.get(expr)
+        if isinstance(expr, tvm.ir.Tuple):
+            return tuple(self._value(field, source) for field in expr.fields)
+        if isinstance(expr, tvm.ir.TupleGetItem):
+            return self._value(expr.tuple_value, source)[expr.index]
+        if isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.ty, relax.TensorType):
+            return self._constant(expr.value.numpy())
+        if isinstance(expr, relax.ShapeExpr):
+            return None
+        operator = getattr(getattr(expr, "op", None), "name", type(expr).__name__)
+        if operator in ("relax.call_tir", "relax.call_tir_inplace"):
+            return self._call(expr, source)
+        if operator == "relax.shape_of":
+            return None
+        raise TensorizeError(
+            f"{source} uses {operator}, which tensorize cannot compile: a model must be "
+            "straight-line tensor code whose shapes do not depend on its data. "
+            "Move that step out of the model."
+        )
+
+    def _call(self, call: Any, source: str) -> Value:
+        function = self.module[call.args[0]]
+        inputs = [_tensor(x, source) for x in self._value(call.args[1], source)]
+        is_tuple = isinstance(call.ty, tvm.ir.TupleType)
+        types = list(call.ty.fields) if is_tuple else [call.ty]
+        places = [int(i) for i in getattr(call.attrs, "inplace_indices", [-1] * len(types))]
+        fresh = [_declared(ty, source) for ty, at in zip(types, places, strict=True) if at < 0]
+        function = _specialized(function, inputs + fresh, source)
+        later = iter(range(len(inputs), len(function.params)))
+        written = [function.params[next(later) if at < 0 else at] for at in places]
+        given = dict(zip(function.params, inputs, strict=False))
+        try:
+            stages, holds = stages_of(function, given, source)
+        except IrregularError as why:
+            holds = self._opaque(function, given, written, source, str(why))
+        else:
+            self.graph.nodes += stages
+        results = [holds[x] if x in holds else self._unwritten(x, source) for x in written]
+        return tuple(results) if is_tuple else results[0]
+
+    def _unwritten(self, parameter: Buffer, source: str) -> Buffer:
+        """TVM drops a nest that sums over nothing, and its zeros with it."""
+        output = new_buffer(shape_of(parameter), dtype_of(parameter), parameter.name)
+        if size_of(output):
+            zero = constant(0, dtype_of(output))
+            self.graph.nodes.append(Stage.over(output, lambda _: zero, source))
+        return output
+
+    def _opaque(
+        self,
+        function: Any,
+        given: dict[Buffer, Buffer],
+        written: list[Buffer],
+        source: str,
+        why: str,
+    ) -> dict[Buffer, Buffer]:
+        results = {x: new_buffer(shape_of(x), dtype_of(x), x.name) for x in written}
+        holds = given | results
+        self.graph.nodes.append(
+            Opaque(
+                function,
+                arguments=tuple(holds[parameter] for parameter in function.params),
+                writes=list(results.values()),
+                source=source,
+                initial={results[x]: given[x] for x in written if x in given},
+                why=why,
+                products=tuple(_products_in(function)),
+            )
+        )
+        return holds
+
+
+def _sources(bindings: list[Any], workload: Workload) -> list[str]:
+    """A binding that has no source of its own was made on the way to the next that has."""
+    original = workload.module["main"].body.blocks
+    written = {binding.var.name for block in original for binding in block.bindings}
+    sources, listed, named = [], None, None
+    for name in (str(binding.var.name) for binding in reversed(bindings)):
+        listed = workload.sources.get(name, listed)
+        named = name if name in written else named
+        sources.append(listed or named or name)
+    return sources[::-1]
+
+
+def _flatten(value: Value) -> list[Value]:
+    return [x for part in value for x in _flatten(part)] if isinstance(value, tuple) else [value]
+
+
+def _tensor(value: Value, source: str) -> Buffer:
+    if value is None or isinstance(value, tuple):
+        raise TensorizeError(
+            f"{source} needs a value that is no tensor, such as a shape, at run time. "
+            "Make it a constant, or move that step out of the model."
+        )
+    return value
+
+
+def _declared(ty: Any, source: str) -> Buffer:
+    extents = getattr(getattr(ty, "shape", None), "values", None)
+    if extents is None or not all(isinstance(n, tirx.IntImm) for n in extents):
+        raise TensorizeError(
+            f"The shape of {source} is not known at compile time. Bind the model's symbolic "
+            "sizes with --shape; shapes that depend on the data are not supported."
+        )
+    return new_buffer(map(int, extents), str(ty.dtype), source)
+
+
+def _specialized(function: Any, arguments: list[Buffer], source: str) -> Any:
+    """The function with the symbolic sizes of its buffers bound, once it is seen to fit."""
+    parameters = list(function.params)
+    fits = len(parameters) == len(arguments) and all(
+        isinstance(p.ty, tirx.BufferType) and len(p.ty.shape) == len(a.ty.shape)
+        for p, a in zip(parameters, arguments, strict=True)
+    )
+    if fits:
+        pairs = list(zip(parameters, arguments, strict=True))
+        symbolic = {
+            p: tirx.decl_buffer(shape_of(a), dtype_of(p), p.name, layout=None)
+            for p, a in pairs
+            if vars_in(p.ty.shape)
+        }
+        function = function.specialize(symbolic) if symbolic else function
+        fits = all(
+            (shape_of(p), dtype_of(p)) == (shape_of(a), dtype_of(a))
+            for p, a in zip(function.params, arguments, strict=True)
+        )
+    if not fits:
+        passed = ", ".join(f"{dtype_of(a)}{list(shape_of(a))}" for a in arguments)
+        raise TensorizeError(
+            f"{source} passes ({passed}) to a TensorIR function that takes something else. "
+            "Make the call's tensors match the function's buffers; scalars are not supported."
+        )
+    return function
+
+
+def _products_in(function: Any) -> Iterator[Origin]:
+    for block in collect(function.body, s_tir.SBlock):
+        store = block.body
+        if not isinstance(store, tirx.BufferStore) or not isinstance(store.value, tirx.Add):
+            continue
+        extents = [it.dom.extent for it in block.iter_vars]
+        reduces = any(it.iter_type == tirx.IterVar.CommReduce for it in block.iter_vars)
+        multiplies = any(
+            sum(bool(loads_in(factor)) for factor in factors(side)) > 1
+            for side in (store.value.a, store.value.b)
+        )
+        if reduces and multiplies and all(isinstance(n, tirx.IntImm) for n in extents):
+            yield Origin(str(block.name_hint), math.prod(map(int, extents)))

@@ -1,0 +1,1 @@
+"""Kernels for CPUs: a tiled contraction, and vectorised loops for everything else."""

@@ -1,0 +1,158 @@
+"""Mathematical functions as code that vectorises.
+
+TVM calls libm lane by lane for `exp`, `erf`, `tanh` and `log`, which takes longer than the
+matrix product before them. The float32 forms here are within a few units in the last place; the
+coefficients are minimax fits of the relative error. Other functions go to libm.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from tvm import tirx
+from tvm.ir import Call
+
+from tensorize.graph.expressions import (
+    Expr,
+    call_name,
+    cast,
+    constant,
+    dtype_of,
+    is_float,
+    rewrite,
+    shared,
+)
+from tensorize.workarounds.nan import keep_nan
+
+EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.04166839, 0.008368736, 0.0013814558)
+# x * P(x^2) / Q(x^2), up to the point where the function is 1 in float32.
+ERF = (
+    (1.1283791, 0.19354524, 0.053101774, 0.0038833532, 0.00028456637, 1.9867844e-06),
+    (1.0, 0.50485754, 0.115350075, 0.015207268, 0.0011855739, 3.742022e-05),
+    4.0,
+)
+TANH = (
+    (1.0, 0.13381028, 0.003495591, 2.0609126e-05, 1.3354717e-08),
+    (1.0, 0.46714345, 0.025876993, 0.00032856394, 7.776582e-07),
+    9.0,
+)
+# ln 2 in two parts; the first has so few bits that its multiples are exact.
+LN2_HIGH = 0.693359375
+LN2_LOW = math.log(2) - LN2_HIGH
+# Adding this leaves a float's nearest integer in its lowest bits.
+ROUNDER = 1.5 * 2**23
+LIBM = """exp exp2 exp10 log log2 log10 log1p erf tan sinh cosh tanh asin acos atan asinh acosh
+    atanh atan2 hypot pow fmod nextafter""".split()  # noqa: SIM905
+LONGEST_POWER = 8
+
+
+def _f(value: float) -> Expr:
+    return constant(float(np.float32(value)), "float32")
+
+
+def _i(value: int) -> Expr:
+    return constant(value, "int32")
+
+
+def _bits(value: Expr) -> Expr:
+    return tirx.reinterpret("int32", value)
+
+
+def _clamp(x: Expr, low: float, high: float) -> Expr:
+    return tirx.Max(_f(low), tirx.Min(_f(high), x))  # in this order, a NaN passes
+
+
+def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
+    total = _f(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = tirx.Add(tirx.Mul(total, x), _f(coefficient))
+    return total
+
+
+def _exp(x: Expr) -> Expr:
+    """2^n * exp(r). The power comes in two halves, so that the ends of the range are reached."""
+
+    def scaled(x: Expr, shifted: Expr) -> Expr:
+        n, whole = tirx.Sub(shifted, _f(ROUNDER)), _bits(shifted) - _i(0x4B400000)
+        r = tirx.Add(tirx.Mul(n, _f(-LN2_LOW)), tirx.Add(tirx.Mul(n, _f(-LN2_HIGH)), x))
+        low, high = (
+            tirx.reinterpret("float32", (half + _i(127)) << _i(23))
+            for half in (whole >> _i(1), whole - (whole >> _i(1)))
+        )
+        # A masked score must give 0 without an underflow, which many chips take slowly.
+        high = tirx.Select(x > _f(-104), high, _f(0))
+        return shared(r, lambda r: _polynomial(EXP, r)) * low * high
+
+    def reduced(x: Expr) -> Expr:
+        return shared(tirx.Add(x * _f(math.log2(math.e)), _f(ROUNDER)), lambda s: scaled(x, s))
+
+    return shared(_clamp(x, -104, 89), reduced)
+
+
+def _saturating(above: Sequence[float], below: Sequence[float], end: float) -> Callable[..., Expr]:
+    def ratio(x: Expr) -> Expr:
+        return shared(x * x, lambda t: tirx.Div(x * _polynomial(above, t), _polynomial(below, t)))
+
+    return lambda x: _clamp(shared(_clamp(x, -end, end), ratio), -1, 1)
+
+
+def _log(x: Expr) -> Expr:
+    """n ln 2 + 2 atanh((m - 1) / (m + 1)), for x = 2^n m with m within a factor of sqrt 2 of 1."""
+
+    def series(m: Expr) -> Expr:
+        odd = [2 / n for n in range(1, 11, 2)]
+        return shared((m - _f(1)) / (m + _f(1)), lambda s: s * _polynomial(odd, s * s))
+
+    def whole_range(x: Expr) -> Expr:
+        tiny = x < _f(2**-126)
+
+        def split(bits: Expr) -> Expr:
+            n = (bits - _i(0x3F3504F3)) >> _i(23)
+            power = cast("float32", n - tirx.Select(tiny, _i(23), _i(0)))
+            rest = shared(tirx.reinterpret("float32", bits - (n << _i(23))), series)
+            return power * _f(LN2_HIGH) + (power * _f(LN2_LOW) + rest)
+
+        finite = shared(_bits(tirx.Select(tiny, x * _f(2**23), x)), split)
+        edge = tirx.Select(tirx.EQ(x, _f(0)), _f(-math.inf), _f(math.nan))
+        return tirx.Select(x > _f(0), tirx.Select(x < _f(math.inf), finite, x), edge)
+
+    return shared(x, whole_range)
+
+
+VECTORISED: dict[str, Callable[..., Expr]] = {
+    "exp": _exp,
+    "erf": _saturating(*ERF),
+    "tanh": _saturating(*TANH),
+    "log": _log,
+}
+
+
+def _call(name: str, *arguments: Expr) -> Expr:
+    dtype = dtype_of(arguments[0])
+    if dtype == "float32" and name in VECTORISED:
+        return VECTORISED[name](*arguments)
+    return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *arguments)
+
+
+def _integer_power(base: Expr, exponent: int) -> Expr:
+    one = constant(1, dtype_of(base))
+    power = shared(base, lambda x: math.prod([x] * abs(exponent), start=one))
+    return power if exponent >= 0 else tirx.Div(one, power)
+
+
+def _lower_call(call: Expr) -> Expr:
+    name, arguments = call_name(call), list(call.args)
+    if name == "pow" and isinstance(arguments[1], tirx.FloatImm):
+        exponent = float(arguments[1].value)
+        if exponent.is_integer() and abs(exponent) <= LONGEST_POWER:
+            return _integer_power(arguments[0], int(exponent))
+    if name == "sigmoid":
+        one = constant(1, dtype_of(call))
+        return tirx.Div(one, one + _call("exp", -arguments[0]))
+    if name == "round":
+        return tirx.nearbyint(arguments[0])
+    return _call(name, *arguments) if name in LIBM and is_float(dtype_of(call)) else call
+
+
+def lower_functions(value: Expr) -> Expr:
+    return rewrite(keep_nan(value), Call, _lower_call)

@@ -1,0 +1,157 @@
+"""Vectorised loops for the stages that use no tile: elementwise work and plain reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tensorize.graph.expressions import (
+    Axis,
+    Buffer,
+    Expr,
+    Var,
+    dtype_of,
+    extent_of,
+    index,
+    load,
+    loads_in,
+    shape_of,
+    size_of,
+    substitute,
+)
+from tensorize.graph.ir import Stage
+from tensorize.graph.stages import OPERATIONS
+from tensorize.kernels.code import PARALLEL, SERIAL, VECTORIZED
+from tensorize.kernels.cpu.machine import Machine
+from tensorize.kernels.cpu.vectors import CpuWriter, regular_axes
+from tensorize.kernels.kernel import Code, Kernel
+from tensorize.kernels.strides import by_stride, stride_in
+
+# Below this many elements, waking a thread costs more than it saves.
+LEAST_PARALLEL_POINTS = 1 << 14
+FEWEST_OUTER_TASKS = 8
+# Independent vectors of partial results, to cover the latency of an addition.
+CHAINS = 4
+
+
+def generate(kernel: Kernel, machine: Machine) -> Code:
+    writer = CpuWriter()
+    points = extent_of(kernel.rows) * sum(stage.points for stage in kernel.stages)
+    parallel = points >= LEAST_PARALLEL_POINTS
+    for row in writer.points(kernel.rows, parallel):
+        local = {
+            old: writer.allocate(shape_of(old), dtype_of(old), old.name, on_stack=True)
+            for old in kernel.temporaries
+        }
+        for stage in kernel.stages:
+            stage = _regular(stage, kernel.rows).substituted(row | local)
+            stage = replace(stage, output=local.get(stage.output, stage.output))
+            _StageWriter(writer, stage, machine, parallel and not kernel.rows).write()
+    return Code(writer.finish(kernel.parameters), tuple(range(len(kernel.parameters))))
+
+
+def _main_address(stage: Stage) -> Expr:
+    assert stage.reduction is not None
+    reads = loads_in(stage.reduction.term)
+    return max(reads, key=lambda x: size_of(x.source)).indices[0] if reads else index(0)
+
+
+def _regular(stage: Stage, rows: Sequence[Axis]) -> Stage:
+    reducing = stage.reduction.axes if stage.reduction else ()
+    accesses = [load(stage.output, stage.indices), *stage.expressions]
+    axes, values = regular_axes(stage.axes, accesses, [*rows, *reducing])
+    stage = replace(stage, axes=tuple(axes)).substituted(values)
+    if stage.reduction:
+        ordered = by_stride(reducing, _main_address(stage))
+        inner, values = regular_axes(ordered, [stage.reduction.term], [*rows, *axes])
+        stage = replace(stage, reduction=replace(stage.reduction, axes=tuple(inner)))
+        stage = stage.substituted(values)
+    return stage
+
+
+class _StageWriter:
+    def __init__(self, writer: CpuWriter, stage: Stage, machine: Machine, parallel: bool) -> None:
+        self.writer, self.stage, self.lanes, self.parallel = writer, stage, machine.lanes, parallel
+        self.last = stage.axes[-1] if stage.axes else Axis.new("only", 1)
+
+    def write(self) -> None:
+        stage = self.stage
+        if stage.reduction is None:
+            for first, count in self._runs(self.lanes):
+                with self.writer.loop(count, VECTORIZED, "lane") as lane:
+                    self._store(self._moved(first, lane))
+        elif self._reduces_along_vectors():
+            self._reduce_along_vectors()
+        else:
+            self._reduce_across_vectors()
+
+    def _store(self, point: dict[Var, Expr]) -> None:
+        stage = self.stage
+        at = [substitute(position, point) for position in stage.indices]
+        self.writer.store(stage.output, at, substitute(stage.value, point))
+
+    def _runs(self, width: int) -> Iterator[tuple[dict[Var, Expr], int]]:
+        """The first point and the length of each run of up to `width` along the last axis."""
+        outer, last = self.stage.axes[:-1], self.last
+        split_last = extent_of(outer) < FEWEST_OUTER_TASKS <= last.extent // width
+        inner_kind = PARALLEL if self.parallel and split_last else SERIAL
+        for point in self.writer.points(outer, self.parallel and not split_last):
+            for start, count in self.writer.chunks(last.extent, width, inner_kind):
+                yield point | {last.var: start}, count
+
+    def _moved(self, point: dict[Var, Expr], lane: Expr) -> dict[Var, Expr]:
+        return point | {self.last.var: point[self.last.var] + lane}
+
+    def _reduces_along_vectors(self) -> bool:
+        stage = self.stage
+        assert stage.reduction is not None
+        if not stage.reduction.axes or not stage.axes:
+            return bool(stage.reduction.axes)
+        address, last = _main_address(stage), stage.reduction.axes[-1]
+        across = stride_in(address, stage.axes[-1]) == 1 and stage.axes[-1].extent >= 4
+        return stride_in(address, last) == 1 and last.extent >= 4 and not across
+
+    def _partials(self, count: int) -> Buffer:
+        reduction = self.stage.reduction
+        assert reduction is not None
+        dtype = dtype_of(reduction.total)
+        partials = self.writer.allocate([count], dtype, "partials", on_stack=True)
+        with self.writer.loop(count, VECTORIZED, "lane") as lane:
+            self.writer.store(partials, [lane], reduction.combiner.identity(dtype))
+        return partials
+
+    def _combine(self, partials: Buffer, lane: Expr, term: Expr) -> None:
+        assert self.stage.reduction is not None
+        operation = OPERATIONS[self.stage.reduction.combiner]
+        self.writer.store(partials, [lane], operation(load(partials, [lane]), term))
+
+    def _reduce_across_vectors(self) -> None:
+        """Each lane holds another element of the result."""
+        writer, reduction = self.writer, self.stage.reduction
+        assert reduction is not None
+        for first, count in self._runs(self.lanes * CHAINS):
+            partials = self._partials(count)
+            with writer.loops(reduction.axes) as step, writer.loop(count, VECTORIZED) as lane:
+                term = substitute(reduction.term, self._moved(first, lane) | step)
+                self._combine(partials, lane, term)
+            with writer.loop(count, VECTORIZED, "lane") as lane:
+                self._store(self._moved(first, lane) | {reduction.total: load(partials, [lane])})
+
+    def _reduce_along_vectors(self) -> None:
+        """All lanes work on one element of the result, and are then folded by halves."""
+        writer, reduction = self.writer, self.stage.reduction
+        assert reduction is not None
+        *outer, last = reduction.axes
+        longest = self.lanes * (CHAINS if last.extent >= 4 * CHAINS * self.lanes else CHAINS // 2)
+        width = min(longest, 1 << last.extent.bit_length() - 1)
+        for point in writer.points(self.stage.axes, self.parallel):
+            partials = self._partials(width)
+            with writer.loops(outer) as step:
+                for start, count in writer.chunks(last.extent, width):
+                    with writer.loop(count, VECTORIZED, "lane") as lane:
+                        term = substitute(reduction.term, point | step | {last.var: start + lane})
+                        self._combine(partials, lane, term)
+            for half in (width >> n for n in range(1, width.bit_length())):
+                with writer.loop(half, VECTORIZED, "lane") as lane:
+                    self._combine(partials, lane, load(partials, [lane + half]))
+            self._store(point | {reduction.total: load(partials, [0])})

@@ -1,0 +1,170 @@
+"""Copy operands into the forms that a tile reads, at run time or, for constants, ahead.
+
+A is staged as rows, `[m, k]`. B is packed as panels, `[k // depth, n, depth]`, a tile wide.
+Padding is zero, and is added after any conversion.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from tensorize.graph.evaluate import evaluate
+from tensorize.graph.expressions import (
+    Axis,
+    Buffer,
+    Expr,
+    Var,
+    as_choice,
+    cast,
+    conjuncts,
+    constant,
+    dtype_of,
+    extent_of,
+    is_index_condition,
+    linear_form,
+    new_buffer,
+    ravel,
+    size_of,
+    substitute,
+    unravel,
+)
+from tensorize.kernels.cpu.problem import Problem
+from tensorize.kernels.cpu.tiling import Tiling
+from tensorize.kernels.cpu.vectors import CpuWriter, regular_axes
+from tensorize.runtime.memory import round_up
+
+
+def stage_row(
+    writer: CpuWriter, problem: Problem, staged: Buffer, row: Expr, point: dict[Var, Expr]
+) -> None:
+    """Copy the row of A at a point of its batch and m axes."""
+    interior = _interior(problem.a, problem.roles.k)
+    if interior is None:
+        _copy_row(writer, problem, problem.a, staged, row, point)
+    else:
+        # Most windows of a convolution touch no padding, and are copied in long runs.
+        for inside in writer.either(substitute(interior, point)):
+            value = as_choice(problem.a)[1] if inside else problem.a  # type: ignore[index]
+            _copy_row(writer, problem, value, staged, row, point)
+    for at in writer.lanes(problem.padded_k - problem.k, problem.machine.lanes):
+        writer.store(staged, [row, problem.k + at], constant(0, dtype_of(staged)))
+
+
+def _copy_row(
+    writer: CpuWriter,
+    problem: Problem,
+    value: Expr,
+    staged: Buffer,
+    row: Expr,
+    point: dict[Var, Expr],
+) -> None:
+    axes, values = regular_axes(problem.roles.k, [value], problem.stage.axes)
+    *outer, last = axes or [Axis.new("k", 1)]
+    value = substitute(substitute(value, values), point)
+    with writer.loops(outer) as step:
+        start = ravel(list(step.values()), [axis.extent for axis in outer]) * last.extent
+        for at in writer.lanes(last.extent, problem.machine.lanes):
+            writer.store(staged, [row, start + at], substitute(value, step | {last.var: at}))
+
+
+def _interior(value: Expr, axes: Sequence[Axis]) -> Expr | None:
+    """A condition under which a padded value's guard holds at every point of the axes."""
+    choice = as_choice(value)
+    if choice is None or not is_index_condition(choice[0]):
+        return None
+    tests = []
+    for test in conjuncts(choice[0]):
+        if not isinstance(test, tirx.LT | tirx.LE | tirx.GT | tirx.GE):
+            return None
+        form = linear_form(test.a - test.b, axes)
+        if form is None:
+            return None
+        rising = isinstance(test, tirx.LT | tirx.LE)
+        worst = [(stride > 0) == rising for stride in form[0]]
+        corner = {x.var: (x.extent - 1) * end for x, end in zip(axes, worst, strict=True)}
+        tests.append(substitute(test, corner))
+    return tirx.all(*tests)
+
+
+def pack_panel(
+    writer: CpuWriter,
+    problem: Problem,
+    packed: Buffer,
+    first_row: Expr,
+    *,
+    batch: dict[Var, Expr],
+    columns: tuple[Expr, int],
+    groups: tuple[Expr, Expr],
+) -> None:
+    """Pack `columns` (first, count) of B, for the `groups` (first, end) of `depth` k each."""
+    depth, roles, (first_column, count) = problem.depth, problem.roles, columns
+    target = packed
+    if depth > 1:  # the elements of a group are joined and stored as one 32-bit word
+        width = int(packed.shape[1])
+        target = new_buffer([size_of(packed) // depth // width, width], "uint32", "words")
+        writer.emit(tirx.DeclBuffer(target, data=packed.data))
+
+    def element(k: Expr, column: Expr) -> Expr:
+        point = batch | unravel(k, roles.k) | unravel(first_column + column, roles.n)
+        value = substitute(problem.b, point)
+        if problem.k < problem.padded_k:
+            value = tirx.if_then_else(k < problem.k, value, constant(0, dtype_of(value)))
+        return value
+
+    def word(group: Expr, column: Expr) -> Expr:
+        if depth == 1:
+            return element(group, column)
+        bits = 32 // depth
+        parts = (cast(f"uint{bits}", element(group * depth + d, column)) for d in range(depth))
+        shifted = (cast("uint32", x) << constant(d * bits, "uint32") for d, x in enumerate(parts))
+        return functools.reduce(tirx.BitwiseOr, shifted)
+
+    lanes = problem.step.n
+    with writer.span(*groups, problem.padded_k // depth, name="k") as group:
+        row = first_row + group - groups[0]
+        for column in writer.lanes(count, lanes):
+            writer.store(target, [row, column], word(group, column))
+        for extra in writer.lanes(round_up(count, lanes) - count, lanes):
+            writer.store(target, [row, count + extra], constant(0, dtype_of(target)))
+
+
+@dataclass(frozen=True, eq=False)
+class _Packer:
+    tiling: Tiling
+    buffer: Buffer
+
+    @property
+    def nbytes(self) -> int:
+        return size_of(self.buffer) * self.tiling.problem.element_bytes
+
+    def matrix(
+        self, value: Expr, classes: Sequence[Sequence[Axis]], constants: Mapping[Buffer, np.ndarray]
+    ) -> np.ndarray:
+        values = evaluate(value, [axis for axes in classes for axis in axes], constants)
+        return values.reshape([extent_of(axes) for axes in classes])
+
+
+class PackedA(_Packer):
+    def pack(self, constants: Mapping[Buffer, np.ndarray], into: np.ndarray) -> None:
+        tiling, problem = self.tiling, self.tiling.problem
+        roles = problem.roles
+        a = self.matrix(problem.a, [roles.batch, roles.m, roles.k], constants)
+        rows = into.view(a.dtype).reshape(problem.batches, tiling.a_rows, tiling.a_row_length)
+        rows[:, : problem.m, : problem.k] = a
+
+
+class PackedB(_Packer):
+    def pack(self, constants: Mapping[Buffer, np.ndarray], into: np.ndarray) -> None:
+        tiling, problem = self.tiling, self.tiling.problem
+        roles, width, depth = problem.roles, tiling.tile_n, problem.depth
+        b = self.matrix(problem.b, [roles.batch, roles.k, roles.n], constants)
+        panels = into.view(b.dtype).reshape(problem.batches, tiling.panels, -1, width, depth)
+        for panel in range(tiling.panels):
+            for d in range(depth):
+                part = b[:, d::depth, panel * width : (panel + 1) * width]
+                panels[:, panel, : part.shape[1], : part.shape[2], d] = part

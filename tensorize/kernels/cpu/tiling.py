@@ -1,0 +1,108 @@
+"""A configuration of the tiled kernel, and what follows from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from tensorize.kernels.cpu.problem import Problem
+from tensorize.runtime.memory import ALIGNMENT, round_up
+
+# A staged ahead is shared by the tasks of one row block, as long as it stays in the cache.
+LARGEST_SHARED_A = 8 << 20
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+class Staging(Enum):
+    CONSTANT = auto()  # packed at compile time
+    IN_PLACE = auto()  # read where it lies
+    AHEAD = auto()  # all of it, before the first tile
+    ON_THE_WAY = auto()  # by each task, just before it is used
+
+
+@dataclass(frozen=True)
+class Tiling:
+    problem: Problem
+    # The tile of accumulators, in instructions.
+    rows: int
+    columns: int
+    # Into how many blocks each class is cut. A task is one row block of one column block.
+    row_blocks: int
+    column_blocks: int
+    k_blocks: int
+    # A task's loops over row tiles, column panels and k blocks, outermost first.
+    order: str
+    stage_a: int
+    pack_b: int
+    prefetch: int
+
+    @property
+    def tile_m(self) -> int:
+        return self.rows * self.problem.step.m
+
+    @property
+    def tile_n(self) -> int:
+        return self.columns * self.problem.step.n
+
+    @property
+    def row_tiles(self) -> int:
+        return ceil_div(self.problem.m, self.tile_m)
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.problem.n, self.tile_n)
+
+    @property
+    def task_row_tiles(self) -> int:
+        return ceil_div(self.row_tiles, self.row_blocks)
+
+    @property
+    def task_panels(self) -> int:
+        return ceil_div(self.panels, self.column_blocks)
+
+    @property
+    def tasks(self) -> int:
+        return self.problem.batches * self.row_blocks * self.column_blocks
+
+    @property
+    def steps(self) -> int:
+        """Instructions along k."""
+        return self.problem.padded_k // self.problem.step.k
+
+    @property
+    def block_steps(self) -> int:
+        return ceil_div(self.steps, self.k_blocks)
+
+    @property
+    def a_row_length(self) -> int:
+        """Of staged A. An odd number of cache lines keeps a tile's rows in different sets."""
+        line = ALIGNMENT // self.problem.element_bytes
+        return (round_up(self.problem.padded_k, line) // line | 1) * line
+
+    @property
+    def a_rows(self) -> int:
+        """Of staged A, for one batch."""
+        return round_up(self.problem.m, self.problem.step.m)
+
+    @property
+    def a_staging(self) -> Staging:
+        problem = self.problem
+        if problem.a_is_constant:
+            return Staging.CONSTANT
+        if not self.stage_a:
+            return Staging.IN_PLACE
+        size = problem.batches * self.a_rows * self.a_row_length * problem.element_bytes
+        shared = self.column_blocks > 1 and size <= LARGEST_SHARED_A
+        return Staging.AHEAD if shared else Staging.ON_THE_WAY
+
+    @property
+    def b_staging(self) -> Staging:
+        if self.problem.b_is_constant:
+            return Staging.CONSTANT
+        if not self.pack_b:
+            return Staging.IN_PLACE
+        reused = self.row_blocks > 1 or self.order == "mnk"
+        return Staging.AHEAD if reused else Staging.ON_THE_WAY

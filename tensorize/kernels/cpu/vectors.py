@@ -1,0 +1,100 @@
+"""Vector loops, and the reshaping of axes that makes their accesses contiguous."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from tvm import tirx
+
+from tensorize.graph.expressions import (
+    Axis,
+    Bounds,
+    Buffer,
+    Expr,
+    Var,
+    collect,
+    extent_of,
+    substitute,
+    unravel,
+    vars_in,
+)
+from tensorize.kernels.code import PARALLEL, SERIAL, VECTORIZED, Writer
+from tensorize.kernels.cpu.functions import lower_functions
+
+# The pool deals a loop out in equal runs, so this many passes keep any likely count of threads even.
+ENOUGH_TASKS = 256
+
+
+class CpuWriter(Writer):
+    def store(self, buffer: Buffer, indices: Sequence[int | Expr], value: Expr) -> None:
+        super().store(buffer, indices, lower_functions(value))
+
+    def chunks(self, extent: int, width: int, kind: object = SERIAL) -> Iterator[tuple[Expr, int]]:
+        """The start and the length of each chunk. The caller's body is written for both lengths."""
+        full, rest = divmod(extent, width)
+        if full:
+            with self.loop(full, kind, "chunk") as chunk:
+                yield chunk * width, width
+        if rest:
+            yield tirx.IntImm("int64", full * width), rest
+
+    def lanes(self, extent: int, width: int, kind: object = SERIAL) -> Iterator[Expr]:
+        """Each position below `extent`, a vector at a time."""
+        for start, count in self.chunks(extent, width, kind):
+            with self.loop(count, VECTORIZED, "lane") as lane:
+                yield start + lane
+
+    def points(self, axes: Sequence[Axis], parallel: bool) -> Iterator[dict[Var, Expr]]:
+        """Loops over the axes. The leading ones are shared between threads, if `parallel`."""
+        lead = 0
+        while parallel and lead < len(axes) and extent_of(axes[:lead]) < ENOUGH_TASKS:
+            lead += 1
+        with (
+            self.loop(extent_of(axes[:lead]), PARALLEL, "task") as task,
+            self.loops(axes[lead:]) as inner,
+        ):
+            yield unravel(task, axes[:lead]) | inner
+
+
+def regular_axes(
+    axes: Sequence[Axis], expressions: Sequence[Expr], others: Sequence[Axis] = ()
+) -> tuple[list[Axis], dict[Var, Expr]]:
+    """Axes that visit the same points in the same order, with long runs and few divisions.
+
+    Also gives the old axes' values. `others` are the further axes that the expressions use.
+    """
+    axes = list(axes)
+    values: dict[Var, Expr] = {axis.var: axis.var for axis in axes}
+
+    def applied(new: list[Axis], change: dict[Var, Expr]) -> list[Expr]:
+        bounds = Bounds([*others, *new])
+        return [bounds.simplify(substitute(x, change)) for x in expressions]
+
+    if axes and (size := _divisor(axes[-1], expressions)):
+        old = axes.pop()
+        axes += [Axis.new(old.name, old.extent // size), Axis.new(old.name, size)]
+        values[old.var] = axes[-2].var * size + axes[-1].var
+        return axes, values
+    for _ in pairwise(list(axes)):
+        merged = Axis.new(axes[-1].name, extent_of(axes[-2:]))
+        change = unravel(merged.var, axes[-2:])
+        trial = applied([*axes[:-2], merged], change)
+        if any(merged.var in vars_in(x) for x in _divisions(trial)):
+            break
+        axes, expressions = [*axes[:-2], merged], trial
+        values = {var: substitute(value, change) for var, value in values.items()}
+    return axes, values
+
+
+def _divisions(expressions: Sequence[Expr]) -> list[Expr]:
+    return collect(list(expressions), (tirx.FloorDiv, tirx.FloorMod))
+
+
+def _divisor(axis: Axis, expressions: Sequence[Expr]) -> int | None:
+    sizes = [
+        int(x.b)
+        for x in _divisions(expressions)
+        if x.a.same_as(axis.var) and isinstance(x.b, tirx.IntImm)
+    ]
+    return min((n for n in sizes if 1 < n < axis.extent and axis.extent % n == 0), default=None)

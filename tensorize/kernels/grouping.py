@@ -1,0 +1,160 @@
+"""Cut a flattened graph into kernels, and join stages that can go row by row."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from collections.abc import Mapping as ReadOnlyDict
+from dataclasses import replace
+
+from tvm.ir import TensorLoad
+
+from tensorize.graph.expressions import (
+    Axis,
+    Bounds,
+    Buffer,
+    Expr,
+    Var,
+    dtype_of,
+    extent_of,
+    load,
+    loads_in,
+    new_buffer,
+    ravel,
+    rewrite,
+    size_of,
+    vars_in,
+)
+from tensorize.graph.ir import Graph, Opaque, Stage
+from tensorize.kernels.kernel import Kernel
+from tensorize.kernels.strides import by_stride, stride_in
+from tensorize.rules.contraction import operands
+from tensorize.rules.mapping import Decision, Mapping, Roles
+
+# A row's work, in elements: enough to fill vectors, and little enough to stay in the cache.
+SHORTEST_ROW, LONGEST_ROW = 8, 1 << 14
+MOST_STAGES = 16
+
+
+def group(graph: Graph, decisions: ReadOnlyDict[Var, Decision]) -> list[Kernel | Opaque]:
+    return list(_Grouper(graph, decisions).kernels())
+
+
+class _Grouper:
+    def __init__(self, graph: Graph, decisions: ReadOnlyDict[Var, Decision]) -> None:
+        self.graph, self.decisions = graph, decisions
+        self.results = graph.results
+        self.readers = {b: [node.writes[0] for node in x] for b, x in graph.readers().items()}
+
+    def kernels(self) -> Iterator[Kernel | Opaque]:
+        run: list[Stage] = []
+        depth = 0
+        for node in self.graph.nodes:
+            mapping = None
+            if isinstance(node, Stage):
+                node = replace(node, axes=by_stride(node.axes, node.indices[0]))
+                decision = self.decisions.get(node.reduction.total) if node.reduction else None
+                mapping = decision.mapping if decision else None
+                if mapping is None and (joined := _depth_with(run, depth, node)):
+                    run, depth = [*run, node], joined
+                    continue
+            if run:
+                yield self._rows_kernel(run, depth)
+            run, depth = [], 0
+            if isinstance(node, Opaque):
+                for updated, initial in node.initial.items():
+                    copy = Stage.copy(initial, updated.name, node.source)
+                    yield self._kernel([replace(copy, output=updated)])
+                yield node
+            elif mapping:
+                yield self._kernel([node], mapping=_in_memory_order(mapping, node))
+            else:
+                run = [node]
+        if run:
+            yield self._rows_kernel(run, depth)
+
+    def _kernel(
+        self,
+        stages: Sequence[Stage],
+        mapping: Mapping | None = None,
+        rows: tuple[Axis, ...] = (),
+        temporaries: tuple[Buffer, ...] = (),
+    ) -> Kernel:
+        used = dict.fromkeys(b for stage in stages for b in (*stage.reads, stage.output))
+        parameters = tuple(b for b in used if b not in set(temporaries))
+        constants = frozenset(b for b in parameters if b in self.graph.constants)
+        return Kernel(tuple(stages), parameters, constants, mapping, rows, temporaries)
+
+    def _rows_kernel(self, run: list[Stage], depth: int) -> Kernel:
+        if len(run) == 1:
+            return self._kernel(run)
+        rows, made = run[0].axes[:depth], {stage.output for stage in run}
+        local = {
+            b: new_buffer([size_of(b) // extent_of(rows)], dtype_of(b), b.name)
+            for b in (stage.output for stage in run)
+            if b not in self.results and made.issuperset(self.readers[b])
+        }
+
+        def access(read: Expr) -> Expr:
+            if read.source not in local:
+                return read
+            return load(local[read.source], [read.indices[0] - _row_start(read.source, rows)])
+
+        stages = []
+        for stage in run:
+            same = {own.var: row.var for own, row in zip(stage.axes, rows, strict=False)}
+            stage = replace(stage.substituted(same), axes=rows + stage.axes[depth:])
+            written = access(load(stage.output, stage.indices))
+            stage = replace(stage, output=written.source, indices=tuple(written.indices))
+            stage = stage.map(lambda expr: rewrite(expr, TensorLoad, access)).simplified()
+            stages.append(replace(stage, axes=stage.axes[depth:]))
+        return self._kernel(stages, rows=rows, temporaries=tuple(local.values()))
+
+
+def _in_memory_order(mapping: Mapping, stage: Stage) -> Mapping:
+    """Order each class so that its last axis is the one that moves least in memory."""
+    roles, written = mapping.roles, stage.indices[0]
+    # A constant is packed in any order, so the other operand decides the order of k.
+    reads = loads_in(operands(stage))
+    k = by_stride(roles.k, reads[0].indices[0]) if reads else roles.k
+    batch, m, n = (by_stride(axes, written) for axes in (roles.batch, roles.m, roles.n))
+    return replace(mapping, roles=Roles(batch, m, n, k))
+
+
+def _row_start(buffer: Buffer, rows: Sequence[Axis]) -> Expr:
+    row = ravel([axis.var for axis in rows], [axis.extent for axis in rows])
+    return row * (size_of(buffer) // extent_of(rows))
+
+
+def _depth_with(run: list[Stage], depth: int, stage: Stage) -> int:
+    """How many leading axes the run can share once the stage joins it; 0 if it cannot."""
+    made = {member.output for member in run}
+    if not made.intersection(stage.reads) or len(run) >= MOST_STAGES:
+        return 0
+    stages = [*run, stage]
+    for count in range(min(depth or len(run[0].axes), len(stage.axes)), 0, -1):
+        extents = {tuple(axis.extent for axis in member.axes[:count]) for member in stages}
+        if len(extents) > 1:
+            continue
+        work = max(member.points for member in stages) // extent_of(stage.axes[:count])
+        if SHORTEST_ROW <= work <= LONGEST_ROW and all(
+            _stays_in_row(member, count, made) for member in stages
+        ):
+            return count
+    return 0
+
+
+def _stays_in_row(stage: Stage, depth: int, made: set[Buffer]) -> bool:
+    rows, bounds = stage.axes[:depth], Bounds(stage.all_axes)
+    row_vars = {axis.var for axis in rows}
+    inner = {axis.var for axis in stage.all_axes} - row_vars
+    for access in [load(stage.output, stage.indices), *loads_in(stage.expressions)]:
+        (position,) = access.indices
+        if vars_in(position) & inner and stride_in(position, rows[-1]) == 1:
+            return False  # its vectors run across the rows
+        if access.source in made or access.source.same_as(stage.output):
+            offset = bounds.simplify_index(position - _row_start(access.source, rows))
+            reach = bounds.analyzer.const_int_bound(offset)
+            length = size_of(access.source) // extent_of(rows)
+            if vars_in(offset) & row_vars or reach.min_value < 0 or reach.max_value >= length:
+                return False
+    return True

@@ -1,0 +1,79 @@
+"""Names for kernels: one that tuning records are filed under, and one that finds equal kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tvm_ffi
+from tvm.ir import TensorLoad
+
+from tensorize.graph.expressions import Axis, Expr, as_choice, dtype_of, load, loads_in
+from tensorize.kernels.kernel import Kernel
+from tensorize.kernels.strides import IRREGULAR, stride_in
+from tensorize.rules.contraction import operands
+
+
+def contraction_key(kernel: Kernel) -> str:
+    """The instruction, the extents, and how each operand lies in memory; not the epilogue.
+
+    Databases store it, so its spelling must not change.
+    """
+    assert kernel.mapping is not None
+    (stage,), roles, record = kernel.stages, kernel.mapping.roles, kernel.mapping.instruction
+    a, b = operands(stage)
+
+    def strides(read: Expr, axes: Sequence[Axis]) -> str:
+        steps = (stride_in(read.indices[0], axis) for axis in axes)
+        return ",".join("?" if step == IRREGULAR else str(step) for step in steps)
+
+    def operand(value: Expr, axes: Sequence[Axis]) -> str:
+        reads = loads_in(value)
+        if all(read.source in kernel.constants for read in reads):
+            return "constant"
+        form = (
+            "" if isinstance(value, TensorLoad) else "padded:" if as_choice(value) else "computed:"
+        )
+        return f"{form}{dtype_of(reads[-1])}[{strides(reads[-1], axes)}]"
+
+    classes = {"batch": roles.batch, "m": roles.m, "n": roles.n, "k": roles.k}
+    return " ".join(
+        [
+            record.name if record else f"plain.{dtype_of(a)}",
+            *(f"{x}={'x'.join(str(i.extent) for i in axes) or 1}" for x, axes in classes.items()),
+            f"a={operand(a, roles.batch + roles.m + roles.k)}",
+            f"b={operand(b, roles.batch + roles.k + roles.n)}",
+            f"c=[{strides(load(stage.output, stage.indices), roles.batch + roles.m + roles.n)}]",
+        ]
+    )
+
+
+class Signature:
+    """Equal for kernels that differ only in which buffers they are given."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        def axes(among: Sequence[Axis]) -> list[Any]:
+            return [[axis.var, axis.extent] for axis in among]
+
+        parts: list[Any] = [list(kernel.parameters), list(kernel.temporaries), axes(kernel.rows)]
+        parts.append([buffer in kernel.constants for buffer in kernel.parameters])
+        for stage in kernel.stages:
+            parts += [axes(stage.axes), stage.output, list(stage.indices)]
+            if reduction := stage.reduction:
+                parts += [str(reduction.combiner), axes(reduction.axes), reduction.total]
+            parts.append(stage.expressions)
+        if mapping := kernel.mapping:
+            roles = mapping.roles
+            parts += [axes(x) for x in (roles.batch, roles.m, roles.n, roles.k)]
+            parts.append(mapping.instruction.name if mapping.instruction else "")
+        # TVM compares the types of free variables, and so the buffers' shapes.
+        self._parts = tvm_ffi.Array(parts)
+        self._hash = int(tvm_ffi.structural_hash(self._parts, map_free_vars=True))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Signature) and bool(
+            tvm_ffi.structural_equal(self._parts, other._parts, map_free_vars=True)
+        )

@@ -1,0 +1,32 @@
+"""How an address moves with an axis. These guide choices; no result depends on them."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from tensorize.graph.evaluate import evaluate
+from tensorize.graph.expressions import Axis, Expr, dtype_of, loads_in, vars_in
+
+IRREGULAR = 1 << 40
+
+
+def stride_in(address: Expr, axis: Axis) -> int:
+    """The distance between the first two points of an axis, with all other axes at 0."""
+    used = vars_in(address)
+    if axis.var not in used:
+        return 0
+    reads = loads_in(address)
+    if any(axis.var in vars_in(read) for read in reads):
+        return IRREGULAR
+    tables = {read.source: np.zeros(1, dtype_of(read)) for read in reads}
+    origin = {var: np.int64(0) for var in used - tables.keys()}
+    first, second = (
+        int(evaluate(address, [], tables, origin | {axis.var: np.int64(step)})) for step in (0, 1)
+    )
+    # Such an axis is divided: it moves, but not at the first step.
+    return abs(second - first) or IRREGULAR
+
+
+def by_stride(axes: Iterable[Axis], address: Expr) -> tuple[Axis, ...]:
+    """The axes, with the one that moves the address least last."""
+    return tuple(sorted(axes, key=lambda axis: -(stride_in(address, axis) or IRREGULAR)))

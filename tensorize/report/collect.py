@@ -1,0 +1,72 @@
+"""Make the report from the matcher's decisions."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from tensorize.frontend.workload import Workload
+from tensorize.graph.expressions import Var
+from tensorize.graph.ir import Graph, Opaque, Origin
+from tensorize.report.report import Block, Loop, Reason, Report
+from tensorize.rules.chip import Chip
+from tensorize.rules.mapping import Decision, Status
+from tensorize.rules.policy import Policy
+
+
+def make_report(
+    workload: Workload, chip: Chip, policy: Policy, graph: Graph, decisions: Mapping[Var, Decision]
+) -> Report:
+    return Report(
+        target=chip.name,
+        precision=policy.precision,
+        unit=chip.strongest_unit and str(chip.strongest_unit),
+        blocks=list(_blocks(graph, decisions)),
+        not_imported=list(workload.not_imported),
+        assumed=dict(workload.assumed),
+    )
+
+
+def _blocks(graph: Graph, decisions: Mapping[Var, Decision]) -> Iterator[Block]:
+    parts: dict[Origin, list[Decision]] = defaultdict(list)
+    nodes = {}
+    for node in graph.nodes:
+        if isinstance(node, Opaque):
+            nodes |= dict.fromkeys(node.products, node)
+        elif node.reduction and node.origin:
+            nodes[node.origin] = node
+            parts[node.origin].append(decisions[node.reduction.total])
+    for number, (origin, node) in enumerate(nodes.items()):
+        name = f"{origin.name}{number}"
+        if isinstance(node, Opaque):
+            reason = Reason(
+                "form", f"Its function is compiled as written, because {node.why}.", None
+            )
+            macs, status = origin.macs or 0, str(Status.UNMATCHED)
+            yield Block(name, node.source, macs, status, None, None, None, [], reason)
+        else:
+            yield _block(name, node.source, origin, parts[origin])
+
+
+def _block(name: str, source: str, origin: Origin, parts: list[Decision]) -> Block:
+    """The phases of a transposed convolution make one block, which the largest speaks for."""
+    main = max(parts, key=lambda part: part.roles.macs)
+    macs = origin.macs if origin.macs is not None else sum(part.roles.macs for part in parts)
+    record = main.mapping.instruction if main.mapping else None
+    issued = sum(part.mapping.issued_macs if part.mapping else part.roles.macs for part in parts)
+    refusal = main.refusal
+    return Block(
+        name=name,
+        source=source,
+        macs=macs,
+        status=str(main.status),
+        instruction=record.name if record else None,
+        unit=str(record.unit) if record else None,
+        utilization=macs / issued if record else None,
+        loops=[
+            Loop(axis.name, axis.extent, role)
+            for role in ("batch", "m", "n", "k")
+            for axis in getattr(main.roles, role)
+        ],
+        reason=Reason(refusal.code, refusal.message, refusal.fix) if refusal else None,
+    )

@@ -1,0 +1,78 @@
+"""Which contractions run on which instruction, and why the rest do not."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from tensorize.intrin.instruction import Unit
+
+if TYPE_CHECKING:
+    from tensorize.frontend.workload import NotImported
+
+
+@dataclass(frozen=True)
+class Loop:
+    name: str
+    extent: int
+    role: str
+
+
+@dataclass(frozen=True)
+class Reason:
+    code: str
+    message: str
+    # Flags that make the block match when they are appended to the command.
+    fix: str | None
+
+
+@dataclass(frozen=True)
+class Block:
+    name: str
+    source: str
+    macs: int
+    status: str
+    instruction: str | None
+    unit: str | None
+    utilization: float | None
+    loops: list[Loop]
+    reason: Reason | None
+
+
+@dataclass(frozen=True)
+class Report:
+    target: str
+    precision: str
+    # The chip's strongest unit, on which a block counts as matched.
+    unit: str | None
+    blocks: list[Block]
+    not_imported: list[NotImported]
+    # Sizes assumed for dimensions that were left unbound.
+    assumed: Mapping[str, int]
+
+    @property
+    def macs(self) -> int:
+        return sum(block.macs for block in self.blocks)
+
+    @property
+    def macs_matched(self) -> int:
+        return sum(block.macs for block in self.blocks if block.status == "matched")
+
+    @property
+    def coverage(self) -> float:
+        """With nothing to multiply, nothing is missed."""
+        return self.macs_matched / self.macs if self.macs else 1.0
+
+    @property
+    def coverage_by_unit(self) -> dict[str, float]:
+        return {
+            str(unit): sum(x.macs for x in self.blocks if x.unit == unit) / (self.macs or 1)
+            for unit in Unit
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        totals = ("macs", "macs_matched", "coverage", "coverage_by_unit")
+        fields = asdict(self)
+        blocks = fields.pop("blocks")
+        return fields | {name: getattr(self, name) for name in totals} | {"blocks": blocks}

@@ -1,0 +1,226 @@
+"""Choose the instruction and the operand order for each contraction, or say why there is none."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+from tensorize.errors import TensorizeError
+from tensorize.graph.dtypes import exact_type, holds
+from tensorize.graph.expressions import (
+    Buffer,
+    Expr,
+    Var,
+    dtype_of,
+    loads_in,
+    shape_of,
+    vars_in,
+)
+from tensorize.graph.ir import Graph, Stage
+from tensorize.intrin import registry
+from tensorize.intrin.instruction import Instruction, Unit
+from tensorize.rules.chip import Chip
+from tensorize.rules.contraction import classify, operands, with_operands
+from tensorize.rules.mapping import Decision, Mapping, Refusal, Roles, Status
+from tensorize.rules.policy import PRECISIONS, Policy
+
+# Rough costs in cycles, which only have to rank the two operand orders.
+MATRIX_MACS_PER_CYCLE = 512
+PLAIN_LANES = 8
+CONTIGUOUS_COPY = 0.125
+# A constant B is packed ahead and lets the result take its best layout.
+CONSTANT_B_DISCOUNT = 0.25
+
+
+@dataclass(frozen=True, eq=False)
+class _Factor:
+    value: Expr
+    dtype: str
+    is_constant: bool
+    # The axes that move along the last dimension of what it reads.
+    contiguous: frozenset[Var]
+    # Whether no index joins two axes, as a sliding window's does.
+    is_plain: bool
+
+
+@dataclass(frozen=True, eq=False)
+class _Form:
+    """A contraction with its operands in one of their two orders."""
+
+    stage: Stage
+    roles: Roles
+    a: _Factor
+    b: _Factor
+
+    def fits(self, instruction: Instruction, lowered: str | None) -> bool:
+        return dtype_of(self.a.value) == instruction.c.dtype and all(
+            holds(operand.dtype, factor.dtype)
+            or (factor.dtype == "float32" and operand.dtype == lowered)
+            for factor, operand in ((self.a, instruction.a), (self.b, instruction.b))
+        )
+
+    def cycles(self, instruction: Instruction | None) -> float:
+        m, n, k = self.roles.shape
+        if instruction is None:
+            work = float(m * -(-n // PLAIN_LANES) * k)
+        else:
+            per_cycle = instruction.shape.n * instruction.shape.k
+            per_cycle = MATRIX_MACS_PER_CYCLE if instruction.unit is Unit.MATRIX else per_cycle
+            work = Mapping(self.roles, instruction).issued_macs / self.roles.batches / per_cycle
+        if self.b.is_constant:
+            return work * CONSTANT_B_DISCOUNT
+        columns = {axis.var for axis in self.roles.n}
+        packing = n * k * (CONTIGUOUS_COPY if self.b.contiguous & columns else 1)
+        last = vars_in(self.stage.axes[-1].var) if self.stage.axes else set()
+        return work + packing + (0 if last & columns else m * n)
+
+
+def match(graph: Graph, chip: Chip, policy: Policy) -> dict[Var, Decision]:
+    """Decide for each contraction, by its reduction's `total`, and put its operands in order."""
+    forced = _forced(chip, policy)
+    decisions = {}
+    for at, node in enumerate(graph.nodes):
+        if isinstance(node, Stage) and node.reduction and node.origin:
+            forms = _forms(node, graph.constants.keys())
+            form, decision = _Matcher(forms, chip, forced).decide(policy)
+            graph.nodes[at], decisions[node.reduction.total] = form.stage, decision
+    return decisions
+
+
+def _forced(chip: Chip, policy: Policy) -> list[Instruction] | None:
+    if policy.instruction is None:
+        return None
+    if policy.instruction == "none":
+        return []
+    named = registry.select(policy.instruction)
+    present = [record for record in named if record in chip.instructions]
+    if not present:
+        raise TensorizeError(
+            f"The target {chip.name} has no {policy.instruction}, which needs "
+            f"{' and '.join(sorted(named[0].needs))}. Choose a --target that has it; "
+            "code for a chip that is absent runs under emulation."
+        )
+    return present
+
+
+def _forms(stage: Stage, constants: Container[Buffer]) -> list[_Form]:
+    def factor(value: Expr) -> _Factor:
+        reads = loads_in(value)
+        lasts = [
+            [at for at, n in zip(read.indices, shape_of(read.source), strict=True) if n > 1][-1:]
+            for read in reads
+        ]
+        return _Factor(
+            value,
+            exact_type(value),
+            is_constant=all(read.source in constants for read in reads),
+            contiguous=frozenset(vars_in(lasts)),
+            is_plain=all(len(vars_in(at)) <= 1 for read in reads for at in read.indices),
+        )
+
+    a, b = map(factor, operands(stage))
+    turned = with_operands(stage, b.value, a.value)
+    return [_Form(stage, classify(stage), a, b), _Form(turned, classify(turned), b, a)]
+
+
+class _Matcher:
+    def __init__(self, forms: list[_Form], chip: Chip, forced: list[Instruction] | None) -> None:
+        self.forms, self.chip, self.forced = forms, chip, forced
+        self.source = forms[0].stage.source
+        self.strongest = chip.strongest_unit
+        self.is_thin = min(forms[0].roles.shape[:2]) == 1
+
+    def decide(self, policy: Policy) -> tuple[_Form, Decision]:
+        lowered = policy.lowered_type(self.source)
+        form, mapping = self._map(lowered)
+        if self._is_strongest(mapping):
+            return form, Decision(form.roles, mapping, Status.MATCHED)
+        return form, Decision(form.roles, mapping, *self._explain(policy, lowered))
+
+    def _is_strongest(self, mapping: Mapping | None) -> bool:
+        return bool(mapping and mapping.instruction and mapping.instruction.unit is self.strongest)
+
+    def _map(self, lowered: str | None) -> tuple[_Form, Mapping | None]:
+        if choice := self._best(self.forms, self.forced or [], lowered):
+            return choice
+        forms, records = self.forms, self.chip.instructions if self.forced != [] else []
+        if self.is_thin:
+            forms = [form for form in forms if _streams_along_n(form)]
+            records = [record for record in records if record.unit is not Unit.MATRIX]
+        if choice := self._best(forms, records, lowered):
+            return choice
+        if self.is_thin:
+            return self.forms[0], None
+        form = min(forms, key=lambda form: form.cycles(None))
+        return form, Mapping(form.roles, None)
+
+    def _best(
+        self, forms: list[_Form], records: list[Instruction], lowered: str | None
+    ) -> tuple[_Form, Mapping] | None:
+        def rank(pair: tuple[_Form, Instruction]) -> tuple[float, ...]:
+            form, record = pair
+            wanted = [lowered if x.dtype == "float32" else x.dtype for x in (form.a, form.b)]
+            widened = (record.a.dtype != wanted[0]) + (record.b.dtype != wanted[1])
+            # Matrix instructions of one type run at one rate, so their table's order decides.
+            kin = (record.family, record.a.staged_bytes, record.shape)
+            order = next(
+                at
+                for at, other in enumerate(records)
+                if (other.family, other.a.staged_bytes, other.shape) == kin
+            )
+            table = (widened, order) if record.unit is Unit.MATRIX else (0, 0)
+            issued = Mapping(form.roles, record).issued_macs
+            return -record.unit.strength, *table, form.cycles(record), widened, issued
+
+        fitting = [(form, r) for r in records for form in forms if form.fits(r, lowered)]
+        if not fitting:
+            return None
+        form, record = min(fitting, key=rank)
+        return form, Mapping(form.roles, record)
+
+    def _explain(self, policy: Policy, lowered: str | None) -> tuple[Status, Refusal]:
+        if self.strongest is None:
+            message = f"tensorize has no instruction for {self.chip.name}, so plain code runs."
+            return Status.UNMATCHED, Refusal("target", message)
+        top = [record for record in self.chip.instructions if record.unit is self.strongest]
+        choice = self._best(self.forms, top, lowered)
+        if choice is None:
+            return Status.UNMATCHED, self._wrong_type(policy)
+        assert choice[1].instruction is not None
+        fix = f"--instruction {choice[1].instruction.name}"
+        if self.forced == [] or self._best(self.forms, self.forced or [], lowered):
+            message = f"--instruction {policy.instruction} keeps it off the {self.strongest} unit."
+            return Status.UNMATCHED, Refusal("instruction", message, fix)
+        message = (
+            "One side has a single row, so no element is used twice and reading them takes all "
+            "the time. Plain code is as fast; nothing to change."
+        )
+        return Status.UNPROFITABLE, Refusal("thin", message)
+
+    def _wrong_type(self, policy: Policy) -> Refusal:
+        form = self.forms[0]
+        a, b, total = form.a.dtype, form.b.dtype, dtype_of(form.a.value)
+        types = f"Both operands are {a}" if a == b else f"The operands are {a} and {b}"
+        summed = "" if total in (a, b) else f", summed in {total}"
+        message = (
+            f"{types}{summed}, and no {self.strongest} instruction of {self.chip.name} "
+            "takes that exactly."
+        )
+        top = [record for record in self.chip.instructions if record.unit is self.strongest]
+        for name, lowered in PRECISIONS.items():
+            if lowered is None or self._best(self.forms, top, lowered) is None:
+                continue
+            if policy.exempts(self.source):
+                return Refusal("dtype", f"{message} --keep-precision exempts it from conversion.")
+            if self._is_strongest(self._map(lowered)[1]):
+                return Refusal("dtype", message, f"--precision {name}")
+            why = "It is too thin to gain" if self.is_thin else "--instruction keeps it"
+            return Refusal("dtype", f"{message} {why} from --precision {name}.")
+        return Refusal("dtype", message)
+
+
+def _streams_along_n(form: _Form) -> bool:
+    """Whether a vector by a matrix can read the matrix in whole vectors, as a tile does."""
+    m, n, _ = form.roles.shape
+    along_n = form.b.is_plain and bool(form.b.contiguous & {axis.var for axis in form.roles.n})
+    return m == 1 and n > 1 and (form.b.is_constant or along_n)

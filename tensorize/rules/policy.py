@@ -1,0 +1,43 @@
+"""What the user allows the matcher to do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from tensorize.errors import TensorizeError
+
+# The type that each value of `--precision` lets float32 operands be converted to.
+PRECISIONS = {"keep": None, "fp16": "float16", "bf16": "bfloat16", "tf32": "tf32"}
+
+
+@dataclass(frozen=True)
+class Policy:
+    precision: str = "keep"
+    keep_precision: tuple[str, ...] = ()
+    # An instruction, a family, or "none".
+    instruction: str | None = None
+
+    @staticmethod
+    def parse(
+        precision: str = "keep",
+        keep_precision: str | Iterable[str] | None = None,
+        instruction: str | None = None,
+    ) -> Policy:
+        names = {dtype: name for name, dtype in PRECISIONS.items() if dtype}
+        spelt = str(precision).lower()
+        name = names.get(spelt, spelt)
+        if name not in PRECISIONS:
+            raise TensorizeError(
+                f"Unknown precision '{precision}'. Use one of {', '.join(PRECISIONS)}."
+            )
+        globs = [keep_precision] if isinstance(keep_precision, str) else keep_precision or ()
+        return Policy(name, tuple(globs), instruction.lower() if instruction else None)
+
+    def exempts(self, source: str) -> bool:
+        # A name such as `layers[0]` is also a pattern that does not match itself.
+        return any(glob == source or fnmatchcase(source, glob) for glob in self.keep_precision)
+
+    def lowered_type(self, source: str) -> str | None:
+        return None if self.exempts(source) else PRECISIONS[self.precision]

@@ -1,0 +1,132 @@
+"""Run a launch plan on this machine's processor.
+
+A kernel is `int kernel(void **arguments)`. The library's `tensorize_run` calls every step's
+kernel on its part of one table of addresses.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import tvm_ffi
+
+from tensorize.errors import MissingToolError, TensorizeError
+from tensorize.runtime import host
+from tensorize.runtime.artifact import Artifact, Plan
+from tensorize.runtime.executor import Evidence, raise_faults
+from tensorize.runtime.memory import aligned_bytes
+from tensorize.workarounds.thread_pool import pool_size, runtime_library
+
+LIBRARY = "library.so"
+
+
+def runs_here(artifact: Artifact) -> bool:
+    facts = artifact.plan.facts
+    fits = (
+        facts["architecture"] == host.architecture() and set(facts["features"]) <= host.features()
+    )
+    return fits and LIBRARY in artifact.files
+
+
+def open_library(content: bytes) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory(prefix="tensorize-") as folder:
+        path = Path(folder, LIBRARY)
+        path.write_bytes(content)
+        runtime_library()
+        try:
+            return ctypes.CDLL(str(path))
+        except OSError as error:
+            raise MissingToolError(
+                f"Cannot load the model's code: {error}. Set TMPDIR to a folder from which "
+                "programs may run, or compile the model on this machine."
+            ) from None
+
+
+def _address(array: np.ndarray) -> int:
+    try:  # four times as fast, which a small product notices
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):
+        return int(array.ctypes.data)
+
+
+class _Workspace:
+    """The memory of one run in progress."""
+
+    def __init__(self, plan: Plan, weights: np.ndarray) -> None:
+        self.arena = aligned_bytes(plan.arena_bytes)
+        bases = {"arena": self.arena.ctypes.data, "weights": weights.ctypes.data}
+        places = [place for step in plan.steps for place in step.arguments]
+        addresses = [bases[x.region] + x.at if x.region in bases else 0 for x in places]
+        self.table = (ctypes.c_int64 * len(places))(*addresses)
+        # Where each of the inputs and then the outputs goes in the table.
+        first = {"input": 0, "output": len(plan.inputs)}
+        self.slots = [
+            (slot, first[x.region] + x.at) for slot, x in enumerate(places) if x.region in first
+        ]
+
+    def bind(self, arrays: Sequence[np.ndarray]) -> None:
+        table = self.table
+        for slot, number in self.slots:
+            table[slot] = _address(arrays[number])
+
+
+class CpuExecutor:
+    evidence: Evidence = "hardware"
+    executed: dict[str, int] | None = None
+
+    def __init__(self, artifact: Artifact, library: ctypes.CDLL, threads: int | None) -> None:
+        self._artifact, self._plan, self._library = artifact, artifact.plan, library
+        self._idle: list[_Workspace] = []
+        pool = pool_size(max(threads or 1, host.cores()))
+        self.threads = min(threads or pool, pool)
+        # Loading it as a module gives it TVM's allocator, and TVM's functions by name.
+        self._module = tvm_ffi.load_module(library._name)
+        launch = runtime_library().TVMBackendParallelLaunch
+        library.tensorize_set_up(launch, self.threads if self.threads < pool else 0)
+        self._run = library.tensorize_run
+
+    def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        workspace = self._take()
+        workspace.bind([*inputs, *outputs])
+        if self._run(workspace.table):
+            raise _out_of_memory()
+        try:
+            if self._plan.guards:
+                raise_faults(self._plan, workspace.arena)
+        finally:
+            self._idle.append(workspace)
+
+    def time_steps(
+        self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]
+    ) -> list[float]:
+        """Run once, and give the seconds of each step."""
+        workspace = self._take()
+        workspace.bind([*inputs, *outputs])
+        calls, offset = [], 0
+        for step in self._plan.steps:
+            calls.append(
+                (getattr(self._library, step.kernel), ctypes.byref(workspace.table, offset))
+            )
+            offset += 8 * len(step.arguments)
+        marks = [time.perf_counter()]
+        for kernel, arguments in calls:
+            if kernel(arguments):
+                raise _out_of_memory()
+            marks.append(time.perf_counter())
+        self._idle.append(workspace)
+        return np.diff(marks).tolist()
+
+    def _take(self) -> _Workspace:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return _Workspace(self._plan, self._artifact.weights)
+
+
+def _out_of_memory() -> TensorizeError:
+    return TensorizeError("A kernel could not get its memory. Free some, or use smaller shapes.")

@@ -1,0 +1,45 @@
+"""What runs a launch plan: the processor, a GPU, or an emulator."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+from tensorize.errors import TensorizeError
+from tensorize.runtime.artifact import NO_FAULT, Guard, Plan
+
+Evidence = Literal["hardware", "emulated"]
+
+
+class Executor(Protocol):
+    evidence: Evidence
+    threads: int
+    # How often each instruction ran in the last run, where that is counted.
+    executed: dict[str, int] | None
+
+    def run(self, inputs: Sequence[Any], outputs: Sequence[np.ndarray]) -> None:
+        """Fill the outputs. Each input is a checked, contiguous NumPy array.
+
+        An executor with a `from_device(value, spec)` method also gets what that made of a
+        DLPack tensor on another device.
+        """
+
+
+def raise_faults(plan: Plan, arena: np.ndarray) -> None:
+    for guard in plan.guards:
+        raise_fault(guard, int(arena[guard.offset : guard.offset + 8].view(np.int64)[0]))
+
+
+def raise_fault(guard: Guard, value: int) -> None:
+    if value == NO_FAULT:
+        return
+    names = " and ".join(f"'{name}'" for name in guard.inputs)
+    where = f"the input {names}" if names else "the model's constants"
+    if guard.limit is None:
+        raise TensorizeError(f"{guard.source} divides an integer by zero. Correct {where}.")
+    # A negative index may have been wrapped once already, so its value would mislead.
+    found = f"the index {value}, past the end" if value >= 0 else "an index before the start"
+    raise TensorizeError(
+        f"{guard.source} was given {found} of its table of {guard.limit} entries. "
+        f"Correct {where}, so that each index is from 0 to {guard.limit - 1}."
+    )

@@ -1,0 +1,75 @@
+"""This machine's processor, as the operating system describes it."""
+
+import ctypes
+import functools
+import os
+import platform
+from pathlib import Path
+
+# The feature bits that generated code may use: Linux's name, and LLVM's.
+X86_FEATURES = {
+    "sse4_2": "sse4.2",
+    "avx": "avx",
+    "avx2": "avx2",
+    "fma": "fma",
+    "f16c": "f16c",
+    "avx_vnni": "avxvnni",
+    "avx512f": "avx512f",
+    "avx512bw": "avx512bw",
+    "avx512dq": "avx512dq",
+    "avx512vl": "avx512vl",
+    "avx512_vnni": "avx512vnni",
+    "avx512_bf16": "avx512bf16",
+    "amx_tile": "amx-tile",
+    "amx_bf16": "amx-bf16",
+    "amx_int8": "amx-int8",
+}
+# Linux wants each process to ask for the tile registers: arch_prctl(ARCH_REQ_XCOMP_PERM, 18).
+AMX_PERMISSION = (158, 0x1023, 18)
+
+
+@functools.cache
+def _cpuinfo() -> dict[str, str]:
+    path = Path("/proc/cpuinfo")
+    first = path.read_text().partition("\n\n")[0] if path.exists() else ""
+    lines = (line.partition(":") for line in first.splitlines())
+    return {key.strip(): value.strip() for key, _, value in lines}
+
+
+def architecture() -> str:
+    return platform.machine()
+
+
+@functools.cache
+def features() -> frozenset[str]:
+    flags = _cpuinfo().get("flags", "").split()
+    found = {name for flag, name in X86_FEATURES.items() if flag in flags}
+    if "amx-tile" in found and ctypes.CDLL(None).syscall(*map(ctypes.c_long, AMX_PERMISSION)):
+        found = {name for name in found if not name.startswith("amx")}
+    return frozenset(found)
+
+
+def processor() -> str:
+    """Its name, with the numbers that tell generations apart where a hypervisor blurs the name."""
+    info = _cpuinfo()
+    numbers = [info[key] for key in ("cpu family", "model", "CPU part") if key in info]
+    name = info.get("model name", architecture())
+    return f"{name} ({'/'.join(numbers)})" if numbers else name
+
+
+def cores() -> int:
+    """How many this process may use."""
+    count = len(os.sched_getaffinity(0))
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(count, -(-int(quota) // int(period))))
+    except (OSError, ValueError):
+        return count
+
+
+def l2_bytes() -> int | None:
+    try:
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return int(size.strip().removesuffix("K")) << 10
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,122 @@
+"""A compiled model, as users hold it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorize.errors import TensorizeError
+from tensorize.runtime.artifact import Artifact
+from tensorize.runtime.executor import Evidence, Executor
+from tensorize.runtime.memory import empty_array
+from tensorize.tensors import TensorSpec
+
+DLPACK_CPU = 1
+
+
+class Model:
+    """Its code is loaded when it first runs. It may be run from several threads at once."""
+
+    def __init__(self, artifact: Artifact, start: Callable[[Artifact], Executor]) -> None:
+        self._artifact, self._start = artifact, start
+        self._started: Executor | None = None
+        self._starting = threading.Lock()
+        self._expected = [(x, x.name, x.shape, np.dtype(x.dtype)) for x in self.inputs]
+        self._produced = [(x.name, empty_array(x.shape, x.dtype)) for x in self.outputs]
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._artifact.plan.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._artifact.plan.outputs
+
+    @property
+    def target(self) -> str:
+        return self._artifact.plan.target
+
+    @property
+    def evidence(self) -> Evidence:
+        """Whether it runs on its chip here, or is emulated."""
+        return self._executor.evidence
+
+    @property
+    def threads(self) -> int:
+        return self._executor.threads
+
+    @property
+    def executed(self) -> dict[str, int] | None:
+        """How often each instruction ran in the last run, under an emulator."""
+        return self._executor.executed
+
+    @property
+    def _executor(self) -> Executor:
+        with self._starting:
+            self._started = self._started or self._start(self._artifact)
+        return self._started
+
+    def save(self, path: str | Path) -> None:
+        self._artifact.save(path)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Takes NumPy arrays or DLPack tensors; contiguous ones are not copied."""
+        outputs = {name: make() for name, make in self._produced}
+        (self._started or self._executor).run(self._checked(inputs), [*outputs.values()])
+        return outputs
+
+    def _checked(self, inputs: Mapping[str, Any]) -> list[Any]:
+        arrays = []
+        for spec, name, shape, dtype in self._expected:
+            try:
+                value = inputs[name]
+            except (KeyError, TypeError, IndexError):
+                raise self._wrong_names(inputs) from None
+            usable = type(value) is np.ndarray and value.dtype is dtype and value.shape == shape
+            arrays.append(value if usable and value.flags.carray else self._converted(value, spec))
+        if len(inputs) != len(arrays):
+            raise self._wrong_names(inputs)
+        return arrays
+
+    def _wrong_names(self, inputs: Any) -> TensorizeError:
+        names = [spec.name for spec in self.inputs]
+        takes = ", ".join(f"{x.name} ({x.dtype}{list(x.shape)})" for x in self.inputs) or "nothing"
+        if not isinstance(inputs, Mapping):
+            return TensorizeError(f"The inputs must be a dict by name. Pass {takes}.")
+        faults = [f"it has no input '{name}'" for name in inputs if name not in names]
+        faults += [f"the input '{name}' is missing" for name in names if name not in inputs]
+        return TensorizeError(f"Cannot run the model: {'; '.join(faults)}. Pass {takes}.")
+
+    def _converted(self, value: Any, spec: TensorSpec) -> Any:
+        if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
+            from_device = getattr(self._executor, "from_device", None)
+            if from_device and value.__dlpack_device__()[0] != DLPACK_CPU:
+                return from_device(value, spec)
+        array, wanted = _as_array(value, spec), np.dtype(spec.dtype)
+        if array.shape != spec.shape:
+            raise TensorizeError(
+                f"The input '{spec.name}' has the shape {list(array.shape)}, and the model was "
+                f"compiled for {list(spec.shape)}. Reshape it, or compile again with --shape."
+            )
+        if array.dtype.name != spec.dtype:
+            raise TensorizeError(
+                f"The input '{spec.name}' is {array.dtype.name}, and the model takes "
+                f"{spec.dtype}. Convert it, as with .astype('{spec.dtype}')."
+            )
+        return np.require(array, wanted, ["C_CONTIGUOUS", "ALIGNED"])
+
+
+def _as_array(value: Any, spec: TensorSpec) -> np.ndarray:
+    try:
+        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+            return np.from_dlpack(value)
+        return np.asarray(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise TensorizeError(
+            f"The input '{spec.name}' cannot be read as an array in host memory ({error}). "
+            "Pass a NumPy array."
+        ) from None

@@ -1,0 +1,1 @@
+"""CPU targets, built with the LLVM inside TVM."""

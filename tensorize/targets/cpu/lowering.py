@@ -1,0 +1,61 @@
+"""From a scheduled function to an LLVM module whose entry is `int kernel(void **arguments)`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+from tvm.ir import PointerType, PrimType
+
+from tensorize.graph.expressions import dtype_of, load, new_buffer
+
+
+def lower_blocks(function: Any, compact: bool) -> Any:
+    """Our kernels place and size their own buffers; a user's function leaves that to TVM."""
+    passes = s_tir.transform
+    steps = [
+        *([passes.CanonicalizeLoop(), passes.LowerInitBlock()] if compact else []),
+        *([passes.PlanAndUpdateBufferAllocationLocation()] if compact else []),
+        passes.ConvertBlocksToOpaque(),
+        *([passes.CompactBufferAllocation()] if compact else []),
+        passes.LowerMatchBuffer(),
+        passes.LowerOpaqueBlock(),
+    ]
+    return _apply(steps, function)
+
+
+def _apply(steps: list[Any], function: Any) -> Any:
+    module = tvm.IRModule({"kernel": function})
+    for step in steps:
+        module = step(module)
+    return module["kernel"]
+
+
+def _over_a_table(function: Any) -> Any:
+    pointer = tirx.Var("arguments", PointerType(PrimType("uint64")))
+    table = new_buffer([len(function.params)], "uint64", "table")
+    declarations = [tirx.DeclBuffer(table, data=pointer)]
+    for at, buffer in enumerate(function.params):
+        address = tirx.reinterpret(PointerType(PrimType(dtype_of(buffer))), load(table, [at]))
+        declarations.append(tirx.DeclBuffer(buffer, data=address))
+    body = tirx.AttrStmt("default", "device_id", 0, function.body)
+    success = tirx.Return(tirx.const(0, "int32"))
+    return tirx.PrimFunc([pointer], tirx.stmt_seq(*declarations, body, success), PrimType("int32"))
+
+
+def to_llvm(function: Any, symbol: str, target: Any) -> Any:
+    """TVM's own pipeline is left out: it is slower, and it rewrites arithmetic on floats."""
+    passes = tirx.transform
+    steps = [
+        passes.FlattenBuffer(),
+        passes.BF16ComputeLegalize(),
+        passes.VectorizeLoop(),
+        passes.UnrollLoop(),
+        passes.BF16StorageLegalize(),
+        passes.LowerTVMBuiltin(),
+        passes.LowerIntrin(),
+    ]
+    entry = _over_a_table(function).with_attrs({"global_symbol": symbol, "target": target})
+    module = tvm.IRModule({symbol: _apply(steps, entry)})
+    return tvm.get_global_func("target.build.llvm")(module, target)

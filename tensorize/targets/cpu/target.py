@@ -1,0 +1,137 @@
+"""A CPU as a target: its kernels, and the library that they are linked into."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from tensorize.errors import MissingToolError, TensorizeError
+from tensorize.graph.expressions import collect, dtype_of
+from tensorize.graph.ir import Opaque
+from tensorize.intrin import registry
+from tensorize.kernels.cpu import loops
+from tensorize.kernels.cpu.machine import Machine
+from tensorize.kernels.cpu.problem import Problem
+from tensorize.kernels.cpu.space import CpuSpace
+from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE, TiledKernel
+from tensorize.kernels.kernel import Code, Config, Kernel
+from tensorize.rules.chip import Chip
+from tensorize.runtime import host
+from tensorize.runtime.artifact import Step
+from tensorize.runtime.cpu import LIBRARY
+from tensorize.targets.cpu.entry import entry_source
+from tensorize.targets.cpu.lowering import lower_blocks, to_llvm
+from tensorize.targets.target import Built
+
+# Only a kernel that is built on one of these may use it, so that the rest runs on more chips.
+SPECIAL_FEATURES = {"avxvnni", "avx512vnni", "avx512bf16", "amx-tile", "amx-bf16", "amx-int8"}
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    chip: Chip
+    architecture: str
+    machine: Machine
+    executor: str = "cpu"
+
+    def space(self, kernel: Kernel) -> CpuSpace:
+        return CpuSpace(Problem(kernel, self.machine))
+
+    def generate(self, kernel: Kernel, config: Config | None) -> Code:
+        for stage in kernel.stages:
+            _refuse_fp8(stage.expressions, stage.source)
+        if config is None:
+            return loops.generate(kernel, self.machine)
+        return TiledKernel(self.space(kernel).tiling(config)).generate()
+
+    def generate_opaque(self, node: Opaque) -> Code:
+        _refuse_fp8(list(node.function.params), node.source)
+        loops_in_it = collect(node.function.body, tirx.For)
+        if any(loop.kind == tirx.ForKind.THREAD_BINDING for loop in loops_in_it):
+            raise TensorizeError(
+                f"{node.source} is scheduled for a GPU, and {self.chip.name} is a CPU. "
+                "Give the function as it was before scheduling."
+            )
+        return Code(lower_blocks(node.function, compact=True), tuple(range(len(node.arguments))))
+
+    def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
+        used = {
+            name: str(function.attrs[INSTRUCTION_ATTRIBUTE])
+            for name, function in functions.items()
+            if INSTRUCTION_ATTRIBUTE in function.attrs
+        }
+        common = self.chip.features - SPECIAL_FEATURES
+        needs = {name: common | registry.instruction(x).needs for name, x in used.items()}
+        files = {"entry.c": entry_source(steps).encode()}
+        with tempfile.TemporaryDirectory(prefix="tensorize-") as name:
+            folder = Path(name)
+
+            def compile_one(symbol: str) -> None:
+                lowered = lower_blocks(functions[symbol], compact=False)
+                module = to_llvm(lowered, symbol, self._llvm(needs.get(symbol, common)))
+                for suffix in ("o", "ll", "s") if emit else ("o", "ll"):
+                    module.write_to_file(str(folder / f"{symbol}.{suffix}"))
+
+            with ThreadPoolExecutor(host.cores()) as pool:  # TVM and LLVM release the interpreter
+                list(pool.map(compile_one, functions))
+            listings = {path.name: path.read_bytes() for path in folder.iterdir()} if emit else {}
+            files |= {path.name: path.read_bytes() for path in sorted(folder.glob("*.ll"))}
+            # Elsewhere it cannot be linked; the IR alone serves the emulator.
+            if self.architecture == host.architecture():
+                files[LIBRARY] = _link(folder, files["entry.c"])
+        facts = {
+            "architecture": self.architecture,
+            "features": sorted(common.union(*needs.values())),
+            "instructions": used,
+        }
+        return Built(files, facts, listings)
+
+    def _llvm(self, features: frozenset[str]) -> Any:
+        """By feature bits alone: a virtual machine may lack some that its processor's name implies."""
+        return tvm.target.Target(
+            {
+                "kind": "llvm",
+                "mtriple": f"{self.architecture}-linux-gnu",
+                "mcpu": "x86-64" if self.architecture == "x86_64" else "generic",
+                "mattr": [f"+{feature}" for feature in sorted(features)],
+            }
+        )
+
+
+def _refuse_fp8(expressions: list[Any], source: str) -> None:
+    typed = [x for x in collect(expressions, tvm.ir.Expr) if hasattr(x.ty, "dtype")]
+    if any(dtype_of(x).startswith("float8") for x in typed):
+        raise TensorizeError(
+            f"{source} uses an 8-bit float type, which CPU targets do not support. "
+            "Convert those tensors to float16, or choose a GPU target."
+        )
+
+
+def find_linker() -> str:
+    for name in ("cc", "gcc", "clang"):
+        if path := shutil.which(name):
+            return path
+    raise MissingToolError("No C compiler was found to link with. Install one (`apt install gcc`).")
+
+
+def _link(folder: Path, entry: bytes) -> bytes:
+    (folder / "entry.c").write_bytes(entry)
+    objects = sorted(path.name for path in folder.glob("*.o"))
+    flags = ["-O1", "-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic", "-s"]
+    command = [find_linker(), *flags, "entry.c", *objects, "-lm", "-o", LIBRARY]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        raise MissingToolError(
+            f"{command[0]} could not link the model: {done.stderr.strip()[-600:]}\n"
+            "Check that it can build a shared library (`apt install gcc libc6-dev`)."
+        )
+    return (folder / LIBRARY).read_bytes()

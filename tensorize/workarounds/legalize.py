@@ -1,0 +1,102 @@
+"""Relax operators to TensorIR, with other definitions where TVM's are unsound."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+from tvm import relax, te, topi
+
+from tensorize.errors import TensorizeError
+
+
+def legalize(module: Any) -> Any:
+    own = {
+        "relax.nn.layer_norm": _layer_norm,
+        "relax.nn.group_norm": _group_norm,
+        "relax.nn.instance_norm": _instance_norm,
+        "relax.take": _take,
+    }
+    try:
+        with tvm.target.Target("llvm"):  # sorts and scans are lowered by target
+            module = relax.transform.DecomposeOpsForInference()(module)
+            module = relax.backend.DispatchSortScan()(module)
+            return relax.transform.LegalizeOps(own)(module)
+    except Exception as error:
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[-1]
+        raise TensorizeError(
+            f"TVM cannot lower an operator of this model: {cause}. "
+            "Rewrite that operator with simpler ones."
+        ) from error
+
+
+def _normalized(x: Any, axes: Sequence[int], epsilon: float) -> Any:
+    """In two passes. TVM takes the variance as E[x^2] - E[x]^2, which a large mean wipes out."""
+    wide = "float64" if str(x.dtype) == "float64" else "float32"
+    count = te.const(math.prod(int(x.shape[axis]) for axis in axes), wide)
+    x = topi.cast(x, wide)
+    centred = x - topi.sum(x, axes, keepdims=True) / count
+    variance = topi.sum(centred * centred, axes, keepdims=True) / count
+    return centred * topi.rsqrt(variance + te.const(epsilon, wide))
+
+
+def _norm(
+    builder: Any, call: Any, normalize: Callable[[Any], Any], affine_axes: Sequence[int]
+) -> Any:
+    def compute(x: Any, gamma: Any, beta: Any) -> Any:
+        y = normalize(x)
+
+        def element(*at: Any) -> Any:
+            where = tuple(at[axis] for axis in affine_axes)
+            value = y[at] * gamma[where].astype(y.dtype) if call.attrs.scale else y[at]
+            value = value + beta[where].astype(y.dtype) if call.attrs.center else value
+            return value.astype(x.dtype)
+
+        return te.compute(x.shape, element, name="norm")
+
+    return builder.call_te(compute, *call.args, primfunc_name_hint="norm")
+
+
+def _positive(call: Any, axes: Sequence[Any]) -> list[int]:
+    return [int(axis) % call.args[0].ty.ndim for axis in axes]
+
+
+def _layer_norm(builder: Any, call: Any) -> Any:
+    axes = _positive(call, call.attrs.axes)
+    return _norm(builder, call, lambda x: _normalized(x, axes, call.attrs.epsilon), axes)
+
+
+def _instance_norm(builder: Any, call: Any) -> Any:
+    axes, channel = _positive(call, call.attrs.axes), _positive(call, [call.attrs.channel_axis])
+    return _norm(builder, call, lambda x: _normalized(x, axes, call.attrs.epsilon), channel)
+
+
+def _group_norm(builder: Any, call: Any) -> Any:
+    (channel,), groups = _positive(call, [call.attrs.channel_axis]), int(call.attrs.num_groups)
+    axes = [channel + 1] + [axis + (axis > channel) for axis in _positive(call, call.attrs.axes)]
+
+    def normalize(x: Any) -> Any:
+        shape = [int(n) for n in x.shape]
+        split = [*shape[:channel], groups, shape[channel] // groups, *shape[channel + 1 :]]
+        return topi.reshape(_normalized(topi.reshape(x, split), axes, call.attrs.epsilon), shape)
+
+    return _norm(builder, call, normalize, [channel])
+
+
+def _take(builder: Any, call: Any) -> Any:
+    """TVM's default mode writes a warning to stderr for every use. Our graph checks the indices."""
+    table, indices = call.args
+    if call.attrs.mode != "fast" or not isinstance(indices.ty, relax.TensorType):
+        return builder.call_te(topi.take, table, indices, call.attrs.axis, mode=call.attrs.mode)
+
+    def take(x: Any, at: Any) -> Any:
+        if call.attrs.axis is None:
+            x = topi.reshape(x, [math.prod(int(n) for n in x.shape)])
+        axis = int(call.attrs.axis or 0) % len(x.shape)
+        end = axis + len(at.shape)
+        shape = [*x.shape[:axis], *at.shape, *x.shape[axis + 1 :]]
+        return te.compute(shape, lambda *i: x(*i[:axis], at(*i[axis:end]), *i[end:]), name="take")
+
+    return builder.call_te(take, table, indices)

@@ -1,0 +1,49 @@
+"""TVM's LLVM back end loses NaN: its `max` and `min` drop one, and `NaN != x` is false."""
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+
+def _is_float(expr: Any) -> bool:
+    return "float" in str(expr.ty.dtype)
+
+
+def _is_nan(x: Any) -> Any:
+    return tirx.Not(tirx.EQ(x, x))
+
+
+def _extreme(node: Any) -> Any:
+    """`max(a, b)` is `a > b ? a : b`, so only a NaN in `b` gets through."""
+    if not _is_float(node) or isinstance(node.a, tirx.FloatImm):
+        return node
+    if isinstance(node.b, tirx.FloatImm):
+        return type(node)(node.b, node.a)
+    a = tirx.Var("a", node.ty)
+    return tirx.Let(a, node.a, tirx.Select(tirx.EQ(a, a), type(node)(a, node.b), a))
+
+
+def _unequal(node: Any) -> Any:
+    return tirx.Not(tirx.EQ(node.a, node.b)) if _is_float(node.a) else node
+
+
+def _truth(node: Any) -> Any:
+    if str(node.ty.dtype) != "bool" or not _is_float(node.value):
+        return node
+    return tirx.Not(tirx.EQ(node.value, tirx.const(0, str(node.value.ty.dtype))))
+
+
+def _test(node: Any) -> Any:
+    return _is_nan(node.args[0]) if getattr(node.op, "name", "") == "tirx.isnan" else node
+
+
+def keep_nan(value: Any) -> Any:
+    rules = [
+        ((tirx.Max, tirx.Min), _extreme),
+        (tirx.NE, _unequal),
+        (tirx.Cast, _truth),
+        (tvm.ir.Call, _test),
+    ]
+    return tvm_ffi.structural_map(value, rules)
