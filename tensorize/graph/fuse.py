@@ -88,7 +88,7 @@ def _fuse_epilogues(graph: Graph) -> None:
         if len(readers.get(producer.output, ())) != 1:
             continue
         (reader_at,) = readers[producer.output]
-        reader = nodes[reader_at]
+        reader = nodes.get(reader_at)  # a reduction may have moved on to its own epilogue
         if not isinstance(reader, Stage) or reader.reduction:
             continue
         if fused := _with_epilogue(producer, reader):

@@ -13,6 +13,8 @@ import tvm
 from tensorize.errors import TensorizeError
 from tensorize.runtime import host
 from tensorize.targets.cpu.chips import X86_CHIPS, host_target, x86_features, x86_target
+from tensorize.targets.cuda import chips as nvidia
+from tensorize.targets.cuda.target import CudaTarget
 from tensorize.targets.target import Target
 
 
@@ -47,7 +49,18 @@ def _llvm(description: Mapping[str, Any]) -> Target | None:
     return x86_target(f"x86:{cpu or 'x86-64'}{''.join(changes)}", features)
 
 
-FAMILIES = {"x86": _Family(list(X86_CHIPS), _x86, "llvm", _llvm)}
+def _cuda(chip: str) -> Target | None:
+    return CudaTarget(nvidia.architecture(chip)) if nvidia.is_chip(chip) else None
+
+
+def _tvm_cuda(description: Mapping[str, Any]) -> Target:
+    return CudaTarget(nvidia.architecture(str(description.get("arch", ""))))
+
+
+FAMILIES = {
+    "x86": _Family(list(X86_CHIPS), _x86, "llvm", _llvm),
+    "cuda": _Family([x.name for x in nvidia.ARCHITECTURES], _cuda, "cuda", _tvm_cuda),
+}
 
 
 def parse_target(target: Any = "host") -> Target:

@@ -22,7 +22,7 @@ from tensorize.graph.expressions import (
 from tensorize.kernels.code import PARALLEL, SERIAL, VECTORIZED, Writer
 from tensorize.kernels.cpu.functions import lower_functions
 
-# The pool deals a loop out in equal runs, so this many passes keep any likely count of threads even.
+# The pool deals a loop out in equal runs; this many passes keep any likely number of threads even.
 ENOUGH_TASKS = 256
 
 

@@ -96,7 +96,7 @@ class CpuTarget:
         return Built(files, facts, listings)
 
     def _llvm(self, features: frozenset[str]) -> Any:
-        """By feature bits alone: a virtual machine may lack some that its processor's name implies."""
+        """By feature bits alone: a virtual machine may lack some that its name implies."""
         return tvm.target.Target(
             {
                 "kind": "llvm",
