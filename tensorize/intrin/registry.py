@@ -3,11 +3,11 @@
 import difflib
 
 from tensorize.errors import TensorizeError
-from tensorize.intrin import x86
+from tensorize.intrin import nvidia, x86
 from tensorize.intrin.instruction import Instruction
 
 # Within a unit, the matcher prefers earlier records where nothing else separates two.
-_TABLES = (x86.INSTRUCTIONS,)
+_TABLES = (x86.INSTRUCTIONS, nvidia.INSTRUCTIONS)
 _BY_NAME = {record.name: record for table in _TABLES for record in table}
 
 

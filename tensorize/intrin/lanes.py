@@ -1,0 +1,211 @@
+"""Operands that the lanes of a warp hold between them, and emitters for their instructions."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tensorize.errors import TensorizeError
+from tensorize.intrin.instruction import Instruction, Shape
+from tensorize.intrin.operands import Operand
+
+# One bit's move through the tile: an axis and a distance. A duplicate moves by 0.
+Step = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class InWarp(Operand, ABC):
+    """Each lane holds a fragment of the tile, as an array of `carrier`."""
+
+    @property
+    def staged_dtype(self) -> str:
+        return "float32" if self.dtype == "tf32" else self.dtype
+
+    @property
+    def bits(self) -> int:
+        describe = ml_dtypes.finfo if "float" in self.staged_dtype else ml_dtypes.iinfo
+        return int(describe(np.dtype(self.staged_dtype)).bits)
+
+    @property
+    def carrier(self) -> str:
+        """The type of the arrays that hold it. 4-bit elements lie two to a byte, low bits first."""
+        is_native = np.dtype(self.staged_dtype).isbuiltin == 1
+        return self.staged_dtype if is_native else f"uint{8 * self.staged_bytes}"
+
+    @property
+    def per_carrier(self) -> int:
+        return 8 * self.staged_bytes // self.bits
+
+    @property
+    @abstractmethod
+    def lanes(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def registers(self) -> int:
+        """The elements that a fragment has room for."""
+
+    @property
+    def carriers(self) -> int:
+        return self.registers // self.per_carrier
+
+    @abstractmethod
+    def register_of(self, position: Mapping[str, Any]) -> Any:
+        """Where in its lane's fragment an element lies."""
+
+
+@dataclass(frozen=True)
+class InLanes(InWarp):
+    """A known map from a lane and a register to an element.
+
+    Each word is the step that one bit contributes, lowest bit first. With `lane="k2 k4 m1"` and
+    `register="k1"`, register 1 of lane 5 (bits 0 and 2) holds k = 1 + 2 and m = 1. The word `0`
+    marks a bit that changes nothing: the element is held twice. Extents are powers of two.
+    """
+
+    lane: str
+    register: str
+
+    @property
+    def lane_steps(self) -> list[Step]:
+        return _steps(self.lane)
+
+    @property
+    def register_steps(self) -> list[Step]:
+        return _steps(self.register)
+
+    @property
+    def lanes(self) -> int:
+        return 1 << len(self.lane.split())
+
+    @property
+    def registers(self) -> int:
+        return 1 << len(self.register.split())
+
+    def check(self, instruction: str, extents: Mapping[str, int]) -> None:
+        words = f"{self.lane} {self.register}".split()
+        needed = [f"{x}{1 << bit}" for x, n in extents.items() for bit in range(n.bit_length() - 1)]
+        if any(n & (n - 1) for n in extents.values()):
+            raise TensorizeError(
+                f"{instruction}: a lane layout needs extents that are powers of 2."
+            )
+        if sorted(word for word in words if word != "0") != sorted(needed):
+            raise TensorizeError(
+                f"{instruction}: the layout lane='{self.lane}', register='{self.register}' does "
+                f"not reach every element once. Use each of the steps {' '.join(needed)} once, "
+                "and 0 for a duplicate."
+            )
+        if self.per_carrier > 1 and self.register_steps[:1] != [("k", 1)]:
+            raise TensorizeError(f"{instruction}: 4-bit elements pair along k. Start with k1.")
+
+    def position(self, axis: str, lane: Any, register: Any) -> Any:
+        """One coordinate of the element that a register holds. Takes numbers or expressions."""
+        return _moved(self.lane_steps, axis, lane) + _moved(self.register_steps, axis, register)
+
+    def register_of(self, position: Mapping[str, Any]) -> Any:
+        steps = enumerate(self.register_steps)
+        return sum(position[axis] // step % 2 * (1 << bit) for bit, (axis, step) in steps if step)
+
+    def run_along(self, axis: str) -> int:
+        """How many neighbours along an axis lie in consecutive registers."""
+        run = 1
+        for step in self.register_steps:
+            if step != (axis, run):
+                break
+            run *= 2
+        return run
+
+
+def _steps(words: str) -> list[Step]:
+    found = (re.fullmatch(r"(\D*)(\d+)", word) for word in words.split())
+    return [(match[1], int(match[2])) for match in found if match]
+
+
+def _moved(steps: list[Step], axis: str, number: Any) -> Any:
+    total, bit = 0, 0
+    while bit < len(steps):
+        name, step = steps[bit]
+        width = 1
+        while steps[bit + width : bit + width + 1] == [(name, step << width)]:
+            width += 1
+        if name == axis:
+            total = total + number // (1 << bit) % (1 << width) * step
+        bit += width
+    return total
+
+
+@dataclass(frozen=True)
+class InFragment(InWarp):
+    """A layout that the vendor keeps to itself. Only its own calls load and store it."""
+
+    # Room for the vendor's fragment. Its compiler drops what the fragment does not fill.
+    BYTES = 64
+
+    warp: int = 32
+
+    @property
+    def lanes(self) -> int:
+        return self.warp
+
+    @property
+    def registers(self) -> int:
+        return 8 * self.BYTES // self.bits
+
+    def register_of(self, position: Mapping[str, Any]) -> Any:
+        return sum(position.values()) % self.registers  # no layout is promised, so any will do
+
+
+AXES = {"a": ("m", "k"), "b": ("n", "k"), "c": ("m", "n")}
+
+
+def operand_of(instruction: Instruction, name: str) -> InWarp:
+    operand = getattr(instruction, name)
+    if not isinstance(operand, InWarp) or operand.lanes != getattr(instruction.c, "lanes", None):
+        raise TensorizeError(
+            f"{instruction.name}: a warp's instruction needs operands of the kinds InLanes or "
+            "InFragment, all over the same number of lanes."
+        )
+    return operand
+
+
+class WarpEmitter(ABC):
+    """Emits an instruction on fragments. A fragment is passed as a load of its first carrier."""
+
+    @abstractmethod
+    def multiply(self, instruction: Instruction, a: Any, b: Any, c: Any) -> Any:
+        """The statement for `c += a * b`."""
+
+    def define(self, instruction: Instruction, repeat: Shape | None) -> tuple[Any, Any]:
+        from tensorize.intrin import lanes_tir  # listing instructions should not wait for TVM
+
+        if repeat is None:
+            return lanes_tir.on_tiles(instruction, self)
+        return lanes_tir.on_fragments(instruction, self, repeat)
+
+
+class FragmentEmitter(WarpEmitter):
+    """Also moves opaque fragments. A pitch is the distance between a tile's lines, in elements."""
+
+    @abstractmethod
+    def can_transpose(self, instruction: Instruction, operand: str) -> bool:
+        """Whether a tile of this operand may lie with its lines across k."""
+
+    @abstractmethod
+    def oriented(self, across: str) -> FragmentEmitter:
+        """The emitter for tiles of which those named, "a" or "b" or both, have lines across k."""
+
+    @abstractmethod
+    def load(self, instruction: Instruction, operand: str, to: Any, tile: Any, pitch: Any) -> Any:
+        """The statement that fills a fragment of "a", "b" or "c" from shared memory."""
+
+    @abstractmethod
+    def clear(self, instruction: Instruction, c: Any) -> Any: ...
+
+    @abstractmethod
+    def store(self, instruction: Instruction, tile: Any, pitch: Any, c: Any) -> Any: ...

@@ -1,0 +1,195 @@
+"""A mapped stage as a batch of matrix products, with each class of axes fused to one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping as ReadOnlyDict
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+from tvm import tirx
+from tvm.ir import TensorLoad
+
+from tensorize.graph.evaluate import evaluate
+from tensorize.graph.expressions import (
+    Axis,
+    Bounds,
+    Buffer,
+    Expr,
+    as_choice,
+    conjuncts,
+    constant,
+    dtype_of,
+    extent_of,
+    is_zero,
+    load,
+    loads_in,
+    new_buffer,
+    ravel,
+    size_of,
+    substitute,
+    unravel,
+)
+from tensorize.graph.storage import stored
+from tensorize.intrin.lanes import InWarp, operand_of
+from tensorize.kernels.kernel import Argument, Kernel
+from tensorize.kernels.simt.device import VECTOR_BYTES, Device
+from tensorize.kernels.simt.fragments import can_transpose
+from tensorize.kernels.simt.plain import plain_instruction
+from tensorize.kernels.simt.program import ceil_div
+from tensorize.kernels.simt.runs import Run, item_bytes, main_address
+from tensorize.kernels.strides import stride_in
+
+# A packed row is a whole number of memory sectors.
+SECTOR_BYTES = 32
+# A constant that packing would blow up further, as a convolution does its image, is gathered.
+MOST_GROWTH = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """An operand, as carriers at (batch, row, k). Its rows are m or n."""
+
+    operand: InWarp
+    axes: tuple[Axis, Axis, Axis]
+    value: Expr
+    needs_rounding: bool
+    # Whether the lines of its tile in shared memory run along the rows, and not along k.
+    across: bool
+    # What one access reads, along a line.
+    run: Run
+    # Whether neighbours in memory belong to neighbouring lines.
+    is_strided: bool
+    # The load and the conditions on it, if a run can be copied as it is or else filled with zeros.
+    verbatim: tuple[Expr, tuple[Expr, ...]] | None
+
+
+@dataclass(frozen=True, eq=False)
+class PackedMatrix:
+    """A constant operand in the instruction's type, as [batch, row, k], with zeros after k."""
+
+    operand: InWarp
+    value: Expr
+    groups: tuple[tuple[Axis, ...], ...]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        batches, rows, k = map(extent_of, self.groups)
+        sectors = ceil_div(k * self.operand.bits, 8 * SECTOR_BYTES)
+        return batches, rows, sectors * SECTOR_BYTES // self.operand.staged_bytes
+
+    @property
+    def nbytes(self) -> int:
+        return int(np.prod(self.shape)) * self.operand.staged_bytes
+
+    def pack(self, constants: ReadOnlyDict[Buffer, np.ndarray], into: np.ndarray) -> None:
+        axes = [axis for group in self.groups for axis in group]
+        values = evaluate(self.value, axes, constants).reshape([*map(extent_of, self.groups)])
+        if self.operand.dtype == "tf32":
+            values = _rounded_to_tf32(values)
+        packed = into.view(self.operand.carrier).reshape(self.shape)
+        if self.operand.per_carrier == 1:
+            packed[..., : values.shape[-1]] = values
+            return
+        for half in range(2):
+            nibbles = values[..., half::2]
+            packed[..., : nibbles.shape[-1]] |= nibbles << 4 * half
+
+
+def _rounded_to_tf32(values: np.ndarray) -> np.ndarray:
+    """To nearest, with ties away from zero, as the chip converts."""
+    bits = (values.view(np.uint32) + np.uint32(0x1000)) & np.uint32(0xFFFFE000)
+    return np.where(np.isnan(values), np.float32(np.nan), bits.view(np.float32))
+
+
+class Contraction:
+    def __init__(self, kernel: Kernel, device: Device) -> None:
+        (stage,), mapping = kernel.stages, kernel.mapping
+        assert mapping is not None and stage.reduction is not None
+        term, roles = stage.reduction.term, mapping.roles
+        self.device, self.total = device, stage.reduction.total
+        self.instruction = mapping.instruction or plain_instruction(dtype_of(term), device.lanes)
+        self.arguments: dict[Buffer, Argument] = {x: i for i, x in enumerate(kernel.parameters)}
+
+        groups = {name: getattr(roles, name) for name in ("batch", "m", "n", "k")}
+        fused = {name: Axis.new(name, extent_of(group)) for name, group in groups.items()}
+        self.batch, self.m, self.n, self.k = fused.values()
+        self._bounds = Bounds(fused.values())
+        self._point = {
+            var: value
+            for name, group in groups.items()
+            for var, value in unravel(fused[name].var, group).items()
+        }
+        self.element = self._fuse(load(stage.output, stage.indices))
+        self.epilogue = self._fuse(stage.value)
+
+        def matrix(name: str, row: str) -> Matrix:
+            operand = operand_of(self.instruction, name)
+            value = stored(getattr(term, name), operand.staged_dtype)
+            if _is_worth_packing(value, roles.batch + groups[row] + roles.k, kernel):
+                packer = PackedMatrix(operand, value, (groups["batch"], groups[row], groups["k"]))
+                return self._packed(name, packer, fused[row])
+            value, k = self._fuse(value), self.k
+            if operand.per_carrier > 1:
+                value, k = _paired(value, k)
+            return self._matrix(name, value, (self.batch, fused[row], k), operand.dtype == "tf32")
+
+        self.a, self.b = matrix("a", "m"), matrix("b", "n")
+
+    def _fuse(self, value: Expr) -> Expr:
+        return self._bounds.simplify(substitute(value, self._point))
+
+    def _packed(self, name: str, packer: PackedMatrix, row: Axis) -> Matrix:
+        buffer = new_buffer([int(np.prod(packer.shape))], packer.operand.carrier, "packed")
+        self.arguments[buffer] = packer
+        axes = (self.batch, row, Axis.new("k", packer.shape[-1]))
+        value = load(buffer, [ravel([axis.var for axis in axes], packer.shape)])
+        return self._matrix(name, value, axes, needs_rounding=False)
+
+    def _matrix(
+        self, name: str, value: Expr, axes: tuple[Axis, Axis, Axis], needs_rounding: bool
+    ) -> Matrix:
+        operand = operand_of(self.instruction, name)
+        _, row, k = axes
+        most = VECTOR_BYTES // operand.staged_bytes
+        along_k, along_rows = (
+            Run.widest(axes, axis, most, lambda run: bool(run.vector_reads(value)))
+            for axis in (k, row)
+        )
+        across = along_rows.width > along_k.width
+        across = across and can_transpose(self.instruction, name, self.device)
+        run = along_rows if across else along_k
+        row_step, k_step = (stride_in(main_address(value), axis) for axis in (row, k))
+        is_strided = not across and along_k.width == 1 and 0 < row_step < max(k_step, 3)
+        verbatim = None if needs_rounding else _as_copy(value, run)
+        return Matrix(operand, axes, value, needs_rounding, across, run, is_strided, verbatim)
+
+
+def _is_worth_packing(value: Expr, axes: tuple[Axis, ...], kernel: Kernel) -> bool:
+    sources = {read.source for read in loads_in(value)}
+    return sources <= kernel.constants and extent_of(axes) <= MOST_GROWTH * sum(
+        map(size_of, sources)
+    )
+
+
+def _paired(value: Expr, k: Axis) -> tuple[Expr, Axis]:
+    """Two 4-bit elements to a byte."""
+    pair = Axis.new("k", ceil_div(k.extent, 2))
+    low, high = (substitute(value, {k.var: pair.var * 2 + half}) for half in range(2))
+    if k.extent % 2:
+        high = tirx.if_then_else(pair.var * 2 + 1 < k.extent, high, constant(0, "uint8"))
+    return tirx.BitwiseOr(low, tirx.LShift(high, constant(4, "uint8"))), pair
+
+
+def _as_copy(value: Expr, run: Run) -> tuple[Expr, tuple[Expr, ...]] | None:
+    conditions: list[Expr] = []
+    while (choice := as_choice(value)) and any(map(is_zero, choice[1:])):
+        test, then, otherwise = choice
+        is_plain = is_zero(otherwise)
+        conditions += conjuncts(test) if is_plain else [tirx.Not(test)]
+        value = then if is_plain else otherwise
+    if not isinstance(value, TensorLoad) or run.width * item_bytes(value) < 4:
+        return None
+    if conditions and not run.is_uniform(reduce(tirx.And, conditions)):
+        return None
+    return (value, tuple(conditions)) if run.is_vector(value.indices[0]) else None

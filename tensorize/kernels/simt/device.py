@@ -1,0 +1,62 @@
+"""What the SIMT kernels need to know of a GPU."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from tensorize.graph.expressions import Expr
+
+Statement: TypeAlias = Any
+
+# The widest access, in bytes. Every argument of a kernel is aligned to it.
+VECTOR_BYTES = 16
+
+
+class Dialect(Protocol):
+    """A vendor's spelling of what TensorIR cannot say. An address is a load of its element."""
+
+    def barrier(self) -> Statement:
+        """Wait for the block's threads, and see what they wrote."""
+
+    def move(self, to: Expr, source: Expr, nbytes: int) -> Statement:
+        """Copy up to `VECTOR_BYTES`, aligned to their own size, in one access."""
+
+    def exchange(self, value: Expr, distance: int) -> Expr:
+        """The value of the lane whose number differs from this one's by the bit `distance`."""
+
+    def round_to_tf32(self, value: Expr) -> Expr: ...
+
+    def copy_async(self, to: Expr, source: Expr, nbytes: int, is_valid: Expr | None) -> Statement:
+        """Start a copy of 4, 8 or 16 bytes to shared memory, or of zeros if it is not valid."""
+
+    def commit_copies(self) -> Statement:
+        """Close a group of copies."""
+
+    def await_copies(self, pending: int) -> Statement:
+        """Wait until only the last `pending` groups are under way."""
+
+    def load_matrices(self, to: Expr, line: Expr, count: int, transposed: bool) -> Statement:
+        """Load `count` matrices of 8 lines of 16 bytes, a register each.
+
+        Lane `8 * i + j` names line j of matrix i. Lane `4 * j + w` gets word w of line j.
+        """
+
+
+@dataclass(frozen=True)
+class Device:
+    dialect: Dialect
+    lanes: int
+    processors: int
+    # The most for one block, and what the blocks on a processor share.
+    shared_bytes: int
+    processor_shared_bytes: int
+    # The most for a kernel that declares its arrays one by one.
+    static_shared_bytes: int
+    threads: int
+    processor_threads: int
+    # In 32-bit words.
+    thread_registers: int
+    processor_registers: int
+    # Multiply-accumulates of 16-bit floats that a processor does in a cycle.
+    matrix_rate: int
+    has_async_copy: bool
+    has_matrix_loads: bool

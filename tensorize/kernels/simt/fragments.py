@@ -1,0 +1,80 @@
+"""Fill a warp's fragments from shared memory. Every address comes from the operand's layout."""
+
+from tensorize.graph.expressions import Buffer, Expr, index, load, shape_of
+from tensorize.intrin.instruction import Instruction
+from tensorize.intrin.lanes import AXES, FragmentEmitter, InLanes, operand_of
+from tensorize.kernels.simt.device import VECTOR_BYTES, Device
+from tensorize.kernels.simt.program import Program
+from tensorize.kernels.simt.tiles import Padded, SharedTile
+
+
+def _suits_matrix_loads(instruction: Instruction, name: str, device: Device) -> bool:
+    """Whether each register holds a word of a row, four lanes a row, and the warp eight rows."""
+    operand, row = operand_of(instruction, name), AXES[name][0]
+    if not device.has_matrix_loads or not isinstance(operand, InLanes) or operand.bits > 32:
+        return False
+    packed = 32 // operand.bits
+    expected = [("k", packed), ("k", 2 * packed), (row, 1), (row, 2), (row, 4)]
+    return operand.lane_steps == expected and operand.run_along("k") >= packed
+
+
+def can_transpose(instruction: Instruction, name: str, device: Device) -> bool:
+    """Whether this operand's fragments load well from a tile whose lines run across k."""
+    if isinstance(instruction.emit, FragmentEmitter):
+        return instruction.emit.can_transpose(instruction, name)
+    return operand_of(instruction, name).bits == 16 and _suits_matrix_loads(
+        instruction, name, device
+    )
+
+
+def load_fragments(
+    program: Program,
+    instruction: Instruction,
+    name: str,
+    fragments: Buffer,
+    tile: SharedTile,
+    origin: tuple[Expr, Expr, Expr],
+) -> None:
+    """Fill a column of fragments from the tile at `origin`: a slot, a row and a k."""
+    operand, axis = operand_of(instruction, name), AXES[name][0]
+    count, rows = shape_of(fragments)[0], getattr(instruction.shape, axis)
+    lane = program.thread % operand.lanes
+    slot, first_row, first_k = origin
+
+    def source(number: Expr, row: int | Expr, k: int | Expr) -> Expr:
+        return tile.element(slot, first_row + number * rows + row, first_k + k, operand.bits)
+
+    def target(number: Expr, register: int | Expr) -> Expr:
+        carrier = program.simplified(index(register) // operand.per_carrier)
+        return load(fragments, [program.simplified(number), 0, carrier])
+
+    if isinstance(instruction.emit, FragmentEmitter):
+        assert isinstance(tile.layout, Padded)
+        pitch = tile.layout.pitch * 8 // operand.bits
+        with program.unrolled("fragment", count) as number:
+            ends = target(number, 0), source(number, 0, 0)
+            program.emit(instruction.emit.load(instruction, name, *ends, pitch))
+        return
+
+    assert isinstance(operand, InLanes)
+    if _suits_matrix_loads(instruction, name, program.device):
+        packed = 32 // operand.bits
+        words = operand.registers // packed
+        at_once = min(4, count * words)
+        with program.unrolled("matrices", count * words // at_once) as group:
+            word = group * at_once + lane // 8 % at_once
+            row, k = (operand.position(x, 0, word % words * packed) for x in (axis, "k"))
+            row, k = (row, k + lane % 8) if tile.across else (row + lane % 8, k)
+            first = target(group * at_once // words, group * at_once % words * packed)
+            line = source(word // words, row, k)
+            program.emit(program.dialect.load_matrices(first, line, at_once, tile.across))
+        return
+
+    width = min(operand.run_along("k"), 8 * VECTOR_BYTES // operand.bits)
+    with (
+        program.unrolled("fragment", count) as number,
+        program.unrolled("run", operand.registers // width) as run,
+    ):
+        row, k = (operand.position(x, lane, run * width) for x in (axis, "k"))
+        ends = target(number, run * width), source(number, row, k)
+        program.emit(program.dialect.move(*ends, width * operand.bits // 8))

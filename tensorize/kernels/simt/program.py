@@ -1,0 +1,104 @@
+"""Write the statements that each thread of a launch runs."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import reduce
+
+import tvm
+from tvm import s_tir, tirx
+
+from tensorize.graph.expressions import (
+    Axis,
+    Buffer,
+    Expr,
+    Var,
+    index,
+    is_zero,
+    substitute,
+    vars_in,
+)
+from tensorize.kernels.code import UNROLLED, Writer
+from tensorize.kernels.kernel import Argument, Code
+from tensorize.kernels.simt.device import VECTOR_BYTES, Device
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def power_of_two_over(count: int) -> int:
+    """The least power of two that is no less than `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+class Program(Writer):
+    """A one-dimensional grid of one-dimensional blocks."""
+
+    def __init__(self, device: Device, blocks: int, threads: int) -> None:
+        super().__init__()
+        self.device, self.dialect, self.threads = device, device.dialect, threads
+        self._launch = {"blockIdx.x": Axis.new("block", blocks)}
+        self._launch["threadIdx.x"] = Axis.new("thread", threads)
+        self.block, self.thread = (axis.var for axis in self._launch.values())
+        for axis in self._launch.values():
+            self.bounds.add(axis)
+        self._arrays: list[Buffer] = []
+
+    def assign(self, element: Expr, value: Expr) -> None:
+        self.emit(tirx.BufferStore(element.source, value, element.indices))
+
+    def barrier(self) -> None:
+        self.emit(self.dialect.barrier())
+
+    def array(self, name: str, size: int, dtype: str, scope: str = "local") -> Buffer:
+        # Shared memory starts on a bank boundary, which the swizzle relies on.
+        alignment = 128 if scope == "shared.dyn" else VECTOR_BYTES
+        buffer = tirx.decl_buffer(
+            [index(size)], dtype, name, scope=scope, data_alignment=alignment, layout=None
+        )
+        return self.declare(buffer)
+
+    def declare(self, buffer: Buffer) -> Buffer:
+        self._arrays.append(buffer)
+        return buffer
+
+    def simplified(self, position: int | Expr) -> Expr:
+        return self.bounds.simplify_index(position)
+
+    def at(self, value: Expr, point: Mapping[Var, int | Expr]) -> Expr:
+        return self.bounds.simplify(substitute(value, point))
+
+    def all_of(self, conditions: Iterable[Expr]) -> Expr | None:
+        """The conjunction of conditions on indices; None if it always holds."""
+        open_ones = [c for c in conditions if not self.bounds.analyzer.can_prove(c)]
+        return reduce(tirx.And, map(self.simplified, open_ones)) if open_ones else None
+
+    def unrolled(self, name: str, extent: int) -> AbstractContextManager[Expr]:
+        """A loop that may index registers."""
+        return self.loop(extent, UNROLLED, name)
+
+    @contextmanager
+    def when(self, *conditions: Expr) -> Iterator[None]:
+        condition = self.all_of(conditions)
+        with self._scope() as body:
+            yield
+        if body and condition is None:
+            self.emit(tirx.stmt_seq(*body))
+        elif body and not is_zero(condition):
+            self.emit(tirx.IfThenElse(condition, tirx.stmt_seq(*body), None))
+
+    def code(self, arguments: Mapping[Buffer, Argument], reads_own_output: bool = False) -> Code:
+        """The tensorized function, with those of the arguments that it uses."""
+        body = tirx.stmt_seq(*map(tirx.AllocBuffer, self._arrays), *self._scopes[0])
+        for tag, axis in reversed(self._launch.items()):
+            thread = tirx.IterVar(None, tirx.Var(tag, "int64"), tirx.IterVar.ThreadIndex, tag)
+            kind = tirx.ForKind.THREAD_BINDING
+            body = tirx.For(axis.var, index(0), index(axis.extent), kind, body, thread)
+        used = vars_in(body)
+        parameters = [buffer for buffer in arguments if buffer in used]
+        # An expression that is written twice defines its variables twice.
+        module = tvm.IRModule({"main": tirx.PrimFunc(parameters, body)})
+        self._scopes[0] = [s_tir.transform.ConvertSSA()(module)["main"].body]
+        # A compiler may move a load of a restricted pointer across a barrier.
+        function = self.finish(parameters).with_attr("tirx.noalias", not reads_own_output)
+        return Code(function, tuple(arguments[buffer] for buffer in parameters))

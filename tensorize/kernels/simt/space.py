@@ -1,0 +1,85 @@
+"""The configurations of the tiled kernel."""
+
+import math
+from functools import cached_property
+from itertools import product
+
+from tensorize.kernels.kernel import Config
+from tensorize.kernels.simt.contraction import Contraction
+from tensorize.kernels.simt.program import power_of_two_over
+from tensorize.kernels.simt.staging import is_asynchronous
+from tensorize.kernels.simt.tiling import Tiling
+
+MOST_WARPS = 16
+
+
+class TilingSpace:
+    """Its knobs are the fields of `Tiling`."""
+
+    def __init__(self, problem: Contraction) -> None:
+        self.problem = problem
+
+    @cached_property
+    def knobs(self) -> dict[str, tuple[int | str, ...]]:
+        problem, shape = self.problem, self.problem.instruction.shape
+
+        def doubling(least: int, most: int, needed: float) -> tuple[int, ...]:
+            most = max(least, min(most, power_of_two_over(math.ceil(needed))))
+            return tuple(least << i for i in range((most // least).bit_length()))
+
+        overlaps = any(is_asynchronous(x, problem.device) for x in (problem.a, problem.b))
+        return {
+            "tile_m": doubling(shape.m, 64, problem.m.extent),
+            "tile_n": doubling(shape.n, 64, problem.n.extent),
+            "warps_m": doubling(1, 4, problem.m.extent / shape.m),
+            "warps_n": doubling(1, 4, problem.n.extent / shape.n),
+            "warps_k": doubling(1, 8, problem.k.extent / shape.k / 2),
+            # Two sets of fragments take turns, so the count is even.
+            "steps": doubling(2, 4, problem.k.extent / shape.k),
+            "stages": (2, 3, 4) if overlaps else (2,),
+        }
+
+    @cached_property
+    def default(self) -> Config:
+        every = (dict(zip(self.knobs, x, strict=True)) for x in product(*self.knobs.values()))
+        tilings = ((config, self.tiling(config)) for config in every)
+        valid = ((c, tiling) for c, tiling in tilings if self._is_valid(tiling))
+        return min(valid, key=lambda pair: (pair[1].cycles, pair[1].shared_bytes))[0]
+
+    def tiling(self, config: Config) -> Tiling:
+        return Tiling(self.problem, **{name: int(config[name]) for name in self.knobs})
+
+    def normalise(self, config: Config) -> Config | None:
+        if any(config.get(name) not in values for name, values in self.knobs.items()):
+            return None
+        chosen = {name: int(config[name]) for name in self.knobs}
+        chosen["stages"] = min(chosen["stages"], max(2, self.tiling(chosen).counts.k))
+        return chosen if self._is_valid(self.tiling(chosen)) else None
+
+    def _is_valid(self, tiling: Tiling) -> bool:
+        if tiling.warps > MOST_WARPS or tiling.stages > max(2, tiling.counts.k):
+            return False
+        extents = self.problem.m.extent, self.problem.n.extent, self.problem.k.extent
+        warps = tiling.warps_m, tiling.warps_n, tiling.warps_k
+        sides = zip(warps, tiling.block, extents, strict=True)
+        has_idle_warps = any(count > 1 and size >= 2 * extent for count, size, extent in sides)
+        return not has_idle_warps and tiling.resident > 0
+
+    def features(self, config: Config) -> list[float]:
+        tiling, problem = self.tiling(config), self.problem
+        sizes = [
+            *(int(config[name]) for name in self.knobs),
+            *(axis.extent for axis in (problem.batch, problem.m, problem.n, problem.k)),
+            *tiling.block,
+            *tiling.counts,
+            *tiling.tile_cycles,
+            problem.a.run.width,
+            problem.b.run.width,
+            tiling.blocks / problem.device.processors,
+            tiling.threads,
+            tiling.registers,
+            tiling.shared_bytes,
+            tiling.resident,
+            tiling.cycles,
+        ]
+        return [math.log2(size) for size in sizes]

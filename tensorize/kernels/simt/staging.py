@@ -1,0 +1,102 @@
+"""Bring an operand's tile from global to shared memory, with zeros beyond its edges."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tvm import tirx
+
+from tensorize.graph.expressions import Expr, Var, constant, index, load, substitute
+from tensorize.kernels.simt.contraction import Matrix
+from tensorize.kernels.simt.device import VECTOR_BYTES, Device
+from tensorize.kernels.simt.program import ceil_div
+from tensorize.kernels.simt.tiles import SharedTile
+
+
+def is_asynchronous(matrix: Matrix, device: Device) -> bool:
+    return device.has_async_copy and matrix.verbatim is not None
+
+
+class Staging:
+    """Each thread carries the same pieces of every tile.
+
+    What needs no arithmetic is copied asynchronously where the chip can. The rest waits in
+    registers from `fetch` to `deliver`, so that the products in between hide its latency.
+    """
+
+    def __init__(self, matrix: Matrix, tile: SharedTile, batch: Expr, first_row: Expr) -> None:
+        self.matrix, self.tile, self.program = matrix, tile, tile.program
+        self.batch, self.first_row = batch, first_row
+        self.is_asynchronous = is_asynchronous(matrix, self.program.device)
+        self.item_bytes = matrix.operand.staged_bytes
+        self.width = matrix.run.width if self.is_asynchronous else VECTOR_BYTES // self.item_bytes
+        self.piece_bytes = self.width * self.item_bytes
+        self.per_line = tile.layout.line_bytes // self.piece_bytes
+        self.turns = ceil_div(tile.layout.lines * self.per_line, self.program.threads)
+        if not self.is_asynchronous:
+            size = self.turns * self.width
+            self.held = self.program.array("held", size, matrix.operand.carrier)
+
+    @contextmanager
+    def _pieces(self) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """This thread's pieces: the turn, the line, and the first carrier in the line."""
+        program, lines = self.program, self.tile.layout.lines
+        with program.unrolled("turn", self.turns) as turn:
+            piece = turn * program.threads + program.thread
+            if self.matrix.is_strided:
+                line, column = piece % lines, piece // lines
+            else:
+                line, column = piece // self.per_line, piece % self.per_line
+            with program.when(piece < lines * self.per_line):
+                yield turn, line, column * self.width
+
+    def _point(self, number: Expr, line: Expr, along: Expr) -> tuple[dict[Var, Expr], list[Expr]]:
+        """Where a carrier of tile `number` lies in the matrix, and the conditions that it does."""
+        layout = self.tile.layout
+        row, k = (along, line) if self.matrix.across else (line, along)
+        depth = layout.lines if self.matrix.across else layout.line_bytes // self.item_bytes
+        values = [self.batch, self.first_row + row, number * depth + k]
+        pairs = list(zip(self.matrix.axes, map(self.program.simplified, values), strict=True))
+        # Only a tile that exists is fetched, so whole tiles along k need no test.
+        edges = pairs[1:] if self.matrix.axes[2].extent % depth else pairs[1:2]
+        return {axis.var: x for axis, x in pairs}, [x < axis.extent for axis, x in edges]
+
+    def fetch(self, number: Expr, slot: Expr) -> None:
+        with self._pieces() as (turn, line, along):
+            if self.is_asynchronous:
+                to = self.tile.at(slot, line, along * self.item_bytes)
+                self._copy(to, *self._point(number, line, along))
+                return
+            run = self.matrix.run
+            with self.program.unrolled("run", self.width // run.width) as part:
+                first = turn * self.width + part * run.width
+                self._compute(first, *self._point(number, line, along + part * run.width))
+
+    def _copy(self, to: Expr, point: dict[Var, Expr], inside: list[Expr]) -> None:
+        assert self.matrix.verbatim is not None
+        program, (read, conditions) = self.program, self.matrix.verbatim
+        is_valid = program.all_of([*inside, *(substitute(x, point) for x in conditions)])
+        source = program.at(read, point)
+        if is_valid is not None:
+            source = load(read.source, [tirx.if_then_else(is_valid, source.indices[0], index(0))])
+        program.emit(program.dialect.copy_async(to, source, self.piece_bytes, is_valid))
+
+    def _compute(self, first: Expr, point: dict[Var, Expr], inside: list[Expr]) -> None:
+        program, matrix = self.program, self.matrix
+        if program.all_of(inside) is not None:
+            with program.unrolled("step", matrix.run.width) as step:
+                program.assign(load(self.held, [first + step]), constant(0, matrix.operand.carrier))
+        with program.when(*inside):
+            value_at = matrix.run.read(program, matrix.value, point)
+            with program.unrolled("step", matrix.run.width) as step:
+                value = value_at(step)
+                if matrix.needs_rounding:
+                    value = program.dialect.round_to_tf32(value)
+                program.assign(load(self.held, [first + step]), value)
+
+    def deliver(self, slot: Expr) -> None:
+        if self.is_asynchronous:
+            return
+        with self._pieces() as (turn, line, along):
+            to = self.tile.at(slot, line, along * self.item_bytes)
+            source = load(self.held, [turn * self.width])
+            self.program.emit(self.program.dialect.move(to, source, self.piece_bytes))

@@ -1,0 +1,144 @@
+"""The kernel for a mapping: stage tiles, multiply them in a pipeline, finish the sums."""
+
+from dataclasses import replace
+
+from tensorize.graph.expressions import Expr, constant, index, load, shape_of
+from tensorize.intrin.instruction import register_with_tvm
+from tensorize.intrin.lanes import FragmentEmitter
+from tensorize.intrin.lanes_tir import fragments
+from tensorize.kernels.kernel import Code
+from tensorize.kernels.simt.epilogue import Epilogue, Position
+from tensorize.kernels.simt.fragments import load_fragments
+from tensorize.kernels.simt.program import Program
+from tensorize.kernels.simt.staging import Staging
+from tensorize.kernels.simt.tiles import SharedTile
+from tensorize.kernels.simt.tiling import Tiling
+
+# Blocks that run together take this many rows of tiles, so that they share operands in the cache.
+BAND = 8
+
+
+def tiled_kernel(tiling: Tiling) -> Code:
+    return _Writer(tiling).write()
+
+
+class _Writer:
+    def __init__(self, tiling: Tiling) -> None:
+        self.tiling, problem = tiling, tiling.problem
+        self.program = program = Program(problem.device, tiling.blocks, tiling.threads)
+        self.instruction = problem.instruction
+        across = "a" * problem.a.across + "b" * problem.b.across
+        if across and isinstance(emitter := self.instruction.emit, FragmentEmitter):
+            name = f"{self.instruction.name}.across_{across}"
+            self.instruction = replace(self.instruction, name=name, emit=emitter.oriented(across))
+
+        self.position = at = self._position()
+        self.memory = program.array("tiles", tiling.shared_bytes, "uint8", "shared.dyn")
+        a, b = tiling.layouts
+        self.tiles = (
+            SharedTile(program, self.memory, 0, a, problem.a.across),
+            SharedTile(program, self.memory, tiling.slots * a.nbytes, b, problem.b.across),
+        )
+        self.stagings = (
+            Staging(problem.a, self.tiles[0], at.batch, at.block_m),
+            Staging(problem.b, self.tiles[1], at.batch, at.block_n),
+        )
+        self.is_asynchronous = any(staging.is_asynchronous for staging in self.stagings)
+        self.sums = program.declare(fragments(self.instruction, "c", tiling.repeat))
+        # One pair is multiplied while the other is loaded.
+        self.pairs = [
+            [program.declare(fragments(self.instruction, x, tiling.repeat)) for x in "ab"]
+            for _ in range(2)
+        ]
+
+    def _position(self) -> Position:
+        tiling, program = self.tiling, self.program
+        rows, columns, _ = tiling.counts
+        band = min(rows & -rows, BAND)
+        tile = program.block % (rows * columns)
+        warp = program.thread // program.device.lanes
+        values = [
+            program.block // (rows * columns),
+            (tile // (band * columns) * band + tile % band) * tiling.block.m,
+            tile // band % columns * tiling.block.n,
+            warp // tiling.warps_n % tiling.warps_m * tiling.tile_m,
+            warp % tiling.warps_n * tiling.tile_n,
+            warp // (tiling.warps_m * tiling.warps_n),
+        ]
+        return Position(*map(program.simplified, values))
+
+    def write(self) -> Code:
+        self._fill_pipeline()
+        self._clear_sums()
+        self._await_tile()
+        self._load_pair(index(0), 0)
+        with self.program.loop(self.tiling.counts.k, name="tile") as number:
+            self._multiply_tile(number)
+        epilogue = Epilogue(self.program, self.tiling, self.position, self.sums)
+        if self.tiling.ends_in_registers:
+            epilogue.from_registers()
+        else:
+            epilogue.through_shared(self.memory)
+        return self.program.code(self.tiling.problem.arguments)
+
+    def _fill_pipeline(self) -> None:
+        with self.program.unrolled("ahead", self.tiling.stages - 1) as number:
+            self._fetch(number)
+            self._deliver(number)
+
+    def _multiply_tile(self, number: Expr) -> None:
+        """The tile that is fetched here takes the slot of the one before this.
+
+        Every warp loaded its last fragments from that one before the previous barrier, so a
+        single barrier for each tile is enough.
+        """
+        tiling, ahead = self.tiling, number + (self.tiling.stages - 1)
+        intrinsic = register_with_tvm(self.instruction, tiling.repeat)
+        for step in range(tiling.steps):
+            if step + 1 < tiling.steps:
+                self._load_pair(number, step + 1)
+            else:
+                self._deliver(ahead)
+                with self.program.when(number + 1 < tiling.counts.k):
+                    self._await_tile()
+                    self._load_pair(number + 1, 0)
+            if step == 0:
+                self._fetch(ahead)
+            buffers = [*self.pairs[step % 2], self.sums]
+            self.program.tile(intrinsic, [(buffer, [0, 0, 0]) for buffer in buffers])
+
+    def _fetch(self, number: Expr) -> None:
+        with self.program.when(number < self.tiling.counts.k):
+            for staging in self.stagings:
+                staging.fetch(number, number % self.tiling.stages)
+        if self.is_asynchronous:  # an empty group too, since waiting counts groups
+            self.program.emit(self.program.dialect.commit_copies())
+
+    def _deliver(self, number: Expr) -> None:
+        if not all(staging.is_asynchronous for staging in self.stagings):
+            with self.program.when(number < self.tiling.counts.k):
+                for staging in self.stagings:
+                    staging.deliver(number % self.tiling.stages)
+
+    def _await_tile(self) -> None:
+        if self.is_asynchronous:
+            self.program.emit(self.program.dialect.await_copies(self.tiling.stages - 2))
+        self.program.barrier()
+
+    def _load_pair(self, number: Expr, step: int) -> None:
+        tiling, at = self.tiling, self.position
+        k = (at.warp_k * tiling.steps + step) * self.instruction.shape.k
+        sides = zip("ab", self.pairs[step % 2], self.tiles, (at.warp_m, at.warp_n), strict=True)
+        for name, buffer, tile, row in sides:
+            origin = number % tiling.stages, row, k
+            load_fragments(self.program, self.instruction, name, buffer, tile, origin)
+
+    def _clear_sums(self) -> None:
+        program, instruction = self.program, self.instruction
+        rows, columns, registers = shape_of(self.sums)
+        with program.unrolled("i", rows) as i, program.unrolled("j", columns) as j:
+            if isinstance(instruction.emit, FragmentEmitter):
+                program.emit(instruction.emit.clear(instruction, load(self.sums, [i, j, 0])))
+                return
+            with program.unrolled("register", registers) as register:
+                program.assign(load(self.sums, [i, j, register]), constant(0, instruction.c.dtype))

@@ -1,0 +1,85 @@
+"""Where the bytes of an operand's tile lie in shared memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tensorize.graph.expressions import Buffer, Expr, cast, constant, load
+from tensorize.kernels.simt.device import VECTOR_BYTES
+from tensorize.kernels.simt.program import Program, ceil_div
+
+# The banks of shared memory serve this many bytes at once.
+BANK_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Swizzled:
+    """Each line's 16-byte pieces are permuted, so that 8 lines of a column fill all the banks."""
+
+    lines: int
+    line_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return ceil_div(self.lines * self.line_bytes, BANK_BYTES) * BANK_BYTES
+
+    def offset(self, program: Program, line: Expr, byte: Expr) -> Expr:
+        pieces = self.line_bytes // VECTOR_BYTES
+        key = line // max(BANK_BYTES // self.line_bytes, 1) % min(pieces, 8)
+        # TVM knows no bounds for an XOR, and would keep all that feeds one in 64 bits.
+        both = (cast("int32", program.simplified(x)) for x in (byte // VECTOR_BYTES, key))
+        piece = cast(
+            "int64", tirx.BitwiseAnd(tirx.BitwiseXor(*both), constant(pieces - 1, "int32"))
+        )
+        straight = program.simplified(line * self.line_bytes + byte % VECTOR_BYTES)
+        return straight + piece * VECTOR_BYTES
+
+
+@dataclass(frozen=True)
+class Padded:
+    """Straight lines, for loads that take only an address and a pitch.
+
+    Such an address is 32-byte aligned. Where one instruction takes just 16 bytes of a line, each
+    16-byte column therefore becomes a panel of its own.
+    """
+
+    lines: int
+    line_bytes: int
+    step_bytes: int
+
+    @property
+    def pitch(self) -> int:
+        return VECTOR_BYTES if self.step_bytes == VECTOR_BYTES else self.line_bytes + VECTOR_BYTES
+
+    @property
+    def nbytes(self) -> int:
+        return ceil_div(self.lines * max(self.pitch, self.line_bytes), BANK_BYTES) * BANK_BYTES
+
+    def offset(self, program: Program, line: Expr, byte: Expr) -> Expr:
+        if self.pitch == VECTOR_BYTES:
+            line, byte = byte // self.pitch * self.lines + line, byte % self.pitch
+        return program.simplified(line * self.pitch + byte)
+
+
+Layout = Swizzled | Padded
+
+
+@dataclass(frozen=True, eq=False)
+class SharedTile:
+    """One operand's tiles, a slot for each stage of the pipeline."""
+
+    program: Program
+    memory: Buffer
+    start: int
+    layout: Layout
+    across: bool
+
+    def at(self, slot: Expr, line: Expr, byte: Expr) -> Expr:
+        base = self.program.simplified(slot * self.layout.nbytes + self.start)
+        return load(self.memory, [base + self.layout.offset(self.program, line, byte)])
+
+    def element(self, slot: Expr, row: Expr, k: Expr, bits: int) -> Expr:
+        line, along = (k, row) if self.across else (row, k)
+        return self.at(slot, line, along * (bits // 8) if bits >= 8 else along // (8 // bits))

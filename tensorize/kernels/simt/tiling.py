@@ -1,0 +1,189 @@
+"""One way to cut a contraction into blocks, warps and instructions, and what it costs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tensorize.intrin.instruction import Shape
+from tensorize.intrin.lanes import FragmentEmitter, InLanes
+from tensorize.kernels.simt.contraction import Contraction, Matrix
+from tensorize.kernels.simt.device import VECTOR_BYTES
+from tensorize.kernels.simt.program import ceil_div
+from tensorize.kernels.simt.staging import is_asynchronous
+from tensorize.kernels.simt.tiles import BANK_BYTES, Layout, Padded, Swizzled
+
+# Registers for addresses and counters.
+SPARE_REGISTERS = 40
+# Extra sums at the end of each row in shared memory, so that rows start in different banks.
+SUMS_PADDING = 8
+# Round figures for the estimate, in cycles of one processor.
+LATENCY, BARRIER, GLOBAL_BYTES_PER_CYCLE, PLAIN_RATE, SCHEDULERS = 600, 40, 32, 64, 4
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    problem: Contraction
+    # A warp's sums, in elements.
+    tile_m: int
+    tile_n: int
+    # A block's warps. Those along k each sum a share of every tile, and add up at the end.
+    warps_m: int
+    warps_n: int
+    warps_k: int
+    # A warp's instructions along k for each tile.
+    steps: int
+    # The tiles that shared memory holds at once.
+    stages: int
+
+    @cached_property
+    def repeat(self) -> Shape:
+        shape = self.problem.instruction.shape
+        return Shape(self.tile_m // shape.m, self.tile_n // shape.n, 1)
+
+    @cached_property
+    def block(self) -> Shape:
+        depth = self.warps_k * self.steps * self.problem.instruction.shape.k
+        return Shape(self.warps_m * self.tile_m, self.warps_n * self.tile_n, depth)
+
+    @cached_property
+    def counts(self) -> Shape:
+        axes = self.problem.m, self.problem.n, self.problem.k
+        return Shape(*(ceil_div(x.extent, n) for x, n in zip(axes, self.block, strict=True)))
+
+    @property
+    def blocks(self) -> int:
+        return self.problem.batch.extent * self.counts.m * self.counts.n
+
+    @property
+    def warps(self) -> int:
+        return self.warps_m * self.warps_n * self.warps_k
+
+    @property
+    def threads(self) -> int:
+        return self.warps * self.problem.device.lanes
+
+    @property
+    def slots(self) -> int:
+        return min(self.stages, self.counts.k)
+
+    @cached_property
+    def layouts(self) -> tuple[Layout, Layout]:
+        instruction = self.problem.instruction
+
+        def layout(matrix: Matrix, rows: int, step: int) -> Layout:
+            lines, along = (self.block.k, rows) if matrix.across else (rows, self.block.k)
+            line_bytes = along * matrix.operand.bits // 8
+            if not isinstance(instruction.emit, FragmentEmitter):
+                return Swizzled(lines, line_bytes)
+            step = step if matrix.across else instruction.shape.k
+            return Padded(lines, line_bytes, step * matrix.operand.bits // 8)
+
+        return (
+            layout(self.problem.a, self.block.m, instruction.shape.m),
+            layout(self.problem.b, self.block.n, instruction.shape.n),
+        )
+
+    @property
+    def ends_in_registers(self) -> bool:
+        return self.warps_k == 1 and isinstance(self.problem.instruction.c, InLanes)
+
+    @property
+    def sums_pitch(self) -> int:
+        return self.block.n + SUMS_PADDING
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        """The sums reuse the tiles' memory."""
+        sums = 0 if self.ends_in_registers else self.warps_k * self.block.m * self.sums_pitch
+        tiles = self.slots * sum(layout.nbytes for layout in self.layouts)
+        return max(tiles, sums * self.problem.instruction.c.staged_bytes)
+
+    @cached_property
+    def _fragment_bytes(self) -> int:
+        """What a warp's registers take from shared memory in one step."""
+        problem, total = self.problem, 0
+        sides = (problem.a, self.tile_m, self.repeat.m), (problem.b, self.tile_n, self.repeat.n)
+        for matrix, rows, count in sides:
+            operand = matrix.operand
+            if isinstance(operand, InLanes):
+                total += count * operand.lanes * operand.registers * operand.bits // 8
+            else:
+                total += rows * problem.instruction.shape.k * operand.bits // 8
+        return total
+
+    @cached_property
+    def _accesses(self) -> list[tuple[Matrix, int, int]]:
+        """For each operand, a tile's bytes and the loads that fetch them."""
+        sizes = [layout.lines * layout.line_bytes for layout in self.layouts]
+        return [
+            (matrix, size, size // (matrix.run.width * matrix.operand.staged_bytes))
+            for matrix, size in zip((self.problem.a, self.problem.b), sizes, strict=True)
+        ]
+
+    @cached_property
+    def registers(self) -> int:
+        """An estimate, for each thread."""
+        device = self.problem.device
+        sums = self.tile_m * self.tile_n * self.problem.instruction.c.staged_bytes
+        words = (sums + 2 * self._fragment_bytes) // (4 * device.lanes) + SPARE_REGISTERS
+        for matrix, size, loads in self._accesses:
+            words += ceil_div(loads, self.threads)
+            if not is_asynchronous(matrix, device):
+                words += ceil_div(size, self.threads * VECTOR_BYTES) * VECTOR_BYTES // 4
+        return words
+
+    @cached_property
+    def resident(self) -> int:
+        """The blocks that a processor holds at once; 0 if one is too large."""
+        device = self.problem.device
+        if (
+            self.threads > device.threads
+            or self.registers > device.thread_registers
+            or self.shared_bytes > device.shared_bytes
+        ):
+            return 0
+        return min(
+            device.processor_threads // self.threads,
+            device.processor_registers // (self.threads * self.registers),
+            device.processor_shared_bytes // self.shared_bytes,
+        )
+
+    @cached_property
+    def tile_cycles(self) -> tuple[float, float, float]:
+        """What one tile of one block takes of the multipliers, shared memory and global memory."""
+        problem, device = self.problem, self.problem.device
+        bits = problem.a.operand.bits
+        is_plain = problem.instruction.family == "plain" or bits > 32
+        rate = PLAIN_RATE if is_plain else device.matrix_rate * 16 / bits
+        size = sum(size for _, size, _ in self._accesses)
+        fragments = self.warps * self.steps * self._fragment_bytes
+        # A line shorter than a cache line uses global memory badly.
+        narrow = sum(
+            size * max(1, 64 / layout.line_bytes)
+            for (_, size, _), layout in zip(self._accesses, self.layouts, strict=True)
+        )
+        issue = sum(loads for _, _, loads in self._accesses) * SCHEDULERS / device.lanes
+        return (
+            self.block.m * self.block.n * self.block.k / rate,
+            (fragments + size) / BANK_BYTES,
+            max(narrow / GLOBAL_BYTES_PER_CYCLE, issue),
+        )
+
+    @cached_property
+    def cycles(self) -> float:
+        """An estimate that serves to rank tilings. It is no prediction of time."""
+        device = self.problem.device
+        each = ceil_div(self.blocks, device.processors)
+        together = min(each, self.resident)
+        math, shared, memory = self.tile_cycles
+        # A lone warp cannot keep its scheduler busy.
+        warps = together * self.warps
+        math *= max(1, SCHEDULERS / warps) * (1 + 0.5 / max(warps, SCHEDULERS))
+        busy = max(math, shared, memory) + 0.25 * (math + shared + memory)
+        is_ahead = all(is_asynchronous(matrix, device) for matrix, _, _ in self._accesses)
+        wait = LATENCY / (self.stages - 1 if is_ahead else 1)
+        tile = max(together * busy, wait) + BARRIER
+        sums = self.warps_k * self.block.m * self.block.n * 4
+        finish = together * sums / GLOBAL_BYTES_PER_CYCLE + BARRIER * (not self.ends_in_registers)
+        return each / together * (self.counts.k * tile + LATENCY + finish)

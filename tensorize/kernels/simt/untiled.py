@@ -1,0 +1,184 @@
+"""Kernels without a mapping: elementwise stages, reductions, and chains of them over rows."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tvm import tirx
+from tvm.ir import TensorLoad
+
+from tensorize.graph.expressions import (
+    Axis,
+    Bounds,
+    Buffer,
+    Expr,
+    Var,
+    bytes_of,
+    cast,
+    dtype_of,
+    extent_of,
+    load,
+    loads_in,
+    new_buffer,
+    rewrite,
+    size_of,
+    substitute,
+    unravel,
+)
+from tensorize.graph.ir import Combiner, Reduction, Stage
+from tensorize.kernels.kernel import Argument, Code, Kernel, Scratch
+from tensorize.kernels.simt.device import VECTOR_BYTES, Device
+from tensorize.kernels.simt.program import Program, ceil_div, power_of_two_over
+from tensorize.kernels.simt.runs import Run, item_bytes, main_address
+from tensorize.kernels.strides import by_stride, stride_in
+
+THREADS = 128
+COMBINE = {
+    Combiner.SUM: tirx.Add,
+    Combiner.PRODUCT: tirx.Mul,
+    Combiner.MAX: tirx.Max,
+    Combiner.MIN: tirx.Min,
+}
+
+
+def untiled_kernel(kernel: Kernel, device: Device) -> Code:
+    arguments: dict[Buffer, Argument] = {x: i for i, x in enumerate(kernel.parameters)}
+    if len(kernel.stages) > 1 or kernel.temporaries:
+        work = max(stage.points for stage in kernel.stages)
+        team = _team_size(extent_of(kernel.rows), work, THREADS, device)
+        return _Teams(kernel, team, device, arguments).write()
+    (stage,) = kernel.stages
+    axes = kernel.rows + stage.axes
+    if stage.reduction is None:
+        return _elementwise(stage, axes, device).code(arguments)
+    # A warp shares a sum whose terms are neighbours. Else neighbouring sums read neighbours.
+    address, summed = main_address(stage.reduction.term), stage.reduction.axes
+    is_dense = any(axis.extent >= 8 and stride_in(address, axis) == 1 for axis in summed)
+    team = _team_size(extent_of(axes), extent_of(summed), device.lanes if is_dense else 1, device)
+    by_point = replace(kernel, stages=(replace(stage, axes=()),), rows=axes)
+    return _Teams(by_point, team, device, arguments).write()
+
+
+def _team_size(rows: int, work: int, usual: int, device: Device) -> int:
+    """Threads for one row: the usual number, or more while the chip would stand idle."""
+    team = min(usual, power_of_two_over(ceil_div(work, 4)))
+    while team < device.threads and rows * team < device.processors * 512 and work >= 16 * team:
+        team *= 2
+    return team
+
+
+def _elementwise(stage: Stage, axes: tuple[Axis, ...], device: Device) -> Program:
+    flat = Axis.new("point", extent_of(axes))
+    bounds, point = Bounds([flat]), unravel(flat.var, axes)
+    element, value = (
+        bounds.simplify(substitute(x, point))
+        for x in (load(stage.output, stage.indices), stage.value)
+    )
+    most = min(8, VECTOR_BYTES // max(map(item_bytes, [element, *loads_in(value)])))
+    run = Run.widest([flat], flat, most, lambda run: run.is_vector(element.indices[0]))
+    runs = flat.extent // run.width
+    threads = min(2 * THREADS, ceil_div(runs, device.lanes) * device.lanes)
+    program = Program(device, ceil_div(runs, threads), threads)
+    number = program.block * threads + program.thread
+    with program.when(number < runs):
+        first = {flat.var: number * run.width}
+        run.write(program, element, first, run.read(program, value, first))
+    return program
+
+
+class _Teams:
+    """A team of threads takes each row through all the stages. A block holds whole teams."""
+
+    def __init__(
+        self, kernel: Kernel, team: int, device: Device, arguments: dict[Buffer, Argument]
+    ) -> None:
+        self.kernel, self.team, self.arguments = kernel, team, arguments
+        rows, teams = extent_of(kernel.rows), max(1, THREADS // team)
+        self.program = program = Program(device, ceil_div(rows, teams), teams * team)
+        self.member, number = program.thread % team, program.thread // team
+        row = program.block * teams + number
+        self.has_row, self.row = row < rows, unravel(row, kernel.rows)
+
+        # Temporaries live in shared memory while half of it lasts, then in scratch memory.
+        self.homes: dict[Buffer, tuple[Buffer, Expr]] = {}
+        room = device.static_shared_bytes // 2
+        for buffer in sorted(kernel.temporaries, key=bytes_of):
+            size, dtype = size_of(buffer), dtype_of(buffer)
+            room -= teams * bytes_of(buffer) + VECTOR_BYTES
+            if room >= 0:
+                self.homes[buffer] = (
+                    program.array("row", teams * size, dtype, "shared"),
+                    number * size,
+                )
+            else:
+                scratch = new_buffer([rows * size], dtype, "rows")
+                self.homes[buffer] = scratch, row * size
+                arguments[scratch] = Scratch(bytes_of(scratch))
+
+    def write(self) -> Code:
+        for number, stage in enumerate(self.kernel.stages):
+            if number:
+                self.program.barrier()
+            self._stage(stage)
+        return self.program.code(self.arguments, reads_own_output=len(self.kernel.stages) > 1)
+
+    def _at(self, value: Expr, point: Mapping[Var, Expr]) -> Expr:
+        def housed(read: Expr) -> Expr:
+            if read.source not in self.homes:
+                return read
+            home, start = self.homes[read.source]
+            return load(home, [start + read.indices[0]])
+
+        return self.program.at(rewrite(value, TensorLoad, housed), {**self.row, **point})
+
+    def _stage(self, stage: Stage) -> None:
+        program, points = self.program, extent_of(stage.axes)
+        # The threads that share one point. If there are several, one turn reaches all points.
+        group = max(1, self.team // power_of_two_over(points)) if stage.reduction else 1
+        groups = self.team // group
+        with program.loop(ceil_div(points, groups), name="turn") as turn:
+            number = turn * groups + self.member // group
+            point, exists = unravel(number, stage.axes), (self.has_row, number < points)
+            if stage.reduction:
+                point[stage.reduction.total] = self._reduce(stage, point, exists, group)
+            with program.when(*exists, self.member % group < 1):
+                element = self._at(load(stage.output, stage.indices), point)
+                program.assign(element, self._at(stage.value, point))
+
+    def _reduce(
+        self, stage: Stage, point: Mapping[Var, Expr], exists: tuple[Expr, ...], group: int
+    ) -> Expr:
+        """The result, which the group's first thread holds."""
+        program, reduction = self.program, stage.reduction
+        assert reduction is not None
+        dtype, combine = dtype_of(reduction.total), COMBINE[reduction.combiner]
+        axes = by_stride(reduction.axes, main_address(reduction.term))
+        total, terms = load(program.array("total", 1, dtype), [0]), extent_of(axes)
+        program.assign(total, reduction.combiner.identity(dtype))
+        with program.when(*exists), program.loop(ceil_div(terms, group), name="term") as turn:
+            number = turn * group + self.member % group
+            with program.when(number < terms):
+                term = self._at(reduction.term, {**point, **unravel(number, axes)})
+                program.assign(total, combine(total, term))
+        self._gather(reduction, total, group)
+        return total
+
+    def _gather(self, reduction: Reduction, total: Expr, group: int) -> None:
+        """Every thread of the block takes part, whether or not it has a point."""
+        program, lanes = self.program, self.program.device.lanes
+        dtype, combine = dtype_of(total), COMBINE[reduction.combiner]
+        wide = cast("int32", total) if item_bytes(total) < 4 else total
+        for bit in range(min(group, lanes).bit_length() - 1):
+            other = cast(dtype, program.dialect.exchange(wide, 1 << bit))
+            program.assign(total, combine(total, other))
+        if group <= lanes:
+            return
+        warp = program.thread // lanes
+        shares = program.array("shares", program.threads // lanes, dtype, "shared")
+        with program.when(program.thread % lanes < 1):
+            program.assign(load(shares, [warp]), total)
+        program.barrier()
+        with (
+            program.when(program.thread % group < 1),
+            program.unrolled("i", group // lanes - 1) as i,
+        ):
+            program.assign(total, combine(total, load(shares, [warp + i + 1])))

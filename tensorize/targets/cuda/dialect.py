@@ -1,0 +1,63 @@
+"""CUDA's spelling of barriers, vector accesses, shuffles and asynchronous copies."""
+
+from tvm import tirx
+
+from tensorize.graph.expressions import Expr, cast, dtype_of
+from tensorize.intrin.nvidia_emitters import device_call
+from tensorize.kernels.simt.device import Statement
+
+WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
+SHARED_ADDRESS = '"r"((unsigned)__cvta_generic_to_shared({}))'
+
+
+class CudaDialect:
+    def barrier(self) -> Statement:
+        return tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
+
+    def move(self, to: Expr, source: Expr, nbytes: int) -> Statement:
+        body = f"  *({WORDS[nbytes]}*)to = *(const {WORDS[nbytes]}*)source;"
+        return device_call(f"move_{nbytes}", body, to=("void*", to), source=("const void*", source))
+
+    def exchange(self, value: Expr, distance: int) -> Expr:
+        every_lane = tirx.const(0xFFFFFFFF, "uint32")
+        return tirx.call_extern(dtype_of(value), "__shfl_xor_sync", every_lane, value, distance)
+
+    def round_to_tf32(self, value: Expr) -> Expr:
+        body = (
+            "  unsigned bits;\n"
+            '  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));\n'
+            "  return bits;"
+        )
+        bits = device_call("round_to_tf32", body, "uint32", value=("float", value))
+        return tirx.reinterpret("float32", bits)
+
+    def copy_async(self, to: Expr, source: Expr, nbytes: int, is_valid: Expr | None) -> Statement:
+        # Only 16 bytes may bypass the first-level cache.
+        text = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global [%0], [%1], {nbytes}"
+        name, inputs = f"copy_async_{nbytes}", SHARED_ADDRESS.format("to") + ', "l"(source)'
+        arguments = {"to": ("void*", to), "source": ("const void*", source)}
+        if is_valid is not None:
+            name, text = f"{name}_or_zeros", f"{text}, %2"
+            inputs += f', "r"(is_valid ? {nbytes} : 0)'
+            arguments["is_valid"] = ("int", cast("int32", is_valid))
+        body = f'  asm volatile("{text};"\n    :: {inputs} : "memory");'
+        return device_call(name, body, "void", **arguments)
+
+    def commit_copies(self) -> Statement:
+        return device_call(
+            "commit_copies", '  asm volatile("cp.async.commit_group;" ::: "memory");'
+        )
+
+    def await_copies(self, pending: int) -> Statement:
+        body = f'  asm volatile("cp.async.wait_group {pending};" ::: "memory");'
+        return device_call(f"await_copies_{pending}", body)
+
+    def load_matrices(self, to: Expr, line: Expr, count: int, transposed: bool) -> Statement:
+        form = f"x{count}" + ".trans" * transposed
+        registers = ",".join(f"%{i}" for i in range(count))
+        outputs = ", ".join(f'"=r"(((unsigned*)to)[{i}])' for i in range(count))
+        body = (
+            f'  asm volatile("ldmatrix.sync.aligned.m8n8.{form}.shared.b16 {{{registers}}}, '
+            f'[%{count}];"\n    : {outputs}\n    : {SHARED_ADDRESS.format("line")} : "memory");'
+        )
+        return device_call(f"ldmatrix_{form}", body, to=("void*", to), line=("const void*", line))
