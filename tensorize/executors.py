@@ -56,4 +56,13 @@ def _start_cpu(artifact: Artifact, threads: int | None, emulate: bool) -> Execut
     return _EmulatedX86(artifact, threads)
 
 
-_STARTERS = {"cpu": _start_cpu}
+def _start_cuda(artifact: Artifact, threads: int | None, emulate: bool) -> Executor:
+    from tensorize.emulate.simt.executor import EmulatedCuda
+    from tensorize.runtime.cuda.driver import find_driver
+    from tensorize.runtime.cuda.executor import CudaExecutor
+
+    driver = None if emulate else find_driver()
+    return CudaExecutor(artifact, driver) if driver else EmulatedCuda(artifact, threads)
+
+
+_STARTERS = {"cpu": _start_cpu, "cuda": _start_cuda}

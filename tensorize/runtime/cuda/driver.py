@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,6 @@ from typing import Any
 from tensorize.errors import MissingToolError, TensorizeError
 
 LIBRARY = "libcuda.so.1"
-LIBRARY_VARIABLE = "TENSORIZE_LIBCUDA"
 
 _out = POINTER(c_void_p)
 # By exported name. All return a CUresult; a device address is 64 bits wide.
@@ -56,6 +54,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
 CONSTANTS = {
     "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": 75,
     "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR": 76,
+    "CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 97,
     "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES": 8,
     "CU_STREAM_NON_BLOCKING": 1,
     "CU_STREAM_CAPTURE_MODE_THREAD_LOCAL": 1,
@@ -79,19 +78,20 @@ class Gpu:
     name: str
     # 80 for sm_80.
     capability: int
+    # The most that one block may have.
+    shared_bytes: int
 
 
 class Driver:
     """Raises MissingToolError unless there is a working driver with at least one GPU."""
 
     def __init__(self) -> None:
-        path = os.environ.get(LIBRARY_VARIABLE) or LIBRARY
         try:
-            self.library = ctypes.CDLL(path)
+            self.library = ctypes.CDLL(LIBRARY)
             for name, parameters in PROTOTYPES.items():
                 getattr(self.library, name).argtypes = parameters
         except OSError:
-            raise _no_gpu(f"no NVIDIA driver was found ({path})") from None
+            raise _no_gpu(f"no NVIDIA driver was found ({LIBRARY})") from None
         except AttributeError:
             raise _no_gpu(f"the NVIDIA driver is too old: it lacks {name}") from None
         try:
@@ -120,14 +120,22 @@ class Driver:
     def _describe(self, ordinal: int) -> Gpu:
         device, name = self.get(c_int, "cuDeviceGet", ordinal), ctypes.create_string_buffer(256)
         self.call("cuDeviceGetName", name, len(name), device)
-        major, minor = (
+        major, minor, shared_bytes = (
             self.get(c_int, "cuDeviceGetAttribute", CONSTANTS[attribute], device)
             for attribute in (
                 "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR",
                 "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR",
+                "CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
             )
         )
-        return Gpu(ordinal, name.value.decode(errors="replace"), 10 * major + minor)
+        return Gpu(ordinal, name.value.decode(errors="replace"), 10 * major + minor, shared_bytes)
+
+
+def find_driver() -> Driver | None:
+    try:
+        return Driver()
+    except MissingToolError:
+        return None
 
 
 def _no_gpu(cause: str) -> MissingToolError:

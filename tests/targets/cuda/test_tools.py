@@ -38,7 +38,7 @@ def bare(tmp_path, monkeypatch):
         fake_tool(tmp_path / "system", name, "0.0.0")
     monkeypatch.setenv("PATH", str(tmp_path / "system" / "bin"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("TENSORIZE_LIBCUDA", str(tmp_path / "absent.so"))
+    monkeypatch.setattr("tensorize.runtime.cuda.driver.LIBRARY", str(tmp_path / "absent.so"))
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
     monkeypatch.delenv("CUDA_HOME", raising=False)

@@ -1,0 +1,70 @@
+"""A GPU for tests: mock_cuda.cc, a libcuda over the emulator."""
+
+import ctypes
+import functools
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tensorize.emulate.simt import build
+from tensorize.emulate.simt.compiler import find_compiler
+from tensorize.emulate.simt.cuda import CUDA, CudaProgram
+from tensorize.runtime.cuda import driver
+from tensorize.runtime.cuda.context import capability_of
+from tensorize.targets.cuda import tools
+
+HERE = Path(__file__).parent
+_built = tempfile.TemporaryDirectory(prefix="mock-cuda-")
+FOLDER = Path(_built.name)
+
+
+@functools.cache
+def toolkit_headers():
+    (FOLDER / "where.cc").write_text("#include <cuda.h>\n")
+    listed = subprocess.check_output([tools.nvcc().path, "-M", FOLDER / "where.cc"], text=True)
+    return Path(re.search(r"\S+/cuda\.h", listed)[0]).parent
+
+
+def compile_library(source, name, *options):
+    command = [find_compiler().path, "-std=c++17", "-shared", "-fPIC", f"-I{toolkit_headers()}"]
+    subprocess.run([*command, HERE / source, *options, "-o", FOLDER / name], check=True)
+    return FOLDER / name
+
+
+@functools.cache
+def library():
+    runtime = build.build_runtime(CUDA)
+    options = [f"-I{build.NATIVE}", runtime / build.RUNTIME, f"-Wl,-rpath,{runtime}", "-ldl"]
+    return compile_library("mock_cuda.cc", "libcuda.so.1", *options)
+
+
+class MockGpu:
+    """While it lasts, this process finds it as its driver. Others need FOLDER on their path."""
+
+    def __init__(self, folder, monkeypatch):
+        self._folder, self._monkeypatch = Path(tempfile.mkdtemp(dir=folder)), monkeypatch
+        self._index = self._folder / "index"
+        self._index.touch()
+        monkeypatch.setenv("MOCK_KERNELS", str(self._index))
+        monkeypatch.setattr(driver, "LIBRARY", str(library()))
+        self.library = ctypes.CDLL(str(library()))
+
+    def set(self, **settings):
+        for name, value in settings.items():
+            self._monkeypatch.setenv(f"MOCK_{name.upper()}", str(value))
+
+    def count(self, name):
+        return ctypes.c_int.in_dll(self.library, f"mock_{name}").value
+
+    def teach(self, facts, files):
+        """It cannot run machine code, so it is told which source each binary came from."""
+        capability = capability_of(facts)
+        for unit in {kernel["file"] for kernel in facts["kernels"].values()}:
+            program = CudaProgram(files[f"{unit}.cu"].decode(), capability)
+            for kind in ("cubin", "ptx"):
+                image = self._folder / f"{len(list(self._folder.iterdir()))}.{kind}"
+                image.write_bytes(files[f"{unit}.{kind}"])
+                with self._index.open("a") as index:
+                    for symbol, (parameters, _) in program.kernels.items():
+                        print(image, capability, program.library, symbol, parameters, file=index)
