@@ -1,0 +1,72 @@
+"""From programs to tuning tasks: one for each distinct contraction key."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from tensorize.driver import Program
+from tensorize.graph.expressions import Buffer, dtype_of, shape_of
+from tensorize.graph.ir import Graph, Opaque
+from tensorize.kernels.kernel import Kernel
+from tensorize.kernels.key import Signature, contraction_key
+from tensorize.search.task import Task
+from tensorize.tensors import TensorSpec
+
+
+@dataclass(eq=False)
+class Form:
+    """One of the kernels that share a key, which differ in their epilogues, as a program."""
+
+    program: Program
+    model_bytes: int
+    uses: int = 0
+
+
+def key_of_kernel(kernel: Kernel | Opaque) -> str | None:
+    return contraction_key(kernel) if isinstance(kernel, Kernel) and kernel.mapping else None
+
+
+def extract(programs: Sequence[Program]) -> dict[Task, list[Form]]:
+    """Each task's forms, the most used first."""
+    tasks: dict[str, Task] = {}
+    forms: dict[str, dict[Signature, Form]] = {}
+    for program in programs:
+        model_bytes = sum(array.nbytes for array in program.graph.constants.values())
+        for kernel in program.kernels:
+            if (
+                not isinstance(kernel, Kernel)
+                or not kernel.mapping
+                or not kernel.mapping.roles.macs
+            ):
+                continue
+            key = contraction_key(kernel)
+            if key not in tasks:
+                space, macs = program.target.space(kernel), kernel.mapping.issued_macs
+                tasks[key], forms[key] = Task(key, space, macs, 0, kernel.stages[-1].source), {}
+            tasks[key].uses += 1
+            form = Form(_alone(program, kernel), model_bytes)
+            forms[key].setdefault(Signature(kernel), form).uses += 1
+    return {
+        task: sorted(forms[key].values(), key=lambda form: -form.uses)
+        for key, task in tasks.items()
+    }
+
+
+def _alone(program: Program, kernel: Kernel) -> Program:
+    def named(buffers: Iterable[Buffer], prefix: str) -> dict[str, Buffer]:
+        return {f"{prefix}{at}": buffer for at, buffer in enumerate(buffers)}
+
+    def specs(buffers: dict[str, Buffer]) -> tuple[TensorSpec, ...]:
+        # Kernels keep bfloat16 as uint16, and made-up inputs should be numbers of that type.
+        types = [dtype_of(b).replace("uint16", "bfloat16") for b in buffers.values()]
+        return tuple(map(TensorSpec, buffers, map(shape_of, buffers.values()), types))
+
+    known, written = program.graph.constants, {stage.output for stage in kernel.stages}
+    constants = {b: known[b] for b in kernel.parameters if b in known}
+    inputs = named((b for b in kernel.parameters if b not in known and b not in written), "in")
+    outputs = named((b for b in kernel.parameters if b in written), "out")
+    graph = Graph(inputs, outputs, constants, list(kernel.stages))
+    return replace(
+        program, graph=graph, kernels=[kernel], inputs=specs(inputs), outputs=specs(outputs)
+    )

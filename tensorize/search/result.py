@@ -1,0 +1,90 @@
+"""What a tuning run is asked, and what it reports."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tensorize.rules.policy import Policy
+
+
+@dataclass(frozen=True)
+class Job:
+    workload: Any
+    # The arguments of `load_workloads`.
+    workload_options: Mapping[str, Any]
+    policy: Policy
+    target: Any
+    db: str | Path | None
+    trials: int | None
+    seconds: float | None
+    seed: int
+    threads: int | None
+    # All processes share this clock.
+    started: float = field(default_factory=time.monotonic)
+
+
+@dataclass(frozen=True)
+class TunedKernel:
+    # The name of its first use, and how many launches of it one run of the model has.
+    source: str
+    key: str
+    uses: int
+    trials: int
+    # Of one launch; None for a kernel that the budget has not reached.
+    default_ms: float | None
+    tuned_ms: float | None
+    # What `compile` will use; None for the default.
+    config: Mapping[str, int | str] | None
+
+
+@dataclass(frozen=True)
+class Tuning:
+    trials: int
+    # The configurations that the database had beforehand.
+    reused: int
+    failed: int
+    evidence: str
+    target: str
+    db: str
+    threads: int
+    seconds: float
+    kernels: tuple[TunedKernel, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        if not self.kernels:
+            return f"Nothing to tune: no contraction runs as a tiled kernel on {self.target}."
+        rows = [("default ms", "tuned ms", "speedup", "uses", "trials", "kernel")]
+        before = after = 0.0
+        for x in sorted(self.kernels, key=lambda x: -(x.default_ms or 0) * x.uses):
+            if x.default_ms and x.tuned_ms:
+                before, after = before + x.default_ms * x.uses, after + x.tuned_ms * x.uses
+                rows.append(
+                    (*_times(x.default_ms, x.tuned_ms), str(x.uses), str(x.trials), x.source)
+                )
+        unreached = len(self.kernels) - len(rows) + 1
+        if len(rows) > 2:
+            rows.append((*_times(before, after), "", str(self.trials), "all uses of these"))
+        lines = [
+            "".join(f"{cell:>{len(head)}}  " for cell, head in zip(row, rows[0][:-1], strict=False))
+            + row[-1]
+            for row in rows
+        ]
+        lines = [*lines, ""] if before else []
+        if unreached:
+            lines.append(f"{unreached} of {len(self.kernels)} kernels are not timed yet.")
+        lines.append(
+            f"Trials: {self.trials} in {self.seconds:.0f} s, {self.failed} failed, "
+            f"{self.reused} reused. Evidence: {self.evidence}. Records are in {self.db}."
+        )
+        return "\n".join(lines)
+
+
+def _times(before: float, after: float) -> tuple[str, str, str]:
+    return f"{before:.3f}", f"{after:.3f}", f"{before / after:.2f}x"

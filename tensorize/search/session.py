@@ -1,0 +1,261 @@
+"""One tuning run: share out the budget, search, and check the finalists in the model."""
+
+from __future__ import annotations
+
+import functools
+import math
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tvm.s_tir import meta_schedule as ms
+
+from tensorize.driver import Program
+from tensorize.kernels.kernel import Config, Kernel
+from tensorize.kernels.key import Signature
+from tensorize.runtime import host
+from tensorize.search.database import Database
+from tensorize.search.explorer import Explorer
+from tensorize.search.extract import extract, key_of_kernel
+from tensorize.search.isolation import Failure
+from tensorize.search.model_check import time_models, times_by_key
+from tensorize.search.record import HARDWARE, Record, standing, winners
+from tensorize.search.result import Job, TunedKernel, Tuning
+from tensorize.search.task import FINALISTS, Task
+from tensorize.search.trials import Builder, OutOfTime, Runner, Workshop, save_build
+
+BATCH = 4
+# With no budget given: so many trials for each task, within so many seconds.
+USUAL_TRIALS, USUAL_SECONDS = 32, 300.0
+# The check in the model gets at most this share of --time, and may run over by this share.
+CHECK_SHARE, OVERRUN = 0.4, 0.06
+CHECK_TIMING_SECONDS, CHECK_LIMIT_SECONDS = 3.0, 3600.0
+
+
+class Session:
+    def __init__(
+        self, job: Job, programs: Sequence[Program], folder: Path, say: Callable[[str], None]
+    ) -> None:
+        self.job, self.programs, self.say = job, programs, say
+        self.chip, self.database = programs[0].target.chip, Database(job.db, write=True)
+        forms = extract(programs)
+        self.tasks = {task.key: task for task in forms}
+        unbounded = job.trials is None and job.seconds is None
+        self.most_trials = USUAL_TRIALS * len(forms) if unbounded else job.trials
+        self.seconds = USUAL_SECONDS if unbounded else job.seconds or math.inf
+        self.deadline = job.started + self.seconds
+        self.workshop = Workshop(forms, folder, job.threads, math.inf)
+        self.trials: Counter[str] = Counter()
+        self.failed = self.reused = 0
+        self.device, self.threads = "", 0
+
+    def run(self) -> Tuning:
+        if self.tasks:
+            self.device, self.threads = self.workshop.device(max(self.tasks.values(), key=_macs))
+            self._recall()
+            with suppress(OutOfTime):
+                self._search()
+            self.workshop.deadline = self.deadline + OVERRUN * self.seconds
+            with suppress(OutOfTime):
+                self._check_in_models()
+        return self._result()
+
+    def _recall(self) -> None:
+        for task in self.tasks.values():
+            for record in standing(self.database.records(self.chip.identity, task.key)):
+                is_ours = record.conditions == (HARDWARE, self.device, self.threads)
+                if is_ours and task.applies(record.config):
+                    task.remember(record)
+            self.reused += len(task.records)
+
+    def _search(self) -> None:
+        explorer = Explorer(list(self.tasks.values()), self.job.seed)
+        builder = Builder(self.workshop, explorer.traces)
+        runner, unfinished = Runner(builder), list(self.tasks.values())
+        while unfinished and (count := self._next_batch_size()):
+            task = max(unfinished, key=self._priority)
+            configs = explorer.propose(task, count)
+            if len(configs) < count:
+                unfinished.remove(task)
+            if not configs:
+                continue
+            modules = [explorer.traces[task.key].schedule_of(config).mod for config in configs]
+            builds = builder.build([ms.builder.BuilderInput(x, None) for x in modules])
+            records = []
+            for config, build in zip(configs, builds, strict=True):
+                result = build
+                if not build.error_msg:
+                    inputs = [ms.runner.RunnerInput(build.artifact_path, "", [])]
+                    result = runner.run(inputs)[0].result()
+                outcome = Failure(str(result.error_msg)) if result.error_msg else result.run_secs
+                records.append(self._record(task, config, outcome))
+                self.database.add(records[-1:])
+                self.trials[task.key] += 1
+                if isinstance(outcome, Failure):
+                    self.failed += 1
+                    self.say(f"A candidate for {task.name} failed: {outcome.message}")
+                self._report_progress()
+            explorer.learn(task, records)
+
+    def _next_batch_size(self) -> int:
+        self.workshop.deadline = self.deadline - self._seconds_to_check()
+        left = self.workshop.deadline - time.monotonic()
+        size = max(BATCH, min(host.cores(), 2 * BATCH))
+        # Building a whole batch first would leave a short budget with nothing measured.
+        size = 1 if left < 2 * size * statistics.mean(self.workshop.build_seconds) else size
+        wanted = size if self.most_trials is None else self.most_trials - self.trials.total()
+        return min(size, wanted) if left > 0 else 0
+
+    def _priority(self, task: Task) -> float:
+        """The time that a task takes in the model, for each trial that it has had."""
+        rates = [t.default_seconds / t.macs for t in self.tasks.values() if t.default_seconds]
+        seconds = task.default_seconds or task.macs * statistics.median(rates or [1.0])
+        # Where the default has been beaten, there is usually more to find.
+        promise = 1 + min(2.0, 10 * (1 - task.best_ratio))
+        return seconds * task.uses * task.best_ratio * promise / (BATCH + len(task.records))
+
+    def _record(self, task: Task, config: Config, outcome: Any, in_model: bool = False) -> Record:
+        failed = isinstance(outcome, Failure)
+        record = Record(
+            key=task.key,
+            chip=self.chip.identity,
+            device=self.device,
+            threads=self.threads,
+            config=config,
+            default_config=task.default,
+            seconds=None if failed else float(outcome[0]),
+            default_seconds=None if failed else float(outcome[1]),
+            failure=outcome.message if failed else None,
+            features=tuple(map(float, task.space.features(config))),
+            in_model=in_model,
+        )
+        task.remember(record)
+        return record
+
+    def _unchecked(self, program: Program) -> list[Task]:
+        """The tasks of a model that have a finalist which was only ever timed alone."""
+        keys = self._keys[program] if len(program.kernels) > 1 else []
+        tasks = (self.tasks[key] for key in dict.fromkeys(keys) if key in self.tasks)
+        return [task for task in tasks if not all(x.in_model for x in task.finalists)]
+
+    @functools.cached_property
+    def _keys(self) -> dict[Program, list[str | None]]:
+        return {program: list(map(key_of_kernel, program.kernels)) for program in self.programs}
+
+    @functools.cached_property
+    def _distinct_kernels(self) -> dict[Program, float]:
+        """What each model costs to build, in contractions. Other kernels cost far less."""
+
+        def cost(program: Program) -> float:
+            distinct = {Signature(x): x for x in program.kernels if isinstance(x, Kernel)}
+            return sum(1 if kernel.mapping else 0.25 for kernel in distinct.values())
+
+        return {program: cost(program) for program in self.programs}
+
+    def _seconds_to_check(self) -> float:
+        """What to keep back for as many finalists as are affordable; nothing if none is."""
+        programs = [program for program in self.programs if self._unchecked(program)]
+        kernels = sum(self._distinct_kernels[program] for program in programs)
+        one_build = kernels * statistics.median(self.workshop.build_seconds)
+        costs = [
+            -(-(1 + finalists) // host.cores()) * one_build + CHECK_TIMING_SECONDS * len(programs)
+            for finalists in range(1, FINALISTS + 1)
+        ]
+        return max((cost for cost in costs if cost < CHECK_SHARE * self.seconds), default=0.0)
+
+    def _check_in_models(self) -> None:
+        programs = [program for program in self.programs if self._unchecked(program)]
+        for done, program in enumerate(programs if self._seconds_to_check() else []):
+            self.say("Timing the best kernels inside the model")
+            now = time.monotonic()
+            self._check_in_model(program, now + (self.deadline - now) / (len(programs) - done))
+
+    def _check_in_model(self, program: Program, deadline: float) -> None:
+        finalists = {task.key: task.finalists for task in self._unchecked(program)}
+        # The first variant is the default, the second has each task's best, and so on.
+        variants: list[dict[str, list[Config]]] = [{}] + [
+            {key: [x[rank].config] for key, x in finalists.items() if rank < len(x)}
+            for rank in range(max(map(len, finalists.values()), default=0))
+        ]
+        paths = [self.workshop.folder / f"model-{at}.tzm" for at in range(len(variants))]
+        jobs = [
+            functools.partial(save_build, program, *x) for x in zip(variants, paths, strict=True)
+        ]
+        failures: list[Failure | None] = []
+        while len(failures) < len(jobs):
+            start = time.monotonic()
+            failures += self.workshop.in_children(
+                jobs[len(failures) :][: host.cores()], CHECK_LIMIT_SECONDS
+            )
+            now = time.monotonic()
+            if len(failures) > 1 and now + (now - start) + CHECK_TIMING_SECONDS / 2 > deadline:
+                break
+        left = deadline - time.monotonic()
+        is_timed = self.job.seconds is not None and self.trials.total() != self.most_trials
+        seconds = min(left, 10 * CHECK_TIMING_SECONDS if is_timed else CHECK_TIMING_SECONDS)
+        job = functools.partial(time_models, paths[: len(failures)], self.job.threads, seconds)
+        times = (
+            next(filter(None, failures), None)
+            or self.workshop.in_children([job], CHECK_LIMIT_SECONDS)[0]
+        )
+        if isinstance(times, Failure):
+            self.say(f"warning: the whole model could not be timed: {times.message}")
+            return
+        records = []
+        for configs, tuned in zip(variants[1:], times[1:], strict=False):
+            changed = [key if key in configs else None for key in self._keys[program]]
+            for key, outcome in times_by_key(tuned, times[0], changed).items():
+                records.append(self._record(self.tasks[key], configs[key][0], outcome, True))
+        self.database.add(records)
+
+    def _report_progress(self) -> None:
+        weights = {task: (task.default_seconds or 0) * task.uses for task in self.tasks.values()}
+        tuned = sum(w * (t.finalists[0].ratio if t.finalists else 1) for t, w in weights.items())
+        done, now = self.trials.total(), time.monotonic()
+        left = self.deadline - now
+        if self.most_trials is not None:
+            left = min(left, (now - self.job.started) / done * (self.most_trials - done))
+        self.say(
+            f"Trial {done}{f' of {self.most_trials}' if self.most_trials else ''}: "
+            f"{sum(weights.values()) / tuned if tuned else 1:.2f}x the default's speed, "
+            f"{self.failed} failed, about {max(left, 0):.0f} s left"
+        )
+
+    def _result(self) -> Tuning:
+        def row(task: Task) -> TunedKernel:
+            # From the database, where other runs and other thread counts have their say.
+            stored = winners(self.database.records(self.chip.identity, task.key))
+            best = next((record for record in stored if task.applies(record.config)), None)
+            before = best.default_seconds if best else task.default_seconds
+            after = best.seconds if best else before
+            times = (None if x is None else x * 1e3 for x in (before, after))
+            config = best.config if best else None
+            return TunedKernel(
+                task.name,
+                task.key,
+                task.uses,
+                self.trials[task.key],
+                next(times),
+                next(times),
+                config,
+            )
+
+        return Tuning(
+            trials=self.trials.total(),
+            reused=self.reused,
+            failed=self.failed,
+            evidence=HARDWARE,
+            target=self.chip.name,
+            db=str(self.database.path),
+            threads=self.threads,
+            seconds=time.monotonic() - self.job.started,
+            kernels=tuple(map(row, self.tasks.values())),
+        )
+
+
+def _macs(task: Task) -> int:
+    return task.macs * task.uses

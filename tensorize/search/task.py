@@ -1,0 +1,66 @@
+"""One distinct contraction of a model, and what is known of its configurations."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+
+from tensorize.kernels.kernel import Config, Space
+from tensorize.search.record import MARGIN, Record, spell, winners
+
+# So many of a task's best are measured a second time, and then inside the model.
+FINALISTS = 3
+
+
+@dataclass(eq=False)
+class Task:
+    key: str
+    space: Space
+    # Multiply-accumulates of one launch, padding included, and launches in one run of the model.
+    macs: int
+    uses: int = 1
+    # What the user calls its first use.
+    name: str = ""
+    # By `spell`: the last record of each configuration, on this device with these threads.
+    records: dict[str, Record] = field(default_factory=dict)
+
+    @functools.cached_property
+    def default(self) -> Config:
+        return self.space.normalise(self.space.default) or self.space.default
+
+    def remember(self, record: Record) -> None:
+        self.records[spell(record.config)] = record
+
+    def is_new(self, config: Config) -> bool:
+        return config != self.default and spell(config) not in self.records
+
+    def applies(self, config: Config) -> bool:
+        """Whether a stored configuration, maybe of another release, is one of this space's."""
+        try:
+            return self.space.normalise(config) == config
+        except (KeyError, TypeError, ValueError):
+            return False
+
+    @property
+    def ranking(self) -> list[Record]:
+        """The configurations that ran, fastest first."""
+        ran = (record for record in self.records.values() if record.failure is None)
+        return sorted(ran, key=lambda record: record.ratio)
+
+    @property
+    def best_ratio(self) -> float:
+        return min([1.0, *(record.ratio for record in self.records.values())])
+
+    @property
+    def finalists(self) -> list[Record]:
+        """The first is what `compile` would use now."""
+        return winners(self.records.values())[:FINALISTS]
+
+    def is_finalist(self, ratio: float) -> bool:
+        ahead = sum(record.ratio <= ratio for record in self.finalists)
+        return ratio < 1 - MARGIN and ahead < FINALISTS
+
+    @property
+    def default_seconds(self) -> float | None:
+        times = sorted(r.default_seconds for r in self.records.values() if r.default_seconds)
+        return times[len(times) // 2] if times else None

@@ -1,0 +1,120 @@
+"""Check a candidate kernel and time it in turns with the default. This runs in a child process."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorize import executors
+from tensorize.measure.compare import compare
+from tensorize.measure.inputs import made_up_inputs
+from tensorize.runtime.artifact import Artifact, Plan
+from tensorize.runtime.memory import aligned_bytes, round_up
+from tensorize.search.isolation import Failure
+
+TURN_SECONDS, MOST_LAUNCHES = 0.002, 64
+FEWEST_ROUNDS = 5
+# A candidate that takes this many times the default's time needs no closer look.
+HOPELESS = 1.3
+# A launch this long does not notice what the caches held when it began.
+LONG_SECONDS = 0.05
+USUAL_CACHE_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Conditions:
+    threads: int | None
+    # How much of other weights the model reads between two uses of this kernel's.
+    model_bytes: int
+
+
+def last_level_cache_bytes() -> int:
+    folder = Path("/sys/devices/system/cpu/cpu0/cache")
+    sizes = [path.read_text().strip().removesuffix("K") for path in folder.glob("index*/size")]
+    return max((int(size) << 10 for size in sizes if size.isdigit()), default=USUAL_CACHE_BYTES)
+
+
+def poisoned_outputs(plan: Plan) -> list[np.ndarray]:
+    """NaN or -1 throughout, so that an element left unwritten shows."""
+    blocks = [aligned_bytes(spec.nbytes) for spec in plan.outputs]
+    for block in blocks:
+        block.fill(0xFF)
+    return [x.view(s.dtype).reshape(s.shape) for x, s in zip(blocks, plan.outputs, strict=True)]
+
+
+def race(
+    default: Artifact, candidate: Artifact, conditions: Conditions, seconds: float
+) -> tuple[float, float] | Failure:
+    """The candidate's time and the default's, unless their outputs differ."""
+    inputs = list(made_up_inputs(default.plan.inputs).values())
+    expected, outputs = poisoned_outputs(default.plan), poisoned_outputs(candidate.plan)
+    baseline: Any = executors.start(default, conditions.threads)
+    baseline.run(inputs, expected)
+    executors.start(candidate, conditions.threads).run(inputs, outputs)
+    for got, wanted in zip(outputs, expected, strict=True):
+        tolerance = 1e-4 if got.itemsize > 2 else 1e-2
+        (difference,) = compare({"out": got}, {"out": wanted}, tolerance)
+        if not difference.ok:
+            return Failure(f"its output is wrong ({difference.detail})")
+
+    one_launch = sum(baseline.time_steps(inputs, outputs))
+    # The first launch of a turn brings the activations into the cache, and is not counted.
+    warm_ups = int(one_launch < LONG_SECONDS)
+    launches = warm_ups + int(np.clip(TURN_SECONDS / one_launch, 1, MOST_LAUNCHES))
+    cold_bytes = min(conditions.model_bytes, 2 * last_level_cache_bytes())
+    rotating = [rotated(x, launches, cold_bytes // 2) for x in (default, candidate)]
+    sides = [executors.start(artifact, conditions.threads) for artifact in rotating]
+    unread = cold_bytes - sum(artifact.weights.size for artifact in rotating)
+    other_weights = np.ones(max(0, unread) // 8 if default.weights.size else 0, np.int64)
+
+    def turn(side: Any) -> float:
+        by_launch = np.reshape(side.time_steps(inputs, outputs), (launches, -1)).sum(axis=1)
+        return float(np.median(by_launch[warm_ups:]))
+
+    times: list[list[float]] = []
+    deadline = time.monotonic() + seconds
+    while len(times) < FEWEST_ROUNDS or time.monotonic() < deadline:
+        other_weights[::8].sum()  # one read of each cache line
+        times.append(in_turns(sides, turn, first=len(times)))
+        if len(times) >= 2 and all(ours > HOPELESS * theirs for theirs, ours in times):
+            break
+    return cautious_times(*np.transpose(times)[::-1])
+
+
+def in_turns(sides: Sequence[Any], turn: Callable[[Any], Any], first: int) -> list[Any]:
+    """One turn for each side. Changing `first` each round cancels any gain from going first."""
+    results = {
+        at % len(sides): turn(sides[at % len(sides)]) for at in range(first, first + len(sides))
+    }
+    return [results[at] for at in range(len(sides))]
+
+
+def cautious_times(candidate: np.ndarray, default: np.ndarray) -> tuple[float, float]:
+    """From times by round: a gain counts only as far as both quiet and typical rounds show it."""
+    quiet_default = float(np.quantile(default, 0.25))
+    ratio = max(np.quantile(candidate, 0.25) / quiet_default, np.median(candidate / default))
+    return float(ratio * quiet_default), quiet_default
+
+
+def rotated(artifact: Artifact, launches: int, most_bytes: int) -> Artifact:
+    """The same steps several times over, each time on the next copy of the weights."""
+    stride = round_up(artifact.weights.size)
+    copies = int(np.clip(most_bytes // max(stride, 1), 1, launches))
+    weights = aligned_bytes(copies * stride)
+    weights.reshape(copies, stride)[:, : artifact.weights.size] = artifact.weights
+    steps = tuple(
+        step._replace(
+            arguments=tuple(
+                x._replace(at=x.at + launch % copies * stride) if x.region == "weights" else x
+                for x in step.arguments
+            )
+        )
+        for launch in range(launches)
+        for step in artifact.plan.steps
+    )
+    return Artifact(replace(artifact.plan, steps=steps), weights, artifact.files)

@@ -1,0 +1,79 @@
+"""Configurations as MetaSchedule traces that hold decisions and nothing else.
+
+A configuration may change a packed weight's shape, which no schedule primitive can. So a trace
+only samples each knob and notes the choice on an empty function, and the builder makes the code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+from tvm import s_tir
+from tvm.script import tirx as T
+
+from tensorize.kernels.kernel import Config
+from tensorize.search.task import Task
+
+KEY = "tensorize.key"
+# The chance that a random sample leaves a knob as the default has it, on top of its even share.
+NEAR_DEFAULT = 0.4
+
+
+@T.prim_func(s_tir=True)
+def _empty() -> None:
+    with T.sblock("root"):
+        T.evaluate(0)
+
+
+class Traces:
+    """Translates between one task's configurations and traces, whose decisions are positions."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.module = tvm.IRModule({"main": _empty.with_attr(KEY, task.key)})
+        self._knobs = dict(task.space.knobs)
+        # A normalised configuration may hold values that no knob lists. They are added here.
+        self._values = {name: list(values) for name, values in self._knobs.items()}
+
+    def sample(self, schedule: Any, positions: Sequence[int] | None = None) -> None:
+        root = schedule.get_sblock("root", func_name="main")
+        for number, (name, values) in enumerate(self._values.items()):
+            listed, default = len(self._knobs[name]), self.task.space.default[name]
+            chances = [
+                (1 - NEAR_DEFAULT) / listed * (at < listed) + NEAR_DEFAULT * (value == default)
+                for at, value in enumerate(values)
+            ]
+            decision = None if positions is None else positions[number]
+            choice = schedule.sample_categorical(list(range(len(values))), chances, decision)
+            schedule.annotate(root, name, choice)
+
+    def schedule_of(self, config: Config) -> Any:
+        positions = []
+        for name, values in self._values.items():
+            value = config.get(name, self.task.space.default[name])
+            if value not in values:
+                values.append(value)
+            positions.append(values.index(value))
+        schedule = s_tir.Schedule(self.module)
+        self.sample(schedule, positions)
+        return schedule
+
+    def config_of_module(self, module: Any) -> Config | None:
+        """Normalised, and so None for an invalid one."""
+        notes = module["main"].body.block.annotations
+        return self.task.space.normalise(self._spelled([notes[name] for name in self._values]))
+
+    def choices_of_trace(self, trace: Any) -> Config:
+        """As sampled, not normalised."""
+        sampled = [step for step in trace.insts if step.kind.name == "SampleCategorical"]
+        return self._spelled([trace.get_decision(step) for step in sampled])
+
+    def _spelled(self, positions: Sequence[Any]) -> Config:
+        pairs = zip(self._values.items(), positions, strict=True)
+        return {name: values[int(at)] for (name, values), at in pairs}
+
+
+def key_of(module: Any) -> str:
+    return str(module["main"].attrs[KEY])

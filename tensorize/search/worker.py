@@ -1,0 +1,50 @@
+"""The process that tunes. It reads a job on its standard input, and writes messages to a pipe."""
+
+from __future__ import annotations
+
+import pickle
+import signal
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from tensorize.driver import prepare
+from tensorize.errors import TensorizeError
+from tensorize.frontend.load import load_workloads
+from tensorize.frontend.workload import Workload
+from tensorize.runtime import host
+from tensorize.search.isolation import end_with_parent
+from tensorize.search.result import Job, Tuning
+from tensorize.search.session import Session
+from tensorize.search.trials import absent
+from tensorize.targets.parse import parse_target
+from tensorize.workarounds.stock_intrinsics import hide_stock_intrinsics
+
+
+def work(job: Job, folder: Path, say: Callable[[str], None]) -> Tuning:
+    hide_stock_intrinsics()
+    target = parse_target(job.target)
+    # A processor may run some of another's code, but its times would not be that one's.
+    if target.executor == "cpu" and (lacking := target.chip.features - host.features()):
+        raise absent(target.chip.name, f" (its processor lacks {', '.join(sorted(lacking))})")
+    is_loaded = isinstance(job.workload, Workload)
+    loaded = [job.workload] if is_loaded else load_workloads(job.workload, **job.workload_options)
+    return Session(job, [prepare(x, target, job.policy) for x in loaded], folder, say).run()
+
+
+def main() -> None:
+    end_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too, and ends this process
+    folder, descriptor = sys.argv[1:]
+    with open(int(descriptor), "wb") as pipe:
+
+        def send(message: str | Tuning | TensorizeError) -> None:
+            pipe.write(pickle.dumps(message))
+            pipe.flush()
+
+        warnings.showwarning = lambda message, *_, **__: send(f"warning: {message}")
+        try:
+            send(work(pickle.load(sys.stdin.buffer), Path(folder), send))
+        except TensorizeError as error:
+            send(error)

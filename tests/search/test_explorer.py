@@ -1,0 +1,89 @@
+"""The search, on a made-up space whose times are known."""
+
+import itertools
+import math
+import sys
+import types
+
+import pytest
+
+from tensorize.search.explorer import Explorer
+from tensorize.search.record import Record, spell
+from tensorize.search.task import Task
+from tensorize.workarounds.stock_intrinsics import MODULE
+
+
+@pytest.fixture(autouse=True)
+def without_stock_intrinsics(monkeypatch):
+    if MODULE not in sys.modules:
+        monkeypatch.setitem(sys.modules, MODULE, types.ModuleType(MODULE))
+
+
+class Bowl:
+    """Fastest at x=7, y=1, z=5 and order "nm". A z over 6 means 6.5, which no knob lists."""
+
+    def __init__(self, size):
+        self.knobs = {**dict.fromkeys("xyz", tuple(range(size))), "order": ("mn", "nm")}
+        self.default = {"x": 1, "y": 2, "z": 0, "order": "mn"}
+
+    def normalise(self, config):
+        if config["x"] == config["y"]:
+            return None
+        return {**config, "z": 99 if config["z"] > 6 else config["z"]}
+
+    def features(self, config):
+        return [config["x"], config["y"], config["z"], config["order"] == "nm"]
+
+    def seconds(self, config):
+        x, y, z, swapped = self.features(config)
+        return 10 + abs(x - 7) + abs(y - 1) + abs(min(z, 6.5) - 5) - 2 * swapped
+
+    def every(self):
+        rows = itertools.product(*self.knobs.values())
+        configs = (self.normalise(dict(zip(self.knobs, row, strict=True))) for row in rows)
+        return list({spell(config): config for config in configs if config}.values())
+
+
+def measure(task, config):
+    times = task.space.seconds(config), task.space.seconds(task.default)
+    record = Record(
+        key=task.key, chip="", device="", config=config, seconds=times[0], default_seconds=times[1]
+    )
+    task.remember(record)
+    return record
+
+
+def search(task, trials, seed=0):
+    explorer, tried = Explorer([task], seed), []
+    while len(tried) < trials and (batch := explorer.propose(task, 4)):
+        explorer.learn(task, [measure(task, config) for config in batch])
+        tried += batch
+    return tried
+
+
+def test_a_small_space_is_tried_once_through_across_runs():
+    task = Task("bowl", Bowl(3), macs=1)
+    tried = search(task, 12) + search(task, math.inf)
+    assert sorted(map(spell, [*tried, task.default])) == sorted(map(spell, task.space.every()))
+
+
+def test_the_search_comes_close_in_a_small_part_of_the_space():
+    task = Task("bowl", Bowl(12), macs=1)
+    best = min(map(task.space.seconds, search(task, 48)))
+    as_good = [config for config in task.space.every() if task.space.seconds(config) <= best]
+    assert len(task.space.every()) > 2000
+    assert len(as_good) <= 8
+
+
+def test_stored_records_train_the_model_for_a_new_task():
+    taught, new = Task("taught", Bowl(12), macs=1), Task("new", Bowl(12), macs=1)
+    for config in taught.space.every()[::13]:
+        measure(taught, config)
+    proposed = Explorer([taught, new], seed=0).propose(new, 8)
+    # The default takes 22, and its best neighbour 16.
+    assert min(map(new.space.seconds, proposed)) <= 11
+
+
+def test_a_seed_fixes_the_order():
+    first, again, other = (search(Task("bowl", Bowl(12), macs=1), 16, seed) for seed in (1, 1, 2))
+    assert first == again != other
