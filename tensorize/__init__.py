@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from tensorize.errors import TensorizeError
 
 if TYPE_CHECKING:
-    from tensorize.api import check, compile, instruction, load
+    from tensorize.api import check, compile, instruction, load, tune, verify
 
-__all__ = ["TensorizeError", "check", "compile", "instruction", "load"]
+__all__ = ["TensorizeError", "check", "compile", "instruction", "load", "tune", "verify"]
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,9 @@ from tensorize.runtime.model import Model
 
 if TYPE_CHECKING:
     from tensorize.frontend.workload import Workload
+    from tensorize.measure.verification import Verification
     from tensorize.report.report import Report
+    from tensorize.search.result import Tuning
 
 
 def check(
@@ -35,8 +38,13 @@ def check(
     from tensorize.targets.parse import parse_target
 
     chosen, policy = parse_target(target), Policy.parse(precision, keep_precision, instruction)
-    loaded = _loaded(workload, shapes=shapes, sizes=sizes, dtype=dtype, assume=True)
-    return make_report(loaded, chosen.chip, policy, *analyse(loaded, chosen, policy))
+    members = _members(workload, shapes=shapes, sizes=sizes, dtype=dtype, assume=True)
+    reports = [make_report(x, chosen.chip, policy, *analyse(x, chosen, policy)) for x in members]
+    if len(reports) == 1:
+        return reports[0]
+    pairs = zip(members, reports, strict=True)
+    blocks = [replace(block, source=x.name) for x, report in pairs for block in report.blocks]
+    return replace(reports[0], blocks=blocks)
 
 
 def compile(
@@ -68,9 +76,72 @@ def compile(
     return model_of(artifact, threads, emulate)
 
 
+def tune(
+    workload: Any,
+    target: Any = "host",
+    *,
+    db: str | Path | None = None,
+    trials: int | None = None,
+    time: float | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    sizes: Mapping[str, int] | str | None = None,
+    dtype: Any = None,
+    precision: str = "keep",
+    keep_precision: str | Iterable[str] | None = None,
+    instruction: str | None = None,
+) -> Tuning:
+    """Search for faster kernels, for `trials` or `time` seconds, and store them for `compile`."""
+    from tensorize.search.result import Job
+    from tensorize.search.tuning import run_job
+
+    policy = Policy.parse(precision, keep_precision, instruction)
+    options = {"shapes": shapes, "sizes": sizes, "dtype": dtype}
+    return run_job(Job(workload, options, policy, target, db, trials, time, seed, threads))
+
+
 def load(path: str | Path, *, threads: int | None = None, emulate: bool = False) -> Model:
     """Open an artifact. It holds machine code, so open only those that you trust."""
     return model_of(Artifact.load(path), threads, emulate)
+
+
+def verify(
+    workload: Any,
+    target: Any = "host",
+    *,
+    db: str | Path | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    tolerance: float | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    sizes: Mapping[str, int] | str | None = None,
+    dtype: Any = None,
+    precision: str = "keep",
+    keep_precision: str | Iterable[str] | None = None,
+    instruction: str | None = None,
+) -> Verification:
+    """Compile, run, and compare with an independent reference, on `inputs` or made-up ones."""
+    from tensorize.measure.inputs import as_arrays, shapes_of
+    from tensorize.measure.verification import check_tolerance, of_suite, verify_model
+    from tensorize.targets.parse import parse_target
+
+    check_tolerance(tolerance)
+    parse_target(target)
+    policy, arrays = Policy.parse(precision, keep_precision, instruction), as_arrays(inputs)
+    results = []
+    for member in _members(
+        workload, shapes=shapes, sizes=sizes, dtype=dtype, input_shapes=shapes_of(arrays)
+    ):
+        model = compile(member, target, db=db, **asdict(policy))
+        results.append(verify_model(member, model, policy.precision, arrays, tolerance))
+    return results[0] if len(results) == 1 else of_suite(str(workload), results)
+
+
+def _members(workload: Any, **options: Any) -> list[Workload]:
+    from tensorize.frontend.load import load_workloads
+    from tensorize.frontend.workload import Workload
+
+    return [workload] if isinstance(workload, Workload) else load_workloads(workload, **options)
 
 
 def _loaded(workload: Any, **options: Any) -> Workload:

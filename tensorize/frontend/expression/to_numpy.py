@@ -37,13 +37,10 @@ def peer(problem: Problem) -> Callable[[Arrays], Arrays]:
 
     if matmul and statement.scale == 1 and {*problem.dtypes.values(), accumulator} == {dtype}:
         a, b, flip_a, flip_b = matmul.a, matmul.b, matmul.transpose_a, matmul.transpose_b
-        out: list[np.ndarray] = []
 
         def multiply(inputs: Arrays) -> Arrays:
-            if not out:
-                out.append(np.empty(problem.output.shape, dtype))
             x, y = inputs[a], inputs[b]
-            return {name: np.matmul(x.mT if flip_a else x, y.mT if flip_b else y, out=out[0])}
+            return {name: np.matmul(x.mT if flip_a else x, y.mT if flip_b else y)}
 
         return multiply
 

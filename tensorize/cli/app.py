@@ -1,0 +1,47 @@
+"""The tree of commands."""
+
+from typing import Annotated, Any
+
+import typer
+
+from tensorize.cli import measure_commands, model_commands, registry_commands
+
+_STYLE: dict[str, Any] = {
+    "add_completion": False,
+    "rich_markup_mode": None,  # Rich would take longer to load than all the rest
+    "context_settings": {"help_option_names": ["-h", "--help"]},
+}
+
+app = typer.Typer(**_STYLE)
+app.command()(model_commands.check)
+app.command()(model_commands.compile)
+app.command()(model_commands.run)
+app.command()(measure_commands.verify)
+app.command()(measure_commands.bench)
+app.command()(registry_commands.doctor)
+
+db = typer.Typer(help="Look into a tuning database.", **_STYLE)
+db.command("list")(registry_commands.db_list)
+app.add_typer(db, name="db")
+
+intrin = typer.Typer(help="List, show and verify the instructions.", **_STYLE)
+intrin.command("list")(registry_commands.intrin_list)
+intrin.command("show")(registry_commands.intrin_show)
+app.add_typer(intrin, name="intrin")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata
+
+        print(f"tensorize {metadata.version('tensorize')}")
+        raise typer.Exit
+
+
+@app.callback()
+def tensorize(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Map the contractions of a model on matrix instructions."""

@@ -1,0 +1,192 @@
+"""The commands that measure: `verify` and `bench`."""
+
+import os
+import statistics
+import sys
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from tensorize.cli import flags
+from tensorize.cli.flags import Result, text_width
+from tensorize.errors import TensorizeError
+from tensorize.report.terminal import table, wrap
+
+if TYPE_CHECKING:
+    from tensorize.measure.benchmark import Race
+
+
+def verify(
+    workload: flags.WorkloadArgument,
+    target: flags.Target = "host",
+    db: flags.Database = None,
+    inputs: flags.Inputs = None,
+    tolerance: Annotated[
+        float | None,
+        Option(metavar="X", help="The largest error over the largest output. For float32: 1e-4."),
+    ] = None,
+    shape: flags.Shapes = None,
+    size: flags.Sizes = None,
+    dtype: flags.Dtypes = None,
+    precision: flags.Precision = "keep",
+    keep_precision: flags.KeepPrecision = None,
+    instruction: flags.Instruction = None,
+    json: flags.Json = False,
+) -> Result:
+    """Compare a compiled workload's outputs with a reference's."""
+    from tensorize import api
+    from tensorize.cli.files import read_arrays
+
+    options = flags.options(shape, size, dtype, precision, keep_precision, instruction)
+    arrays = read_arrays(inputs) if inputs else None
+    result = api.verify(workload, target, db=db, inputs=arrays, tolerance=tolerance, **options)
+    verdict = (
+        f"{'OK' if result.ok else 'MISMATCH'} against {result.reference} ({result.evidence}): the "
+        f"largest error is {result.max_error:.2g} of the largest output, and the tolerance "
+        f"{result.tolerance:g}."
+    )
+    lines = [
+        wrap(verdict, text_width()),
+        *(wrap(x, text_width(), "  ", "    ") for x in result.notes),
+    ]
+    if result.members:
+        rows = [
+            (x.workload, f"{x.max_error:.1e}", "ok" if x else "MISMATCH") for x in result.members
+        ]
+        lines += ["", *table([("workload", "error", ""), *rows])]
+    return Result(result.to_json(), "\n".join(lines), int(not result.ok))
+
+
+def bench(
+    workload: Annotated[
+        str, Argument(metavar="WORKLOAD|ARTIFACT", help="A workload, or what `compile` wrote.")
+    ],
+    target: Annotated[str | None, flags.TARGET_OPTION] = None,
+    db: flags.Database = None,
+    inputs: flags.Inputs = None,
+    threads: flags.Threads = None,
+    against: Annotated[
+        list[str] | None,
+        Option(metavar="ENGINE,...", help="Also time onnxruntime, openvino or numpy."),
+    ] = None,
+    shape: flags.Shapes = None,
+    size: flags.Sizes = None,
+    dtype: flags.Dtypes = None,
+    precision: flags.Precision = "keep",
+    keep_precision: flags.KeepPrecision = None,
+    instruction: flags.Instruction = None,
+    json: flags.Json = False,
+) -> Result:
+    """Time a workload or an artifact, alone or against other engines."""
+    from tensorize import api
+    from tensorize.cli.files import read_arrays
+    from tensorize.measure.benchmark import race
+    from tensorize.measure.inputs import as_arrays
+    from tensorize.measure.peers import peer_names
+
+    peers = peer_names(against or ())
+    arrays = as_arrays(read_arrays(inputs) if inputs else None)
+    options = flags.options(shape, size, dtype, precision, keep_precision, instruction)
+    if not _is_artifact(workload):
+        compiling = {"target": target or "host", "db": db, "threads": threads}
+        return _bench_result(dict(_races(workload, peers, arrays, options, compiling)))
+    for flag, value in {
+        **{"--against": against, "--target": target, "--db": db, "--shape": shape, "--size": size},
+        **{"--dtype": dtype, "--precision": precision != "keep", "--instruction": instruction},
+        "--keep-precision": keep_precision,
+    }.items():
+        if value:
+            raise TensorizeError(
+                f"{flag} does not apply to {workload}, which is compiled already. "
+                "Remove it, or name the workload in place of the artifact."
+            )
+    return _bench_result({workload: race(api.load(workload, threads=threads), inputs=arrays)})
+
+
+def _is_artifact(name: str) -> bool:
+    if Path(name).suffix.lower() in (".onnx", ".py", ".json"):
+        return False
+    return name.lower().endswith(".tzm") or (os.path.isfile(name) and zipfile.is_zipfile(name))
+
+
+def _races(
+    workload: str, peers: Sequence[str], arrays: Any, options: dict[str, Any], compiling: Any
+) -> "Iterator[tuple[str, Race]]":
+    from tensorize import api
+    from tensorize.frontend.load import load_workloads
+    from tensorize.measure.benchmark import race
+    from tensorize.measure.inputs import shapes_of
+    from tensorize.measure.peers import check_can_run
+    from tensorize.rules.policy import Policy
+
+    precision = Policy.parse(options["precision"]).precision
+    loading = {key: options[key] for key in ("shapes", "sizes", "dtype")}
+    members = load_workloads(workload, input_shapes=shapes_of(arrays), **loading)
+    for number, member in enumerate(members, 1):
+        for peer in peers:
+            check_can_run(peer, member)
+        if len(members) > 1:
+            print(f"[{number}/{len(members)}] {member.name}", file=sys.stderr)
+        model = api.compile(member, **compiling, **options)
+        seconds = None if len(members) == 1 else 0.3
+        yield (
+            member.name,
+            race(model, member, peers, precision=precision, inputs=arrays, seconds=seconds),
+        )
+
+
+def _bench_result(races: "dict[str, Race]") -> Result:
+    from tensorize.runtime.host import processor
+
+    threads = next(iter(races.values())).threads
+    faults = [f"{name}: {x}" for name, race in races.items() for x in race.disagreements]
+    data = {
+        "cpu": processor(),
+        "threads": threads,
+        "evidence": "hardware",
+        "results": [{"workload": name, **x} for name, race in races.items() for x in race.results],
+        "quiet": all(race.quiet for race in races.values()),
+        "disagreements": faults,
+    }
+    timed = {name: race for name, race in races.items() if race.results}
+    lines = [f"{data['cpu']}, {threads} thread{'s' * (threads > 1)}"]
+    if timed:
+        lines += _engine_table(*timed.values()) if len(races) == 1 else _suite_table(timed)
+    if not data["quiet"]:
+        lines.append("Other threads of this process were busy, so these times are too high.")
+    if faults:
+        lines.append(
+            "Not timed, because the outputs differ; `tensorize verify` shows if ours are wrong:"
+        )
+        lines += [wrap(fault, text_width(), "  ", "    ") for fault in faults]
+    return Result(data, "\n".join(lines), int(bool(faults)))
+
+
+def _engine_table(race: "Race") -> list[str]:
+    ours, *peers = race.results
+    speeds = ["", *(f"{x['median_ms'] / ours['median_ms']:.2f}x" for x in peers)]
+    rows = [
+        (x["engine"], _milliseconds(x["median_ms"]), _milliseconds(x["min_ms"]), speed)
+        for x, speed in zip(race.results, speeds, strict=True)
+    ]
+    headings = ("engine", "median ms", "fastest ms", "speed of tensorize" if peers else "")
+    return table([headings, *rows], right=(1, 2, 3))
+
+
+def _suite_table(races: "dict[str, Race]") -> list[str]:
+    engines = [x["engine"] for x in next(iter(races.values())).results]
+
+    def row(name: str, times: Iterable[float]) -> list[str]:
+        return [name.rpartition("/")[2], *map(_milliseconds, times)]
+
+    means = (statistics.geometric_mean(x.median_ms(e) for x in races.values()) for e in engines)
+    rows = [row(name, map(race.median_ms, engines)) for name, race in races.items()]
+    rows = [["median ms", *engines], *rows, row("geometric mean", means)]
+    return table(rows, right=range(1, len(engines) + 1))
+
+
+def _milliseconds(value: float) -> str:
+    return f"{value:.0f}" if value >= 999.5 else f"{value:#.3g}".rstrip(".")

@@ -1,0 +1,137 @@
+"""The commands that take no workload: `db`, `intrin` and `doctor`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from tensorize.cli.flags import Database, Json, Result, text_width
+from tensorize.report.terminal import table, wrap
+
+if TYPE_CHECKING:
+    from tensorize.intrin.instruction import Instruction
+
+Name = Annotated[str | None, Argument(metavar="[NAME]", help="An instruction or a family.")]
+OnlyTarget = Annotated[
+    str | None, Option("--target", metavar="TARGET", help="Only this target's instructions.")
+]
+
+
+def db_list(db: Database = None, json: Json = False) -> Result:
+    """List the tuned kernels."""
+    from tensorize.search.database import list_database
+
+    data = list_database(db)
+    workloads = data["workloads"]
+    lines = [f"{data['path']} has {data['records']} records of {len(workloads)} kernels."]
+    for target in dict.fromkeys(x["target"] for x in workloads):
+        rows = [
+            (str(x["records"]), f"{x['speedup']:.2f}x", x["evidence"], x["key"])
+            for x in workloads
+            if x["target"] == target
+        ]
+        headings = ("records", "speedup", "evidence", "kernel")
+        lines += ["", target, *table([headings, *rows], right=(0, 1))]
+    return Result(data, "\n".join(lines))
+
+
+def intrin_list(name: Name = None, target: OnlyTarget = None, json: Json = False) -> Result:
+    """List the instructions."""
+    records = [_describe(instruction) for instruction in _select(name, target)]
+    rows = [
+        (x["name"], x["unit"], "x".join(map(str, x["shape"])), x["a"], x["b"], x["c"])
+        for x in records
+    ]
+    lines = table([("name", "unit", "m x n x k", "a", "b", "c"), *rows])
+    return Result({"instructions": records}, "\n".join(lines))
+
+
+def intrin_show(
+    name: Annotated[str, Argument(metavar="NAME", help="An instruction or a family.")],
+    target: OnlyTarget = None,
+    json: Json = False,
+) -> Result:
+    """Show all that is known of an instruction."""
+    records, sections = [], []
+    for instruction in _select(name, target):
+        operands = {key: getattr(instruction, key) for key in "abc"}
+        details = {
+            "needs": sorted(instruction.needs),
+            "operands": {key: repr(operand) for key, operand in operands.items()},
+            "disassembly": instruction.disassembly,
+            "source": instruction.source,
+        }
+        records.append(_describe(instruction) | details)
+        facts = {
+            "family": instruction.family,
+            "unit": instruction.unit,
+            "computes": "C[{0},{1}] += A[{0},{2}] * B[{2},{1}]".format(*instruction.shape),
+            **{key.upper(): repr(operand) for key, operand in operands.items()},
+            "needs": ", ".join(sorted(instruction.needs)),
+            "disassembly": instruction.disassembly,
+            "source": instruction.source,
+        }
+        lines = (wrap(x, text_width(), f"  {key:13}", " " * 15) for key, x in facts.items())
+        sections.append("\n".join([instruction.name, *lines]))
+    return Result({"instructions": records}, "\n\n".join(sections))
+
+
+def doctor(
+    install: Annotated[
+        list[str] | None,
+        Option(metavar="FAMILY", help="Put the family's missing tools in the cache folder."),
+    ] = None,
+    json: Json = False,
+) -> Result:
+    """Show the tools found, and the evidence that they allow."""
+    from tensorize.targets import doctor as engine
+
+    installed = [tool for family in install or () for tool in engine.install(family)]
+    families = engine.diagnose()
+    sections = [f"Installed {', '.join(installed)}."] if installed else []
+    for family in families:
+        lines = [f"{family.family}: {_EVIDENCE[family.evidence]}"]
+        for tool in family.tools:
+            detail = tool.detail if tool.found else f"Needed for {tool.needed_for}. {tool.detail}"
+            label = f"  {'found' if tool.found else 'missing':9}{tool.name:11}"
+            lines.append(wrap(detail, text_width(), label, " " * len(label)))
+        sections.append("\n".join(lines))
+    data = {"installed": installed, "families": [asdict(family) for family in families]}
+    return Result(data, "\n\n".join(sections))
+
+
+_EVIDENCE = {
+    "hardware": "compiles, and runs on hardware",
+    "emulated": "compiles, and runs emulated",
+    "compiled": "compiles only",
+    "none": "cannot compile",
+}
+
+
+def _select(name: str | None, target: str | None) -> "list[Instruction]":
+    from tensorize.errors import TensorizeError
+    from tensorize.intrin import registry
+
+    found = registry.instructions() if name is None else registry.select(name)
+    if target is None:
+        return found
+    from tensorize.targets.parse import parse_target
+
+    chip = parse_target(target).chip
+    found = [instruction for instruction in found if instruction.needs <= chip.features]
+    if name is not None and not found:
+        raise TensorizeError(
+            f"{chip.name} does not have {name}. "
+            f"`tensorize intrin list --target {target}` names what it has."
+        )
+    return found
+
+
+def _describe(instruction: "Instruction") -> dict[str, Any]:
+    return {
+        "name": instruction.name,
+        "family": instruction.family,
+        "unit": str(instruction.unit),
+        "shape": list(instruction.shape),
+        **{key: getattr(instruction, key).dtype for key in "abc"},
+    }

@@ -1,0 +1,87 @@
+"""Run one command line: its result on stdout, all else on stderr, and an exit status."""
+
+import contextlib
+import json
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any, TextIO
+
+from tensorize.errors import TensorizeError
+
+_USAGE, _DEFECT, _INTERRUPTED = 2, 70, 130
+
+result_stream: ContextVar[TextIO] = ContextVar("result_stream")
+
+
+def reserve_stdout() -> TextIO:
+    """Keep stdout for the result. What native code or a user's script prints goes to stderr."""
+    if sys.stdout is None or sys.stderr is None:  # started with one of them closed
+        return sys.stdout or open(os.devnull, "w")
+    reserved = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace")  # noqa: SIM115
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return reserved
+
+
+def execute(arguments: Sequence[str], stdout: TextIO) -> int:
+    result_stream.set(stdout)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            result = _invoke(list(arguments), stdout)
+    except KeyboardInterrupt:
+        status, message = _INTERRUPTED, "Interrupted."
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        status, message = _explain(error)
+        print(f"error: {message}", file=sys.stderr)
+    else:
+        if result is None:
+            return 0
+        print(
+            json.dumps(result.data, indent=1) if "--json" in arguments else result.text, file=stdout
+        )
+        return result.status
+    if "--json" in arguments:
+        print(json.dumps({"error": message, "exit_status": status}), file=stdout)
+    return status
+
+
+def _invoke(arguments: list[str], stdout: TextIO) -> Any:
+    """The command's result, or None once help has been shown."""
+    import typer
+
+    from tensorize.cli.app import app
+
+    command = typer.main.get_command(app)
+    wants_help = "--help" in arguments or "-h" in arguments or arguments == ["--version"]
+    with (
+        contextlib.suppress(typer.Exit),
+        contextlib.redirect_stdout(stdout if wants_help or not arguments else sys.stderr),
+        command.make_context("tensorize", arguments or ["--help"]) as context,
+    ):
+        return command.invoke(context)
+
+
+def _explain(error: Exception) -> tuple[int, str]:
+    if isinstance(error, TensorizeError):
+        return error.exit_status, str(error)
+    if hasattr(error, "format_message"):  # Typer's usage errors, whose class moves between releases
+        command = getattr(getattr(error, "ctx", None), "command_path", "tensorize")
+        return _USAGE, f"{error.format_message()}\nSee `{command} --help`."
+    if isinstance(error, MemoryError):
+        return _USAGE, f"Out of memory ({error or 'no size given'}). Use smaller shapes or sizes."
+    traceback.print_exception(error)
+    return _DEFECT, (
+        f"tensorize failed with {type(error).__name__}. This is a defect in tensorize: "
+        "please report it, with the command and the traceback."
+    )
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Check a compiled model's answers, and time it against other engines."""

@@ -1,0 +1,80 @@
+"""Time a compiled model, alone or against other engines, once their outputs are seen to agree."""
+
+import statistics
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+from tensorize.errors import MissingToolError
+from tensorize.frontend.workload import Arrays, Workload
+from tensorize.measure.inputs import from_carriers, made_up_inputs
+from tensorize.measure.peers import Engine, start_peer
+from tensorize.measure.timing import interleave
+from tensorize.runtime.model import Model
+
+OURS = "tensorize"
+SECONDS_EACH = 2.0
+
+
+@dataclass(frozen=True)
+class Race:
+    threads: int
+    # One for each engine, ours first; none if any peer's outputs differ.
+    results: list[dict[str, Any]]
+    disagreements: list[str]
+    # Whether every turn began with no other thread of the process running.
+    quiet: bool = True
+
+    def median_ms(self, engine: str) -> float:
+        return next(float(x["median_ms"]) for x in self.results if x["engine"] == engine)
+
+
+def race(
+    model: Model,
+    workload: Workload | None = None,
+    peers: Sequence[str] = (),
+    *,
+    precision: str = "keep",
+    inputs: Arrays | None = None,
+    seconds: float | None = None,
+) -> Race:
+    """Peers need the workload, and get as many threads as the model has."""
+    if model.evidence != "hardware":
+        raise MissingToolError(
+            f"This machine is no {model.target}, and the time of emulated code means nothing. "
+            "Run `bench` on that chip, or for --target host; `verify` checks the answers here."
+        )
+    inputs = made_up_inputs(model.inputs) if inputs is None else from_carriers(inputs, model.inputs)
+    run = partial(model.run, inputs)
+    engines = {OURS: Engine(metadata.version("tensorize"), run(), run)}
+    with ExitStack() as stack:
+        disagreements = []
+        for name in peers:
+            assert workload
+            engines[name] = stack.enter_context(start_peer(name, workload, inputs, model.threads))
+            faults = _faults(workload, precision, engines[OURS].outputs, engines[name].outputs)
+            disagreements += [f"{fault} as in {name}" for fault in faults]
+        if disagreements:
+            return Race(model.threads, [], disagreements)
+        timings = interleave({name: x.run for name, x in engines.items()}, seconds or SECONDS_EACH)
+    results = [
+        {
+            "engine": name,
+            "version": engines[name].version,
+            "median_ms": 1e3 * statistics.median(samples),
+            "min_ms": 1e3 * min(samples),
+            "samples": len(samples),
+        }
+        for name, samples in timings.samples.items()
+    ]
+    return Race(model.threads, results, [], timings.quiet)
+
+
+def _faults(workload: Workload, precision: str, ours: Arrays, theirs: Arrays) -> list[str]:
+    from tensorize.measure.compare import compare, default_tolerance  # an artifact needs no TVM
+
+    differences = compare(ours, theirs, default_tolerance(workload, precision))
+    return [difference.detail for difference in differences if not difference.ok]

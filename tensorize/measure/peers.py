@@ -1,0 +1,146 @@
+"""Other engines, each called as `Model.run` is: arrays in, and new arrays out."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorize.errors import MissingToolError, TensorizeError
+from tensorize.frontend.options import did_you_mean
+from tensorize.frontend.workload import Arrays, Workload
+
+
+@dataclass(frozen=True)
+class Engine:
+    version: str
+    outputs: Arrays
+    # One more run on the same inputs.
+    run: Callable[[], object]
+
+
+def peer_names(against: str | Iterable[str]) -> list[str]:
+    """The peers named, once each is known to be installed."""
+    listed = against if isinstance(against, str) else ",".join(against)
+    names = list(dict.fromkeys(listed.lower().replace(",", " ").split()))
+    for name in names:
+        if name not in _PEERS:
+            raise TensorizeError(
+                f"--against: there is no engine '{name}'.{did_you_mean(name, _PEERS)} "
+                f"Choose from {', '.join(_PEERS)}."
+            )
+        if not importlib.util.find_spec(name):
+            raise MissingToolError(f"{name} is not installed. Run: {install_command(name)}")
+    return names
+
+
+def check_can_run(name: str, workload: Workload) -> None:
+    if (workload.numpy_peer if name == "numpy" else workload.onnx_model) is None:
+        forms = (
+            "expressions" if name == "numpy" else "ONNX models and the expressions ONNX can state"
+        )
+        raise TensorizeError(
+            f"{name} cannot run {workload.name}: it takes {forms}. Remove it from --against."
+        )
+
+
+@contextmanager
+def start_peer(name: str, workload: Workload, inputs: Arrays, threads: int) -> Iterator[Engine]:
+    with ExitStack() as stack:
+        try:
+            engine = stack.enter_context(_PEERS[name](workload, inputs, threads))
+        except Exception as error:  # engines' errors share no narrower base
+            raise TensorizeError(
+                f"{name} cannot run {workload.name}: {first_line(error)}. Remove it from --against."
+            ) from error
+        yield engine
+
+
+def install_command(package: str) -> str:
+    return f"{sys.executable} -m pip install {package}"
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")[:300] or type(error).__name__
+
+
+def onnxruntime_session(model: Any, *, threads: int = 0, as_written: bool = False) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = threads
+    # Without this, 8-bit products saturate on x86 processors that lack VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    if as_written:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(_path_or_bytes(model), options, ["CPUExecutionProvider"])
+
+
+def _path_or_bytes(model: Any) -> str | bytes:
+    return str(model) if isinstance(model, Path) else model.SerializeToString()
+
+
+@contextmanager
+def _onnxruntime(workload: Workload, inputs: Arrays, threads: int) -> Iterator[Engine]:
+    import onnxruntime
+
+    session = onnxruntime_session(workload.onnx_model, threads=threads)
+    names = list(workload.outputs)
+    run = partial(session.run, names, inputs)
+    yield Engine(onnxruntime.__version__, dict(zip(names, run(), strict=True)), run)
+
+
+@contextmanager
+def _numpy(workload: Workload, inputs: Arrays, threads: int) -> Iterator[Engine]:
+    from threadpoolctl import threadpool_limits
+
+    assert workload.numpy_peer
+    with threadpool_limits(threads, user_api="blas"):
+        run = partial(workload.numpy_peer, inputs)
+        yield Engine(np.__version__, run(), run)
+
+
+@contextmanager
+def _openvino(workload: Workload, inputs: Arrays, threads: int) -> Iterator[Engine]:
+    with _environment("CI", "true"):  # turns off the usage report that importing it sends
+        import openvino
+
+    core = openvino.Core()
+    model = core.read_model(_path_or_bytes(workload.onnx_model))
+    model.reshape({name: list(array.shape) for name, array in inputs.items()})
+    options = {
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "ENABLE_HYPER_THREADING": True,  # or it may use fewer threads than it is given
+        "ENABLE_CPU_PINNING": False,  # a pin on the calling thread would outlast its turn
+    }
+    request = core.compile_model(model, "CPU", options).create_infer_request()
+    run = partial(request.infer, dict(inputs), share_inputs=True)
+    results = run()
+    yield Engine(openvino.__version__, {name: results[name] for name in workload.outputs}, run)
+
+
+@contextmanager
+def _environment(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        os.environ.update({} if before is None else {name: before})
+
+
+_PEERS: dict[str, Callable[[Workload, Arrays, int], AbstractContextManager[Engine]]] = {
+    "onnxruntime": _onnxruntime,
+    "openvino": _openvino,
+    "numpy": _numpy,
+}

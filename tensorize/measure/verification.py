@@ -1,0 +1,92 @@
+"""Compare a compiled model's outputs with a reference's."""
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tensorize.errors import TensorizeError
+from tensorize.frontend.workload import Arrays, Workload
+from tensorize.measure.compare import Difference, compare, default_tolerance, is_finite
+from tensorize.measure.inputs import from_carriers, made_up_inputs
+from tensorize.measure.reference import Answer, reference_answer
+from tensorize.runtime.model import Model
+
+
+@dataclass(frozen=True)
+class Verification:
+    workload: str
+    ok: bool
+    evidence: str
+    reference: str
+    # The largest error over the largest output, for the output in which that is worst.
+    max_error: float
+    tolerance: float
+    # Where outputs differ, and anything that weakens the comparison.
+    notes: tuple[str, ...]
+    # A suite's workloads.
+    members: tuple["Verification", ...] = ()
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {
+            "max_error": min(self.max_error, sys.float_info.max),  # JSON has no infinity
+            "members": [member.to_json() for member in self.members],
+        }
+
+
+def check_tolerance(tolerance: float | None) -> None:
+    if tolerance is None or (isinstance(tolerance, int | float) and 0 <= tolerance < math.inf):
+        return
+    raise TensorizeError(
+        f"The tolerance {tolerance} is not a number from 0 up. Give one like 1e-4."
+    )
+
+
+def verify_model(
+    workload: Workload, model: Model, precision: str, inputs: Arrays | None, tolerance: float | None
+) -> Verification:
+    if tolerance is None:
+        tolerance = default_tolerance(workload, precision)
+
+    def attempt(arrays: Arrays) -> tuple[Answer, list[Difference]]:
+        outputs = model.run(arrays)  # first, because it is what checks the inputs
+        answer = reference_answer(workload, arrays)
+        return answer, compare(outputs, answer.outputs, tolerance)
+
+    if inputs is not None:
+        answer, differences = attempt(from_carriers(inputs, model.inputs))
+    else:
+        answer, differences = attempt(made_up_inputs(model.inputs))
+        # Agreeing on NaN shows little, and usually comes from the root of a negative input.
+        if all(difference.ok for difference in differences) and not is_finite(answer.outputs):
+            answer, differences = attempt(made_up_inputs(model.inputs, positive=True))
+    return Verification(
+        workload=workload.name,
+        ok=all(difference.ok for difference in differences),
+        evidence=model.evidence,
+        reference=answer.reference,
+        max_error=largest_error(differences),
+        tolerance=tolerance,
+        notes=tuple(filter(None, [*(x.detail for x in differences), answer.note])),
+    )
+
+
+def of_suite(name: str, members: Sequence[Verification]) -> Verification:
+    return Verification(
+        workload=name,
+        ok=all(member.ok for member in members),
+        evidence="hardware" if all(x.evidence == "hardware" for x in members) else "emulated",
+        reference=", ".join(dict.fromkeys(member.reference for member in members)),
+        max_error=max(member.max_error for member in members),
+        tolerance=max(member.tolerance for member in members),
+        notes=tuple(f"{x.workload}: {note}" for x in members for note in x.notes),
+        members=tuple(members),
+    )
+
+
+def largest_error(differences: Sequence[Difference]) -> float:
+    return max((difference.error for difference in differences), default=0.0)

@@ -1,0 +1,123 @@
+"""Make TVM's own pipeline a sound reference.
+
+It sums 16-bit floats in 16 bits, which is several percent off after a few thousand terms. It
+drops a sum of no terms together with its zeros, so the output holds what was in memory. And its
+first parallel loop pins the calling thread to one core for good.
+"""
+
+import json
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import IRModule, relax, s_tir, tirx
+
+_NARROW = ("float16", "bfloat16")
+
+
+def for_reference(module: IRModule) -> IRModule:
+    lower = [relax.transform.DecomposeOpsForInference(), relax.transform.LegalizeOps()]
+    module = tvm.transform.Sequential(lower)(module).clone()
+    for var, function in module.functions_items():
+        if isinstance(function, tirx.PrimFunc):
+            module[var] = function.with_body(_serial(_with_empty_sums(function.body)))
+    widener = _Widener(module)
+    widener.builder_.update_func(module.get_global_var("main"), widener.visit_expr(module["main"]))
+    return relax.transform.DeadCodeElimination()(widener.builder_.get())
+
+
+def _collect(node: Any, kind: type) -> list[Any]:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(node, (kind, lambda x: found.append(x)))
+    return found
+
+
+def _serial(body: Any) -> Any:
+    def rewrite(loop: Any) -> Any:
+        if loop.kind not in (tirx.ForKind.PARALLEL, tirx.ForKind.THREAD_BINDING):
+            return loop
+        kind = tirx.ForKind.SERIAL
+        return tirx.For(loop.loop_var, loop.min, loop.extent, kind, loop.body, step=loop.step)
+
+    return tvm_ffi.structural_map(body, (tirx.For, rewrite))
+
+
+def _with_empty_sums(body: Any) -> Any:
+    """Run a reduction over nothing once, as its `init` alone."""
+    empty_loops = set()
+
+    def initialize(realize: Any) -> Any:
+        block, pairs = realize.block, zip(realize.block.iter_vars, realize.iter_values, strict=True)
+        axes = [(it, value, it.iter_type == tirx.IterVar.CommReduce) for it, value in pairs]
+        empty = [value for it, value, sums in axes if sums and _is_zero(it.dom.extent)]
+        if block.init is None or not empty:
+            return realize
+        empty_loops.update(_collect(empty, tvm.ir.Var))
+        kept = [(it, value) for it, value, sums in axes if not sums]
+        only_init = s_tir.SBlock(
+            [it for it, _ in kept], [], block.writes, block.name_hint, block.init
+        )
+        return s_tir.SBlockRealize([value for _, value in kept], realize.predicate, only_init)
+
+    def once(loop: Any) -> Any:
+        if loop.loop_var not in empty_loops or not _is_zero(loop.extent):
+            return loop
+        return tirx.For(loop.loop_var, loop.min, loop.extent + 1, loop.kind, loop.body)
+
+    body = tvm_ffi.structural_map(body, (s_tir.SBlockRealize, initialize))
+    return tvm_ffi.structural_map(body, (tirx.For, once))
+
+
+def _is_zero(extent: Any) -> bool:
+    return isinstance(extent, tirx.IntImm) and int(extent) == 0
+
+
+@relax.expr_functor.mutator
+class _Widener(relax.PyExprMutator):
+    """Call a float32 copy of each function that accumulates in a narrow float."""
+
+    def __init__(self, module: IRModule) -> None:
+        super().__init__(module)
+        self.module = module
+
+    def visit_call_(self, call: Any) -> Any:
+        call = self.visit_expr_post_order(call)
+        if getattr(call.op, "name", "") not in ("relax.call_tir", "relax.call_tir_inplace"):
+            return call
+        function = self.module[call.args[0]]
+        narrow = {
+            str(store.buffer.dtype)
+            for store in _collect(function.body, tirx.BufferStore)
+            if any(x.source.same_as(store.buffer) for x in _collect(store.value, tvm.ir.TensorLoad))
+        }.intersection(_NARROW)
+        if not narrow:
+            return call
+
+        def wide(ty: Any) -> str:
+            return "float32" if str(ty.dtype) in narrow else str(ty.dtype)
+
+        emit = self.builder_.emit
+        is_tuple = isinstance(call.ty, tvm.ir.TupleType)
+        types = list(call.ty.fields) if is_tuple else [call.ty]
+        wide_types = [relax.TensorType(ty.shape, wide(ty)) for ty in types]
+        copy = self.builder_.add_func(_retyped(function, narrow), f"{call.args[0].name_hint}_wide")
+        arguments = relax.Tuple([emit(relax.op.astype(x, wide(x.ty))) for x in call.args[1].fields])
+        if call.op.name == "relax.call_tir":
+            result = emit(relax.call_tir(copy, arguments, wide_types))
+        else:
+            places = [int(i) for i in call.attrs.inplace_indices]
+            result = emit(relax.op.call_tir_inplace(copy, arguments, places, wide_types))
+        if not is_tuple:
+            return relax.op.astype(result, str(call.ty.dtype))
+        parts = [relax.TupleGetItem(result, i) for i in range(len(types))]
+        return relax.Tuple(
+            [emit(relax.op.astype(x, str(ty.dtype))) for x, ty in zip(parts, types, strict=True)]
+        )
+
+
+def _retyped(function: Any, narrow: set[str]) -> Any:
+    document = json.loads(tvm.ir.save_json(function.without_attr("global_symbol")))
+    for node in document["nodes"]:
+        if node["type"] == "ir.PrimType" and node["data"]["dtype"] in narrow:
+            node["data"]["dtype"] = "float32"
+    return tvm.ir.load_json(json.dumps(document))
