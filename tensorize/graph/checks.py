@@ -7,6 +7,7 @@ fails with an error that names it.
 
 from dataclasses import replace
 
+import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad
 
@@ -67,6 +68,7 @@ class _Guard:
         self.stage = stage
         self.bounds = Bounds(stage.all_axes)
         self.finders: list[tuple[Stage, int | None]] = []
+        self.terms: list[Expr] = []
 
     def secure(self, expr: Expr, conditions: tuple[Expr, ...] = ()) -> Expr:
         """`conditions` all hold wherever the value of `expr` is used."""
@@ -107,6 +109,9 @@ class _Guard:
         term = cast("int64", value)
         for condition in reversed(conditions):
             term = tirx.if_then_else(condition, term, index(NO_FAULT))
+        if any(tvm_ffi.structural_equal(term, known) for known in self.terms):
+            return
+        self.terms.append(term)
         used = vars_in(term)
         axes = tuple(axis for axis in self.stage.all_axes if axis.var in used)
         total = tirx.Var("total", "int64")

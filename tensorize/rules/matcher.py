@@ -71,8 +71,9 @@ class _Form:
             return work * CONSTANT_B_DISCOUNT
         columns = {axis.var for axis in self.roles.n}
         packing = n * k * (CONTIGUOUS_COPY if self.b.contiguous & columns else 1)
-        last = vars_in(self.stage.axes[-1].var) if self.stage.axes else set()
-        return work + packing + (0 if last & columns else m * n)
+        a_in_rows = self.a.is_constant or self.a.contiguous & {axis.var for axis in self.roles.k}
+        c_in_rows = bool(self.stage.axes) and self.stage.axes[-1].var in columns
+        return work + packing + (0 if a_in_rows else m * k / 2) + (0 if c_in_rows else m * n)
 
 
 def match(graph: Graph, chip: Chip, policy: Policy) -> dict[Var, Decision]:

@@ -7,9 +7,10 @@ kernel on its part of one table of addresses.
 from __future__ import annotations
 
 import ctypes
+import functools
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,9 @@ from tensorize.runtime.memory import aligned_bytes
 from tensorize.workarounds.thread_pool import pool_size, runtime_library
 
 LIBRARY = "library.so"
+# NumPy's C interface puts an array's address right after the object's header. Asking through
+# `array.ctypes` takes longer than a small product does.
+DATA_FIELD = object.__basicsize__
 
 
 def runs_here(artifact: Artifact) -> bool:
@@ -47,13 +51,6 @@ def open_library(content: bytes) -> ctypes.CDLL:
             ) from None
 
 
-def _address(array: np.ndarray) -> int:
-    try:  # four times as fast, which a small product notices
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
-    except (TypeError, ValueError):
-        return int(array.ctypes.data)
-
-
 class _Workspace:
     """The memory of one run in progress."""
 
@@ -70,9 +67,9 @@ class _Workspace:
         ]
 
     def bind(self, arrays: Sequence[np.ndarray]) -> None:
-        table = self.table
+        table, read = self.table, ctypes.c_int64.from_address
         for slot, number in self.slots:
-            table[slot] = _address(arrays[number])
+            table[slot] = read(id(arrays[number]) + DATA_FIELD).value
 
 
 class CpuExecutor:
@@ -100,6 +97,16 @@ class CpuExecutor:
                 raise_faults(self._plan, workspace.arena)
         finally:
             self._idle.append(workspace)
+
+    def bind(
+        self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]
+    ) -> Callable[[], object]:
+        """A call that repeats one run with no checks, for timing. It keeps its memory alive."""
+        workspace = _Workspace(self._plan, self._artifact.weights)
+        workspace.bind([*inputs, *outputs])
+        call = functools.partial(self._run, workspace.table)
+        call.__dict__["memory"] = (self, workspace, inputs, outputs)
+        return call
 
     def time_steps(
         self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]

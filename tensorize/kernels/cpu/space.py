@@ -8,6 +8,7 @@ from functools import cached_property
 
 from tensorize.intrin.x86_emitters import PairSumCall
 from tensorize.intrin.x86_tensorir import AMX_TILES
+from tensorize.kernels.cpu.default import default_tiling, imbalance, tile_cycles
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.tiling import Staging, Tiling, ceil_div
 from tensorize.kernels.kernel import Config
@@ -16,9 +17,10 @@ ORDERS = ("nkm", "mnk", "knm")
 KNOBS = [field.name for field in fields(Tiling) if field.name != "problem"]
 BLOCK_COUNTS = sorted({n << shift for n in (1, 3) for shift in range(12)})
 MOST_ROWS, MOST_COLUMNS = 14, 16
-LARGEST_TASK_BUFFER = 64 << 20
-# A step of k takes at least the latency of an accumulation, whatever the tile.
-LATENCY = 4
+
+
+def _config_of(tiling: Tiling) -> Config:
+    return {name: getattr(tiling, name) for name in KNOBS}
 
 
 class CpuSpace:
@@ -72,19 +74,6 @@ class CpuSpace:
             if self._fits_registers(rows, columns)
         ]
 
-    def _tile_cycles(self, rows: int, columns: int) -> float:
-        """For one step of k over the whole result, with two products and two loads a cycle."""
-        problem = self.problem
-
-        def pieces(total: int, size: int) -> list[tuple[int, int]]:
-            return [(size, total // size), (total % size, int(total % size > 0))]
-
-        return sum(
-            tall * wide * (max(r * c / 2, (r + c) / 2, LATENCY) + (r + 2 * c) / 8)
-            for r, tall in pieces(ceil_div(problem.m, problem.step.m), rows)
-            for c, wide in pieces(ceil_div(problem.n, problem.step.n), columns)
-        )
-
     def normalise(self, config: Config) -> Config | None:
         problem = self.problem
         numbers = [value for name, value in config.items() if name != "order"]
@@ -109,72 +98,20 @@ class CpuSpace:
             t = replace(t, order="nkm")
         if t.order == "mnk" and not t.pack_b and problem.n % problem.step.n:
             t = replace(t, pack_b=1)
-        streams_b = t.b_staging in (Staging.CONSTANT, Staging.AHEAD) and t.order == "nkm"
+        packed = t.b_staging in (Staging.CONSTANT, Staging.AHEAD)
+        streams_b = t.order == "nkm" if packed else problem.b_fits_in_place and t.order != "mnk"
         t = replace(t, prefetch=int(bool(t.prefetch) and streams_b and not problem.in_memory))
-        if not self._fits_registers(t.rows, t.columns) or self._too_large(t):
-            return None
-        return {name: getattr(t, name) for name in KNOBS}
-
-    def _too_large(self, t: Tiling) -> bool:
-        rows = t.task_row_tiles * t.tile_m
-        staged = rows * t.a_row_length if t.a_staging is Staging.ON_THE_WAY else 0
-        partials = rows * t.task_panels * t.tile_n if t.order == "knm" else 0
-        return t.task_row_tiles > 1 and max(staged, partials) * 4 > LARGEST_TASK_BUFFER
+        return _config_of(t) if self._fits_registers(t.rows, t.columns) else None
 
     @cached_property
     def default(self) -> Config:
-        problem, l2 = self.problem, self.machine.l2_bytes
-        rows, columns = min(self._tiles(), key=lambda tile: self._tile_cycles(*tile))
-        t = Tiling(problem, rows, columns, 1, 1, 1, "nkm", stage_a=0, pack_b=1, prefetch=1)
-        row_bytes = problem.padded_k * problem.element_bytes
-        b_bytes = row_bytes * t.panels * t.tile_n
-        # A strided A is worth a copy only if several panels read it.
-        in_place = problem.a_stride is not None and (problem.a_stride == 1 or t.panels <= 2)
-        t = replace(t, stage_a=int(not in_place))
-        if problem.b_fits_in_place and (t.row_tiles <= 2 or b_bytes <= l2 // 32):
-            t = replace(t, pack_b=0)
-        # A block of B stays in the cache while every row tile of the task passes over it.
-        t = replace(t, k_blocks=ceil_div(row_bytes * t.tile_n, l2 // 8))
-        if not t.pack_b and b_bytes > l2 // 2:  # few rows of B at a time, each read from end to end
-            t = replace(t, order="knm", k_blocks=ceil_div(problem.k, 16))
-        if b_bytes <= l2 // 4 and (problem.b_is_constant or not t.pack_b):
-            t, block_rows = replace(t, order="mnk"), max(t.tile_m, l2 // 32 // row_bytes)
-        else:
-            block_rows = max(128, l2 // 4 // row_bytes)
-        t = replace(t, row_blocks=min(t.row_tiles, max(1, round(problem.m / block_rows))))
-        config = self.normalise(
-            {name: getattr(self._shared_out(t, b_bytes), name) for name in KNOBS}
-        )
+        config = self.normalise(_config_of(default_tiling(self.problem, self._tiles())))
         assert config is not None
         return config
 
-    def _shared_out(self, t: Tiling, b_bytes: int) -> Tiling:
-        """Cut further, as little as keeps the cores evenly busy.
-
-        Each thread then reads all of one operand, so the larger one is cut first.
-        """
-        problem, cores = self.problem, self.machine.cores
-        a_bytes = problem.m * problem.k * problem.element_bytes
-
-        def cost(option: Tiling) -> float:
-            longest = option.task_row_tiles * option.task_panels * ceil_div(option.tasks, cores)
-            if option.tasks >= 4 * cores:  # long and short tasks then even out
-                longest = ceil_div(option.tasks, cores) * t.row_tiles * t.panels
-                longest /= option.row_blocks * option.column_blocks
-            waste = longest * cores / (problem.batches * t.row_tiles * t.panels)
-            traffic = a_bytes * option.column_blocks + b_bytes * option.row_blocks
-            return waste + traffic / (problem.m * problem.n * problem.k)
-
-        options = [
-            replace(t, row_blocks=row_blocks, column_blocks=column_blocks)
-            for row_blocks in range(t.row_blocks, min(t.row_tiles, t.row_blocks + cores) + 1)
-            for column_blocks in range(1, min(t.panels, cores) + 1)
-        ]
-        return min(options, key=cost)
-
     def features(self, config: Config) -> list[float]:
         problem, t = self.problem, self.tiling(config)
-        size, cores = problem.element_bytes, self.machine.cores
+        size = problem.element_bytes
         block_k = t.block_steps * problem.step.k
         rows, columns = t.task_row_tiles * t.tile_m, t.task_panels * t.tile_n
         ideal = ceil_div(problem.m, problem.step.m) * ceil_div(problem.n, problem.step.n) / 2
@@ -190,8 +127,8 @@ class CpuSpace:
             t.rows,
             t.columns,
             t.rows * t.columns / (t.rows + t.columns),
-            ideal / self._tile_cycles(t.rows, t.columns),
-            t.tasks / (ceil_div(t.tasks, cores) * cores),
+            ideal / tile_cycles(problem, t.rows, t.columns),
+            imbalance(t),
             t.row_blocks / problem.m,  # reads of B for each product
             t.column_blocks / problem.n,
             ORDERS.index(t.order),

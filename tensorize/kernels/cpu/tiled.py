@@ -310,20 +310,28 @@ class TiledKernel:
 
     def _prefetch(self, place: _Place, step: Expr) -> None:
         """Each row tile fetches its share of the block of B that comes next, a little each step."""
-        tiling = self.tiling
+        tiling, problem = self.tiling, self.problem
         if not tiling.prefetch:
             return
-        per_step = tiling.tile_n * self.problem.depth
-        share = ceil_div(per_step, max(1, tiling.row_tiles // tiling.row_blocks))
+        per_step, line = tiling.tile_n * problem.depth, ALIGNMENT // problem.element_bytes
+        tiles, tile = (
+            max(1, tiling.row_tiles // tiling.row_blocks),
+            place.row_tile - place.row_tiles[0],
+        )
         first, end = self._steps(place)
-        _, (block_end, *_) = self._b_at(place, index(0), end)
-        turn = (place.row_tile - place.row_tiles[0]) * tiling.block_steps + step - first
-        line = ALIGNMENT // self.problem.element_bytes
+        if tiling.b_staging in (Staging.CONSTANT, Staging.AHEAD):  # blocks follow one another
+            share = ceil_div(per_step, tiles)
+            buffer, (block_end, *_) = self._b_at(place, index(0), end)
+            start = block_end * per_step + (tile * tiling.block_steps + step - first) * share
+        else:  # a row of the next block, which need not start on a line
+            share = ceil_div(per_step + line, tiles)
+            ahead = (tiling.tile_n, 0) if tiling.b_moves_along_n else (0, tiling.block_steps)
+            point = self._point(place, index(0), index(0)) | unravel(step + ahead[1], self.roles.k)
+            buffer = problem.b.source
+            start = substitute(problem.b.indices[0], point) + ahead[0] + tile * share
         for extra in range(0, share, line):
-            offset = (block_end * per_step + turn * share + extra) * self.problem.element_bytes
-            address = tirx.handle_add_byte_offset(
-                self.b.data, self.writer.bounds.simplify_index(offset)
-            )
+            offset = self.writer.bounds.simplify_index((start + extra) * problem.element_bytes)
+            address = tirx.handle_add_byte_offset(buffer.data, offset)
             read, to_l2, data = (tirx.const(n, "int32") for n in (0, 2, 1))
             self.writer.emit(
                 tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, to_l2, data)

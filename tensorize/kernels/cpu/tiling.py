@@ -106,3 +106,8 @@ class Tiling:
             return Staging.IN_PLACE
         reused = self.row_blocks > 1 or self.order == "mnk"
         return Staging.AHEAD if reused else Staging.ON_THE_WAY
+
+    @property
+    def b_moves_along_n(self) -> bool:
+        """Whether the next block of B that a task reads lies beside this one, and not below."""
+        return self.order == "knm" or self.k_blocks == 1
