@@ -14,6 +14,7 @@ _STYLE: dict[str, Any] = {
 
 app = typer.Typer(**_STYLE)
 app.command()(model_commands.check)
+app.command()(model_commands.tune)
 app.command()(model_commands.compile)
 app.command()(model_commands.run)
 app.command()(measure_commands.verify)
@@ -27,6 +28,7 @@ app.add_typer(db, name="db")
 intrin = typer.Typer(help="List, show and verify the instructions.", **_STYLE)
 intrin.command("list")(registry_commands.intrin_list)
 intrin.command("show")(registry_commands.intrin_show)
+intrin.command("verify")(registry_commands.intrin_verify)
 app.add_typer(intrin, name="intrin")
 
 

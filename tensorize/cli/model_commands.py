@@ -51,6 +51,39 @@ def _shortfall(report: dict[str, Any], least: float) -> str | None:
     return f"Failed for {report['target']}: {percent(share)} is under --fail-under {least:g}."
 
 
+def tune(
+    workload: flags.WorkloadArgument,
+    target: flags.Target = "host",
+    db: flags.Database = None,
+    trials: Annotated[
+        int | None, Option(metavar="N", help="Stop after this many candidates.")
+    ] = None,
+    time: Annotated[float | None, Option(metavar="SECONDS", help="Stop after this long.")] = None,
+    seed: Annotated[int, Option(metavar="N", help="The search's random seed.")] = 0,
+    runner: Annotated[str, Option(metavar="local", help="Where candidates are timed.")] = "local",
+    threads: flags.Threads = None,
+    shape: flags.Shapes = None,
+    size: flags.Sizes = None,
+    dtype: flags.Dtypes = None,
+    precision: flags.Precision = "keep",
+    keep_precision: flags.KeepPrecision = None,
+    instruction: flags.Instruction = None,
+    json: flags.Json = False,
+) -> Result:
+    """Search for faster kernels, and store them for `compile`."""
+    from tensorize import api
+
+    if runner.lower() != "local":
+        raise TensorizeError(
+            f"There is no runner '{runner}'. Use --runner local, on a machine with the chip."
+        )
+    options = flags.options(shape, size, dtype, precision, keep_precision, instruction)
+    tuning = api.tune(
+        workload, target, db=db, trials=trials, time=time, seed=seed, threads=threads, **options
+    )
+    return Result(tuning.to_json(), str(tuning))
+
+
 def compile(
     workload: flags.WorkloadArgument,
     output: Annotated[

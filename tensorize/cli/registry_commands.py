@@ -1,5 +1,6 @@
 """The commands that take no workload: `db`, `intrin` and `doctor`."""
 
+import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -74,6 +75,21 @@ def intrin_show(
         lines = (wrap(x, text_width(), f"  {key:13}", " " * 15) for key, x in facts.items())
         sections.append("\n".join([instruction.name, *lines]))
     return Result({"instructions": records}, "\n\n".join(sections))
+
+
+def intrin_verify(name: Name = None, target: OnlyTarget = None, json: Json = False) -> Result:
+    """Build and run kernels on each instruction, and check every element."""
+    from tensorize.measure.instructions import verify_instructions
+
+    checks = verify_instructions(
+        name, target, progress=lambda check: print(f"Checked {check.name}", file=sys.stderr)
+    )
+    rows = [(x.name, "ok" if x.ok else "FAILED", x.evidence, x.target) for x in checks.instructions]
+    lines = table([("name", "result", "evidence", "target"), *rows])
+    for check in checks.instructions:
+        if not check.ok:
+            lines += ["", wrap(f"{check.name}: {check.detail}", text_width(), rest="  ")]
+    return Result(checks.to_json(), "\n".join(lines), int(not checks.ok))
 
 
 def doctor(

@@ -4,5 +4,4 @@ import pytest
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TENSORIZE_DB", str(tmp_path / "default.db"))
     monkeypatch.setattr("tensorize.measure.benchmark.SECONDS_EACH", 0.01)

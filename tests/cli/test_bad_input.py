@@ -27,9 +27,7 @@ def embedding(operator="Relu", **attributes):
 @pytest.fixture(scope="module")
 def artifact(tmp_path_factory):
     path = tmp_path_factory.mktemp("artifact") / "m.tzm"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TENSORIZE_DB", str(path.with_name("none.db")))
-        tensorize.compile(embedding()).save(path)
+    tensorize.compile(embedding()).save(path)
     return path
 
 
@@ -150,11 +148,21 @@ def test_wrong_flags(command, flags, named):
         ("bench m.tzm --against onnxruntime", "name the workload"),
         ("db list --db none.db", "none.db"),
         ("chek m.onnx", "chek"),
+        ("tune m.onnx --time -1", "--time"),
+        ("tune m.onnx --runner elsewhere", "--runner local"),
     ],
 )
 def test_wrong_usage(command, named):
     assert named in refusal(*command.split())
     assert named in run_json(*command.split(), status=2)["error"]
+
+
+@pytest.mark.parametrize(
+    ("command", "named"),
+    [("tune none.onnx", "none.onnx"), ("tune m.onnx --target abacus", "abacus")],
+)
+def test_errors_come_back_from_the_tuning_process(command, named):
+    assert named in refusal(*command.split(), "--trials", 1)
 
 
 def test_without_onnxruntime_bench_says_how_to_get_it_and_verify_falls_back(monkeypatch):

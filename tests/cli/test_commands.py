@@ -47,7 +47,13 @@ def test_a_relax_file_goes_through_every_command(name):
     assert blocks == [("hidden", 24 * 32 * 48), ("scores", 24 * 48 * 16)]
     assert "rows=128" in run("check", name).stdout
 
-    compiled = run_json("compile", *model, "-o", "m.tzm", "--emit", "made")
+    tuned = run_json("tune", *model, "--db", "t.db", "--trials", 2, "--seed", 1)
+    assert (tuned["trials"], tuned["reused"], tuned["evidence"]) == (2, 0, "hardware")
+    listed = run_json("db", "list", "--db", "t.db")
+    assert listed["records"] == sum(x["records"] for x in listed["workloads"]) >= 2
+    assert listed["workloads"][0]["key"] in run("db", "list", "--db", "t.db").stdout
+
+    compiled = run_json("compile", *model, "--db", "t.db", "-o", "m.tzm", "--emit", "made")
     assert compiled["outputs"] == [{"name": "scores", "shape": [24, 16], "dtype": "float32"}]
     assert {".ll", ".s"} <= {path.suffix for path in Path("made").iterdir()}
     ran = run_json("run", "m.tzm", "--inputs", "in.npz", "--outputs", "out.npz", "--threads", 1)
@@ -70,7 +76,8 @@ def test_a_relax_module_goes_through_every_function():
         "hidden",
         "scores",
     ]
-    tensorize.compile(Perceptron, **options).save("m.tzm")
+    assert tensorize.tune(Perceptron, db="t.db", trials=2, **options).trials == 2
+    tensorize.compile(Perceptron, db="t.db", **options).save("m.tzm")
     assert_is_perceptron(x, tensorize.load("m.tzm").run({"x": x})["scores"])
     assert tensorize.verify(Perceptron, inputs={"x": tvm.runtime.tensor(x)}).ok
     assert tvm.ir.save_json(Perceptron) == before
@@ -89,7 +96,8 @@ def test_check_has_a_report_for_each_target_and_can_fail():
 
 def test_types_that_numpy_lacks_travel_as_float32():
     Path("f.py").write_text(
-        '@R.function\ndef main(x: R.Tensor((4,), "bfloat16")):\n    file = R.add(x, x)\n    return file'
+        '@R.function\ndef main(x: R.Tensor((4,), "bfloat16")):\n'
+        "    file = R.add(x, x)\n    return file"
     )
     x = np.float32([1, 1.001, -3.5, 1e30])
     np.savez("in.npz", x=x)
@@ -166,6 +174,14 @@ def test_intrin_list_and_show():
     assert "avx2" in run_json("intrin", "show", on_avx2[0]["name"])["instructions"][0]["needs"]
     assert "does not have amx" in refusal("intrin", "show", "amx", "--target", "x86:avx2")
     assert "Did you mean" in refusal("intrin", "show", "amxx")
+
+
+def test_intrin_verify():
+    name = run_json("intrin", "list", "--target", "x86:avx2")["instructions"][0]["name"]
+    checked = run_json("intrin", "verify", name)
+    assert checked["ok"] and [(x["name"], x["ok"]) for x in checked["instructions"]] == [
+        (name, True)
+    ]
 
 
 def test_doctor():

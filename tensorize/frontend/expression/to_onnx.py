@@ -13,7 +13,8 @@ from tensorize.tensors import TensorSpec
 
 
 def to_onnx(problem: Problem) -> onnx.ModelProto | None:
-    statement, nodes, constants = problem.statement, [], []
+    statement, constants = problem.statement, []
+    nodes: list[onnx.NodeProto] = []
     ranks = {spec.name: len(spec.shape) for spec in problem.inputs}
 
     def emit(operator: str, *inputs: str, **attributes: Any) -> str:

@@ -1,0 +1,1 @@
+"""Drivers of the published figures: `python -m tensorize.workloads.benchmarks.NAME`."""

@@ -1,0 +1,67 @@
+"""What the drivers share: their flags, and results that say where they come from."""
+
+import argparse
+import datetime
+import json
+import shlex
+import sys
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from tensorize.cli.files import check_writable
+from tensorize.errors import TensorizeError
+from tensorize.files import replacing
+from tensorize.runtime import host
+
+_PACKAGES = ("tensorize", "apache-tvm", "onnxruntime", "numpy")
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    flags = argparse.ArgumentParser(description=description)
+    flags.add_argument("-o", "--output", type=Path, help="the JSON file to write; default: stdout")
+    flags.add_argument("--db", type=Path, help="also measure with this tuning database")
+    flags.add_argument("--threads", type=int, action="append", help="default: 1, and all cores")
+    return flags
+
+
+def thread_counts(arguments: argparse.Namespace) -> list[int]:
+    return arguments.threads or sorted({1, host.cores()})
+
+
+def databases(arguments: argparse.Namespace, scratch: Path) -> dict[bool, Path]:
+    """By whether it is tuned. Untuned is an empty database, for the default may have records."""
+    from tensorize.search.database import Database
+
+    untuned = {False: Database(scratch / "empty.db", write=True).path}
+    return untuned | ({True: Database(arguments.db).path} if arguments.db else {})
+
+
+def drive(
+    name: str,
+    flags: argparse.ArgumentParser,
+    measure: Callable[[argparse.Namespace], dict[str, Any]],
+) -> None:
+    arguments = flags.parse_args()
+    try:
+        if arguments.output:
+            check_writable(arguments.output, arguments.db)
+        results = measure(arguments)
+        record = {
+            "command": shlex.join(["python", "-m", f"{__package__}.{name}", *sys.argv[1:]]),
+            "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "cpu": host.processor(),
+            "cores": host.cores(),
+            "evidence": "hardware",
+            "versions": {package: metadata.version(package) for package in _PACKAGES},
+        }
+        text = json.dumps(record | results, indent=1) + "\n"
+        if arguments.output:
+            with replacing(arguments.output) as partial:
+                partial.write_text(text)
+        else:
+            sys.stdout.write(text)
+    except TensorizeError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
