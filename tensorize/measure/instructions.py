@@ -1,0 +1,144 @@
+"""Check instructions through the real pipeline: match, tensorize, build, disassemble and run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorize import driver, executors
+from tensorize.errors import MissingToolError, TensorizeError
+from tensorize.intrin import registry
+from tensorize.intrin.instruction import Instruction
+from tensorize.kernels.kernel import Kernel
+from tensorize.measure.exact_cases import ExactModel, exact_model
+from tensorize.rules.policy import Policy
+from tensorize.runtime.artifact import Artifact
+from tensorize.runtime.executor import Executor
+from tensorize.runtime.memory import aligned_bytes
+from tensorize.targets.parse import FAMILIES, parse_target
+from tensorize.targets.target import Target
+
+# No right answer is made of these bytes: as a float it is huge, and as an integer beyond any sum.
+POISON = 0x7B
+
+
+@dataclass(frozen=True)
+class InstructionCheck:
+    name: str
+    ok: bool
+    # "hardware" or "emulated" if it ran; "compiled" if it only built; "none" if it did not.
+    evidence: str
+    target: str
+    # What went wrong.
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class InstructionChecks:
+    instructions: tuple[InstructionCheck, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(check.ok for check in self.instructions)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ok": self.ok, "instructions": [asdict(check) for check in self.instructions]}
+
+
+def verify_instructions(
+    name: str | None = None,
+    target: Any = None,
+    *,
+    emulate: bool = False,
+    progress: Callable[[InstructionCheck], None] = lambda check: None,
+) -> InstructionChecks:
+    """Check one instruction, a family, all that a target has, or with neither, all.
+
+    Without a target each is built for the host if that has it, else for the first chip that does.
+    """
+    records = registry.instructions() if name is None else registry.select(name)
+    chosen = None if target is None else parse_target(target)
+    if chosen is not None:
+        records = [record for record in records if record.needs <= chosen.chip.features]
+        if not records:
+            raise TensorizeError(
+                f"{chosen.chip.name} has no {name or 'instruction that tensorize knows'}. "
+                "Leave out --target, and a chip that has it is chosen."
+            )
+    checks = []
+    for record in records:
+        checks.append(verify_instruction(record, chosen or _target_for(record), emulate))
+        progress(checks[-1])
+    return InstructionChecks(tuple(checks))
+
+
+def verify_instruction(record: Instruction, target: Target, emulate: bool) -> InstructionCheck:
+    model, evidence = exact_model(record), "none"
+    precision = "tf32" if record.a.dtype == "tf32" else "keep"
+    try:
+        program = driver.prepare(model.workload, target, Policy(precision, (), record.name))
+        artifact, listings = driver.build(program, {}, emit=True)
+        evidence = "compiled"
+        executor = _start(artifact, emulate)
+        evidence = executor.evidence
+        faults = [
+            *_mapping_faults(record, program),
+            *_listing_faults(record, listings),
+            *_run_faults(record, model, executor),
+        ]
+    except MissingToolError:
+        raise
+    except (TensorizeError, RuntimeError, ValueError) as error:  # TVM raises the last two
+        faults = [str(error).strip().partition("\n")[0]]
+    return InstructionCheck(record.name, not faults, evidence, target.chip.name, " ".join(faults))
+
+
+def _target_for(record: Instruction) -> Target:
+    named = (f"{family}:{chip}" for family, x in FAMILIES.items() for chip in x.chips)
+    for target in map(parse_target, ["host", *named]):
+        if record.needs <= target.chip.features:
+            return target
+    needs = " and ".join(sorted(record.needs))
+    raise TensorizeError(f"No known chip has {needs}, which {record.name} needs. Give --target.")
+
+
+def _start(artifact: Artifact, emulate: bool) -> Executor:
+    try:
+        return executors.start(artifact, emulate=emulate)
+    except TensorizeError:  # the device that is present is of another generation
+        return executors.start(artifact, emulate=True)
+
+
+def _mapping_faults(record: Instruction, program: driver.Program) -> Iterator[str]:
+    mappings = [x.mapping for x in program.kernels if isinstance(x, Kernel) and x.mapping]
+    used = sum(mapping.instruction == record for mapping in mappings)
+    if used != len(program.outputs):
+        yield f"Only {used} of {len(program.outputs)} products were mapped on it."
+
+
+def _listing_faults(record: Instruction, listings: Mapping[str, bytes]) -> Iterator[str]:
+    texts = [content.decode() for name, content in listings.items() if name.endswith(".s")]
+    if not any(re.search(record.disassembly, text) for text in texts):
+        yield f"Nothing in the disassembly matches /{record.disassembly}/."
+
+
+def _run_faults(record: Instruction, model: ExactModel, executor: Executor) -> Iterator[str]:
+    outputs = []
+    for wanted in model.expected.values():
+        block = aligned_bytes(wanted.nbytes)
+        block.fill(POISON)
+        outputs.append(block.view(wanted.dtype).reshape(wanted.shape))
+    executor.run(list(model.inputs.values()), outputs)
+    for (case, wanted), got in zip(model.expected.items(), outputs, strict=True):
+        if len(wrong := np.argwhere(got != wanted)):
+            at = tuple(map(int, wrong[0]))
+            yield (
+                f"The {case} product is wrong in {len(wrong)} of {got.size} elements: "
+                f"{list(at)} is {got[at]}, not {wanted[at]}."
+            )
+    if executor.executed is not None and not executor.executed.get(record.name):
+        yield "The emulator never executed it."

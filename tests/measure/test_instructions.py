@@ -1,0 +1,122 @@
+import dataclasses
+
+import pytest
+from tvm import s_tir
+
+import tensorize
+from tensorize import driver
+from tensorize.errors import TensorizeError
+from tensorize.intrin import registry
+from tensorize.intrin.x86_emitters import AmxCall, PairSumCall
+from tensorize.kernels.kernel import Scratch
+from tensorize.measure import instructions
+from tensorize.measure.exact_cases import exact_model
+from tensorize.measure.instructions import verify_instructions
+from tensorize.rules.policy import Policy
+from tensorize.runtime import host
+
+# One of each way to emit an instruction; the rest are slow tests.
+QUICK = {
+    "amx.m16n16k32.bf16.f32",
+    "amx.m16n16k64.s8u8.s32",
+    "avx512.dot.m1n16k2.bf16.f32",
+    "avx512.vnni.m1n16k4.u8s8.s32",
+    "avx2.vnni.m1n8k2.s8s8.s32",
+    "avx512.fma.m1n16k1.f32.f32",
+    "avx2.madd.m1n8k2.u8u8.s32",
+    "mma.m16n8k16.f16.f32",
+    "wmma.m16n16k16.f16.f32",
+}
+NAMES = [record.name for record in registry.instructions()]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_instruction_reaches_its_kernel_through_tensorize(name, monkeypatch):
+    record = tensorize.instruction(name)
+    intrinsic = record.tensor_intrin()
+    assert s_tir.TensorIntrin.get(intrinsic).impl is not None
+
+    applied, tensorize_block = [], s_tir.Schedule.tensorize
+
+    def spy(schedule, block, tensor_intrin, *arguments, **options):
+        applied.append(tensor_intrin)
+        return tensorize_block(schedule, block, tensor_intrin, *arguments, **options)
+
+    monkeypatch.setattr(s_tir.Schedule, "tensorize", spy)
+    target = instructions._target_for(record)
+    policy = Policy("tf32" if record.a.dtype == "tf32" else "keep", (), name)
+    program = driver.prepare(exact_model(record).workload, target, policy)
+    kernel = next(kernel for kernel in program.kernels if kernel.mapping)
+    target.generate(kernel, target.space(kernel).default)
+    # A longer name is a variant: a grid of the instruction, or another layout of an operand.
+    assert applied and all(used.startswith(intrinsic) for used in applied)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in NAMES]
+)
+def test_every_instruction_verifies(name):
+    (check,) = verify_instructions(name).to_json()["instructions"]
+    assert (check["name"], check["ok"], check["detail"]) == (name, True, "")
+    record = registry.instruction(name)
+    if not check["target"].startswith("cuda"):
+        assert check["evidence"] == ("hardware" if record.needs <= host.features() else "emulated")
+
+
+def fault_with(monkeypatch, name, **changes):
+    monkeypatch.setitem(
+        registry._BY_NAME, name, dataclasses.replace(registry.instruction(name), **changes)
+    )
+    result = verify_instructions(name)
+    assert not result.ok
+    return result.instructions[0].detail
+
+
+def test_an_emitter_of_the_wrong_signs_fails(monkeypatch):
+    wrong = {"emit": AmxCall("llvm.x86.tdpbssd"), "disassembly": "tdpb"}
+    assert "aligned product is wrong" in fault_with(monkeypatch, "amx.m16n16k64.u8s8.s32", **wrong)
+
+
+def test_an_emitter_that_does_not_accumulate_fails(monkeypatch):
+    class Forgetful(PairSumCall):
+        def update(self, a, b, c):
+            return super().update(a, b, c) - c
+
+    emit = Forgetful("llvm.x86.avx2.pmadd.wd")
+    assert "product is wrong" in fault_with(monkeypatch, "avx2.madd.m1n8k2.s8s8.s32", emit=emit)
+
+
+def test_an_instruction_missing_from_the_disassembly_fails(monkeypatch):
+    detail = fault_with(monkeypatch, "avx2.fma.m1n8k1.f32.f32", disassembly="tdpbf16ps")
+    assert "Nothing in the disassembly" in detail
+
+
+def test_a_corrupted_packing_fails(monkeypatch):
+    needs = driver._needs
+
+    class Swapped:
+        def __init__(self, packer):
+            self.packer, self.nbytes = packer, packer.nbytes
+
+        def pack(self, constants, into):
+            self.packer.pack(constants, into)
+            into[:] = into.reshape(-1, 2, 2)[:, ::-1].flatten()
+
+    def corrupting(symbol, code, *rest):
+        arguments = (x if isinstance(x, int | Scratch) else Swapped(x) for x in code.arguments)
+        return needs(symbol, dataclasses.replace(code, arguments=tuple(arguments)), *rest)
+
+    monkeypatch.setattr(driver, "_needs", corrupting)
+    detail = fault_with(monkeypatch, "amx.m16n16k32.bf16.f32")
+    assert "constant product is wrong" in detail and "aligned" not in detail
+
+
+def test_a_target_selects_what_it_has(monkeypatch):
+    def pretend(record, target, emulate):
+        return instructions.InstructionCheck(record.name, True, "none", target.chip.name)
+
+    monkeypatch.setattr(instructions, "verify_instruction", pretend)
+    checks = verify_instructions(target="x86:avx2").instructions
+    assert {check.name.split(".m1")[0] for check in checks} == {"avx2.fma", "avx2.madd"}
+    with pytest.raises(TensorizeError, match="x86:avx2 has no amx"):
+        verify_instructions("amx", "x86:avx2")
