@@ -1,0 +1,79 @@
+"""Changes that tests make inside the tuning worker, so that no test depends on a real time."""
+
+import itertools
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+
+from tensorize import driver
+from tensorize.runtime import host
+from tensorize.search import session, trials
+
+
+def _counter(name):
+    """Counts across the worker's children, which share only its folder."""
+    for number in itertools.count():
+        try:
+            Path(os.environ["TMPDIR"], f"{name}-{number}").touch(exist_ok=False)
+        except FileExistsError:
+            continue
+        return number
+
+
+def bad_candidates():
+    """The first candidates crash when built, compute nonsense, crash when run, and hang."""
+    build, race = driver.build, trials.race
+    trials.RUN_LIMIT_SECONDS = 4
+
+    def faulty_build(program, configs):
+        (task_configs,) = configs.values()
+        is_default = task_configs[0] == program.target.space(program.kernels[0]).default
+        number = None if is_default else _counter("build")
+        if number == 0:
+            os.kill(os.getpid(), signal.SIGABRT)
+        artifact, listings = build(program, configs)
+        if number == 1:
+            artifact.weights[:64] = 0
+        return artifact, listings
+
+    def faulty_race(*arguments):
+        times = race(*arguments)
+        number = _counter("race") if isinstance(times, tuple) else None
+        if number == 0:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if number == 1:
+            time.sleep(3600)
+        return times
+
+    driver.build, trials.race = faulty_build, faulty_race
+
+
+def scripted_times(first, again, in_model):
+    """Every candidate takes these multiples of the default's time."""
+
+    def race(default, candidate, conditions, seconds):
+        return (first if seconds == trials.TIMING_SECONDS else again) * 1e-3, 1e-3
+
+    def time_models(*arguments):
+        times = np.full(real_time_models(*arguments).shape, in_model * 1e-3)
+        times[0] = 1e-3
+        return times
+
+    real_time_models = session.time_models
+    trials.race, session.time_models, session.CHECK_TIMING_SECONDS = race, time_models, 0.01
+
+
+def without_amx():
+    features = host.features() - {"amx-tile"}
+    host.features = lambda: features
+
+
+def killed_after_two_trials():
+    def report(self):
+        if self.trials.total() == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    session.Session._report_progress = report
