@@ -18,6 +18,7 @@ from tensorize.graph.fuse import fuse
 from tensorize.graph.ir import Graph, Opaque
 from tensorize.graph.layout import choose_layouts, flatten
 from tensorize.graph.lift import lift
+from tensorize.graph.narrow import narrow
 from tensorize.kernels.grouping import group
 from tensorize.kernels.kernel import Code, Config, Kernel, Scratch
 from tensorize.kernels.key import Signature, contraction_key
@@ -67,6 +68,8 @@ def prepare(workload: Workload, target: Target, policy: Policy) -> Program:
     outputs = tuple(TensorSpec(name, shape_of(b), dtype_of(b)) for name, b in graph.outputs.items())
     inputs = tuple(replace(x, index_limit=_index_limit(x, graph)) for x in workload.inputs)
     fuse(graph)
+    tiles = {total: x.mapping.instruction for total, x in decisions.items() if x.mapping}
+    narrow(graph, {total: (x.a.dtype, x.b.dtype) for total, x in tiles.items() if x})
     columns = {total: x.mapping.roles.n for total, x in decisions.items() if x.mapping}
     graph = flatten(graph, choose_layouts(graph, columns))
     return Program(target, graph, group(graph, decisions), inputs, outputs)

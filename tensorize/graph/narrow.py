@@ -1,0 +1,77 @@
+"""Store a float32 tensor in 16 bits where all its readers would round it to that type anyway."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tvm.ir import TensorLoad
+
+from tensorize.graph.expressions import (
+    Buffer,
+    Expr,
+    Var,
+    as_choice,
+    cast,
+    dtype_of,
+    is_zero,
+    load,
+    loads_in,
+    new_buffer,
+    rewrite,
+    shape_of,
+)
+from tensorize.graph.ir import Graph, Node, Stage
+
+NARROW_TYPES = ({"float16"}, {"bfloat16"})
+
+
+def narrow(graph: Graph, operand_types: Mapping[Var, tuple[str, str]]) -> None:
+    """`operand_types` gives the types that each instruction takes, by its reduction's `total`."""
+    wanted: dict[Buffer, set[str | None]] = defaultdict(set)
+    for node in graph.nodes:
+        for buffer, dtype in _uses(node, operand_types):
+            wanted[buffer].add(dtype)
+    made = {node.output for node in graph.nodes if isinstance(node, Stage)} - graph.results
+    narrowed = {
+        buffer: new_buffer(shape_of(buffer), str(*types), buffer.name)
+        for buffer, types in wanted.items()
+        if buffer in made and dtype_of(buffer) == "float32" and types in NARROW_TYPES
+    }
+
+    def widened(read: Expr) -> Expr:
+        if read.source not in narrowed:
+            return read
+        return cast("float32", load(narrowed[read.source], read.indices))
+
+    def changed(node: Node) -> Node:
+        if not isinstance(node, Stage):
+            return node
+        stage = node.map(lambda expr: rewrite(expr, TensorLoad, widened))
+        if (output := narrowed.get(stage.output)) is None:
+            return stage
+        return replace(stage, output=output, value=cast(dtype_of(output), stage.value))
+
+    if narrowed:
+        graph.nodes = [changed(node) for node in graph.nodes]
+
+
+def _uses(
+    node: Node, operand_types: Mapping[Var, tuple[str, str]]
+) -> list[tuple[Buffer, str | None]]:
+    """Each tensor that is read, and the type that it is at once rounded to, if any."""
+    reduction = node.reduction if isinstance(node, Stage) else None
+    if not isinstance(node, Stage) or reduction is None or reduction.total not in operand_types:
+        return [(buffer, None) for buffer in node.reads]
+    uses: list[tuple[Buffer, str | None]] = [(x.source, None) for x in loads_in(node.value)]
+    operands = reduction.term.a, reduction.term.b
+    for operand, dtype in zip(operands, operand_types[reduction.total], strict=True):
+        reads = loads_in(operand)
+        is_plain = len(reads) == 1 and isinstance(_unpadded(operand), TensorLoad)
+        uses += [(read.source, dtype if is_plain else None) for read in reads]
+    return uses
+
+
+def _unpadded(value: Expr) -> Expr:
+    while (choice := as_choice(value)) and any(map(is_zero, choice[1:])):
+        value = choice[1] if is_zero(choice[2]) else choice[2]
+    return value

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+from small_models import floats, prepare, relax_model, run_program
+from tvm import relax
+from tvm.relax import op
+
+from tensorize import driver
+from tensorize.graph.expressions import dtype_of
+from tensorize.rules.policy import Policy
+
+INPUTS = {"x": floats(1, 16, 6, 6)}
+TARGETS = [("cuda:sm_80", "fp16"), ("cuda:sm_80", "bf16"), ("x86:sapphirerapids", "bf16")]
+
+
+def two_layers(finish):
+    def body(builder, x):
+        first, second = (relax.const(floats(16, 16, 3, 3, seed=seed)) for seed in (1, 2))
+        hidden = builder.emit(op.nn.relu(op.nn.conv2d(x, first, padding=1)))
+        return finish(op.nn.conv2d(hidden, second, padding=1), hidden)
+
+    return relax_model(body, INPUTS)
+
+
+def hidden_type(program):
+    return dtype_of(next(x for x in program.kernels if x.mapping).stages[0].output)
+
+
+@pytest.mark.parametrize(("target", "precision"), TARGETS)
+def test_a_tensor_that_only_feeds_products_is_stored_narrow_with_the_same_results(
+    target, precision, monkeypatch
+):
+    model = two_layers(lambda result, hidden: result)
+    narrowed = prepare(model, target, Policy(precision))
+    monkeypatch.setattr(driver, "narrow", lambda *_: None)
+    wide = prepare(model, target, Policy(precision))
+    assert hidden_type(wide) == "float32"
+    assert hidden_type(narrowed) == {"fp16": "float16", "bf16": "uint16"}[precision]
+    config = wide.target.space(wide.kernels[-1]).default  # the same order of summation
+    np.testing.assert_array_equal(*(run_program(x, INPUTS, config) for x in (narrowed, wide)))
+
+
+def test_a_tensor_with_another_use_keeps_its_precision():
+    assert hidden_type(prepare(two_layers(op.add), "cuda:sm_80", Policy("fp16"))) == "float32"
+
+
+def test_nothing_is_narrowed_unless_it_is_asked_for():
+    model = two_layers(lambda result, hidden: result)
+    assert hidden_type(prepare(model, "cuda:sm_80")) == "float32"
