@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from tensorize import driver
+from tensorize.errors import TensorizeError
 from tensorize.runtime import host
+from tensorize.runtime.artifact import Artifact
 from tensorize.search import session, trials
 
 
@@ -64,6 +66,29 @@ def scripted_times(first, again, in_model):
 
     real_time_models = session.time_models
     trials.race, session.time_models, session.CHECK_TIMING_SECONDS = race, time_models, 0.01
+
+
+def out_of_time_in_the_second_race():
+    """The deadline comes while a candidate runs."""
+    race, started = trials.Workshop.race, itertools.count()
+
+    def late(workshop, *arguments):
+        if next(started):
+            workshop.deadline = time.monotonic()
+        return race(workshop, *arguments)
+
+    scripted_times(1.5, 1.5, 1.5)
+    hurried = trials.race
+    trials.Workshop.race, trials.race = late, lambda *x: time.sleep(0.5) or hurried(*x)
+
+
+def full_disk():
+    def save(artifact, path):
+        if _counter("save"):
+            raise TensorizeError(f"Cannot write {path}: No space left on device.")
+        real_save(artifact, path)
+
+    real_save, Artifact.save = Artifact.save, save
 
 
 def without_amx():

@@ -10,6 +10,7 @@ from tensorize.graph.expressions import Buffer, dtype_of, shape_of
 from tensorize.graph.ir import Graph, Opaque
 from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.key import Signature, contraction_key
+from tensorize.rules.mapping import Mapping
 from tensorize.search.task import Task
 from tensorize.tensors import TensorSpec
 
@@ -42,8 +43,7 @@ def extract(programs: Sequence[Program]) -> dict[Task, list[Form]]:
                 continue
             key = contraction_key(kernel)
             if key not in tasks:
-                space, macs = program.target.space(kernel), kernel.mapping.issued_macs
-                tasks[key], forms[key] = Task(key, space, macs, 0, kernel.stages[-1].source), {}
+                tasks[key], forms[key] = _task(key, program, kernel, kernel.mapping), {}
             tasks[key].uses += 1
             form = Form(_alone(program, kernel), model_bytes)
             forms[key].setdefault(Signature(kernel), form).uses += 1
@@ -51,6 +51,17 @@ def extract(programs: Sequence[Program]) -> dict[Task, list[Form]]:
         task: sorted(forms[key].values(), key=lambda form: -form.uses)
         for key, task in tasks.items()
     }
+
+
+def _task(key: str, program: Program, kernel: Kernel, mapping: Mapping) -> Task:
+    return Task(
+        key,
+        program.target.space(kernel),
+        mapping.issued_macs,
+        uses=0,
+        name=kernel.stages[-1].source,
+        instruction=mapping.instruction.name if mapping.instruction else "",
+    )
 
 
 def _alone(program: Program, kernel: Kernel) -> Program:

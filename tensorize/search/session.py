@@ -25,7 +25,7 @@ from tensorize.search.isolation import Failure
 from tensorize.search.model_check import time_models, times_by_key
 from tensorize.search.record import HARDWARE, Record, standing, winners
 from tensorize.search.result import Job, TunedKernel, Tuning
-from tensorize.search.task import FINALISTS, Task
+from tensorize.search.task import FINALISTS, Task, most_promising
 from tensorize.search.trials import Builder, OutOfTime, Runner, Workshop, save_build
 
 BATCH = 4
@@ -77,7 +77,7 @@ class Session:
         builder = Builder(self.workshop, explorer.traces)
         runner, unfinished = Runner(builder), list(self.tasks.values())
         while unfinished and (count := self._next_batch_size()):
-            task = max(unfinished, key=self._priority)
+            task = most_promising(unfinished, list(self.tasks.values()))
             configs = explorer.propose(task, count)
             if len(configs) < count:
                 unfinished.remove(task)
@@ -109,14 +109,6 @@ class Session:
         size = 1 if left < 2 * size * statistics.mean(self.workshop.build_seconds) else size
         wanted = size if self.most_trials is None else self.most_trials - self.trials.total()
         return min(size, wanted) if left > 0 else 0
-
-    def _priority(self, task: Task) -> float:
-        """The time that a task takes in the model, for each trial that it has had."""
-        rates = [t.default_seconds / t.macs for t in self.tasks.values() if t.default_seconds]
-        seconds = task.default_seconds or task.macs * statistics.median(rates or [1.0])
-        # Where the default has been beaten, there is usually more to find.
-        promise = 1 + min(2.0, 10 * (1 - task.best_ratio))
-        return seconds * task.uses * task.best_ratio * promise / (BATCH + len(task.records))
 
     def _record(self, task: Task, config: Config, outcome: Any, in_model: bool = False) -> Record:
         failed = isinstance(outcome, Failure)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tensorize.kernels.kernel import Config, Space
@@ -10,6 +12,8 @@ from tensorize.search.record import MARGIN, Record, spell, winners
 
 # So many of a task's best are measured a second time, and then inside the model.
 FINALISTS = 3
+# The share of its time that a task is expected to gain: at least, and before it is first timed.
+LEAST_HOPE, FIRST_HOPE = 0.1, 0.5
 
 
 @dataclass(eq=False)
@@ -21,6 +25,7 @@ class Task:
     uses: int = 1
     # What the user calls its first use.
     name: str = ""
+    instruction: str = ""
     # By `spell`: the last record of each configuration, on this device with these threads.
     records: dict[str, Record] = field(default_factory=dict)
 
@@ -64,3 +69,23 @@ class Task:
     def default_seconds(self) -> float | None:
         times = sorted(r.default_seconds for r in self.records.values() if r.default_seconds)
         return times[len(times) // 2] if times else None
+
+
+def most_promising(choices: Sequence[Task], everyone: Sequence[Task]) -> Task:
+    """The task with the most of the model's time to gain, for each trial that it has had.
+
+    A task can hope to reach the best rate that any task has shown on its instruction.
+    """
+    rates = {t: t.default_seconds * t.best_ratio / t.macs for t in everyone if t.default_seconds}
+    usual_rate = statistics.median(rates.values() or [1.0])
+
+    def priority(task: Task) -> float:
+        hope = FIRST_HOPE
+        if task in rates:
+            best = min(x for other, x in rates.items() if other.instruction == task.instruction)
+            # Where the default has been beaten, there is usually more to find.
+            hope = LEAST_HOPE + max(1 - best / rates[task], 1 - task.best_ratio)
+        seconds = rates.get(task, usual_rate) * task.macs * task.uses
+        return seconds * hope / (2 + len(task.records))
+
+    return max(choices, key=priority)

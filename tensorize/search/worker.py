@@ -9,21 +9,26 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+import tvm_ffi
+
 from tensorize.driver import prepare
-from tensorize.errors import TensorizeError
+from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.frontend.load import load_workloads
 from tensorize.frontend.workload import Workload
 from tensorize.runtime import host
 from tensorize.search.isolation import end_with_parent
 from tensorize.search.result import Job, Tuning
 from tensorize.search.session import Session
-from tensorize.search.trials import absent
+from tensorize.search.trials import OutOfTime, absent
 from tensorize.targets.parse import parse_target
 from tensorize.workarounds.stock_intrinsics import hide_stock_intrinsics
 
 
 def work(job: Job, folder: Path, say: Callable[[str], None]) -> Tuning:
     hide_stock_intrinsics()
+    # The builder and the runner are called through TVM, which keeps only the types that it knows.
+    for error in (TensorizeError, MissingToolError, OutOfTime):
+        tvm_ffi.register_error(error.__name__, error)
     target = parse_target(job.target)
     # A processor may run some of another's code, but its times would not be that one's.
     if target.executor == "cpu" and (lacking := target.chip.features - host.features()):

@@ -110,6 +110,19 @@ def test_a_killed_run_keeps_what_it_measured(db, in_worker):
     assert len(Database(db).records()) == 2
 
 
+def test_a_candidate_that_the_deadline_cuts_short_is_no_failure(db, in_worker):
+    in_worker("out_of_time_in_the_second_race()")
+    result = tensorize.tune(**PRODUCT, db=db, time=600)
+    assert (result.trials, result.failed, len(Database(db).records())) == (1, 0, 1)
+
+
+def test_a_full_disk_is_not_held_against_a_candidate(db, in_worker):
+    in_worker("full_disk()")
+    with pytest.raises(MissingToolError, match="room in TMPDIR"):
+        tensorize.tune(**PRODUCT, db=db, trials=2)
+    assert Database(db).records() == []
+
+
 def test_a_model_without_contractions_has_nothing_to_tune(db):
     result = tensorize.tune("mk->km", sizes="m=4,k=4", db=db)
     assert (result.trials, result.kernels) == (0, ()) and "Nothing to tune" in str(result)
