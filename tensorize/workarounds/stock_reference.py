@@ -1,8 +1,9 @@
 """Make TVM's own pipeline a sound reference.
 
 It sums 16-bit floats in 16 bits, which is several percent off after a few thousand terms. It
-drops a sum of no terms together with its zeros, so the output holds what was in memory. And its
-first parallel loop pins the calling thread to one core for good.
+drops a sum of no terms together with its zeros, so the output holds what was in memory. Its
+first parallel loop pins the calling thread to one core for good. It cannot normalise bfloat16,
+and it warns of a crash at every `take`, though our own run has checked the indices by then.
 """
 
 import json
@@ -10,20 +11,41 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import IRModule, relax, s_tir, tirx
+from tvm import IRModule, relax, s_tir, tirx, topi
 
 _NARROW = ("float16", "bfloat16")
 
 
 def for_reference(module: IRModule) -> IRModule:
-    lower = [relax.transform.DecomposeOpsForInference(), relax.transform.LegalizeOps()]
-    module = tvm.transform.Sequential(lower)(module).clone()
+    norms = (f"relax.nn.{kind}_norm" for kind in ("layer", "group", "instance", "rms"))
+    own = {"relax.take": _take} | dict.fromkeys(norms, _norm)
+    module = _rewritten(module, _OutputClearer)
+    with tvm.target.Target("llvm"):  # sorts and scans are lowered by target
+        module = relax.transform.DecomposeOpsForInference()(module)
+        module = relax.backend.DispatchSortScan()(module)
+        module = relax.transform.LegalizeOps(own)(module).clone()
     for var, function in module.functions_items():
         if isinstance(function, tirx.PrimFunc):
             module[var] = function.with_body(_serial(_with_empty_sums(function.body)))
-    widener = _Widener(module)
-    widener.builder_.update_func(module.get_global_var("main"), widener.visit_expr(module["main"]))
-    return relax.transform.DeadCodeElimination()(widener.builder_.get())
+    return relax.transform.DeadCodeElimination()(_rewritten(module, _Widener))
+
+
+def _rewritten(module: IRModule, mutator_type: Any) -> IRModule:
+    mutator = mutator_type(module.clone())
+    mutator.builder_.update_func(module.get_global_var("main"), mutator.visit_expr(module["main"]))
+    return mutator.builder_.get()
+
+
+def _take(builder: Any, call: Any) -> Any:
+    mode = "clip" if call.attrs.mode == "fast" else call.attrs.mode
+    return builder.call_te(topi.take, *call.args, call.attrs.axis, mode=mode)
+
+
+def _norm(builder: Any, call: Any) -> Any:
+    if str(call.ty.dtype) != "bfloat16":
+        return call.op.get_attr("FLegalize")(builder, call)
+    arguments = [builder.emit(relax.op.astype(x, "float32")) for x in call.args]
+    return relax.op.astype(builder.emit(tvm.ir.Call(call.op, arguments, call.attrs)), "bfloat16")
 
 
 def _collect(node: Any, kind: type) -> list[Any]:
@@ -70,6 +92,21 @@ def _with_empty_sums(body: Any) -> Any:
 
 def _is_zero(extent: Any) -> bool:
     return isinstance(extent, tirx.IntImm) and int(extent) == 0
+
+
+@relax.expr_functor.mutator
+class _OutputClearer(relax.PyExprMutator):
+    """A user's function may write part of its output. The rest is zero, as in our own code."""
+
+    def visit_call_(self, call: Any) -> Any:
+        call = self.visit_expr_post_order(call)
+        if getattr(call.op, "name", "") != "relax.call_tir":
+            return call
+        types = list(call.ty.fields) if isinstance(call.ty, tvm.ir.TupleType) else [call.ty]
+        inputs = list(call.args[1].fields)
+        zeros = [self.builder_.emit(relax.op.zeros(ty.shape, str(ty.dtype))) for ty in types]
+        places = list(range(len(inputs), len(inputs) + len(zeros)))
+        return relax.op.call_tir_inplace(call.args[0], relax.Tuple(inputs + zeros), places, types)
 
 
 @relax.expr_functor.mutator

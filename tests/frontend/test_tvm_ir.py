@@ -72,7 +72,8 @@ def test_a_module_in_every_form(form, tmp_path):
     }[form]
     workload = load_workload(source, shapes="n=5")
     assert [(spec.name, spec.shape) for spec in workload.inputs] == [("x", (5, 4)), ("w", (4, 3))]
-    assert {var.name_hint for var in workload.module.get_global_vars()} == {"main", "product"}
+    (kernel,) = (f for var, f in workload.module.functions_items() if var.name_hint != "main")
+    assert [int(extent) for extent in kernel.params[0].shape] == [5, 4]
     x, w = numbers(5, 4), numbers(4, 3)
     outputs = run(workload, x, w)
     assert np.array_equal(outputs["result"], np.maximum(x @ w + BIAS, 0))
@@ -121,6 +122,19 @@ def test_undeclared_shapes_and_shape_parameters():
         load_workload(flat, shapes="k=6")
     with pytest.raises(TensorizeError, match="TVM refuses"):
         load_workload(flat, shapes="x=2x3,k=7")
+
+
+def test_a_lowered_module_has_its_scalar_arguments_bound():
+    @R.function
+    def double(x: R.Tensor((1, "n * 2"), "float32"), y: R.Tensor((1, "n"), "float32")):
+        return R.add(x, x), R.add(y, y)
+
+    lowered = relax.transform.LegalizeOps()(tvm.IRModule({"main": double}))
+    workload = load_workload(lowered, shapes="y=1x3")
+    assert "TypeVar" not in workload.module.script()
+    x, y = numbers(1, 6), numbers(1, 3)
+    outputs = run(workload, x, y)
+    assert np.array_equal(outputs["out0"], 2 * x) and np.array_equal(outputs["out1"], 2 * y)
 
 
 def test_attached_params_are_weights_and_indices_have_a_limit():

@@ -10,8 +10,10 @@ from tvm import IRModule, relax, tirx
 from tensorize.errors import TensorizeError
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.frontend.tvm_ir.signature import bind, evaluate, unique_names
+from tensorize.frontend.tvm_ir.static_calls import with_static_calls
 from tensorize.frontend.workload import Workload
 from tensorize.tensors import TensorSpec
+from tensorize.workarounds.inline import inline_calls
 
 _GENERATED_NAME = re.compile(r"([gl]v[0-9_]*)?")
 _KEEP_VALUES = {
@@ -29,7 +31,8 @@ def load_relax(
 ) -> Workload:
     outputs = _output_names(function, name)
     weights = tuple(tensor.numpy() for tensor in function.attrs.get("params", ()))
-    function = _inlined(function.without_attr("params"), module, name)
+    if relax.analysis.detect_recursion(module):
+        raise TensorizeError(f"{name} has a function that calls itself. Unroll the recursion.")
     for parameter in function.params:
         _check_parameter(parameter, name)
     sizes = [p for p in function.params if isinstance(p.ty, relax.ShapeType)]
@@ -90,31 +93,22 @@ def _check_parameter(parameter: Any, name: str) -> None:
         )
 
 
-def _inlined(function: relax.Function, module: IRModule, name: str) -> relax.Function:
-    graphs = {var: f for var, f in module.functions_items() if isinstance(f, relax.Function)}
-    if relax.analysis.detect_recursion(module):
-        raise TensorizeError(f"{name} has a function that calls itself. Unroll the recursion.")
-    while called := [var for var in relax.analysis.all_global_vars(function) if var in graphs]:
-        inlined = function.inline_functions({var: graphs[var] for var in called})
-        if inlined.same_as(function):
-            break
-        function = inlined
-    return function
-
-
 def _rebuilt(
     function: relax.Function, module: IRModule, parameters: list[Any], arguments: dict[Any, Any]
 ) -> IRModule:
     """Pass static parameters for the declared ones, so that TVM infers every shape again."""
     bound = function.bind_params(arguments)
     main = relax.Function(parameters, bound.body, is_pure=function.is_pure)
-    used = set(relax.analysis.all_global_vars(main))
-    functions = {var: f for var, f in module.functions_items() if var in used}
-    result = IRModule(functions, global_infos=module.global_infos)
+    others = {var: f for var, f in module.functions_items() if var.name_hint != "main"}
+    result = IRModule(others, global_infos=module.global_infos)
+    result["main"] = main
+    main = inline_calls(result)
+    kernels = {var: module[var] for var in relax.analysis.all_global_vars(main)}
+    result = IRModule(kernels, global_infos=module.global_infos)
     result["main"] = main.with_attr("global_symbol", "main")
     if any(isinstance(binding, relax.MatchCast) for binding in _bindings(main)):
-        return relax.transform.CanonicalizeBindings()(result)
-    return result
+        result = relax.transform.CanonicalizeBindings()(result)
+    return with_static_calls(result)
 
 
 def _output_names(function: relax.Function, name: str) -> tuple[str, ...]:

@@ -34,6 +34,14 @@ def evaluate(extents: Sequence[Any], values: Mapping[Any, Any]) -> tuple[int, ..
     return tuple(int(analyzer.simplify(substitute(extent, values))) for extent in extents)
 
 
+def specialized(function: tirx.PrimFunc, values: Mapping[Any, Any]) -> tirx.PrimFunc:
+    """Only parameters can be specialised, so every symbolic size is first made one."""
+    if not values:
+        return function
+    parameters = list(dict.fromkeys([*function.params, *values]))
+    return tirx.PrimFunc(parameters, function.body, None, function.attrs).specialize(values)
+
+
 def unique_names(names: Sequence[str]) -> list[str]:
     """TVM lets variables share a name, and a dict of arrays does not."""
     found: list[str] = []

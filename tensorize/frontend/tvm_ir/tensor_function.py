@@ -11,6 +11,7 @@ from tensorize.frontend.shapes import ShapeBindings
 from tensorize.frontend.tvm_ir.signature import (
     bind,
     evaluate,
+    specialized,
     substitute,
     unique_names,
     variables_in,
@@ -48,7 +49,7 @@ def wrap_in_relax(
         TensorSpec(key, evaluate(buffer.shape, signature.values), str(buffer.dtype))
         for key, buffer in zip(names, buffers, strict=True)
     ]
-    function = _specialized(function, signature.values)
+    function = specialized(function, signature.values)
     order = inputs + [i for i in outputs if i not in inputs]  # call_tir passes results last
     function = tirx.PrimFunc(
         [function.params[i] for i in order], function.body, None, function.attrs
@@ -96,14 +97,6 @@ def _with_buffers_for_floats(function: tirx.PrimFunc, name: str) -> tirx.PrimFun
         return function
     body = substitute(function.body, {p: buffer[()] for p, buffer in buffers.items()})
     return tirx.PrimFunc([buffers.get(p, p) for p in function.params], body, None, function.attrs)
-
-
-def _specialized(function: tirx.PrimFunc, values: Mapping[Any, Any]) -> tirx.PrimFunc:
-    """Only parameters can be specialised, so every symbolic size is first made one."""
-    if not values:
-        return function
-    parameters = list(dict.fromkeys([*function.params, *values]))
-    return tirx.PrimFunc(parameters, function.body, None, function.attrs).specialize(values)
 
 
 def _accesses(statement: Any, views: dict[Any, Any]) -> Iterator[tuple[Any, bool]]:
