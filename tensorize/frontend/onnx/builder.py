@@ -1,0 +1,88 @@
+"""Assemble the Relax function of an imported model."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from tensorize.tensors import TensorSpec
+from tensorize.workarounds.onnx_node import RUN_TIME_TYPES, Expr, Unsupported, Value, dtype_of
+
+_LARGEST_INLINE_CONSTANT = 64
+
+
+class Builder:
+    """Holds the bindings, inputs and weights of `main` as converters make them."""
+
+    def __init__(self) -> None:
+        self.blocks = relax.BlockBuilder()
+        self.inputs: dict[Expr, TensorSpec] = {}
+        self.sources: dict[str, str] = {}
+        self.source = ""  # of the node that is being converted
+        self._weights: dict[Expr, np.ndarray] = {}
+        self._parameters: dict[int, tuple[weakref.ref[np.ndarray], Expr]] = {}
+        self._body: Any = None
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        # The public scopes leave their block open on an error, and TVM then prints a warning.
+        self.blocks._begin_binding_block()
+        try:
+            yield
+        finally:
+            self._body = self.blocks._end_block()
+
+    def add_input(self, spec: TensorSpec) -> Value:
+        ty = relax.TensorType(spec.shape, spec.dtype)
+        parameter = relax.Var(f"input{len(self.inputs)}", ty)
+        self.inputs[parameter] = spec
+        return np.empty(spec.shape, spec.dtype) if 0 in spec.shape else parameter
+
+    def emit(self, value: Expr | np.ndarray) -> Expr:
+        if isinstance(value, np.ndarray):
+            _check_type(value.dtype.name)
+            return self._constant(value)
+        if isinstance(value, tvm.ir.GenericConst):
+            return value
+        if isinstance(value, tvm.ir.Var):
+            if value in self.inputs or value in self._weights or value.name in self.sources:
+                return value
+            value = self.blocks.lookup_binding(value)  # bound by a converter of TVM's, unnamed
+        variable = self.blocks.emit(value, name_hint=f"value{len(self.sources)}")
+        self.sources[str(variable.name)] = self.source
+        _check_type(dtype_of(variable))
+        return variable
+
+    def _constant(self, array: np.ndarray) -> Expr:
+        if array.size <= _LARGEST_INLINE_CONSTANT:
+            return relax.const(array.copy(), array.dtype.name)
+        known, parameter = self._parameters.get(id(array), (None, None))
+        if known is None or known() is not array:
+            ty = relax.TensorType(array.shape, array.dtype.name)
+            parameter = relax.Var(f"weight{len(self._weights)}", ty)
+            self._parameters[id(array)] = weakref.ref(array), parameter
+            self._weights[parameter] = np.ascontiguousarray(array)
+        return parameter
+
+    def finish(self, results: Sequence[Expr]) -> tuple[tvm.IRModule, tuple[np.ndarray, ...]]:
+        """The module and its weights, without what no result depends on."""
+        body = relax.SeqExpr([self._body], self.blocks.normalize(relax.Tuple(list(results))))
+        body = relax.analysis.remove_all_unused(self.blocks.normalize(body))
+        used = set(relax.analysis.free_vars(body))
+        weights = {parameter: x for parameter, x in self._weights.items() if parameter in used}
+        main = relax.Function([*self.inputs, *weights], body).with_attr("global_symbol", "main")
+        self.blocks.add_func(main, "main")
+        module = relax.transform.DeadCodeElimination()(self.blocks.get())
+        return module, tuple(weights.values())
+
+
+def _check_type(dtype: str) -> None:
+    if dtype not in RUN_TIME_TYPES:
+        name = "string" if dtype == "object" or dtype.startswith("str") else dtype
+        raise Unsupported(f"tensors of type {name} are not supported at run time")

@@ -1,0 +1,117 @@
+"""Which converter each operator has, and the checks that every conversion must pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorize.frontend.onnx import einsum, operators, quantized, sequences, stock
+from tensorize.frontend.onnx.inference import TensorType, describe, first_line
+from tensorize.workarounds import (
+    onnx_contractions,
+    onnx_elementwise,
+    onnx_indexing,
+    onnx_movement,
+    onnx_normalization,
+    onnx_pooling,
+    onnx_quantization,
+    onnx_reductions,
+    onnx_resize,
+    onnx_top_k,
+)
+from tensorize.workarounds.onnx_node import (
+    Converter,
+    Invalid,
+    Node,
+    Unsupported,
+    Value,
+    dtype_of,
+    shape_of,
+)
+
+# In place of TVM's.
+REPLACED: dict[str, Converter] = {
+    **onnx_contractions.CONVERTERS,
+    **onnx_elementwise.CONVERTERS,
+    **onnx_indexing.CONVERTERS,
+    **onnx_movement.CONVERTERS,
+    **onnx_normalization.CONVERTERS,
+    **onnx_pooling.CONVERTERS,
+    **onnx_quantization.CONVERTERS,
+    **onnx_reductions.CONVERTERS,
+    **onnx_resize.CONVERTERS,
+    **onnx_top_k.CONVERTERS,
+}
+CONVERTERS: dict[str, Converter] = {
+    **stock.CONVERTERS,
+    **REPLACED,
+    **einsum.CONVERTERS,
+    **operators.CONVERTERS,
+    **quantized.CONVERTERS,
+    **sequences.CONVERTERS,
+}
+
+_RANDOM = {
+    *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"),
+    "RandomUniformLike",
+}
+_CONTROL_FLOW = {"Loop", "Scan", "SequenceMap"}
+_DATA_DEPENDENT = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
+# ONNX's shape inference contradicts these operators' definitions in corner cases.
+_MISINFERRED = {"AveragePool", "ConvTranspose", "LpPool", "MaxPool", "Resize", "Upsample"}
+
+
+def refuse_outright(operator: str) -> None:
+    if operator in _RANDOM:
+        raise Unsupported("it draws random numbers", "Make them an input of the model")
+    if operator in _CONTROL_FLOW:
+        raise Unsupported("control flow is not supported", "Export the model with it unrolled")
+
+
+def no_converter(operator: str) -> Unsupported:
+    if operator in _DATA_DEPENDENT:
+        return Unsupported(
+            "the shape of its result depends on the data", "Move that step out of the model"
+        )
+    return Unsupported("the operator is not supported")
+
+
+def convert(node: Node) -> list[Value]:
+    try:
+        results = CONVERTERS[node.operator](node)
+        values = [
+            result if isinstance(result, np.ndarray | list) else node.emit(result)
+            for result in (results if isinstance(results, tuple) else (results,))
+        ]
+    except (Unsupported, Invalid, MemoryError):
+        raise
+    except Exception as error:
+        raise Unsupported(f"its conversion failed ({first_line(error)})") from None
+    _ignore_harmless(node)
+    if unread := node.unread():
+        raise Unsupported(f"{unread[0]} is not supported")
+    return values
+
+
+def _ignore_harmless(node: Node) -> None:
+    node.attribute("consumed_inputs")  # a hint about memory in the earliest opsets
+    if "axis" not in node.attributes:
+        node.attribute("broadcast")  # without an axis, it is NumPy's
+    if node.operator == "Cast":
+        node.read_attributes |= {"saturate", "round_mode"}  # only for float8, which is refused
+
+
+def check_results(
+    node: Node, results: Sequence[Value], expected: Sequence[TensorType | None]
+) -> None:
+    """No result may be missing, or differ in type or shape from what ONNX infers."""
+    if any(node.outputs[len(results) :]):
+        raise Unsupported(f"only {len(results)} of its outputs can be computed")
+    for result, ty in zip(results, expected, strict=False):
+        if ty is None:
+            continue
+        fits = node.operator in _MISINFERRED or ty.admits(shape_of(result))
+        if not fits or dtype_of(result) != ty.dtype:
+            wanted = f"{ty.dtype}{list(ty.shape or ())}"
+            raise Unsupported(f"its conversion gives {describe(result)} where {wanted} is due")

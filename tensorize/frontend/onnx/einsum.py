@@ -1,0 +1,100 @@
+"""ONNX's Einsum as a chain of products of two operands. TVM has only one nest over all."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tvm import te
+
+from tensorize.workarounds.onnx_node import (
+    Converter,
+    Expr,
+    Invalid,
+    Node,
+    reduce_axes,
+    shape_of,
+    wide_type,
+)
+
+
+class _Term(NamedTuple):
+    tensor: Expr
+    labels: Sequence[str]
+
+
+def _labels(text: str, spread: int) -> list[str]:
+    """An ellipsis stands for `spread` axes, numbered from its end so that they broadcast."""
+    if not re.fullmatch(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*", text):
+        raise Invalid(f"'{text}' is not a term of an einsum")
+    before, ellipsis, after = text.partition("...")
+    return [*before, *(f".{n}" for n in reversed(range(spread)) if ellipsis), *after]
+
+
+def _parse(node: Node) -> tuple[list[_Term], list[str], dict[str, int]]:
+    left, arrow, right = node.attribute("equation").replace(" ", "").partition("->")
+    terms, extents, widest = [], {}, 0
+    if len(left.split(",")) != len(node.inputs):
+        raise Invalid("its equation does not have one term for each input")
+    for index, text in enumerate(left.split(",")):
+        shape = node.shape(index)
+        spread = len(shape) - len(text.replace("...", ""))
+        labels, widest = _labels(text, spread), max(widest, spread)
+        if len(labels) != len(shape):
+            raise Invalid(f"the term '{text}' does not have its input's rank")
+        for label, extent in zip(labels, shape, strict=True):
+            if extents.setdefault(label, extent) == 1:
+                extents[label] = extent
+            if extent not in (1, extents[label]):
+                raise Invalid(f"the index '{label}' is both {extents[label]} and {extent} long")
+        terms.append(_Term(node.tensor(index), labels))
+    if not arrow:
+        right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    output = _labels(right, widest)
+    if len(set(output)) != len(output) or not set(output) <= set(extents):
+        raise Invalid(f"its output '{right}' repeats an index, or has one that no input has")
+    return terms, output, extents
+
+
+def _product(
+    node: Node, terms: Sequence[_Term], kept: Sequence[str], extents: Mapping[str, int]
+) -> _Term:
+    work = wide_type(node.dtype(0))
+    summed = list(dict.fromkeys(x for term in terms for x in term.labels if x not in kept))
+
+    def element(index: Sequence[Any], *tensors: Any) -> Any:
+        axes = reduce_axes([extents[label] for label in summed])
+        at = dict(zip([*kept, *summed], [*index, *axes], strict=True))
+        factors = []
+        for tensor, term in zip(tensors, terms, strict=True):
+            pairs = zip(term.labels, shape_of(term.tensor), strict=True)
+            factors.append(tensor(*(0 if n == 1 else at[x] for x, n in pairs)).astype(work))
+        value = functools.reduce(operator.mul, factors)
+        return te.sum(value, axis=axes) if axes else value
+
+    shape = [extents[label] for label in kept]
+    return _Term(node.compute(shape, element, *(term.tensor for term in terms)), kept)
+
+
+def _einsum(node: Node) -> Expr:
+    terms, output, extents = _parse(node)
+
+    def labels_of(pair: Sequence[int]) -> list[str]:
+        return list(dict.fromkeys(label for index in pair for label in terms[index].labels))
+
+    while len(terms) > 2:
+        pairs = itertools.combinations(range(len(terms)), 2)
+        cheapest = min(pairs, key=lambda pair: math.prod(extents[x] for x in labels_of(pair)))
+        rest = [term for index, term in enumerate(terms) if index not in cheapest]
+        needed = {*output, *(label for term in rest for label in term.labels)}
+        kept = [label for label in labels_of(cheapest) if label in needed]
+        terms = [_product(node, [terms[index] for index in cheapest], kept, extents), *rest]
+    return node.cast(_product(node, terms, output, extents).tensor, node.dtype(0))
+
+
+CONVERTERS: dict[str, Converter] = {"Einsum": _einsum}

@@ -1,0 +1,59 @@
+"""The bodies of operators that are defined by other operators."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import onnx
+
+from tensorize.frontend.onnx.inference import type_proto
+from tensorize.workarounds.onnx_node import Value
+
+
+def standard_body(
+    schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Value | None]
+) -> onnx.FunctionProto | None:
+    """The definition that ONNX gives for this node, if it gives one."""
+    if schema.has_context_dependent_function:
+        version = max(schema.context_dependent_function_opset_versions)  # type: ignore[attr-defined]
+        types = [type_proto(value).SerializeToString() for value in inputs]
+        build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
+        try:
+            body = build(version, node.SerializeToString(), types)
+        except (RuntimeError, ValueError, onnx.shape_inference.InferenceError):
+            return None
+    elif schema.has_function:
+        version = max(schema.function_opset_versions)  # type: ignore[attr-defined]
+        body = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+    else:
+        return None
+    return onnx.FunctionProto.FromString(body) if body else None
+
+
+def with_arguments(
+    node: onnx.NodeProto, arguments: Mapping[str, onnx.AttributeProto]
+) -> onnx.NodeProto:
+    """A node of a function's body, with the caller's attributes in place of references to them."""
+    if not any(attribute.ref_attr_name for attribute in node.attribute):
+        return node
+    bound = onnx.NodeProto()
+    bound.CopyFrom(node)
+    del bound.attribute[:]
+    for attribute in node.attribute:
+        given = arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        if given is not None:
+            bound.attribute.append(given)
+            bound.attribute[-1].name = attribute.name
+    return bound
+
+
+def with_inputs(node: onnx.NodeProto, inputs: Sequence[Value | None]) -> onnx.NodeProto:
+    """The node without the optional inputs that its function's caller left out."""
+    names = [
+        name if value is not None else "" for name, value in zip(node.input, inputs, strict=True)
+    ]
+    if names == node.input and not node.domain:
+        return node
+    plain = onnx.NodeProto(op_type=node.op_type, input=names, output=node.output)
+    plain.attribute.extend(node.attribute)
+    return plain

@@ -1,0 +1,106 @@
+"""What ONNX's own definitions say about a node."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from tensorize.workarounds.onnx_node import Invalid, Shape, Value, dtype_of, shape_of
+
+Dimension = int | str | None
+
+_LARGEST_SHAPE_OPERAND = 1024
+_NAMELESS = ("", "?", "None", "-1")
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: str
+    shape: tuple[Dimension, ...] | None
+
+    @property
+    def static_shape(self) -> Shape | None:
+        sizes = tuple(d for d in self.shape or () if isinstance(d, int))
+        return sizes if sizes == self.shape else None
+
+    def admits(self, shape: Shape) -> bool:
+        if self.shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(
+            d == n for d, n in zip(self.shape, shape, strict=True) if isinstance(d, int)
+        )
+
+
+def tensor_type(proto: onnx.TypeProto) -> TensorType | None:
+    tensor = proto.tensor_type
+    if tensor.elem_type not in helper.get_all_tensor_dtypes():
+        return None
+
+    def dimension(d: Any) -> Dimension:
+        if d.HasField("dim_value") and d.dim_value >= 0:
+            return d.dim_value
+        return None if d.dim_param in _NAMELESS else d.dim_param
+
+    shape = tuple(map(dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return TensorType(helper.tensor_dtype_to_np_dtype(tensor.elem_type).name, shape)
+
+
+def type_proto(value: Value | None) -> onnx.TypeProto:
+    if value is None:
+        return onnx.TypeProto()
+    if isinstance(value, list):
+        return helper.make_sequence_type_proto(type_proto(value[0] if value else None))
+    dtype = value.dtype if isinstance(value, np.ndarray) else np.dtype(dtype_of(value))
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape_of(value))
+
+
+def describe(value: Value) -> str:
+    if isinstance(value, list):
+        return "a sequence"
+    return f"{dtype_of(value)}{list(shape_of(value))}"
+
+
+def attribute_value(attribute: onnx.AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if attribute.type == onnx.AttributeProto.STRINGS:
+        return [item.decode(errors="replace") for item in value]
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def attribute_defaults(schema: onnx.defs.OpSchema) -> dict[str, onnx.AttributeProto]:
+    return {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
+
+
+def infer(
+    schema: onnx.defs.OpSchema,
+    node: onnx.NodeProto,
+    inputs: Sequence[Value | None],
+    opsets: Mapping[str, int],
+) -> list[TensorType | None]:
+    """Checks the node against its definition. Gives its outputs' types, as far as known."""
+    if schema.deprecated or any(isinstance(value, list) for value in inputs):
+        return [None] * len(node.output)
+    given = {name: value for name, value in zip(node.input, inputs, strict=True) if name}
+    data = {
+        name: onnx.numpy_helper.from_array(value, name)
+        for name, value in given.items()
+        if isinstance(value, np.ndarray) and value.ndim < 2 and value.size <= _LARGEST_SHAPE_OPERAND
+    }
+    types = {name: type_proto(value) for name, value in given.items()}
+    imports = [helper.make_opsetid(d.removeprefix("ai.onnx"), v) for d, v in opsets.items()]
+    try:
+        found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, imports)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
+        raise Invalid(first_line(error)) from None
+    return [tensor_type(found[name]) if name in found else None for name in node.output]
+
+
+def first_line(error: Exception) -> str:
+    line = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return re.sub(r"\[\w+Error\] ", "", line).rstrip(". ")[:300]

@@ -1,0 +1,98 @@
+"""The integer convolutions and products that TVM lacks. Operands stay 8 bits wide."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import relax, te
+
+from tensorize.workarounds.onnx_contractions import (
+    conv_window,
+    convolve,
+    integer_product,
+    per_channel,
+    per_row,
+    zero_point,
+)
+from tensorize.workarounds.onnx_node import (
+    INTEGER_TYPES,
+    Converter,
+    Expr,
+    Node,
+    Unsupported,
+    reduce_axes,
+    scalar,
+    shape_of,
+)
+from tensorize.workarounds.onnx_quantization import saturated
+from tensorize.workarounds.onnx_reductions import reduced
+from tensorize.workarounds.onnx_window import Slide, output_extents, padded, window_index
+
+
+def _window_sums(node: Node, x: Expr, window: Sequence[Slide], filters: int) -> Expr:
+    """The sum of all that each output element reads from the padded `x`."""
+    groups, extents = node.attribute("group"), output_extents(window)
+    batch, depth = node.shape(0)[0], node.shape(0)[1] // groups
+
+    def element(index: Sequence[Any], source: Any) -> Any:
+        c, *taps = axes = reduce_axes([depth, *(slide.kernel for slide in window)])
+        value = source(index[0], index[1] * depth + c, *window_index(window, index[2:], taps))
+        return te.sum(value.astype("int32"), axis=axes)
+
+    sums = node.compute((batch, groups, *extents), element, x)
+    return node.compute(
+        (batch, filters, *extents), lambda i, s: s(i[0], i[1] // (filters // groups), *i[2:]), sums
+    )
+
+
+def _integer_convolution(node: Node, weight: int, input_zero: int, weight_zero: int) -> Expr:
+    """The arguments are the numbers of the node's inputs."""
+    window, shape = conv_window(node, weight), node.shape(weight)
+    x, w, filters = node.tensor(0), node.tensor(weight), shape[0]
+    x_zero, w_zero = zero_point(node, input_zero), zero_point(node, weight_zero)
+    # The padding is the real number 0, which is stored as the zero point.
+    x = padded(node, x, window, 0 if x_zero is None else node.reshape(x_zero, ()))
+    result = node.emit(convolve(node, x, w, window, [0] * 2 * len(window), "int32"))
+    if w_zero is not None:
+        w_zero = node.cast(per_channel(node, w_zero, filters), "int32")
+        result = result - _window_sums(node, x, window, filters) * w_zero
+    if x_zero is not None:
+        sums = reduced(node, te.sum, w, range(1, len(shape)), "int32")
+        sums = per_channel(node, node.reshape(sums, [filters]), filters)
+        if w_zero is not None:
+            sums = sums - w_zero * scalar(math.prod(shape[1:]), "int32")
+        result = result - sums * node.cast(node.reshape(x_zero, ()), "int32")
+    return result
+
+
+def _requantized(node: Node, sums: Expr, left_scale: Expr, right_scale: Expr) -> Expr:
+    scales = left_scale, right_scale, node.value(6)
+    left, right, output = (node.cast(scale, "float32") for scale in scales)
+    steps = node.cast(sums, "float32") * (left * right / node.reshape(output, ()))
+    return saturated(node, steps, node.reshape(node.value(7), ()), node.dtype(7))
+
+
+def _qlinear_conv(node: Node) -> Expr:
+    sums, filters = _integer_convolution(node, 3, 2, 5), node.shape(3)[0]
+    if node.has(8):
+        sums = relax.op.add(sums, per_channel(node, node.value(8), filters))
+    scales = node.reshape(node.value(1), ()), per_channel(node, node.value(4), filters)
+    return _requantized(node, sums, *scales)
+
+
+def _qlinear_matmul(node: Node) -> Expr:
+    if any(node.dtype(index) not in INTEGER_TYPES for index in (0, 3, 7)):
+        raise Unsupported("its operands are not integers", "Quantise to int8 or uint8")
+    zeros = zero_point(node, 2), zero_point(node, 5)
+    sums = integer_product(node, node.tensor(0), node.tensor(3), *zeros)
+    right = node.reshape(node.value(4), ()) if shape_of(node.value(4)) == (1,) else node.value(4)
+    return _requantized(node, sums, per_row(node, node.value(1)), right)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "ConvInteger": lambda node: _integer_convolution(node, 1, 2, 3),
+    "QLinearConv": _qlinear_conv,
+    "QLinearMatMul": _qlinear_matmul,
+}

@@ -1,0 +1,61 @@
+"""Sequences inside a model. Their lengths are static, so they are lists of tensors."""
+
+from __future__ import annotations
+
+import numpy as np
+from tvm import relax
+
+from tensorize.workarounds.onnx_movement import pieces
+from tensorize.workarounds.onnx_node import Converter, Invalid, Node, Value, replaced
+
+
+def _position(node: Node, index: int, places: int) -> int:
+    position, length = int(node.constant(index).reshape(())), len(node.value(0))
+    if not -length <= position < places:
+        raise Invalid(f"position {position} is out of range for a sequence of {length}")
+    return position + length if position < 0 else position
+
+
+def _split(node: Node) -> list[Value]:
+    axis, keep = node.axis(), node.attribute("keepdims")
+    extent = node.shape(0)[axis]
+    if not node.has(1):
+        parts = pieces(node, axis, [1] * extent)
+        return parts if keep else [node.reshape(x, replaced(node.shape(0), axis)) for x in parts]
+    sizes = node.constant(1).tolist()
+    if isinstance(sizes, int):
+        sizes = [min(sizes, extent - start) for start in range(0, extent, sizes)]
+    return pieces(node, axis, sizes)
+
+
+def _insert(node: Node) -> list[Value]:
+    items = node.value(0)
+    position = _position(node, 2, len(items) + 1) if node.has(2) else len(items)
+    return [*items[:position], node.value(1), *items[position:]]
+
+
+def _erase(node: Node) -> list[Value]:
+    items = node.value(0)
+    return list(replaced(items, _position(node, 1, len(items)))) if node.has(1) else items[:-1]
+
+
+def _empty(node: Node) -> list[Value]:
+    node.attribute("dtype")
+    return []
+
+
+def _concat(node: Node) -> Value:
+    join = relax.op.stack if node.attribute("new_axis") else relax.op.concat
+    return join([node.emit(item) for item in node.value(0)], node.attribute("axis"))
+
+
+CONVERTERS: dict[str, Converter] = {
+    "ConcatFromSequence": _concat,
+    "SequenceAt": lambda node: node.value(0)[_position(node, 1, len(node.value(0)))],
+    "SequenceConstruct": lambda node: [node.value(index) for index in range(len(node.inputs))],
+    "SequenceEmpty": _empty,
+    "SequenceErase": _erase,
+    "SequenceInsert": _insert,
+    "SequenceLength": lambda node: np.array(len(node.value(0)), "int64"),
+    "SplitToSequence": _split,
+}

@@ -1,0 +1,206 @@
+"""An ONNX node as its converter sees it.
+
+TVM's converters drop the attributes and inputs that they do not know. A `Node` records what its
+converter reads, so that the importer can refuse the node when something was left unread.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from tvm import relax, te, tirx
+
+Shape = tuple[int, ...]
+Expr = Any  # a Relax expression
+Value = Any  # a Relax variable, a NumPy array for a constant, or a list of these for a sequence
+Converter = Callable[["Node"], Any]  # gives a value or an expression, or a tuple of them
+
+HALF_TYPES = ("float16", "bfloat16")
+FLOAT_TYPES = (*HALF_TYPES, "float32", "float64")
+INTEGER_TYPES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+RUN_TIME_TYPES = ("bool", *INTEGER_TYPES, *FLOAT_TYPES)
+
+
+class Unsupported(Exception):
+    """The node is valid ONNX, but cannot be converted."""
+
+    def __init__(self, reason: str, fix: str = "Rewrite the model without it") -> None:
+        super().__init__(reason)
+        self.fix = fix
+
+
+class Invalid(Exception):
+    """The node contradicts its operator's definition or the shapes of its inputs."""
+
+
+class Emitter(Protocol):
+    blocks: relax.BlockBuilder
+
+    def emit(self, value: Expr | np.ndarray) -> Expr:
+        """A variable or a Relax constant that holds `value`."""
+
+
+def shape_of(value: Value) -> Shape:
+    if isinstance(value, np.ndarray):
+        return value.shape
+    return tuple(int(extent) for extent in value.ty.shape.values)
+
+
+def dtype_of(value: Value) -> str:
+    return value.dtype.name if isinstance(value, np.ndarray) else str(value.ty.dtype.dtype)
+
+
+def wide_type(dtype: str) -> str:
+    return "float32" if dtype in HALF_TYPES else dtype
+
+
+def scalar(value: float, dtype: str) -> Expr:
+    return relax.const(np.array(value).astype(dtype), dtype)
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise Invalid(f"axis {axis} is out of range for a tensor of rank {rank}")
+    return axis % rank
+
+
+def replaced(items: Sequence[Any], position: int, *new: Any) -> tuple[Any, ...]:
+    return (*items[:position], *new, *items[position + 1 :])
+
+
+@dataclass
+class Node:
+    operator: str
+    version: int  # the opset that last changed the operator
+    inputs: list[Value | None]
+    input_names: list[str]  # as the operator's definition calls them
+    outputs: list[bool]  # whether each is asked for
+    attributes: dict[str, Any]  # those that the node gives
+    defaults: dict[str, Any]
+    emitter: Emitter
+    read_inputs: set[int] = field(default_factory=set)
+    read_attributes: set[str] = field(default_factory=set)
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        self.read_attributes.add(name)
+        return self.attributes.get(name, self.defaults.get(name, default))
+
+    def choice(self, name: str, *known: str) -> str:
+        """A string attribute. The first of `known` stands in where the operator has none."""
+        value = self.attribute(name, known[0])
+        if value not in known:
+            raise Unsupported(f"{name}='{value}' is not supported", f"Use {' or '.join(known)}")
+        return value
+
+    def axis(self, default: int = 0) -> int:
+        """The `axis` attribute, as an axis of the first input."""
+        return checked_axis(self.attribute("axis", default), len(self.shape(0)))
+
+    def has(self, index: int) -> bool:
+        return index < len(self.inputs) and self.inputs[index] is not None
+
+    def wants(self, index: int) -> bool:
+        return index < len(self.outputs) and self.outputs[index]
+
+    def shape(self, index: int) -> Shape:
+        return shape_of(self.inputs[index])
+
+    def dtype(self, index: int) -> str:
+        return dtype_of(self.inputs[index])
+
+    def value(self, index: int) -> Value:
+        self.read_inputs.add(index)
+        return self.inputs[index] if self.has(index) else None
+
+    def tensor(self, index: int, dtype: str | None = None) -> Expr:
+        return self.cast(self.value(index), dtype or self.dtype(index))
+
+    def constant(self, index: int) -> np.ndarray:
+        value = self.value(index)
+        if not isinstance(value, np.ndarray):
+            name = self.input_names[index]
+            raise Unsupported(
+                f"its input '{name}' is known only at run time, and shapes must be static",
+                f"Export the model with a constant '{name}'",
+            )
+        return value
+
+    def integers(self, name: str, index: int) -> list[int] | None:
+        """A list that is an attribute in early opsets and an input in later ones."""
+        if self.has(index):
+            return [int(n) for n in self.constant(index).reshape(-1)]
+        return self.attribute(name)
+
+    def emit(self, value: Expr | np.ndarray) -> Expr:
+        return self.emitter.emit(value)
+
+    def cast(self, value: Expr | np.ndarray, dtype: str) -> Expr:
+        value = self.emit(value)
+        return value if dtype_of(value) == dtype else self.emit(relax.op.astype(value, dtype))
+
+    def reshape(self, value: Expr | np.ndarray, shape: Sequence[int]) -> Expr:
+        if isinstance(value, np.ndarray):
+            return self.emit(value.reshape(shape))
+        value = self.emit(value)
+        if shape_of(value) == tuple(shape):
+            return value
+        return self.emit(relax.op.reshape(value, relax.ShapeExpr(list(shape))))
+
+    def call(self, build: Callable[..., te.Tensor], *operands: Expr | np.ndarray) -> Expr:
+        """Emits the tensor expression that `build` makes of the operands."""
+        arguments = [self.emit(operand) for operand in operands]
+        name = self.operator.lower()
+        return self.emit(self.emitter.blocks.call_te(build, *arguments, primfunc_name_hint=name))
+
+    def compute(
+        self, shape: Sequence[int], element: Callable[..., Any], *operands: Expr | np.ndarray
+    ) -> Expr:
+        """Emits the tensor whose element at `index` is `element(index, *operands)`."""
+        extents = [tirx.const(int(extent), "int64") for extent in shape]
+
+        def build(*tensors: te.Tensor) -> te.Tensor:
+            name = self.operator.lower()
+            return te.compute(extents, lambda *index: element(index, *tensors), name=name)
+
+        return self.call(build, *operands)
+
+    def elementwise(self, function: Callable[..., Any], *operands: Expr | np.ndarray) -> Expr:
+        """Emits `function` of the operands' elements, with broadcasting."""
+        emitted = [self.emit(operand) for operand in operands]
+        shapes = [shape_of(operand) for operand in emitted]
+
+        def element(index: Sequence[Any], *tensors: te.Tensor) -> Any:
+            pairs = zip(tensors, shapes, strict=True)
+            return function(*(tensor(*broadcast_index(index, shape)) for tensor, shape in pairs))
+
+        return self.compute(np.broadcast_shapes(*shapes), element, *emitted)
+
+    def unread(self) -> list[str]:
+        """What the node gives, beyond the defaults, that its converter did not look at."""
+        attributes = [
+            f"the attribute {name}={value!r}"
+            for name, value in self.attributes.items()
+            if name not in self.read_attributes and value != self.defaults.get(name)
+        ]
+        inputs = [
+            f"the input '{name}'"
+            for index, name in enumerate(self.input_names)
+            if self.has(index) and index not in self.read_inputs
+        ]
+        return attributes + inputs
+
+
+def broadcast_index(index: Sequence[Any], shape: Shape) -> list[Any]:
+    trailing = index[len(index) - len(shape) :]
+    return [0 if extent == 1 else i for i, extent in zip(trailing, shape, strict=True)]
+
+
+def reduce_axes(extents: Sequence[int]) -> list[Any]:
+    zero = tirx.const(0, "int64")
+    return [
+        te.reduce_axis((zero, tirx.const(int(extent), "int64")), f"k{number}")
+        for number, extent in enumerate(extents)
+    ]

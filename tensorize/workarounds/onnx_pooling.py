@@ -1,0 +1,122 @@
+"""ONNX pools.
+
+TVM's `auto_pad` is wrong with a dilation or with SAME_LOWER, its MaxPool has no second output,
+and its LRN has the wrong window for an even size.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import relax, te, tirx
+
+from tensorize.workarounds.onnx_node import (
+    Converter,
+    Expr,
+    Node,
+    reduce_axes,
+    replaced,
+    scalar,
+    wide_type,
+)
+from tensorize.workarounds.onnx_reductions import largest, lowest
+from tensorize.workarounds.onnx_window import Slide, output_extents, padded, slides, window_index
+
+
+def _pooled(
+    node: Node, reducer: Callable[..., Any], x: Expr, window: Sequence[Slide], fill: float
+) -> Expr:
+    def element(index: Sequence[Any], source: Any) -> Any:
+        taps = reduce_axes([slide.kernel for slide in window])
+        return reducer(source(*index[:2], *window_index(window, index[2:], taps)), axis=taps)
+
+    shape = (*node.shape(0)[:2], *output_extents(window))
+    return node.compute(shape, element, padded(node, node.emit(x), window, fill))
+
+
+def _positions_of_maxima(node: Node, maxima: Expr, window: Sequence[Slide]) -> Expr:
+    """Each window's first maximum, as an offset into the whole input."""
+    shape = node.shape(0)
+    plane, total = math.prod(shape[2:]), math.prod(shape)
+
+    def element(index: Sequence[Any], source: Any, best: Any) -> Any:
+        taps = reduce_axes([slide.kernel for slide in window])
+        at = window_index(window, index[2:], taps)
+        offset, found = index[0] * shape[1] + index[1], [source(*index[:2], *at) == best(*index)]
+        for i, slide in zip(at, window, strict=True):
+            offset = offset * slide.size + i - slide.before
+            found += [i >= slide.before, i < slide.before + slide.size]
+        none = tirx.const(total, "int64")
+        return te.min(tirx.Select(tirx.all(*found), offset.astype("int64"), none), axis=taps)
+
+    def column_major(offset: Any) -> Any:
+        result = offset // plane * plane
+        for axis in range(2, len(shape)):
+            i = offset // math.prod(shape[axis + 1 :]) % shape[axis]
+            result += i * math.prod(shape[2:axis])
+        return result
+
+    x = padded(node, node.tensor(0), window, lowest(node.dtype(0)))
+    offsets = node.compute((*shape[:2], *output_extents(window)), element, x, maxima)
+    return node.elementwise(column_major, offsets) if node.attribute("storage_order") else offsets
+
+
+def max_pool(node: Node) -> tuple[Expr, ...]:
+    window = slides(node, node.attribute("kernel_shape"))
+    maxima = _pooled(node, largest, node.tensor(0), window, lowest(node.dtype(0)))
+    node.attribute("storage_order")  # it concerns only the second output
+    return (maxima, _positions_of_maxima(node, maxima, window)) if node.wants(1) else (maxima,)
+
+
+def average_pool(node: Node) -> Expr:
+    window, dtype = slides(node, node.attribute("kernel_shape")), node.dtype(0)
+    work, with_pads = wide_type(dtype), node.attribute("count_include_pad", 0)
+
+    def counts(slide: Slide) -> np.ndarray:
+        low, high = (-slide.before, slide.size + slide.after) if with_pads else (0, slide.size)
+        positions = slide.positions()
+        return ((positions >= low) & (positions < high)).sum(axis=1)
+
+    divisor = functools.reduce(np.multiply.outer, map(counts, window)).clip(1).astype(work)
+    if (divisor == divisor.flat[0]).all():
+        divisor = np.array(divisor.flat[0])
+    sums = _pooled(node, te.sum, node.tensor(0, work), window, 0)
+    return node.cast(relax.op.divide(sums, node.emit(divisor)), dtype)
+
+
+def lp_pool(node: Node) -> Expr:
+    window, dtype = slides(node, node.attribute("kernel_shape")), node.dtype(0)
+    work, p = wide_type(dtype), node.attribute("p")
+    powers = relax.op.power(relax.op.abs(node.tensor(0, work)), scalar(p, work))
+    sums = _pooled(node, te.sum, powers, window, 0)
+    return node.cast(relax.op.power(sums, scalar(1 / p, work)), dtype)
+
+
+def local_response_normalization(node: Node) -> Expr:
+    shape, dtype, size = node.shape(0), node.dtype(0), node.attribute("size")
+    work = wide_type(dtype)
+    x = node.tensor(0, work)
+
+    def element(index: Sequence[Any], squares: Any) -> Any:
+        taps = reduce_axes([size])
+        channel = index[1] + taps[0] - (size - 1) // 2
+        inside = tirx.all(channel >= 0, channel < shape[1])
+        value = squares(*replaced(index, 1, channel))
+        return te.sum(tirx.if_then_else(inside, value, tirx.const(0, work)), axis=taps)
+
+    sums = node.compute(shape, element, relax.op.square(x))
+    base = sums * scalar(node.attribute("alpha") / size, work)
+    base = base + scalar(node.attribute("bias"), work)
+    return node.cast(x / relax.op.power(base, scalar(node.attribute("beta"), work)), dtype)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "AveragePool": average_pool,
+    "LRN": local_response_normalization,
+    "LpPool": lp_pool,
+    "MaxPool": max_pool,
+}

@@ -1,0 +1,117 @@
+"""ONNX's quantisation operators. Each converter says what TVM's gets wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from tvm import relax, te, tirx
+
+from tensorize.workarounds.onnx_contractions import zero_point
+from tensorize.workarounds.onnx_node import (
+    FLOAT_TYPES,
+    INTEGER_TYPES,
+    RUN_TIME_TYPES,
+    Converter,
+    Expr,
+    Invalid,
+    Node,
+    Unsupported,
+    Value,
+    dtype_of,
+    replaced,
+    scalar,
+    shape_of,
+    wide_type,
+)
+from tensorize.workarounds.onnx_reductions import reduced
+
+
+def _type_attribute(node: Node, name: str) -> str | None:
+    code = node.attribute(name)
+    return onnx.helper.tensor_dtype_to_np_dtype(code).name if code else None
+
+
+def _widened(value: Value) -> Value:
+    """A constant of a type narrower than a byte, or of float8, in a type that holds it exactly."""
+    dtype = dtype_of(value)
+    if dtype in RUN_TIME_TYPES:
+        return value
+    if "int" not in dtype:
+        return value.astype("float32")
+    return value.astype("uint8" if dtype.startswith("u") else "int8")
+
+
+def _spread(node: Node, parameter: Value) -> Expr:
+    """A scale or a zero point, shaped to broadcast over the first input."""
+    shape, given, block = node.shape(0), shape_of(parameter), node.attribute("block_size")
+    node.attribute("axis")
+    if given in ((), (1,)):
+        return node.reshape(parameter, ())
+    axis = node.axis(1)
+    expected = replaced(shape, axis, -(-shape[axis] // block)) if block else (shape[axis],)
+    if given != expected:
+        raise Invalid(f"its scale and zero point should have the shape {expected}")
+    if not block:
+        return node.reshape(parameter, given + (1,) * (len(shape) - axis - 1))
+
+    def element(index: Sequence[Any], source: Any) -> Any:
+        return source(*replaced(index, axis, index[axis] // block))
+
+    return node.compute(shape, element, parameter)
+
+
+def saturated(node: Node, steps: Expr, zero: Expr | None, dtype: str) -> Expr:
+    """`steps` rounded to even, moved by the zero point, and clipped to an integer type."""
+    steps = node.emit(steps)
+    work, limits = dtype_of(steps), np.iinfo(dtype)
+    result = node.elementwise(tirx.nearbyint, steps)
+    if zero is not None:
+        result = relax.op.add(result, node.cast(zero, work))
+    result = relax.op.maximum(result, scalar(limits.min, work))
+    return node.cast(relax.op.minimum(result, scalar(limits.max, work)), dtype)
+
+
+def quantize_linear(node: Node) -> Expr:
+    """TVM lacks blocked quantisation."""
+    dtype = _type_attribute(node, "output_dtype") or (node.dtype(2) if node.has(2) else "uint8")
+    if dtype not in INTEGER_TYPES:
+        raise Unsupported(f"it quantises to {dtype} at run time", "Quantise to 8 or 16 bits")
+    node.attribute("saturate")  # it concerns only float8
+    precision = _type_attribute(node, "precision") or node.dtype(1)
+    precision = precision if precision in FLOAT_TYPES else "float32"
+    scale = node.cast(_spread(node, _widened(node.value(1))), precision)
+    steps = node.cast(relax.op.divide(node.tensor(0, precision), scale), wide_type(precision))
+    zero = zero_point(node, 2)
+    return saturated(node, steps, None if zero is None else _spread(node, zero), dtype)
+
+
+def dequantize_linear(node: Node) -> Expr:
+    """TVM lacks blocked quantisation, and weights of four bits."""
+    dtype = _type_attribute(node, "output_dtype") or node.dtype(1)
+    x, zero = _widened(node.value(0)), zero_point(node, 2)
+    if zero is not None:
+        work = "int32" if dtype_of(x) in INTEGER_TYPES else "float32"
+        x = relax.op.subtract(node.cast(x, work), node.cast(_spread(node, _widened(zero)), work))
+    scale = node.cast(_spread(node, _widened(node.value(1))), "float32")
+    return node.cast(relax.op.multiply(node.cast(x, "float32"), scale), dtype)
+
+
+def dynamic_quantize_linear(node: Node) -> tuple[Expr, Expr, Expr]:
+    """On a tensor of zeros TVM's scale is 0, and it divides by that."""
+    x, axes, zero = node.tensor(0), range(len(node.shape(0))), scalar(0, "float32")
+    low = node.reshape(relax.op.minimum(reduced(node, te.min, x, axes), zero), ())
+    high = node.reshape(relax.op.maximum(reduced(node, te.max, x, axes), zero), ())
+    scale = (high - low) / scalar(255, "float32")
+    scale = node.emit(relax.op.where(relax.op.equal(high, low), scalar(1, "float32"), scale))
+    point = saturated(node, relax.op.negative(low) / scale, None, "uint8")
+    return saturated(node, x / scale, point, "uint8"), scale, point
+
+
+CONVERTERS: dict[str, Converter] = {
+    "DequantizeLinear": dequantize_linear,
+    "DynamicQuantizeLinear": dynamic_quantize_linear,
+    "QuantizeLinear": quantize_linear,
+}

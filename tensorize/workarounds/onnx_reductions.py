@@ -1,0 +1,171 @@
+"""ONNX reductions that TVM converts wrongly.
+
+TVM starts a maximum from the lowest finite number and drops NaNs. So the maximum of -inf is
+finite, and its ArgMax is -1. With `noop_with_empty_axes` it also skips the element-wise part of
+a reduction, such as ReduceL1's absolute value. CumSum has no legalisation.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import relax, te, tirx, topi
+
+from tensorize.workarounds.onnx_node import (
+    FLOAT_TYPES,
+    Converter,
+    Expr,
+    Invalid,
+    Node,
+    checked_axis,
+    dtype_of,
+    reduce_axes,
+    replaced,
+    scalar,
+    shape_of,
+    wide_type,
+)
+
+
+def lowest(dtype: str) -> float:
+    return -math.inf if dtype in FLOAT_TYPES else int(np.iinfo(dtype).min)
+
+
+def _highest(dtype: Any) -> Any:
+    name = str(dtype)
+    return tirx.const(math.inf, name) if name in FLOAT_TYPES else tirx.max_value(name)
+
+
+largest = te.comm_reducer(
+    lambda a, b: tirx.Max(a, b), lambda t: tirx.const(lowest(str(t)), str(t)), name="max"
+)
+smallest = te.comm_reducer(lambda a, b: tirx.Min(a, b), _highest, name="min")
+
+
+def reduced(
+    node: Node, reducer: Callable[..., Any], x: Expr, axes: Sequence[int], dtype: str | None = None
+) -> Expr:
+    """`x`, cast to `dtype` and reduced over `axes`, which stay with extent 1."""
+    x = node.emit(x)
+    shape, work = shape_of(x), dtype or dtype_of(x)
+    if not axes:
+        return node.cast(x, work)
+
+    def element(index: Sequence[Any], source: Any) -> Any:
+        inner = dict(zip(axes, reduce_axes([shape[axis] for axis in axes]), strict=True))
+        value = source(*(inner.get(axis, i) for axis, i in enumerate(index)))
+        return reducer(value.astype(work), axis=list(inner.values()))
+
+    return node.compute([1 if a in axes else n for a, n in enumerate(shape)], element, x)
+
+
+def _extreme(node: Node, reducer: Callable[..., Any], x: Expr, axes: Sequence[int]) -> Expr:
+    dtype = dtype_of(x)
+    result = reduced(node, reducer, x, axes, "uint8" if dtype == "bool" else dtype)
+    if dtype not in FLOAT_TYPES:
+        return result
+    # An ordered comparison loses a NaN; a sum keeps it.
+    nans = node.elementwise(lambda v: tirx.Select(tirx.isnan(v), v, tirx.const(0, dtype)), x)
+    return relax.op.subtract(result, reduced(node, te.sum, nans, axes))
+
+
+def _log_sum_exp(node: Node, x: Expr, axes: Sequence[int]) -> Expr:
+    dtype = dtype_of(x)
+    infinity, zero = tirx.const(math.inf, dtype), tirx.const(0, dtype)
+    peak = reduced(node, largest, x, axes)
+    shift = node.elementwise(lambda v: tirx.Select(tirx.abs(v) < infinity, v, zero), peak)
+    terms = relax.op.exp(relax.op.subtract(x, shift))
+    return relax.op.add(relax.op.log(reduced(node, te.sum, terms, axes)), shift)
+
+
+_REDUCTIONS: dict[str, Callable[[Node, Expr, Sequence[int]], Expr]] = {
+    "ReduceMax": lambda node, x, axes: _extreme(node, largest, x, axes),
+    "ReduceMin": lambda node, x, axes: _extreme(node, smallest, x, axes),
+    "ReduceL1": lambda node, x, axes: reduced(node, te.sum, relax.op.abs(x), axes),
+    "ReduceL2": lambda node, x, axes: relax.op.sqrt(reduced(node, te.sum, x * x, axes)),
+    "ReduceSumSquare": lambda node, x, axes: reduced(node, te.sum, x * x, axes),
+    "ReduceLogSum": lambda node, x, axes: relax.op.log(reduced(node, te.sum, x, axes)),
+    "ReduceLogSumExp": _log_sum_exp,
+}
+_OF_REAL_NUMBERS = ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
+
+
+def _drop_axes(node: Node, kept: Expr, axes: Sequence[int]) -> Expr:
+    if node.attribute("keepdims"):
+        return kept
+    return node.reshape(kept, [n for a, n in enumerate(node.shape(0)) if a not in axes])
+
+
+def reduce(node: Node) -> Expr:
+    dtype, rank = node.dtype(0), len(node.shape(0))
+    axes = sorted({checked_axis(axis, rank) for axis in node.integers("axes", 1) or ()})
+    if not node.attribute("noop_with_empty_axes") and not axes:
+        axes = list(range(rank))
+    widen = node.operator in _OF_REAL_NUMBERS and dtype not in FLOAT_TYPES
+    x = node.tensor(0, "float64" if widen else wide_type(dtype))
+    return _drop_axes(node, node.cast(_REDUCTIONS[node.operator](node, x, axes), dtype), axes)
+
+
+def global_max_pool(node: Node) -> Expr:
+    return reduced(node, largest, node.tensor(0), range(2, len(node.shape(0))))
+
+
+def _positions(node: Node, shape: Sequence[int], axis: int) -> Expr:
+    extents = replaced((1,) * len(shape), axis, shape[axis])
+    return node.compute(extents, lambda index: index[axis].astype("int64"))
+
+
+def _arg_extreme(node: Node, reducer: Callable[..., Any], x: Expr, axis: int, last: bool) -> Expr:
+    """The first or the last position of the extreme, or of a NaN, along a kept axis."""
+    shape, is_float = shape_of(x), dtype_of(x) in FLOAT_TYPES
+    elsewhere = tirx.const(-1 if last else shape[axis], "int64")
+
+    def position(value: Any, best: Any, at: Any) -> Any:
+        found = tirx.any(value == best, tirx.isnan(value)) if is_float else value == best
+        return tirx.Select(found, at, elsewhere)
+
+    best = _extreme(node, reducer, x, [axis])
+    candidates = node.elementwise(position, x, best, _positions(node, shape, axis))
+    return reduced(node, te.max if last else te.min, candidates, [axis])
+
+
+def arg_extreme(node: Node) -> Expr:
+    axis, x = node.axis(), node.tensor(0, wide_type(node.dtype(0)))
+    reducer = largest if node.operator == "ArgMax" else smallest
+    found = _arg_extreme(node, reducer, x, axis, node.attribute("select_last_index", 0))
+    return _drop_axes(node, found, [axis])
+
+
+def hardmax(node: Node) -> Expr:
+    axis, shape, dtype = node.axis(), node.shape(0), node.dtype(0)
+    flat = shape if node.version >= 13 else (*shape[:axis], math.prod(shape[axis:]))
+    x = node.reshape(node.tensor(0, wide_type(dtype)), flat)
+    hot = relax.op.equal(_arg_extreme(node, largest, x, axis, False), _positions(node, flat, axis))
+    return node.reshape(relax.op.where(hot, scalar(1, dtype), scalar(0, dtype)), shape)
+
+
+def cumulative(node: Node) -> Expr:
+    """CumSum or CumProd."""
+    dtype, given = node.dtype(0), node.constant(1)
+    if given.size != 1:
+        raise Invalid("its axis should be one number")
+    axis = checked_axis(int(given.reshape(())), len(node.shape(0)))
+    scan = topi.cumsum if node.operator == "CumSum" else topi.cumprod
+    exclusive, reverse = bool(node.attribute("exclusive")), node.attribute("reverse")
+    x = node.tensor(0, wide_type(dtype))
+    x = relax.op.flip(x, axis) if reverse else x
+    x = node.call(lambda source: scan(source, axis, exclusive=exclusive), x)
+    return node.cast(relax.op.flip(x, axis) if reverse else x, dtype)
+
+
+CONVERTERS: dict[str, Converter] = {
+    **dict.fromkeys(_REDUCTIONS, reduce),
+    "ArgMax": arg_extreme,
+    "ArgMin": arg_extreme,
+    "CumSum": cumulative,
+    "GlobalMaxPool": global_max_pool,
+    "Hardmax": hardmax,
+}

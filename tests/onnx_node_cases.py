@@ -1,0 +1,69 @@
+"""ONNX's own conformance cases for single operators."""
+
+import functools
+import warnings
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnx.backend.test.loader import load_model_tests
+
+import tensorize
+
+# The inputs of each operator that decide a shape, by position.
+SHAPE_INPUTS = {
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "CumProd", "CumSum", "Expand", "OneHot"), (1,)),
+    **dict.fromkeys(("Reshape", "Split", "Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"), (1,)),
+    **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"), (0,)),
+    **{"Dropout": (1, 2), "If": (0,), "Pad": (1, 3), "Range": (0, 1, 2)},
+    **{"Resize": (1, 2, 3), "Slice": (1, 2, 3, 4)},
+}
+
+
+@functools.cache
+def cases():
+    with warnings.catch_warnings(action="ignore"):
+        found = load_model_tests(kind="node")
+    return {case.name: case for case in found if "_expanded" not in case.name}
+
+
+def _array(value):
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+def prepared(case, all_constant=False):
+    """The case's model, inputs and answers, with the inputs that decide shapes made constant."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(case.model)
+    given, answers = case.data_sets[0]
+    inputs = {x.name: _array(value) for x, value in zip(proto.graph.input, given, strict=True)}
+    first = proto.graph.node[0]
+    positions = (1,) if first.op_type.startswith("Reduce") else SHAPE_INPUTS.get(first.op_type, ())
+    fixed = [name for position, name in enumerate(first.input) if position in positions]
+    for name in list(inputs):
+        if (all_constant or name in fixed) and isinstance(inputs[name], np.ndarray):
+            proto.graph.initializer.append(numpy_helper.from_array(inputs.pop(name), name))
+    return proto, inputs, [_array(answer) for answer in answers]
+
+
+def refusal(case, all_constant=False):
+    """The message with which the case is refused, or None once it has given the right answer."""
+    proto, inputs, answers = prepared(case, all_constant)
+    try:
+        compiled = tensorize.compile(proto)
+    except tensorize.TensorizeError as error:
+        return str(error)
+    results = compiled.run(inputs)
+    for output, want in zip(proto.graph.output, answers, strict=True):
+        got = results[output.name]
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        if "float" not in want.dtype.name:
+            np.testing.assert_array_equal(got, want)
+            continue
+        # The answers in 16 bits were rounded at each step.
+        floor = {"float16": 2e-3, "bfloat16": 2e-2}.get(want.dtype.name, 1e-5)
+        got, want = got.astype("float64"), want.astype("float64")
+        np.testing.assert_allclose(got, want, max(case.rtol, floor), max(case.atol, floor))
+    return None
