@@ -62,6 +62,9 @@ static CUresult enqueue(CUstream stream, std::function<CUresult()> job) {
   (stream->capturing ? stream->captured : stream->queued).push_back(job);
   return CUDA_SUCCESS;
 }
+extern "C" CUresult mock_enqueue(CUstream stream, double ms, std::function<void()> job) {
+  return enqueue(stream, [=] { return clock_ms += ms, job(), CUDA_SUCCESS; });
+}
 static CUresult copy(void* to, const void* from, size_t bytes, CUstream stream) {
   NEEDS(to && from, INVALID_VALUE);
   return enqueue(stream, [=] { return memcpy(to, from, bytes), CUDA_SUCCESS; });

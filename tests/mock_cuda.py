@@ -39,6 +39,11 @@ def library():
     return compile_library("mock_cuda.cc", "libcuda.so.1", *options)
 
 
+@functools.cache
+def cublas():
+    return compile_library("mock_cublas.cc", "libcublas.so.13", "-O1", library())
+
+
 class MockGpu:
     """While it lasts, this process finds it as its driver. Others need FOLDER on their path."""
 

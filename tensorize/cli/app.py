@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorize.cli import measure_commands, model_commands, registry_commands
+from tensorize.cli import bundle, measure_commands, model_commands, registry_commands
 
 _STYLE: dict[str, Any] = {
     "add_completion": False,
@@ -24,6 +24,11 @@ app.command()(registry_commands.doctor)
 db = typer.Typer(help="Look into a tuning database.", **_STYLE)
 db.command("list")(registry_commands.db_list)
 app.add_typer(db, name="db")
+
+bundles = typer.Typer(help="Check and time kernels on a GPU machine.", **_STYLE)
+bundles.command("pack")(bundle.pack)
+bundles.command("import")(bundle.import_)
+app.add_typer(bundles, name="bundle")
 
 intrin = typer.Typer(help="List, show and verify the instructions.", **_STYLE)
 intrin.command("list")(registry_commands.intrin_list)

@@ -69,7 +69,7 @@ class DriverError(TensorizeError):
             else "Check the GPU with `nvidia-smi`; `tensorize run --emulate` finds faulty kernels."
         )
         super().__init__(f"The CUDA driver's {function} failed with {name}. {fix}")
-        self.name = name
+        self.function, self.name = function, name
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,49 @@
+"""Choose the configurations to measure, with no measurement to guide the choice on the way."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections.abc import Iterator, Sequence
+
+from tensorize.kernels.kernel import Config
+from tensorize.search.record import spell
+from tensorize.search.task import Task
+
+# Tries at each distance, before going further from the best configuration.
+TRIES = 400
+
+
+def choose_candidates(tasks: Sequence[Task], count: int, seed: int) -> dict[Task, list[Config]]:
+    """Configurations that have no record. The tasks with more work get more of them."""
+    rng = random.Random(seed)
+    chosen: dict[Task, list[Config]] = {task: [] for task in tasks}
+    sources = {task: _outwards(task, rng) for task in tasks}
+    while sources and sum(map(len, chosen.values())) < count:
+        task = max(sources, key=lambda x: math.sqrt(x.macs * x.uses) / (len(chosen[x]) + 1))
+        if (config := next(sources[task], None)) is None:
+            del sources[task]
+        else:
+            chosen[task].append(config)
+    return chosen
+
+
+def _outwards(task: Task, rng: random.Random) -> Iterator[Config]:
+    """Those one step of a knob from the best so far, then two steps, and so on."""
+    knobs, seen = task.space.knobs, set()
+    best = task.ranking[0].config if task.best_ratio < 1 else task.default
+    most_steps = sum(len(values) - 1 for values in knobs.values())
+    for steps, _ in itertools.product(range(1, 2 * most_steps + 1), range(TRIES)):
+        moved = dict(best)
+        for name in rng.choices(list(knobs), k=steps):
+            values = knobs[name]
+            at = values.index(moved[name]) + rng.choice((-1, 1))
+            moved[name] = values[min(max(at, 0), len(values) - 1)]
+        if (walked := spell(moved)) in seen:
+            continue
+        config = task.space.normalise(moved)
+        if config is not None and spell(config) not in seen and task.is_new(config):
+            seen.add(spell(config))
+            yield config
+        seen.add(walked)

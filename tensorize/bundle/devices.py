@@ -1,0 +1,183 @@
+"""What a bundle's cases run on: a GPU, or the emulator. Bundles carry this file."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+
+from tensorize.bundle.format import Bundle, Json
+from tensorize.errors import MissingToolError
+from tensorize.runtime.cuda.context import Context, Owned, choose_gpu
+from tensorize.runtime.cuda.cublas import TYPES, Cublas, Gemm
+from tensorize.runtime.cuda.driver import Driver
+from tensorize.runtime.cuda.plan import LoadedPlan
+
+POISON = 0xFF
+ROUNDS = 9
+# A graph repeats its work for about this long, so that the cost of starting it does not count.
+GRAPH_SECONDS, MOST_REPEATS = 2e-3, 200
+
+
+class OnGpu:
+    """One variant of a case, ready to run."""
+
+    def __init__(self, device: GpuDevice, case: Json, variant: Json) -> None:
+        context, bundle = device.context, device.bundle
+        self._context, self._arena_bytes = context, variant["arena_bytes"]
+        self._plan = LoadedPlan(
+            context,
+            bundle.manifest["code"][variant["code"]]["facts"],
+            bundle.files(variant["code"]),
+            variant["steps"],
+            bundle.array(variant["weights"]),
+            self._arena_bytes,
+        )
+        self._inputs = [device.holding(bundle.array(blob)) for blob in case["inputs"]]
+        self._sizes = [output["nbytes"] for output in case["outputs"]]
+        self._outputs = [context.allocate(size) for size in self._sizes]
+
+    def enqueue(self) -> None:
+        self._plan.enqueue([x.handle for x in self._inputs], [x.handle for x in self._outputs])
+
+    def run(self) -> list[np.ndarray]:
+        context, results = self._context, [np.empty(size, np.uint8) for size in self._sizes]
+        context.fill(self._plan.arena.handle, POISON, self._arena_bytes)
+        for memory, size in zip(self._outputs, self._sizes, strict=True):
+            context.fill(memory.handle, POISON, size)
+        graph = context.capture(self.enqueue)
+        context.replay(graph)
+        for result, memory in zip(results, self._outputs, strict=True):
+            context.download(result, memory.handle)
+        context.synchronize()
+        return results
+
+
+class GpuDevice:
+    def __init__(self, bundle: Bundle) -> None:
+        driver, self.bundle = Driver(), bundle
+        gpus = [choose_gpu(driver, code["facts"]) for code in bundle.manifest["code"]]
+        self.context = Context(driver, gpus[0])
+        self.description = {
+            "evidence": "hardware",
+            "device": gpus[0].name,
+            "capability": gpus[0].capability,
+            "driver": "{}.{}".format(*driver.version),
+        }
+        self._cublas: Cublas | None = None
+
+    def load(self, case: Json, variant: Json) -> OnGpu:
+        return OnGpu(self, case, variant)
+
+    def holding(self, array: np.ndarray) -> Owned:
+        memory = self.context.allocate(array.nbytes)
+        self.context.upload(memory.handle, array)
+        self.context.synchronize()
+        return memory
+
+    def time(self, jobs: Sequence[Callable[[], None]]) -> list[float]:
+        """The median seconds of each. They take turns, so that a drifting clock favours none."""
+        context = self.context
+
+        def repeated(job: Callable[[], None]) -> tuple[Owned, int]:
+            def enqueue() -> None:
+                for _ in range(count):
+                    job()
+
+            single = context.capture(job)
+            once = min(context.seconds(single) for _ in range(2))
+            count = min(MOST_REPEATS, math.ceil(GRAPH_SECONDS / max(once, 1e-9)))
+            return context.capture(enqueue), count
+
+        graphs = [repeated(job) for job in jobs]
+        rounds = [[context.seconds(x) / count for x, count in graphs] for _ in range(ROUNDS)]
+        return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+    def time_cublas(self, gemm: Gemm, ours: OnGpu) -> Json:
+        """With B in whichever layout is faster, once its result is seen to be right."""
+        cublas = self._cublas = self._cublas or Cublas(self.context)
+        context, (batch, m, n, k, dtype) = self.context, gemm
+        random = np.random.default_rng(0)
+        a, b = (
+            random.choice(np.array([-3, -2, -1, 1, 2, 3], "int8"), (batch, x, k)) for x in (m, n)
+        )
+        c = np.empty((batch, m, n), TYPES[dtype].result_dtype)
+        held = [self.holding(_operand(x, dtype)) for x in (a, b)] + [context.allocate(c.nbytes)]
+        jobs, refusal = [], None
+        for along_k in (True, False):
+
+            def job(along_k: bool = along_k) -> None:
+                cublas.enqueue(gemm, held[0].handle, held[1].handle, held[2].handle, along_k)
+
+            context.fill(held[2].handle, POISON, c.nbytes)
+            try:
+                job()
+            except MissingToolError as error:  # int8 has few layouts and alignments
+                refusal = error
+                continue
+            context.download(c, held[2].handle)
+            context.synchronize()
+            column = b[-1, -1] if along_k else b[-1].reshape(k, n)[:, -1]
+            if not np.array_equal(c[-1, :, -1], a[-1] @ column.astype("int64")):
+                raise MissingToolError("cuBLAS's result differs from NumPy's")
+            jobs.append(job)
+        if refusal and not jobs:
+            raise refusal
+        default_seconds, *theirs = self.time([ours.enqueue, *jobs])
+        return {
+            "seconds": min(theirs),
+            "default_seconds": default_seconds,
+            "version": cublas.version,
+        }
+
+
+def _operand(values: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "bfloat16":
+        return (values.astype("float32").view("uint32") >> 16).astype("uint16")
+    return values.astype("float32" if dtype == "tf32" else dtype)
+
+
+class Emulated:
+    def __init__(self, bundle: Bundle, case: Json, variant: Json) -> None:
+        from tensorize.emulate.simt.executor import EmulatedPlan
+
+        self._inputs = [bundle.array(blob) for blob in case["inputs"]]
+        self._sizes = [output["nbytes"] for output in case["outputs"]]
+        self._plan = EmulatedPlan(
+            bundle.manifest["code"][variant["code"]]["facts"],
+            bundle.files(variant["code"]),
+            variant["steps"],
+            bundle.array(variant["weights"]),
+            variant["arena_bytes"],
+            [array.nbytes for array in self._inputs],
+            self._sizes,
+        )
+
+    def run(self) -> list[np.ndarray]:
+        results = [np.empty(size, np.uint8) for size in self._sizes]
+        self._plan.run(self._inputs, results)
+        return results
+
+
+class EmulatedDevice:
+    """It has no clock. The emulator is the installed tensorize's, since bundles do not carry it."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle, wanted = bundle, bundle.manifest["release"]
+        self.description: dict[str, Any] = {"evidence": "emulated", "device": "the emulator"}
+        try:
+            installed = metadata.version("tensorize")
+        except metadata.PackageNotFoundError:
+            installed = None
+        if installed != wanted:
+            raise MissingToolError(
+                f"--emulate needs tensorize {wanted}, which packed this bundle. Install it, or "
+                "run the bundle on a GPU."
+            )
+
+    def load(self, case: Json, variant: Json) -> Emulated:
+        return Emulated(self.bundle, case, variant)

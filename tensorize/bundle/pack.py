@@ -1,0 +1,142 @@
+"""What `bundle pack` does."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tensorize.bundle import suite
+from tensorize.bundle.candidates import choose_candidates
+from tensorize.bundle.contractions import Contraction, add_contractions
+from tensorize.bundle.writer import Writer
+from tensorize.driver import Program, prepare
+from tensorize.errors import TensorizeError
+from tensorize.files import replacing
+from tensorize.frontend.load import load_workload, load_workloads
+from tensorize.kernels.kernel import Kernel
+from tensorize.rules.policy import Policy
+from tensorize.search.database import Database, best_configs
+from tensorize.search.extract import extract
+from tensorize.search.record import HARDWARE
+from tensorize.targets.cuda.target import CudaTarget
+from tensorize.targets.parse import parse_target
+
+Tell = Callable[[str], None]
+
+
+def pack(
+    workload: Any,
+    output: Path,
+    target: str,
+    *,
+    candidates: int,
+    seed: int = 0,
+    db: Path | None = None,
+    policy: Policy | None = None,
+    tell: Tell = lambda message: None,
+    **loading: Any,
+) -> dict[str, Any]:
+    """Candidates for the workload's contractions, and what `bundle pack --json` says of them."""
+    chosen, database = _gpu_target(target), _known(db)
+    members = load_workloads(workload, **loading)
+    programs = {x.name: prepare(x, chosen, policy or Policy()) for x in members}
+    contractions = _with_candidates(programs, database, candidates, seed)
+    if not contractions:
+        raise TensorizeError(
+            f"{members[0].name} has no contraction to measure. `tensorize check` shows what it has."
+        )
+    with _writing(output, chosen) as writer:
+        tell(f"Compiling {sum(len(x.configs) for x in contractions)} kernels")
+        add_contractions(writer, chosen, contractions)
+    return _describe(output, chosen, writer)
+
+
+def pack_all(
+    output: Path,
+    target: str,
+    *,
+    candidates: int,
+    seed: int = 0,
+    db: Path | None = None,
+    tell: Tell = lambda message: None,
+) -> dict[str, Any]:
+    """Every check and benchmark. The candidates go to the benchmarks' products."""
+    chosen, database = _gpu_target(target), _known(db)
+    with _writing(output, chosen) as writer:
+        tell(f"Compiling checks of {len(chosen.chip.instructions)} instructions")
+        suite.add_recordings(writer, chosen)
+        add_contractions(writer, chosen, list(suite.instruction_checks(chosen)))
+        configs = best_configs(db, chosen.chip.identity) if database else {}
+        for name in suite.MODELS:
+            tell(f"Compiling and emulating {name}")
+            program = prepare(load_workload(name), chosen, Policy("fp16"))
+            suite.add_model(writer, f"model/{name}", program, configs)
+        products = _with_candidates(suite.benchmark_programs(chosen), database, candidates, seed)
+        tell(f"Compiling {sum(len(x.configs) for x in products)} matrix products")
+        add_contractions(writer, chosen, products)
+    return _describe(output, chosen, writer)
+
+
+def _known(db: Path | None) -> Database | None:
+    """Before the first import there is no database yet."""
+    return Database(db) if db is None or db.expanduser().exists() else None
+
+
+def _gpu_target(target: str) -> CudaTarget:
+    chosen = parse_target(target)
+    if not isinstance(chosen, CudaTarget):
+        raise TensorizeError(
+            f"Bundles are for NVIDIA GPUs, and {target} is not one. Give the GPU's chip, as in "
+            "--target cuda:sm_80; `tensorize tune` measures a CPU directly."
+        )
+    return chosen
+
+
+def _with_candidates(
+    programs: Mapping[str, Program], database: Database | None, count: int, seed: int
+) -> list[Contraction]:
+    forms = extract(list(programs.values()))
+    owners = {id(kernel): name for name, x in programs.items() for kernel in x.kernels}
+    for task, (form, *_) in forms.items():
+        chip = form.program.target.chip.identity
+        for record in database.records(chip, task.key) if database else ():
+            if record.evidence == HARDWARE and task.applies(record.config):
+                task.remember(record)
+    contractions: list[Contraction] = []
+    names = set()
+    for task, configs in choose_candidates(list(forms), count, seed).items():
+        program = forms[task][0].program
+        (kernel,) = program.kernels
+        assert isinstance(kernel, Kernel)
+        name = owners[id(kernel)] if len(programs) > 1 else kernel.stages[0].source
+        name += f" ({len(contractions)})" if name in names else ""
+        names.add(name)
+        # The best so far is timed again, so that the table shows where tuning stands.
+        best = [task.ranking[0].config] if task.best_ratio < 1 else []
+        every = [task.default, *best, *configs]
+        contractions.append(Contraction(name, kernel, every, program.graph.constants))
+    return contractions
+
+
+@contextmanager
+def _writing(output: Path, target: CudaTarget) -> Iterator[Writer]:
+    with (
+        replacing(output) as partial,
+        zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive,
+    ):
+        writer = Writer(archive)
+        yield writer
+        writer.finish(target.chip)
+
+
+def _describe(output: Path, target: CudaTarget, writer: Writer) -> dict[str, Any]:
+    return {
+        "bundle": str(output),
+        "target": target.chip.name,
+        "cases": len(writer.cases),
+        "candidates": sum(len(case["variants"]) - 1 for case in writer.cases),
+        "bytes": output.stat().st_size,
+    }

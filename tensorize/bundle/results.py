@@ -1,0 +1,98 @@
+"""What `bundle import` does: from the runner's results to tuning records."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tensorize.bundle.format import RESULTS_FORMAT, VERSION, Json
+from tensorize.bundle.recordings import disagreements
+from tensorize.bundle.summary import failures, summarise
+from tensorize.errors import TensorizeError
+from tensorize.search.database import Database
+from tensorize.search.record import HARDWARE, Record
+
+_ADVICE = "Give the file that `python BUNDLE` wrote on the GPU machine."
+_MALFORMED = (ValueError, KeyError, TypeError, IndexError, AttributeError, ZeroDivisionError)
+
+
+def import_results(path: Path, db: Path | None) -> tuple[dict[str, Any], str]:
+    """What `bundle import --json` says, and its text. All records are stored, or none."""
+    try:
+        results = read_results(path)
+        lines, records = [summarise(results)], []
+        if results["evidence"] != HARDWARE:
+            lines.append("Nothing is stored, since nothing was measured.")
+        elif results["target"] != (found := f"cuda:sm_{results['capability']}"):
+            lines.append(f"Nothing is stored: to tune for this GPU, pack with --target {found}.")
+        else:
+            records = list(_records(results))
+        recorded = recordings_in(results)
+        wrong = disagreements(recorded) if recorded else []
+    except _MALFORMED as error:
+        raise TensorizeError(f"{path} is damaged or cut short ({error!r}). {_ADVICE}") from None
+    added = Database(db, write=True).add(records) if records else 0
+    if records:
+        lines.append(f"Stored {added} new records, of {len(records)}.")
+    if recorded:
+        agreeing = len(recorded) - len(wrong)
+        lines.append(
+            f"The emulator agrees with {agreeing} of {len(recorded)} recorded instructions."
+        )
+        lines += [f"FAILED the emulator's {name}" for name in wrong]
+    failed = failures(results) + [f"the emulator's {name}" for name in wrong]
+    data = {key: results[key] for key in ("target", "device", "evidence")}
+    return {"ok": not failed, **data, "records": added, "failures": failed}, "\n".join(lines)
+
+
+def read_results(path: Path) -> Json:
+    try:
+        if zipfile.is_zipfile(path):
+            raise TensorizeError(f"{path} is a bundle or an artifact, not results. {_ADVICE}")
+        results = json.loads(path.read_bytes())
+    except OSError as error:
+        raise TensorizeError(f"Cannot read {path}: {error.strerror}. {_ADVICE}") from None
+    if not isinstance(results, dict) or results.get("format") != RESULTS_FORMAT:
+        raise TensorizeError(f"{path} does not hold a bundle's results. {_ADVICE}")
+    if results["version"] > VERSION:
+        raise TensorizeError(
+            f"{path} has format version {results['version']}, and this tensorize reads up to "
+            f"{VERSION}. Upgrade tensorize."
+        )
+    return results
+
+
+def recordings_in(results: Json) -> dict[str, Sequence[str]]:
+    """By instruction: its inputs and then its output on the GPU, in Base64."""
+    firsts = ((case["instruction"], case["variants"][0]) for case in results["cases"])
+    return {name: variant["recording"] for name, variant in firsts if "recording" in variant}
+
+
+def _records(results: Json) -> Iterator[Record]:
+    common = {key: _text(results[key]) for key in ("chip", "device", "date", "release")}
+    for case in results["cases"]:
+        default, *candidates = case["variants"]
+        for variant in candidates:
+            if "failure" in variant:
+                outcome: dict[str, Any] = {"failure": _text(variant["failure"])}
+            elif "seconds" in variant:
+                outcome = {key: variant[key] for key in ("seconds", "default_seconds")}
+            else:
+                continue
+            yield Record(
+                key=_text(case["key"]),
+                config=variant["config"],
+                default_config=default["config"],
+                features=tuple(variant["features"]),
+                **common,
+                **outcome,
+            )
+
+
+def _text(value: object) -> Any:
+    if not isinstance(value, str):
+        raise TypeError(f"{value!r} is not text")
+    return value

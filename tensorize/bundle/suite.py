@@ -1,0 +1,131 @@
+"""Every check and benchmark that needs a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from tvm import tirx
+
+from tensorize.bundle.contractions import Contraction
+from tensorize.bundle.data import stand_in
+from tensorize.bundle.recordings import NAME, Probe, source_of
+from tensorize.bundle.writer import Writer
+from tensorize.driver import Configs, Program, build, prepare
+from tensorize.emulate.simt.cuda import CudaProgram
+from tensorize.emulate.simt.executor import EmulatedCuda
+from tensorize.frontend.load import load_workload, load_workloads
+from tensorize.graph.expressions import Axis, cast, load, new_buffer
+from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
+from tensorize.graph.storage import loaded, storage_type
+from tensorize.intrin.instruction import Instruction
+from tensorize.intrin.nvidia import toolkit_for
+from tensorize.kernels.kernel import Kernel
+from tensorize.measure.inputs import made_up_inputs
+from tensorize.rules.mapping import Mapping, Roles
+from tensorize.rules.policy import Policy
+from tensorize.runtime.artifact import Place, Step
+from tensorize.targets.cuda import tools
+from tensorize.targets.cuda.assemble import assemble
+from tensorize.targets.cuda.target import CudaTarget
+
+MODELS = ("minilm", "resnet50")
+MODEL_TOLERANCE = 1e-2
+MODEL_SAMPLES = 8192
+# m, n and k, and the order in memory of the axes of A and of B.
+PRODUCTS = {
+    "aligned": ((64, 64, 256), "mk", "nk"),
+    "ragged": ((67, 35, 101), "mk", "kn"),
+    "transposed": ((48, 80, 128), "km", "kn"),
+}
+# The side of a square product, its type, and the precision to ask for.
+SQUARES = (
+    *((side, "float16", "keep") for side in (1024, 2048, 4096)),
+    *((4096, "bfloat16", "keep"), (4096, "int8", "keep"), (4096, "float32", "tf32")),
+)
+
+
+def add_recordings(writer: Writer, target: CudaTarget) -> None:
+    probes = [Probe(x.name) for x in target.chip.instructions if NAME.fullmatch(x.name)]
+    source, chip = source_of(probes), target.architecture
+    nvcc = tools.nvcc(*max((chip.toolkit, chip.name), toolkit_for(source)))
+    binary, program = assemble(source, chip.name, nvcc), CudaProgram(source, chip.capability)
+    launch = {"file": "probes", "grid": [1, 1, 1], "block": [32, 1, 1], "shared_bytes": 0}
+    code = writer.code(
+        {"chip": chip.name, "kernels": {probe.symbol: launch for probe in probes}},
+        {"probes.cu": source.encode(), "probes.cubin": binary.cubin, "probes.ptx": binary.ptx},
+    )
+    for probe in probes:
+        inputs = probe.inputs()
+        result = probe.emulate(program, inputs)
+        places = [Place("input", at, x.nbytes) for at, x in enumerate(inputs)]
+        step = Step(probe.symbol, (*places, Place("output", 0, result.nbytes)), probe.name)
+        sizes = (probe.dtype, result.nbytes, result.size, np.arange(result.size), result)
+        writer.case(
+            f"instruction/{probe.name}/alone",
+            "emulator",
+            inputs,
+            [writer.output(*sizes, of_largest=probe.tolerance)],
+            [writer.variant(code, [step], np.zeros(0, np.uint8), 0)],
+            instruction=probe.name,
+        )
+
+
+def instruction_checks(target: CudaTarget) -> Iterator[Contraction]:
+    for instruction in target.chip.instructions:
+        for label, form in PRODUCTS.items():
+            kernel, name = _product(instruction, *form), f"instruction/{instruction.name}/{label}"
+            yield Contraction(name, kernel, [target.space(kernel).default], timed=False)
+
+
+def _product(instruction: Instruction, shape: tuple[int, ...], *orders: Sequence[str]) -> Kernel:
+    """Built directly, since no front end can spell every instruction's types."""
+    axes = {name: Axis.new(name, extent) for name, extent in zip("mnk", shape, strict=True)}
+    types = [x.staged_dtype for x in (instruction.a, instruction.b, instruction.c)]
+    a, b, c = (
+        load(
+            new_buffer([axes[row].extent * axes[column].extent], storage_type(dtype), name),
+            [axes[row].var * axes[column].extent + axes[column].var],
+        )
+        for name, dtype, (row, column) in zip("ABC", types, (*orders, "mn"), strict=True)
+    )
+    term = tirx.Mul(cast(types[2], loaded(a, types[0])), cast(types[2], loaded(b, types[1])))
+    total = tirx.Var("total", types[2])
+    reduction = Reduction(Combiner.SUM, (axes["k"],), term, total, Origin("product"))
+    stage = Stage(c.source, tuple(c.indices), (axes["m"], axes["n"]), total, "product", reduction)
+    mapping = Mapping(Roles((), (axes["m"],), (axes["n"],), (axes["k"],)), instruction)
+    return Kernel((stage,), (a.source, b.source, c.source), frozenset(), mapping)
+
+
+def benchmark_programs(target: CudaTarget) -> dict[str, Program]:
+    programs = {}
+    for side, dtype, precision in SQUARES:
+        workload = load_workload("mk,nk->mn", sizes=dict.fromkeys("mnk", side), dtype=dtype)
+        name = f"gemm/{side}_{dtype if precision == 'keep' else precision}"
+        programs[name] = prepare(workload, target, Policy(precision))
+    for workload in load_workloads("gemm20", dtype="float16"):
+        programs[workload.name] = prepare(workload, target, Policy())
+    return programs
+
+
+def add_model(writer: Writer, name: str, program: Program, configs: Configs) -> None:
+    """Its large weights are replaced by ones that repeat, so the emulator gives the reference."""
+    constants = {x: stand_in(y, at) for at, (x, y) in enumerate(program.graph.constants.items())}
+    artifact, _ = build(
+        replace(program, graph=replace(program.graph, constants=constants)), configs
+    )
+    plan = artifact.plan
+    inputs = [stand_in(x, at) for at, x in enumerate(made_up_inputs(plan.inputs).values())]
+    results = [np.empty(spec.shape, spec.dtype).reshape(-1) for spec in plan.outputs]
+    EmulatedCuda(artifact).run(inputs, results)
+    outputs = []
+    for result in results:
+        assert np.isfinite(result).all(), "the stand-in weights overflow, so nothing is checked"
+        at = np.sort(np.random.default_rng(0).permutation(result.size)[:MODEL_SAMPLES])
+        sizes = (result.dtype.name, result.nbytes, result.size, at, result[at])
+        outputs.append(writer.output(*sizes, of_largest=MODEL_TOLERANCE))
+    code = writer.code(plan.facts, artifact.files)
+    variant = writer.variant(code, plan.steps, artifact.weights, plan.arena_bytes)
+    macs = sum(x.mapping.roles.macs for x in program.kernels if isinstance(x, Kernel) and x.mapping)
+    writer.case(name, "emulator", inputs, outputs, [variant], timed=True, macs=macs)

@@ -1,0 +1,52 @@
+"""Results as text. Bundles carry this file."""
+
+from __future__ import annotations
+
+from tensorize.bundle.format import Json
+
+HEADINGS = ("default us", "best us", "TFLOP/s", "cuBLAS us", "x cuBLAS")
+
+
+def has_run(variant: Json) -> bool:
+    return "ok" in variant or "skipped" in variant
+
+
+def failures(results: Json) -> list[str]:
+    return [
+        f"{case['name']} {variant['config'] or ''}".strip() + f": {variant['failure']}"
+        for case in results["cases"]
+        for variant in case["variants"]
+        if "failure" in variant
+    ]
+
+
+def summarise(results: Json) -> str:
+    cases, failed = results["cases"], failures(results)
+    variants = [variant for case in cases for variant in case["variants"]]
+    passed = sum(variant.get("ok", False) for variant in variants)
+    lines = []
+    if rows := [_row(case) for case in cases if "seconds" in case["variants"][0]]:
+        lines += ["".join(f"{x:>11}" for x in HEADINGS) + "  case", *rows]
+    reasons = (case.get("cublas", {}) for case in cases)
+    untimed = dict.fromkeys(x.get("skipped") or x.get("failure") for x in reasons)
+    lines += [f"cuBLAS was not timed where {reason}." for reason in untimed if reason]
+    lines += [f"FAILED {failure}" for failure in failed]
+    counts = f"{passed} passed, {len(failed)} failed"
+    if others := len(variants) - passed - len(failed):
+        counts += f", {others} not run"
+    how = "on hardware" if results["evidence"] == "hardware" else "emulated, so nothing was timed"
+    return "\n".join([*lines, f"{results['target']} on {results['device']} ({how}): {counts}."])
+
+
+def _row(case: Json) -> str:
+    # Only times that were taken in turn compare, so each goes by its ratio to the default's.
+    default, peer = case["variants"][0]["seconds"], case.get("cublas", {})
+    ratios = [
+        x["seconds"] / x["default_seconds"] for x in case["variants"] if "default_seconds" in x
+    ]
+    best = default * min([1.0, *ratios])
+    cells = [f"{default * 1e6:.1f}", f"{best * 1e6:.1f}", f"{2 * case['macs'] / best / 1e12:.1f}"]
+    if "seconds" in peer:
+        theirs = default * peer["seconds"] / peer["default_seconds"]
+        cells += [f"{theirs * 1e6:.1f}", f"{theirs / best:.2f}"]
+    return "".join(f"{x:>11}" for x in [*cells, "", ""][:5]) + f"  {case['name']}"

@@ -1,0 +1,127 @@
+"""Write a bundle: a ZIP file of data, which Python can also run, since it holds the runner."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+import zipfile
+from collections.abc import Mapping, Sequence
+from importlib import metadata, resources
+from typing import Any
+
+import numpy as np
+
+from tensorize.bundle.format import BLOBS, BUNDLE_FORMAT, MANIFEST, VERSION, Json
+from tensorize.kernels.kernel import Config
+from tensorize.rules.chip import Chip
+from tensorize.runtime.artifact import Step
+
+CARRIED = (
+    *("errors", "files"),
+    *(f"runtime/cuda/{name}" for name in ("driver", "context", "plan", "cublas")),
+    *(f"bundle/{name}" for name in ("format", "checks", "devices", "worker", "summary", "runner")),
+)
+# Under another name, they do not hide an installed tensorize, whose emulator `--emulate` imports.
+PACKAGE = "tensorize_bundle"
+MAIN = f"""import importlib.util
+import sys
+
+if sys.version_info < (3, 11) or not importlib.util.find_spec("numpy"):
+    sys.stderr.write("error: This bundle needs Python 3.11 or newer, with NumPy. Install them.\\n")
+    sys.exit(3)
+
+from {PACKAGE}.bundle.runner import main
+
+sys.exit(main(sys.argv[0], sys.argv[1:]))
+"""
+
+
+class Writer:
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive, self._blobs = archive, set[str]()
+        self._code: list[Json] = []
+        self.cases: list[Json] = []
+
+    def blob(self, content: bytes | np.ndarray) -> str:
+        data = content if isinstance(content, bytes) else content.tobytes()
+        name = hashlib.sha256(data).hexdigest()[:24]
+        if name not in self._blobs:
+            self._archive.writestr(BLOBS + name, data)
+            self._blobs.add(name)
+        return name
+
+    def code(self, facts: Mapping[str, Any], files: Mapping[str, bytes]) -> int:
+        self._code.append({"facts": facts, "files": {n: self.blob(x) for n, x in files.items()}})
+        return len(self._code) - 1
+
+    def variant(
+        self,
+        code: int,
+        steps: Sequence[Step],
+        weights: np.ndarray,
+        arena_bytes: int,
+        config: Config | None = None,
+        features: Sequence[float] = (),
+    ) -> Json:
+        plan = {"steps": steps, "weights": self.blob(weights), "arena_bytes": arena_bytes}
+        return {"code": code, **plan, "config": config and dict(config), "features": list(features)}
+
+    def output(
+        self,
+        dtype: str,
+        nbytes: int,
+        written: int,
+        positions: np.ndarray,
+        values: np.ndarray,
+        *,
+        relative: float = 0,
+        of_largest: float = 0,
+        absolute: float = 0,
+    ) -> Json:
+        """An output of which `written` elements are set, with the values at some positions."""
+        values = values.astype("float64")
+        largest = float(np.abs(values).max(initial=0, where=np.isfinite(values)))
+        return {
+            "dtype": dtype,
+            "nbytes": nbytes,
+            "written": written,
+            "positions": self.blob(positions.astype("int64")),
+            "values": self.blob(values),
+            "rtol": relative,
+            "atol": absolute + of_largest * largest,
+        }
+
+    def case(
+        self,
+        name: str,
+        reference: str,
+        inputs: Sequence[np.ndarray],
+        outputs: Sequence[Json],
+        variants: Sequence[Json],
+        **more: Any,
+    ) -> None:
+        usual = {"timed": False, "macs": 0, "key": None, "gemm": None, "instruction": None}
+        tensors = {"inputs": [self.blob(x) for x in inputs], "outputs": outputs}
+        self.cases.append(
+            {"name": name, "reference": reference, **usual, **more, **tensors, "variants": variants}
+        )
+
+    def finish(self, chip: Chip) -> None:
+        manifest = {
+            "format": BUNDLE_FORMAT,
+            "version": VERSION,
+            "release": metadata.version("tensorize"),
+            "target": chip.name,
+            "chip": chip.identity,
+            "code": self._code,
+            "cases": self.cases,
+        }
+        self._archive.writestr(MANIFEST, json.dumps(manifest))
+        self._archive.writestr("__main__.py", MAIN)
+        for folder in ("", "runtime/", "runtime/cuda/", "bundle/"):
+            self._archive.writestr(f"{PACKAGE}/{folder}__init__.py", "")
+        for module in CARRIED:
+            text = resources.files("tensorize").joinpath(f"{module}.py").read_text()
+            renamed = re.sub(r"^from tensorize\.", f"from {PACKAGE}.", text, flags=re.M)
+            self._archive.writestr(f"{PACKAGE}/{module}.py", renamed)
