@@ -5,12 +5,24 @@ import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 Json = Mapping[str, Any]
 
-_HEADINGS = ("share", "source", "m", "n", "k", "instruction", "filled")
 _NUMBER = re.compile(r"(\d+)")
+
+
+class _Row(NamedTuple):
+    share: str
+    source: str
+    # Empty for a block that is matched.
+    status: str
+    loops: tuple[str, ...]
+    instruction: str
+    filled: str
+
+
+_HEADINGS = _Row("share", "source", "", ("m", "n", "k"), "instruction", "filled")
 
 
 def render(targets: Sequence[Json], width: int = 80) -> str:
@@ -84,9 +96,14 @@ def _verdict(target: Json) -> str:
         return f"There are no multiply-accumulates to map on {target['target']}."
     if not target["unit"]:
         return f"There is no instruction for {target['target']}, so all code is plain loops."
+    weaker = [
+        f" {percent(share)} run on its {unit} unit."
+        for unit, share in target["coverage_by_unit"].items()
+        if share and unit != target["unit"]
+    ]
     return (
         f"{percent(target['coverage'])} of {_amount(target['macs'])} multiply-accumulates map to "
-        f"the {target['unit']} unit of {target['target']}."
+        f"the {target['unit']} unit of {target['target']}.{''.join(weaker)}"
     )
 
 
@@ -136,18 +153,18 @@ def _braces(values: list[str]) -> str:
     return f"{{{','.join(values if len(values) < 5 else [*values[:2], '...', values[-1]])}}}"
 
 
-def _row(group: list[Json], total: int, reasons: dict[Any, int]) -> tuple[str, ...]:
-    block = group[0]
-    runs_on = block["instruction"] or ""
+def _row(group: list[Json], total: int, reasons: dict[Any, int]) -> _Row:
+    block, status = group[0], ""
     if reason := block["reason"]:
         key = (reason["code"], reason["message"], reason["fix"])
-        runs_on = f"{block['status']} [{reasons.setdefault(key, len(reasons) + 1)}] {runs_on}"
-    return (
-        percent(block["macs"] * len(group) / total) if total else "-",
-        _folded_name([x["source"] for x in group]),
-        *(_loops(block, role) for role in "mnk"),
-        runs_on.rstrip(),
-        percent(block["utilization"], 0) if block["instruction"] and block["macs"] else "",
+        status = f"{block['status']} [{reasons.setdefault(key, len(reasons) + 1)}]"
+    return _Row(
+        share=percent(block["macs"] * len(group) / total) if total else "-",
+        source=_folded_name([x["source"] for x in group]),
+        status=status,
+        loops=tuple(_loops(block, role) for role in "mnk"),
+        instruction=block["instruction"] or "",
+        filled=percent(block["utilization"], 0) if block["instruction"] and block["macs"] else "",
     )
 
 
@@ -157,17 +174,26 @@ def _loops(block: Json, role: str) -> str:
     return f"{names}={math.prod(loop['extent'] for loop in loops)}" if names else "1"
 
 
-def _block_table(rows: list[tuple[str, ...]], width: int) -> list[str]:
-    """One line for each block if that fits; otherwise the name has a line to itself."""
-    lines = table(rows, right=(0, 6))
+def _block_table(rows: list[_Row], width: int) -> list[str]:
+    """One line for each block if that fits; otherwise its name and status have their own."""
+    cells = [
+        (x.share, x.source, *x.loops, f"{x.status} {x.instruction}".strip(), x.filled) for x in rows
+    ]
+    lines = table(cells, right=(0, 6))
     if max(map(len, lines)) <= width:
         return lines
-    names = table([row[:2] for row in rows], right=(0,))
-    indent = " " * (max(len(row[0]) for row in rows) + 2)
-    details = table([row[2:] for row in rows], right=(4,))
-    if max(map(len, details)) + len(indent) > width:  # keep the extents, and drop the loops' names
-        brief = [(*(x.rpartition("=")[2] for x in row[2:5]), *row[5:]) for row in rows]
+    margin = max(len(x.share) for x in rows)
+    indent = " " * (margin + 2)
+    details = table([(*x.loops, x.instruction, x.filled) for x in rows], right=(4,))
+    if len(indent) + max(map(len, details)) > width:  # keep the extents, and drop the loops' names
+        extents = [[loop.rpartition("=")[2] for loop in x.loops] for x in rows]
+        brief = [(*n, x.instruction, x.filled) for n, x in zip(extents, rows, strict=True)]
         details = table(brief, right=(4,))
-    return [
-        line for name, more in zip(names, details, strict=True) for line in (name, indent + more)
-    ]
+    lines = []
+    for row, detail in zip(rows, details, strict=True):
+        name = f"{row.share:>{margin}}  {row.source}"
+        if len(both := f"{name}  {row.status}".rstrip()) <= width or not row.status:
+            lines += [both, indent + detail]
+        else:
+            lines += [name, indent + row.status, indent + detail]
+    return lines

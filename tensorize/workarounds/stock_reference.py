@@ -6,14 +6,13 @@ first parallel loop pins the calling thread to one core for good. It cannot norm
 and it warns of a crash at every `take`, though our own run has checked the indices by then.
 """
 
-import json
 from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import IRModule, relax, s_tir, tirx, topi
 
-_NARROW = ("float16", "bfloat16")
+from tensorize.workarounds.narrow_floats import types_to_widen, widened
 
 
 def for_reference(module: IRModule) -> IRModule:
@@ -122,11 +121,7 @@ class _Widener(relax.PyExprMutator):
         if getattr(call.op, "name", "") not in ("relax.call_tir", "relax.call_tir_inplace"):
             return call
         function = self.module[call.args[0]]
-        narrow = {
-            str(store.buffer.dtype)
-            for store in _collect(function.body, tirx.BufferStore)
-            if any(x.source.same_as(store.buffer) for x in _collect(store.value, tvm.ir.TensorLoad))
-        }.intersection(_NARROW)
+        narrow = types_to_widen(function)
         if not narrow:
             return call
 
@@ -137,7 +132,7 @@ class _Widener(relax.PyExprMutator):
         is_tuple = isinstance(call.ty, tvm.ir.TupleType)
         types = list(call.ty.fields) if is_tuple else [call.ty]
         wide_types = [relax.TensorType(ty.shape, wide(ty)) for ty in types]
-        copy = self.builder_.add_func(_retyped(function, narrow), f"{call.args[0].name_hint}_wide")
+        copy = self.builder_.add_func(widened(function, narrow), f"{call.args[0].name_hint}_wide")
         arguments = relax.Tuple([emit(relax.op.astype(x, wide(x.ty))) for x in call.args[1].fields])
         if call.op.name == "relax.call_tir":
             result = emit(relax.call_tir(copy, arguments, wide_types))
@@ -150,11 +145,3 @@ class _Widener(relax.PyExprMutator):
         return relax.Tuple(
             [emit(relax.op.astype(x, str(ty.dtype))) for x, ty in zip(parts, types, strict=True)]
         )
-
-
-def _retyped(function: Any, narrow: set[str]) -> Any:
-    document = json.loads(tvm.ir.save_json(function.without_attr("global_symbol")))
-    for node in document["nodes"]:
-        if node["type"] == "ir.PrimType" and node["data"]["dtype"] in narrow:
-            node["data"]["dtype"] = "float32"
-    return tvm.ir.load_json(json.dumps(document))

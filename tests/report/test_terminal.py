@@ -24,7 +24,9 @@ def text(blocks, width=80, not_imported=(), **more):
     matched = sum(x["macs"] for x in blocks if x["status"] == "matched")
     target = {"target": "cuda:sm_80", "macs": macs, "macs_matched": matched, "blocks": blocks}
     target |= {"coverage": matched / (macs or 1), "not_imported": not_imported}
-    return render([target | {"unit": "matrix", "assumed": {}, **more}], width)
+    return render(
+        [target | {"unit": "matrix", "assumed": {}, "coverage_by_unit": {}, **more}], width
+    )
 
 
 BLOCKS = [
@@ -49,10 +51,15 @@ def test_verdict_fix_largest_work_and_one_numbered_reason():
     assert lines[8].startswith("[1] dtype: ") and lines[9:] == ["    Fix: --precision fp16"]
 
 
+def test_work_on_a_weaker_unit_is_credited():
+    report = text(BLOCKS, width=200, coverage_by_unit={"matrix": 0.75, "dot": 0, "vector": 0.25})
+    assert report.splitlines()[0].endswith("of cuda:sm_80. 25.0% run on its vector unit.")
+
+
 def test_80_columns_lose_nothing():
     narrow = text(BLOCKS)
     assert max(map(len, narrow.splitlines())) <= 80
-    assert narrow.split() == text(BLOCKS, width=200).split()
+    assert sorted(narrow.split()) == sorted(text(BLOCKS, width=200).split())
 
 
 def test_folded_names_claim_no_layer_that_is_not_there():
