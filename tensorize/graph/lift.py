@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax, s_tir, tirx
+from tvm import relax, tirx
 
 from tensorize.errors import TensorizeError
 from tensorize.frontend.workload import Workload
 from tensorize.graph.expressions import (
     Buffer,
-    collect,
     constant,
     dtype_of,
-    loads_in,
     new_buffer,
     shape_of,
     size_of,
     vars_in,
 )
-from tensorize.graph.ir import Graph, Opaque, Origin, Stage
+from tensorize.graph.ir import Graph, Node, Stage
 from tensorize.graph.nests import IrregularError
-from tensorize.graph.stages import factors, stages_of
+from tensorize.graph.opaque import opaque_nodes
+from tensorize.graph.stages import stages_of
 from tensorize.workarounds.legalize import legalize
 
 Value = Any  # a buffer, or a tuple of values
@@ -90,16 +88,16 @@ class _Lifter:
         types = list(call.ty.fields) if is_tuple else [call.ty]
         places = [int(i) for i in getattr(call.attrs, "inplace_indices", [-1] * len(types))]
         fresh = [_declared(ty, source) for ty, at in zip(types, places, strict=True) if at < 0]
-        function = _specialized(function, inputs + fresh, source)
+        _check_fit(function, inputs + fresh, source)
         later = iter(range(len(inputs), len(function.params)))
         written = [function.params[next(later) if at < 0 else at] for at in places]
         given = dict(zip(function.params, inputs, strict=False))
+        nodes: Sequence[Node]
         try:
-            stages, holds = stages_of(function, given, source)
+            nodes, holds = stages_of(function, given, source)
         except IrregularError as why:
-            holds = self._opaque(function, given, written, source, str(why))
-        else:
-            self.graph.nodes += stages
+            nodes, holds = opaque_nodes(function, given, written, source, str(why))
+        self.graph.nodes += nodes
         results = [holds[x] if x in holds else self._unwritten(x, source) for x in written]
         return tuple(results) if is_tuple else results[0]
 
@@ -110,29 +108,6 @@ class _Lifter:
             zero = constant(0, dtype_of(output))
             self.graph.nodes.append(Stage.over(output, lambda _: zero, source))
         return output
-
-    def _opaque(
-        self,
-        function: Any,
-        given: dict[Buffer, Buffer],
-        written: list[Buffer],
-        source: str,
-        why: str,
-    ) -> dict[Buffer, Buffer]:
-        results = {x: new_buffer(shape_of(x), dtype_of(x), x.name) for x in written}
-        holds = given | results
-        self.graph.nodes.append(
-            Opaque(
-                function,
-                arguments=tuple(holds[parameter] for parameter in function.params),
-                writes=list(results.values()),
-                source=source,
-                initial={results[x]: given[x] for x in written if x in given},
-                why=why,
-                products=tuple(_products_in(function)),
-            )
-        )
-        return holds
 
 
 def _sources(bindings: list[Any], workload: Workload) -> list[str]:
@@ -170,44 +145,14 @@ def _declared(ty: Any, source: str) -> Buffer:
     return new_buffer(map(int, extents), str(ty.dtype), source)
 
 
-def _specialized(function: Any, arguments: list[Buffer], source: str) -> Any:
-    """The function with the symbolic sizes of its buffers bound, once it is seen to fit."""
-    parameters = list(function.params)
-    fits = len(parameters) == len(arguments) and all(
-        isinstance(p.ty, tirx.BufferType) and len(p.ty.shape) == len(a.ty.shape)
-        for p, a in zip(parameters, arguments, strict=True)
-    )
-    if fits:
-        pairs = list(zip(parameters, arguments, strict=True))
-        symbolic = {
-            p: tirx.decl_buffer(shape_of(a), dtype_of(p), p.name, layout=None)
-            for p, a in pairs
-            if vars_in(p.ty.shape)
-        }
-        function = function.specialize(symbolic) if symbolic else function
-        fits = all(
-            (shape_of(p), dtype_of(p)) == (shape_of(a), dtype_of(a))
-            for p, a in zip(function.params, arguments, strict=True)
-        )
-    if not fits:
+def _check_fit(function: Any, arguments: list[Buffer], source: str) -> None:
+    def kind(buffer: Buffer) -> tuple[Any, ...] | None:
+        is_static = isinstance(buffer.ty, tirx.BufferType) and not vars_in(buffer.ty.shape)
+        return (shape_of(buffer), dtype_of(buffer)) if is_static else None
+
+    if list(map(kind, function.params)) != list(map(kind, arguments)):
         passed = ", ".join(f"{dtype_of(a)}{list(shape_of(a))}" for a in arguments)
         raise TensorizeError(
             f"{source} passes ({passed}) to a TensorIR function that takes something else. "
             "Make the call's tensors match the function's buffers; scalars are not supported."
         )
-    return function
-
-
-def _products_in(function: Any) -> Iterator[Origin]:
-    for block in collect(function.body, s_tir.SBlock):
-        store = block.body
-        if not isinstance(store, tirx.BufferStore) or not isinstance(store.value, tirx.Add):
-            continue
-        extents = [it.dom.extent for it in block.iter_vars]
-        reduces = any(it.iter_type == tirx.IterVar.CommReduce for it in block.iter_vars)
-        multiplies = any(
-            sum(bool(loads_in(factor)) for factor in factors(side)) > 1
-            for side in (store.value.a, store.value.b)
-        )
-        if reduces and multiplies and all(isinstance(n, tirx.IntImm) for n in extents):
-            yield Origin(str(block.name_hint), math.prod(map(int, extents)))

@@ -63,7 +63,8 @@ class _Grouper:
             if isinstance(node, Opaque):
                 for updated, initial in node.initial.items():
                     copy = Stage.copy(initial, updated.name, node.source)
-                    yield self._kernel([replace(copy, output=updated)])
+                    if size_of(updated):
+                        yield self._kernel([replace(copy, output=updated)])
                 yield node
             elif mapping:
                 yield self._kernel([node], mapping=_in_memory_order(mapping, node))

@@ -7,10 +7,9 @@ kernel on its part of one table of addresses.
 from __future__ import annotations
 
 import ctypes
-import functools
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -84,29 +83,19 @@ class CpuExecutor:
         # Loading it as a module gives it TVM's allocator, and TVM's functions by name.
         self._module = tvm_ffi.load_module(library._name)
         launch = runtime_library().TVMBackendParallelLaunch
-        library.tensorize_set_up(launch, self.threads if self.threads < pool else 0)
+        library.tensorize_set_up(launch, 0 if 1 < self.threads == pool else self.threads)
         self._run = library.tensorize_run
 
     def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         workspace = self._take()
         workspace.bind([*inputs, *outputs])
         if self._run(workspace.table):
-            raise _out_of_memory()
+            raise _failed()
         try:
             if self._plan.guards:
                 raise_faults(self._plan, workspace.arena)
         finally:
             self._idle.append(workspace)
-
-    def bind(
-        self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]
-    ) -> Callable[[], object]:
-        """A call that repeats one run with no checks, for timing. It keeps its memory alive."""
-        workspace = _Workspace(self._plan, self._artifact.weights)
-        workspace.bind([*inputs, *outputs])
-        call = functools.partial(self._run, workspace.table)
-        call.__dict__["memory"] = (self, workspace, inputs, outputs)
-        return call
 
     def time_steps(
         self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]
@@ -123,7 +112,7 @@ class CpuExecutor:
         marks = [time.perf_counter()]
         for kernel, arguments in calls:
             if kernel(arguments):
-                raise _out_of_memory()
+                raise _failed()
             marks.append(time.perf_counter())
         self._idle.append(workspace)
         return np.diff(marks).tolist()
@@ -135,5 +124,8 @@ class CpuExecutor:
             return _Workspace(self._plan, self._artifact.weights)
 
 
-def _out_of_memory() -> TensorizeError:
-    return TensorizeError("A kernel could not get its memory. Free some, or use smaller shapes.")
+def _failed() -> TensorizeError:
+    return TensorizeError(
+        "A kernel failed: it could not get its memory, or an assertion in its TensorIR function "
+        "does not hold. Free some memory, or check the inputs."
+    )

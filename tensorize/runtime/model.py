@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -111,21 +110,8 @@ class Model:
         return np.require(array, wanted, ["C_CONTIGUOUS", "ALIGNED"])
 
 
-def artifact_of(model: Model) -> Artifact:
-    return model._artifact
-
-
 def executor_of(model: Model) -> Executor:
     return model._executor
-
-
-def prepared_run(model: Model, inputs: Mapping[str, Any]) -> Callable[[], object]:
-    """For timing: a call that runs the model on these inputs, into outputs made beforehand."""
-    arrays, outputs = model._checked(inputs), [make() for _, make in model._produced]
-    executor = model._executor
-    if hasattr(executor, "bind") and executor.evidence == "hardware":
-        return executor.bind(arrays, outputs)
-    return functools.partial(executor.run, arrays, outputs)
 
 
 def _as_array(value: Any, spec: TensorSpec) -> np.ndarray:

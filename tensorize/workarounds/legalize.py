@@ -64,6 +64,7 @@ def _positive(call: Any, axes: Sequence[Any]) -> list[int]:
 
 
 def _layer_norm(builder: Any, call: Any) -> Any:
+    """TVM's own does not take bfloat16."""
     axes = _positive(call, call.attrs.axes)
     return _norm(builder, call, lambda x: _normalized(x, axes, call.attrs.epsilon), axes)
 

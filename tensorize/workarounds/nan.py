@@ -29,12 +29,6 @@ def _unequal(node: Any) -> Any:
     return tirx.Not(tirx.EQ(node.a, node.b)) if _is_float(node.a) else node
 
 
-def _truth(node: Any) -> Any:
-    if str(node.ty.dtype) != "bool" or not _is_float(node.value):
-        return node
-    return tirx.Not(tirx.EQ(node.value, tirx.const(0, str(node.value.ty.dtype))))
-
-
 def _test(node: Any) -> Any:
     return _is_nan(node.args[0]) if getattr(node.op, "name", "") == "tirx.isnan" else node
 
@@ -43,7 +37,6 @@ def keep_nan(value: Any) -> Any:
     rules = [
         ((tirx.Max, tirx.Min), _extreme),
         (tirx.NE, _unequal),
-        (tirx.Cast, _truth),
         (tvm.ir.Call, _test),
     ]
     return tvm_ffi.structural_map(value, rules)

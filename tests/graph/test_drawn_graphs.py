@@ -17,7 +17,7 @@ def windows(x, size, stride, pad, fill):
 
 
 class Steps:
-    """Each step takes a variable and its value, and gives a new pair, or None if it does not fit."""
+    """Each takes a variable and its value, and gives a new pair, or None if it does not fit."""
 
     def __init__(self, seed):
         self.random, self.seen = random.Random(seed), []

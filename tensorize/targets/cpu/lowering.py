@@ -11,20 +11,6 @@ from tvm.ir import PointerType, PrimType
 from tensorize.graph.expressions import dtype_of, load, new_buffer
 
 
-def lower_blocks(function: Any, compact: bool) -> Any:
-    """Our kernels place and size their own buffers; a user's function leaves that to TVM."""
-    passes = s_tir.transform
-    steps = [
-        *([passes.CanonicalizeLoop(), passes.LowerInitBlock()] if compact else []),
-        *([passes.PlanAndUpdateBufferAllocationLocation()] if compact else []),
-        passes.ConvertBlocksToOpaque(),
-        *([passes.CompactBufferAllocation()] if compact else []),
-        passes.LowerMatchBuffer(),
-        passes.LowerOpaqueBlock(),
-    ]
-    return _apply(steps, function)
-
-
 def _apply(steps: list[Any], function: Any) -> Any:
     module = tvm.IRModule({"kernel": function})
     for step in steps:
@@ -46,13 +32,15 @@ def _over_a_table(function: Any) -> Any:
 
 def to_llvm(function: Any, symbol: str, target: Any) -> Any:
     """TVM's own pipeline is left out: it is slower, and it rewrites arithmetic on floats."""
-    passes = tirx.transform
+    blocks, passes = s_tir.transform, tirx.transform
+    function = _apply(
+        [blocks.ConvertBlocksToOpaque(), blocks.LowerMatchBuffer(), blocks.LowerOpaqueBlock()],
+        function,
+    )
     steps = [
         passes.FlattenBuffer(),
-        passes.BF16ComputeLegalize(),
         passes.VectorizeLoop(),
         passes.UnrollLoop(),
-        passes.BF16StorageLegalize(),
         passes.LowerTVMBuiltin(),
         passes.LowerIntrin(),
     ]

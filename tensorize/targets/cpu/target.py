@@ -29,11 +29,13 @@ from tensorize.runtime import host
 from tensorize.runtime.artifact import Step
 from tensorize.runtime.cpu import LIBRARY
 from tensorize.targets.cpu.entry import entry_source
-from tensorize.targets.cpu.lowering import lower_blocks, to_llvm
+from tensorize.targets.cpu.lowering import to_llvm
 from tensorize.targets.target import Built
 
 # Only a kernel that is built on one of these may use it, so that the rest runs on more chips.
 SPECIAL_FEATURES = {"avxvnni", "avx512vnni", "avx512bf16", "amx-tile", "amx-bf16", "amx-int8"}
+# Marks an opaque function, with the name that the user knows.
+SOURCE = "tensorize.source"
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class CpuTarget:
                 f"{node.source} is scheduled for a GPU, and {self.chip.name} is a CPU. "
                 "Give the function as it was before scheduling."
             )
-        return Code(lower_blocks(node.function, compact=True), tuple(range(len(node.arguments))))
+        return Code(node.function.with_attr(SOURCE, node.source), tuple(range(len(node.arguments))))
 
     def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
         used = {
@@ -71,13 +73,14 @@ class CpuTarget:
         }
         common = self.chip.features - SPECIAL_FEATURES
         needs = {name: common | registry.instruction(x).needs for name, x in used.items()}
-        files = {"entry.c": entry_source(steps).encode()}
+        opaque = {name: x for name, x in functions.items() if SOURCE in x.attrs}
+        files = {"entry.c": entry_source(steps, opaque).encode()}
         with tempfile.TemporaryDirectory(prefix="tensorize-") as name:
             folder = Path(name)
 
             def compile_one(symbol: str) -> None:
-                lowered = lower_blocks(functions[symbol], compact=False)
-                module = to_llvm(lowered, symbol, self._llvm(needs.get(symbol, common)))
+                lower = _build_opaque if symbol in opaque else to_llvm
+                module = lower(functions[symbol], symbol, self._llvm(needs.get(symbol, common)))
                 for suffix in ("o", "ll", "s") if emit else ("o", "ll"):
                     module.write_to_file(str(folder / f"{symbol}.{suffix}"))
 
@@ -105,6 +108,18 @@ class CpuTarget:
                 "mattr": [f"+{feature}" for feature in sorted(features)],
             }
         )
+
+
+def _build_opaque(function: Any, symbol: str, target: Any) -> Any:
+    """Through TVM's own pipeline, to a packed function, which `entry_source` adapts."""
+    try:
+        return tirx.build(function.with_attr("global_symbol", symbol), target)
+    except (RuntimeError, ValueError, TypeError) as error:
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[-1]
+        raise TensorizeError(
+            f"TVM cannot build the function of {function.attrs[SOURCE]}: {cause}. "
+            "Write it as loop nests that each define a whole tensor."
+        ) from error
 
 
 def _refuse_fp8(expressions: list[Any], source: str) -> None:
