@@ -159,7 +159,9 @@ def on_tiles(instruction: Instruction, emitter: WarpEmitter) -> tuple[Any, Any]:
             *(buffers["abc".index(name)] for buffers in (tiles, held)),
         )
         if isinstance(emitter, FragmentEmitter):
-            first, start = _at(fragment, 0, 0, 0), _at(tile, 0, 0)
+            # TVM takes an `address_of` for no access, so it would leave out the barriers, and for
+            # one element, so it would shrink the fragment.
+            first, start = fragment.access_ptr("rw"), tile.access_ptr("w" if is_store else "r")
             pitch = tile.ty.strides[0] * operand.per_carrier
             if is_store:
                 return emitter.store(instruction, start, pitch, first)
@@ -182,4 +184,7 @@ def on_tiles(instruction: Instruction, emitter: WarpEmitter) -> tuple[Any, Any]:
     body = tirx.For(
         lane, _index(0), lanes, tirx.ForKind.THREAD_BINDING, tirx.SeqStmt(steps), thread
     )
-    return _function(described, product), _function(tiles, body)
+    # TVM matches 32-bit indices in an intrinsic with a schedule of either width, but not 64-bit.
+    both = {"description": _function(described, product), "implementation": _function(tiles, body)}
+    narrowed = tirx.transform.ForceNarrowIndexToInt32()(tvm.IRModule(both))
+    return narrowed["description"], narrowed["implementation"]

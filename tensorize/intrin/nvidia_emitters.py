@@ -45,18 +45,22 @@ WMMA_TYPES = {
 def device_call(name: str, body: str, returns: str = "void", **arguments: tuple[str, Any]) -> Any:
     """Define a CUDA function and call it. Each argument is a C type and a value.
 
-    For a pointer, the value is a load of the element to point at. Without a result, the call is
-    a statement.
+    For a pointer, the value may be a load of the element to point at. Without a result, the call
+    is a statement.
     """
     from tvm import tirx
     from tvm.backend.cuda.op import cuda_func_call
+    from tvm.ir import TensorLoad
 
     symbol = re.sub(r"\W", "_", name)
     header = "#include <mma.h>\n" if "nvcuda::" in body else ""
     parameters = ", ".join(f"{kind} {key}" for key, (kind, _) in arguments.items())
     result = {"void": "void", "uint32": "unsigned"}.get(returns) or REGISTERS[returns][0]
     source = f"{header}__forceinline__ __device__ {result} {symbol}({parameters}) {{\n{body}\n}}\n"
-    values = [tirx.address_of(x) if "*" in kind else x for kind, x in arguments.values()]
+    values = [
+        tirx.address_of(x) if "*" in kind and isinstance(x, TensorLoad) else x
+        for kind, x in arguments.values()
+    ]
     call = cuda_func_call(symbol, *values, source_code=source, return_type=returns)
     return tirx.Evaluate(call) if returns == "void" else call
 

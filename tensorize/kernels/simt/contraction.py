@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping as ReadOnlyDict
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 from tvm import tirx
@@ -62,6 +62,15 @@ class Matrix:
     is_strided: bool
     # The load and the conditions on it, if a run can be copied as it is or else filled with zeros.
     verbatim: tuple[Expr, tuple[Expr, ...]] | None
+
+    @cached_property
+    def vector_reads(self) -> list[Expr]:
+        return list(self.run.vector_reads(self.value))
+
+    @cached_property
+    def growth(self) -> float:
+        """The bytes that are read for each that is staged."""
+        return max(1, sum(map(item_bytes, self.vector_reads)) / self.operand.staged_bytes)
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,6 +23,9 @@ class Dialect(Protocol):
     def exchange(self, value: Expr, distance: int) -> Expr:
         """The value of the lane whose number differs from this one's by the bit `distance`."""
 
+    def with_all_registers(self, body: Statement) -> Statement:
+        """Tell the compiler not to spill registers in order to fit more blocks."""
+
     def round_to_tf32(self, value: Expr) -> Expr: ...
 
     def copy_async(self, to: Expr, source: Expr, nbytes: int, is_valid: Expr | None) -> Statement:

@@ -90,6 +90,8 @@ class Program(Writer):
     def code(self, arguments: Mapping[Buffer, Argument], reads_own_output: bool = False) -> Code:
         """The tensorized function, with those of the arguments that it uses."""
         body = tirx.stmt_seq(*map(tirx.AllocBuffer, self._arrays), *self._scopes[0])
+        if self._tiles:
+            body = self.dialect.with_all_registers(body)
         for tag, axis in reversed(self._launch.items()):
             thread = tirx.IterVar(None, tirx.Var(tag, "int64"), tirx.IterVar.ThreadIndex, tag)
             kind = tirx.ForKind.THREAD_BINDING

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from tvm import tirx
@@ -30,6 +31,8 @@ from tensorize.kernels.simt.device import VECTOR_BYTES
 from tensorize.kernels.simt.program import Program
 
 Point = Mapping[Var, Expr]
+# The registers that hold what each load has read.
+Held = Mapping[Expr, Buffer]
 
 
 def item_bytes(value: Expr | Buffer) -> int:
@@ -106,20 +109,33 @@ class Run:
             if self.width > 1 and self.is_vector(read.indices[0])
         }
 
-    def read(self, program: Program, value: Expr, point: Point) -> Callable[[Expr], Expr]:
-        """Load what the run at `point` needs. The result gives the value at each of its steps."""
-        held = {}
+    def fetch(self, program: Program, value: Expr, point: Point, held: Held, first: Expr) -> None:
+        """Do the vector loads of the run at `point`, each into its array from `first` on."""
         for read, guards in self.vector_reads(value).items():
-            held[read] = program.array("loaded", self.width, dtype_of(read))
-            first = program.at(read, point)
             with program.when(*(substitute(guard, point) for guard in guards)):
-                self._move(program, load(held[read], [0]), first)
+                self._move(program, load(held[read], [first]), program.at(read, point))
 
-        def at(step: Expr) -> Expr:
-            local = rewrite(value, TensorLoad, lambda x: load(held[x], [step]) if x in held else x)
-            return program.at(local, {**point, self.axis.var: point[self.axis.var] + step})
+    def value_at(
+        self, program: Program, value: Expr, point: Point, held: Held, first: Expr, step: Expr
+    ) -> Expr:
+        """The value at one step of the run, once it is fetched."""
 
-        return at
+        def local(read: Expr) -> Expr:
+            return load(held[read], [first + step]) if read in held else read
+
+        here = {**point, self.axis.var: point[self.axis.var] + step}
+        return program.at(rewrite(value, TensorLoad, local), here)
+
+    def arrays(self, program: Program, value: Expr, runs: int) -> Held:
+        """Registers for the vector loads of several runs."""
+        size = runs * self.width
+        return {x: program.array("loaded", size, dtype_of(x)) for x in self.vector_reads(value)}
+
+    def read(self, program: Program, value: Expr, point: Point) -> Callable[[Expr], Expr]:
+        """Fetch the run at `point`. The result gives the value at each of its steps."""
+        held = self.arrays(program, value, 1)
+        self.fetch(program, value, point, held, index(0))
+        return partial(self.value_at, program, value, point, held, index(0))
 
     def write(
         self, program: Program, element: Expr, point: Point, value: Callable[[Expr], Expr]

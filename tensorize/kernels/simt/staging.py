@@ -5,10 +5,11 @@ from contextlib import contextmanager
 
 from tvm import tirx
 
-from tensorize.graph.expressions import Expr, Var, constant, index, load, substitute
+from tensorize.graph.expressions import Expr, constant, index, load, substitute
 from tensorize.kernels.simt.contraction import Matrix
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.program import ceil_div
+from tensorize.kernels.simt.runs import Held, Point
 from tensorize.kernels.simt.tiles import SharedTile
 
 
@@ -32,6 +33,11 @@ class Staging:
         self.piece_bytes = self.width * self.item_bytes
         self.per_line = tile.layout.line_bytes // self.piece_bytes
         self.turns = ceil_div(tile.layout.lines * self.per_line, self.program.threads)
+        # Converting a value waits for its load, so that is put off until it is delivered.
+        self.converts_late = not self.is_asynchronous and bool(matrix.vector_reads)
+        self.runs = self.width // matrix.run.width
+        if self.converts_late:
+            self.loaded = matrix.run.arrays(self.program, matrix.value, self.turns * self.runs)
         if not self.is_asynchronous:
             size = self.turns * self.width
             self.held = self.program.array("held", size, matrix.operand.carrier)
@@ -49,7 +55,7 @@ class Staging:
             with program.when(piece < lines * self.per_line):
                 yield turn, line, column * self.width
 
-    def _point(self, number: Expr, line: Expr, along: Expr) -> tuple[dict[Var, Expr], list[Expr]]:
+    def _point(self, number: Expr, line: Expr, along: Expr) -> tuple[Point, list[Expr]]:
         """Where a carrier of tile `number` lies in the matrix, and the conditions that it does."""
         layout = self.tile.layout
         row, k = (along, line) if self.matrix.across else (line, along)
@@ -60,18 +66,41 @@ class Staging:
         edges = pairs[1:] if self.matrix.axes[2].extent % depth else pairs[1:2]
         return {axis.var: x for axis, x in pairs}, [x < axis.extent for axis, x in edges]
 
+    @contextmanager
+    def _runs(
+        self, number: Expr, turn: Expr, line: Expr, along: Expr
+    ) -> Iterator[tuple[Expr, Point, list[Expr]]]:
+        """A piece's runs: the first register, the point, and the conditions that it exists."""
+        with self.program.unrolled("run", self.runs) as run:
+            offset = run * self.matrix.run.width
+            yield turn * self.width + offset, *self._point(number, line, along + offset)
+
     def fetch(self, number: Expr, slot: Expr) -> None:
+        program, matrix = self.program, self.matrix
         with self._pieces() as (turn, line, along):
             if self.is_asynchronous:
                 to = self.tile.at(slot, line, along * self.item_bytes)
                 self._copy(to, *self._point(number, line, along))
                 return
-            run = self.matrix.run
-            with self.program.unrolled("run", self.width // run.width) as part:
-                first = turn * self.width + part * run.width
-                self._compute(first, *self._point(number, line, along + part * run.width))
+            with self._runs(number, turn, line, along) as (first, point, inside):
+                if not self.converts_late:
+                    self._compute(first, point, inside, {})
+                    return
+                with program.when(*inside):
+                    matrix.run.fetch(program, matrix.value, point, self.loaded, first)
 
-    def _copy(self, to: Expr, point: dict[Var, Expr], inside: list[Expr]) -> None:
+    def deliver(self, number: Expr, slot: Expr) -> None:
+        if self.is_asynchronous:
+            return
+        with self._pieces() as (turn, line, along):
+            if self.converts_late:
+                with self._runs(number, turn, line, along) as run:
+                    self._compute(*run, self.loaded)
+            to = self.tile.at(slot, line, along * self.item_bytes)
+            source = load(self.held, [turn * self.width])
+            self.program.emit(self.program.dialect.move(to, source, self.piece_bytes))
+
+    def _copy(self, to: Expr, point: Point, inside: list[Expr]) -> None:
         assert self.matrix.verbatim is not None
         program, (read, conditions) = self.program, self.matrix.verbatim
         is_valid = program.all_of([*inside, *(substitute(x, point) for x in conditions)])
@@ -80,23 +109,13 @@ class Staging:
             source = load(read.source, [tirx.if_then_else(is_valid, source.indices[0], index(0))])
         program.emit(program.dialect.copy_async(to, source, self.piece_bytes, is_valid))
 
-    def _compute(self, first: Expr, point: dict[Var, Expr], inside: list[Expr]) -> None:
+    def _compute(self, first: Expr, point: Point, inside: list[Expr], loaded: Held) -> None:
         program, matrix = self.program, self.matrix
-        if program.all_of(inside) is not None:
-            with program.unrolled("step", matrix.run.width) as step:
-                program.assign(load(self.held, [first + step]), constant(0, matrix.operand.carrier))
-        with program.when(*inside):
-            value_at = matrix.run.read(program, matrix.value, point)
-            with program.unrolled("step", matrix.run.width) as step:
-                value = value_at(step)
-                if matrix.needs_rounding:
-                    value = program.dialect.round_to_tf32(value)
-                program.assign(load(self.held, [first + step]), value)
-
-    def deliver(self, slot: Expr) -> None:
-        if self.is_asynchronous:
-            return
-        with self._pieces() as (turn, line, along):
-            to = self.tile.at(slot, line, along * self.item_bytes)
-            source = load(self.held, [turn * self.width])
-            self.program.emit(self.program.dialect.move(to, source, self.piece_bytes))
+        exists = program.all_of(inside)
+        with program.unrolled("step", matrix.run.width) as step:
+            value = matrix.run.value_at(program, matrix.value, point, loaded, first, step)
+            if matrix.needs_rounding:
+                value = program.dialect.round_to_tf32(value)
+            if exists is not None:
+                value = tirx.if_then_else(exists, value, constant(0, matrix.operand.carrier))
+            program.assign(load(self.held, [first + step]), value)

@@ -118,7 +118,7 @@ class _Writer:
         if not all(staging.is_asynchronous for staging in self.stagings):
             with self.program.when(number < self.tiling.counts.k):
                 for staging in self.stagings:
-                    staging.deliver(number % self.tiling.stages)
+                    staging.deliver(number, number % self.tiling.stages)
 
     def _await_tile(self) -> None:
         if self.is_asynchronous:

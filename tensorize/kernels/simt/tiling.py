@@ -130,7 +130,8 @@ class Tiling:
         for matrix, size, loads in self._accesses:
             words += ceil_div(loads, self.threads)
             if not is_asynchronous(matrix, device):
-                words += ceil_div(size, self.threads * VECTOR_BYTES) * VECTOR_BYTES // 4
+                pieces = ceil_div(size, self.threads * VECTOR_BYTES)
+                words += int(pieces * matrix.growth * VECTOR_BYTES / 4)
         return words
 
     @cached_property
@@ -160,8 +161,8 @@ class Tiling:
         fragments = self.warps * self.steps * self._fragment_bytes
         # A line shorter than a cache line uses global memory badly.
         narrow = sum(
-            size * max(1, 64 / layout.line_bytes)
-            for (_, size, _), layout in zip(self._accesses, self.layouts, strict=True)
+            size * max(matrix.growth, 64 / layout.line_bytes)
+            for (matrix, size, _), layout in zip(self._accesses, self.layouts, strict=True)
         )
         issue = sum(loads for _, _, loads in self._accesses) * SCHEDULERS / device.lanes
         return (

@@ -22,6 +22,10 @@ class CudaDialect:
         every_lane = tirx.const(0xFFFFFFFF, "uint32")
         return tirx.call_extern(dtype_of(value), "__shfl_xor_sync", every_lane, value, distance)
 
+    def with_all_registers(self, body: Statement) -> Statement:
+        one = tirx.const(1, "int32")
+        return tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", one, body)
+
     def round_to_tf32(self, value: Expr) -> Expr:
         body = (
             "  unsigned bits;\n"

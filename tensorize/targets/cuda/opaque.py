@@ -11,7 +11,7 @@ from tvm import tirx
 from tvm.ir import Call
 
 from tensorize.errors import TensorizeError
-from tensorize.graph.expressions import bytes_of, call_name, collect, rewrite
+from tensorize.graph.expressions import bytes_of, call_name, collect, constant, dtype_of, rewrite
 from tensorize.graph.ir import Opaque
 from tensorize.kernels.kernel import Code, Scratch
 from tensorize.kernels.simt.device import Device
@@ -20,7 +20,13 @@ from tensorize.targets.cuda.source import launches_in, lower, tvm_target
 
 HOST_CALLS = ("tvm_call_packed", "tvm_call_cpacked", "call_llvm_intrin", "call_llvm_pure_intrin")
 # The passes that make a host function, which `lower` replaces.
-LAST_PASSES = ["tirx.SplitHostDevice", "tirx.MakePackedAPI"]
+LAST_PASSES = [
+    "tirx.SplitHostDevice",
+    "tirx.MakePackedAPI",
+    "tirx.FP8StorageLegalize",
+    "tirx.BF16StorageLegalize",
+]
+HOST_WORK = (tirx.For, tirx.While, tirx.IfThenElse, tirx.BufferStore, tirx.AllocBuffer)
 
 
 def opaque_kernel(node: Opaque, chip: str, device: Device) -> Code:
@@ -30,7 +36,7 @@ def opaque_kernel(node: Opaque, chip: str, device: Device) -> Code:
             "define a whole tensor, or as one launch within the chip's limits, or use a CPU target."
         )
 
-    function = node.function
+    function = _at_offset_zero(node.function)
     if any(call_name(call) in HOST_CALLS for call in collect(function.body, Call)):
         raise refuse("it calls a function of the host")
     if any(map(is_float8, collect(function, tirx.Var))):
@@ -41,7 +47,7 @@ def opaque_kernel(node: Opaque, chip: str, device: Device) -> Code:
         scratch = _global_allocations(function) if is_serial else []
         function = _with_parameters(function, scratch)
         host = tirx.transform.SplitHostDevice()(tvm.IRModule({"main": function}))["main"]
-        if len(launches_in(host)) != 1 or collect(host.body, _HOST_WORK):
+        if len(launches_in(host)) != 1 or collect(host.body, HOST_WORK):
             raise refuse("it is not exactly one launch")
         launch = lower("trial", function, chip)
     except (RuntimeError, ValueError, TypeError) as error:
@@ -53,7 +59,9 @@ def opaque_kernel(node: Opaque, chip: str, device: Device) -> Code:
     return Code(function, (*range(len(node.arguments)), *extra))
 
 
-_HOST_WORK = (tirx.For, tirx.While, tirx.IfThenElse, tirx.BufferStore, tirx.AllocBuffer)
+def _at_offset_zero(function: Any) -> Any:
+    offsets = {x.ty.elem_offset for x in function.params if isinstance(x.ty.elem_offset, tirx.Var)}
+    return rewrite(function, tirx.Var, lambda x: constant(0, dtype_of(x)) if x in offsets else x)
 
 
 def _binds_threads(body: Any) -> bool:

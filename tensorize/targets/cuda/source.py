@@ -54,20 +54,31 @@ def lower(symbol: str, function: Any, chip: str) -> DeviceFunction:
     tags = list(launch.attrs.launch_params)
     sizes = dict(zip(tags, map(int, list(launch.args)[-len(tags) :]), strict=True))
 
-    # TVM sorts the parameters by name, and drops those that are not used.
-    taken = {str(x.name).removesuffix("_ptr"): x for x in kernel.params}
-    names = [str(x.name) for x in host.params]
-    parameters = [taken.pop(name) if name in taken else tirx.Var(name, "handle") for name in names]
-    assert not taken, f"{symbol} takes {list(taken)}, which are not among its arguments"
+    parameters = _in_callers_order(host, list(launch.args)[1:], kernel.params)
     kernel = tirx.PrimFunc(parameters, kernel.body, attrs=kernel.attrs)
     module = tvm.IRModule({symbol: printable(kernel).with_attr("global_symbol", symbol)})
     return DeviceFunction(
         symbol,
-        tirx.transform.LowerIntrin()(module)[symbol],
+        tirx.transform.LowerIntrin()(tirx.transform.BF16StorageLegalize()(module))[symbol],
         grid=tuple(sizes.get(f"blockIdx.{axis}", 1) for axis in "xyz"),
         block=tuple(sizes.get(f"threadIdx.{axis}", 1) for axis in "xyz"),
         shared_bytes=sizes.get("tirx.use_dyn_shared_memory", 0),
     )
+
+
+def _in_callers_order(host: Any, arguments: list[Any], parameters: Sequence[Any]) -> list[Any]:
+    """TVM sorts a kernel's parameters by name, and drops those that are not used."""
+    views = {x.buffer: x.data for x in collect(host.body, tirx.DeclBuffer)}
+
+    def owner(address: Any) -> Any:
+        buffer = address.args[0] if isinstance(address, Call) else address
+        return owner(views[buffer]) if buffer in views else buffer
+
+    taken = {owner(x): parameter for x, parameter in zip(arguments, parameters, strict=False)}
+    ordered = [taken.pop(x, tirx.Var(x.name, "handle")) for x in host.params]
+    if taken or len(set(ordered) & set(parameters)) < len(parameters):
+        raise ValueError("its launch takes something other than each tensor once")
+    return ordered
 
 
 def cuda_source(functions: Sequence[DeviceFunction], chip: str) -> str:

@@ -1,0 +1,89 @@
+import re
+
+import numpy as np
+import pytest
+import tvm
+from simt_kernels import Product, generate, target
+from small_models import prepare, run_program, small_integers
+from tvm import s_tir, te
+
+from tensorize.intrin.nvidia import INSTRUCTIONS
+from tensorize.intrin.registry import instruction
+from tensorize.targets.cuda import target as cuda
+from tensorize.targets.cuda.chips import ARCHITECTURES
+
+QUICK = ("sm_75", "sm_89")
+
+
+@pytest.mark.parametrize(
+    "chip",
+    [
+        x.name if x.name in QUICK else pytest.param(x.name, marks=pytest.mark.slow)
+        for x in ARCHITECTURES
+    ],
+)
+def test_each_cubin_holds_the_mnemonic_expected_on_its_chip(chip, monkeypatch):
+    monkeypatch.setattr(cuda, "KERNELS_PER_UNIT", len(INSTRUCTIONS))
+    records = {x.name.replace(".", "_"): x for x in target(chip).chip.instructions}
+    functions = {
+        symbol: generate(Product(x, (*x.shape[:2], 2 * x.shape.k), constant="ab"), chip).function
+        for symbol, x in records.items()
+    }
+    listing = target(chip).build(functions, [], emit=True).listings["kernels0.s"].decode()
+    sections = dict(part.split(":", 1) for part in listing.split("\n.text.")[1:])
+    assert sections.keys() == records.keys()
+    for symbol, record in records.items():
+        assert re.search(record.disassembly_on(int(chip[3:])), sections[symbol]), record.name
+        assert re.search(record.disassembly, sections[symbol]), record.name
+
+
+def test_instructions_are_gated_by_compute_capability():
+    names = {
+        chip: {x.name for x in target(chip).chip.instructions} for chip in ("t4", "a100", "l4")
+    }
+    assert names["t4"] < names["a100"] < names["l4"]
+    assert {"mma.m16n8k8.f16.f32", "mma.m8n8k16.s8s8.s32", "wmma.m16n16k16.f16.f32"} <= names["t4"]
+    assert {"mma.m16n8k16.f16.f32", "wmma.m16n16k16.bf16.f32"} <= names["a100"] - names["t4"]
+    assert "mma.m16n8k32.e4m3e4m3.f32" in names["l4"] - names["a100"]
+
+
+def test_every_record_has_a_tensor_intrin():
+    for record in INSTRUCTIONS:
+        description = s_tir.TensorIntrin.get(record.tensor_intrin()).desc
+        assert tuple(map(int, description.params[2].ty.shape)) == record.shape[:2]
+
+
+@pytest.mark.parametrize(
+    "name", ["mma.m16n8k16.f16.f32", "wmma.m16n16k16.f16.f32", "mma.m16n8k32.s8s8.s32"]
+)
+@pytest.mark.parametrize("index", ["int32", "int64"])
+def test_a_hand_written_schedule_can_use_the_intrinsic(name, index):
+    record = instruction(name)
+    (m, n, k), narrow, wide = record.shape, record.a.dtype, record.c.dtype
+    rows, columns, depth = (tvm.tirx.const(x, index) for x in (2 * m, n, 2 * k))
+    a, b = te.placeholder((rows, depth), narrow, "A"), te.placeholder((columns, depth), narrow, "B")
+    r = te.reduce_axis((0, depth))
+    c = te.compute(
+        (rows, columns), lambda i, j: te.sum(a[i, r].astype(wide) * b[j, r].astype(wide), r), "C"
+    )
+    schedule = s_tir.Schedule(te.create_prim_func([a, b, c]))
+    block = schedule.get_sblock("C")
+    i, j, r = schedule.get_loops(block)
+    (outer, i), (step, r) = schedule.split(i, [None, m]), schedule.split(r, [None, k])
+    schedule.reorder(outer, step, i, j, r)
+    schedule.bind(outer, "blockIdx.x")
+    copies = [schedule.cache_read(block, operand, "shared") for operand in range(2)]
+    for copy in copies:
+        schedule.compute_at(copy, step)
+    copies.append(schedule.cache_write(block, 0, "shared"))
+    schedule.reverse_compute_at(copies[-1], outer)
+    copies.append(schedule.decompose_reduction(block, step))
+    for copy in copies:
+        _, lane = schedule.split(schedule.fuse(*schedule.get_loops(copy)[-2:]), [None, 32])
+        schedule.bind(lane, "threadIdx.x")
+    schedule.tensorize(i, record.tensor_intrin())
+
+    program = prepare(tvm.IRModule({"main": schedule.mod["main"]}), "cuda:sm_80")
+    x, y = small_integers((2 * m, 2 * k), narrow), small_integers((n, 2 * k), narrow, seed=1)
+    result = run_program(program, {"A": x, "B": y})
+    np.testing.assert_array_equal(result, x.astype(wide) @ y.astype(wide).T)

@@ -1,0 +1,46 @@
+"""Each rewrite gives the right answer, and TVM's printer alone still does not."""
+
+import numpy as np
+import pytest
+from simt_kernels import Emulated, target
+from tvm import tirx
+
+from tensorize.errors import TensorizeError
+from tensorize.graph.expressions import cast, constant, load, new_buffer
+from tensorize.graph.ir import Stage
+from tensorize.kernels.kernel import Kernel
+from tensorize.targets.cuda import source
+
+CASES = {
+    "a small float64": (np.ones(2), lambda x: x * constant(1e-20, "float64"), [1e-20] * 2),
+    "int8 that wraps": (np.int8([100, 1]), lambda x: cast("int32", x + x), [-56, 2]),
+    "a NaN in max": (
+        np.float32([np.nan, -1]),
+        lambda x: tirx.Max(x, constant(0, "float32")),
+        [np.nan, 0],
+    ),
+}
+
+
+def computed(values, change, name="x"):
+    x = new_buffer(values.shape, values.dtype.name, name)
+    out = new_buffer(values.shape, str(change(load(x, [0])).ty.dtype), "out")
+    kernel = Kernel(
+        (Stage.over(out, lambda at: change(load(x, at)), "test"),), (x, out), frozenset()
+    )
+    return Emulated([target("sm_80").generate(kernel, None)], "sm_80").run(0, kernel, [values])[0]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_values(case, monkeypatch):
+    values, change, expected = CASES[case]
+    np.testing.assert_array_equal(computed(values, change), expected)
+    monkeypatch.setattr(source, "printable", lambda function: function)
+    assert not np.array_equal(computed(values, change), expected, equal_nan=True)
+
+
+def test_names(monkeypatch):
+    assert list(computed(np.int32([1, 2]), lambda x: x, "1 b/c")) == [1, 2]
+    monkeypatch.setattr(source, "with_plain_names", lambda function: function)
+    with pytest.raises(TensorizeError):
+        computed(np.int32([1, 2]), lambda x: x, "1 b/c")
