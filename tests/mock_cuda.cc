@@ -1,6 +1,6 @@
 // A libcuda that runs kernels on the emulator. It is compiled against the toolkit's cuda.h, and is
 // as strict as a driver may be: work waits for a synchronize, device addresses cannot be read by
-// the host, and every call needs a current context. Its clock counts launches, and measures nothing.
+// the host, and every call needs a current context. Its clock counts blocks, and measures nothing.
 #include <cuda.h>
 #include <dlfcn.h>
 
@@ -18,12 +18,28 @@
 #undef cuEventElapsedTime  // drivers export the first version too, and old ones only that
 
 using Work = std::vector<std::function<CUresult()>>;
-struct CUstream_st { Work queued, captured; bool capturing; };
-struct CUgraph_st { Work work; };
-struct CUgraphExec_st { Work work; };
-struct CUevent_st { CUstream stream; double time = -1; };
-struct CUfunc_st { void* entry; unsigned parameters; int shared_limit = 48 << 10; };
-struct CUmod_st { std::map<std::string, CUfunc_st> functions; };
+struct CUstream_st {
+  Work queued, captured;
+  bool capturing;
+};
+struct CUgraph_st {
+  Work work;
+};
+struct CUgraphExec_st {
+  Work work;
+};
+struct CUevent_st {
+  CUstream stream;
+  double time = -1;
+};
+struct CUfunc_st {
+  void* entry;
+  unsigned parameters;
+  int shared_limit = 48 << 10;
+};
+struct CUmod_st {
+  std::map<std::string, CUfunc_st> functions;
+};
 
 constexpr CUdeviceptr DEVICE_BIT = 1ull << 62;
 static std::map<CUdeviceptr, size_t> allocations;
@@ -32,16 +48,25 @@ static bool started;
 static CUresult sticky;
 static double clock_ms;
 static int captures;
-extern "C" { int mock_handles, mock_graphs, mock_replays, mock_device_copies, mock_ptx_loads; }
+extern "C" {
+int mock_handles, mock_graphs, mock_replays, mock_device_copies, mock_ptx_loads;
+}
 extern "C" int mock_context_depth() { return context_depth; }
 extern "C" void mock_reset() { sticky = CUDA_SUCCESS; }
 
-static int setting(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
+static int setting(const char* name, int usual) {
+  return getenv(name) ? atoi(getenv(name)) : usual;
+}
 static int capability() { return setting("MOCK_CAPABILITY", 80); }
 
-#define NEEDS(condition, error) if (!(condition)) return CUDA_ERROR_##error
-#define IN_CONTEXT NEEDS(context_depth, INVALID_CONTEXT); if (sticky) return sticky
-template <class T> static CUresult create(T** out, T* made) { return ++mock_handles, *out = made, CUDA_SUCCESS; }
+#define NEEDS(condition, error) \
+  if (!(condition)) return CUDA_ERROR_##error
+#define IN_CONTEXT                       \
+  NEEDS(context_depth, INVALID_CONTEXT); \
+  if (sticky) return sticky
+template <class T> static CUresult create(T** out, T* made) {
+  return ++mock_handles, *out = made, CUDA_SUCCESS;
+}
 template <class T> static CUresult destroy(T* handle) {
   NEEDS(context_depth, INVALID_CONTEXT);
   return --mock_handles, delete handle, CUDA_SUCCESS;
@@ -50,8 +75,10 @@ template <class T> static CUresult destroy(T* handle) {
 // From the address to the end of its allocation.
 static simt_buffer buffer_at(CUdeviceptr address) {
   auto after = allocations.upper_bound(address);
-  if (after == allocations.begin() || address > std::prev(after)->first + std::prev(after)->second) return {};
-  return {(char*)(address & ~DEVICE_BIT), std::prev(after)->first + std::prev(after)->second - address, 1};
+  if (after == allocations.begin() || address > std::prev(after)->first + std::prev(after)->second)
+    return {};
+  return {(char*)(address & ~DEVICE_BIT),
+          std::prev(after)->first + std::prev(after)->second - address, 1};
 }
 extern "C" char* mock_host_address(CUdeviceptr address, size_t bytes) {
   return buffer_at(address).bytes >= bytes ? buffer_at(address).begin : nullptr;
@@ -71,33 +98,61 @@ static CUresult copy(void* to, const void* from, size_t bytes, CUstream stream) 
 }
 
 extern "C" {
-CUresult cuInit(unsigned) { return (started = setting("MOCK_GPUS", 1)) ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }
+CUresult cuInit(unsigned) {
+  return (started = setting("MOCK_GPUS", 1)) ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
+}
 CUresult cuDriverGetVersion(int* version) { return *version = 13000, CUDA_SUCCESS; }
 CUresult cuGetErrorName(CUresult error, const char** name) {
-#define NAME(x) if (error == CUDA_ERROR_##x) return *name = "CUDA_ERROR_" #x, CUDA_SUCCESS;
-  NAME(NO_DEVICE) NAME(INVALID_VALUE) NAME(INVALID_CONTEXT) NAME(OUT_OF_MEMORY) NAME(NOT_FOUND)
-  NAME(NO_BINARY_FOR_GPU) NAME(UNSUPPORTED_PTX_VERSION) NAME(ILLEGAL_ADDRESS) NAME(INVALID_IMAGE)
+#define NAME(x) \
+  if (error == CUDA_ERROR_##x) return *name = "CUDA_ERROR_" #x, CUDA_SUCCESS;
+  NAME(NO_DEVICE)
+  NAME(INVALID_VALUE)
+  NAME(INVALID_CONTEXT)
+  NAME(OUT_OF_MEMORY)
+  NAME(NOT_FOUND)
+  NAME(NO_BINARY_FOR_GPU)
+  NAME(UNSUPPORTED_PTX_VERSION)
+  NAME(ILLEGAL_ADDRESS)
+  NAME(INVALID_IMAGE)
   return *name = nullptr, CUDA_ERROR_INVALID_VALUE;
 }
-CUresult cuDeviceGetCount(int* count) { NEEDS(started, NOT_INITIALIZED); return *count = setting("MOCK_GPUS", 1), CUDA_SUCCESS; }
-CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = 100 + ordinal, CUDA_SUCCESS; }
-CUresult cuDeviceGetName(char* name, int length, CUdevice) { return strncpy(name, "Mock GPU", length), CUDA_SUCCESS; }
+CUresult cuDeviceGetCount(int* count) {
+  NEEDS(started, NOT_INITIALIZED);
+  return *count = setting("MOCK_GPUS", 1), CUDA_SUCCESS;
+}
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  return *device = 100 + ordinal, CUDA_SUCCESS;
+}
+CUresult cuDeviceGetName(char* name, int length, CUdevice) {
+  return strncpy(name, "Mock GPU", length), CUDA_SUCCESS;
+}
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   NEEDS(device >= 100, INVALID_DEVICE);
   switch (attribute) {
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return *value = capability() / 10, CUDA_SUCCESS;
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return *value = capability() % 10, CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+      return *value = capability() / 10, CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+      return *value = capability() % 10, CUDA_SUCCESS;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
       return *value = (capability() == 86 ? 99 : 163) << 10, CUDA_SUCCESS;
     default: return CUDA_ERROR_INVALID_VALUE;
   }
 }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return ++mock_handles, *context = CUcontext(&started), CUDA_SUCCESS; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
+  return ++mock_handles, *context = CUcontext(&started), CUDA_SUCCESS;
+}
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { return --mock_handles, CUDA_SUCCESS; }
-CUresult cuCtxPushCurrent(CUcontext context) { NEEDS(context == CUcontext(&started), INVALID_CONTEXT); return ++context_depth, CUDA_SUCCESS; }
-CUresult cuCtxPopCurrent(CUcontext*) { NEEDS(context_depth, INVALID_CONTEXT); return --context_depth, CUDA_SUCCESS; }
+CUresult cuCtxPushCurrent(CUcontext context) {
+  NEEDS(context == CUcontext(&started), INVALID_CONTEXT);
+  return ++context_depth, CUDA_SUCCESS;
+}
+CUresult cuCtxPopCurrent(CUcontext*) {
+  NEEDS(context_depth, INVALID_CONTEXT);
+  return --context_depth, CUDA_SUCCESS;
+}
 
-// MOCK_KERNELS lists, for each image that it may be given: IMAGE CAPABILITY LIBRARY SYMBOL PARAMETERS
+// MOCK_KERNELS lists, for each image that it may be given: IMAGE CAPABILITY LIBRARY SYMBOL
+// PARAMETERS
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   IN_CONTEXT;
   CUmod_st found;
@@ -109,7 +164,9 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     if (!std::equal(std::istreambuf_iterator<char>(file), {}, (const char*)image)) continue;
     NEEDS(built <= capability() && (is_ptx || built / 10 == capability() / 10), NO_BINARY_FOR_GPU);
     NEEDS(!is_ptx || !setting("MOCK_OLD_DRIVER", 0), UNSUPPORTED_PTX_VERSION);
-    found.functions[symbol] = {dlsym(dlopen(library.c_str(), RTLD_NOW), ("simt_entry_" + symbol).c_str()), unsigned(parameters)};
+    found.functions[symbol] = {
+        dlsym(dlopen(library.c_str(), RTLD_NOW), ("simt_entry_" + symbol).c_str()),
+        unsigned(parameters)};
   }
   NEEDS(!found.functions.empty(), INVALID_IMAGE);
   return mock_ptx_loads += is_ptx, create(module, new CUmod_st(found));
@@ -130,7 +187,8 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
   NEEDS(bytes, INVALID_VALUE);
   NEEDS(bytes <= size_t(setting("MOCK_MEMORY", 1 << 30)), OUT_OF_MEMORY);
   void* memory = memset(aligned_alloc(256, (bytes + 511) / 256 * 256), 0xAB, bytes);
-  return ++mock_handles, allocations[*address = CUdeviceptr(memory) | DEVICE_BIT] = bytes, CUDA_SUCCESS;
+  return ++mock_handles, allocations[*address = CUdeviceptr(memory) | DEVICE_BIT] = bytes,
+                                                                      CUDA_SUCCESS;
 }
 CUresult cuMemFree(CUdeviceptr address) {
   NEEDS(context_depth, INVALID_CONTEXT);
@@ -148,7 +206,8 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream st
   return copy(to, mock_host_address(from, bytes), bytes, stream);
 }
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
-  return ++mock_device_copies, copy(mock_host_address(to, bytes), mock_host_address(from, bytes), bytes, stream);
+  return ++mock_device_copies,
+         copy(mock_host_address(to, bytes), mock_host_address(from, bytes), bytes, stream);
 }
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t bytes, CUstream stream) {
   char* target = mock_host_address(to, bytes);
@@ -156,7 +215,10 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t bytes, CUstr
   return enqueue(stream, [=] { return memset(target, byte, bytes), CUDA_SUCCESS; });
 }
 
-CUresult cuStreamCreate(CUstream* stream, unsigned) { IN_CONTEXT; return create(stream, new CUstream_st{}); }
+CUresult cuStreamCreate(CUstream* stream, unsigned) {
+  IN_CONTEXT;
+  return create(stream, new CUstream_st{});
+}
 CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
 CUresult cuStreamSynchronize(CUstream stream) {
   IN_CONTEXT;
@@ -171,7 +233,8 @@ CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
 }
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   NEEDS(stream->capturing, ILLEGAL_STATE);
-  return --captures, stream->capturing = false, create(graph, new CUgraph_st{std::exchange(stream->captured, {})});
+  return --captures, stream->capturing = false,
+                     create(graph, new CUgraph_st{std::exchange(stream->captured, {})});
 }
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* out, CUgraph graph, unsigned long long) {
   IN_CONTEXT;
@@ -185,25 +248,45 @@ CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
 CUresult cuGraphExecDestroy(CUgraphExec graph) { return destroy(graph); }
 CUresult cuGraphDestroy(CUgraph graph) { return destroy(graph); }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
-                        unsigned bz, unsigned shared, CUstream stream, void** parameters, void** extra) {
-  NEEDS(gx && gy && gz && bx * by * bz - 1 < 1024 && int(shared) <= function->shared_limit && !extra, INVALID_VALUE);
+CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
+                        unsigned by, unsigned bz, unsigned shared, CUstream stream,
+                        void** parameters, void** extra) {
+  NEEDS(
+      gx && gy && gz && bx * by * bz - 1 < 1024 && int(shared) <= function->shared_limit && !extra,
+      INVALID_VALUE);
   std::vector<CUdeviceptr> addresses;
-  for (unsigned i = 0; i < function->parameters; ++i) addresses.push_back(*(CUdeviceptr*)parameters[i]);
+  for (unsigned i = 0; i < function->parameters; ++i)
+    addresses.push_back(*(CUdeviceptr*)parameters[i]);
   return enqueue(stream, [=, entry = function->entry] {
     std::vector<simt_buffer> buffers;
     std::vector<uint64_t> arguments;
-    for (CUdeviceptr address : addresses) arguments.push_back(uint64_t(buffers.emplace_back(buffer_at(address)).begin));
-    simt_launch launch{(void (*)(const uint64_t*))entry, arguments.data(), buffers.data(),
-                       unsigned(buffers.size()), {gx, gy, gz}, {bx, by, bz}, 32, shared, 1};
-    simt_listener silent{nullptr, [](void*, const char*, uint64_t) {}, [](void*, const char*, const char*, simt_site) {}};
+    for (CUdeviceptr address : addresses)
+      arguments.push_back(uint64_t(buffers.emplace_back(buffer_at(address)).begin));
+    simt_launch launch{(void (*)(const uint64_t*))entry,
+                       arguments.data(),
+                       buffers.data(),
+                       unsigned(buffers.size()),
+                       {gx, gy, gz},
+                       {bx, by, bz},
+                       32,
+                       shared,
+                       1};
+    simt_listener silent{nullptr, [](void*, const char*, uint64_t) {},
+                         [](void*, const char*, const char*, simt_site) {}};
     clock_ms += gx * gy * gz;
     return simt_run(&launch, &silent) ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
   });
 }
 
-CUresult cuEventCreate(CUevent* event, unsigned) { IN_CONTEXT; return create(event, new CUevent_st); }
+CUresult cuEventCreate(CUevent* event, unsigned) {
+  IN_CONTEXT;
+  return create(event, new CUevent_st);
+}
 CUresult cuEventRecord(CUevent event, CUstream stream) {
+  return cuEventRecordWithFlags(event, stream, 0);
+}
+CUresult cuEventRecordWithFlags(CUevent event, CUstream stream, unsigned flags) {
+  NEEDS(stream->capturing == (flags == CU_EVENT_RECORD_EXTERNAL), ILLEGAL_STATE);
   return enqueue(event->stream = stream, [=] { return event->time = clock_ms, CUDA_SUCCESS; });
 }
 CUresult cuEventSynchronize(CUevent event) { return cuStreamSynchronize(event->stream); }

@@ -136,17 +136,26 @@ class Context:
     def replay(self, graph: Owned) -> None:
         self.driver.call("cuGraphLaunch", graph.handle, self.stream)
 
+    def event(self) -> Owned:
+        return Owned(self, self.driver.get(c_void_p, "cuEventCreate", 0), "cuEventDestroy_v2")
+
+    def mark_in_graph(self, event: Owned) -> None:
+        """While capturing: each replay is to note the time here."""
+        flags = CONSTANTS["CU_EVENT_RECORD_EXTERNAL"]
+        self.driver.call("cuEventRecordWithFlags", event.handle, self.stream, flags)
+
+    def between(self, start: Owned, stop: Owned) -> float:
+        """Seconds by the GPU's own clock, once both events have happened."""
+        return self.driver.get(c_float, "cuEventElapsedTime", start.handle, stop.handle) / 1e3
+
     def seconds(self, graph: Owned) -> float:
-        """One replay, by the GPU's own clock."""
-        start, stop = (
-            Owned(self, self.driver.get(c_void_p, "cuEventCreate", 0), "cuEventDestroy_v2")
-            for _ in range(2)
-        )
+        """Of one replay."""
+        start, stop = self.event(), self.event()
         self.driver.call("cuEventRecord", start.handle, self.stream)
         self.replay(graph)
         self.driver.call("cuEventRecord", stop.handle, self.stream)
         self.driver.call("cuEventSynchronize", stop.handle)
-        return self.driver.get(c_float, "cuEventElapsedTime", start.handle, stop.handle) / 1e3
+        return self.between(start, stop)
 
 
 def _close(driver: Driver, context: int, stream: int, device: int) -> None:

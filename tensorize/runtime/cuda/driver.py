@@ -47,6 +47,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, _out, _out),
     "cuEventCreate": (_out, c_uint),
     "cuEventRecord": (c_void_p, c_void_p),
+    "cuEventRecordWithFlags": (c_void_p, c_void_p, c_uint),
     "cuEventSynchronize": (c_void_p,),
     "cuEventElapsedTime": (POINTER(c_float), c_void_p, c_void_p),
     "cuEventDestroy_v2": (c_void_p,),
@@ -56,6 +57,7 @@ CONSTANTS = {
     "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR": 76,
     "CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 97,
     "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES": 8,
+    "CU_EVENT_RECORD_EXTERNAL": 1,
     "CU_STREAM_NON_BLOCKING": 1,
     "CU_STREAM_CAPTURE_MODE_THREAD_LOCAL": 1,
 }

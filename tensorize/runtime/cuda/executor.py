@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -38,6 +39,7 @@ class CudaExecutor:
             self._outputs = [context.allocate(spec.nbytes) for spec in plan.outputs]
         self._graphs: dict[tuple[int, ...], Owned] = {}
         self._running = threading.Lock()
+        self.device = context.gpu.name
 
     def from_device(self, value: Any, spec: TensorSpec) -> Any:
         with self._running:  # the producer touches our stream, which may be capturing
@@ -57,6 +59,25 @@ class CudaExecutor:
                 context.synchronize()
         for value, guard in zip(values, guards, strict=True):
             raise_fault(guard, int(value[0]))
+
+    def time_steps(self, inputs: Sequence[Any], outputs: Sequence[np.ndarray]) -> list[float]:
+        """Run once, leaving the outputs on the GPU, and give the seconds of each step."""
+        context, results = self._context, [memory.handle for memory in self._outputs]
+        with self._running, context.current():
+            events = [context.event() for _ in range(len(self._plan.steps) + 1)]
+            addresses = self._place(inputs)
+
+            # In a graph, since Python takes longer to launch a small kernel than it takes to run.
+            def enqueue() -> None:
+                context.mark_in_graph(events[0])
+                for at, event in enumerate(events[1:]):
+                    self._loaded.enqueue(addresses, results, slice(at, at + 1))
+                    context.mark_in_graph(event)
+
+            graph = context.capture(enqueue)
+            context.replay(graph)
+            context.synchronize()
+            return [context.between(*pair) for pair in itertools.pairwise(events)]
 
     def _place(self, inputs: Sequence[Any]) -> tuple[int, ...]:
         addresses = []

@@ -19,6 +19,7 @@ NEWER_DRIVER_NEEDED = (
     "CUDA_ERROR_NO_BINARY_FOR_GPU",
     "CUDA_ERROR_JIT_COMPILER_NOT_FOUND",
 )
+EVERY = slice(None)
 
 
 class LoadedPlan:
@@ -43,11 +44,11 @@ class LoadedPlan:
         context.upload(self._weights.handle, weights)
         context.synchronize()
 
-    def enqueue(self, inputs: Sequence[int], outputs: Sequence[int]) -> None:
-        """Launch every step, with the inputs and outputs at these device addresses."""
+    def enqueue(self, inputs: Sequence[int], outputs: Sequence[int], steps: slice = EVERY) -> None:
+        """Launch the steps, with the inputs and outputs at these device addresses."""
         tensors = {"input": inputs, "output": outputs}
         blocks = {"arena": self.arena.handle, "weights": self._weights.handle}
-        for symbol, places, _ in self._steps:
+        for symbol, places, _ in self._steps[steps]:
             addresses = [
                 tensors[region][at] if region in tensors else blocks[region] + at
                 for region, at, _ in places

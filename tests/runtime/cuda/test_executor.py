@@ -12,7 +12,7 @@ import pytest
 from mock_cuda import MockGpu
 
 from tensorize.errors import MissingToolError, TensorizeError
-from tensorize.executors import model_of
+from tensorize.executors import model_of, start
 from tensorize.runtime.artifact import Artifact, Guard, Place, Plan, Step
 from tensorize.runtime.cuda import dlpack, driver
 from tensorize.runtime.cuda.context import Context
@@ -145,6 +145,13 @@ def test_a_fault_on_the_gpu_is_an_error(artifact, gpu):
             model_of(with_last_argument_cut(artifact)).run(example()[0])
     finally:
         gpu.library.mock_reset()
+
+
+def test_each_step_is_timed_by_the_gpus_clock(artifact, gpu):
+    executor = start(artifact)
+    # The mock's clock advances by a millisecond for each block.
+    assert executor.time_steps(list(example()[0].values()), []) == pytest.approx([1e-3, 2e-3])
+    assert executor.device == "Mock GPU"
 
 
 def test_all_is_given_back(artifact, gpu):
