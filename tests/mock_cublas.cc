@@ -49,8 +49,8 @@ int cublasGemmStridedBatchedEx(void*, int turn_a, int turn_b, int m, int n, int 
 }
 
 int cublasGemmEx(void* handle, int turn_a, int turn_b, int m, int n, int k, float* alpha,
-                 CUdeviceptr a, int a_type, int lda, CUdeviceptr b, int b_type, int ldb, float* beta,
-                 CUdeviceptr c, int c_type, int ldc, int compute, int algorithm) {
+                 CUdeviceptr a, int a_type, int lda, CUdeviceptr b, int b_type, int ldb,
+                 float* beta, CUdeviceptr c, int c_type, int ldc, int compute, int algorithm) {
   return cublasGemmStridedBatchedEx(handle, turn_a, turn_b, m, n, k, alpha, a, a_type, lda, 0, b,
                                     b_type, ldb, 0, beta, c, c_type, ldc, 0, 1, compute, algorithm);
 }

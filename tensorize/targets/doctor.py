@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import platform
 import shutil
 import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from tensorize.emulate.simt.compiler import find_compiler
 from tensorize.errors import MissingToolError, TensorizeError
+from tensorize.runtime import host
 from tensorize.runtime.cuda.driver import Driver
 from tensorize.targets.cuda import tools as cuda_tools
 
@@ -66,11 +65,9 @@ def _linker() -> str:
 
 
 def _x86_processor() -> str:
-    if platform.machine() != "x86_64":
-        raise MissingToolError(f"This processor is {platform.machine()}. Run on an x86-64 machine.")
-    flags = set(Path("/proc/cpuinfo").read_text().split())
-    shown = ("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16", "amx_int8")
-    return ", ".join(flag for flag in shown if flag in flags) or "x86-64 without AVX2"
+    if host.architecture() != "x86_64":
+        raise MissingToolError(f"This processor is {host.architecture()}. Use an x86-64 machine.")
+    return f"{host.processor()}: {', '.join(sorted(host.features())) or 'no vector extensions'}"
 
 
 def _examine_x86() -> Diagnosis:
@@ -116,18 +113,18 @@ def _examine_cuda() -> Diagnosis:
         return f"{tool.version_text} at {tool.path}"
 
     nvcc = _look("nvcc", "compiling", lambda: where(cuda_tools.nvcc()))
-    host = _look("g++", "compiling", _host_compiler)
+    compiler = _look("g++", "compiling", _host_compiler)
     disassembler = _look("nvdisasm", "reading binaries", lambda: where(_nvdisasm()))
     emulator = _look("emulator", "running without a GPU", _emulator)
     driver = _look("driver", "running and timing on a GPU", _gpus)
     evidence: Evidence = "compiled"
-    if not (nvcc.found and host.found):
+    if not (nvcc.found and compiler.found):
         evidence = "none"
     elif driver.found:
         evidence = "hardware"
     elif emulator.found:
         evidence = "emulated"
-    return Diagnosis("cuda", evidence, (nvcc, host, disassembler, emulator, driver))
+    return Diagnosis("cuda", evidence, (nvcc, compiler, disassembler, emulator, driver))
 
 
 def _install_cuda() -> list[str]:

@@ -17,7 +17,12 @@ static char* pointer(Word address, bool shared, simt_site site) {
   return target;
 }
 
-struct MatrixLoad { Word* operands; simt_site site; int matrices; bool transposed; };
+struct MatrixLoad {
+  Word* operands;
+  simt_site site;
+  int matrices;
+  bool transposed;
+};
 
 // Lane 8m+r gives the address of row r of matrix m, which has 8x8 elements of 16 bits. Lane l gets
 // elements 2(l%4) and 2(l%4)+1 of row l/4, or with .trans of column l/4.
@@ -32,7 +37,8 @@ static void load_matrices(void* const* lanes) {
       simt_access(rows[r], 16, 16, SIMT_READ, load.site);
       memcpy(matrix[r], rows[r], 16);
     }
-    if (unsigned extra = simt_bank_conflicts(rows, 8, 16)) simt_count("conflicts:matrix load", extra);
+    if (unsigned extra = simt_bank_conflicts(rows, 8, 16))
+      simt_count("conflicts:matrix load", extra);
     for (int lane = 0; lane < LANES; ++lane) {
       int line = lane / 4, pair = lane % 4 * 2;
       operands(lane)[m] = load.transposed
@@ -75,7 +81,11 @@ bool compare_and_swap(void* address, int bytes, Word expected, Word value) {
   return __sync_bool_compare_and_swap((uint64_t*)address, expected, value);
 }
 
-struct Exchange { Shuffle mode; Word value, result; int operand, width; };
+struct Exchange {
+  Shuffle mode;
+  Word value, result;
+  int operand, width;
+};
 
 static void exchange(void* const* lanes) {
   for (int lane = 0; lane < LANES; ++lane) {
@@ -84,9 +94,15 @@ static void exchange(void* const* lanes) {
     int first = lane & -own.width, last = first + own.width - 1, b = own.operand & 31, from = lane;
     switch (own.mode) {
       case Shuffle::index: from = first + (b & (own.width - 1)); break;
-      case Shuffle::up: if (lane - b >= first) from = lane - b; break;
-      case Shuffle::down: if (lane + b <= last) from = lane + b; break;
-      case Shuffle::butterfly: if ((lane ^ b) <= last) from = lane ^ b; break;
+      case Shuffle::up:
+        if (lane - b >= first) from = lane - b;
+        break;
+      case Shuffle::down:
+        if (lane + b <= last) from = lane + b;
+        break;
+      case Shuffle::butterfly:
+        if ((lane ^ b) <= last) from = lane ^ b;
+        break;
     }
     // An absent lane's value is undefined. All ones is a NaN, so that using it shows.
     own.result = lanes[from] ? ((Exchange*)lanes[from])->value : ~Word(0);
@@ -103,7 +119,8 @@ Word shuffle(Shuffle mode, unsigned mask, Word value, int operand, int width, si
 
 static void gather_votes(void* const* lanes) {
   unsigned votes = 0;
-  for (int lane = 0; lane < LANES; ++lane) votes |= lanes[lane] ? *(unsigned*)lanes[lane] << lane : 0;
+  for (int lane = 0; lane < LANES; ++lane)
+    votes |= lanes[lane] ? *(unsigned*)lanes[lane] << lane : 0;
   for (int lane = 0; lane < LANES; ++lane)
     if (lanes[lane]) *(unsigned*)lanes[lane] = votes;
 }

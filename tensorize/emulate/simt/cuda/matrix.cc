@@ -28,16 +28,22 @@ static inline float widen_f16(uint16_t bits) {
   uint32_t normal = size + (size >= 0x0f800000 ? 0x70000000 : 0x38000000);
   uint32_t tiny = __builtin_bit_cast(uint32_t, float(bits & 0x3ff) * 0x1p-24f);
   uint32_t is_tiny = -uint32_t(size < 0x00800000);
-  return __builtin_bit_cast(float, (tiny & is_tiny) | (normal & ~is_tiny) | uint32_t(bits >> 15) << 31);
+  return __builtin_bit_cast(float,
+                            (tiny & is_tiny) | (normal & ~is_tiny) | uint32_t(bits >> 15) << 31);
 }
 
 static void decode(Type type, const void* from, float* to, int count) {
   auto from_bits = [](uint32_t bits) { return __builtin_bit_cast(float, bits); };
   switch (type) {
-    case Type::f16: return convert<uint16_t>(from, to, count, [](uint16_t x) { return widen_f16(x); });
-    case Type::bf16: return convert<uint16_t>(from, to, count, [&](uint32_t x) { return from_bits(x << 16); });
-    case Type::tf32: return convert<uint32_t>(from, to, count, [&](uint32_t x) { return from_bits(x & ~0x1fffu); });
-    case Type::e5m2: return convert<uint8_t>(from, to, count, [](uint8_t x) { return widen_f16(x << 8); });
+    case Type::f16:
+      return convert<uint16_t>(from, to, count, [](uint16_t x) { return widen_f16(x); });
+    case Type::bf16:
+      return convert<uint16_t>(from, to, count, [&](uint32_t x) { return from_bits(x << 16); });
+    case Type::tf32:
+      return convert<uint32_t>(from, to, count,
+                               [&](uint32_t x) { return from_bits(x & ~0x1fffu); });
+    case Type::e5m2:
+      return convert<uint8_t>(from, to, count, [](uint8_t x) { return widen_f16(x << 8); });
     default: return convert<uint8_t>(from, to, count, from_e4m3);
   }
 }
@@ -71,7 +77,8 @@ static void accumulate(Product p, const void* packed_a, const void* packed_b, Va
         for (int i = 0; i < 8; ++i) {
           Value x = a[(m + i) * p.k + k];
           if constexpr (sizeof(Value) < 8) sums[i] += x * columns[k];
-          else for (int j = 0; j < 8; ++j) sums[i][j] = std::fma(x, columns[k][j], sums[i][j]);
+          else
+            for (int j = 0; j < 8; ++j) sums[i][j] = std::fma(x, columns[k][j], sums[i][j]);
         }
       for (int i = 0; i < 8; ++i) *(Row*)(c + (m + i) * p.n + n) = sums[i];
     }
@@ -82,7 +89,12 @@ static void accumulate(Product p, const void* packed_a, const void* packed_b, Va
 static const char* name_of(const char* family, Product p) {
   static const char* const TYPES[] = {"f16", "bf16", "tf32", "e4m3", "e5m2", "s8",
                                       "u8",  "s4",   "u4",   "f32",  "s32",  "f64"};
-  struct Named { const char* family; Product product; char name[48]; Named* next; };
+  struct Named {
+    const char* family;
+    Product product;
+    char name[48];
+    Named* next;
+  };
   static Named* known;
   for (Named* entry = __atomic_load_n(&known, __ATOMIC_ACQUIRE); entry; entry = entry->next)
     if (entry->family == family && !memcmp(&entry->product, &p, sizeof p)) return entry->name;
@@ -90,7 +102,8 @@ static const char* name_of(const char* family, Product p) {
   snprintf(entry->name, sizeof entry->name, "%s.m%dn%dk%d.%s%s.%s", family, p.m, p.n, p.k,
            TYPES[int(p.a)], bits_of(p.a) <= 8 ? TYPES[int(p.b)] : "", TYPES[int(p.c)]);
   while (!__atomic_compare_exchange_n(&known, &entry->next, entry, false, __ATOMIC_RELEASE,
-                                      __ATOMIC_RELAXED)) {}
+                                      __ATOMIC_RELAXED)) {
+  }
   return entry->name;
 }
 
@@ -101,15 +114,17 @@ static void multiply(const char* family, Product p, const void* a, const void* b
   simt_count(name_of(family, p), 1);
 }
 
-struct Mma { Word* operands; Product product; };
+struct Mma {
+  Word* operands;
+  Product product;
+};
 
 // The ISA gives formulas for each shape and type; in whole registers they all say the same. With
 // g = lane / 4 and t = lane % 4, and a register holding consecutive k from its low bits up:
 //   A: registers go down rows g and g + 8, then on along k; each is word t of a run of four.
 //   B: column g; register r is word t of the r-th run of four along k.
 //   C: registers 0 and 1 are row g, columns 2t and 2t + 1; registers 2 and 3 are row g + 8.
-template <class Register>
-static void mma_on(void* const* lanes) {
+template <class Register> static void mma_on(void* const* lanes) {
   const Product p = ((Mma*)lanes[0])->product;
   const int halves = p.m / 8, words = p.k * bits_of(p.a) / (8 * sizeof(Register)), runs = words / 4;
   const int first_a = 2 * halves, first_b = first_a + halves * runs, first_c = first_b + runs;
@@ -122,7 +137,8 @@ static void mma_on(void* const* lanes) {
         a[(g + 8 * half) * words + 4 * run + t] = operands[first_a + run * halves + half];
       b[g * words + 4 * run + t] = operands[first_b + run];
     }
-    for (int i = 0; i < 2 * halves; ++i) c[(g + i / 2 * 8) * 8 + 2 * t + i % 2] = operands[first_c + i];
+    for (int i = 0; i < 2 * halves; ++i)
+      c[(g + i / 2 * 8) * 8 + 2 * t + i % 2] = operands[first_c + i];
   }
   multiply("mma", p, a, b, c);
   for (int lane = 0; lane < 32; ++lane)
@@ -150,14 +166,17 @@ static void transfer(void* const* lanes) {
   for (int lane = 0; lane < 32; ++lane) {
     const Transfer& own = *(Transfer*)lanes[lane];
     if (own.memory != t.memory || own.stride != t.stride || own.transposed != t.transposed)
-      simt_fault(t.site, "operand", "the lanes of a warp give WMMA different addresses, strides or layouts");
+      simt_fault(t.site, "operand",
+                 "the lanes of a warp give WMMA different addresses, strides or layouts");
   }
   if (uintptr_t(t.memory) % 32 || size_t(t.stride) * bits % 128)
-    simt_fault(t.site, "misaligned", "WMMA needs an address that is a multiple of 32 bytes, and a stride "
+    simt_fault(t.site, "misaligned",
+               "WMMA needs an address that is a multiple of 32 bytes, and a stride "
                "that is a multiple of 16 bytes");
   char dense[MAX_BYTES];
   if (t.store)
-    for (int lane = 0; lane < 32; ++lane) memcpy(dense + lane * slice, ((Transfer*)lanes[lane])->fragment, slice);
+    for (int lane = 0; lane < 32; ++lane)
+      memcpy(dense + lane * slice, ((Transfer*)lanes[lane])->fragment, slice);
   auto move = [&](char* memory, char* held, size_t bytes) {
     t.store ? memcpy(memory, held, bytes) : memcpy(held, memory, bytes);
   };
@@ -166,10 +185,13 @@ static void transfer(void* const* lanes) {
     char* memory = t.memory + line * pitch;
     simt_access(memory, line_bytes, 1, t.store ? SIMT_WRITE : SIMT_READ, t.site);
     if (!t.transposed) move(memory, dense + line * line_bytes, line_bytes);
-    else for (int row = 0; row < rows; ++row) move(memory + row * size, dense + (row * columns + line) * size, size);
+    else
+      for (int row = 0; row < rows; ++row)
+        move(memory + row * size, dense + (row * columns + line) * size, size);
   }
   if (!t.store)
-    for (int lane = 0; lane < 32; ++lane) memcpy(((Transfer*)lanes[lane])->fragment, dense + lane * slice, slice);
+    for (int lane = 0; lane < 32; ++lane)
+      memcpy(((Transfer*)lanes[lane])->fragment, dense + lane * slice, slice);
 }
 
 void wmma_load(void* fragment, const void* memory, unsigned stride, Tile tile, bool transposed,
@@ -184,7 +206,11 @@ void wmma_store(const void* fragment, void* memory, unsigned stride, Tile tile, 
   simt_aligned_collective(transfer, &own, site);
 }
 
-struct Wmma { void* d; const void *a, *b, *c; Product product; };
+struct Wmma {
+  void* d;
+  const void *a, *b, *c;
+  Product product;
+};
 
 static void wmma_on(void* const* lanes) {
   const Product p = ((Wmma*)lanes[0])->product;
@@ -198,10 +224,12 @@ static void wmma_on(void* const* lanes) {
     memcpy(c + lane * c_slice, own.c, c_slice);
   }
   multiply("wmma", p, a, b, c);
-  for (int lane = 0; lane < 32; ++lane) memcpy(((Wmma*)lanes[lane])->d, c + lane * c_slice, c_slice);
+  for (int lane = 0; lane < 32; ++lane)
+    memcpy(((Wmma*)lanes[lane])->d, c + lane * c_slice, c_slice);
 }
 
-void wmma_mma(void* d, const void* a, const void* b, const void* c, Product product, simt_site site) {
+void wmma_mma(void* d, const void* a, const void* b, const void* c, Product product,
+              simt_site site) {
   Wmma own{d, a, b, c, product};
   simt_aligned_collective(wmma_on, &own, site);
 }

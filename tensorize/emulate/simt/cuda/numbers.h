@@ -10,14 +10,46 @@
   SIMT_INLINE float name##f(float x, float y) { return __builtin_##name##f(x, y); } \
   SIMT_INLINE float name(float x, float y) { return __builtin_##name##f(x, y); }    \
   SIMT_INLINE double name(double x, double y) { return __builtin_##name(x, y); }
-SIMT_UNARY(exp) SIMT_UNARY(exp2) SIMT_UNARY(exp10) SIMT_UNARY(expm1) SIMT_UNARY(erf) SIMT_UNARY(erfc)
-SIMT_UNARY(log) SIMT_UNARY(log2) SIMT_UNARY(log10) SIMT_UNARY(log1p) SIMT_UNARY(sqrt) SIMT_UNARY(cbrt)
-SIMT_UNARY(sin) SIMT_UNARY(cos) SIMT_UNARY(tan) SIMT_UNARY(asin) SIMT_UNARY(acos) SIMT_UNARY(atan)
-SIMT_UNARY(sinh) SIMT_UNARY(cosh) SIMT_UNARY(tanh) SIMT_UNARY(asinh) SIMT_UNARY(acosh) SIMT_UNARY(atanh)
-SIMT_UNARY(floor) SIMT_UNARY(ceil) SIMT_UNARY(trunc) SIMT_UNARY(round) SIMT_UNARY(rint)
-SIMT_UNARY(nearbyint) SIMT_UNARY(fabs)
-SIMT_BINARY(pow) SIMT_BINARY(fmod) SIMT_BINARY(fmax) SIMT_BINARY(fmin) SIMT_BINARY(atan2)
-SIMT_BINARY(copysign) SIMT_BINARY(hypot) SIMT_BINARY(nextafter) SIMT_BINARY(remainder)
+SIMT_UNARY(exp)
+SIMT_UNARY(exp2)
+SIMT_UNARY(exp10)
+SIMT_UNARY(expm1)
+SIMT_UNARY(erf)
+SIMT_UNARY(erfc)
+SIMT_UNARY(log)
+SIMT_UNARY(log2)
+SIMT_UNARY(log10)
+SIMT_UNARY(log1p)
+SIMT_UNARY(sqrt)
+SIMT_UNARY(cbrt)
+SIMT_UNARY(sin)
+SIMT_UNARY(cos)
+SIMT_UNARY(tan)
+SIMT_UNARY(asin)
+SIMT_UNARY(acos)
+SIMT_UNARY(atan)
+SIMT_UNARY(sinh)
+SIMT_UNARY(cosh)
+SIMT_UNARY(tanh)
+SIMT_UNARY(asinh)
+SIMT_UNARY(acosh)
+SIMT_UNARY(atanh)
+SIMT_UNARY(floor)
+SIMT_UNARY(ceil)
+SIMT_UNARY(trunc)
+SIMT_UNARY(round)
+SIMT_UNARY(rint)
+SIMT_UNARY(nearbyint)
+SIMT_UNARY(fabs)
+SIMT_BINARY(pow)
+SIMT_BINARY(fmod)
+SIMT_BINARY(fmax)
+SIMT_BINARY(fmin)
+SIMT_BINARY(atan2)
+SIMT_BINARY(copysign)
+SIMT_BINARY(hypot)
+SIMT_BINARY(nextafter)
+SIMT_BINARY(remainder)
 SIMT_INLINE float fmaf(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 SIMT_INLINE float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 SIMT_INLINE double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
@@ -57,13 +89,15 @@ SIMT_INLINE float __fmul_rn(float x, float y) { return x * y; }
 #define NAN CUDART_NAN_F
 
 // As on the chip, a NaN loses to a number.
-#define SIMT_EXTREME(name, compare)                                                          \
-  template <class A, class B, class = std::enable_if_t<std::is_arithmetic_v<A> && std::is_arithmetic_v<B>>> \
-  SIMT_INLINE auto name(A a, B b) {                                                          \
-    decltype(a + b) x = a, y = b;                                                            \
-    return x compare y || y != y ? x : y;                                                    \
+#define SIMT_EXTREME(name, compare)                                                       \
+  template <class A, class B,                                                             \
+            class = std::enable_if_t<std::is_arithmetic_v<A> && std::is_arithmetic_v<B>>> \
+  SIMT_INLINE auto name(A a, B b) {                                                       \
+    decltype(a + b) x = a, y = b;                                                         \
+    return x compare y || y != y ? x : y;                                                 \
   }
-SIMT_EXTREME(max, >) SIMT_EXTREME(min, <)
+SIMT_EXTREME(max, >)
+SIMT_EXTREME(min, <)
 
 SIMT_INLINE unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 SIMT_INLINE int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
@@ -78,40 +112,43 @@ SIMT_INLINE int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
 SIMT_INLINE int __ffs(int x) { return __builtin_ffs(x); }
 SIMT_INLINE unsigned __umulhi(unsigned x, unsigned y) { return uint64_t(x) * y >> 32; }
 
-#define SIMT_ARITHMETIC(T, op)                                                   \
+#define SIMT_ARITHMETIC(T, op)                                                     \
   friend SIMT_INLINE T operator op(T a, T b) { return T(double(a) op double(b)); } \
-  friend SIMT_INLINE T& operator op##=(T& a, T b) { return a = a op b; }
-#define SIMT_FLOAT16(T, T2, widen, narrow)                                               \
-  struct T {                                                                             \
-    uint16_t bits;                                                                       \
-    T() = default;                                                                       \
-    template <class From, class = std::enable_if_t<std::is_convertible_v<From, float>>>  \
-    SIMT_INLINE T(From value) : bits(ptx::narrow(value)) {}                              \
-    SIMT_INLINE operator float() const { return ptx::widen(bits); }                      \
-    friend SIMT_INLINE T operator-(T a) { return a.bits ^= 0x8000, a; }                  \
-    SIMT_ARITHMETIC(T, +) SIMT_ARITHMETIC(T, -) SIMT_ARITHMETIC(T, *) SIMT_ARITHMETIC(T, /) \
-  };                                                                                     \
-  struct alignas(4) T2 {                                                                 \
-    T x, y;                                                                              \
-    T2() = default;                                                                      \
-    SIMT_INLINE T2(T x, T y) : x(x), y(y) {}                                             \
-  };                                                                                     \
-  SIMT_INLINE bool __hgt(T a, T b) { return a > b; }                                     \
-  SIMT_INLINE bool __hlt(T a, T b) { return a < b; }                                     \
-  SIMT_INLINE bool __hisnan(T a) { return a != a; }                                      \
-  SIMT_INLINE T __hmax(T a, T b) { return fmaxf(a, b); }                                 \
-  SIMT_INLINE T __hmin(T a, T b) { return fminf(a, b); }                                 \
-  SIMT_INLINE T __habs(T a) { return fabsf(a); }                                         \
-  SIMT_INLINE T hexp(T a) { return expf(a); }                                            \
-  SIMT_INLINE T hlog(T a) { return logf(a); }                                            \
-  SIMT_INLINE T hsin(T a) { return sinf(a); }                                            \
-  SIMT_INLINE T hcos(T a) { return cosf(a); }                                            \
-  SIMT_INLINE T htanh(T a) { return tanhf(a); }                                          \
-  SIMT_INLINE T hsqrt(T a) { return sqrtf(a); }                                          \
-  SIMT_INLINE T hrsqrt(T a) { return rsqrtf(a); }                                        \
-  SIMT_INLINE T hfloor(T a) { return floorf(a); }                                        \
-  SIMT_INLINE T hceil(T a) { return ceilf(a); }                                          \
-  SIMT_INLINE T htrunc(T a) { return truncf(a); }                                        \
+  friend SIMT_INLINE T& operator op## = (T & a, T b) { return a = a op b; }
+#define SIMT_FLOAT16(T, T2, widen, narrow)                                              \
+  struct T {                                                                            \
+    uint16_t bits;                                                                      \
+    T() = default;                                                                      \
+    template <class From, class = std::enable_if_t<std::is_convertible_v<From, float>>> \
+    SIMT_INLINE T(From value) : bits(ptx::narrow(value)) {}                             \
+    SIMT_INLINE operator float() const { return ptx::widen(bits); }                     \
+    friend SIMT_INLINE T operator-(T a) { return a.bits ^= 0x8000, a; }                 \
+    SIMT_ARITHMETIC(T, +)                                                               \
+    SIMT_ARITHMETIC(T, -)                                                               \
+    SIMT_ARITHMETIC(T, *)                                                               \
+    SIMT_ARITHMETIC(T, /)                                                               \
+  };                                                                                    \
+  struct alignas(4) T2 {                                                                \
+    T x, y;                                                                             \
+    T2() = default;                                                                     \
+    SIMT_INLINE T2(T x, T y) : x(x), y(y) {}                                            \
+  };                                                                                    \
+  SIMT_INLINE bool __hgt(T a, T b) { return a > b; }                                    \
+  SIMT_INLINE bool __hlt(T a, T b) { return a < b; }                                    \
+  SIMT_INLINE bool __hisnan(T a) { return a != a; }                                     \
+  SIMT_INLINE T __hmax(T a, T b) { return fmaxf(a, b); }                                \
+  SIMT_INLINE T __hmin(T a, T b) { return fminf(a, b); }                                \
+  SIMT_INLINE T __habs(T a) { return fabsf(a); }                                        \
+  SIMT_INLINE T hexp(T a) { return expf(a); }                                           \
+  SIMT_INLINE T hlog(T a) { return logf(a); }                                           \
+  SIMT_INLINE T hsin(T a) { return sinf(a); }                                           \
+  SIMT_INLINE T hcos(T a) { return cosf(a); }                                           \
+  SIMT_INLINE T htanh(T a) { return tanhf(a); }                                         \
+  SIMT_INLINE T hsqrt(T a) { return sqrtf(a); }                                         \
+  SIMT_INLINE T hrsqrt(T a) { return rsqrtf(a); }                                       \
+  SIMT_INLINE T hfloor(T a) { return floorf(a); }                                       \
+  SIMT_INLINE T hceil(T a) { return ceilf(a); }                                         \
+  SIMT_INLINE T htrunc(T a) { return truncf(a); }                                       \
   SIMT_INLINE T hrint(T a) { return rintf(a); }
 SIMT_FLOAT16(__half, __half2, from_f16, to_f16)
 SIMT_FLOAT16(__nv_bfloat16, __nv_bfloat162, from_bf16, to_bf16)
@@ -134,4 +171,6 @@ SIMT_INLINE float __bfloat162float(nv_bfloat16 x) { return x; }
 SIMT_INLINE nv_bfloat16 __float2bfloat16(float x) { return x; }
 SIMT_INLINE nv_bfloat16 __float2bfloat16_rn(float x) { return x; }
 SIMT_INLINE unsigned short __bfloat16_as_ushort(nv_bfloat16 x) { return x.bits; }
-SIMT_INLINE nv_bfloat16 __ushort_as_bfloat16(unsigned short x) { return __builtin_bit_cast(nv_bfloat16, x); }
+SIMT_INLINE nv_bfloat16 __ushort_as_bfloat16(unsigned short x) {
+  return __builtin_bit_cast(nv_bfloat16, x);
+}

@@ -25,7 +25,8 @@ static unsigned extra_passes(const uint32_t* offsets, unsigned count, unsigned b
 void count_traced_conflicts(Lane* warp, unsigned lanes) {
   const SharedAccess* next[MAX_LANES];
   size_t left[MAX_LANES];
-  for (unsigned l = 0; l < lanes; ++l) next[l] = warp[l].trace.data(), left[l] = warp[l].trace.size();
+  for (unsigned l = 0; l < lanes; ++l)
+    next[l] = warp[l].trace.data(), left[l] = warp[l].trace.size();
   for (unsigned leader; left[leader = std::max_element(left, left + lanes) - left];) {
     const SharedAccess lead = *next[leader];
     unsigned lanes_per_pass = 4 * BANKS / std::max(lead.bytes, 4u);
@@ -34,7 +35,8 @@ void count_traced_conflicts(Lane* warp, unsigned lanes) {
       unsigned count = 0;
       for (unsigned l = first; l < std::min(first + lanes_per_pass, lanes); ++l)
         if (left[l] && next[l]->site == lead.site) offsets[count++] = next[l]++->at, --left[l];
-      if (unsigned extra = extra_passes(offsets, count, lead.bytes)) simt_count(lead.counter, extra);
+      if (unsigned extra = extra_passes(offsets, count, lead.bytes))
+        simt_count(lead.counter, extra);
     }
   }
   for (unsigned l = 0; l < lanes; ++l) warp[l].trace.clear();

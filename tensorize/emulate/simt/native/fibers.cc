@@ -16,7 +16,8 @@ PER_THREAD Core* core;
 PER_THREAD Lane* self;
 
 void* reserve(size_t bytes, int protection) {
-  void* pages = mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* pages =
+      mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (pages == MAP_FAILED) perror("cannot reserve memory"), _Exit(1);
   madvise(pages, bytes, MADV_NOHUGEPAGE);
   return pages;
@@ -203,11 +204,13 @@ int simt_run(const simt_launch* request, const simt_listener* listener) {
 
   Core* faulty = nullptr;
   for (Core* c : cores) {
-    for (Counter counter : c->counters) listener->count(listener->context, counter.name, counter.count);
+    for (Counter counter : c->counters)
+      listener->count(listener->context, counter.name, counter.count);
     if (c->fault_kind && (!faulty || c->block < faulty->block)) faulty = c;
   }
   if (faulty)
-    listener->fault(listener->context, faulty->fault_kind, faulty->fault_message, faulty->fault_site);
+    listener->fault(listener->context, faulty->fault_kind, faulty->fault_message,
+                    faulty->fault_site);
   return faulty != nullptr;
 }
 
@@ -220,7 +223,8 @@ void simt_warp_barrier(uint64_t mask, simt_site site) {
 void simt_device_fence() { core->launch->fenced = true; }
 
 void simt_collective(simt_operation* operation, void* data, uint64_t mask, simt_site site) {
-  if (!(mask >> self->number & 1)) simt_fault(site, "divergence", "the lane is not in its own mask");
+  if (!(mask >> self->number & 1))
+    simt_fault(site, "divergence", "the lane is not in its own mask");
   join(operation, data, mask, false, site);
 }
 

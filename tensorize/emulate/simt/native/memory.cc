@@ -12,7 +12,8 @@ struct View {
 
   bool same_warp(Stamp stamp) const { return ((stamp ^ who) & WARP) == 0; }
   bool follows(Stamp stamp) const {
-    return (stamp < barrier_time) | ((stamp & WHO) == who) | (same_warp(stamp) & (stamp < warp_time));
+    return (stamp < barrier_time) | ((stamp & WHO) == who) |
+           (same_warp(stamp) & (stamp < warp_time));
   }
 };
 
@@ -22,7 +23,9 @@ static inline View current_view(simt_mode mode) {
   return {who, core->barrier_time, core->warp_time};
 }
 
-struct Name { char text[32]; };
+struct Name {
+  char text[32];
+};
 static Name name_of(Stamp stamp) {
   Name name;
   unsigned warp = (stamp & WARP) >> 7, lane = stamp & WHOLE_WARP;
@@ -56,8 +59,9 @@ void check_overwrites() {
   core->overwrites.clear();
 }
 
-__attribute__((noinline, cold))
-static void explain_shared(uint32_t at, size_t bytes, simt_mode mode, View view, simt_site site) {
+__attribute__((noinline, cold)) static void explain_shared(uint32_t at, size_t bytes,
+                                                           simt_mode mode, View view,
+                                                           simt_site site) {
   Core& c = *core;
   for (uint32_t byte = at; byte < at + bytes; ++byte) {
     Stamp writer = c.writer[byte], reader = c.reader[byte];
@@ -65,26 +69,29 @@ static void explain_shared(uint32_t at, size_t bytes, simt_mode mode, View view,
       simt_fault(site, "not-awaited", "%s of shared memory whose asynchronous copy was not awaited",
                  VERBS[mode]);
     if (writer == UNWRITTEN && mode != SIMT_WRITE)
-      simt_fault(site, "unwritten", "%s of shared memory that no thread has written yet", VERBS[mode]);
+      simt_fault(site, "unwritten", "%s of shared memory that no thread has written yet",
+                 VERBS[mode]);
     if (mode != SIMT_READ && !view.follows(reader))
       simt_fault(site, "race", "race in shared memory: no barrier between a read by %s and this %s",
                  name_of(reader).text, VERBS[mode]);
     if (writer == UNWRITTEN || view.follows(writer)) continue;
     if (mode != SIMT_WRITE || c.in_collective)
-      simt_fault(site, "race", "race in shared memory: no barrier between a write by %s and this %s",
+      simt_fault(site, "race",
+                 "race in shared memory: no barrier between a write by %s and this %s",
                  name_of(writer).text, VERBS[mode]);
     c.overwrites.push_back({byte, writer, site, c.shared[byte]});
   }
 }
 
 // Inlined, so that the loops become vector code where the size is a constant.
-__attribute__((always_inline))
-static inline void access_shared(uint32_t at, size_t bytes, simt_mode mode, simt_site site) {
+__attribute__((always_inline)) static inline void access_shared(uint32_t at, size_t bytes,
+                                                                simt_mode mode, simt_site site) {
   Core& c = *core;
   bool inside = false;
   for (SharedArray array : c.arrays) inside |= at >= array.begin && at + bytes <= array.end;
   if (!inside) {
-    simt_fault(site, "out-of-bounds", "%s of %zu bytes outside every shared array", VERBS[mode], bytes);
+    simt_fault(site, "out-of-bounds", "%s of %zu bytes outside every shared array", VERBS[mode],
+               bytes);
   }
   const View view = current_view(mode);
   const Stamp now = c.now;
@@ -110,14 +117,16 @@ static inline void access_shared(uint32_t at, size_t bytes, simt_mode mode, simt
   for (size_t i = 0; i < bytes; ++i) writer[i] = now | view.who;
 }
 
-__attribute__((noinline, cold, noreturn))
-static void explain_bounds(const char* address, size_t bytes, simt_mode mode, simt_site site) {
+__attribute__((noinline, cold, noreturn)) static void explain_bounds(const char* address,
+                                                                     size_t bytes, simt_mode mode,
+                                                                     simt_site site) {
   const Launch& launch = *core->launch;
   for (unsigned i = 0; i < launch.buffer_count; ++i) {
     ptrdiff_t offset = address - launch.globals[i].begin, size = launch.globals[i].bytes;
     if (offset > -(1 << 24) && offset < size + (1 << 24))
-      simt_fault(site, "out-of-bounds", "%s of %zu bytes at offset %td of argument %u, which has %td",
-                 VERBS[mode], bytes, offset, i, size);
+      simt_fault(site, "out-of-bounds",
+                 "%s of %zu bytes at offset %td of argument %u, which has %td", VERBS[mode], bytes,
+                 offset, i, size);
   }
   simt_fault(site, "out-of-bounds", "%s of %zu bytes far outside every buffer", VERBS[mode], bytes);
 }
@@ -142,21 +151,24 @@ static void order_global(GlobalBuffer& buffer, size_t at, size_t bytes, simt_mod
       simt_fault(site, "race", "race in argument %td: block %llu writes what this block reads",
                  &buffer - c.launch->globals, (unsigned long long)(last >> 36) - 1);
     if (!view.follows(Stamp(last)) && !c.clock_restarted)
-      simt_fault(site, "race", "race in argument %td: no barrier between a write by %s and this read",
+      simt_fault(site, "race",
+                 "race in argument %td: no barrier between a write by %s and this read",
                  &buffer - c.launch->globals, name_of(Stamp(last)).text);
   }
 }
 
-static inline void access_global(const char* address, size_t bytes, simt_mode mode, simt_site site) {
+static inline void access_global(const char* address, size_t bytes, simt_mode mode,
+                                 simt_site site) {
   const Launch& launch = *core->launch;
-  for (GlobalBuffer* buffer = launch.globals; buffer < launch.globals + launch.buffer_count; ++buffer) {
+  for (GlobalBuffer* buffer = launch.globals; buffer < launch.globals + launch.buffer_count;
+       ++buffer) {
     size_t at = address - buffer->begin;
     if (at >= buffer->bytes || bytes > buffer->bytes - at) continue;
     bool written = buffer->written.load(std::memory_order_relaxed);
     if (mode == SIMT_READ) return written ? order_global(*buffer, at, bytes, mode, site) : void();
     if (!buffer->writable) {
-      simt_fault(site, "read-only", "%s of argument %td, which is an input or a weight", VERBS[mode],
-                 buffer - launch.globals);
+      simt_fault(site, "read-only", "%s of argument %td, which is an input or a weight",
+                 VERBS[mode], buffer - launch.globals);
     }
     if (mode == SIMT_ATOMIC) return;
     if (!written) buffer->written = true;
@@ -165,9 +177,9 @@ static inline void access_global(const char* address, size_t bytes, simt_mode mo
   explain_bounds(address, bytes, mode, site);
 }
 
-__attribute__((always_inline))
-static inline void access(const void* address, size_t bytes, size_t alignment, simt_mode mode,
-                          simt_site site, const char* counter) {
+__attribute__((always_inline)) static inline void access(const void* address, size_t bytes,
+                                                         size_t alignment, simt_mode mode,
+                                                         simt_site site, const char* counter) {
   if (uintptr_t(address) & (alignment - 1)) {
     simt_fault(site, "misaligned", "misaligned %s: the address is %zu past a multiple of %zu",
                VERBS[mode], size_t(uintptr_t(address) % alignment), alignment);
@@ -230,10 +242,12 @@ int simt_is_shared(const void* address) {
 }
 
 // The bytes move at once: any look at them before the wait is a fault.
-void simt_copy_async(void* to, const void* from, size_t bytes, size_t source_bytes, simt_site site) {
+void simt_copy_async(void* to, const void* from, size_t bytes, size_t source_bytes,
+                     simt_site site) {
   if (!simt_is_shared(to) || (source_bytes && (simt_is_shared(from) || is_local(from))))
     simt_fault(site, "out-of-bounds", "an asynchronous copy must go from global to shared memory");
-  if (source_bytes > bytes) simt_fault(site, "operand", "an asynchronous copy reads more than it writes");
+  if (source_bytes > bytes)
+    simt_fault(site, "operand", "an asynchronous copy reads more than it writes");
   if (source_bytes) access(from, source_bytes, bytes, SIMT_READ, site, nullptr);
   if (bytes == 16) access(to, 16, 16, SIMT_WRITE, site, "conflicts:copy");
   else access(to, bytes, bytes, SIMT_WRITE, site, "conflicts:copy");
@@ -255,14 +269,23 @@ void simt_copy_wait(unsigned groups_left) {
 
 // Kernels are compiled with the compiler's sanitizers but not linked with them, so that each
 // access in the unedited source calls one of these.
-#define CALLER simt_site{__builtin_return_address(0), nullptr}
-#define HOOKS(n)                                                                                \
-  void __tsan_read##n(void* p) { if (!is_local(p)) access_of_size<n, SIMT_READ>(p, CALLER); }   \
-  void __tsan_write##n(void* p) { if (!is_local(p)) access_of_size<n, SIMT_WRITE>(p, CALLER); }
+#define CALLER \
+  simt_site { __builtin_return_address(0), nullptr }
+#define HOOKS(n)                                                \
+  void __tsan_read##n(void* p) {                                \
+    if (!is_local(p)) access_of_size<n, SIMT_READ>(p, CALLER);  \
+  }                                                             \
+  void __tsan_write##n(void* p) {                               \
+    if (!is_local(p)) access_of_size<n, SIMT_WRITE>(p, CALLER); \
+  }
 
 #pragma GCC visibility push(default)
 extern "C" {
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
+HOOKS(1)
+HOOKS(2)
+HOOKS(4)
+HOOKS(8)
+HOOKS(16)
 void __tsan_read_range(void* p, size_t n) { simt_access(p, n, 1, SIMT_READ, CALLER); }
 void __tsan_write_range(void* p, size_t n) { simt_access(p, n, 1, SIMT_WRITE, CALLER); }
 void __tsan_init() {}

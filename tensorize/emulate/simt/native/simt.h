@@ -10,7 +10,11 @@ extern "C" {
 
 /* ---- For the host ---- */
 
-typedef struct { char* begin; size_t bytes; int writable; } simt_buffer;
+typedef struct {
+  char* begin;
+  size_t bytes;
+  int writable;
+} simt_buffer;
 
 typedef struct {
   void (*entry)(const uint64_t* arguments);
@@ -21,7 +25,9 @@ typedef struct {
 } simt_launch;
 
 /* A place in the kernel's code: an instruction, and the call of the function that holds it. */
-typedef struct { const void *at, *caller; } simt_site;
+typedef struct {
+  const void *at, *caller;
+} simt_site;
 
 typedef struct {
   void* context;
@@ -36,8 +42,13 @@ int simt_serve(int argc, char** argv);
 
 /* ---- For kernels and front ends ---- */
 
-typedef struct { unsigned x, y, z; } simt_index;
-typedef struct { simt_index thread, block, block_size, grid_size; unsigned lane; } simt_position;
+typedef struct {
+  unsigned x, y, z;
+} simt_index;
+typedef struct {
+  simt_index thread, block, block_size, grid_size;
+  unsigned lane;
+} simt_position;
 #ifndef SIMT_RUNTIME
 /* Constant for as long as one fiber can see. */
 extern __thread const simt_position simt_here __attribute__((tls_model("initial-exec")));
@@ -78,8 +89,8 @@ void simt_copy_wait(unsigned groups_left);
 /* `name` must outlive the launch. */
 void simt_count(const char* name, uint64_t count);
 /* Ends the launch. */
-__attribute__((noreturn, format(printf, 3, 4)))
-void simt_fault(simt_site site, const char* kind, const char* format, ...);
+__attribute__((noreturn, format(printf, 3, 4))) void simt_fault(simt_site site, const char* kind,
+                                                                const char* format, ...);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

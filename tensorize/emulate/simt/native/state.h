@@ -29,11 +29,28 @@ constexpr Stamp SEVERAL_WARPS = 63 << 7, ATOMICS = SEVERAL_WARPS | 1;
 // These are later than any time, and belong to no warp.
 constexpr Stamp UNWRITTEN = ~WHO | 62 << 7, IN_FLIGHT = UNWRITTEN | 1;
 
-struct Copy { uint32_t at, bytes, group; };
-struct SharedAccess { uintptr_t site; uint32_t at, bytes; const char* counter; };
-struct Overwrite { uint32_t at; Stamp other; simt_site site; char old; };
-struct SharedArray { unsigned declaration; uint32_t begin, end; };
-struct Counter { const char* name; uint64_t count; };
+struct Copy {
+  uint32_t at, bytes, group;
+};
+struct SharedAccess {
+  uintptr_t site;
+  uint32_t at, bytes;
+  const char* counter;
+};
+struct Overwrite {
+  uint32_t at;
+  Stamp other;
+  simt_site site;
+  char old;
+};
+struct SharedArray {
+  unsigned declaration;
+  uint32_t begin, end;
+};
+struct Counter {
+  const char* name;
+  uint64_t count;
+};
 
 struct Lane {
   void* stack_pointer;

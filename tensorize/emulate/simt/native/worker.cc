@@ -64,7 +64,8 @@ static void print_fault(void* entry, const char* kind, const char* message, simt
 // A kernel that never ends must not outlive the process that waits for it.
 static void* exit_with_listener(void*) {
   pollfd output{STDOUT_FILENO, 0, 0};
-  while (poll(&output, 1, -1) < 1) {}
+  while (poll(&output, 1, -1) < 1) {
+  }
   _Exit(1);
 }
 

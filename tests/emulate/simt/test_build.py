@@ -1,0 +1,51 @@
+import os
+
+import numpy as np
+import pytest
+
+from tensorize.emulate.simt import build
+from tensorize.emulate.simt.cuda import CudaProgram
+from tensorize.errors import MissingToolError
+
+SOURCE = 'extern "C" __global__ void k(int* out) { out[threadIdx.x] = __CUDA_ARCH__; }'
+
+
+def architecture_seen(capability):
+    out = np.zeros(1, "int32")
+    CudaProgram(SOURCE, capability).launch("k", [1], [1], 0, [out])
+    return out[0]
+
+
+def test_a_cached_kernel_is_reused_only_for_the_same_chip_and_rebuilt_if_lost():
+    assert [architecture_seen(x) for x in (75, 90)] == [750, 900]
+    library = CudaProgram(SOURCE, 75).library
+    built = library.stat().st_mtime_ns
+    assert CudaProgram(SOURCE, 75).library.stat().st_mtime_ns == built
+    library.unlink()
+    assert architecture_seen(75) == 750
+
+
+def test_no_compiler_names_the_remedy(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
+    with pytest.raises(MissingToolError, match=r"needs g\+\+ 12.*apt install"):
+        CudaProgram(SOURCE)
+
+
+def test_without_a_cache_folder_a_temporary_one_serves(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert architecture_seen(80) == 800
+
+
+def test_the_cache_drops_the_longest_unused(tmp_path, monkeypatch):
+    for name, used in {"oldest": 1, "old": 2, "today": None}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "kernels.so").write_bytes(bytes(100))
+        os.utime(tmp_path / name, used and (used, used))
+    monkeypatch.setattr(build, "CACHE_BYTES", 200)
+    build._trim(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["old", "today"]
+    monkeypatch.setattr(build, "CACHE_BYTES", 0)
+    build._trim(tmp_path)
+    assert os.listdir(tmp_path) == ["today"]
