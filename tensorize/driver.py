@@ -110,9 +110,8 @@ def build(
         symbol, code, template = made[signature]
         symbols.append(symbol)
         needs.append(_needs(symbol, code, _buffers(template), _buffers(kernel), graph))
-    fixed: dict[Hashable, Place] = {}
-    for region, buffers in (("input", graph.inputs), ("output", graph.outputs)):
-        fixed |= {b: Place(region, at, bytes_of(b)) for at, b in enumerate(buffers.values())}
+    fixed = {b: Place("input", at, bytes_of(b)) for at, b in enumerate(graph.inputs.values())}
+    fixed |= {b: Place("output", at, bytes_of(b)) for at, b in enumerate(graph.outputs.values())}
     memory = plan_memory(needs, fixed, {check.result for check in graph.checks})
     steps = tuple(
         Step(symbol, tuple(memory.places[need.name] for need in arguments), _source(kernel))

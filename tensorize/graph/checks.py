@@ -82,7 +82,7 @@ class _Guard:
             extents = shape_of(expr.source)
             parts = [self._clamp(*pair, conditions) for pair in zip(parts, extents, strict=True)]
         elif _divides_by_data(expr):
-            return self._divide(expr, *parts, conditions)
+            return self._divide(expr, parts[0], parts[1], conditions)
         return rebuild(expr, parts)
 
     def _clamp(self, position: Expr, extent: int, conditions: tuple[Expr, ...]) -> Expr:

@@ -134,7 +134,7 @@ def _strided_view(
         strides = [total + stride * step for total, stride in zip(strides, form[0], strict=True)]
     shape = [axis.extent if stride else 1 for axis, stride in zip(axes, strides, strict=True)]
     # as_strided goes through the array interface, which cannot spell every type.
-    raw = array[(*first, ...)].view(f"u{array.itemsize}")
+    raw = np.asarray(array[tuple(first)]).view(f"u{array.itemsize}")
     return np.lib.stride_tricks.as_strided(raw, shape, strides, writeable=False).view(array.dtype)
 
 

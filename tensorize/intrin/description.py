@@ -76,4 +76,4 @@ def describe(
     body = s_tir.SBlockRealize(loops, True, block)
     for loop, (extent, _) in reversed(list(zip(loops, kinds, strict=True))):
         body = tirx.For(loop, index(0), index(extent), tirx.ForKind.SERIAL, body)
-    return function_over(*(buffer for buffer, _ in operands), body)
+    return function_over(operands[0][0], operands[1][0], c, body)

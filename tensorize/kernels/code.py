@@ -140,12 +140,11 @@ def tile_block(
 ) -> Any:
     """An intrinsic's description, written out over regions of other buffers."""
     description = s_tir.renew_defs(description)  # a variable may be defined only once
-    iterators, values, places = [], [], {}
+    iterators, places = [], {}
     for parameter, (buffer, corner) in zip(description.params, corners, strict=True):
         starts = [tirx.Var("corner", "int64") for _ in corner]
         for start, extent in zip(starts, shape_of(buffer), strict=True):
             iterators.append(tirx.IterVar(Range(index(0), index(extent)), start, 0))
-        values += corner
         places[parameter] = buffer, starts
     root = description.body.block
 
@@ -177,4 +176,4 @@ def tile_block(
 
     reads, writes = ([region(x) for x in side] for side in (root.reads, root.writes))
     block = s_tir.SBlock(iterators, reads, writes, name, statement(root.body))
-    return s_tir.SBlockRealize(values, True, block)
+    return s_tir.SBlockRealize([at for _, corner in corners for at in corner], True, block)

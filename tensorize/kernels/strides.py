@@ -19,9 +19,9 @@ def stride_in(address: Expr, axis: Axis) -> int:
     if any(axis.var in vars_in(read) for read in reads):
         return IRREGULAR
     tables = {read.source: np.zeros(1, dtype_of(read)) for read in reads}
-    origin = {var: np.int64(0) for var in used - tables.keys()}
+    origin = {var: np.array(0) for var in used - tables.keys()}
     first, second = (
-        int(evaluate(address, [], tables, origin | {axis.var: np.int64(step)})) for step in (0, 1)
+        int(evaluate(address, [], tables, origin | {axis.var: np.array(step)})) for step in (0, 1)
     )
     # Such an axis is divided: it moves, but not at the first step.
     return abs(second - first) or IRREGULAR

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from tensorize.frontend.workload import Workload
 from tensorize.graph.expressions import Var
-from tensorize.graph.ir import Graph, Opaque, Origin
+from tensorize.graph.ir import Graph, Node, Opaque, Origin
 from tensorize.report.report import Block, Loop, Reason, Report
 from tensorize.rules.chip import Chip
 from tensorize.rules.mapping import Decision, Status
@@ -29,7 +29,7 @@ def make_report(
 
 def _blocks(graph: Graph, decisions: Mapping[Var, Decision]) -> Iterator[Block]:
     parts: dict[Origin, list[Decision]] = defaultdict(list)
-    nodes = {}
+    nodes: dict[Origin, Node] = {}
     for node in graph.nodes:
         if isinstance(node, Opaque):
             nodes |= dict.fromkeys(node.products, node)

@@ -78,7 +78,9 @@ class Plan:
                 Step(kernel, tuple(Place(*place) for place in places), source)
                 for kernel, places, source in data["steps"]
             ),
-            guards=tuple(Guard(*head, tuple(inputs)) for *head, inputs in data["guards"]),
+            guards=tuple(
+                Guard(at, source, n, tuple(names)) for at, source, n, names in data["guards"]
+            ),
             instructions=tuple(data["instructions"]),
             facts=data["facts"],
         )

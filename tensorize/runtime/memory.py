@@ -31,7 +31,7 @@ def empty_array(shape: tuple[int, ...], dtype: str) -> Callable[[], np.ndarray]:
 
     def make() -> np.ndarray:
         block = np.empty(count + ALIGNMENT, np.uint8)
-        start = -ctypes.addressof(ctypes.c_char.from_buffer(block)) % ALIGNMENT
+        start = -ctypes.addressof(ctypes.c_char.from_buffer(block.data)) % ALIGNMENT
         return np.ndarray(shape, kind, block, start)
 
     return make

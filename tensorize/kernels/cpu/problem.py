@@ -26,6 +26,9 @@ from tensorize.kernels.kernel import Kernel
 from tensorize.rules.contraction import operands
 from tensorize.runtime.memory import round_up
 
+# Below this many instructions, waking a thread costs more than it saves.
+LEAST_PARALLEL_STEPS = 1 << 14
+
 
 class Problem:
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
@@ -52,6 +55,11 @@ class Problem:
         self.a_is_constant, self.b_is_constant = (
             all(read.source in kernel.constants for read in loads_in(x)) for x in (a, b)
         )
+
+    @property
+    def is_worth_threads(self) -> bool:
+        vectors = -(-self.n // self.machine.lanes)
+        return self.batches * self.m * vectors * self.k >= LEAST_PARALLEL_STEPS * self.depth
 
     def _stride_along(self, operand: Expr, axes: tuple[Axis, ...], extent: int) -> int | None:
         """The constant step in memory along a class of axes, for an operand that is a bare load."""

@@ -1,0 +1,166 @@
+"""Where the tile finds A and B, and the copying that puts them there."""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from tensorize.graph.expressions import (
+    Buffer,
+    Expr,
+    bytes_of,
+    dtype_of,
+    index,
+    new_buffer,
+    substitute,
+    unravel,
+)
+from tensorize.kernels.cpu.place import Place, edges
+from tensorize.kernels.cpu.staging import PackedA, PackedB, pack_panel, stage_row
+from tensorize.kernels.cpu.tiling import Staging, Tiling, ceil_div
+from tensorize.kernels.cpu.vectors import CpuWriter
+from tensorize.kernels.kernel import Argument, Scratch
+from tensorize.runtime.memory import ALIGNMENT
+
+# A buffer, and the first element of a region of it.
+Corner = tuple[Buffer, list[Expr]]
+
+
+class _Operand:
+    def __init__(self, writer: CpuWriter, tiling: Tiling) -> None:
+        self.writer, self.tiling, self.problem = writer, tiling, tiling.problem
+        self.roles, self.step = self.problem.roles, self.problem.step
+        self.staged: Buffer = None
+
+
+class OperandA(_Operand):
+    def prepare(self, threads: object) -> dict[Buffer, Argument]:
+        """Stage it ahead of all tasks, if it is staged so, and give the arguments that takes."""
+        tiling, problem = self.tiling, self.problem
+        if tiling.a_staging not in (Staging.CONSTANT, Staging.AHEAD):
+            return {}
+        shape = [problem.batches * tiling.a_rows, tiling.a_row_length]
+        self.staged = new_buffer(shape, dtype_of(problem.a), "staged_a")
+        if tiling.a_staging is Staging.CONSTANT:
+            return {self.staged: PackedA(tiling, self.staged)}
+        with self.writer.loop(problem.batches * problem.m, threads, "row") as at:
+            row = at // problem.m * tiling.a_rows + at % problem.m
+            point = unravel(at, self.roles.batch + self.roles.m)
+            stage_row(self.writer, problem, self.staged, row, point)
+        return {self.staged: Scratch(bytes_of(self.staged))}
+
+    def start_task(self, place: Place) -> None:
+        writer, tiling, problem = self.writer, self.tiling, self.problem
+        if tiling.a_staging is not Staging.ON_THE_WAY:
+            return
+        shape = [tiling.task_row_tiles * tiling.tile_m, tiling.a_row_length]
+        self.staged = writer.allocate(shape, dtype_of(problem.a), "staged_a", on_stack=False)
+        first, end = (tile * tiling.tile_m for tile in place.row_tiles)
+        with writer.span(first, tirx.min(end, problem.m), problem.m, name="row") as row:
+            point = unravel(place.batch, self.roles.batch) | unravel(row, self.roles.m)
+            stage_row(writer, problem, self.staged, row - first, point)
+
+    def at(self, place: Place, i: Expr, step: Expr) -> Corner:
+        tiling, problem, k = self.tiling, self.problem, step * self.step.k
+        if tiling.a_staging is Staging.IN_PLACE:
+            point = place.point(i, 0) | unravel(0, self.roles.k)
+            row_start = substitute(problem.a.indices[0], point)
+            return problem.a.source, [row_start + k * problem.a_stride]
+        row = place.row_tile * tiling.tile_m + i
+        if tiling.a_staging is Staging.ON_THE_WAY:
+            return self.staged, [row - place.row_tiles[0] * tiling.tile_m, k]
+        return self.staged, [place.batch * tiling.a_rows + row, k]
+
+
+class OperandB(_Operand):
+    @property
+    def _groups(self) -> int:
+        """The rows of a packed panel."""
+        return self.problem.padded_k // self.problem.depth
+
+    @property
+    def _groups_per_step(self) -> int:
+        return self.step.k // self.problem.depth
+
+    def _shape(self, groups: int) -> list[int]:
+        depth = self.problem.depth
+        return [groups, self.tiling.tile_n, *([depth] if depth > 1 else [])]
+
+    def prepare(self, threads: object) -> dict[Buffer, Argument]:
+        """Pack it ahead of all tasks, if it is packed so, and give the arguments that takes."""
+        tiling, problem = self.tiling, self.problem
+        if tiling.b_staging not in (Staging.CONSTANT, Staging.AHEAD):
+            return {}
+        panels = problem.batches * tiling.panels
+        shape = self._shape(panels * self._groups)
+        self.staged = new_buffer(shape, dtype_of(problem.b), "packed_b")
+        if tiling.b_staging is Staging.CONSTANT:
+            return {self.staged: PackedB(tiling, self.staged)}
+        with self.writer.loop(panels, threads, "panel") as at:
+            for panel, count in edges(self.writer, at % tiling.panels, tiling.tile_n, problem.n):
+                whole = (index(0), index(self._groups))
+                self._pack(at * self._groups, at // tiling.panels, panel, count, whole)
+        return {self.staged: Scratch(bytes_of(self.staged))}
+
+    def _pack(
+        self, first_row: Expr, batch: Expr, panel: Expr, count: int, groups: tuple[Expr, Expr]
+    ) -> None:
+        pack_panel(
+            self.writer,
+            self.problem,
+            self.staged,
+            first_row,
+            batch=unravel(batch, self.roles.batch),
+            columns=(panel * self.tiling.tile_n, count),
+            groups=groups,
+        )
+
+    def _packs_on_the_way(self, columns: int) -> bool:
+        # A last vector that is not full would be read past the end of B's row.
+        ragged = self.tiling.b_staging is Staging.IN_PLACE and columns % self.step.n > 0
+        return self.tiling.b_staging is Staging.ON_THE_WAY or ragged
+
+    def start_task(self) -> None:
+        if self._packs_on_the_way(self.problem.n):
+            shape = self._shape(self.tiling.block_steps * self._groups_per_step)
+            dtype = dtype_of(self.problem.b)
+            self.staged = self.writer.allocate(shape, dtype, "packed_b", on_stack=False)
+
+    def start_block(self, place: Place) -> None:
+        if self._packs_on_the_way(place.columns):
+            first, end = (step * self._groups_per_step for step in place.steps)
+            self._pack(index(0), place.batch, place.panel, place.columns, (first, end))
+
+    def at(self, place: Place, j: Expr, step: Expr) -> Corner:
+        if self._packs_on_the_way(place.columns):
+            row = (step - place.steps[0]) * self._groups_per_step
+        elif self.tiling.b_staging is Staging.IN_PLACE:
+            return self.problem.b.source, [self._row_in_place(place, step) + j]
+        else:
+            panel = place.batch * self.tiling.panels + place.panel
+            row = panel * self._groups + step * self._groups_per_step
+        return self.staged, [row, j, *([index(0)] if self.problem.depth > 1 else [])]
+
+    def _row_in_place(self, place: Place, step: Expr) -> Expr:
+        point = place.point(0, 0) | unravel(step, self.roles.k)
+        return substitute(self.problem.b.indices[0], point)
+
+    def prefetch(self, place: Place, step: Expr) -> None:
+        """Each row tile fetches its share of the block that comes next, a little each step."""
+        tiling, problem = self.tiling, self.problem
+        per_step, line = tiling.tile_n * problem.depth, ALIGNMENT // problem.element_bytes
+        tiles, tile = tiling.row_tiles // tiling.row_blocks, place.row_tile - place.row_tiles[0]
+        if tiling.b_staging in (Staging.CONSTANT, Staging.AHEAD):  # blocks follow one another
+            first, end = place.steps
+            share = ceil_div(per_step, tiles)
+            buffer, (block_end, *_) = self.at(place, index(0), end)
+            start = block_end * per_step + (tile * tiling.block_steps + step - first) * share
+        else:  # a row of the next block, which need not start on a line
+            share, buffer = ceil_div(per_step + line, tiles), problem.b.source
+            beside, below = (per_step, 0) if tiling.b_moves_along_n else (0, tiling.block_steps)
+            start = self._row_in_place(place, step + below) + beside + tile * share
+        for extra in range(0, share, line):
+            offset = self.writer.bounds.simplify_index((start + extra) * problem.element_bytes)
+            address = tirx.handle_add_byte_offset(buffer.data, offset)
+            read, to_l2, data = (tirx.const(n, "int32") for n in (0, 2, 1))
+            call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, to_l2, data)
+            self.writer.emit(call)

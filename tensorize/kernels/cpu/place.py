@@ -1,0 +1,51 @@
+"""Where the tiled kernel's loops have got to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tensorize.graph.expressions import Expr, Var, index, unravel
+from tensorize.kernels.code import Writer
+from tensorize.kernels.cpu.tiling import Tiling
+
+
+@dataclass(frozen=True)
+class Place:
+    tiling: Tiling
+    batch: Expr
+    # The task's share: the first and the end of its row tiles, and of its panels.
+    row_tiles: tuple[Expr, Expr]
+    panels: tuple[Expr, Expr]
+    row_tile: Expr = None
+    panel: Expr = None
+    k_block: Expr = None
+    # The extents of the current tile, which are smaller at the edges.
+    rows: int = 0
+    columns: int = 0
+
+    @property
+    def steps(self) -> tuple[Expr, Expr]:
+        """The first and the end of the current block's instructions along k."""
+        size, total = self.tiling.block_steps, self.tiling.steps
+        end = (self.k_block + 1) * size
+        return self.k_block * size, end if total % size == 0 else tirx.min(end, total)
+
+    def point(self, i: int | Expr, j: int | Expr) -> dict[Var, Expr]:
+        """The contraction's own axes at an element of the current tile."""
+        tiling, roles = self.tiling, self.tiling.problem.roles
+        return (
+            unravel(self.batch, roles.batch)
+            | unravel(self.row_tile * tiling.tile_m + i, roles.m)
+            | unravel(self.panel * tiling.tile_n + j, roles.n)
+        )
+
+
+def edges(writer: Writer, tile: Expr, size: int, total: int) -> Iterator[tuple[Expr, int]]:
+    """A tile's number and extent: one pass writes code for full tiles, one for that at the edge."""
+    full, rest = divmod(total, size)
+    inside = tile < full if full and rest else tirx.const(not rest, "bool")
+    for is_full in writer.either(inside):
+        yield (tile, size) if is_full else (index(full), rest)
