@@ -12,7 +12,7 @@ from tensorize import driver
 from tensorize.errors import TensorizeError
 from tensorize.runtime import host
 from tensorize.runtime.artifact import Artifact
-from tensorize.search import session, trials
+from tensorize.search import model_check, session, trials
 
 
 def _counter(name):
@@ -56,26 +56,26 @@ def bad_candidates():
 def scripted_times(first, again, in_model):
     """Every candidate takes these multiples of the default's time."""
 
-    def race(default, candidate, conditions, seconds):
-        return (first if seconds == trials.TIMING_SECONDS else again) * 1e-3, 1e-3
+    def race(default, candidate, conditions, seconds, proof):
+        return (again if proof else first) * 1e-3, 1e-3
 
     def time_models(*arguments):
         times = np.full(real_time_models(*arguments).shape, in_model * 1e-3)
         times[0] = 1e-3
         return times
 
-    real_time_models = session.time_models
-    trials.race, session.time_models, session.CHECK_TIMING_SECONDS = race, time_models, 0.01
+    real_time_models = model_check.time_models
+    trials.race, model_check.time_models, model_check.TIMING_SECONDS = race, time_models, 0.01
 
 
 def out_of_time_in_the_second_race():
     """The deadline comes while a candidate runs."""
     race, started = trials.Workshop.race, itertools.count()
 
-    def late(workshop, *arguments):
+    def late(workshop, *arguments, **options):
         if next(started):
             workshop.deadline = time.monotonic()
-        return race(workshop, *arguments)
+        return race(workshop, *arguments, **options)
 
     scripted_times(1.5, 1.5, 1.5)
     hurried = trials.race

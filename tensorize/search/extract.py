@@ -28,12 +28,16 @@ def key_of_kernel(kernel: Kernel | Opaque) -> str | None:
     return contraction_key(kernel) if isinstance(kernel, Kernel) and kernel.mapping else None
 
 
+def weight_bytes(program: Program) -> int:
+    return sum(array.nbytes for array in program.graph.constants.values())
+
+
 def extract(programs: Sequence[Program]) -> dict[Task, list[Form]]:
     """Each task's forms, the most used first."""
     tasks: dict[str, Task] = {}
     forms: dict[str, dict[Signature, Form]] = {}
     for program in programs:
-        model_bytes = sum(array.nbytes for array in program.graph.constants.values())
+        model_bytes = weight_bytes(program)
         for kernel in program.kernels:
             if (
                 not isinstance(kernel, Kernel)

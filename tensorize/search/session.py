@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import statistics
 import time
@@ -15,32 +14,30 @@ from typing import Any
 from tvm.s_tir import meta_schedule as ms
 
 from tensorize.driver import Program
-from tensorize.kernels.kernel import Config, Kernel
-from tensorize.kernels.key import Signature
+from tensorize.kernels.kernel import Config
 from tensorize.runtime import host
 from tensorize.search.database import Database
 from tensorize.search.explorer import Explorer
-from tensorize.search.extract import extract, key_of_kernel
+from tensorize.search.extract import extract
 from tensorize.search.isolation import Failure
-from tensorize.search.model_check import time_models, times_by_key
+from tensorize.search.model_check import ModelCheck
 from tensorize.search.record import HARDWARE, Record, standing, winners
 from tensorize.search.result import Job, TunedKernel, Tuning
-from tensorize.search.task import FINALISTS, Task, most_promising
-from tensorize.search.trials import Builder, OutOfTime, Runner, Workshop, save_build
+from tensorize.search.task import Task, most_promising
+from tensorize.search.trials import Builder, OutOfTime, Runner, Workshop
 
 BATCH = 4
 # With no budget given: so many trials for each task, within so many seconds.
 USUAL_TRIALS, USUAL_SECONDS = 32, 300.0
 # The check in the model gets at most this share of --time, and may run over by this share.
 CHECK_SHARE, OVERRUN = 0.4, 0.06
-CHECK_TIMING_SECONDS, CHECK_LIMIT_SECONDS = 3.0, 3600.0
 
 
 class Session:
     def __init__(
         self, job: Job, programs: Sequence[Program], folder: Path, say: Callable[[str], None]
     ) -> None:
-        self.job, self.programs, self.say = job, programs, say
+        self.job, self.say = job, say
         self.chip, self.database = programs[0].target.chip, Database(job.db, write=True)
         forms = extract(programs)
         self.tasks = {task.key: task for task in forms}
@@ -49,6 +46,7 @@ class Session:
         self.seconds = USUAL_SECONDS if unbounded else job.seconds or math.inf
         self.deadline = job.started + self.seconds
         self.workshop = Workshop(forms, folder, job.threads, math.inf)
+        self.model_check = ModelCheck(programs, self.tasks, self.workshop)
         self.trials: Counter[str] = Counter()
         self.failed = self.reused = 0
         self.device, self.threads = "", 0
@@ -128,81 +126,23 @@ class Session:
         task.remember(record)
         return record
 
-    def _unchecked(self, program: Program) -> list[Task]:
-        """The tasks of a model that have a finalist which was only ever timed alone."""
-        keys = self._keys[program] if len(program.kernels) > 1 else []
-        tasks = (self.tasks[key] for key in dict.fromkeys(keys) if key in self.tasks)
-        return [task for task in tasks if not all(x.in_model for x in task.finalists)]
-
-    @functools.cached_property
-    def _keys(self) -> dict[Program, list[str | None]]:
-        return {program: list(map(key_of_kernel, program.kernels)) for program in self.programs}
-
-    @functools.cached_property
-    def _distinct_kernels(self) -> dict[Program, float]:
-        """What each model costs to build, in contractions. Other kernels cost far less."""
-
-        def cost(program: Program) -> float:
-            distinct = {Signature(x): x for x in program.kernels if isinstance(x, Kernel)}
-            return sum(1 if kernel.mapping else 0.25 for kernel in distinct.values())
-
-        return {program: cost(program) for program in self.programs}
-
     def _seconds_to_check(self) -> float:
-        """What to keep back for as many finalists as are affordable; nothing if none is."""
-        programs = [program for program in self.programs if self._unchecked(program)]
-        kernels = sum(self._distinct_kernels[program] for program in programs)
-        one_build = kernels * statistics.median(self.workshop.build_seconds)
-        costs = [
-            -(-(1 + finalists) // host.cores()) * one_build + CHECK_TIMING_SECONDS * len(programs)
-            for finalists in range(1, FINALISTS + 1)
-        ]
-        return max((cost for cost in costs if cost < CHECK_SHARE * self.seconds), default=0.0)
+        left = self.deadline + OVERRUN * self.seconds - time.monotonic()
+        return self.model_check.seconds_needed(min(CHECK_SHARE * self.seconds, left))
 
     def _check_in_models(self) -> None:
-        programs = [program for program in self.programs if self._unchecked(program)]
-        for done, program in enumerate(programs if self._seconds_to_check() else []):
+        programs = self.model_check.due() if self._seconds_to_check() else []
+        # What is left of --time goes into a steadier measurement.
+        has_time = self.job.seconds is not None and self.trials.total() != self.most_trials
+        for done, program in enumerate(programs):
             self.say("Timing the best kernels inside the model")
             now = time.monotonic()
-            self._check_in_model(program, now + (self.deadline - now) / (len(programs) - done))
-
-    def _check_in_model(self, program: Program, deadline: float) -> None:
-        finalists = {task.key: task.finalists for task in self._unchecked(program)}
-        # The first variant is the default, the second has each task's best, and so on.
-        variants: list[dict[str, list[Config]]] = [{}] + [
-            {key: [x[rank].config] for key, x in finalists.items() if rank < len(x)}
-            for rank in range(max(map(len, finalists.values()), default=0))
-        ]
-        paths = [self.workshop.folder / f"model-{at}.tzm" for at in range(len(variants))]
-        jobs = [
-            functools.partial(save_build, program, *x) for x in zip(variants, paths, strict=True)
-        ]
-        failures: list[Failure | None] = []
-        while len(failures) < len(jobs):
-            start = time.monotonic()
-            failures += self.workshop.in_children(
-                jobs[len(failures) :][: host.cores()], CHECK_LIMIT_SECONDS
-            )
-            now = time.monotonic()
-            if len(failures) > 1 and now + (now - start) + CHECK_TIMING_SECONDS / 2 > deadline:
-                break
-        left = deadline - time.monotonic()
-        is_timed = self.job.seconds is not None and self.trials.total() != self.most_trials
-        seconds = min(left, 10 * CHECK_TIMING_SECONDS if is_timed else CHECK_TIMING_SECONDS)
-        job = functools.partial(time_models, paths[: len(failures)], self.job.threads, seconds)
-        times = (
-            next(filter(None, failures), None)
-            or self.workshop.in_children([job], CHECK_LIMIT_SECONDS)[0]
-        )
-        if isinstance(times, Failure):
-            self.say(f"warning: the whole model could not be timed: {times.message}")
-            return
-        records = []
-        for configs, tuned in zip(variants[1:], times[1:], strict=False):
-            changed = [key if key in configs else None for key in self._keys[program]]
-            for key, outcome in times_by_key(tuned, times[0], changed).items():
-                records.append(self._record(self.tasks[key], configs[key][0], outcome, True))
-        self.database.add(records)
+            deadline = now + (self.deadline - now) / (len(programs) - done)
+            results = self.model_check.run(program, deadline, has_time)
+            if isinstance(results, Failure):
+                self.say(f"warning: the whole model could not be timed: {results.message}")
+            else:
+                self.database.add([self._record(*result, in_model=True) for result in results])
 
     def _report_progress(self) -> None:
         weights = {task: (task.default_seconds or 0) * task.uses for task in self.tasks.values()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from tensorize.runtime.memory import aligned_bytes, round_up
 from tensorize.search.isolation import Failure
 
 TURN_SECONDS, MOST_LAUNCHES = 0.002, 64
-FEWEST_ROUNDS = 5
+FEWEST_ROUNDS, FEWEST_ROUNDS_OF_PROOF = 5, 10
 # A candidate that takes this many times the default's time needs no closer look.
 HOPELESS = 1.3
 # A launch this long does not notice what the caches held when it began.
@@ -48,7 +49,7 @@ def poisoned_outputs(plan: Plan) -> list[np.ndarray]:
 
 
 def race(
-    default: Artifact, candidate: Artifact, conditions: Conditions, seconds: float
+    default: Artifact, candidate: Artifact, conditions: Conditions, seconds: float, proof: bool
 ) -> tuple[float, float] | Failure:
     """The candidate's time and the default's, unless their outputs differ."""
     inputs = list(made_up_inputs(default.plan.inputs).values())
@@ -78,12 +79,14 @@ def race(
 
     times: list[list[float]] = []
     deadline = time.monotonic() + seconds
-    while len(times) < FEWEST_ROUNDS or time.monotonic() < deadline:
+    fewest = FEWEST_ROUNDS_OF_PROOF if proof else FEWEST_ROUNDS
+    while len(times) < fewest or time.monotonic() < deadline:
         other_weights[::8].sum()  # one read of each cache line
         times.append(in_turns(sides, turn, first=len(times)))
-        if len(times) >= 2 and all(ours > HOPELESS * theirs for theirs, ours in times):
+        if len(times) >= 2 and all(pair[1] > HOPELESS * pair[0] for pair in times):
             break
-    return cautious_times(*np.transpose(times)[::-1])
+    theirs, ours = np.transpose(times)
+    return cautious_times(ours, theirs, proof)
 
 
 def in_turns(sides: Sequence[Any], turn: Callable[[Any], Any], first: int) -> list[Any]:
@@ -94,10 +97,16 @@ def in_turns(sides: Sequence[Any], turn: Callable[[Any], Any], first: int) -> li
     return [results[at] for at in range(len(sides))]
 
 
-def cautious_times(candidate: np.ndarray, default: np.ndarray) -> tuple[float, float]:
-    """From times by round: a gain counts only as far as both quiet and typical rounds show it."""
-    quiet_default = float(np.quantile(default, 0.25))
-    ratio = max(np.quantile(candidate, 0.25) / quiet_default, np.median(candidate / default))
+def cautious_times(candidate: np.ndarray, default: np.ndarray, proof: bool) -> tuple[float, float]:
+    """From times by round: a gain counts only as far as both quiet and typical rounds show it.
+
+    With `proof`, it counts only as far as a sign test at two standard deviations bears it out.
+    """
+    quiet_default, ratios = float(np.quantile(default, 0.25)), np.sort(candidate / default)
+    ratio = max(np.quantile(candidate, 0.25) / quiet_default, np.median(ratios))
+    if proof:
+        count = len(ratios)
+        ratio = max(ratio, min(1.0, ratios[min(count - 1, math.ceil(count / 2 + count**0.5))]))
     return float(ratio * quiet_default), quiet_default
 
 

@@ -90,14 +90,15 @@ class Workshop:
             )
         return results[len(defaults) :]
 
-    def race(self, task: Task, config: Config, form: int, seconds: float) -> Any:
+    def race(self, task: Task, config: Config, form: int, proof: bool) -> Any:
+        seconds = CONFIRMING_SECONDS / len(self.forms[task]) if proof else TIMING_SECONDS
         conditions = Conditions(self.threads, self.forms[task][form].model_bytes)
         paths = self.path(task, task.default, form), self.path(task, config, form)
         launch = task.default_seconds or task.macs / SLOWEST_MACS_PER_SECOND
 
         def job() -> Any:
             default, candidate = map(Artifact.load, paths)
-            return race(default, candidate, conditions, seconds)
+            return race(default, candidate, conditions, seconds, proof)
 
         return self.in_children([job], RUN_LIMIT_SECONDS + RUN_LIMIT_LAUNCHES * launch)[0]
 
@@ -109,7 +110,7 @@ class Workshop:
             return failure
         ours = theirs = 0.0
         for number, form in enumerate(forms):
-            times = self.race(task, config, number, CONFIRMING_SECONDS / len(forms))
+            times = self.race(task, config, number, proof=True)
             if isinstance(times, Failure):
                 return times
             ours, theirs = ours + times[0] * form.uses, theirs + times[1] * form.uses
@@ -181,7 +182,7 @@ class Runner(ms.runner.PyRunner):
 
     def _run_one(self, task: Task, config: Config) -> Any:
         workshop = self.builder.workshop
-        times = workshop.race(task, config, 0, TIMING_SECONDS)
+        times = workshop.race(task, config, 0, proof=False)
         if not isinstance(times, Failure) and task.is_finalist(times[0] / times[1]):
             times = workshop.confirm(task, config)
         workshop.discard(task, config)

@@ -25,9 +25,16 @@ def test_sides_take_turns_to_go_first():
 
 def test_neither_a_few_lucky_rounds_nor_a_disturbed_default_make_a_gain():
     steady = np.ones(10)
-    assert cautious_times(np.array([0.5] * 4 + [1] * 6), steady) == (1, 1)
-    assert cautious_times(steady, np.array([1] * 4 + [3] * 6)) == (1, 1)
-    assert cautious_times(steady * 0.8, steady) == (0.8, 1)
+    assert cautious_times(np.array([0.5] * 4 + [1] * 6), steady, False) == (1, 1)
+    assert cautious_times(steady, np.array([1] * 4 + [3] * 6), False) == (1, 1)
+    assert cautious_times(steady * 0.8, steady, True) == (0.8, 1)
+
+
+def test_a_proof_needs_nearly_every_round():
+    steady, mostly = np.ones(10), np.array([0.8] * 7 + [1.2] * 3)
+    assert cautious_times(mostly, steady, False) == (0.8, 1)
+    assert cautious_times(mostly, steady, True) == (1, 1)
+    assert cautious_times(np.tile(mostly, 10), np.ones(100), True) == (0.8, 1)
 
 
 def test_a_kernel_is_charged_for_slowing_the_next():
