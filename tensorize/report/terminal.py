@@ -120,7 +120,7 @@ def _best_fix(target: Json) -> str | None:
 def _amount(count: int) -> str:
     for scale, suffix in (10**12, "T"), (10**9, "G"), (10**6, "M"):
         if count >= 0.9995 * scale:
-            return f"{float(f'{count / scale:.3g}'):g} {suffix}"
+            return f"{float(f'{count / scale:.3g}'):,.12g} {suffix}"
     return f"{count:,}"
 
 
