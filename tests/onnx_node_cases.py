@@ -16,7 +16,7 @@ SHAPE_INPUTS = {
     **dict.fromkeys(("Reshape", "Split", "Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"), (1,)),
     **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"), (0,)),
     **{"Dropout": (1, 2), "If": (0,), "Pad": (1, 3), "Range": (0, 1, 2)},
-    **{"Resize": (1, 2, 3), "Slice": (1, 2, 3, 4)},
+    **{"Resize": (1, 2, 3), "Slice": (1, 2, 3, 4), "SplitToSequence": (1,)},
 }
 
 

@@ -28,7 +28,7 @@ _CONVOLUTIONS = {1: relax.op.nn.conv1d, 2: relax.op.nn.conv2d, 3: relax.op.nn.co
 
 
 def gemm(node: Node) -> Expr:
-    """TVM scales A, not the product, which overflows float16; and with beta 0 it still reads C."""
+    """TVM scales A, not the product, which overflows float16; and it sums float16 in float16."""
     dtype = node.dtype(0)
     work = wide_type(dtype)
 
@@ -97,7 +97,7 @@ def _with_bias(node: Node, result: Expr, channels: int) -> Expr:
 
 
 def conv(node: Node) -> Expr:
-    """TVM's `auto_pad` is wrong with a dilation."""
+    """TVM sums float16 in float16."""
     window = conv_window(node, 1)
     pads = [slide.before for slide in window] + [slide.after for slide in window]
     result = convolve(node, node.tensor(0), node.tensor(1), window, pads, wide_type(node.dtype(0)))

@@ -15,6 +15,7 @@ from tensorize.workarounds.onnx_node import (
     Node,
     Unsupported,
     Value,
+    dtype_of,
     scalar,
     wide_type,
 )
@@ -23,7 +24,7 @@ _LARGEST_MULTIPLIED_POWER = 4
 
 
 def mod(node: Node) -> Expr:
-    """TVM's floating-point remainder loses all the digits of a large dividend."""
+    """TVM's floored remainder of floats loses all the digits of a large dividend."""
     dtype, floored = node.dtype(0), not node.attribute("fmod")
     work = wide_type(dtype)
     zero = tirx.const(0, work)
@@ -38,16 +39,27 @@ def mod(node: Node) -> Expr:
     return node.cast(node.elementwise(remainder, node.tensor(0, work), node.tensor(1, work)), dtype)
 
 
+def raised(node: Node, x: Expr, exponent: float) -> Expr:
+    """`x` to a constant power. TVM's operator prints a warning for 3 and above."""
+    x = node.emit(x)
+    if exponent in range(1, _LARGEST_MULTIPLIED_POWER + 1):
+        return functools.reduce(relax.op.multiply, [x] * int(exponent))
+    if exponent == 0.5:
+        return relax.op.sqrt(x)
+    return node.elementwise(tirx.pow, x, scalar(exponent, dtype_of(x)))
+
+
 def power(node: Node) -> Expr:
     """TVM refuses integers, and an exponent whose type is not the base's."""
     dtype, exponent = node.dtype(0), node.value(1)
-    if isinstance(exponent, np.ndarray) and exponent.size == 1:
-        count = float(exponent.reshape(()))
-        if count in range(1, _LARGEST_MULTIPLIED_POWER + 1) and exponent.ndim <= len(node.shape(0)):
-            factors = [node.tensor(0, wide_type(dtype))] * int(count)
-            return node.cast(functools.reduce(relax.op.multiply, factors), dtype)
     work = wide_type(dtype) if dtype in FLOAT_TYPES else "float64"
-    return node.cast(relax.op.power(node.tensor(0, work), node.tensor(1, work)), dtype)
+    if isinstance(exponent, np.ndarray) and exponent.size == 1:
+        number = float(exponent.reshape(()))
+        is_multiplied = number in range(1, _LARGEST_MULTIPLIED_POWER + 1)
+        result = raised(node, node.tensor(0, wide_type(dtype) if is_multiplied else work), number)
+        shape = np.broadcast_shapes(node.shape(0), exponent.shape)
+        return node.reshape(node.cast(result, dtype), shape)
+    return node.cast(node.elementwise(tirx.pow, node.tensor(0, work), node.tensor(1, work)), dtype)
 
 
 def bit_shift(node: Node) -> Expr:

@@ -23,7 +23,9 @@ from tensorize.workarounds.onnx_node import (
     checked_axis,
     replaced,
     shape_of,
+    wide_type,
 )
+from tensorize.workarounds.onnx_scatter_kernel import scatter_kernel
 
 
 def _wrapped(node: Node, indices: Value, extents: int | Sequence[int]) -> Value:
@@ -88,14 +90,17 @@ def _scatter_rows(node: Node, rows: Expr, indexed_axes: int) -> Expr:
     """Scatters the updates over the data, seen as a matrix whose rows are its leading axes."""
     shape, count = node.shape(0), math.prod(shape_of(rows))
     reduction = node.choice("reduction", "none", "add", "mul", "min", "max")
-    width = math.prod(shape[indexed_axes:])
-    result = relax.op.scatter_nd(
-        node.reshape(node.value(0), (math.prod(shape[:indexed_axes]), width)),
-        node.reshape(rows, (count, 1)),
-        node.reshape(node.value(2), (count, width)),
-        "update" if reduction == "none" else reduction,
-    )
-    return node.reshape(result, shape)
+    height, width = math.prod(shape[:indexed_axes]), math.prod(shape[indexed_axes:])
+    work = wide_type(node.dtype(0))
+    kernel = scatter_kernel(height, width, count, work, reduction)
+    operands = [
+        node.reshape(node.tensor(0, work), (height, width)),
+        node.reshape(rows, (count,)),
+        node.reshape(node.tensor(2, work), (count, width)),
+    ]
+    function = node.emitter.blocks.add_func(kernel, "scatter")
+    result = relax.call_tir(function, operands, relax.TensorType((height, width), work))
+    return node.cast(node.reshape(result, shape), node.dtype(0))
 
 
 def _row(coordinates: Sequence[Any], extents: Sequence[int]) -> Any:

@@ -41,8 +41,7 @@ def sliced(node: Node, x: Value, ranges: Mapping[int, range]) -> Value:
 
 
 def slice_(node: Node) -> Value:
-    """TVM lacks the form with attributes, and gives a shape known only at run time on run-time
-    bounds."""
+    """TVM lacks the form with attributes."""
     shape = node.shape(0)
     starts, ends = node.integers("starts", 1) or [], node.integers("ends", 2) or []
     axes = node.integers("axes", 3) or range(len(starts))
@@ -84,8 +83,7 @@ def _source_position(mode: str, i: Any, extent: int) -> Any:
 
 
 def pad(node: Node) -> Expr:
-    """TVM reads out of bounds when a reflection is longer than its axis, and needs a constant
-    fill."""
+    """TVM needs a constant fill."""
     rank, dtype = len(node.shape(0)), node.dtype(0)
     mode = node.choice("mode", "constant", "reflect", "edge", "wrap")
     amounts = node.integers("pads", 1) or node.attribute("paddings", [])

@@ -1,7 +1,7 @@
 """ONNX pools.
 
 TVM's `auto_pad` is wrong with a dilation or with SAME_LOWER, its MaxPool has no second output,
-and its LRN has the wrong window for an even size.
+its LRN has the wrong window for an even size, and its GlobalLpPool overflows float16.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
+from tensorize.workarounds.onnx_elementwise import raised
 from tensorize.workarounds.onnx_node import (
     Converter,
     Expr,
@@ -23,7 +24,7 @@ from tensorize.workarounds.onnx_node import (
     scalar,
     wide_type,
 )
-from tensorize.workarounds.onnx_reductions import largest, lowest
+from tensorize.workarounds.onnx_reductions import largest, lowest, reduced
 from tensorize.workarounds.onnx_window import Slide, output_extents, padded, slides, window_index
 
 
@@ -91,9 +92,15 @@ def average_pool(node: Node) -> Expr:
 def lp_pool(node: Node) -> Expr:
     window, dtype = slides(node, node.attribute("kernel_shape")), node.dtype(0)
     work, p = wide_type(dtype), node.attribute("p")
-    powers = relax.op.power(relax.op.abs(node.tensor(0, work)), scalar(p, work))
+    powers = raised(node, relax.op.abs(node.tensor(0, work)), p)
     sums = _pooled(node, te.sum, powers, window, 0)
-    return node.cast(relax.op.power(sums, scalar(1 / p, work)), dtype)
+    return node.cast(raised(node, sums, 1 / p), dtype)
+
+
+def global_lp_pool(node: Node) -> Expr:
+    p, x = node.attribute("p"), node.tensor(0, wide_type(node.dtype(0)))
+    sums = reduced(node, te.sum, raised(node, relax.op.abs(x), p), range(2, len(node.shape(0))))
+    return node.cast(raised(node, sums, 1 / p), node.dtype(0))
 
 
 def local_response_normalization(node: Node) -> Expr:
@@ -111,11 +118,12 @@ def local_response_normalization(node: Node) -> Expr:
     sums = node.compute(shape, element, relax.op.square(x))
     base = sums * scalar(node.attribute("alpha") / size, work)
     base = base + scalar(node.attribute("bias"), work)
-    return node.cast(x / relax.op.power(base, scalar(node.attribute("beta"), work)), dtype)
+    return node.cast(x / raised(node, base, node.attribute("beta")), dtype)
 
 
 CONVERTERS: dict[str, Converter] = {
     "AveragePool": average_pool,
+    "GlobalLpPool": global_lp_pool,
     "LRN": local_response_normalization,
     "LpPool": lp_pool,
     "MaxPool": max_pool,

@@ -100,7 +100,7 @@ def dequantize_linear(node: Node) -> Expr:
 
 
 def dynamic_quantize_linear(node: Node) -> tuple[Expr, Expr, Expr]:
-    """On a tensor of zeros TVM's scale is 0, and it divides by that."""
+    """On a tensor of zeros, TVM's scale is 0 and it divides by that."""
     x, axes, zero = node.tensor(0), range(len(node.shape(0))), scalar(0, "float32")
     low = node.reshape(relax.op.minimum(reduced(node, te.min, x, axes), zero), ())
     high = node.reshape(relax.op.maximum(reduced(node, te.max, x, axes), zero), ())

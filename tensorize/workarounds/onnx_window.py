@@ -1,6 +1,6 @@
 """The sliding window of ONNX's convolutions and pools.
 
-TVM works out `auto_pad` without the dilation, so it gives wrong shapes or shifted values.
+For pools, TVM works out `auto_pad` without the dilation, and rounds SAME_LOWER's size down.
 """
 
 from __future__ import annotations

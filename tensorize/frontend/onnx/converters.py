@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorize.frontend.onnx import einsum, operators, quantized, sequences, stock
+from tensorize.frontend.onnx import einsum, operators, quantized, recurrent, sequences, stock
 from tensorize.frontend.onnx.inference import TensorType, describe, first_line
 from tensorize.workarounds import (
     onnx_contractions,
@@ -49,6 +49,7 @@ CONVERTERS: dict[str, Converter] = {
     **einsum.CONVERTERS,
     **operators.CONVERTERS,
     **quantized.CONVERTERS,
+    **recurrent.CONVERTERS,
     **sequences.CONVERTERS,
 }
 
@@ -74,7 +75,7 @@ def no_converter(operator: str) -> Unsupported:
         return Unsupported(
             "the shape of its result depends on the data", "Move that step out of the model"
         )
-    return Unsupported("the operator is not supported")
+    return Unsupported(f"the operator {operator} is not supported")
 
 
 def convert(node: Node) -> list[Value]:
@@ -109,7 +110,7 @@ def check_results(
     if any(node.outputs[len(results) :]):
         raise Unsupported(f"only {len(results)} of its outputs can be computed")
     for result, ty in zip(results, expected, strict=False):
-        if ty is None:
+        if ty is None or result is None:
             continue
         fits = node.operator in _MISINFERRED or ty.admits(shape_of(result))
         if not fits or dtype_of(result) != ty.dtype:

@@ -156,7 +156,7 @@ class Importer:
                 return self._call(body, proto, node.inputs, attribute_defaults(schema), inner)
             except Unsupported as why:
                 failure = failure or Unsupported(f"a step of its definition fails: {why}")
-        if is_constant:
+        if is_constant and node.operator != "Dropout":  # which fails only when it is random
             return folding.fold(node, proto, opset)
         raise failure or converters.no_converter(node.operator)
 

@@ -29,7 +29,7 @@ _PLAIN = (
 # These take several steps, or exist for float32 only, so 16-bit floats are widened around them.
 _WIDENED = (
     *("Acos", "Acosh", "AffineGrid", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh"),
-    *("Elu", "Erf", "Exp", "Floor", "Gelu", "GlobalAveragePool", "GlobalLpPool", "GridSample"),
+    *("Elu", "Erf", "Exp", "Floor", "Gelu", "GlobalAveragePool", "GridSample"),
     *("HardSigmoid", "HardSwish", "InstanceNormalization", "LeakyRelu", "Log", "LogSoftmax"),
     *("Mish", "PRelu", "Reciprocal", "ReduceMean", "ReduceProd", "ReduceSum", "Round", "Selu"),
     *("Sigmoid", "Sign", "Sin", "Sinh", "Softmax", "Softplus", "Softsign", "Sqrt", "Tan", "Tanh"),

@@ -1,0 +1,99 @@
+import numpy as np
+import onnx
+import pytest
+from onnx_graphs import floats, model, node
+
+from tensorize.errors import TensorizeError
+from tensorize.frontend.onnx import load_onnx
+from tensorize.frontend.shapes import ShapeBindings
+
+WEIGHT = floats(32, 16)
+POINTER = b"version https://git-lfs.example/spec/v1\noid sha256:00\nsize 9\n"
+
+
+def product():
+    return model([node("MatMul", "X W")], {"X": [2, 32]}, {"W": WEIGHT})
+
+
+def load(source):
+    return load_onnx(source, ShapeBindings())
+
+
+@pytest.fixture
+def external(tmp_path):
+    path = tmp_path / "model.onnx"
+    onnx.save(product(), path, save_as_external_data=True, location="weights", size_threshold=0)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"", "is empty"), (POINTER, "git lfs pull"), (b"not a model\n", "not an ONNX model")],
+)
+def test_a_file_that_is_no_model(tmp_path, content, message):
+    (path := tmp_path / "model.onnx").write_bytes(content)
+    with pytest.raises(TensorizeError, match=f"model.onnx.*{message}"):
+        load(path)
+
+
+def test_a_missing_file_and_a_folder(tmp_path):
+    with pytest.raises(TensorizeError, match="absent.onnx does not exist"):
+        load(tmp_path / "absent.onnx")
+    with pytest.raises(TensorizeError, match="is a folder"):
+        load(tmp_path)
+
+
+def test_a_file_cut_at_any_byte(tmp_path):
+    content = model([node("Add", "X W")], {"X": [2]}, {"W": floats(2)}).SerializeToString()
+    for length in range(1, len(content)):
+        (path := tmp_path / "cut.onnx").write_bytes(content[:length])
+        with pytest.raises(TensorizeError, match="cut.onnx.*truncated"):
+            load(path)
+
+
+def test_external_data_is_read_beside_the_model_and_through_links(external, tmp_path_factory):
+    blob = (external.parent / "weights").rename(tmp_path_factory.mktemp("cache") / "blob")
+    (external.parent / "weights").symlink_to(blob)
+    (weight,) = load(external).weights
+    np.testing.assert_array_equal(weight, WEIGHT)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "beside the model"), (b"\0" * 99, "truncated"), (POINTER, "LFS")],
+)
+def test_external_data_that_is_missing_or_short(external, content, message):
+    (data := external.parent / "weights").unlink()
+    if content:
+        data.write_bytes(content)
+    with pytest.raises(TensorizeError, match=f"weights.*{message}"):
+        load(external)
+
+
+def test_external_data_outside_the_folder(external):
+    proto = onnx.load(external, load_external_data=False)
+    proto.graph.initializer[0].external_data[0].value = "../weights"
+    (inner := external.parent / "inner").mkdir()
+    (inner / "model.onnx").write_bytes(proto.SerializeToString())
+    with pytest.raises(TensorizeError, match="outside the model's folder"):
+        load(inner / "model.onnx")
+
+
+def test_a_model_in_memory_without_its_external_data(external):
+    with pytest.raises(TensorizeError, match="'W'.*Pass the model's path"):
+        load(onnx.load(external, load_external_data=False))
+
+
+def test_a_tensor_with_too_little_data():
+    proto = product()
+    proto.graph.initializer[0].raw_data = b"\0" * 8
+    with pytest.raises(TensorizeError, match="'W' does not fit"):
+        load(proto)
+
+
+def test_a_sparse_weight():
+    proto = model([node("Add", "X W")], {"X": [10, 10]})
+    values = onnx.numpy_helper.from_array(np.ones(10, "float32"), "W")
+    places = onnx.numpy_helper.from_array(np.arange(10) * 11)
+    proto.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, places, [10, 10]))
+    np.testing.assert_array_equal(load(proto).weights, [np.eye(10)])
