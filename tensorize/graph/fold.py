@@ -22,6 +22,7 @@ from tensorize.graph.expressions import (
     vars_in,
 )
 from tensorize.graph.ir import Graph, Node, Stage
+from tensorize.runtime.artifact import NO_FAULT
 
 # NumPy holds every term of a reduction at once, so larger ones are left for run time.
 LARGEST_FOLDED_REDUCTION = 1 << 24
@@ -29,7 +30,7 @@ LARGEST_FOLDED_REDUCTION = 1 << 24
 
 def fold(graph: Graph, keep_unused: bool = False) -> None:
     views: dict[Buffer, Stage] = {}
-    results = graph.results
+    results, checks = graph.results, {check.result: check for check in graph.checks}
     nodes: list[Node] = []
     for node in graph.nodes:
         if isinstance(node, Stage):
@@ -40,6 +41,9 @@ def fold(graph: Graph, keep_unused: bool = False) -> None:
                 elif _can_fold(node, graph):
                     graph.constants[node.output] = evaluate_stage(node, graph.constants)
                     continue
+            elif node.output in checks and _always_passes(node, graph):
+                graph.checks.remove(checks[node.output])
+                continue
         nodes.append(node)
     graph.nodes = nodes
     if not keep_unused:
@@ -86,3 +90,7 @@ def _is_view(value: Expr) -> bool:
 def _can_fold(stage: Stage, graph: Graph) -> bool:
     small = stage.reduction is None or stage.points <= LARGEST_FOLDED_REDUCTION
     return small and all(buffer in graph.constants for buffer in stage.reads)
+
+
+def _always_passes(check: Stage, graph: Graph) -> bool:
+    return _can_fold(check, graph) and int(evaluate_stage(check, graph.constants)) == NO_FAULT

@@ -100,7 +100,7 @@ class _NestReader:
         if not all(tvm_ffi.structural_equal(x.indices, store.indices) for x in own):
             raise IrregularError("it is a recurrence: one element depends on another")
         reduction = None
-        if nest.reducing or nest.init is not None:
+        if self.reducing or nest.init is not None:
             reduction, value = self._reduce()
         else:
             value = self.value(store.value)

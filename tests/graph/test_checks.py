@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from small_models import floats, relax_model
+from small_models import floats, prepare, relax_model
 from tvm import relax
 from tvm.relax import op
 
@@ -52,3 +52,12 @@ def test_integer_division_never_traps():
     assert model.run({"a": a, "b": np.array([2, -1], "int32")})["out"].tolist() == [3, -(2**31)]
     with pytest.raises(tensorize.TensorizeError, match="by zero"):
         model.run({"a": a, "b": np.array([0, 1], "int32")})
+
+
+def test_constant_indices_are_checked_once_and_for_all():
+    def taking(indices):
+        return relax_model(lambda _, x: op.take(x, relax.const(indices), 0), {"x": TABLE})
+
+    assert prepare(taking([3, 9])).graph.checks == []
+    with pytest.raises(tensorize.TensorizeError, match=r"index 10.*constants"):
+        tensorize.compile(taking([3, 10])).run({"x": TABLE})
