@@ -163,6 +163,10 @@ def loads_in(node: Any) -> list[Expr]:
     return collect(node, TensorLoad)
 
 
+def node_count(node: Any) -> int:
+    return len(collect(node, tvm.ir.Expr))
+
+
 def vars_in(node: Any) -> set[Var]:
     """The variables, buffers included."""
     return set(collect(node, tirx.Var))

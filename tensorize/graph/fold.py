@@ -17,6 +17,7 @@ from tensorize.graph.expressions import (
     dtype_of,
     is_index_condition,
     loads_in,
+    node_count,
     rewrite,
     substitute,
     vars_in,
@@ -26,6 +27,8 @@ from tensorize.runtime.artifact import NO_FAULT
 
 # NumPy holds every term of a reduction at once, so larger ones are left for run time.
 LARGEST_FOLDED_REDUCTION = 1 << 24
+# Reshapes between transpositions do not cancel, and each multiplies the size of an index.
+LONGEST_VIEW = 400
 
 
 def fold(graph: Graph, keep_unused: bool = False) -> None:
@@ -36,7 +39,7 @@ def fold(graph: Graph, keep_unused: bool = False) -> None:
         if isinstance(node, Stage):
             node = _with_scalars_in_place(inline(node, views), graph).simplified()
             if node.output not in results:
-                if node.reduction is None and _is_view(node.value):
+                if not node.reduction and _is_view(node.value) and _is_short(node.value):
                     views[node.output] = node
                 elif _can_fold(node, graph):
                     graph.constants[node.output] = evaluate_stage(node, graph.constants)
@@ -73,6 +76,10 @@ def _with_scalars_in_place(stage: Stage, graph: Graph) -> Stage:
         return constant(array.item(), dtype)
 
     return stage.map(lambda expr: rewrite(expr, TensorLoad, place))
+
+
+def _is_short(value: Expr) -> bool:
+    return node_count(value) <= LONGEST_VIEW
 
 
 def _is_view(value: Expr) -> bool:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad
@@ -11,9 +10,9 @@ from tensorize.graph.expressions import (
     Bounds,
     Expr,
     Var,
-    collect,
     index,
     loads_in,
+    node_count,
     ravel,
     rewrite,
     shape_of,
@@ -48,7 +47,7 @@ def _inline_elementwise(graph: Graph) -> None:
         if not isinstance(reader, Stage) or not _computes_once(producer, reader):
             continue
         merged = inline(reader, {producer.output: producer})
-        if len(collect(merged.expressions, tvm.ir.Expr)) > MOST_NODES:
+        if node_count(merged.expressions) > MOST_NODES:
             continue
         source = producer.source if reader.output in results else reader.source
         nodes[reader_at] = replace(merged.simplified(), source=source)
@@ -110,7 +109,7 @@ def _with_epilogue(producer: Stage, epilogue: Stage) -> Stage | None:
 
     moved = epilogue.substituted(point)
     value = rewrite(moved.value, TensorLoad, result)
-    if len(collect(value, tvm.ir.Expr)) > MOST_NODES:
+    if node_count(value) > MOST_NODES:
         return None
     return replace(producer, output=moved.output, indices=moved.indices, value=value).simplified()
 

@@ -27,7 +27,7 @@ from tensorize.rules.policy import PRECISIONS, Policy
 # Rough costs in cycles, which only have to rank the two operand orders.
 MATRIX_MACS_PER_CYCLE = 512
 PLAIN_LANES = 8
-CONTIGUOUS_COPY = 0.125
+CONTIGUOUS_COPY, WINDOW_COPY = 0.125, 4
 # A constant B is packed ahead and lets the result take its best layout.
 CONSTANT_B_DISCOUNT = 0.25
 
@@ -39,8 +39,8 @@ class _Factor:
     is_constant: bool
     # The axes that move along the last dimension of what it reads.
     contiguous: frozenset[Var]
-    # Whether no index joins two axes, as a sliding window's does.
-    is_plain: bool
+    # Whether some index joins a reduced axis to an axis of m or n, as a convolution's does.
+    is_window: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +70,8 @@ class _Form:
         if self.b.is_constant:
             return work * CONSTANT_B_DISCOUNT
         columns = {axis.var for axis in self.roles.n}
-        packing = n * k * (CONTIGUOUS_COPY if self.b.contiguous & columns else 1)
+        copy = CONTIGUOUS_COPY if self.b.contiguous & columns else 1
+        packing = n * k * (WINDOW_COPY if self.b.is_window else copy)
         a_in_rows = self.a.is_constant or self.a.contiguous & {axis.var for axis in self.roles.k}
         c_in_rows = bool(self.stage.axes) and self.stage.axes[-1].var in columns
         return work + packing + (0 if a_in_rows else m * k / 2) + (0 if c_in_rows else m * n)
@@ -79,6 +80,7 @@ class _Form:
 def match(graph: Graph, chip: Chip, policy: Policy) -> dict[Var, Decision]:
     """Decide for each contraction, by its reduction's `total`, and put its operands in order."""
     forced = _forced(chip, policy)
+    policy.check_exemptions([x.source for x in graph.nodes if isinstance(x, Stage) and x.origin])
     decisions = {}
     for at, node in enumerate(graph.nodes):
         if isinstance(node, Stage) and node.reduction and node.origin:
@@ -105,6 +107,9 @@ def _forced(chip: Chip, policy: Policy) -> list[Instruction] | None:
 
 
 def _forms(stage: Stage, constants: Container[Buffer]) -> list[_Form]:
+    roles = classify(stage)
+    free, reduced = ({axis.var for axis in axes} for axes in (roles.m + roles.n, roles.k))
+
     def factor(value: Expr) -> _Factor:
         reads = loads_in(value)
         lasts = [
@@ -116,12 +121,16 @@ def _forms(stage: Stage, constants: Container[Buffer]) -> list[_Form]:
             exact_type(value),
             is_constant=all(read.source in constants for read in reads),
             contiguous=frozenset(vars_in(lasts)),
-            is_plain=all(len(vars_in(at)) <= 1 for read in reads for at in read.indices),
+            is_window=any(
+                vars_in(at) & free and vars_in(at) & reduced
+                for read in reads
+                for at in read.indices
+            ),
         )
 
     a, b = map(factor, operands(stage))
     turned = with_operands(stage, b.value, a.value)
-    return [_Form(stage, classify(stage), a, b), _Form(turned, classify(turned), b, a)]
+    return [_Form(stage, roles, a, b), _Form(turned, classify(turned), b, a)]
 
 
 class _Matcher:
@@ -223,5 +232,5 @@ class _Matcher:
 def _streams_along_n(form: _Form) -> bool:
     """Whether a vector by a matrix can read the matrix in whole vectors, as a tile does."""
     m, n, _ = form.roles.shape
-    along_n = form.b.is_plain and bool(form.b.contiguous & {axis.var for axis in form.roles.n})
-    return m == 1 and n > 1 and (form.b.is_constant or along_n)
+    along_n = bool(form.b.contiguous & {axis.var for axis in form.roles.n})
+    return m == 1 and n > 1 and (form.b.is_constant or (along_n and not form.b.is_window))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -10,6 +10,11 @@ from tensorize.errors import TensorizeError
 
 # The type that each value of `--precision` lets float32 operands be converted to.
 PRECISIONS = {"keep": None, "fp16": "float16", "bf16": "bfloat16", "tf32": "tf32"}
+
+
+def _matches(source: str, glob: str) -> bool:
+    # A name such as `layers[0]` is also a pattern that does not match itself.
+    return glob == source or fnmatchcase(source, glob)
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,16 @@ class Policy:
         return Policy(name, tuple(globs), instruction.lower() if instruction else None)
 
     def exempts(self, source: str) -> bool:
-        # A name such as `layers[0]` is also a pattern that does not match itself.
-        return any(glob == source or fnmatchcase(source, glob) for glob in self.keep_precision)
+        return any(_matches(source, glob) for glob in self.keep_precision)
+
+    def check_exemptions(self, sources: Sequence[str]) -> None:
+        """A misspelt pattern would lower the very precision that it was meant to keep."""
+        for glob in self.keep_precision if sources else ():
+            if not any(_matches(source, glob) for source in sources):
+                raise TensorizeError(
+                    f"--keep-precision '{glob}' matches no contraction. Use the names that "
+                    f"`tensorize check` shows, such as '{sources[0]}', with * for any text."
+                )
 
     def lowered_type(self, source: str) -> str | None:
         return None if self.exempts(source) else PRECISIONS[self.precision]

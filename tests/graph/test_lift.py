@@ -164,3 +164,17 @@ def diagonal_only(A: T.Buffer((12, 20)), B: T.Buffer((20, 16)), C: T.Buffer((12,
 
 def test_what_a_function_leaves_unwritten_is_zero():
     np.testing.assert_array_equal(product(diagonal_only), np.diag(A.diagonal() * B.diagonal()[:12]))
+
+
+def test_a_long_chain_of_shuffles_does_not_explode():
+    x = wanted = floats(6, 10, 14)
+    shapes = [(15, 8, 7), (4, 21, 10), (12, 5, 14)] * 5
+
+    def body(builder, x):
+        for shape in shapes:
+            x = builder.emit(op.permute_dims(op.reshape(x, shape), (2, 0, 1)))
+        return x
+
+    for shape in shapes:
+        wanted = wanted.reshape(shape).transpose(2, 0, 1)
+    np.testing.assert_array_equal(run(body, {"x": x}), wanted)

@@ -139,3 +139,8 @@ def test_extents_of_zero_and_one(sizes):
     m, k, n = (SIZES | sizes).values()
     a, b = small_integers((m, k)), small_integers((k, n))
     np.testing.assert_array_equal(run(lambda _, a, b: op.matmul(a, b), {"a": a, "b": b}), a @ b)
+
+
+def test_an_exemption_that_matches_nothing_is_refused():
+    with pytest.raises(tensorize.TensorizeError, match=r"'ouf' matches no contraction.*'out'"):
+        gemm("x86:znver4", precision="bf16", keep_precision="ouf")

@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-import tvm
 from tvm import tirx
 
 from tensorize.graph.expressions import (
     Axis,
     Buffer,
     Expr,
-    collect,
     constant,
     index,
     load,
+    node_count,
     shape_of,
     substitute,
     unravel,
@@ -153,7 +152,7 @@ class TiledKernel:
     def _epilogue(self, place: Place, totals: Buffer) -> None:
         writer, stage = self.writer, self.problem.stage
         assert stage.reduction is not None
-        size = len(collect(lower_functions(stage.value), tvm.ir.Expr))
+        size = node_count(lower_functions(stage.value))
         unrolled = size <= LONGEST_UNROLLED_EPILOGUE and self.problem.stores_vectors
         if not unrolled and not self.problem.in_memory:
             registers, shape = totals, list(shape_of(totals))
