@@ -123,9 +123,10 @@ def _with_candidates(
 
 @contextmanager
 def _writing(output: Path, target: CudaTarget) -> Iterator[Writer]:
+    # Lower levels give up their search before they find a tensor's period.
     with (
         replacing(output) as partial,
-        zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive,
+        zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=9) as archive,
     ):
         writer = Writer(archive)
         yield writer

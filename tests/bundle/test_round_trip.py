@@ -18,7 +18,7 @@ import pytest
 from command_line import refusal, run_json
 
 import tensorize
-from tensorize.bundle import pack, suite
+from tensorize.bundle import data, pack, suite
 from tensorize.bundle.format import Bundle
 from tensorize.bundle.recordings import disagreements
 from tensorize.bundle.results import read_results, recordings_in
@@ -206,6 +206,12 @@ def test_pack_refuses_and_leaves_the_old_file(tmp_path, arguments, message):
     (tmp_path / "old").write_text("old")
     assert message in refusal("bundle", "pack", *arguments, "-o", tmp_path / "old")
     assert (tmp_path / "old").read_text() == "old"
+
+
+def test_large_tensors_take_little_room(tmp_path):
+    with pack._writing(tmp_path / "b.pyz", parse_target("cuda:sm_80")) as writer:
+        writer.blob(data.repeating(data.SMALL_INTEGERS.astype("float32"), 1 << 21, 0))
+    assert (tmp_path / "b.pyz").stat().st_size < 100_000
 
 
 def small_network():
