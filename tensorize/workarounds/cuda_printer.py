@@ -7,6 +7,7 @@ from typing import Any
 
 import tvm_ffi
 from tvm import tirx
+from tvm.ir import Call
 
 ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.LShift, tirx.BitwiseNot)
 NARROW_INTEGERS = ("int8", "uint8", "int16", "uint16")
@@ -31,6 +32,7 @@ def with_plain_names(function: Any) -> Any:
 def printable(function: Any) -> Any:
     rules = [
         (tirx.FloatImm, _exact_double),
+        (Call, _addressable),
         (ARITHMETIC, _wrapped),
         ((tirx.Min, tirx.Max), _keeping_nan),
     ]
@@ -43,6 +45,15 @@ def _exact_double(number: Any) -> Any:
         return number
     (bits,) = struct.unpack("q", struct.pack("d", number.value))
     return tirx.reinterpret("float64", tirx.IntImm("int64", bits))
+
+
+def _addressable(call: Any) -> Any:
+    """A reinterpretation is printed through its argument's address, even that of a literal."""
+    is_reinterpretation = getattr(call.op, "name", "").endswith(".reinterpret")
+    if not is_reinterpretation or not isinstance(call.args[0], tirx.FloatImm | tirx.IntImm):
+        return call
+    literal = tirx.Var("literal", call.args[0].ty)
+    return tirx.Let(literal, call.args[0], tirx.reinterpret(call.ty, literal))
 
 
 def _wrapped(operation: Any) -> Any:

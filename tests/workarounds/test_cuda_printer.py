@@ -39,6 +39,16 @@ def test_values(case, monkeypatch):
     assert not np.array_equal(computed(values, change), expected, equal_nan=True)
 
 
+def test_the_bits_of_a_literal(monkeypatch):
+    def change(x):
+        return x + tirx.reinterpret("int32", constant(1, "float32"))
+
+    assert list(computed(np.int32([0, 1]), change)) == [0x3F800000, 0x3F800001]
+    monkeypatch.setattr(source, "printable", lambda function: function)
+    with pytest.raises(TensorizeError, match="lvalue"):
+        computed(np.int32([0, 1]), change)
+
+
 def test_names(monkeypatch):
     assert list(computed(np.int32([1, 2]), lambda x: x, "1 b/c")) == [1, 2]
     monkeypatch.setattr(source, "with_plain_names", lambda function: function)

@@ -184,7 +184,8 @@ class Tiling:
         busy = max(math, shared, memory) + 0.25 * (math + shared + memory)
         is_ahead = all(is_asynchronous(matrix, device) for matrix, _, _ in self._accesses)
         wait = LATENCY / (self.stages - 1 if is_ahead else 1)
-        tile = max(together * busy, wait) + BARRIER
+        # Some loads take much longer than most, so a deeper pipeline always helps a little.
+        tile = max(together * busy, wait) + wait / 8 + BARRIER
         sums = self.warps_k * self.block.m * self.block.n * 4
         finish = together * sums / GLOBAL_BYTES_PER_CYCLE + BARRIER * (not self.ends_in_registers)
         return each / together * (self.counts.k * tile + LATENCY + finish)

@@ -9,6 +9,7 @@ from simt_kernels import Emulated, Product, assert_exact, generate, target
 
 from tensorize.emulate.simt.device import KernelFault
 from tensorize.intrin.nvidia import INSTRUCTIONS
+from tensorize.kernels.simt.tiles import Swizzled
 
 BY_NAME = {record.name: record for record in INSTRUCTIONS}
 MMA, WMMA = BY_NAME["mma.m16n8k16.f16.f32"], BY_NAME["wmma.m16n16k16.f16.f32"]
@@ -90,6 +91,12 @@ def test_the_large_default_has_no_spills_and_no_bank_conflicts(order):
     _, counts = Emulated([code], "sm_80").run(0, product.kernel, product.inputs, block_limit=1)
     assert counts.executed[MMA.name] > 0
     assert counts.bank_conflicts == 0
+
+
+def test_without_the_swizzle_banks_conflict(monkeypatch):
+    monkeypatch.setattr(Swizzled, "offset", lambda self, _, line, at: line * self.line_bytes + at)
+    (counts,) = assert_exact([(Product(MMA, (64, 64, 160)), PIPELINED)], "sm_80")
+    assert counts.conflicts["matrix load"] > 0
 
 
 @pytest.mark.parametrize(

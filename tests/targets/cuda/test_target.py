@@ -110,7 +110,7 @@ def test_each_type_finds_its_instruction_or_plain_code(chip, dtype, precision, n
 
 
 @pytest.mark.parametrize("chip", [x for x in ARCHITECTURES if x.capability in (75, 86, 90)])
-def test_every_valid_configuration_respects_the_chip(chip):
+def test_the_default_fits_the_chip_and_oversized_tiles_are_invalid(chip):
     program = prepare("ik,kj->ij", chip.name, sizes=dict.fromkeys("ijk", 4096), dtype="float16")
     space = program.target.space(program.kernels[0])
     assert space.normalise(space.default) == space.default
@@ -152,3 +152,14 @@ def test_check_needs_no_tool_and_compile_says_which_is_missing(toolkit, tmp_path
     assert "fp8 needs 12.4" in failure("sm_89", dtype="float8_e4m3fn")
     assert "nvdisasm was not found" in failure("sm_80", emit=tmp_path / "out")
     assert re.search(r"gcc: No such file.*g\+\+", failure("sm_80"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "shapes"), [("minilm", {"sequence_length": 32}), ("resnet50", None)]
+)
+def test_whole_models_run_on_tensor_cores(name, shapes):
+    options = {"precision": "fp16", "shapes": shapes}
+    for chip in ("sm_75", "sm_80", "sm_90"):
+        assert tensorize.check(name, chip, **options).coverage >= 0.99
+    assert tensorize.verify(name, "sm_80", tolerance=1e-2, **options).ok
