@@ -26,9 +26,9 @@ def _counter(name):
 
 
 def bad_candidates():
-    """The first candidates crash when built, compute nonsense, crash when run, and hang."""
-    build, race = driver.build, trials.race
-    trials.RUN_LIMIT_SECONDS = 4
+    """Of seven candidates: one crashes when built, one is wrong, one crashes, and one hangs."""
+    build, race, start_race = driver.build, trials.race, trials.Workshop.race
+    first_races = itertools.count()
 
     def faulty_build(program, configs):
         (task_configs,) = configs.values()
@@ -41,16 +41,16 @@ def bad_candidates():
             artifact.weights[:64] = 0
         return artifact, listings
 
-    def faulty_race(*arguments):
-        times = race(*arguments)
-        number = _counter("race") if isinstance(times, tuple) else None
-        if number == 0:
-            os.kill(os.getpid(), signal.SIGSEGV)
-        if number == 1:
-            time.sleep(3600)
-        return times
+    def faulty_race(workshop, task, config, form, proof):
+        number = None if proof else next(first_races)
+        trials.race, trials.RUN_LIMIT_SECONDS = race, 600
+        if number == 3:
+            trials.race = lambda *_: os.kill(os.getpid(), signal.SIGSEGV)
+        if number == 4:
+            trials.race, trials.RUN_LIMIT_SECONDS = lambda *_: time.sleep(3600), 0.1
+        return start_race(workshop, task, config, form, proof)
 
-    driver.build, trials.race = faulty_build, faulty_race
+    driver.build, trials.Workshop.race = faulty_build, faulty_race
 
 
 def scripted_times(first, again, in_model):

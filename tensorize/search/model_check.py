@@ -91,14 +91,12 @@ class ModelCheck:
     ) -> list[Path] | Failure:
         """The first two variants, and as many more as there is time for."""
         paths = [self._workshop.folder / f"model-{at}.tzm" for at in range(len(variants))]
-        jobs = [
-            functools.partial(save_build, program, *x) for x in zip(variants, paths, strict=True)
-        ]
+        pairs = zip(variants, paths, strict=True)
+        jobs = [functools.partial(save_build, program, *pair) for pair in pairs]
         for first in range(0, len(jobs), host.cores()):
             start, built = time.monotonic(), first + host.cores()
-            for failure in filter(
-                None, self._workshop.in_children(jobs[first:built], LIMIT_SECONDS)
-            ):
+            failures = self._workshop.in_children(jobs[first:built], LIMIT_SECONDS)
+            if failure := next(filter(None, failures), None):
                 return failure
             now = time.monotonic()
             if built > 1 and now + (now - start) + TIMING_SECONDS / 2 > deadline:
@@ -107,7 +105,7 @@ class ModelCheck:
 
     def _unchecked(self, program: Program) -> list[Task]:
         """The tasks that have a finalist which was only ever timed alone."""
-        keys = dict.fromkeys(self._keys[program])
+        keys = filter(None, dict.fromkeys(self._keys[program]))
         tasks = (self._tasks[key] for key in keys if key in self._tasks)
         return [task for task in tasks if not all(record.in_model for record in task.finalists)]
 

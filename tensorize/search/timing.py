@@ -83,7 +83,8 @@ def race(
     while len(times) < fewest or time.monotonic() < deadline:
         other_weights[::8].sum()  # one read of each cache line
         times.append(in_turns(sides, turn, first=len(times)))
-        if len(times) >= 2 and all(pair[1] > HOPELESS * pair[0] for pair in times):
+        best_default, best_candidate = np.min(times, axis=0)
+        if len(times) >= 3 and best_candidate > HOPELESS * best_default:
             break
     theirs, ours = np.transpose(times)
     return cautious_times(ours, theirs, proof)

@@ -81,8 +81,8 @@ def test_a_script_without_a_guard_tunes_and_a_second_run_goes_on(db, tmp_path):
 
 def test_a_crash_a_wrong_answer_or_a_hang_costs_one_trial(db, in_worker):
     in_worker("bad_candidates()")
-    result = tensorize.tune(layers(48, 80), db=db, trials=5, threads=1)
-    assert (result.trials, result.failed) == (5, 4)
+    result = tensorize.tune(layers(48, 80), db=db, trials=7, threads=1)
+    assert (result.trials, result.failed) == (7, 4)
     failures = " ".join(record.failure or "" for record in Database(db).records())
     for cause in ("Aborted", "output is wrong", "Segmentation fault", "did not finish"):
         assert cause in failures
