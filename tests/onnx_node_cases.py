@@ -7,8 +7,12 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
+from onnx_graphs import by_onnxruntime
 
 import tensorize
+
+# Its answer counts positions past the padding, which neither ONNX Runtime nor PyTorch does.
+DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 
 # The inputs of each operator that decide a shape, by position.
 SHAPE_INPUTS = {
@@ -56,6 +60,7 @@ def refusal(case, all_constant=False):
     except tensorize.TensorizeError as error:
         return str(error)
     results = compiled.run(inputs)
+    answers = by_onnxruntime(proto, inputs) if case.name in DISPUTED else answers
     for output, want in zip(proto.graph.output, answers, strict=True):
         got = results[output.name]
         assert (got.shape, got.dtype) == (want.shape, want.dtype)

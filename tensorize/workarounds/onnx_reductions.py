@@ -2,7 +2,8 @@
 
 TVM starts a maximum from the lowest finite number and drops NaNs. So the maximum of -inf is
 finite, and its ArgMax is -1. With `noop_with_empty_axes` it also skips the element-wise part of
-a reduction, such as ReduceL1's absolute value. CumSum has no legalisation.
+a reduction, such as ReduceL1's absolute value. Its mean of int32 is int64.
+CumSum has no legalisation.
 """
 
 from __future__ import annotations
@@ -81,9 +82,18 @@ def _log_sum_exp(node: Node, x: Expr, axes: Sequence[int]) -> Expr:
     return relax.op.add(relax.op.log(reduced(node, te.sum, terms, axes)), shift)
 
 
+def _mean(node: Node, x: Expr, axes: Sequence[int]) -> Expr:
+    if dtype_of(x) in FLOAT_TYPES:
+        return relax.op.mean(x, list(axes), keepdims=True) if axes else x
+    work = "uint64" if dtype_of(x).startswith("u") else "int64"
+    count = math.prod(shape_of(x)[axis] for axis in axes)
+    return relax.op.divide(reduced(node, te.sum, x, axes, work), scalar(count, work))
+
+
 _REDUCTIONS: dict[str, Callable[[Node, Expr, Sequence[int]], Expr]] = {
     "ReduceMax": lambda node, x, axes: _extreme(node, largest, x, axes),
     "ReduceMin": lambda node, x, axes: _extreme(node, smallest, x, axes),
+    "ReduceMean": _mean,
     "ReduceL1": lambda node, x, axes: reduced(node, te.sum, relax.op.abs(x), axes),
     "ReduceL2": lambda node, x, axes: relax.op.sqrt(reduced(node, te.sum, x * x, axes)),
     "ReduceSumSquare": lambda node, x, axes: reduced(node, te.sum, x * x, axes),

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tvm import relax
+from tvm import relax, tirx
 
 from tensorize.workarounds.onnx_node import (
     FLOAT_TYPES,
@@ -145,15 +145,12 @@ def _filtered(node: Node, x: Expr, axis: _Axis, positions: np.ndarray, mode: str
 
     def element(index: Sequence[Any], source: Any, row: Any, weight: Any) -> Any:
         y = index[axis.number]
-        terms = [
-            source(*replaced(index, axis.number, row(y, tap))) * weight(y, tap)
-            for tap in range(2 * reach)
-        ]
+        at = [tirx.max(tirx.min(row(y, tap), axis.size - 1), 0) for tap in range(2 * reach)]
+        terms = [source(*replaced(index, axis.number, i)) * weight(y, t) for t, i in enumerate(at)]
         return functools.reduce(operator.add, terms)
 
     shape = replaced(shape_of(x), axis.number, axis.new_size)
-    tables = rows.clip(0, axis.size - 1), weights.astype(dtype_of(x))
-    return node.compute(shape, element, x, *tables)
+    return node.compute(shape, element, x, rows, weights.astype(dtype_of(x)))
 
 
 def resize(node: Node) -> Expr:

@@ -73,15 +73,15 @@ WRONG = {
     "ReduceLogSum": single("ReduceLogSum", f32(2), **NO_AXES),
     "ReduceLogSumExp": single("ReduceLogSumExp", f32(INF, 1)),
     "ReduceMax": single("ReduceMax", f32(-INF, -INF)),
+    "ReduceMean": single("ReduceMean", np.int32([[1, -4], [2, 2]]), [1]),
     "ReduceMin": single("ReduceMin", f32(INF, INF)),
     "ReduceSumSquare": single("ReduceSumSquare", f32(-2), **NO_AXES),
     "Resize": single("Resize", IMAGE, None, None, [1, 4, 3, 3], mode="linear", antialias=1),
-    "Scatter": single("Scatter", floats(3, 2), AT, floats(1, 2), opset=9),
     "Slice": single("Slice", floats(4), starts=[1], ends=[3], opset=9),
     "Upsample": single("Upsample", IMAGE, Fixed([1, 1, 2, 2], "float32"), opset=9),
 }
 # The reference lacks these cases, or gets them wrong.
-BY_ONNXRUNTIME = {"ConvTranspose", "DynamicQuantizeLinear", "MaxPool", "ReduceLogSumExp", "Scatter"}
+BY_ONNXRUNTIME = {"ConvTranspose", "DynamicQuantizeLinear", "MaxPool", "ReduceLogSumExp"}
 # For these TVM emits the text on the right, which the compiler cannot use.
 UNUSABLE = {
     "CumSum": (single("CumSum", floats(4), Fixed(0)), "R.cumsum"),
@@ -94,9 +94,10 @@ UNUSABLE = {
     "Sum": (single("Sum", floats(2), floats(2)), "stack"),
     "TopK": (single("TopK", floats(4), [2], outputs=2), "R.topk"),
 }
-# TVM takes these, and computes something else than they say.
+# TVM takes these, and computes something else than they say. Its scatters would corrupt the heap.
 ACCEPTED = {
     "BatchNormalization": single("BatchNormalization", IMAGE, *[floats(4)] * 4, outputs=3, opset=9),
+    "Scatter": single("Scatter", floats(3, 2), Fixed([[0, 9]]), floats(1, 2), opset=9),
     "ScatterElements": single("ScatterElements", floats(3, 2), Fixed([[0, 9]]), floats(1, 2)),
     "Split": single("Split", floats(6), [2, 3], outputs=2),
 }
@@ -125,7 +126,7 @@ def answer(operator, proto, inputs):
 
 
 def test_every_replaced_converter_has_a_case():
-    assert sorted([*WRONG, *UNUSABLE, *ACCEPTED]) == sorted(REPLACED)
+    assert sorted([*WRONG, *UNUSABLE, *ACCEPTED, "GridSample"]) == sorted(REPLACED)
 
 
 @pytest.mark.parametrize("operator", WRONG)
@@ -151,3 +152,11 @@ def test_tvm_accepts_what_must_be_refused(operator):
     assert "main" in imported_by_tvm(proto)
     with pytest.raises(TensorizeError, match=operator):
         ours(proto, inputs)
+
+
+def test_tvm_spells_out_a_huge_grid_sample():
+    attributes = {"mode": "cubic", "padding_mode": "reflection"}
+    proto, _ = single("GridSample", IMAGE, floats(1, 2, 2, 2), **attributes)
+    modules = imported_by_tvm(proto), load_onnx(proto, ShapeBindings()).module
+    theirs, own = (len(relax.transform.LegalizeOps()(module).script()) for module in modules)
+    assert theirs > 10 * own

@@ -11,6 +11,7 @@ from tensorize.frontend.onnx.inference import TensorType, describe, first_line
 from tensorize.workarounds import (
     onnx_contractions,
     onnx_elementwise,
+    onnx_grid_sample,
     onnx_indexing,
     onnx_movement,
     onnx_normalization,
@@ -34,6 +35,7 @@ from tensorize.workarounds.onnx_node import (
 REPLACED: dict[str, Converter] = {
     **onnx_contractions.CONVERTERS,
     **onnx_elementwise.CONVERTERS,
+    **onnx_grid_sample.CONVERTERS,
     **onnx_indexing.CONVERTERS,
     **onnx_movement.CONVERTERS,
     **onnx_normalization.CONVERTERS,
@@ -85,7 +87,7 @@ def convert(node: Node) -> list[Value]:
             result if isinstance(result, np.ndarray | list) else node.emit(result)
             for result in (results if isinstance(results, tuple) else (results,))
         ]
-    except (Unsupported, Invalid, MemoryError):
+    except (Unsupported, Invalid):
         raise
     except Exception as error:
         raise Unsupported(f"its conversion failed ({first_line(error)})") from None

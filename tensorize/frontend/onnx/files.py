@@ -51,6 +51,8 @@ def check_complete(model: onnx.ModelProto, label: str) -> None:
             raise TensorizeError(
                 f"{label} has no {part}: it is truncated, or is not an ONNX model. {_AGAIN}"
             )
+    if not all(isinstance(x.name, str) for x in (*model.graph.input, *model.graph.output)):
+        raise TensorizeError(f"{label} has an input or output whose name is not UTF-8. {_AGAIN}")
     if not model.graph.output:
         raise TensorizeError(f"{label} has no outputs. Export it with at least one.")
 

@@ -19,7 +19,7 @@ _ARITHMETIC = {
     *("GreaterOrEqual", "Less", "LessOrEqual", "Log", "Max", "Min", "Mod", "Mul", "Neg", "Not"),
     *("Or", "Pow", "Reciprocal", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "Relu"),
     *("Round", "ScatterElements", "ScatterND", "Sign", "Sqrt", "Sub", "Sum", "Tile", "Transpose"),
-    *("Trilu", "Where", "Xor"),
+    *("Trilu", "Where", "Xor", "IsInf", "IsNaN"),
 }
 _VIEWS = {"Flatten", "Reshape", "Squeeze", "Unsqueeze"}
 # Beyond these a result is a weight, and the compiler makes it without a copy at each step.

@@ -215,7 +215,7 @@ def _schema(node: onnx.NodeProto, opsets: Mapping[str, int]) -> onnx.defs.OpSche
             f"The model uses opset {opset}, and the installed onnx package knows up to {latest}. "
             "Upgrade that package, or export the model for an earlier opset."
         )
-    if not onnx.defs.has(node.op_type, opset, ""):
+    if not onnx.defs.has(str(node.op_type), opset, ""):
         raise Unsupported(
             f"opset {opset} has no such operator", "Export the model with standard operators"
         )

@@ -96,7 +96,7 @@ def infer(
     imports = [helper.make_opsetid(d.removeprefix("ai.onnx"), v) for d, v in opsets.items()]
     try:
         found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, imports)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
+    except Exception as error:  # besides its own two kinds, any that C++ throws
         raise Invalid(first_line(error)) from None
     return [tensor_type(found[name]) if name in found else None for name in node.output]
 

@@ -15,7 +15,6 @@ from tensorize.workarounds.onnx_node import (
     Expr,
     Invalid,
     Node,
-    Unsupported,
     Value,
     shape_of,
 )
@@ -29,14 +28,14 @@ _PLAIN = (
 # These take several steps, or exist for float32 only, so 16-bit floats are widened around them.
 _WIDENED = (
     *("Acos", "Acosh", "AffineGrid", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh"),
-    *("Elu", "Erf", "Exp", "Floor", "Gelu", "GlobalAveragePool", "GridSample"),
+    *("Elu", "Erf", "Exp", "Floor", "Gelu", "GlobalAveragePool"),
     *("HardSigmoid", "HardSwish", "InstanceNormalization", "LeakyRelu", "Log", "LogSoftmax"),
-    *("Mish", "PRelu", "Reciprocal", "ReduceMean", "ReduceProd", "ReduceSum", "Round", "Selu"),
+    *("Mish", "PRelu", "Reciprocal", "ReduceProd", "ReduceSum", "Round", "Selu"),
     *("Sigmoid", "Sign", "Sin", "Sinh", "Softmax", "Softplus", "Softsign", "Sqrt", "Tan", "Tanh"),
 )
 # The second input of these decides the result's shape.
 _SHAPED_BY_INPUT = {
-    *("AffineGrid", "Expand", "ReduceMean", "ReduceProd", "ReduceSum", "Reshape", "Squeeze"),
+    *("AffineGrid", "Expand", "ReduceProd", "ReduceSum", "Reshape", "Squeeze"),
     *("Tile", "Unsqueeze"),
 }
 _TVM_CONVERTERS = onnx_frontend._get_convert_map()
@@ -111,9 +110,10 @@ def _div(node: Node) -> Expr:
     return convert(node)
 
 
-def _reduce_mean(node: Node) -> Expr:
-    if node.dtype(0).startswith("uint"):
-        raise Unsupported("it averages unsigned integers", "Cast its input to a signed type")
+def _sign(node: Node) -> Expr:
+    dtype = node.dtype(0)
+    if dtype.startswith("uint"):  # TVM's has a -1 in it
+        return relax.op.minimum(node.tensor(0), relax.const(1, dtype))
     return convert(node)
 
 
@@ -124,6 +124,6 @@ CONVERTERS: dict[str, Converter] = {
     "LogSoftmax": _softmax,
     "MatMul": _matmul,
     "PRelu": _prelu,
-    "ReduceMean": _reduce_mean,
+    "Sign": _sign,
     "Softmax": _softmax,
 }

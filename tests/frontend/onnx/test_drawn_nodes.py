@@ -147,10 +147,11 @@ def resize(draw):
         floats(1, 2, draw.randint(2, 7), draw.randint(2, 7)),
         draw.choice(["nearest"] * 2 + ["linear", "cubic"]),
     )
-    transformations = "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric"
+    transformations = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"]
+    transformations += ["align_corners", "asymmetric"]
     attributes = {
         "mode": mode,
-        "coordinate_transformation_mode": draw.choice(transformations.split()),
+        "coordinate_transformation_mode": draw.choice(transformations),
         "nearest_mode": draw.choice(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]),
         "exclude_outside": int(mode == "cubic" and draw.random() < 0.5),
         "antialias": int(mode != "nearest" and draw.random() < 0.3),
@@ -197,7 +198,9 @@ def pad(draw):
 
 
 def reduction(draw):
-    kind = draw.choice(["Max", "Min", "Sum", "Mean", "Prod", "L1", "L2", "SumSquare", "LogSum", "LogSumExp"])
+    kind = draw.choice(
+        ["Max", "Min", "Sum", "Mean", "Prod", "L1", "L2", "SumSquare", "LogSum", "LogSumExp"]
+    )
     dtype = draw.choice(["float32", "float32", "int32"] if "Log" not in kind else ["float32"])
     x = (floats(2, 3, 4) * 2 + (3 if kind == "LogSum" else 0)).astype(dtype)
     axes, keep = draw.sample([0, 1, -1], draw.randint(0, 3)), draw.randint(0, 1)
@@ -254,7 +257,9 @@ def arithmetic(draw):
     dtype = draw.choice(["int8", "uint8", "int32", "int64", "float32", "float16", "float64"])
     a = (floats(3, 1, 4) * 100).astype("int64" if "int" in dtype else dtype).astype(dtype)
     b = np.array([[-7], [3]]).astype(dtype)
-    operator = draw.choice(["Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Less", "Equal", "GreaterOrEqual"])
+    operator = draw.choice(
+        ["Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Less", "Equal", "GreaterOrEqual"]
+    )
     attributes = {"fmod": int("float" in dtype or draw.random() < 0.5)} if operator == "Mod" else {}
     return single(operator, maybe_fixed(draw, a), maybe_fixed(draw, b), **attributes)
 

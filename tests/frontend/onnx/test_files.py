@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import onnx
 import pytest
@@ -37,7 +39,7 @@ def test_a_file_that_is_no_model(tmp_path, content, message):
 
 
 def test_a_missing_file_and_a_folder(tmp_path):
-    with pytest.raises(TensorizeError, match="absent.onnx does not exist"):
+    with pytest.raises(TensorizeError, match=r"absent.onnx does not exist"):
         load(tmp_path / "absent.onnx")
     with pytest.raises(TensorizeError, match="is a folder"):
         load(tmp_path)
@@ -47,8 +49,23 @@ def test_a_file_cut_at_any_byte(tmp_path):
     content = model([node("Add", "X W")], {"X": [2]}, {"W": floats(2)}).SerializeToString()
     for length in range(1, len(content)):
         (path := tmp_path / "cut.onnx").write_bytes(content[:length])
-        with pytest.raises(TensorizeError, match="cut.onnx.*truncated"):
+        with pytest.raises(TensorizeError, match=r"cut.onnx.*truncated"):
             load(path)
+
+
+def test_a_damaged_byte_gives_no_traceback(tmp_path):
+    nodes = [node("Conv", "X W", "C", pads=[1, 1]), node("Reshape", "C S")]
+    content = model(nodes, {"X": [1, 1, 2]}, {"W": floats(1, 1, 1), "S": [4]}).SerializeToString()
+    refused = 0
+    for at, byte in itertools.product(range(len(content)), b"\x00\xff"):
+        (path := tmp_path / "bad.onnx").write_bytes(
+            content[:at] + bytes([byte]) + content[at + 1 :]
+        )
+        try:
+            load(path)
+        except TensorizeError:
+            refused += 1
+    assert refused > len(content)
 
 
 def test_external_data_is_read_beside_the_model_and_through_links(external, tmp_path_factory):
@@ -80,7 +97,7 @@ def test_external_data_outside_the_folder(external):
 
 
 def test_a_model_in_memory_without_its_external_data(external):
-    with pytest.raises(TensorizeError, match="'W'.*Pass the model's path"):
+    with pytest.raises(TensorizeError, match=r"'W'.*Pass the model's path"):
         load(onnx.load(external, load_external_data=False))
 
 

@@ -58,6 +58,14 @@ def test_names_survive():
     assert_agrees(proto, inputs)
 
 
+def test_a_convolution_that_absorbed_a_norm_goes_by_its_own_module():
+    conv = node("Conv", "X stem.conv.weight")
+    conv.metadata_props.add(key="pkg.torch.onnx.name_scopes", value="['', 'stem.norm', 'bn']")
+    conv.metadata_props.add(key="pkg.onnxscript.rewriter.rule_name", value="FuseBatchNormIntoConv")
+    workload = load(model([conv], X, {"stem.conv.weight": floats(2, 3, 1)}))
+    assert set(workload.sources.values()) == {"stem.conv"}
+
+
 def test_outputs_that_are_inputs_constants_or_each_other():
     nodes = [node("Neg", "X"), node("Identity", "Y", "Z"), node("Shape", "X", "S")]
     assert_agrees(model(nodes, X, {"W": floats(100)}, "Y Z S X W"), X)
@@ -143,7 +151,7 @@ def test_a_foreign_node_is_reported_and_passed(capfd):
     assert "domain acme" in gap.message and "assumed to be float32[2, 3, 4]" in gap.message
     assert [block.macs for block in tensorize.check(proto).blocks] == [96, 96]
     assert capfd.readouterr() == ("", "")
-    with pytest.raises(TensorizeError, match="Relu_B.*acme"):
+    with pytest.raises(TensorizeError, match=r"Relu_B.*acme"):
         tensorize.compile(proto)
 
 

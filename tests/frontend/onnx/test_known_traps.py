@@ -185,7 +185,27 @@ SPECIAL = np.array([np.nan, np.inf, -np.inf, 0, 1e30, -1e30, 100, -100, 0.5, -2.
 
 @pytest.mark.parametrize(
     "operator",
-    ["Abs", "Asinh", "Atan", "Ceil", "Elu", "Erf", "Exp", "Floor", "HardSigmoid", "IsNaN", "LeakyRelu", "Log", "Relu", "Round", "Selu", "Sigmoid", "Softplus", "Sqrt", "Tanh"],
+    [
+        "Abs",
+        "Asinh",
+        "Atan",
+        "Ceil",
+        "Elu",
+        "Erf",
+        "Exp",
+        "Floor",
+        "HardSigmoid",
+        "IsNaN",
+        "LeakyRelu",
+        "Log",
+        "Relu",
+        "Round",
+        "Selu",
+        "Sigmoid",
+        "Softplus",
+        "Sqrt",
+        "Tanh",
+    ],
 )
 def test_functions_of_special_values(operator):
     proto, inputs = single(operator, SPECIAL)
