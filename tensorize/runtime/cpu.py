@@ -109,11 +109,13 @@ class CpuExecutor:
                 (getattr(self._library, step.kernel), ctypes.byref(workspace.table, offset))
             )
             offset += 8 * len(step.arguments)
-        marks = [time.perf_counter()]
+        # One thread's own clock stops while other processes have the core.
+        clock = time.thread_time if self.threads == 1 else time.perf_counter
+        marks = [clock()]
         for kernel, arguments in calls:
             if kernel(arguments):
                 raise _failed()
-            marks.append(time.perf_counter())
+            marks.append(clock())
         self._idle.append(workspace)
         return np.diff(marks).tolist()
 
