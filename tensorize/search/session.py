@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
 import time
@@ -38,7 +39,7 @@ class Session:
         self, job: Job, programs: Sequence[Program], folder: Path, say: Callable[[str], None]
     ) -> None:
         self.job, self.say = job, say
-        self.chip, self.database = programs[0].target.chip, Database(job.db, write=True)
+        self.chip = programs[0].target.chip
         forms = extract(programs)
         self.tasks = {task.key: task for task in forms}
         unbounded = job.trials is None and job.seconds is None
@@ -50,6 +51,11 @@ class Session:
         self.trials: Counter[str] = Counter()
         self.failed = self.reused = 0
         self.device, self.threads = "", 0
+
+    @functools.cached_property
+    def database(self) -> Database:
+        """Opened on first use, so that a run which cannot start creates no file."""
+        return Database(self.job.db, write=True)
 
     def run(self) -> Tuning:
         if self.tasks:

@@ -25,6 +25,8 @@ HOPELESS = 1.3
 # A launch this long does not notice what the caches held when it began.
 LONG_SECONDS = 0.05
 USUAL_CACHE_BYTES = 32 << 20
+# A coarse clock may read no time at all.
+TICK = 1e-9
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def race(
         if not difference.ok:
             return Failure(f"its output is wrong ({difference.detail})")
 
-    one_launch = sum(baseline.time_steps(inputs, outputs))
+    one_launch = max(TICK, sum(baseline.time_steps(inputs, outputs)))
     # The first launch of a turn brings the activations into the cache, and is not counted.
     warm_ups = int(one_launch < LONG_SECONDS)
     launches = warm_ups + int(np.clip(TURN_SECONDS / one_launch, 1, MOST_LAUNCHES))
@@ -103,6 +105,7 @@ def cautious_times(candidate: np.ndarray, default: np.ndarray, proof: bool) -> t
 
     With `proof`, it counts only as far as a sign test at two standard deviations bears it out.
     """
+    candidate, default = np.maximum(candidate, TICK), np.maximum(default, TICK)
     quiet_default, ratios = float(np.quantile(default, 0.25)), np.sort(candidate / default)
     ratio = max(np.quantile(candidate, 0.25) / quiet_default, np.median(ratios))
     if proof:

@@ -129,11 +129,6 @@ class Workshop:
             executor = executors.start(artifact, self.threads)
             if executor.evidence != "hardware":
                 raise absent(artifact.plan.target)
-            if not hasattr(executor, "time_steps"):
-                raise MissingToolError(
-                    f"This tensorize cannot time single kernels on {artifact.plan.target}. "
-                    "Compile without tuning."
-                )
             return getattr(executor, "device", host.processor()), executor.threads
 
         (found,) = self.in_children([job], BUILD_LIMIT_SECONDS)
@@ -143,9 +138,12 @@ class Workshop:
 
 
 def absent(target: str, lacking: str = "") -> MissingToolError:
+    otherwise = "tune --target host"
+    if not lacking:
+        otherwise = f"take the candidates there with `tensorize bundle pack --target {target}`"
     return MissingToolError(
         f"Tuning times kernels on their chip, and this machine has no {target}{lacking}. Tune on "
-        "a machine that has one and bring back the file of --db, or tune --target host. "
+        f"a machine that has one and bring back the file of --db, or {otherwise}. "
         "`compile` needs no chip, and no tuning."
     )
 
