@@ -38,7 +38,8 @@ def _labels(text: str, spread: int) -> list[str]:
 
 def _parse(node: Node) -> tuple[list[_Term], list[str], dict[str, int]]:
     left, arrow, right = node.attribute("equation").replace(" ", "").partition("->")
-    terms, extents, widest = [], {}, 0
+    extents: dict[str, int] = {}
+    terms, widest = [], 0
     if len(left.split(",")) != len(node.inputs):
         raise Invalid("its equation does not have one term for each input")
     for index, text in enumerate(left.split(",")):

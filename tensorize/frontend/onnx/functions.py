@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx
 
@@ -10,21 +11,25 @@ from tensorize.frontend.onnx.inference import type_proto
 from tensorize.workarounds.onnx_node import Value
 
 
+def has_body(schema: Any) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)
+
+
 def standard_body(
-    schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Value | None]
+    schema: Any, node: onnx.NodeProto, inputs: Sequence[Value | None]
 ) -> onnx.FunctionProto | None:
     """The definition that ONNX gives for this node, if it gives one."""
     if schema.has_context_dependent_function:
-        version = max(schema.context_dependent_function_opset_versions)  # type: ignore[attr-defined]
+        version = max(schema.context_dependent_function_opset_versions)
         types = [type_proto(value).SerializeToString() for value in inputs]
-        build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
+        build = schema.get_context_dependent_function_with_opset_version
         try:
             body = build(version, node.SerializeToString(), types)
         except (RuntimeError, ValueError, onnx.shape_inference.InferenceError):
             return None
     elif schema.has_function:
-        version = max(schema.function_opset_versions)  # type: ignore[attr-defined]
-        body = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+        version = max(schema.function_opset_versions)
+        body = schema.get_function_with_opset_version(version)
     else:
         return None
     return onnx.FunctionProto.FromString(body) if body else None

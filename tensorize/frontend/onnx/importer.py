@@ -15,7 +15,7 @@ from tensorize.errors import TensorizeError
 from tensorize.frontend.onnx import converters, folding
 from tensorize.frontend.onnx.builder import Builder
 from tensorize.frontend.onnx.files import read_tensor
-from tensorize.frontend.onnx.functions import standard_body, with_arguments, with_inputs
+from tensorize.frontend.onnx.functions import has_body, standard_body, with_arguments, with_inputs
 from tensorize.frontend.onnx.gaps import Gaps, Unknown, label, unreachable
 from tensorize.frontend.onnx.inference import (
     TensorType,
@@ -118,8 +118,10 @@ class Importer:
         schema = _schema(proto, scope.opsets)
         for value in inputs:
             if isinstance(value, Unknown):
-                has_converter = proto.op_type in converters.CONVERTERS or schema.has_function
-                raise unreachable(value.cause) if has_converter else _lacking(proto, value, schema)
+                is_known = proto.op_type in ("If", *converters.CONVERTERS) or has_body(schema)
+                raise (
+                    unreachable(value.cause) if is_known else converters.no_converter(proto.op_type)
+                )
         converters.refuse_outright(proto.op_type)
         if proto.op_type == "Constant":
             return [self._constant(proto)]
@@ -193,12 +195,6 @@ class Importer:
         return np.array(
             value, "float32" if "float" in name else "int64" if "int" in name else object
         )
-
-
-def _lacking(node: onnx.NodeProto, value: Unknown, schema: onnx.defs.OpSchema) -> Unsupported:
-    if schema.has_context_dependent_function or node.op_type == "If":
-        return unreachable(value.cause)
-    return converters.no_converter(node.op_type)
 
 
 def _schema(node: onnx.NodeProto, opsets: Mapping[str, int]) -> onnx.defs.OpSchema:

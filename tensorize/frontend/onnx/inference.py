@@ -87,6 +87,8 @@ def infer(
     if schema.deprecated or any(isinstance(value, list) for value in inputs):
         return [None] * len(node.output)
     given = {name: value for name, value in zip(node.input, inputs, strict=True) if name}
+    if node.op_type == "Pad" and len(inputs) > 3 and isinstance(inputs[3], np.ndarray):
+        given[node.input[3]] = inputs[3].astype("int64")  # int32 is valid, but trips the inference
     data = {
         name: onnx.numpy_helper.from_array(value, name)
         for name, value in given.items()

@@ -42,7 +42,7 @@ def _range(node: Node) -> np.ndarray:
     work = wide_type(node.dtype(0))
     start, limit, delta = (node.constant(index).astype(work).reshape(()) for index in range(3))
     if "int" in work:
-        return np.arange(int(start), int(limit), int(delta), work)
+        return np.arange(int(start), int(limit), int(delta)).astype(work)
     count = max(math.ceil(float(limit - start) / float(delta)), 0)
     return (np.arange(count, dtype=work) * delta + start).astype(node.dtype(0))
 
