@@ -97,7 +97,7 @@ def without_amx():
 
 
 def killed_after_two_trials():
-    def report(self):
+    def report(self, started):
         if self.trials.total() == 2:
             os.kill(os.getpid(), signal.SIGKILL)
 

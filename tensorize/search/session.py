@@ -80,6 +80,7 @@ class Session:
         explorer = Explorer(list(self.tasks.values()), self.job.seed)
         builder = Builder(self.workshop, explorer.traces)
         runner, unfinished = Runner(builder), list(self.tasks.values())
+        started = time.monotonic()
         while unfinished and (count := self._next_batch_size()):
             task = most_promising(unfinished, list(self.tasks.values()))
             configs = explorer.propose(task, count)
@@ -102,7 +103,7 @@ class Session:
                 if isinstance(outcome, Failure):
                     self.failed += 1
                     self.say(f"A candidate for {task.name} failed: {outcome.message}")
-                self._report_progress()
+                self._report_progress(started)
             explorer.learn(task, records)
 
     def _next_batch_size(self) -> int:
@@ -150,13 +151,13 @@ class Session:
             else:
                 self.database.add([self._record(*result, in_model=True) for result in results])
 
-    def _report_progress(self) -> None:
+    def _report_progress(self, search_started: float) -> None:
         weights = {task: (task.default_seconds or 0) * task.uses for task in self.tasks.values()}
         tuned = sum(w * (t.finalists[0].ratio if t.finalists else 1) for t, w in weights.items())
         done, now = self.trials.total(), time.monotonic()
         left = self.deadline - now
         if self.most_trials is not None:
-            left = min(left, (now - self.job.started) / done * (self.most_trials - done))
+            left = min(left, (now - search_started) / done * (self.most_trials - done))
         self.say(
             f"Trial {done}{f' of {self.most_trials}' if self.most_trials else ''}: "
             f"{sum(weights.values()) / tuned if tuned else 1:.2f}x the default's speed, "
