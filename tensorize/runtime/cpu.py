@@ -1,12 +1,14 @@
 """Run a launch plan on this machine's processor.
 
-A kernel is `int kernel(void **arguments)`. The library's `tensorize_run` calls every step's
-kernel on its part of one table of addresses.
+A kernel is `int kernel(void **arguments)`. The library's `tensorize_run` puts the inputs and
+outputs in one table of addresses, and calls every step's kernel on its part of that.
 """
 
 from __future__ import annotations
 
 import ctypes
+import functools
+import importlib.util
 import tempfile
 import time
 from collections.abc import Sequence
@@ -20,12 +22,11 @@ from tensorize.runtime import host
 from tensorize.runtime.artifact import Artifact, Plan
 from tensorize.runtime.executor import Evidence, raise_faults
 from tensorize.runtime.memory import aligned_bytes
-from tensorize.workarounds.thread_pool import pool_size, runtime_library
 
 LIBRARY = "library.so"
-# NumPy's C interface puts an array's address right after the object's header. Asking through
-# `array.ctypes` takes longer than a small product does.
-DATA_FIELD = object.__basicsize__
+# Where the C interfaces of Python and NumPy put a tuple's items and an array's address. The
+# library reads them there: asking `array.ctypes` takes longer than a small product does.
+TUPLE_ITEMS, ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
 
 
 def runs_here(artifact: Artifact) -> bool:
@@ -40,7 +41,7 @@ def open_library(content: bytes) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(prefix="tensorize-") as folder:
         path = Path(folder, LIBRARY)
         path.write_bytes(content)
-        runtime_library()
+        _load_tvm_runtime()
         try:
             return ctypes.CDLL(str(path))
         except OSError as error:
@@ -50,48 +51,29 @@ def open_library(content: bytes) -> ctypes.CDLL:
             ) from None
 
 
-class _Workspace:
-    """The memory of one run in progress."""
-
-    def __init__(self, plan: Plan, weights: np.ndarray) -> None:
-        self.arena = aligned_bytes(plan.arena_bytes)
-        bases = {"arena": self.arena.ctypes.data, "weights": weights.ctypes.data}
-        places = [place for step in plan.steps for place in step.arguments]
-        addresses = [bases[x.region] + x.at if x.region in bases else 0 for x in places]
-        self.table = (ctypes.c_int64 * len(places))(*addresses)
-        # Where each of the inputs and then the outputs goes in the table.
-        first = {"input": 0, "output": len(plan.inputs)}
-        self.slots = [
-            (slot, first[x.region] + x.at) for slot, x in enumerate(places) if x.region in first
-        ]
-
-    def bind(self, arrays: Sequence[np.ndarray]) -> None:
-        table, read = self.table, ctypes.c_int64.from_address
-        for slot, number in self.slots:
-            table[slot] = read(id(arrays[number]) + DATA_FIELD).value
-
-
 class CpuExecutor:
     evidence: Evidence = "hardware"
     executed: dict[str, int] | None = None
 
     def __init__(self, artifact: Artifact, library: ctypes.CDLL, threads: int | None) -> None:
-        self._artifact, self._plan, self._library = artifact, artifact.plan, library
+        self._plan, self._weights, self._library = artifact.plan, artifact.weights, library
         self._idle: list[_Workspace] = []
-        pool = pool_size(max(threads or 1, host.cores()))
-        self.threads = min(threads or pool, pool)
         # Loading it as a module gives it TVM's allocator, and TVM's functions by name.
+        _load_tvm_runtime()
         self._module = tvm_ffi.load_module(library._name)
-        launch = runtime_library().TVMBackendParallelLaunch
-        library.tensorize_set_up(launch, 0 if 1 < self.threads == pool else self.threads)
-        self._run = library.tensorize_run
+        self.threads = int(library.tensorize_use_threads(min(threads or host.cores(), 1 << 16)))
+        library.tensorize_use_offsets(TUPLE_ITEMS, ARRAY_DATA)
+        self._run, self._bind = library.tensorize_run, library.tensorize_bind
+        self._run.argtypes = self._bind.argtypes = [ctypes.c_void_p, *[ctypes.py_object] * 2]
 
     def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
-        workspace = self._take()
-        workspace.bind([*inputs, *outputs])
-        if self._run(workspace.table):
-            raise _failed()
         try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = _Workspace(self._plan, self._weights)
+        try:
+            if self._run(workspace.address, tuple(inputs), tuple(outputs)):
+                raise _failed()
             if self._plan.guards:
                 raise_faults(self._plan, workspace.arena)
         finally:
@@ -101,13 +83,12 @@ class CpuExecutor:
         self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]
     ) -> list[float]:
         """Run once, and give the seconds of each step."""
-        workspace = self._take()
-        workspace.bind([*inputs, *outputs])
+        workspace = self._idle.pop() if self._idle else _Workspace(self._plan, self._weights)
+        self._bind(workspace.address, tuple(inputs), tuple(outputs))
         calls, offset = [], 0
         for step in self._plan.steps:
-            calls.append(
-                (getattr(self._library, step.kernel), ctypes.byref(workspace.table, offset))
-            )
+            arguments = ctypes.byref(workspace.table, offset)
+            calls.append((getattr(self._library, step.kernel), arguments))
             offset += 8 * len(step.arguments)
         # One thread's own clock stops while other processes have the core.
         clock = time.thread_time if self.threads == 1 else time.perf_counter
@@ -119,11 +100,27 @@ class CpuExecutor:
         self._idle.append(workspace)
         return np.diff(marks).tolist()
 
-    def _take(self) -> _Workspace:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return _Workspace(self._plan, self._artifact.weights)
+
+class _Workspace:
+    """The memory of one run in progress."""
+
+    def __init__(self, plan: Plan, weights: np.ndarray) -> None:
+        self.arena = aligned_bytes(plan.arena_bytes)
+        bases = {"arena": self.arena.ctypes.data, "weights": weights.ctypes.data}
+        places = [place for step in plan.steps for place in step.arguments]
+        addresses = [bases[x.region] + x.at if x.region in bases else 0 for x in places]
+        self.table = (ctypes.c_int64 * len(places))(*addresses)
+        self.address = ctypes.addressof(self.table)
+
+
+@functools.cache
+def _load_tvm_runtime() -> None:
+    """Without the second that importing TVM's compiler takes."""
+    package = importlib.util.find_spec("tvm")
+    assert package is not None and package.origin is not None
+    folder = Path(package.origin).with_name("lib")
+    ctypes.CDLL(str(folder / "libtvm_runtime.so"), ctypes.RTLD_GLOBAL)
+    ctypes.CDLL(str(folder / "libtvm_runtime_extra.so"))
 
 
 def _failed() -> TensorizeError:

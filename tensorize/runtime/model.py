@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from tensorize.errors import TensorizeError
 from tensorize.runtime.artifact import Artifact
@@ -65,22 +66,21 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Takes NumPy arrays or DLPack tensors; contiguous ones are not copied."""
-        outputs = {name: make() for name, make in self._produced}
-        (self._started or self._executor).run(self._checked(inputs), [*outputs.values()])
-        return outputs
-
-    def _checked(self, inputs: Mapping[str, Any]) -> list[Any]:
-        arrays = []
+        # Written for speed: the smallest products take less time than this does.
+        arrays, outputs = [], {}
         for spec, name, shape, dtype in self._expected:
             try:
-                value = inputs[name]
+                x = inputs[name]
             except (KeyError, TypeError, IndexError):
                 raise self._wrong_names(inputs) from None
-            usable = type(value) is np.ndarray and value.dtype is dtype and value.shape == shape
-            arrays.append(value if usable and value.flags.carray else self._converted(value, spec))
+            fits = type(x) is ndarray and x.dtype is dtype and x.shape == shape
+            arrays.append(x if fits and x.flags.carray else self._converted(x, spec))
         if len(inputs) != len(arrays):
             raise self._wrong_names(inputs)
-        return arrays
+        for name, make in self._produced:
+            outputs[name] = make()
+        (self._started or self._executor).run(arrays, tuple(outputs.values()))
+        return outputs
 
     def _wrong_names(self, inputs: Any) -> TensorizeError:
         names = [spec.name for spec in self.inputs]

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,6 +24,9 @@ def two_layers(_, x):
 
 def answer(x):
     return np.maximum(x @ W, 0) @ W
+
+
+ANSWER = answer(X)
 
 
 @pytest.fixture(scope="module")
@@ -85,25 +89,40 @@ def test_runs_from_several_threads_do_not_meet(model):
     np.testing.assert_array_equal(results, [answer(x) for x in inputs])
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("threads", [1, 2, 3, 17])
 def test_a_saved_model_gives_the_same_on_any_number_of_threads(saved, threads):
     loaded = tensorize.load(saved, threads=threads)
     np.testing.assert_array_equal(loaded.run({"x": X})["out"], answer(X))
-    assert loaded.evidence == "hardware" and 1 <= loaded.threads <= threads
+    assert loaded.evidence == "hardware" and loaded.threads == threads
 
 
-def test_running_loads_no_compiler_pins_no_thread_and_survives_a_fork(saved):
+def test_running_loads_no_compiler_changes_no_setting_and_survives_a_fork(saved):
     code = """if True:
         import os, sys, numpy, tensorize
-        before = os.sched_getaffinity(0)
+        before = os.sched_getaffinity(0), dict(os.environ)
         model, x = tensorize.load(sys.argv[1]), {"x": numpy.ones((96, 128), "float32")}
         first = model.run(x)["out"]
         if os.fork() == 0:
             runs = model.run(x), tensorize.load(sys.argv[1]).run(x)
             os._exit(int(any((run["out"] != first).any() for run in runs)))
-        print("tvm" in sys.modules, os.sched_getaffinity(0) == before, os.wait()[1])
+        after = os.sched_getaffinity(0), dict(os.environ)
+        print("tvm" in sys.modules, after == before, os.wait()[1])
     """
     assert in_a_new_process(code, saved) == ["False", "True", "0"]
+
+
+def test_idle_workers_end_and_start_again(saved):
+    def workers():
+        return set(os.listdir("/proc/self/task")) - before
+
+    before, loaded = set(os.listdir("/proc/self/task")), tensorize.load(saved, threads=4)
+    for _ in range(2):
+        for _ in range(200):
+            np.testing.assert_array_equal(loaded.run({"x": X})["out"], ANSWER)
+        assert len(workers()) == 3
+        for _ in range(600):
+            time.sleep(0.1 * bool(workers()))
+        assert not workers()
 
 
 @pytest.mark.parametrize(

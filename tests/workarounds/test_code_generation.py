@@ -1,9 +1,5 @@
 """Each test shows that stock TVM still needs a workaround, and that the workaround works."""
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import tvm
@@ -99,11 +95,3 @@ def test_stock_tvm_cannot_spell_bfloat():
     x = te.placeholder((8,), "bfloat16")
     function = te.create_prim_func([x, te.compute((8,), lambda i: x[i] * x[i])])
     assert "x bfloat>" not in tirx.build(function, "llvm").inspect_source("ll")
-
-
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two processors")
-def test_the_stock_pool_pins_the_calling_thread():
-    code = "import os, tvm; tvm.runtime.num_threads(); print(len(os.sched_getaffinity(0)))"
-    environment = {name: x for name, x in os.environ.items() if not name.startswith("TVM_")}
-    left = subprocess.check_output([sys.executable, "-c", code], env=environment)
-    assert int(left) < len(os.sched_getaffinity(0))

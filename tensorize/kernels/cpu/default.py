@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from tensorize.kernels.cpu.problem import Problem
-from tensorize.kernels.cpu.tiling import Tiling, ceil_div
+from tensorize.kernels.cpu.tiling import Staging, Tiling, ceil_div
 
 # A step of k takes at least the latency of an accumulation, whatever the tile.
 LATENCY = 4
@@ -15,6 +15,7 @@ LATENCY = 4
 ALIASING_BYTES, FREE_WAYS = 2048, 7
 # Tiles this close to the best are told apart by how evenly they share out between threads.
 NEAR_BEST = 1.04
+TASKS_PER_CORE = 8
 
 
 def tile_cycles(problem: Problem, rows: int, columns: int) -> float:
@@ -22,7 +23,7 @@ def tile_cycles(problem: Problem, rows: int, columns: int) -> float:
     aliased = problem.a_stride == 1 and problem.k * problem.element_bytes % ALIASING_BYTES == 0
 
     def step(r: int, c: int) -> float:
-        misses = 2 * r if aliased and r > FREE_WAYS else 0
+        misses = 1.5 * r if aliased and r > FREE_WAYS else 0
         return max(r * c / 2, (r + c) / 2, LATENCY, misses) + (r + 2 * c) / 8
 
     def pieces(total: int, size: int) -> list[tuple[int, int]]:
@@ -46,7 +47,19 @@ def default_tiling(problem: Problem, tiles: list[tuple[int, int]]) -> Tiling:
         if cycles[tile] <= best * NEAR_BEST
         for option in _cuts(_blocked(problem, *tile))
     ]
-    return min(options, key=lambda t: (cycles[t.rows, t.columns] / best) ** 0.5 * _overhead(t))
+    return _finer(min(options, key=lambda t: cycles[t.rows, t.columns] ** 0.5 * _overhead(t)))
+
+
+def _finer(t: Tiling) -> Tiling:
+    """Cut where that costs nothing, so that a thread that is ahead can take another's tasks."""
+    if not t.problem.is_worth_threads:
+        return t
+    wanted = ceil_div(TASKS_PER_CORE * t.problem.machine.cores, t.tasks)
+    if t.order == "mnk":
+        return replace(t, row_blocks=min(t.row_tiles, t.row_blocks * wanted))
+    if t.order == "nkm" and t.a_staging is not Staging.ON_THE_WAY:
+        return replace(t, column_blocks=min(t.panels, t.column_blocks * wanted))
+    return t
 
 
 def _blocked(problem: Problem, rows: int, columns: int) -> Tiling:
@@ -58,14 +71,15 @@ def _blocked(problem: Problem, rows: int, columns: int) -> Tiling:
     # A strided A is worth a copy only if several panels read it.
     in_place = problem.a_stride is not None and (problem.a_stride == 1 or t.panels <= 2)
     t = replace(t, stage_a=int(not in_place))
-    if problem.b_fits_in_place and (t.row_tiles == 1 or b_bytes <= l2 // 16):
+    # Packing pays only for a B that is read again, and whose panels lie scattered.
+    if problem.b_fits_in_place and (1 in (t.row_tiles, t.panels) or b_bytes <= l2 // 16):
         t = replace(t, pack_b=0)
     if t.row_tiles == 1:
         if t.pack_b or b_bytes <= l2 // 2:
             return t
         # A few rows of B at a time, each read from end to end.
         k_blocks = ceil_div(problem.k, 8 if problem.m == 1 else 16)
-        return replace(t, order="knm", k_blocks=k_blocks, prefetch=int(problem.m > 1))
+        return replace(t, order="knm", k_blocks=k_blocks, prefetch=1)
     if b_bytes <= l2 // 4 and (problem.b_is_constant or not t.pack_b):
         # All of B stays in the cache, so the result can be written row after row.
         block_rows = max(t.tile_m, l2 // 32 // row_bytes) if t.stage_a else problem.m
@@ -81,6 +95,8 @@ def _blocked(problem: Problem, rows: int, columns: int) -> Tiling:
 def _cuts(t: Tiling) -> list[Tiling]:
     """The ways to cut further, for threads."""
     cores = t.problem.machine.cores
+    if not t.problem.is_worth_threads:
+        return [t]
     extra = sorted({0, *(n - t.row_blocks % n for n in range(1, cores + 1) if cores % n == 0)})
     return [
         replace(t, row_blocks=min(t.row_tiles, t.row_blocks + more), column_blocks=column_blocks)
@@ -90,8 +106,10 @@ def _cuts(t: Tiling) -> list[Tiling]:
 
 
 def imbalance(t: Tiling) -> float:
-    """The busiest thread's work over the mean. The pool deals tasks out in equal runs."""
+    """The busiest thread's work over the mean. Threads start on equal runs of tasks."""
     problem, cores = t.problem, t.problem.machine.cores
+    if not problem.is_worth_threads:
+        return 1.0
     if t.tasks > 64 * cores:
         return ceil_div(t.tasks, cores) * cores / t.tasks
 

@@ -114,27 +114,27 @@ class OperandB(_Operand):
             groups=groups,
         )
 
-    def _packs_on_the_way(self, columns: int) -> bool:
-        # A last vector that is not full would be read past the end of B's row.
-        ragged = self.tiling.b_staging is Staging.IN_PLACE and columns % self.step.n > 0
-        return self.tiling.b_staging is Staging.ON_THE_WAY or ragged
+    def overlap(self, place: Place) -> int:
+        """In place, a last vector that is not full is moved back to end where B's row does."""
+        return -place.columns % self.step.n if self.tiling.b_staging is Staging.IN_PLACE else 0
 
     def start_task(self) -> None:
-        if self._packs_on_the_way(self.problem.n):
+        if self.tiling.b_staging is Staging.ON_THE_WAY:
             shape = self._shape(self.tiling.block_steps * self._groups_per_step)
             dtype = dtype_of(self.problem.b)
             self.staged = self.writer.allocate(shape, dtype, "packed_b", on_stack=False)
 
     def start_block(self, place: Place) -> None:
-        if self._packs_on_the_way(place.columns):
+        if self.tiling.b_staging is Staging.ON_THE_WAY:
             first, end = (step * self._groups_per_step for step in place.steps)
             self._pack(index(0), place.batch, place.panel, place.columns, (first, end))
 
     def at(self, place: Place, j: Expr, step: Expr) -> Corner:
-        if self._packs_on_the_way(place.columns):
+        if self.tiling.b_staging is Staging.ON_THE_WAY:
             row = (step - place.steps[0]) * self._groups_per_step
         elif self.tiling.b_staging is Staging.IN_PLACE:
-            return self.problem.b.source, [self._row_in_place(place, step) + j]
+            column = tirx.min(j, place.columns - self.step.n) if self.overlap(place) else j
+            return self.problem.b.source, [self._row_in_place(place, step) + column]
         else:
             panel = place.batch * self.tiling.panels + place.panel
             row = panel * self._groups + step * self._groups_per_step

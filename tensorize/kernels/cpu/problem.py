@@ -27,7 +27,7 @@ from tensorize.rules.contraction import operands
 from tensorize.runtime.memory import round_up
 
 # Below this many instructions, waking a thread costs more than it saves.
-LEAST_PARALLEL_STEPS = 1 << 14
+LEAST_PARALLEL_STEPS = 3 << 14
 
 
 class Problem:
@@ -80,7 +80,7 @@ class Problem:
 
     @cached_property
     def b_fits_in_place(self) -> bool:
-        if self.b_is_constant or self.depth > 1:
+        if self.b_is_constant or self.depth > 1 or self.n < self.step.n:
             return False
         return self._stride_along(self.b, self.roles.n, self.n) == 1
 

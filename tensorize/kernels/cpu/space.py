@@ -96,8 +96,6 @@ class CpuSpace:
         )
         if t.order == "knm" and (t.k_blocks == 1 or t.task_panels == 1):
             t = replace(t, order="nkm")
-        if t.order == "mnk" and not t.pack_b and problem.n % problem.step.n:
-            t = replace(t, pack_b=1)
         packed = t.b_staging in (Staging.CONSTANT, Staging.AHEAD)
         streams_b = t.order == "nkm" if packed else problem.b_fits_in_place and t.order != "mnk"
         t = replace(t, prefetch=int(bool(t.prefetch) and streams_b and not problem.in_memory))

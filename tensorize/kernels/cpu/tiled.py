@@ -159,8 +159,10 @@ class TiledKernel:
             totals = writer.allocate(shape, self.problem.total_type, "tile", on_stack=True)
             for i, j in self._elements(shape):
                 writer.store(totals, [i, j], load(registers, [i, j]))
+        last_vector, overlap = place.columns // self.step.n * self.step.n, self.b.overlap(place)
         for i, j in self._elements([place.rows, place.columns], unrolled):
-            point = place.point(i, j) | {stage.reduction.total: load(totals, [i, j])}
+            held_at = j + tirx.Select(j >= last_vector, index(overlap), index(0))
+            point = place.point(i, j) | {stage.reduction.total: load(totals, [i, held_at])}
             at = [substitute(position, point) for position in stage.indices]
             writer.store(stage.output, at, substitute(stage.value, point))
 

@@ -22,7 +22,7 @@ from tensorize.graph.expressions import (
 from tensorize.kernels.code import PARALLEL, SERIAL, VECTORIZED, Writer
 from tensorize.kernels.cpu.functions import lower_functions
 
-# The pool deals a loop out in equal runs; this many passes keep any likely number of threads even.
+# This many passes keep any likely number of threads evenly busy.
 ENOUGH_TASKS = 256
 
 

@@ -2,41 +2,22 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from tensorize.graph.expressions import shape_of
 from tensorize.runtime.artifact import Step
 
-# Kernels reach TVM's pool through this pointer. Standing between the two lets each model have
-# its own number of threads, with no change to the pool that the rest of the process uses.
-THREADS = """\
-#include <pthread.h>
-
-struct group { void *sync; int tasks; };
-typedef int (*task)(int, struct group *, void *);
-typedef int (*launcher)(task, void *, int);
-
-__attribute__((weak)) launcher __TVMBackendParallelLaunch;
-static launcher pool;
-static int threads; /* 0 for all of the pool's */
-
-static int launch(task run, void *data, int tasks) {
-  struct group alone = {0, 1};
-  return threads == 1 ? run(0, &alone, data) : pool(run, data, threads);
-}
-
-/* A forked child has the pool, but not its threads. */
-static void after_fork(void) { threads = 1; }
-
-void tensorize_set_up(launcher tvm_pool, int count) {
-  pool = tvm_pool;
-  threads = count;
-  __TVMBackendParallelLaunch = launch;
-  pthread_atfork(0, 0, after_fork);
+POOL = Path(__file__).with_name("pool.c")
+# A run's tensors come as one handle, so that the caller need not look up their addresses: a list
+# of objects lies at one offset from it, and each one's address at another offset from the object.
+TENSORS = """\
+static long list_offset, address_offset;
+void tensorize_use_offsets(int list, int address) { list_offset = list, address_offset = address; }
+static void *tensor(char *handle, int number) {
+  return *(void **)(((char **)(handle + list_offset))[number] + address_offset);
 }
 """
-
-
 # DLPack's tensor, and the tagged argument of TVM's packed functions; tag 7 is a tensor's address.
 PACKED_CALLS = """\
 struct tensor {
@@ -66,9 +47,14 @@ def entry_source(steps: Sequence[Step], packed: Mapping[str, Any]) -> str:
     """`packed` are the functions that TVM's own pipeline built, by symbol."""
     lines = [f"int {name}(void **);" for name in dict.fromkeys(step.kernel for step in steps)]
     lines += [PACKED_CALLS, *(_adapter(*pair) for pair in packed.items())] if packed else []
-    lines += ["", "int tensorize_run(void **table) {"]
+    lines += ["", "void tensorize_bind(void **table, char *inputs, char *outputs) {"]
+    for slot, place in enumerate(place for step in steps for place in step.arguments):
+        if place.region in ("input", "output"):
+            lines.append(f"  table[{slot}] = tensor({place.region}s, {place.at});")
+    lines += ["}", "", "int tensorize_run(void **table, char *inputs, char *outputs) {"]
+    lines.append("  tensorize_bind(table, inputs, outputs);")
     offset = 0
     for step in steps:
         lines.append(f"  if ({step.kernel}(table + {offset})) return -1;")
         offset += len(step.arguments)
-    return "\n".join([THREADS, *lines, "  return 0;", "}", ""])
+    return "\n".join([POOL.read_text(), TENSORS, *lines, "  return 0;", "}", ""])

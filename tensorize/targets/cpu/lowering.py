@@ -8,7 +8,7 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.ir import PointerType, PrimType
 
-from tensorize.graph.expressions import dtype_of, load, new_buffer
+from tensorize.graph.expressions import dtype_of, load, new_buffer, rewrite
 
 
 def _apply(steps: list[Any], function: Any) -> Any:
@@ -18,6 +18,14 @@ def _apply(steps: list[Any], function: Any) -> Any:
     return module["kernel"]
 
 
+def _announced(loop: Any) -> Any:
+    """The pool cuts a loop into tasks, and TVM's launch does not tell it how long the loop is."""
+    if loop.kind != tirx.ForKind.PARALLEL:
+        return loop
+    call = tirx.call_extern("void", "tensorize_next_loop", loop.extent)
+    return tirx.stmt_seq(tirx.Evaluate(call), loop)
+
+
 def _over_a_table(function: Any) -> Any:
     pointer = tirx.Var("arguments", PointerType(PrimType("uint64")))
     table = new_buffer([len(function.params)], "uint64", "table")
@@ -25,7 +33,7 @@ def _over_a_table(function: Any) -> Any:
     for at, buffer in enumerate(function.params):
         address = tirx.reinterpret(PointerType(PrimType(dtype_of(buffer))), load(table, [at]))
         declarations.append(tirx.DeclBuffer(buffer, data=address))
-    body = tirx.AttrStmt("default", "device_id", 0, function.body)
+    body = tirx.AttrStmt("default", "device_id", 0, rewrite(function.body, tirx.For, _announced))
     success = tirx.Return(tirx.const(0, "int32"))
     return tirx.PrimFunc([pointer], tirx.stmt_seq(*declarations, body, success), PrimType("int32"))
 

@@ -1,0 +1,152 @@
+/* The threads of one model.
+ *
+ * TVM's own pool is set up through the environment, pins the calling thread, and waits for every
+ * worker, even one that is asleep or has lost its core. Here each thread starts on its own run of
+ * a loop's tasks, which keeps its data in its cache, and then takes what others have not begun.
+ * Workers start when they are needed and end when they have been idle for a while.
+ */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { MOST_THREADS = 256, TASKS_PER_THREAD = 16, SPIN_NS = 1000000, IDLE_SECONDS = 2 };
+
+struct group { void *barrier; int tasks; };
+typedef int (*task)(int, struct group *, void *);
+
+/* `range` holds the next task in its low half, and the end in its high half. */
+static struct { _Alignas(64) _Atomic uint64_t range; _Atomic int alive; } shares[MOST_THREADS];
+static struct { _Alignas(64) task run; void *data; struct group group; _Atomic int cpu, epoch; } job;
+static struct { _Alignas(64) _Atomic int left, failed, sleepers, busy; } state;
+static int threads = 1;
+static _Thread_local int64_t passes;
+
+/* A kernel says how long its next parallel loop is. */
+void tensorize_next_loop(int64_t count) { passes = count; }
+
+static int claim(int share, int from_end) {
+  uint64_t range = shares[share].range;
+  for (;;) {
+    uint32_t next = range, end = range >> 32;
+    if (next >= end) return -1;
+    uint64_t rest = from_end ? range - ((uint64_t)1 << 32) : range + 1;
+    if (atomic_compare_exchange_weak(&shares[share].range, &range, rest))
+      return from_end ? end - 1 : next;
+  }
+}
+
+/* The job is read only after a claim, and cannot change until that task has been counted. */
+static void work(int me) {
+  for (int step = 0; step < threads; step++) {
+    int done = 0;
+    for (int id; (id = claim((me + step) % threads, step > 0)) >= 0; done++)
+      if (job.run(id, &job.group, job.data)) state.failed = 1;
+    if (done) state.left -= done;
+  }
+}
+
+static void relax(unsigned turn) {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#endif
+  if (turn % 256 == 255) sched_yield();
+}
+
+static int64_t now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+static int wait_for_job(int seen) {
+  int64_t end = now() + SPIN_NS;
+  for (unsigned turn = 0; job.epoch == seen && (turn % 256 || now() < end); turn++) relax(turn);
+  if (job.epoch != seen) return 1;
+  struct timespec idle = {IDLE_SECONDS, 0};
+  state.sleepers++;
+  long failed = syscall(SYS_futex, &job.epoch, FUTEX_WAIT_PRIVATE, seen, &idle, 0, 0);
+  state.sleepers--;
+  return !failed || errno != ETIMEDOUT;
+}
+
+/* Linux tends to wake a thread on its waker's processor, above all in a virtual machine. */
+static void leave(int cpu) {
+  cpu_set_t allowed, others;
+  if (sched_getcpu() != cpu || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+  others = allowed;
+  CPU_CLR(cpu, &others);
+  if (CPU_COUNT(&allowed) >= threads && !sched_setaffinity(0, sizeof others, &others))
+    sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
+static void *worker(void *number) {
+  int me = (intptr_t)number, seen;
+  do {
+    seen = job.epoch;
+    leave(job.cpu);
+    work(me);
+  } while (wait_for_job(seen));
+  shares[me].alive = 0;
+  return 0;
+}
+
+/* If a thread cannot be had, the others take its tasks. */
+static void start(int number) {
+  sigset_t all, before;
+  pthread_t thread;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  shares[number].alive = 1;
+  if (pthread_create(&thread, 0, worker, (void *)(intptr_t)number)) shares[number].alive = 0;
+  else pthread_detach(thread);
+  pthread_sigmask(SIG_SETMASK, &before, 0);
+}
+
+static int launch(task run, void *data, int asked) {
+  int64_t count = passes ? passes : threads, most = threads * TASKS_PER_THREAD;
+  struct group alone = {0, 1};
+  passes = 0;
+  /* A second caller of the same model works by itself. */
+  if (threads == 1 || atomic_exchange(&state.busy, 1)) return run(0, &alone, data);
+  int64_t each = (count + most - 1) / most;
+  uint64_t tasks = (count + each - 1) / each;
+  job.run = run, job.data = data, job.group.tasks = tasks, job.cpu = sched_getcpu();
+  state.failed = 0, state.left = tasks;
+  for (int i = 0; i < threads; i++)
+    shares[i].range = (i * tasks + threads - 1) / threads |
+                      ((i + 1) * tasks + threads - 1) / threads << 32;
+  job.epoch++;
+  if (state.sleepers) {
+    syscall(SYS_futex, &job.epoch, FUTEX_WAKE_PRIVATE, MOST_THREADS, 0, 0, 0);
+    sched_yield(); /* lets a worker that woke here leave */
+  }
+  for (int i = 1; i < threads; i++)
+    if (!shares[i].alive) start(i);
+  work(0);
+  for (unsigned turn = 0; state.left; turn++) relax(turn);
+  int failed = state.failed;
+  state.busy = 0;
+  return -failed;
+}
+
+static void forget_workers(void) {
+  for (int i = 0; i < threads; i++) shares[i].alive = 0, shares[i].range = 0;
+  state.sleepers = state.busy = 0;
+}
+
+__attribute__((weak)) int (*__TVMBackendParallelLaunch)(task, void *, int);
+
+/* Called once, after TVM's loader has filled in its own launcher. Returns the number in force. */
+int tensorize_use_threads(int count) {
+  __TVMBackendParallelLaunch = launch;
+  pthread_atfork(0, 0, forget_workers);
+  return threads = count < MOST_THREADS ? count : MOST_THREADS;
+}
