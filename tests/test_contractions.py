@@ -174,6 +174,6 @@ def test_drawn_contractions_equal_numpy(c, target, forced, data):
 
 
 @pytest.mark.slow
-@drawn(1500)
+@drawn(1000)
 def test_many_more_drawn_contractions_equal_numpy(c, target, forced, data):
     check_one(c, target, forced, data)

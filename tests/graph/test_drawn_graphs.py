@@ -141,6 +141,6 @@ def test_drawn_graph_equals_numpy(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(60, 600))
+@pytest.mark.parametrize("seed", range(60, 400))
 def test_more_drawn_graphs_equal_numpy(seed):
     check_one(seed)

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: chip facts, tool discovery and building."""
