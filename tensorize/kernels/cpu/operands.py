@@ -159,8 +159,4 @@ class OperandB(_Operand):
             beside, below = (per_step, 0) if tiling.b_moves_along_n else (0, tiling.block_steps)
             start = self._row_in_place(place, step + below) + beside + tile * share
         for extra in range(0, share, line):
-            offset = self.writer.bounds.simplify_index((start + extra) * problem.element_bytes)
-            address = tirx.handle_add_byte_offset(buffer.data, offset)
-            read, to_l2, data = (tirx.const(n, "int32") for n in (0, 2, 1))
-            call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, to_l2, data)
-            self.writer.emit(call)
+            self.writer.prefetch(buffer, start + extra)

@@ -11,6 +11,7 @@ from tensorize.graph.expressions import (
     Axis,
     Bounds,
     Expr,
+    bytes_of,
     dtype_of,
     linear_form,
     load,
@@ -83,6 +84,22 @@ class Problem:
         if self.b_is_constant or self.depth > 1 or self.n < self.step.n:
             return False
         return self._stride_along(self.b, self.roles.n, self.n) == 1
+
+    @cached_property
+    def b_runs_along_k(self) -> bool:
+        return self.depth == 1 and self._stride_along(self.b, self.roles.k, self.k) == 1
+
+    @cached_property
+    def streamed(self) -> list[Expr]:
+        """The epilogue's accesses that run along n through a tensor too large for the cache."""
+        accesses = [load(self.stage.output, self.stage.indices), *loads_in(self.stage.value)]
+        return [
+            access
+            for access in {x.source: x for x in accesses}.values()
+            if bytes_of(access.source) > self.machine.l2_bytes // 2
+            and self._stride_along(access, self.roles.n, self.n) == 1
+            and not loads_in(access.indices)
+        ]
 
     @cached_property
     def stores_vectors(self) -> bool:

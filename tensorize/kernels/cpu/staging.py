@@ -25,8 +25,10 @@ from tensorize.graph.expressions import (
     constant,
     dtype_of,
     extent_of,
+    index,
     is_index_condition,
     linear_form,
+    load,
     new_buffer,
     ravel,
     size_of,
@@ -125,12 +127,48 @@ def pack_panel(
         return functools.reduce(tirx.BitwiseOr, shifted)
 
     lanes = problem.step.n
-    with writer.span(*groups, problem.padded_k // depth, name="k") as group:
+    first, end = groups
+    if problem.b_runs_along_k and problem.k >= lanes:
+        squares = (end - first) // lanes
+        for start, rows in writer.chunks(count, lanes):
+            with writer.span(0, squares, problem.k // lanes, name="square") as square:
+                reads = [element(first + square * lanes, start + row) for row in range(rows)]
+                _transpose(writer, reads, target, (first_row + square * lanes, start), lanes)
+        first = first + squares * lanes
+    with writer.span(first, end, problem.padded_k // depth, name="k") as group:
         row = first_row + group - groups[0]
         for column in writer.lanes(count, lanes):
             writer.store(target, [row, column], word(group, column))
         for extra in writer.lanes(round_up(count, lanes) - count, lanes):
             writer.store(target, [row, count + extra], constant(0, dtype_of(target)))
+
+
+def _transpose(
+    writer: CpuWriter, reads: list[Expr], target: Buffer, corner: tuple[Expr, Expr], lanes: int
+) -> None:
+    """Store the vector that starts at each read as a column of a square; the rest are zero.
+
+    Interleaving the rows of the two halves, once for each bit of a lane's number, transposes it.
+    """
+
+    def vector(start: Expr) -> Expr:
+        return tirx.Ramp(writer.bounds.simplify_index(start), index(1), lanes)
+
+    rows = [load(x.source, [vector(x.indices[0])]) for x in reads]
+    rows += [tirx.Broadcast(constant(0, dtype_of(target)), lanes)] * (lanes - len(rows))
+    half = lanes // 2
+    for _ in range(lanes.bit_length() - 1):
+        names = [tirx.Var("row", row.ty) for row in rows]
+        for name, row in zip(names, rows, strict=True):
+            writer.emit(tirx.Bind(name, row))
+        rows = [
+            tirx.Shuffle(names[i::half], [start + j // 2 + j % 2 * lanes for j in range(lanes)])
+            for i in range(half)
+            for start in (0, half)
+        ]
+    for at, row in enumerate(rows):
+        place = [writer.bounds.simplify_index(corner[0] + at), vector(corner[1])]
+        writer.emit(tirx.BufferStore(target, row, place))
 
 
 @dataclass(frozen=True, eq=False)

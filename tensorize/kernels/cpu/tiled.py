@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
 from tvm import tirx
 
 from tensorize.graph.expressions import (
@@ -12,6 +13,7 @@ from tensorize.graph.expressions import (
     Buffer,
     Expr,
     constant,
+    dtype_of,
     index,
     load,
     node_count,
@@ -29,9 +31,12 @@ from tensorize.kernels.cpu.place import Place, edges
 from tensorize.kernels.cpu.tiling import Tiling, ceil_div
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.kernels.kernel import Argument, Code
+from tensorize.runtime.memory import ALIGNMENT
 
 # A longer epilogue is a loop over the stored tile, and not a copy for each accumulator.
 LONGEST_UNROLLED_EPILOGUE = 100
+# Steps of k that take as long as a fetch from memory.
+SHORTEST_HIDING_LOOP = 32
 INSTRUCTION_ATTRIBUTE = "tensorize.instruction"
 
 
@@ -114,6 +119,8 @@ class TiledKernel:
             for i, j in self._elements(shape):
                 start = zero if is_first else load(self.partials, [kept_at + i, j])
                 writer.store(totals, [i, j], start)
+        if tiling.k_blocks == 1 and tiling.steps >= SHORTEST_HIDING_LOOP:
+            self._prefetch_epilogue(place)
         self._main_loop(place, totals, count)
         for is_last in writer.either(tirx.EQ(place.k_block, index(tiling.k_blocks - 1))):
             if is_last:
@@ -127,6 +134,14 @@ class TiledKernel:
         with self.writer.loop(shape[0], kind, "row") as i:
             for j in self.writer.lanes(shape[1], self.step.n, kind):
                 yield i, j
+
+    def _prefetch_epilogue(self, place: Place) -> None:
+        for access in self.problem.streamed:
+            line = ALIGNMENT // np.dtype(dtype_of(access)).itemsize
+            with self.writer.loop(place.rows, UNROLLED, "row") as i:
+                start = substitute(access.indices[0], place.point(i, 0))
+                for column in range(0, place.columns, line):
+                    self.writer.prefetch(access.source, start + column)
 
     def _main_loop(self, place: Place, totals: Buffer, count: Shape) -> None:
         writer, record, zero = self.writer, self.problem.instruction, index(0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+import numpy as np
 from tvm import tirx
 
 from tensorize.graph.expressions import (
@@ -14,6 +15,7 @@ from tensorize.graph.expressions import (
     Expr,
     Var,
     collect,
+    dtype_of,
     extent_of,
     substitute,
     unravel,
@@ -29,6 +31,13 @@ ENOUGH_TASKS = 256
 class CpuWriter(Writer):
     def store(self, buffer: Buffer, indices: Sequence[int | Expr], value: Expr) -> None:
         super().store(buffer, indices, lower_functions(value))
+
+    def prefetch(self, buffer: Buffer, element: Expr) -> None:
+        """Start fetching a line into the L2 cache. It may lie outside the buffer."""
+        offset = self.bounds.simplify_index(element * np.dtype(dtype_of(buffer)).itemsize)
+        address = tirx.handle_add_byte_offset(buffer.data, offset)
+        read, to_l2, data = (tirx.const(n, "int32") for n in (0, 2, 1))
+        self.emit(tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, to_l2, data))
 
     def chunks(self, extent: int, width: int, kind: object = SERIAL) -> Iterator[tuple[Expr, int]]:
         """The start and the length of each chunk. The caller's body is written for both lengths."""

@@ -50,3 +50,14 @@ def test_the_key_that_databases_store_keeps_its_spelling():
         "avx2.fma.m1n8k1.f32.f32 batch=1 m=5x6 n=16 k=3x3x8 a=float32[208,16,104,8,1] "
         "b=float32[384,128,16,1] c=[96,16,1]"
     )
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"), [("host", "float32"), ("x86:avx2", "float32"), ("host", "float64")]
+)
+@pytest.mark.parametrize("change", [{}, {"order": "nkm", "k_blocks": 3}, {"order": "mnk"}])
+def test_a_b_that_lies_along_k_is_transposed_exactly(target, dtype, change):
+    program = prepare("mk,nk->mn", target, sizes={"m": 90, "k": 131, "n": 75}, dtype=dtype)
+    config = program.target.space(program.kernels[0]).default | change
+    a, b = small_integers((90, 131), dtype), small_integers((75, 131), dtype)
+    np.testing.assert_array_equal(run_program(program, {"A": a, "B": b}, config), a @ b.T)
