@@ -6,7 +6,6 @@ import ctypes
 import functools
 import platform
 import re
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from typing import Any
 from tensorize.emulate.x86_substitution import count_calls, retarget, substitute
 from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.intrin import registry
+from tensorize.runtime import host
 
 SEMANTICS = Path(__file__).with_suffix(".c")
 
@@ -107,9 +107,7 @@ def _semantics() -> bytes:
 
 
 def _run_compiler(*arguments: str | Path) -> None:
-    compiler = shutil.which("cc") or shutil.which("gcc") or shutil.which("clang")
-    if compiler is None:
-        raise MissingToolError("Emulation needs a C compiler. Install one (`apt install gcc`).")
+    compiler = host.c_compiler()
     flags = ["-O3", "-fPIC", *(f"-m{feature}" for feature in _host_features())]
     done = subprocess.run([compiler, *flags, *arguments], capture_output=True, text=True)
     if done.returncode:

@@ -14,7 +14,7 @@ Shape = int | tuple[int, ...]
 
 DTYPES = (
     *("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
-    *("int8", "uint8", "int16", "uint16", "int32", "int64"),
+    *("int8", "uint8", "int4", "uint4", "int16", "uint16", "int32", "int64"),
 )
 _DTYPE_ALIASES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _LARGEST_SIZE = 2**62

@@ -63,8 +63,8 @@ class CpuExecutor:
         self._module = tvm_ffi.load_module(library._name)
         self.threads = int(library.tensorize_use_threads(min(threads or host.cores(), 1 << 16)))
         library.tensorize_use_offsets(TUPLE_ITEMS, ARRAY_DATA)
-        self._run, self._bind = library.tensorize_run, library.tensorize_bind
-        self._run.argtypes = self._bind.argtypes = [ctypes.c_void_p, *[ctypes.py_object] * 2]
+        self._run = library.tensorize_run
+        self._run.argtypes = [ctypes.c_void_p, ctypes.py_object, ctypes.py_object]
 
     def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         try:
@@ -82,9 +82,12 @@ class CpuExecutor:
     def time_steps(
         self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]
     ) -> list[float]:
-        """Run once, and give the seconds of each step."""
+        """The seconds of each step. Unlike `run`, it follows a plan whose steps were changed."""
         workspace = self._idle.pop() if self._idle else _Workspace(self._plan, self._weights)
-        self._bind(workspace.address, tuple(inputs), tuple(outputs))
+        tensors = {"input": inputs, "output": outputs}
+        for slot, place in enumerate(x for step in self._plan.steps for x in step.arguments):
+            if place.region in tensors:
+                workspace.table[slot] = tensors[place.region][place.at].ctypes.data
         calls, offset = [], 0
         for step in self._plan.steps:
             arguments = ctypes.byref(workspace.table, offset)

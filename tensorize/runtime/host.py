@@ -1,10 +1,13 @@
-"""This machine's processor, as the operating system describes it."""
+"""This machine: its processor, as the operating system describes it, and its C compiler."""
 
 import ctypes
 import functools
 import os
 import platform
+import shutil
 from pathlib import Path
+
+from tensorize.errors import MissingToolError
 
 # The feature bits that generated code may use: Linux's name, and LLVM's.
 X86_FEATURES = {
@@ -73,3 +76,10 @@ def l2_bytes() -> int | None:
         return int(size.strip().removesuffix("K")) << 10
     except (OSError, ValueError):
         return None
+
+
+def c_compiler() -> str:
+    for name in ("cc", "gcc", "clang"):
+        if path := shutil.which(name):
+            return path
+    raise MissingToolError("No C compiler was found to link with. Install one (`apt install gcc`).")

@@ -57,11 +57,9 @@ def _look(name: str, needed_for: str, describe: Callable[[], str]) -> Finding:
 
 
 def _linker() -> str:
-    for name in ("cc", "gcc", "clang"):
-        if path := shutil.which(name):
-            done = subprocess.run([path, "-dumpversion"], capture_output=True, text=True)
-            return f"{done.stdout.strip()} at {path}"
-    raise MissingToolError("No C compiler was found to link with. Install one (`apt install gcc`).")
+    path = host.c_compiler()
+    done = subprocess.run([path, "-dumpversion"], capture_output=True, text=True)
+    return f"{done.stdout.strip()} at {path}"
 
 
 def _x86_processor() -> str:

@@ -6,6 +6,7 @@ import pytest
 import tvm
 from tvm import relax
 
+import tensorize
 from tensorize.errors import TensorizeError
 from tensorize.frontend.load import load_workload
 
@@ -170,3 +171,13 @@ def test_a_chain_multiplies_the_cheap_pair_first():
 def test_bad_input_is_explained(text, options, message):
     with pytest.raises(TensorizeError, match=message):
         load_workload(text, **options)
+
+
+@pytest.mark.parametrize("target", ["host", "cuda:sm_80"])
+def test_four_bit_operands(target):
+    options = {"sizes": "m=20,k=70,n=18", "dtype": "A=int4,B=uint4"}
+    a = (np.arange(20 * 70).reshape(20, 70) % 16 - 8).astype("int4")
+    b = (np.arange(70 * 18).reshape(70, 18) * 7 % 16).astype("uint4")
+    got = tensorize.compile("mk,kn->mn", target, **options).run({"A": a, "B": b})["out"]
+    np.testing.assert_array_equal(got, a.astype(int) @ b.astype(int))
+    assert tensorize.verify("mk,kn->mn", target, **options).ok

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tensorize.frontend.expression.problem import Problem
@@ -65,7 +66,7 @@ def _exact_integer_type(problem: Problem) -> str:
     summed = [v for v in statement.variables if v not in statement.output.variables]
     bound = math.prod(problem.sizes[name] for name in summed)
     for factor in statement.factors:
-        bound *= np.iinfo(problem.dtypes[factor.tensor]).max + 1
+        bound *= ml_dtypes.iinfo(problem.dtypes[factor.tensor]).max + 1
     return "float32" if bound <= 2**24 else "float64" if bound <= 2**53 else "int64"
 
 

@@ -13,6 +13,8 @@ from tensorize.tensors import TensorSpec
 
 
 def to_onnx(problem: Problem) -> onnx.ModelProto | None:
+    if {"int4", "uint4"} & set(problem.dtypes.values()):  # ONNX packs those two to a byte
+        return None
     statement, constants = problem.statement, []
     nodes: list[onnx.NodeProto] = []
     ranks = {spec.name: len(spec.shape) for spec in problem.inputs}

@@ -47,12 +47,10 @@ def entry_source(steps: Sequence[Step], packed: Mapping[str, Any]) -> str:
     """`packed` are the functions that TVM's own pipeline built, by symbol."""
     lines = [f"int {name}(void **);" for name in dict.fromkeys(step.kernel for step in steps)]
     lines += [PACKED_CALLS, *(_adapter(*pair) for pair in packed.items())] if packed else []
-    lines += ["", "void tensorize_bind(void **table, char *inputs, char *outputs) {"]
+    lines += ["", "int tensorize_run(void **table, char *inputs, char *outputs) {"]
     for slot, place in enumerate(place for step in steps for place in step.arguments):
         if place.region in ("input", "output"):
             lines.append(f"  table[{slot}] = tensor({place.region}s, {place.at});")
-    lines += ["}", "", "int tensorize_run(void **table, char *inputs, char *outputs) {"]
-    lines.append("  tensorize_bind(table, inputs, outputs);")
     offset = 0
     for step in steps:
         lines.append(f"  if ({step.kernel}(table + {offset})) return -1;")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -131,18 +130,11 @@ def _refuse_fp8(expressions: list[Any], source: str) -> None:
         )
 
 
-def find_linker() -> str:
-    for name in ("cc", "gcc", "clang"):
-        if path := shutil.which(name):
-            return path
-    raise MissingToolError("No C compiler was found to link with. Install one (`apt install gcc`).")
-
-
 def _link(folder: Path, entry: bytes) -> bytes:
     (folder / "entry.c").write_bytes(entry)
     objects = sorted(path.name for path in folder.glob("*.o"))
     flags = ["-O1", "-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic", "-s"]
-    command = [find_linker(), *flags, "entry.c", *objects, "-lm", "-o", LIBRARY]
+    command = [host.c_compiler(), *flags, "entry.c", *objects, "-lm", "-o", LIBRARY]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if done.returncode:
         raise MissingToolError(
