@@ -83,6 +83,9 @@ class Problem:
     def b_fits_in_place(self) -> bool:
         if self.b_is_constant or self.depth > 1 or self.n < self.step.n:
             return False
+        # Schedule.tensorize cannot bind two operands to one buffer, as `x @ x` would need.
+        if {x.source for x in loads_in(self.a)} & {x.source for x in loads_in(self.b)}:
+            return False
         return self._stride_along(self.b, self.roles.n, self.n) == 1
 
     @cached_property

@@ -61,3 +61,12 @@ def test_a_b_that_lies_along_k_is_transposed_exactly(target, dtype, change):
     config = program.target.space(program.kernels[0]).default | change
     a, b = small_integers((90, 131), dtype), small_integers((75, 131), dtype)
     np.testing.assert_array_equal(run_program(program, {"A": a, "B": b}, config), a @ b.T)
+
+
+@pytest.mark.parametrize("product", ["X[i,k] * X[k,j]", "X[k,i] * X[k,j]", "X[i,k] * X[j,k]"])
+def test_one_tensor_as_both_operands(product):
+    program = prepare(f"Y[i,j] += {product}", sizes="i=32,j=32,k=32")
+    config = program.target.space(program.kernels[0]).default | {"stage_a": 0, "pack_b": 0}
+    x = small_integers((32, 32))
+    wanted = np.einsum(f"{product[2]}{product[4]},{product[11]}{product[13]}->ij", x, x)
+    np.testing.assert_array_equal(run_program(program, {"X": x}, config), wanted)
