@@ -15,12 +15,19 @@ EXOTIC = re.compile(
 )
 
 
+def operators(graph):
+    for node in graph.node:
+        yield node.op_type
+        for attribute in node.attribute:
+            yield from operators(attribute.g)
+
+
 def check(case, all_constant=False):
     message = refusal(case, all_constant)
     if message is None:
         return
     graph = case.model.graph
-    names = [x.op_type for x in graph.node] + [f"'{x.name}'" for x in (*graph.input, *graph.output)]
+    names = [*operators(graph), *(f"'{x.name}'" for x in (*graph.input, *graph.output))]
     assert any(name in message for name in names), message
     if len(graph.node) == 1 and graph.node[0].op_type in CONVERTERS:
         assert EXOTIC.search(case.name + message), message
