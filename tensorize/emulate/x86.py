@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import platform
 import re
 import subprocess
 import tempfile
@@ -70,14 +69,9 @@ class Emulation:
         return count_calls(ir, lambda spelling: counter if re.search(pattern, spelling) else None)
 
 
-@functools.cache
 def _host_features() -> tuple[str, ...]:
     """Never more than AVX2, so that emulation runs the same code on nearly every x86 host."""
-    if platform.machine() != "x86_64":
-        return ()
-    cpuinfo = Path("/proc/cpuinfo")
-    flags = cpuinfo.read_text().split() if cpuinfo.exists() else []
-    return tuple(feature for feature in ("avx2", "fma", "f16c") if feature in flags)
+    return tuple(feature for feature in ("avx2", "fma", "f16c") if feature in host.features())
 
 
 def _host_target() -> dict[str, Any]:
@@ -86,7 +80,7 @@ def _host_target() -> dict[str, Any]:
     return {
         "kind": "llvm",
         "mtriple": llvm_get_system_triple(),
-        "mcpu": "x86-64" if platform.machine() == "x86_64" else "generic",
+        "mcpu": "x86-64" if host.architecture() == "x86_64" else "generic",
         "mattr": [f"+{feature}" for feature in _host_features()],
     }
 

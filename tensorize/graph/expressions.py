@@ -14,6 +14,7 @@ from tvm import tirx
 from tvm.ir import Call, Range, TensorLoad
 
 import tensorize.tensors  # noqa: F401  (names the types that NumPy lacks)
+from tensorize.workarounds.walk import collect
 
 Expr: TypeAlias = Any
 Var: TypeAlias = Any
@@ -146,12 +147,6 @@ def shared(value: Expr, use: Callable[[Expr], Expr]) -> Expr:
         return use(value)
     name = tirx.Var("x", dtype_of(value))
     return tirx.Let(name, value, use(name))
-
-
-def collect(node: Any, kind: Any) -> list[Any]:
-    found: list[Any] = []
-    tvm_ffi.structural_walk(node, (kind, found.append))
-    return found
 
 
 def rewrite(node: Any, kind: Any, change: Callable[[Any], Any]) -> Any:

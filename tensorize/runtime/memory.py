@@ -18,8 +18,12 @@ def aligned_bytes(count: int) -> np.ndarray:
     return block[start : start + count]
 
 
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
 def round_up(count: int, step: int = ALIGNMENT) -> int:
-    return -(-count // step) * step
+    return ceil_div(count, step) * step
 
 
 def empty_array(shape: tuple[int, ...], dtype: str) -> Callable[[], np.ndarray]:

@@ -7,23 +7,18 @@ import json
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 
-
-def _collect(node: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    tvm_ffi.structural_walk(node, (kind, lambda x: found.append(x)))
-    return found
+from tensorize.workarounds.walk import collect
 
 
 def types_to_widen(function: Any) -> set[str]:
     summed = {
         str(store.buffer.dtype)
-        for store in _collect(function.body, tirx.BufferStore)
-        if any(x.source.same_as(store.buffer) for x in _collect(store.value, tvm.ir.TensorLoad))
+        for store in collect(function.body, tirx.BufferStore)
+        if any(x.source.same_as(store.buffer) for x in collect(store.value, tvm.ir.TensorLoad))
     }
-    bound = {str(getattr(x.var.ty, "dtype", "")) for x in _collect(function.body, tirx.Bind)}
+    bound = {str(getattr(x.var.ty, "dtype", "")) for x in collect(function.body, tirx.Bind)}
     return summed & {"float16", "bfloat16"} | bound & {"bfloat16"}
 
 

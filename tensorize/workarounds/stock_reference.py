@@ -13,6 +13,7 @@ import tvm_ffi
 from tvm import IRModule, relax, s_tir, tirx, topi
 
 from tensorize.workarounds.narrow_floats import types_to_widen, widened
+from tensorize.workarounds.walk import collect
 
 
 def for_reference(module: IRModule) -> IRModule:
@@ -47,12 +48,6 @@ def _norm(builder: Any, call: Any) -> Any:
     return relax.op.astype(builder.emit(tvm.ir.Call(call.op, arguments, call.attrs)), "bfloat16")
 
 
-def _collect(node: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    tvm_ffi.structural_walk(node, (kind, lambda x: found.append(x)))
-    return found
-
-
 def _serial(body: Any) -> Any:
     def rewrite(loop: Any) -> Any:
         if loop.kind not in (tirx.ForKind.PARALLEL, tirx.ForKind.THREAD_BINDING):
@@ -73,7 +68,7 @@ def _with_empty_sums(body: Any) -> Any:
         empty = [value for it, value, sums in axes if sums and _is_zero(it.dom.extent)]
         if block.init is None or not empty:
             return realize
-        empty_loops.update(_collect(empty, tvm.ir.Var))
+        empty_loops.update(collect(empty, tvm.ir.Var))
         kept = [(it, value) for it, value, sums in axes if not sums]
         only_init = s_tir.SBlock(
             [it for it, _ in kept], [], block.writes, block.name_hint, block.init

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from tensorize.kernels.cpu.problem import Problem
-from tensorize.kernels.cpu.tiling import Staging, Tiling, ceil_div
+from tensorize.kernels.cpu.tiling import Staging, Tiling
+from tensorize.runtime.memory import ceil_div
 
 # A step of k takes at least the latency of an accumulation, whatever the tile.
 LATENCY = 4

@@ -16,10 +16,10 @@ from tensorize.graph.expressions import (
 )
 from tensorize.kernels.cpu.place import Place, edges
 from tensorize.kernels.cpu.staging import PackedA, PackedB, pack_panel, stage_row
-from tensorize.kernels.cpu.tiling import Staging, Tiling, ceil_div
+from tensorize.kernels.cpu.tiling import Staging, Tiling
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.kernels.kernel import Argument, Scratch
-from tensorize.runtime.memory import ALIGNMENT
+from tensorize.runtime.memory import ALIGNMENT, ceil_div
 
 # A buffer, and the first element of a region of it.
 Corner = tuple[Buffer, list[Expr]]

@@ -10,8 +10,9 @@ from tensorize.intrin.x86_emitters import PairSumCall
 from tensorize.intrin.x86_tensorir import AMX_TILES
 from tensorize.kernels.cpu.default import default_tiling, imbalance, tile_cycles
 from tensorize.kernels.cpu.problem import Problem
-from tensorize.kernels.cpu.tiling import Staging, Tiling, ceil_div
+from tensorize.kernels.cpu.tiling import Staging, Tiling
 from tensorize.kernels.kernel import Config
+from tensorize.runtime.memory import ceil_div
 
 ORDERS = ("nkm", "mnk", "knm")
 KNOBS = [field.name for field in fields(Tiling) if field.name != "problem"]

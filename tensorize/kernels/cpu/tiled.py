@@ -28,10 +28,10 @@ from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED, VECTORIZED
 from tensorize.kernels.cpu.functions import lower_functions
 from tensorize.kernels.cpu.operands import OperandA, OperandB
 from tensorize.kernels.cpu.place import Place, edges
-from tensorize.kernels.cpu.tiling import Tiling, ceil_div
+from tensorize.kernels.cpu.tiling import Tiling
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.kernels.kernel import Argument, Code
-from tensorize.runtime.memory import ALIGNMENT
+from tensorize.runtime.memory import ALIGNMENT, ceil_div
 
 # A longer epilogue is a loop over the stored tile, and not a copy for each accumulator.
 LONGEST_UNROLLED_EPILOGUE = 100

@@ -6,14 +6,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from tensorize.kernels.cpu.problem import Problem
-from tensorize.runtime.memory import ALIGNMENT, round_up
+from tensorize.runtime.memory import ALIGNMENT, ceil_div, round_up
 
 # A staged ahead is shared by the tasks of one row block, as long as it stays in the cache.
 LARGEST_SHARED_A = 8 << 20
-
-
-def ceil_div(count: int, step: int) -> int:
-    return -(-count // step)
 
 
 class Staging(Enum):

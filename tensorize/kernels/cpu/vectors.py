@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 
 import numpy as np
 from tvm import tirx
@@ -85,7 +84,7 @@ def regular_axes(
         axes += [Axis.new(old.name, old.extent // size), Axis.new(old.name, size)]
         values[old.var] = axes[-2].var * size + axes[-1].var
         return axes, values
-    for _ in pairwise(list(axes)):
+    while len(axes) > 1:
         merged = Axis.new(axes[-1].name, extent_of(axes[-2:]))
         change = unravel(merged.var, axes[-2:])
         trial = applied([*axes[:-2], merged], change)

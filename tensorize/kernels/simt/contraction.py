@@ -36,9 +36,9 @@ from tensorize.kernels.kernel import Argument, Kernel
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.fragments import can_transpose
 from tensorize.kernels.simt.plain import plain_instruction
-from tensorize.kernels.simt.program import ceil_div
 from tensorize.kernels.simt.runs import Run, item_bytes, main_address
 from tensorize.kernels.strides import stride_in
+from tensorize.runtime.memory import ceil_div
 
 # A packed row is a whole number of memory sectors.
 SECTOR_BYTES = 32

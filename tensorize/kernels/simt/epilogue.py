@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from tensorize.graph.expressions import Buffer, Expr, cast, dtype_of, index, load, substitute
 from tensorize.intrin.lanes import FragmentEmitter, InLanes
 from tensorize.kernels.simt.device import VECTOR_BYTES
-from tensorize.kernels.simt.program import Program, ceil_div
+from tensorize.kernels.simt.program import Program
 from tensorize.kernels.simt.runs import Run
 from tensorize.kernels.simt.tiling import Tiling
 from tensorize.kernels.strides import stride_in
+from tensorize.runtime.memory import ceil_div
 
 
 @dataclass(frozen=True, eq=False)

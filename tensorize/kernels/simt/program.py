@@ -22,10 +22,6 @@ from tensorize.kernels.kernel import Argument, Code
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 
 
-def ceil_div(count: int, step: int) -> int:
-    return -(-count // step)
-
-
 def power_of_two_over(count: int) -> int:
     """The least power of two that is no less than `count`."""
     return 1 << max(count - 1, 0).bit_length()

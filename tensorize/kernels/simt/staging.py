@@ -8,9 +8,9 @@ from tvm import tirx
 from tensorize.graph.expressions import Expr, constant, index, load, substitute
 from tensorize.kernels.simt.contraction import Matrix
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
-from tensorize.kernels.simt.program import ceil_div
 from tensorize.kernels.simt.runs import Held, Point
 from tensorize.kernels.simt.tiles import SharedTile
+from tensorize.runtime.memory import ceil_div
 
 
 def is_asynchronous(matrix: Matrix, device: Device) -> bool:

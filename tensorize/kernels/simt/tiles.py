@@ -8,7 +8,8 @@ from tvm import tirx
 
 from tensorize.graph.expressions import Buffer, Expr, cast, constant, load
 from tensorize.kernels.simt.device import VECTOR_BYTES
-from tensorize.kernels.simt.program import Program, ceil_div
+from tensorize.kernels.simt.program import Program
+from tensorize.runtime.memory import ceil_div
 
 # The banks of shared memory serve this many bytes at once.
 BANK_BYTES = 128

@@ -9,9 +9,9 @@ from tensorize.intrin.instruction import Shape
 from tensorize.intrin.lanes import FragmentEmitter, InLanes
 from tensorize.kernels.simt.contraction import Contraction, Matrix
 from tensorize.kernels.simt.device import VECTOR_BYTES
-from tensorize.kernels.simt.program import ceil_div
 from tensorize.kernels.simt.staging import is_asynchronous
 from tensorize.kernels.simt.tiles import BANK_BYTES, Layout, Padded, Swizzled
+from tensorize.runtime.memory import ceil_div
 
 # Registers for addresses and counters.
 SPARE_REGISTERS = 40

@@ -27,9 +27,10 @@ from tensorize.graph.expressions import (
 from tensorize.graph.ir import Combiner, Reduction, Stage
 from tensorize.kernels.kernel import Argument, Code, Kernel, Scratch
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
-from tensorize.kernels.simt.program import Program, ceil_div, power_of_two_over
+from tensorize.kernels.simt.program import Program, power_of_two_over
 from tensorize.kernels.simt.runs import Run, item_bytes, main_address
 from tensorize.kernels.strides import by_stride, stride_in
+from tensorize.runtime.memory import ceil_div
 
 THREADS = 128
 COMBINE = {
