@@ -25,6 +25,8 @@ class Job:
     threads: int | None
     # All processes share this clock.
     started: float = field(default_factory=time.monotonic)
+    # "local", "estimate" or "rpc://host:port/key".
+    runner: str = "local"
 
 
 @dataclass(frozen=True)
