@@ -25,7 +25,7 @@ from tensorize.workloads.benchmarks import driver
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     peers = peer_names("onnxruntime,numpy")
     with_inputs = load_workloads(arguments.workload)
-    forms = {"constant": list(map(_with_constant_b, with_inputs)), "input": with_inputs}
+    forms = {"constant": list(map(with_constant_b, with_inputs)), "input": with_inputs}
     runs = []
     with tempfile.TemporaryDirectory() as scratch:
         for (tuned, db), form, threads in itertools.product(
@@ -47,7 +47,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"runs": runs}
 
 
-def _with_constant_b(workload: Workload) -> Workload:
+def with_constant_b(workload: Workload) -> Workload:
     """The right operand as a weight, which an engine may pack beforehand."""
     multiply, model = workload.numpy_peer, copy.deepcopy(workload.onnx_model)
     if multiply is None or not isinstance(model, onnx.ModelProto):
