@@ -101,9 +101,15 @@ def tune(
     return run_job(Job(workload, options, policy, target, db, trials, time, seed, threads))
 
 
-def load(path: str | Path, *, threads: int | None = None, emulate: bool = False) -> Model:
+def load(
+    path: str | Path,
+    *,
+    threads: int | None = None,
+    emulate: bool = False,
+    vector_bits: int | None = None,
+) -> Model:
     """Open an artifact. It holds machine code, so open only those that you trust."""
-    return model_of(Artifact.load(path), threads, emulate)
+    return model_of(Artifact.load(path), threads, emulate, vector_bits)
 
 
 def verify(

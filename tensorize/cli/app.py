@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorize.cli import bundle, measure_commands, model_commands, registry_commands
+from tensorize.cli import bundle, check, measure_commands, model_commands, registry_commands
 
 _STYLE: dict[str, Any] = {
     "add_completion": False,
@@ -13,7 +13,7 @@ _STYLE: dict[str, Any] = {
 }
 
 app = typer.Typer(**_STYLE)
-app.command()(model_commands.check)
+app.command()(check.check)
 app.command()(model_commands.tune)
 app.command()(model_commands.compile)
 app.command()(model_commands.run)

@@ -1,4 +1,4 @@
-"""The commands that report on a workload, compile it and run it."""
+"""The commands that tune a workload, compile it and run it."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -6,49 +6,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tensorize.cli import flags
-from tensorize.cli.flags import Result, text_width
+from tensorize.cli.flags import Result
 from tensorize.errors import TensorizeError
-from tensorize.report.terminal import percent, render, wrap
-
-
-def check(
-    workload: flags.WorkloadArgument,
-    targets: Annotated[
-        list[str] | None,
-        Option("--target", metavar="TARGET", help="host (the default) or FAMILY:CHIP. Repeatable."),
-    ] = None,
-    fail_under: Annotated[
-        float | None,
-        Option(metavar="FRACTION", help="Exit with 1 if coverage is lower, or a node is unknown."),
-    ] = None,
-    shape: flags.Shapes = None,
-    size: flags.Sizes = None,
-    dtype: flags.Dtypes = None,
-    precision: flags.Precision = "keep",
-    keep_precision: flags.KeepPrecision = None,
-    instruction: flags.Instruction = None,
-    json: flags.Json = False,
-) -> Result:
-    """Report which contractions map on instructions, and why not."""
-    from tensorize import api
-
-    if fail_under is not None and not 0 <= fail_under <= 1:
-        raise TensorizeError(f"--fail-under {fail_under:g} is no fraction. Give one like 0.9.")
-    options = flags.options(shape, size, dtype, precision, keep_precision, instruction)
-    reports = [api.check(workload, target, **options).to_json() for target in targets or ["host"]]
-    failures = [] if fail_under is None else [_shortfall(x, fail_under) for x in reports]
-    sections = [render(reports, text_width()), *(wrap(x, text_width()) for x in failures if x)]
-    return Result({"schema": 1, "targets": reports}, "\n\n".join(sections), int(any(failures)))
-
-
-def _shortfall(report: dict[str, Any], least: float) -> str | None:
-    if report["not_imported"]:
-        return f"Failed for {report['target']}: not every node was imported."
-    missed = sum(block["macs"] for block in report["blocks"] if block["status"] == "unmatched")
-    share = (report["macs"] - missed) / report["macs"] if missed else 1
-    if share >= least:
-        return None
-    return f"Failed for {report['target']}: {percent(share)} is under --fail-under {least:g}."
 
 
 def tune(
@@ -128,6 +87,9 @@ def run(
     ] = None,
     threads: flags.Threads = None,
     emulate: Annotated[bool, Option("--emulate", help="Emulate even if the chip is here.")] = False,
+    vector_bits: Annotated[
+        int | None, Option(metavar="N", help="Emulate an Arm chip with vectors of this length.")
+    ] = None,
     json: flags.Json = False,
 ) -> Result:
     """Run an artifact: on its chip if that is here, else emulated."""
@@ -137,7 +99,7 @@ def run(
 
     if outputs is not None:
         check_writable(outputs, artifact, inputs)
-    model = api.load(artifact, threads=threads, emulate=emulate)
+    model = api.load(artifact, threads=threads, emulate=emulate, vector_bits=vector_bits)
     specs = model.inputs
     results = model.run(
         from_carriers(read_arrays(inputs), specs) if inputs else made_up_inputs(specs)

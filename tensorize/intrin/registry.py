@@ -3,11 +3,11 @@
 import difflib
 
 from tensorize.errors import TensorizeError
-from tensorize.intrin import nvidia, x86
+from tensorize.intrin import amd, arm, intel, nvidia, x86
 from tensorize.intrin.instruction import Instruction
 
 # Within a unit, the matcher prefers earlier records where nothing else separates two.
-_TABLES = (x86.INSTRUCTIONS, nvidia.INSTRUCTIONS)
+_TABLES = tuple(vendor.INSTRUCTIONS for vendor in (x86, nvidia, amd, intel, arm))
 _BY_NAME = {record.name: record for table in _TABLES for record in table}
 
 

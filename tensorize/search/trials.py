@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ from tensorize.runtime.artifact import Artifact
 from tensorize.search.extract import Form
 from tensorize.search.isolation import Failure, isolated
 from tensorize.search.record import spell
+from tensorize.search.result import Job
 from tensorize.search.task import Task
 from tensorize.search.timing import Conditions, race
 from tensorize.search.traces import Traces, key_of
@@ -135,6 +137,10 @@ class Workshop:
         if isinstance(found, Failure):
             raise TensorizeError(f"Cannot tune {task.name}, which does not load: {found.message}")
         return found
+
+
+def workshop_for(job: Job, forms: Mapping[Task, list[Form]], folder: Path) -> Workshop:
+    return Workshop(forms, folder, job.threads, math.inf)
 
 
 def absent(target: str, lacking: str = "") -> MissingToolError:

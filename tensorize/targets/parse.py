@@ -5,62 +5,21 @@ from __future__ import annotations
 import difflib
 import json
 import shlex
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import tvm
 
 from tensorize.errors import TensorizeError
-from tensorize.runtime import host
-from tensorize.targets.cpu.chips import X86_CHIPS, host_target, x86_features, x86_target
-from tensorize.targets.cuda import chips as nvidia
-from tensorize.targets.cuda.target import CudaTarget
+from tensorize.targets.aarch64.family import FAMILY as AARCH64
+from tensorize.targets.cpu.chips import host_target
+from tensorize.targets.cpu.family import FAMILY as X86
+from tensorize.targets.cuda.family import FAMILY as CUDA
+from tensorize.targets.intel.family import FAMILY as INTEL
+from tensorize.targets.rocm.family import FAMILY as ROCM
 from tensorize.targets.target import Target
 
-
-class _Family(NamedTuple):
-    chips: list[str]
-    # By a chip's name; None if the family has no such chip.
-    by_name: Callable[[str], Target | None]
-    # The kind of TVM target that belongs to it, and the target for such a description.
-    tvm_kind: str
-    from_tvm: Callable[[Mapping[str, Any]], Target | None]
-
-
-def _x86(chip: str) -> Target | None:
-    features = x86_features(chip)
-    return None if features is None else x86_target(f"x86:{chip}", features)
-
-
-def _llvm(description: Mapping[str, Any]) -> Target | None:
-    architecture = str(description.get("mtriple", host.architecture())).partition("-")[0]
-    cpu, changes = description.get("mcpu"), description.get("mattr", [])
-    if cpu in (None, "native") and not changes and architecture == host.architecture():
-        return host_target()
-    features = x86_features(str(cpu or "x86-64")) if architecture == "x86_64" else None
-    if features is None:
-        return None
-    changes = changes.split(",") if isinstance(changes, str) else [str(x) for x in changes]
-    if changes:  # LLVM knows which features imply which
-        base = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "x86-64"}
-        asked = [f"+{feature}" for feature in sorted(features)] + changes
-        found = tvm.target.codegen.llvm_get_cpu_features(tvm.target.Target(base | {"mattr": asked}))
-        features = frozenset(host.X86_FEATURES.values()) & set(found)
-    return x86_target(f"x86:{cpu or 'x86-64'}{''.join(changes)}", features)
-
-
-def _cuda(chip: str) -> Target | None:
-    return CudaTarget(nvidia.architecture(chip)) if nvidia.is_chip(chip) else None
-
-
-def _tvm_cuda(description: Mapping[str, Any]) -> Target:
-    return CudaTarget(nvidia.architecture(str(description.get("arch", ""))))
-
-
-FAMILIES = {
-    "x86": _Family(list(X86_CHIPS), _x86, "llvm", _llvm),
-    "cuda": _Family([x.name for x in nvidia.ARCHITECTURES], _cuda, "cuda", _tvm_cuda),
-}
+FAMILIES = {"x86": X86, "cuda": CUDA, "rocm": ROCM, "intel": INTEL, "aarch64": AARCH64}
 
 
 def parse_target(target: Any = "host") -> Target:

@@ -8,15 +8,12 @@ import os
 import re
 import shutil
 import subprocess
-import sys
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
-
 from tensorize.errors import MissingToolError
+from tensorize.targets import packages
 
 REMEDY = "Run `tensorize doctor --install cuda`, or set CUDA_HOME to a CUDA toolkit."
 OLDEST = (11, 8)
@@ -54,53 +51,18 @@ def nvdisasm(at_least: tuple[int, int] = OLDEST, purpose: str = "tensorize") -> 
     return _find("nvdisasm", max(at_least, OLDEST), purpose)
 
 
-def install(name: str) -> Tool:
+def install(name: str) -> None:
     """Put NVIDIA's wheels for one tool in the cache folder, all of them or none."""
-    final = _installed_folder(name)
-    try:
-        final.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=final.parent, prefix=".partial-") as scratch:
-            partial = Path(scratch) / name
-            _fetch(name, partial)
-            if not any(_probe(path) for path in _in_wheels(partial / "nvidia", name)):
-                raise MissingToolError(
-                    f"NVIDIA's {name} does not start on this machine. Install a CUDA toolkit "
-                    "made for it, and set CUDA_HOME."
-                )
-            if final.exists() and not _installed(name):
-                final.rename(Path(scratch) / "damaged")
-            try:
-                partial.rename(final)
-            except OSError:
-                if not _installed(name):  # otherwise another process was quicker
-                    raise
-    except OSError as error:
-        raise MissingToolError(
-            f"Cannot install {name} in {final.parent}: {error.strerror}. "
-            "Set XDG_CACHE_HOME to a folder that you may write to and that has 400 MB free."
-        ) from None
-    tool = _installed(name)
-    assert tool is not None
-    return tool
 
+    def fill(folder: Path) -> None:
+        packages.from_wheels(WHEELS[name], folder)
+        if not any(map(_probe, _in_wheels(folder / "nvidia", name))):
+            raise MissingToolError(
+                f"NVIDIA's {name} does not start on this machine. Install a CUDA toolkit "
+                "made for it, and set CUDA_HOME."
+            )
 
-def _fetch(name: str, folder: Path) -> None:
-    if importlib.util.find_spec("pip"):
-        installer = [sys.executable, "-m", "pip", "install", "--no-input"]
-    elif uv := shutil.which("uv"):
-        installer = [uv, "pip", "install", "--python", sys.executable]
-    else:
-        raise MissingToolError(
-            f"Installing {name} needs pip. Run `{sys.executable} -m ensurepip`, then try again."
-        )
-    options = ["--quiet", "--no-deps", "--only-binary", ":all:", "--target", str(folder)]
-    done = subprocess.run([*installer, *options, *WHEELS[name]], capture_output=True, text=True)
-    if done.returncode:
-        cause = (done.stderr.strip().splitlines() or ["no message"])[-1]
-        raise MissingToolError(
-            f"Could not fetch {name} ({cause}). Check that pip can reach a package index, "
-            "or install a CUDA toolkit and set CUDA_HOME."
-        )
+    packages.install(_package(name), fill, again=True)
 
 
 def _find(name: str, at_least: tuple[int, int], purpose: str) -> Tool:
@@ -124,7 +86,7 @@ def _candidates(name: str) -> Iterator[Path]:
             yield Path(home, "bin", name)
     if on_path := shutil.which(name):
         yield Path(on_path)
-    yield from _in_wheels(_installed_folder(name) / "nvidia", name)
+    yield from _in_wheels(packages.folder(_package(name)) / "nvidia", name)
     wheels = importlib.util.find_spec("nvidia")
     for folder in (wheels and wheels.submodule_search_locations) or ():
         yield from _in_wheels(Path(folder), name)
@@ -135,14 +97,8 @@ def _in_wheels(folder: Path, name: str) -> list[Path]:
     return sorted(folder.glob(f"*/bin/{name}"), reverse=True)
 
 
-def _installed_folder(name: str) -> Path:
-    release = WHEELS[name][0].partition("==")[2]
-    return platformdirs.user_cache_path("tensorize") / "tools" / f"{name}-{release}"
-
-
-def _installed(name: str) -> Tool | None:
-    paths = _in_wheels(_installed_folder(name) / "nvidia", name)
-    return _probe(paths[0]) if paths else None
+def _package(name: str) -> str:
+    return f"{name}-{WHEELS[name][0].partition('==')[2]}"
 
 
 def _probe(path: Path) -> Tool | None:

@@ -1,4 +1,5 @@
 import os
+import sys
 import zipfile
 
 import pytest
@@ -43,7 +44,7 @@ def bare(tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
     monkeypatch.delenv("CUDA_HOME", raising=False)
     monkeypatch.delenv("CUDA_PATH", raising=False)
-    monkeypatch.setitem(tools.sys.modules, "nvidia", None)
+    monkeypatch.setitem(sys.modules, "nvidia", None)
     monkeypatch.setattr(tools, "STANDARD_TOOLKIT", tmp_path / "absent")
     monkeypatch.setattr(tools, "WHEELS", {name: (f"fake-{name}==1",) for name in tools.WHEELS})
     return tmp_path
@@ -86,7 +87,7 @@ def test_install_adds_only_what_is_missing_and_repairs_damage(bare):
 
 
 def test_a_failed_install_leaves_nothing(bare):
-    with pytest.raises(MissingToolError, match="Could not fetch nvcc"):
+    with pytest.raises(MissingToolError, match="Could not fetch fake-nvcc"):
         doctor.install("cuda")
     assert os.listdir(bare / "cache" / "tensorize" / "tools") == []
 

@@ -1,0 +1,5 @@
+"""AMD's instructions."""
+
+from tensorize.intrin.instruction import Instruction
+
+INSTRUCTIONS: tuple[Instruction, ...] = ()

@@ -1,0 +1,5 @@
+"""Intel's instructions."""
+
+from tensorize.intrin.instruction import Instruction
+
+INSTRUCTIONS: tuple[Instruction, ...] = ()

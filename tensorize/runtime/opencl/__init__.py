@@ -1,0 +1,8 @@
+"""Run a launch plan through OpenCL."""
+
+from tensorize.runtime.artifact import Artifact
+from tensorize.runtime.executor import Executor
+
+
+def on_hardware(artifact: Artifact) -> Executor | None:
+    return None
