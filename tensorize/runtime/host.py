@@ -27,6 +27,15 @@ X86_FEATURES = {
     "amx_bf16": "amx-bf16",
     "amx_int8": "amx-int8",
 }
+ARM_FEATURES = {
+    "asimd": "neon",
+    "asimddp": "dotprod",
+    "i8mm": "i8mm",
+    "bf16": "bf16",
+    "sme": "sme",
+    "sme2": "sme2",
+    "smef64f64": "sme-f64f64",
+}
 # Linux wants each process to ask for the tile registers: arch_prctl(ARCH_REQ_XCOMP_PERM, 18).
 AMX_PERMISSION = (158, 0x1023, 18)
 
@@ -45,8 +54,12 @@ def architecture() -> str:
 
 @functools.cache
 def features() -> frozenset[str]:
-    flags = _cpuinfo().get("flags", "").split()
-    found = {name for flag, name in X86_FEATURES.items() if flag in flags}
+    found = {
+        name
+        for line, known in (("flags", X86_FEATURES), ("Features", ARM_FEATURES))
+        for flag, name in known.items()
+        if flag in _cpuinfo().get(line, "").split()
+    }
     if "amx-tile" in found and ctypes.CDLL(None).syscall(*map(ctypes.c_long, AMX_PERMISSION)):
         found = {name for name in found if not name.startswith("amx")}
     return frozenset(found)
@@ -83,3 +96,10 @@ def c_compiler() -> str:
         if path := shutil.which(name):
             return path
     raise MissingToolError("No C compiler was found to link with. Install one (`apt install gcc`).")
+
+
+def tool_folder(name: str) -> Path:
+    """Where `doctor --install` puts a tool. Its name should include its release."""
+    import platformdirs
+
+    return platformdirs.user_cache_path("tensorize") / "tools" / name
