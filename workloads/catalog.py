@@ -11,10 +11,13 @@ from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tensorize.workloads.programs import PROGRAMS
+from tensorize.workloads.programs import Program as Program
+
 if TYPE_CHECKING:
     import onnx
 
-SUITES = ("gemm20", "deepbench/gemm", "deepbench/conv")
+SUITES = ("gemm20", "deepbench/gemm", "deepbench/conv", "tccg", "programs")
 
 # m, k, n
 _GEMM20 = (
@@ -41,10 +44,10 @@ class OnnxModel:
 
 
 @functools.cache
-def entries() -> dict[str, Einsum | OnnxModel]:
+def entries() -> dict[str, Einsum | OnnxModel | Program]:
     """Every single workload, the members of suites included, by name."""
     tokens = {"batch_size": 1, "sequence_length": 128}
-    found: dict[str, Einsum | OnnxModel] = {
+    found: dict[str, Einsum | OnnxModel | Program] = {
         "resnet50": OnnxModel(_later("resnet", "resnet50"), {"batch_size": 1}),
         "minilm": OnnxModel(_later("bert", "minilm"), tokens),
         "resnet50-published": OnnxModel(_later("published", "resnet50")),
@@ -61,7 +64,10 @@ def entries() -> dict[str, Einsum | OnnxModel]:
             "_k{kernel_h}x{kernel_w}_p{pad_h}x{pad_w}_s{stride_h}x{stride_w}"
         )
         found[name.format(**row)] = OnnxModel(_later("layers", "convolution", **row))
-    return found
+    for line in _rows("tccg.csv"):
+        sizes = {name: int(n) for name, n in (x.split("=") for x in line["sizes"].split(","))}
+        found[f"tccg/{line['name']}"] = Einsum(line["einsum"], sizes)
+    return found | {f"programs/{name}": program for name, program in PROGRAMS.items()}
 
 
 def names() -> list[str]:
@@ -82,7 +88,10 @@ def _later(module: str, function: str, **arguments: int) -> Callable[[], Any]:
     return build
 
 
-def _table(name: str) -> list[dict[str, int]]:
+def _rows(name: str) -> csv.DictReader[str]:
     lines = resources.files(__package__).joinpath(name).read_text().splitlines()
-    rows = csv.DictReader(line for line in lines if not line.startswith("#"))
-    return [{column: int(value) for column, value in row.items()} for row in rows]
+    return csv.DictReader(line for line in lines if not line.startswith("#"))
+
+
+def _table(name: str) -> list[dict[str, int]]:
+    return [{column: int(value) for column, value in row.items()} for row in _rows(name)]
