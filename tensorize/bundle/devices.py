@@ -12,11 +12,20 @@ import numpy as np
 
 from tensorize.bundle.format import Bundle, Json
 from tensorize.errors import MissingToolError
-from tensorize.runtime.cuda.context import Context, Owned, choose_gpu
+from tensorize.runtime.cuda.context import CudaContext
+from tensorize.runtime.cuda.context import open_context as open_cuda
 from tensorize.runtime.cuda.cublas import TYPES, Cublas, Gemm
-from tensorize.runtime.cuda.driver import Driver
-from tensorize.runtime.cuda.plan import LoadedPlan
+from tensorize.runtime.gpu.context import Context, Facts, Owned
+from tensorize.runtime.gpu.plan import LoadedPlan
+from tensorize.runtime.hip.context import open_context as open_hip
+from tensorize.runtime.opencl.context import open_context as open_opencl
 
+# By the name of the executor. Each raises unless a device can run all the builds.
+OPENERS: dict[str, Callable[[Sequence[Facts]], Context]] = {
+    "cuda": open_cuda,
+    "rocm": open_hip,
+    "intel": open_opencl,
+}
 POISON = 0xFF
 ROUNDS = 9
 # A graph repeats its work for about this long, so that the cost of starting it does not count.
@@ -59,15 +68,16 @@ class OnGpu:
 
 class GpuDevice:
     def __init__(self, bundle: Bundle) -> None:
-        driver, self.bundle = Driver(), bundle
-        gpus = [choose_gpu(driver, code["facts"]) for code in bundle.manifest["code"]]
-        self.context = Context(driver, gpus[0])
-        self.description = {
-            "evidence": "hardware",
-            "device": gpus[0].name,
-            "capability": gpus[0].capability,
-            "driver": "{}.{}".format(*driver.version),
+        self.bundle, builds = bundle, [code["facts"] for code in bundle.manifest["code"]]
+        self.context = context = OPENERS[bundle.manifest["executor"]](builds)
+        self.description: Json = {
+            "evidence": context.evidence,
+            "device": context.name,
+            "device_target": context.target,
+            "driver": context.driver_version,
         }
+        if isinstance(context, CudaContext):
+            self.description["capability"] = context.gpu.capability
         self._cublas: Cublas | None = None
 
     def load(self, case: Json, variant: Json) -> OnGpu:
@@ -83,7 +93,7 @@ class GpuDevice:
         """The median seconds of each. They take turns, so that a drifting clock favours none."""
         context = self.context
 
-        def repeated(job: Callable[[], None]) -> tuple[Owned, int]:
+        def repeated(job: Callable[[], None]) -> tuple[Any, int]:
             def enqueue() -> None:
                 for _ in range(count):
                     job()
@@ -99,6 +109,7 @@ class GpuDevice:
 
     def time_cublas(self, gemm: Gemm, ours: OnGpu) -> Json:
         """With B in whichever layout is faster, once its result is seen to be right."""
+        assert isinstance(self.context, CudaContext)
         cublas = self._cublas = self._cublas or Cublas(self.context)
         context, (batch, m, n, k, dtype) = self.context, gemm
         random = np.random.default_rng(0)

@@ -130,7 +130,7 @@ def _writing(output: Path, target: CudaTarget) -> Iterator[Writer]:
     ):
         writer = Writer(archive)
         yield writer
-        writer.finish(target.chip)
+        writer.finish(target.chip, target.executor)
 
 
 def _describe(output: Path, target: CudaTarget, writer: Writer) -> dict[str, Any]:

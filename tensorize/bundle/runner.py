@@ -129,7 +129,7 @@ class Supervisor:
             elif current is None:
                 raise MissingToolError(
                     f"The process that uses the GPU could not start: {message['broken']}. "
-                    "Check the GPU with `nvidia-smi`."
+                    "Check the GPU with its driver's tool: nvidia-smi, rocminfo or clinfo."
                 )
             elif "broken" in message:
                 return self._record(*current, {"failure": message["broken"]})

@@ -17,7 +17,7 @@ from tensorize.bundle.devices import EmulatedDevice, GpuDevice, OnGpu
 from tensorize.bundle.format import Bundle, Json
 from tensorize.errors import MissingToolError
 from tensorize.runtime.cuda.cublas import Gemm
-from tensorize.runtime.cuda.driver import DriverError
+from tensorize.runtime.gpu.context import DriverError
 
 # More than the emulator does in about a minute.
 MOST_EMULATED_MACS = 1 << 34
@@ -34,16 +34,17 @@ def serve(path: str, descriptor: int) -> None:
     try:
         device = EmulatedDevice(bundle) if request["emulate"] else GpuDevice(bundle)
         send(device=device.description)
+        timed = request["time"] and device.description["evidence"] == "hardware"
         with (
             device.context.current() if isinstance(device, GpuDevice) else contextlib.nullcontext()
         ):
             for number, items in request["work"]:
-                trial = Trial(device, bundle.manifest["cases"][number], request["time"])
+                trial = Trial(device, bundle.manifest["cases"][number], timed)
                 for item in items:
                     send(start=[number, item])
                     send(result=trial.run(item))
     except DriverError as error:
-        if error.name == "CUDA_ERROR_OUT_OF_MEMORY":
+        if error.is_out_of_memory:
             send(fatal=str(error), status=error.exit_status)
         else:  # after a kernel's fault, only a new process can use the GPU
             send(broken=f"{error.function} failed with {error.name}")

@@ -19,7 +19,10 @@ from tensorize.runtime.artifact import Step
 
 CARRIED = (
     *("errors", "files"),
-    *(f"runtime/cuda/{name}" for name in ("driver", "context", "plan", "cublas")),
+    *(f"runtime/gpu/{name}" for name in ("context", "streams", "plan")),
+    *(f"runtime/cuda/{name}" for name in ("driver", "context", "cublas")),
+    *(f"runtime/hip/{name}" for name in ("driver", "context")),
+    *(f"runtime/opencl/{name}" for name in ("driver", "devices", "context")),
     *(f"bundle/{name}" for name in ("format", "checks", "devices", "worker", "summary", "runner")),
 )
 # Under another name, they do not hide an installed tensorize, whose emulator `--emulate` imports.
@@ -107,19 +110,20 @@ class Writer:
             {"name": name, "reference": reference, **usual, **more, **tensors, "variants": variants}
         )
 
-    def finish(self, chip: Chip) -> None:
+    def finish(self, chip: Chip, executor: str) -> None:
         manifest = {
             "format": BUNDLE_FORMAT,
             "version": VERSION,
             "release": metadata.version("tensorize"),
             "target": chip.name,
             "chip": chip.identity,
+            "executor": executor,
             "code": self._code,
             "cases": self.cases,
         }
         self._archive.writestr(MANIFEST, json.dumps(manifest))
         self._archive.writestr("__main__.py", MAIN)
-        for folder in ("", "runtime/", "runtime/cuda/", "bundle/"):
+        for folder in sorted({"runtime/", *(x[: x.rfind("/") + 1] for x in CARRIED)}):
             self._archive.writestr(f"{PACKAGE}/{folder}__init__.py", "")
         for module in CARRIED:
             text = resources.files("tensorize").joinpath(f"{module}.py").read_text()

@@ -1,30 +1,54 @@
-"""One GPU's memory and graphs. Bundles carry this file, so it imports no artifact."""
+"""One NVIDIA GPU. Bundles carry this file, so it imports no artifact."""
 
 from __future__ import annotations
 
+import itertools
 import re
-import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from ctypes import byref, c_float, c_int, c_uint64, c_void_p
-from typing import Any
+from ctypes import byref, c_int, c_uint64, c_void_p
 
-import numpy as np
+from tensorize.errors import MissingToolError, TensorizeError
+from tensorize.runtime.cuda.driver import CONSTANTS, Driver, Gpu
+from tensorize.runtime.gpu.context import DriverError, Enqueue, Facts, Owned
+from tensorize.runtime.gpu.streams import Functions, StreamContext
 
-from tensorize.errors import TensorizeError
-from tensorize.runtime.cuda.driver import CONSTANTS, Driver, DriverError, Gpu
+FUNCTIONS = Functions(
+    allocate="cuMemAlloc_v2",
+    free="cuMemFree_v2",
+    upload="cuMemcpyHtoDAsync_v2",
+    download="cuMemcpyDtoHAsync_v2",
+    copy="cuMemcpyDtoDAsync_v2",
+    fill="cuMemsetD8Async",
+    synchronize="cuStreamSynchronize",
+    launch="cuLaunchKernel",
+    begin_capture="cuStreamBeginCapture_v2",
+    end_capture="cuStreamEndCapture",
+    instantiate="cuGraphInstantiateWithFlags",
+    replay="cuGraphLaunch",
+    destroy_graph="cuGraphDestroy",
+    destroy_instance="cuGraphExecDestroy",
+    create_event="cuEventCreate",
+    record_event="cuEventRecord",
+    await_event="cuEventSynchronize",
+    elapsed="cuEventElapsedTime",
+    destroy_event="cuEventDestroy_v2",
+)
+NEWER_DRIVER_NEEDED = (
+    "CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
+    "CUDA_ERROR_INVALID_IMAGE",
+    "CUDA_ERROR_NO_BINARY_FOR_GPU",
+    "CUDA_ERROR_JIT_COMPILER_NOT_FOUND",
+)
 
-# The collector may run while a thread captures a graph, and freeing then would spoil the capture.
-_capture = threading.local()
 
-
-def capability_of(facts: Mapping[str, Any]) -> int:
+def capability_of(facts: Facts) -> int:
     """80 for kernels that were built for sm_80."""
     return int(re.sub(r"\D", "", facts["chip"]))
 
 
-def image_kind(gpu: Gpu, facts: Mapping[str, Any]) -> str:
+def image_kind(gpu: Gpu, facts: Facts) -> str:
     """Whether the GPU runs these kernels' `cubin` or their `ptx`. Raises if it runs neither."""
     built = capability_of(facts)
     shared = max((kernel["shared_bytes"] for kernel in facts["kernels"].values()), default=0)
@@ -40,7 +64,7 @@ def image_kind(gpu: Gpu, facts: Mapping[str, Any]) -> str:
     )
 
 
-def choose_gpu(driver: Driver, facts: Mapping[str, Any]) -> Gpu:
+def choose_gpu(driver: Driver, facts: Facts) -> Gpu:
     """The first GPU that can run these kernels; if none can, the error is about the first."""
     for gpu in driver.gpus:
         with suppress(TensorizeError):
@@ -50,22 +74,22 @@ def choose_gpu(driver: Driver, facts: Mapping[str, Any]) -> Gpu:
     return driver.gpus[0]
 
 
-class Owned:
-    """Something in a context that is given back when the last reference to it goes."""
-
-    def __init__(self, context: Context, handle: int, release: str) -> None:
-        self.handle = handle
-        weakref.finalize(self, context.release, release, handle).atexit = False
+def open_context(builds: Sequence[Facts]) -> CudaContext:
+    driver = Driver()
+    first, *_ = (choose_gpu(driver, facts) for facts in builds)
+    return CudaContext(driver, first)
 
 
-class Context:
-    """The GPU's primary context, which other libraries share, and a stream of our own.
+class CudaContext(StreamContext):
+    """The GPU's primary context, which other libraries share."""
 
-    Call the methods within `current()`. All work is queued until `synchronize`.
-    """
+    functions, address_type = FUNCTIONS, c_uint64
+    thread_local_capture = CONSTANTS["CU_STREAM_CAPTURE_MODE_THREAD_LOCAL"]
 
     def __init__(self, driver: Driver, gpu: Gpu) -> None:
         self.driver, self.gpu = driver, gpu
+        self.name, self.target = gpu.name, f"cuda:sm_{gpu.capability}"
+        self.driver_version = "{}.{}".format(*driver.version)
         device = driver.get(c_int, "cuDeviceGet", gpu.ordinal)
         self._handle = driver.get(c_void_p, "cuDevicePrimaryCtxRetain", device)
         with self.current():
@@ -75,87 +99,53 @@ class Context:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Leaves the calling thread's own context as it was."""
         self.driver.call("cuCtxPushCurrent_v2", self._handle)
         try:
             yield
         finally:
             self.driver.library.cuCtxPopCurrent_v2(byref(c_void_p()))
 
-    def release(self, function: str, handle: int) -> None:
-        if (postponed := getattr(_capture, "postponed", None)) is not None:
-            postponed.append((self, function, handle))
-            return
-        with suppress(DriverError), self.current():
-            self.driver.call(function, handle)
-
-    def allocate(self, nbytes: int) -> Owned:
-        address = self.driver.get(c_uint64, "cuMemAlloc_v2", max(nbytes, 1))
-        return Owned(self, address, "cuMemFree_v2")
-
-    def upload(self, address: int, array: np.ndarray) -> None:
-        self._transfer("cuMemcpyHtoDAsync_v2", address, array.ctypes.data, array.nbytes)
-
-    def download(self, array: np.ndarray, address: int) -> None:
-        self._transfer("cuMemcpyDtoHAsync_v2", array.ctypes.data, address, array.nbytes)
-
-    def copy(self, to: int, source: int, nbytes: int) -> None:
-        self._transfer("cuMemcpyDtoDAsync_v2", to, source, nbytes)
-
-    def fill(self, address: int, byte: int, nbytes: int) -> None:
-        self._transfer("cuMemsetD8Async", address, byte, nbytes)
-
-    def _transfer(self, function: str, to: int, source: int, nbytes: int) -> None:
-        if nbytes:
-            self.driver.call(function, to, source, nbytes, self.stream)
-
-    def synchronize(self) -> None:
-        self.driver.call("cuStreamSynchronize", self.stream)
-
-    def capture(self, enqueue: Callable[[], None]) -> Owned:
-        """A graph of the work that `enqueue` puts on the stream."""
-        mode, graph = CONSTANTS["CU_STREAM_CAPTURE_MODE_THREAD_LOCAL"], c_void_p()
-        self.driver.call("cuStreamBeginCapture_v2", self.stream, mode)
-        _capture.postponed = []
+    def load(self, facts: Facts, files: Mapping[str, bytes], unit: str) -> Owned:
+        image = files[f"{unit}.{image_kind(self.gpu, facts)}"]
         try:
-            try:
-                enqueue()
-            except BaseException:
-                self.driver.library.cuStreamEndCapture(self.stream, byref(graph))
+            module = self.driver.get(c_void_p, "cuModuleLoadData", image + b"\0")
+        except DriverError as error:
+            if error.name not in NEWER_DRIVER_NEEDED:
                 raise
-            self.driver.call("cuStreamEndCapture", self.stream, byref(graph))
-            handle = self.driver.get(c_void_p, "cuGraphInstantiateWithFlags", graph, 0)
-            return Owned(self, handle, "cuGraphExecDestroy")
-        finally:
-            postponed, _capture.postponed = _capture.postponed, None
-            for context, function, released in postponed:
-                context.release(function, released)
-            if graph.value:
-                self.release("cuGraphDestroy", graph.value)
+            raise MissingToolError(
+                f"The driver, for CUDA {self.driver_version}, cannot load these kernels "
+                f"({error.name}). Upgrade it, or build them with an nvcc no newer than that, "
+                f"for --target {self.target}."
+            ) from None
+        return Owned(self, module, "cuModuleUnload")
 
-    def replay(self, graph: Owned) -> None:
-        self.driver.call("cuGraphLaunch", graph.handle, self.stream)
+    def launcher(
+        self, module: Owned, symbol: str, kernel: Facts
+    ) -> Callable[[Sequence[int]], None]:
+        function = self.driver.get(c_void_p, "cuModuleGetFunction", module.handle, symbol.encode())
+        if kernel["shared_bytes"]:
+            limit = CONSTANTS["CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES"]
+            self.driver.call("cuFuncSetAttribute", function, limit, kernel["shared_bytes"])
+        return self._launcher(function, kernel)
 
-    def event(self) -> Owned:
-        return Owned(self, self.driver.get(c_void_p, "cuEventCreate", 0), "cuEventDestroy_v2")
+    def seconds_of_each(self, jobs: Sequence[Enqueue]) -> list[float]:
+        """In a graph, since Python takes longer to launch a small kernel than it takes to run."""
+        events = [self._event() for _ in range(len(jobs) + 1)]
 
-    def mark_in_graph(self, event: Owned) -> None:
-        """While capturing: each replay is to note the time here."""
-        flags = CONSTANTS["CU_EVENT_RECORD_EXTERNAL"]
-        self.driver.call("cuEventRecordWithFlags", event.handle, self.stream, flags)
+        def mark(event: Owned) -> None:
+            flags = CONSTANTS["CU_EVENT_RECORD_EXTERNAL"]
+            self.driver.call("cuEventRecordWithFlags", event.handle, self.stream, flags)
 
-    def between(self, start: Owned, stop: Owned) -> float:
-        """Seconds by the GPU's own clock, once both events have happened."""
-        return self.driver.get(c_float, "cuEventElapsedTime", start.handle, stop.handle) / 1e3
+        def enqueue() -> None:
+            mark(events[0])
+            for job, event in zip(jobs, events[1:], strict=True):
+                job()
+                mark(event)
 
-    def seconds(self, graph: Owned) -> float:
-        """Of one replay."""
-        start, stop = self.event(), self.event()
-        self.driver.call("cuEventRecord", start.handle, self.stream)
+        graph = self.capture(enqueue)
         self.replay(graph)
-        self.driver.call("cuEventRecord", stop.handle, self.stream)
-        self.driver.call("cuEventSynchronize", stop.handle)
-        return self.between(start, stop)
+        self.synchronize()
+        return [self._between(*pair) for pair in itertools.pairwise(events)]
 
 
 def _close(driver: Driver, context: int, stream: int, device: int) -> None:

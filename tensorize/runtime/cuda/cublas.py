@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorize.errors import MissingToolError
-from tensorize.runtime.cuda.context import Context
+from tensorize.runtime.cuda.context import CudaContext
 
 LIBRARIES = ("libcublas.so.13", "libcublas.so.12")
 # What NVIDIA recommends for Hopper, the most of any chip.
@@ -59,7 +59,7 @@ class Gemm(NamedTuple):
 class Cublas:
     """It lasts as long as the process. Make and use it within `context.current()`."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: CudaContext) -> None:
         self._library, self._handle, version = _open(), c_void_p(), c_int()
         for name, parameters in PROTOTYPES.items():
             getattr(self._library, name).argtypes = parameters

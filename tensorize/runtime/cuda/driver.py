@@ -1,4 +1,4 @@
-"""The CUDA driver API, by ctypes. Bundles carry this file, so it imports only `errors`."""
+"""The CUDA driver API, by ctypes. Bundles carry this file, so it imports no artifact."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_uint, c
 from dataclasses import dataclass
 from typing import Any
 
-from tensorize.errors import MissingToolError, TensorizeError
+from tensorize.errors import MissingToolError
+from tensorize.runtime.gpu.context import DriverError
+from tensorize.runtime.gpu.streams import Library
 
 LIBRARY = "libcuda.so.1"
 
@@ -63,17 +65,6 @@ CONSTANTS = {
 }
 
 
-class DriverError(TensorizeError):
-    def __init__(self, function: str, name: str) -> None:
-        fix = (
-            "Free memory on the GPU, or use a smaller batch."
-            if name == "CUDA_ERROR_OUT_OF_MEMORY"
-            else "Check the GPU with `nvidia-smi`; `tensorize run --emulate` finds faulty kernels."
-        )
-        super().__init__(f"The CUDA driver's {function} failed with {name}. {fix}")
-        self.function, self.name = function, name
-
-
 @dataclass(frozen=True)
 class Gpu:
     ordinal: int
@@ -84,7 +75,7 @@ class Gpu:
     shared_bytes: int
 
 
-class Driver:
+class Driver(Library):
     """Raises MissingToolError unless there is a working driver with at least one GPU."""
 
     def __init__(self) -> None:
@@ -107,17 +98,11 @@ class Driver:
         self.version = (version // 1000, version % 1000 // 10)
         self.gpus = [self._describe(ordinal) for ordinal in range(count)]
 
-    def call(self, function: str, *arguments: Any) -> None:
-        if status := getattr(self.library, function)(*arguments):
-            name = c_char_p()
-            self.library.cuGetErrorName(status, byref(name))
-            raise DriverError(function, name.value.decode() if name.value else f"error {status}")
-
-    def get(self, kind: Any, function: str, *arguments: Any) -> Any:
-        """Call a function whose first parameter receives its result."""
-        result = kind()
-        self.call(function, byref(result), *arguments)
-        return result.value
+    def error(self, function: str, status: int) -> DriverError:
+        text = c_char_p()
+        self.library.cuGetErrorName(status, byref(text))
+        name = text.value.decode() if text.value else f"error {status}"
+        return DriverError("CUDA", "nvidia-smi", function, name, name == "CUDA_ERROR_OUT_OF_MEMORY")
 
     def _describe(self, ordinal: int) -> Gpu:
         device, name = self.get(c_int, "cuDeviceGet", ordinal), ctypes.create_string_buffer(256)

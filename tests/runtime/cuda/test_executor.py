@@ -14,8 +14,9 @@ from mock_cuda import MockGpu
 from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.executors import model_of, start
 from tensorize.runtime.artifact import Artifact, Guard, Place, Plan, Step
-from tensorize.runtime.cuda import dlpack, driver
-from tensorize.runtime.cuda.context import Context
+from tensorize.runtime.cuda import driver
+from tensorize.runtime.cuda.context import CudaContext
+from tensorize.runtime.gpu import dlpack
 from tensorize.targets.cuda import tools
 from tensorize.tensors import TensorSpec
 
@@ -166,7 +167,7 @@ def test_all_is_given_back(artifact, gpu):
 
 def test_memory_dropped_during_a_capture_is_freed_after_it(gpu):
     found = driver.Driver()
-    capturing, other = Context(found, found.gpus[0]), Context(found, found.gpus[0])
+    capturing, other = CudaContext(found, found.gpus[0]), CudaContext(found, found.gpus[0])
     with capturing.current():
         gc.collect()
         held, blocks = gpu.count("handles"), [other.allocate(8)]
@@ -204,7 +205,7 @@ class OnDevice:
     def __init__(self, array, offset=0, device=(dlpack.CUDA, 0)):
         found = driver.Driver()
         self.array, self.offset, self.device, self.streams = array, offset, device, []
-        context = Context(found, found.gpus[0])
+        context = CudaContext(found, found.gpus[0])
         with context.current():
             self.memory = context.allocate(array.nbytes + offset)
             context.upload(self.memory.handle + offset, np.ascontiguousarray(array))

@@ -12,7 +12,7 @@ import numpy as np
 from tensorize.errors import TensorizeError
 from tensorize.tensors import TensorSpec
 
-CUDA, CUDA_HOST, CUDA_MANAGED = 2, 3, 13
+CUDA, CUDA_HOST, ROCM, ROCM_HOST, CUDA_MANAGED = 2, 3, 10, 11, 13
 SIZED_TYPES = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
 NAMED_TYPES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
 
@@ -38,23 +38,34 @@ _open_capsule = ctypes.PYFUNCTYPE(POINTER(DLTensor), ctypes.py_object, ctypes.c_
 )
 
 
+class Device(NamedTuple):
+    ordinal: int
+    # DLPack's types for its own memory and for pinned host memory.
+    own: int
+    pinned: int
+    # The environment variable that chooses among the vendor's GPUs.
+    variable: str
+    # The type for memory that all of them can read, if there is one.
+    managed: int | None = None
+
+
 class DeviceTensor(NamedTuple):
     address: int
     # Left unconsumed: it keeps the tensor alive, and releases it when it goes.
     capsule: Any
 
 
-def borrow(value: Any, spec: TensorSpec, ordinal: int, stream: int) -> DeviceTensor | np.ndarray:
+def borrow(value: Any, spec: TensorSpec, gpu: Device, stream: int) -> DeviceTensor | np.ndarray:
     """Its producer makes `stream` wait until it is written. Pinned host memory gives its bytes."""
     kind, number = map(int, value.__dlpack_device__())
-    if kind not in (CUDA, CUDA_HOST, CUDA_MANAGED) or (kind == CUDA and number != ordinal):
-        where = f"GPU {number}" if kind == CUDA else f"a device of DLPack type {kind}"
+    if kind not in (gpu.pinned, gpu.managed) and (kind, number) != (gpu.own, gpu.ordinal):
+        where = f"GPU {number}" if kind == gpu.own else f"a device of DLPack type {kind}"
         raise TensorizeError(
-            f"The input '{spec.name}' is on {where}, and the model runs on GPU {ordinal}. "
-            "Move it there, or choose the GPU with CUDA_VISIBLE_DEVICES."
+            f"The input '{spec.name}' is on {where}, and the model runs on GPU {gpu.ordinal}. "
+            f"Move it there, or choose the GPU with {gpu.variable}."
         )
     try:
-        capsule = value.__dlpack__(stream=None if kind == CUDA_HOST else stream)
+        capsule = value.__dlpack__(stream=None if kind == gpu.pinned else stream)
         tensor = _open_capsule(capsule, b"dltensor").contents
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TensorizeError(
@@ -76,6 +87,6 @@ def borrow(value: Any, spec: TensorSpec, ordinal: int, stream: int) -> DeviceTen
                     "Pass a contiguous copy, as .contiguous() makes."
                 )
     address = (tensor.data or 0) + tensor.byte_offset
-    if kind == CUDA_HOST:
+    if kind == gpu.pinned:
         return np.frombuffer(ctypes.string_at(address, spec.nbytes), np.uint8)
     return DeviceTensor(address, capsule)

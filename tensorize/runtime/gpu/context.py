@@ -1,0 +1,102 @@
+"""What a vendor's driver provides. Bundles carry this file, so it imports no artifact."""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal
+
+import numpy as np
+
+from tensorize.errors import TensorizeError
+
+# What a target's build says of its kernels, or of one of them.
+Facts = Mapping[str, Any]
+# Queues work on a context.
+Enqueue = Callable[[], None]
+
+
+class DriverError(TensorizeError):
+    def __init__(
+        self, driver: str, monitor: str, function: str, name: str, is_out_of_memory: bool
+    ) -> None:
+        fix = (
+            "Free memory on the GPU, or use a smaller batch."
+            if is_out_of_memory
+            else f"Check the GPU with `{monitor}`; `tensorize run --emulate` finds faulty kernels."
+        )
+        super().__init__(f"The {driver} driver's {function} failed with {name}. {fix}")
+        self.function, self.name, self.is_out_of_memory = function, name, is_out_of_memory
+
+
+class Owned:
+    """Something in a context that is given back when the last reference to it goes."""
+
+    def __init__(self, context: Context, handle: int, release: str) -> None:
+        self.handle = handle
+        weakref.finalize(self, context.release, release, handle).atexit = False
+
+
+class Context(ABC):
+    """One device's memory, and a queue of our own. Memory is named by its address.
+
+    Call the methods within `current()`. All work is queued until `synchronize`.
+    """
+
+    # The device's name, the target that it is, and its driver's version.
+    name: str
+    target: str
+    driver_version: str
+    # A device that only stands in for the kernels' chip says nothing about that chip.
+    evidence: Literal["hardware", "emulated"] = "hardware"
+
+    @abstractmethod
+    def current(self) -> AbstractContextManager[None]:
+        """Leaves the calling thread's own device as it was."""
+
+    @abstractmethod
+    def release(self, function: str, handle: int) -> None:
+        """Called by the collector, so from any thread and at any time."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Owned: ...
+
+    @abstractmethod
+    def upload(self, address: int, array: np.ndarray) -> None:
+        """The array must live until `synchronize`."""
+
+    @abstractmethod
+    def download(self, array: np.ndarray, address: int) -> None: ...
+
+    @abstractmethod
+    def fill(self, address: int, byte: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def load(self, facts: Facts, files: Mapping[str, bytes], unit: str) -> Owned:
+        """The module of one of a build's files."""
+
+    @abstractmethod
+    def launcher(
+        self, module: Owned, symbol: str, kernel: Facts
+    ) -> Callable[[Sequence[int]], None]:
+        """What queues the kernel on the given addresses, while a graph is captured."""
+
+    @abstractmethod
+    def capture(self, enqueue: Enqueue) -> Any:
+        """A graph of the launches that `enqueue` makes."""
+
+    @abstractmethod
+    def replay(self, graph: Any) -> None: ...
+
+    @abstractmethod
+    def seconds(self, graph: Any) -> float:
+        """Of one replay, by the device's own clock."""
+
+    @abstractmethod
+    def seconds_of_each(self, jobs: Sequence[Enqueue]) -> list[float]:
+        """Run them once, in order."""

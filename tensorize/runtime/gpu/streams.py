@@ -1,0 +1,152 @@
+"""A context over streams, graphs and events, as CUDA and HIP have. Bundles carry this file."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from ctypes import byref, c_float, c_void_p
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorize.runtime.gpu.context import Context, DriverError, Enqueue, Facts, Owned
+
+# The collector may run while a thread captures a graph, and freeing then would spoil the capture.
+_capture = threading.local()
+
+
+class Library:
+    """A driver whose functions return a status, which is 0 for success."""
+
+    library: ctypes.CDLL
+
+    def error(self, function: str, status: int) -> DriverError:
+        raise NotImplementedError
+
+    def call(self, function: str, *arguments: Any) -> None:
+        if status := getattr(self.library, function)(*arguments):
+            raise self.error(function, status)
+
+    def get(self, kind: Any, function: str, *arguments: Any) -> Any:
+        """Call a function whose first parameter receives its result."""
+        result = kind()
+        self.call(function, byref(result), *arguments)
+        return result.value
+
+
+class Functions(NamedTuple):
+    """A vendor's names for the functions whose parameters are the same in both drivers."""
+
+    allocate: str
+    free: str
+    upload: str
+    download: str
+    copy: str
+    fill: str
+    synchronize: str
+    launch: str
+    begin_capture: str
+    end_capture: str
+    instantiate: str
+    replay: str
+    destroy_graph: str
+    destroy_instance: str
+    create_event: str
+    record_event: str
+    await_event: str
+    elapsed: str
+    destroy_event: str
+
+
+class StreamContext(Context):
+    functions: Functions
+    # The C type of a device address, and the mode that lets other threads go on during a capture.
+    address_type: Any
+    thread_local_capture: int
+    driver: Library
+    stream: int
+
+    def release(self, function: str, handle: int) -> None:
+        if (postponed := getattr(_capture, "postponed", None)) is not None:
+            postponed.append((self, function, handle))
+            return
+        with suppress(DriverError), self.current():
+            self.driver.call(function, handle)
+
+    def allocate(self, nbytes: int) -> Owned:
+        address = self.driver.get(self.address_type, self.functions.allocate, max(nbytes, 1))
+        return Owned(self, address, self.functions.free)
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        self._transfer(self.functions.upload, address, array.ctypes.data, array.nbytes)
+
+    def download(self, array: np.ndarray, address: int) -> None:
+        self._transfer(self.functions.download, array.ctypes.data, address, array.nbytes)
+
+    def copy(self, to: int, source: int, nbytes: int) -> None:
+        self._transfer(self.functions.copy, to, source, nbytes)
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        self._transfer(self.functions.fill, address, byte, nbytes)
+
+    def _transfer(self, function: str, to: int, source: int, nbytes: int) -> None:
+        if nbytes:
+            self.driver.call(function, to, source, nbytes, self.stream)
+
+    def synchronize(self) -> None:
+        self.driver.call(self.functions.synchronize, self.stream)
+
+    def _launcher(self, function: int, kernel: Facts) -> Callable[[Sequence[int]], None]:
+        sizes = [n for key in ("grid", "block") for n in (*kernel[key], 1, 1)[:3]]
+        sizes.append(kernel["shared_bytes"])
+
+        def launch(addresses: Sequence[int]) -> None:
+            values = [ctypes.c_uint64(address) for address in addresses]
+            pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
+            self.driver.call(self.functions.launch, function, *sizes, self.stream, pointers, None)
+
+        return launch
+
+    def capture(self, enqueue: Enqueue) -> Owned:
+        functions, graph = self.functions, c_void_p()
+        self.driver.call(functions.begin_capture, self.stream, self.thread_local_capture)
+        _capture.postponed = []
+        try:
+            try:
+                enqueue()
+            except BaseException:
+                with suppress(DriverError):
+                    self.driver.call(functions.end_capture, self.stream, byref(graph))
+                raise
+            self.driver.call(functions.end_capture, self.stream, byref(graph))
+            handle = self.driver.get(c_void_p, functions.instantiate, graph, 0)
+            return Owned(self, handle, functions.destroy_instance)
+        finally:
+            postponed, _capture.postponed = _capture.postponed, None
+            for context, function, released in postponed:
+                context.release(function, released)
+            if graph.value:
+                self.release(functions.destroy_graph, graph.value)
+
+    def replay(self, graph: Owned) -> None:
+        self.driver.call(self.functions.replay, graph.handle, self.stream)
+
+    def seconds(self, graph: Owned) -> float:
+        start, stop = self._event(), self._event()
+        self._record(start)
+        self.replay(graph)
+        self._record(stop)
+        self.driver.call(self.functions.await_event, stop.handle)
+        return self._between(start, stop)
+
+    def _event(self) -> Owned:
+        handle = self.driver.get(c_void_p, self.functions.create_event, 0)
+        return Owned(self, handle, self.functions.destroy_event)
+
+    def _record(self, event: Owned) -> None:
+        self.driver.call(self.functions.record_event, event.handle, self.stream)
+
+    def _between(self, start: Owned, stop: Owned) -> float:
+        return self.driver.get(c_float, self.functions.elapsed, start.handle, stop.handle) / 1e3

@@ -1,0 +1,124 @@
+"""The HIP runtime, by ctypes. Bundles carry this file, so it imports no artifact."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from contextlib import suppress
+from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_void_p
+from typing import Any, NamedTuple
+
+from tensorize.errors import MissingToolError
+from tensorize.runtime.gpu.context import DriverError
+from tensorize.runtime.gpu.streams import Library
+
+LIBRARIES = ("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "libamdhip64.so")
+
+_out = POINTER(c_void_p)
+# By exported name. All return a hipError_t.
+PROTOTYPES: dict[str, tuple[Any, ...]] = {
+    "hipGetLastError": (),
+    "hipRuntimeGetVersion": (POINTER(c_int),),
+    "hipGetDeviceCount": (POINTER(c_int),),
+    "hipGetDeviceProperties": (c_void_p, c_int),
+    "hipGetDevice": (POINTER(c_int),),
+    "hipSetDevice": (c_int,),
+    "hipModuleLoadData": (_out, c_void_p),
+    "hipModuleUnload": (c_void_p,),
+    "hipModuleGetFunction": (_out, c_void_p, c_char_p),
+    "hipModuleLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, _out, _out),
+    "hipMalloc": (_out, c_size_t),
+    "hipFree": (c_void_p,),
+    "hipMemcpyHtoDAsync": (c_void_p, c_void_p, c_size_t, c_void_p),
+    "hipMemcpyDtoHAsync": (c_void_p, c_void_p, c_size_t, c_void_p),
+    "hipMemcpyDtoDAsync": (c_void_p, c_void_p, c_size_t, c_void_p),
+    "hipMemsetD8Async": (c_void_p, ctypes.c_ubyte, c_size_t, c_void_p),
+    "hipStreamCreateWithFlags": (_out, c_uint),
+    "hipStreamDestroy": (c_void_p,),
+    "hipStreamSynchronize": (c_void_p,),
+    "hipStreamBeginCapture": (c_void_p, c_int),
+    "hipStreamEndCapture": (c_void_p, _out),
+    "hipGraphInstantiateWithFlags": (_out, c_void_p, ctypes.c_ulonglong),
+    "hipGraphLaunch": (c_void_p, c_void_p),
+    "hipGraphExecDestroy": (c_void_p,),
+    "hipGraphDestroy": (c_void_p,),
+    "hipEventCreateWithFlags": (_out, c_uint),
+    "hipEventRecord": (c_void_p, c_void_p),
+    "hipEventSynchronize": (c_void_p,),
+    "hipEventElapsedTime": (POINTER(c_float), c_void_p, c_void_p),
+    "hipEventDestroy": (c_void_p,),
+}
+CONSTANTS = {
+    "hipStreamNonBlocking": 1,
+    "hipStreamCaptureModeThreadLocal": 1,
+    "hipErrorOutOfMemory": 2,
+}
+# Of hipDeviceProp_t as ROCm 5 has it. Later releases keep that layout behind the exported name
+# hipGetDeviceProperties, and give their own another name.
+PROPERTIES_BYTES, PROPERTY_OFFSETS = 792, {"name": 0, "gcnArchName": 396}
+
+
+class Gpu(NamedTuple):
+    ordinal: int
+    name: str
+    # As in gfx942.
+    chip: str
+
+
+class Driver(Library):
+    """Raises MissingToolError unless there is a working runtime with at least one GPU."""
+
+    def __init__(self) -> None:
+        self.library = _open()
+        try:
+            for name, parameters in PROTOTYPES.items():
+                getattr(self.library, name).argtypes = parameters
+        except AttributeError:
+            raise _no_gpu(f"the HIP runtime is too old: it lacks {name}") from None
+        self.library.hipGetErrorName.restype = c_char_p
+        try:
+            self.gpus = list(map(self._describe, range(self.get(c_int, "hipGetDeviceCount"))))
+            version = self.get(c_int, "hipRuntimeGetVersion")
+        except DriverError as error:
+            raise _no_gpu(f"the HIP runtime does not start ({error.name})") from None
+        if not self.gpus:
+            raise _no_gpu("the HIP runtime sees none")
+        self.version = f"{version // 10_000_000}.{version // 100_000 % 100}"
+
+    def error(self, function: str, status: int) -> DriverError:
+        name = self.library.hipGetErrorName(status).decode()
+        # Otherwise the next library to ask, such as PyTorch, would take the error for its own.
+        self.library.hipGetLastError()
+        is_out_of_memory = status == CONSTANTS["hipErrorOutOfMemory"]
+        return DriverError("HIP", "rocminfo", function, name, is_out_of_memory)
+
+    def _describe(self, ordinal: int) -> Gpu:
+        properties = ctypes.create_string_buffer(PROPERTIES_BYTES)
+        self.call("hipGetDeviceProperties", properties, ordinal)
+        name, architecture = (
+            properties.raw[offset:].partition(b"\0")[0].decode(errors="replace")
+            for offset in PROPERTY_OFFSETS.values()
+        )
+        # Modes follow the chip, as in gfx942:sramecc+:xnack-, and our code runs in all of them.
+        chip = architecture.partition(":")[0]
+        return Gpu(ordinal, name or f"AMD {chip}", chip)
+
+
+def _open() -> ctypes.CDLL:
+    """One that is loaded already comes first, since two runtimes cannot share memory or streams."""
+    folder = os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
+    attempts = [(name, os.RTLD_NOLOAD) for name in LIBRARIES]
+    attempts += [(os.path.join(x, name), 0) for name in LIBRARIES for x in ("", folder)]
+    for path, mode in attempts:
+        with suppress(OSError):
+            return ctypes.CDLL(path, mode)
+    raise _no_gpu(
+        "the HIP runtime (libamdhip64) was not found, on the library path or in ROCM_PATH"
+    )
+
+
+def _no_gpu(cause: str) -> MissingToolError:
+    return MissingToolError(
+        f"There is no GPU to use: {cause}. Use a machine with an AMD GPU and ROCm. "
+        "Without one, `tensorize run` and `tensorize verify` emulate."
+    )

@@ -1,0 +1,82 @@
+"""Which OpenCL device runs a build. Bundles carry this file, so it imports no artifact."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from tensorize.errors import MissingToolError
+from tensorize.runtime.gpu.context import DriverError
+from tensorize.runtime.opencl.driver import CONSTANTS, Driver
+
+# A device's number, or a part of its name.
+CHOICE = "TENSORIZE_OPENCL_DEVICE"
+INTEL = 0x8086
+MATRIX_EXTENSION = "cl_intel_subgroup_matrix_multiply_accumulate"
+# By the high byte of the PCI device id, which unlike the name is the same under every driver.
+CHIPS = {0x4F: "dg2", 0x56: "dg2", 0x0B: "pvc", 0xE2: "bmg"}
+
+
+class Device(NamedTuple):
+    number: int
+    handle: int
+    name: str
+    driver_version: str
+    # None unless it is an Intel GPU that is one of our targets.
+    chip: str | None
+    extensions: frozenset[str]
+    # Whether a kernel can be given any address within an allocation.
+    has_pointers: bool
+
+    def __str__(self) -> str:
+        return f"[{self.number}] {self.name}" + (f" ({self.chip})" if self.chip else "")
+
+
+def list_devices(driver: Driver) -> list[Device]:
+    devices = []
+    for number, handle in enumerate(driver.devices()):
+        with suppress(DriverError):  # another vendor's broken driver must not hide ours
+            devices.append(_describe(driver, number, handle))
+    return devices
+
+
+def _describe(driver: Driver, number: int, handle: int) -> Device:
+    def text(question: str) -> str:
+        return driver.text("clGetDeviceInfo", handle, question=question)
+
+    def value(question: str) -> int:
+        try:
+            return driver.number("clGetDeviceInfo", handle, question=question)
+        except DriverError:  # an older driver does not know the question
+            return 0
+
+    extensions = frozenset(text("CL_DEVICE_EXTENSIONS").split())
+    is_gpu = value("CL_DEVICE_TYPE") & CONSTANTS["CL_DEVICE_TYPE_GPU"]
+    is_ours = is_gpu and value("CL_DEVICE_VENDOR_ID") == INTEL and MATRIX_EXTENSION in extensions
+    chip = CHIPS.get(value("CL_DEVICE_ID_INTEL") >> 8) if is_ours else None
+    memory = value("CL_DEVICE_SVM_CAPABILITIES") & CONSTANTS["CL_DEVICE_SVM_COARSE_GRAIN_BUFFER"]
+    name, version = text("CL_DEVICE_NAME"), text("CL_DRIVER_VERSION")
+    return Device(number, handle, name, version, chip, extensions, bool(memory))
+
+
+def chosen_name() -> str:
+    return os.environ.get(CHOICE, "").strip()
+
+
+def choose_device(devices: Sequence[Device], chip: str) -> Device | None:
+    """The one that the user names, and otherwise the first that is this chip."""
+    if not (choice := chosen_name()):
+        return next((device for device in devices if device.chip == chip), None)
+    if choice.isdecimal() and any(str(device.number) == choice for device in devices):
+        return next(device for device in devices if str(device.number) == choice)
+    # A small number is a place in the list; a large one is a model, as in Max 1100.
+    is_name = not choice.isdecimal() or len(choice) > 2
+    named = [device for device in devices if is_name and choice.lower() in device.name.lower()]
+    if not named:
+        raise MissingToolError(
+            f"{CHOICE} is {choice!r}, and no OpenCL device has that number or name. The devices "
+            f"are: {', '.join(map(str, devices)) or 'none'}. Name one of them, or unset it."
+        )
+    return next((device for device in named if device.chip == chip), named[0])
