@@ -33,6 +33,10 @@ class Task:
     def default(self) -> Config:
         return self.space.normalise(self.space.default) or self.space.default
 
+    def in_full(self, config: Config) -> dict[str, int | str]:
+        """With every knob. One that a configuration leaves out has the first of its values."""
+        return {**{name: values[0] for name, values in self.space.knobs.items()}, **config}
+
     def remember(self, record: Record) -> None:
         self.records[spell(record.config)] = record
 

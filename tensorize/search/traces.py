@@ -34,13 +34,14 @@ class Traces:
         self.task = task
         self.module = tvm.IRModule({"main": _empty.with_attr(KEY, task.key)})
         self._knobs = dict(task.space.knobs)
+        self._default = task.in_full(task.space.default)
         # A normalised configuration may hold values that no knob lists. They are added here.
         self._values = {name: list(values) for name, values in self._knobs.items()}
 
     def sample(self, schedule: Any, positions: Sequence[int] | None = None) -> None:
         root = schedule.get_sblock("root", func_name="main")
         for number, (name, values) in enumerate(self._values.items()):
-            listed, default = len(self._knobs[name]), self.task.space.default[name]
+            listed, default = len(self._knobs[name]), self._default[name]
             chances = [
                 (1 - NEAR_DEFAULT) / listed * (at < listed) + NEAR_DEFAULT * (value == default)
                 for at, value in enumerate(values)
@@ -52,7 +53,7 @@ class Traces:
     def schedule_of(self, config: Config) -> Any:
         positions = []
         for name, values in self._values.items():
-            value = config.get(name, self.task.space.default[name])
+            value = config.get(name, self._default[name])
             if value not in values:
                 values.append(value)
             positions.append(values.index(value))

@@ -53,7 +53,7 @@ def default_tiling(problem: Problem, tiles: list[tuple[int, int]]) -> Tiling:
 
 def _finer(t: Tiling) -> Tiling:
     """Cut where that costs nothing, so that a thread that is ahead can take another's tasks."""
-    if not t.problem.is_worth_threads:
+    if not t.is_threaded:
         return t
     wanted = ceil_div(TASKS_PER_CORE * t.problem.machine.cores, t.tasks)
     if t.order == "mnk":
@@ -73,10 +73,11 @@ def _blocked(problem: Problem, rows: int, columns: int) -> Tiling:
     in_place = problem.a_stride is not None and (problem.a_stride == 1 or t.panels <= 2)
     t = replace(t, stage_a=int(not in_place))
     # Packing pays only for a B that is read again, and whose panels lie scattered.
-    if problem.b_fits_in_place and (1 in (t.row_tiles, t.panels) or b_bytes <= l2 // 16):
+    along_k = problem.step.k > 1
+    if problem.b_fits_in_place and (1 in (t.row_tiles, t.panels) or b_bytes <= l2 // 16 or along_k):
         t = replace(t, pack_b=0)
     if t.row_tiles == 1:
-        if t.pack_b or b_bytes <= l2 // 2:
+        if t.pack_b or along_k or b_bytes <= l2 // 2:
             return t
         # A few rows of B at a time, each read from end to end.
         k_blocks = ceil_div(problem.k, 8 if problem.m == 1 else 16)
@@ -96,7 +97,7 @@ def _blocked(problem: Problem, rows: int, columns: int) -> Tiling:
 def _cuts(t: Tiling) -> list[Tiling]:
     """The ways to cut further, for threads."""
     cores = t.problem.machine.cores
-    if not t.problem.is_worth_threads:
+    if not t.is_threaded:
         return [t]
     extra = sorted({0, *(n - t.row_blocks % n for n in range(1, cores + 1) if cores % n == 0)})
     return [
@@ -106,10 +107,10 @@ def _cuts(t: Tiling) -> list[Tiling]:
     ]
 
 
-def imbalance(t: Tiling) -> float:
+def imbalance(t: Tiling, threads: int | None = None) -> float:
     """The busiest thread's work over the mean. Threads start on equal runs of tasks."""
-    problem, cores = t.problem, t.problem.machine.cores
-    if not problem.is_worth_threads:
+    problem, cores = t.problem, threads or t.problem.machine.cores
+    if not t.is_threaded:
         return 1.0
     if t.tasks > 64 * cores:
         return ceil_div(t.tasks, cores) * cores / t.tasks
@@ -119,7 +120,7 @@ def imbalance(t: Tiling) -> float:
 
     rows = lengths(t.row_blocks, t.row_tiles, t.tile_m, problem.m)
     columns = lengths(t.column_blocks, t.panels, t.tile_n, problem.n)
-    work = np.tile(np.outer(rows, columns).ravel(), problem.batches)
+    work = np.tile(np.outer(rows, columns).ravel(), problem.batches * t.k_parts)
     runs = np.add.reduceat(work, np.arange(0, t.tasks, ceil_div(t.tasks, cores)))
     return float(runs.max() * cores / work.sum())
 

@@ -59,6 +59,13 @@ class OperandA(_Operand):
             point = unravel(place.batch, self.roles.batch) | unravel(row, self.roles.m)
             stage_row(writer, problem, self.staged, row - first, point)
 
+    def in_window(self, place: Place, tap: Expr, i: Expr, step: Expr) -> Corner:
+        windows = self.problem.windows
+        assert windows is not None
+        point = place.point(i, 0) | unravel(0, self.roles.k) | unravel(tap, windows.taps)
+        along_run = (step * self.step.k - tap * windows.run) * windows.stride
+        return windows.read.source, [substitute(windows.read.indices[0], point) + along_run]
+
     def at(self, place: Place, i: Expr, step: Expr) -> Corner:
         tiling, problem, k = self.tiling, self.problem, step * self.step.k
         if tiling.a_staging is Staging.IN_PLACE:
@@ -132,6 +139,10 @@ class OperandB(_Operand):
     def at(self, place: Place, j: Expr, step: Expr) -> Corner:
         if self.tiling.b_staging is Staging.ON_THE_WAY:
             row = (step - place.steps[0]) * self._groups_per_step
+        elif self.tiling.b_staging is Staging.IN_PLACE and self.step.k > 1:
+            point = place.point(0, j) | unravel(0, self.roles.k)
+            column_start = substitute(self.problem.b.indices[0], point)
+            return self.problem.b.source, [column_start + step * self.step.k]
         elif self.tiling.b_staging is Staging.IN_PLACE:
             column = tirx.min(j, place.columns - self.step.n) if self.overlap(place) else j
             return self.problem.b.source, [self._row_in_place(place, step) + column]

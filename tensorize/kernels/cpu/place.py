@@ -19,6 +19,7 @@ class Place:
     # The task's share: the first and the end of its row tiles, and of its panels.
     row_tiles: tuple[Expr, Expr]
     panels: tuple[Expr, Expr]
+    k_part: Expr
     row_tile: Expr = None
     panel: Expr = None
     k_block: Expr = None
@@ -30,8 +31,9 @@ class Place:
     def steps(self) -> tuple[Expr, Expr]:
         """The first and the end of the current block's instructions along k."""
         size, total = self.tiling.block_steps, self.tiling.steps
-        end = (self.k_block + 1) * size
-        return self.k_block * size, end if total % size == 0 else tirx.min(end, total)
+        block = self.k_part * self.tiling.k_blocks + self.k_block
+        end = (block + 1) * size
+        return block * size, end if total % size == 0 else tirx.min(end, total)
 
     def point(self, i: int | Expr, j: int | Expr) -> dict[Var, Expr]:
         """The contraction's own axes at an element of the current tile."""

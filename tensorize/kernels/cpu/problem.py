@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from tvm.ir import TensorLoad
@@ -23,7 +24,9 @@ from tensorize.graph.storage import storage_type, stored
 from tensorize.intrin.instruction import Shape
 from tensorize.intrin.operands import InMemory
 from tensorize.kernels.cpu.machine import Machine
+from tensorize.kernels.cpu.windows import Windows
 from tensorize.kernels.kernel import Kernel
+from tensorize.kernels.strides import stride_in
 from tensorize.rules.contraction import operands
 from tensorize.runtime.memory import round_up
 
@@ -31,14 +34,30 @@ from tensorize.runtime.memory import round_up
 LEAST_PARALLEL_STEPS = 3 << 14
 
 
+class View(NamedTuple):
+    """The choices that change what the tile sees of a contraction."""
+
+    # Whether A and B change places, and m and n with them.
+    swap: int = 0
+    # How many consecutive k share a vector (see `k_lanes`).
+    k_lanes: int = 1
+    # Whether a convolution's windows are read where they lie (see `windows`).
+    direct: int = 0
+
+
+AS_MAPPED = View()
+
+
 class Problem:
-    def __init__(self, kernel: Kernel, machine: Machine) -> None:
+    def __init__(self, kernel: Kernel, machine: Machine, view: View = AS_MAPPED) -> None:
         assert kernel.mapping is not None
         (self.stage,) = kernel.stages
         self.kernel, self.machine = kernel, machine
         self.roles, self.instruction = kernel.mapping.roles, kernel.mapping.instruction
+        self.view, (a, b) = view, operands(self.stage)
+        if view.swap:
+            self.roles, a, b = self.roles.swapped(), b, a
         self.batches, (self.m, self.n, self.k) = self.roles.batches, self.roles.shape
-        a, b = operands(self.stage)
         self.total_type = dtype_of(a)
         if record := self.instruction:
             self.step, types = record.shape, (record.a.staged_dtype, record.b.staged_dtype)
@@ -50,6 +69,10 @@ class Problem:
         self.element_bytes = np.dtype(storage_type(types[1])).itemsize
         # How many consecutive k of one column lie side by side in the packed B.
         self.depth = max(1, 4 // self.element_bytes)
+        # The accumulators in one row of an instruction.
+        self.lanes = self.step.n
+        if view.k_lanes > 1:
+            self.step, self.depth = Shape(1, self.lanes // view.k_lanes, view.k_lanes), view.k_lanes
         self.padded_k = round_up(self.k, self.step.k)
         # Such an instruction loads and stores its own tiles, and runs through all of k at once.
         self.in_memory = bool(record and isinstance(record.c, InMemory))
@@ -58,9 +81,23 @@ class Problem:
         )
 
     @property
+    def steps_over_least_parallel(self) -> float:
+        vectors = -(-self.n * self.view.k_lanes // self.machine.lanes)
+        return self.batches * self.m * vectors * self.k / (LEAST_PARALLEL_STEPS * self.depth)
+
+    @property
     def is_worth_threads(self) -> bool:
-        vectors = -(-self.n // self.machine.lanes)
-        return self.batches * self.m * vectors * self.k >= LEAST_PARALLEL_STEPS * self.depth
+        return self.steps_over_least_parallel >= 1
+
+    @cached_property
+    def windows(self) -> Windows | None:
+        """A's windows, if they are to be read where they lie, and can be."""
+        if not self.view.direct or self.in_memory or self.a_is_constant or self.step.m > 1:
+            return None
+        found = Windows.find(self.a, self.roles)
+        if found is None or found.run % self.step.k or (self.depth > 1 and found.stride > 1):
+            return None
+        return found
 
     def _stride_along(self, operand: Expr, axes: tuple[Axis, ...], extent: int) -> int | None:
         """The constant step in memory along a class of axes, for an operand that is a bare load."""
@@ -75,22 +112,37 @@ class Problem:
     @cached_property
     def a_stride(self) -> int | None:
         """A's stride along k, if the tile can read A where it lies."""
+        if self.windows:
+            return self.windows.stride
         stride = self._stride_along(self.a, self.roles.k, self.k)
         whole_lanes = self.depth == 1 or (stride == 1 and self.k == self.padded_k)
         return stride if whole_lanes and not self.in_memory and not self.a_is_constant else None
 
     @cached_property
+    def a_runs_along_k(self) -> bool:
+        """Whether a copy of A reads it in vectors."""
+        return any(
+            stride_in(x.indices[0], k) == 1 for x in loads_in(self.a) for k in self.roles.k[-1:]
+        )
+
+    @cached_property
     def b_fits_in_place(self) -> bool:
-        if self.b_is_constant or self.depth > 1 or self.n < self.step.n:
+        if self.b_is_constant or self.n < self.step.n:
             return False
         # Schedule.tensorize cannot bind two operands to one buffer, as `x @ x` would need.
         if {x.source for x in loads_in(self.a)} & {x.source for x in loads_in(self.b)}:
             return False
+        if self.view.k_lanes == self.lanes:
+            return self.b_runs_along_k and self.k == self.padded_k
+        return self.depth == 1 and self.b_runs_along_n
+
+    @cached_property
+    def b_runs_along_n(self) -> bool:
         return self._stride_along(self.b, self.roles.n, self.n) == 1
 
     @cached_property
     def b_runs_along_k(self) -> bool:
-        return self.depth == 1 and self._stride_along(self.b, self.roles.k, self.k) == 1
+        return self._stride_along(self.b, self.roles.k, self.k) == 1
 
     @cached_property
     def streamed(self) -> list[Expr]:

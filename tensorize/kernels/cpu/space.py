@@ -2,136 +2,234 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import fields, replace
 from functools import cached_property
 
 from tensorize.intrin.x86_emitters import PairSumCall
 from tensorize.intrin.x86_tensorir import AMX_TILES
-from tensorize.kernels.cpu.default import default_tiling, imbalance, tile_cycles
-from tensorize.kernels.cpu.problem import Problem
-from tensorize.kernels.cpu.tiling import Staging, Tiling
+from tensorize.kernels.cpu import features, k_lanes
+from tensorize.kernels.cpu.default import default_tiling
+from tensorize.kernels.cpu.problem import AS_MAPPED, Problem, View
+from tensorize.kernels.cpu.tiling import ORDERS, Staging, Tiling
 from tensorize.kernels.kernel import Config
 from tensorize.runtime.memory import ceil_div
 
-ORDERS = ("nkm", "mnk", "knm")
 KNOBS = [field.name for field in fields(Tiling) if field.name != "problem"]
+# A configuration leaves these out while they have these values, as all of the first release do.
+OPTIONAL: Config = {**AS_MAPPED._asdict(), "k_parts": 1, "threaded": "auto"}
+THREADED = ("auto", "yes", "no")
 BLOCK_COUNTS = sorted({n << shift for n in (1, 3) for shift in range(12)})
 MOST_ROWS, MOST_COLUMNS = 14, 16
+# Each pattern of padding is one more copy of the main loop.
+MOST_PATTERNS = 10
+MOST_PARTIAL_SUMS = 4 << 20
+# Whether threads pay is in doubt within this factor of `LEAST_PARALLEL_STEPS`.
+DOUBT = 16
 
 
 def _config_of(tiling: Tiling) -> Config:
-    return {name: getattr(tiling, name) for name in KNOBS}
+    every = {name: getattr(tiling, name) for name in KNOBS} | tiling.problem.view._asdict()
+    return {name: value for name, value in every.items() if OPTIONAL.get(name) != value}
 
 
 class CpuSpace:
-    def __init__(self, problem: Problem) -> None:
+    # The first release's features are the first of today's.
+    earlier_feature_counts = (23,)
+
+    def __init__(self, problem: Problem, threads: int | None = None) -> None:
         self.problem, self.machine = problem, problem.machine
-        self.most_rows = min(MOST_ROWS, ceil_div(problem.m, problem.step.m))
-        self.most_columns = min(MOST_COLUMNS, ceil_div(problem.n, problem.step.n))
+        self.threads = threads or self.machine.cores
+        self._views: dict[View, Problem | None] = {AS_MAPPED: problem}
+
+    def on_threads(self, threads: int) -> CpuSpace:
+        """The same configurations and default, with knobs and features for so many threads."""
+        return CpuSpace(self.problem, threads)
 
     def tiling(self, config: Config) -> Tiling:
-        return Tiling(self.problem, **config)  # type: ignore[arg-type]
+        chosen = {**OPTIONAL, **config}
+        problem = self._seen(View(*(int(chosen[name]) for name in View._fields)))
+        assert problem is not None
+        return Tiling(problem, **{name: chosen[name] for name in KNOBS})  # type: ignore[arg-type]
+
+    def _seen(self, view: View) -> Problem | None:
+        if view not in self._views:
+            record, self._views[view] = self.problem.instruction, None
+            can_swap = record is None or record.a == record.b
+            if view.swap <= can_swap and view.k_lanes in k_lanes.choices(record):
+                problem = Problem(self.problem.kernel, self.machine, view)
+                if not view.direct or (view.direct == 1 and problem.windows):
+                    self._views[view] = problem
+        return self._views[view]
+
+    @cached_property
+    def _problems(self) -> list[Problem]:
+        """The views that are worth a search, the mapping's own first."""
+
+        def is_promising(problem: Problem) -> bool:
+            view, plain = problem.view, self._seen(problem.view._replace(direct=0))
+            assert plain is not None
+            # Windows are slow to pack as B, and have no need of taps if A is one run already.
+            b_is_plain = problem.b_is_constant or problem.b_runs_along_n or problem.b_runs_along_k
+            return (
+                (b_is_plain or not view.swap)
+                and (plain.a_stride is None or not view.direct)
+                and (view.k_lanes == 1 or self._may_gain_from_k_lanes(problem))
+            )
+
+        views = (
+            View(swap, k, direct)
+            for swap in (0, 1)
+            for k in k_lanes.choices(self.problem.instruction)
+            for direct in (0, 1)
+        )
+        return [x for x in map(self._seen, views) if x and is_promising(x)]
+
+    @staticmethod
+    def _may_gain_from_k_lanes(problem: Problem) -> bool:
+        """If it fills lanes or registers that would be idle, or saves transposing B."""
+        is_narrow = problem.n < 4 * problem.lanes or problem.n % (2 * problem.step.n) > 0
+        saves_packing = problem.b_runs_along_k and not problem.b_is_constant
+        return problem.k >= 4 * problem.step.k and (is_narrow or saves_packing)
+
+    @cached_property
+    def starts(self) -> list[Config]:
+        """The analytic choice for each view, which no change of one knob would reach."""
+        tilings = [default_tiling(x, tiles) for x in self._problems if (tiles := _tiles(x))]
+        if self.threads > 1:
+            whole = {"row_blocks": 1, "column_blocks": 1, "k_parts": self.threads}
+            tilings += [
+                replace(t, **whole, k_blocks=ceil_div(t.k_blocks, self.threads), threaded="yes")  # type: ignore[arg-type]
+                for t in tilings
+                if t.problem.k > max(t.problem.m, t.problem.n)
+            ]
+        return list(filter(None, (self.normalise(_config_of(t)) for t in tilings)))
 
     @cached_property
     def knobs(self) -> dict[str, tuple[int | str, ...]]:
-        problem, default = self.problem, self.default
-        tiles = [tile for tile in self._tiles() if tile[0] * tile[1] * 2 >= self._default_size]
+        problems, starts, problem = self._problems, self.starts, self.problem
+        least = min(int(x["rows"]) * int(x["columns"]) for x in starts) / 2
+        tiles = [tile for x in problems for tile in _tiles(x) if tile[0] * tile[1] >= least]
 
         def counts(name: str, most: int) -> list[int]:
-            return sorted({int(default[name]), *(n for n in BLOCK_COUNTS if n <= most)})
+            started = (int(x.get(name, 1)) for x in [self.default, *starts])
+            return sorted({1, *started, *(n for n in BLOCK_COUNTS if n <= most)})
 
+        most_k = 1 if problem.in_memory else problem.k // 16
+        many = self.threads > 1
+        in_doubt = many and 1 / DOUBT < problem.steps_over_least_parallel < DOUBT
         choices: dict[str, list[int] | list[str]] = {
             "rows": sorted({rows for rows, _ in tiles}),
             "columns": sorted({columns for _, columns in tiles}),
-            "row_blocks": counts("row_blocks", problem.m // 8),
-            "column_blocks": counts("column_blocks", problem.n // problem.step.n),
-            "k_blocks": counts("k_blocks", 1 if problem.in_memory else problem.k // 16),
+            "row_blocks": counts("row_blocks", max(x.m for x in problems) // 8),
+            "column_blocks": counts("column_blocks", max(x.n // x.lanes for x in problems)),
+            "k_blocks": counts("k_blocks", most_k),
             "order": list(ORDERS),
-            "stage_a": [1] if problem.a_stride is None else [0, 1],
-            "pack_b": [0, 1] if problem.b_fits_in_place else [1],
+            "stage_a": [0, 1] if any(x.a_stride is not None for x in problems) else [1],
+            "pack_b": [0, 1] if any(x.b_fits_in_place for x in problems) else [1],
             "prefetch": [0, 1],
+            **{name: sorted({getattr(x.view, name) for x in problems}) for name in View._fields},
+            "k_parts": counts("k_parts", min(most_k // 4, 4 * self.threads) if many else 1),
+            "threaded": list(THREADED if in_doubt else THREADED[:1]),
         }
-        return {name: tuple(values) for name, values in choices.items()}
-
-    @property
-    def _default_size(self) -> int:
-        return int(self.default["rows"]) * int(self.default["columns"])
-
-    def _fits_registers(self, rows: int, columns: int) -> bool:
-        if self.problem.in_memory:
-            return rows * columns + rows + columns <= AMX_TILES
-        # One register for A, and one for the product where the instruction does not accumulate.
-        record = self.problem.instruction
-        spare = 1 if record and not isinstance(record.emit, PairSumCall) else 2
-        held_b = columns if rows > 1 else 1
-        return rows * columns + held_b + spare <= self.machine.vector_registers
-
-    def _tiles(self) -> list[tuple[int, int]]:
-        return [
-            (rows, columns)
-            for rows in range(1, self.most_rows + 1)
-            for columns in range(1, self.most_columns + 1)
-            if self._fits_registers(rows, columns)
-        ]
+        return {
+            name: tuple(values)
+            for name, values in choices.items()
+            if name not in OPTIONAL or len(values) > 1
+        }
 
     def normalise(self, config: Config) -> Config | None:
-        problem = self.problem
-        numbers = [value for name, value in config.items() if name != "order"]
-        if sorted(config) != sorted(KNOBS) or config["order"] not in ORDERS:
+        config = {**OPTIONAL, **config}
+        if config.keys() != {*KNOBS, *OPTIONAL}:
             return None
+        numbers = [value for name, value in config.items() if name not in ("order", "threaded")]
         if not all(isinstance(n, int) and n >= 0 for n in numbers):
             return None
-        t = self.tiling(config)
-        if min(t.rows, t.columns, t.row_blocks, t.column_blocks, t.k_blocks) < 1:
+        if config["order"] not in ORDERS or config["threaded"] not in THREADED:
             return None
-        t = replace(t, rows=min(t.rows, self.most_rows), columns=min(t.columns, self.most_columns))
-        whole_k = problem.in_memory or t.order == "mnk"
-        t = replace(
-            t,
-            row_blocks=min(t.row_blocks, t.row_tiles),
-            column_blocks=min(t.column_blocks, t.panels),
-            k_blocks=1 if whole_k else ceil_div(t.steps, t.block_steps),
-            stage_a=int(bool(t.stage_a) or problem.a_stride is None),
-            pack_b=int(bool(t.pack_b) or not problem.b_fits_in_place),
-        )
-        if t.order == "knm" and (t.k_blocks == 1 or t.task_panels == 1):
-            t = replace(t, order="nkm")
-        packed = t.b_staging in (Staging.CONSTANT, Staging.AHEAD)
-        streams_b = t.order == "nkm" if packed else problem.b_fits_in_place and t.order != "mnk"
-        t = replace(t, prefetch=int(bool(t.prefetch) and streams_b and not problem.in_memory))
-        return _config_of(t) if self._fits_registers(t.rows, t.columns) else None
+        if self._seen(View(*(int(config[name]) for name in View._fields))) is None:
+            return None
+        t = self.tiling(config)
+        if min(t.rows, t.columns, t.row_blocks, t.column_blocks, t.k_blocks, t.k_parts) < 1:
+            return None
+        t = _canonical(t)
+        return _config_of(t) if _is_valid(t) else None
 
     @cached_property
     def default(self) -> Config:
-        config = self.normalise(_config_of(default_tiling(self.problem, self._tiles())))
+        config = self.normalise(_config_of(default_tiling(self.problem, _tiles(self.problem))))
         assert config is not None
         return config
 
     def features(self, config: Config) -> list[float]:
-        problem, t = self.problem, self.tiling(config)
-        size = problem.element_bytes
-        block_k = t.block_steps * problem.step.k
-        rows, columns = t.task_row_tiles * t.tile_m, t.task_panels * t.tile_n
-        ideal = ceil_div(problem.m, problem.step.m) * ceil_div(problem.n, problem.step.n) / 2
-        sizes = [
-            *(problem.batches, problem.m, problem.n, problem.k, t.tasks, block_k, rows, columns),
-            block_k * t.tile_n * size,  # a block of B
-            rows * block_k * size,  # a block of A
-            rows * problem.k * size,  # a task's A
-            columns * problem.k * size,  # a task's B
-        ]
-        return [
-            *map(math.log2, sizes),
-            t.rows,
-            t.columns,
-            t.rows * t.columns / (t.rows + t.columns),
-            ideal / tile_cycles(problem, t.rows, t.columns),
-            imbalance(t),
-            t.row_blocks / problem.m,  # reads of B for each product
-            t.column_blocks / problem.n,
-            ORDERS.index(t.order),
-            t.a_staging.value,
-            t.b_staging.value,
-            t.prefetch,
-        ]
+        return features.describe(self.tiling(config), self.threads)
+
+
+def _largest_tile(problem: Problem) -> tuple[int, int]:
+    rows, columns = ceil_div(problem.m, problem.step.m), ceil_div(problem.n, problem.step.n)
+    return min(MOST_ROWS, rows), min(MOST_COLUMNS, columns)
+
+
+def _tiles(problem: Problem) -> list[tuple[int, int]]:
+    most_rows, most_columns = _largest_tile(problem)
+    return [
+        (rows, columns)
+        for rows in range(1, most_rows + 1)
+        for columns in range(1, most_columns + 1)
+        if _fits_registers(problem, rows, columns) and _has_few_patterns(problem, rows)
+    ]
+
+
+def _fits_registers(problem: Problem, rows: int, columns: int) -> bool:
+    if problem.in_memory:
+        return rows * columns + rows + columns <= AMX_TILES
+    # One register for A, and one for the product where the instruction does not accumulate.
+    record = problem.instruction
+    spare = 1 if record and not isinstance(record.emit, PairSumCall) else 2
+    held_b = columns if rows > 1 else 1
+    return rows * columns + held_b + spare <= problem.machine.vector_registers
+
+
+def _has_few_patterns(problem: Problem, rows: int) -> bool:
+    if not (windows := problem.windows):
+        return True
+    return sum(len(windows.patterns(rows, at_edge)) for at_edge in (False, True)) <= MOST_PATTERNS
+
+
+def _is_valid(t: Tiling) -> bool:
+    if t.k_parts > 1 and t.k_parts * t.part_rows * t.tile_width > MOST_PARTIAL_SUMS:
+        return False
+    fits = _fits_registers(t.problem, t.rows, t.columns) and _has_few_patterns(t.problem, t.rows)
+    return fits and not _has_empty_block(t)
+
+
+def _has_empty_block(t: Tiling) -> bool:
+    return (t.k_parts * t.k_blocks - 1) * t.block_steps >= t.steps > 0
+
+
+def _canonical(t: Tiling) -> Tiling:
+    problem, (most_rows, most_columns) = t.problem, _largest_tile(t.problem)
+    t = replace(
+        t,
+        rows=min(t.rows, most_rows),
+        columns=min(t.columns, most_columns),
+        k_parts=t.k_parts if t.is_threaded and not problem.in_memory else 1,
+        threaded="auto" if t.is_threaded == problem.is_worth_threads else t.threaded,
+    )
+    whole_k = problem.in_memory or t.order == "mnk"
+    t = replace(
+        t,
+        row_blocks=min(t.row_blocks, t.row_tiles),
+        column_blocks=min(t.column_blocks, t.panels),
+        k_blocks=1 if whole_k else ceil_div(t.steps, t.block_steps * t.k_parts),
+        stage_a=int((bool(t.stage_a) or problem.a_stride is None) and not problem.windows),
+        pack_b=int(bool(t.pack_b) or not problem.b_fits_in_place),
+    )
+    while t.k_blocks > 1 and _has_empty_block(t):
+        t = replace(t, k_blocks=t.k_blocks - 1)
+    if t.order == "knm" and (t.k_blocks == 1 or t.task_panels == 1):
+        t = replace(t, order="nkm")
+    if t.b_staging in (Staging.CONSTANT, Staging.AHEAD):
+        streams_b = t.order == "nkm"
+    else:
+        streams_b = problem.b_fits_in_place and t.order != "mnk" and problem.step.k == 1
+    return replace(t, prefetch=int(bool(t.prefetch) and streams_b and not problem.in_memory))

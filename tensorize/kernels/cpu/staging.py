@@ -35,6 +35,7 @@ from tensorize.graph.expressions import (
     substitute,
     unravel,
 )
+from tensorize.kernels.cpu.k_lanes import vector as lanes_from
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.tiling import Tiling
 from tensorize.kernels.cpu.vectors import CpuWriter, regular_axes
@@ -105,6 +106,9 @@ def pack_panel(
 ) -> None:
     """Pack `columns` (first, count) of B, for the `groups` (first, end) of `depth` k each."""
     depth, roles, (first_column, count) = problem.depth, problem.roles, columns
+    if problem.view.k_lanes > 1:
+        _pack_in_lanes(writer, problem, packed, first_row, batch, columns, groups)
+        return
     target = packed
     if depth > 1:  # the elements of a group are joined and stored as one 32-bit word
         width = int(packed.shape[1])
@@ -128,7 +132,7 @@ def pack_panel(
 
     lanes = problem.step.n
     first, end = groups
-    if problem.b_runs_along_k and problem.k >= lanes:
+    if depth == 1 and problem.b_runs_along_k and problem.k >= lanes:
         squares = (end - first) // lanes
         for start, rows in writer.chunks(count, lanes):
             with writer.span(0, squares, problem.k // lanes, name="square") as square:
@@ -141,6 +145,46 @@ def pack_panel(
             writer.store(target, [row, column], word(group, column))
         for extra in writer.lanes(round_up(count, lanes) - count, lanes):
             writer.store(target, [row, count + extra], constant(0, dtype_of(target)))
+
+
+def _pack_in_lanes(
+    writer: CpuWriter,
+    problem: Problem,
+    packed: Buffer,
+    first_row: Expr,
+    batch: dict[Var, Expr],
+    columns: tuple[Expr, int],
+    groups: tuple[Expr, Expr],
+) -> None:
+    """`pack_panel`, where each element of a group has a lane of its own."""
+    (_, width, depth), roles, (first_column, count) = problem.step, problem.roles, columns
+    zero, simple = constant(0, dtype_of(packed)), writer.bounds.simplify_index
+
+    def element(k: Expr, column: int | Expr) -> Expr:
+        point = batch | unravel(k, roles.k) | unravel(first_column + column, roles.n)
+        return substitute(problem.b, point)
+
+    def interleave(row: Expr, k: Expr, start: Expr) -> None:
+        reads = [element(k + d, start) for d in range(depth)]
+        rows = [load(x.source, [lanes_from(simple(x.indices[0]), width)]) for x in reads]
+        mixed = tirx.Shuffle(rows, [d * width + j for j in range(width) for d in range(depth)])
+        place = [simple(row), simple(start), lanes_from(0, width * depth)]
+        writer.emit(tirx.BufferStore(packed, mixed, place))
+
+    with writer.span(*groups, problem.padded_k // depth, name="k") as group:
+        row, k = first_row + group - groups[0], group * depth
+        for is_whole in writer.either(k + depth <= problem.k):
+            done = count - count % width if is_whole and width > 1 and problem.b_runs_along_n else 0
+            for start, _ in writer.chunks(done, width):
+                interleave(row, k, start)
+            with writer.span(done, count, count, name="column") as column:
+                for d in writer.lanes(depth, depth):
+                    value = element(k + d, column)
+                    value = value if is_whole else tirx.if_then_else(k + d < problem.k, value, zero)
+                    writer.store(packed, [row, column, d], value)
+        with writer.loop(round_up(count, width) - count, name="column") as extra:
+            for d in writer.lanes(depth, depth):
+                writer.store(packed, [row, count + extra, d], zero)
 
 
 def _transpose(

@@ -12,31 +12,39 @@ from tensorize.graph.expressions import (
     Axis,
     Buffer,
     Expr,
+    bytes_of,
     constant,
     dtype_of,
+    extent_of,
     index,
     load,
+    new_buffer,
     node_count,
     shape_of,
+    size_of,
     substitute,
     unravel,
     vars_in,
 )
-from tensorize.intrin.instruction import Shape, register_with_tvm
+from tensorize.intrin.instruction import Shape
 from tensorize.intrin.x86_tensorir import amx_session
-from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED, VECTORIZED
+from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED
+from tensorize.kernels.cpu import k_lanes
 from tensorize.kernels.cpu.functions import lower_functions
+from tensorize.kernels.cpu.main_loop import MainLoop
 from tensorize.kernels.cpu.operands import OperandA, OperandB
 from tensorize.kernels.cpu.place import Place, edges
 from tensorize.kernels.cpu.tiling import Tiling
 from tensorize.kernels.cpu.vectors import CpuWriter
-from tensorize.kernels.kernel import Argument, Code
+from tensorize.kernels.kernel import Argument, Code, Scratch
 from tensorize.runtime.memory import ALIGNMENT, ceil_div
 
 # A longer epilogue is a loop over the stored tile, and not a copy for each accumulator.
 LONGEST_UNROLLED_EPILOGUE = 100
 # Steps of k that take as long as a fetch from memory.
 SHORTEST_HIDING_LOOP = 32
+# Adding up fewer partial sums than this is not worth a second round of threads.
+LEAST_PARALLEL_SUMS = 1 << 15
 INSTRUCTION_ATTRIBUTE = "tensorize.instruction"
 
 
@@ -47,18 +55,26 @@ class TiledKernel:
         self.a, self.b = OperandA(self.writer, tiling), OperandB(self.writer, tiling)
         # Sums that wait for the next block of k.
         self.partials: Buffer = None
+        # Sums that wait for the other parts of k.
+        self.parts: Buffer = None
 
     def generate(self) -> Code:
         writer, tiling, problem = self.writer, self.tiling, self.problem
-        threads = PARALLEL if problem.is_worth_threads else SERIAL
+        threads = PARALLEL if tiling.is_threaded else SERIAL
         staged = self.a.prepare(threads) | self.b.prepare(threads)
-        counts = (problem.batches, tiling.row_blocks, tiling.column_blocks)
+        if tiling.k_parts > 1:
+            shape = [tiling.k_parts * tiling.part_rows, tiling.tile_width]
+            self.parts = new_buffer(shape, problem.total_type, "parts")
+            staged[self.parts] = Scratch(bytes_of(self.parts))
+        counts = (problem.batches, tiling.k_parts, tiling.row_blocks, tiling.column_blocks)
         blocks = [Axis.new("block", count) for count in counts]
         with writer.loop(tiling.tasks, threads, "task") as task:
-            batch, row_block, column_block = (unravel(task, blocks)[x.var] for x in blocks)
+            batch, k_part, row_block, column_block = (unravel(task, blocks)[x.var] for x in blocks)
             row_tiles = _share(row_block, tiling.row_blocks, tiling.row_tiles)
             panels = _share(column_block, tiling.column_blocks, tiling.panels)
-            self._task(Place(tiling, batch, row_tiles, panels))
+            self._task(Place(tiling, batch, row_tiles, panels, k_part))
+        if tiling.k_parts > 1:
+            self._join_parts(threads if size_of(self.parts) >= LEAST_PARALLEL_SUMS else SERIAL)
         operands = ((problem.a, problem.a_is_constant), (problem.b, problem.b_is_constant))
         unpacked = [value for value, is_constant in operands if not is_constant]
         used = vars_in([problem.stage.output, problem.stage.value, *unpacked])
@@ -77,7 +93,7 @@ class TiledKernel:
         self.b.start_task()
         if tiling.k_blocks > 1:
             tiles = tiling.task_row_tiles * (tiling.task_panels if tiling.order == "knm" else 1)
-            shape = [tiles * tiling.tile_m, tiling.tile_n]
+            shape = [tiles * tiling.tile_m, tiling.tile_width]
             self.partials = writer.allocate(shape, problem.total_type, "partials", on_stack=False)
         if problem.in_memory:
             before, after = amx_session()
@@ -108,9 +124,7 @@ class TiledKernel:
     def _tile(self, place: Place) -> None:
         """One tile of accumulators through one block of k."""
         writer, tiling = self.writer, self.tiling
-        count = Shape(ceil_div(place.rows, self.step.m), ceil_div(place.columns, self.step.n), 1)
-        shape = [count.m * self.step.m, count.n * self.step.n]
-        totals = writer.allocate(shape, self.problem.total_type, "totals", on_stack=True)
+        totals, count, shape = self._accumulators(place)
         slot = place.row_tile - place.row_tiles[0]
         if tiling.order == "knm":
             slot += (place.panel - place.panels[0]) * tiling.task_row_tiles
@@ -119,20 +133,53 @@ class TiledKernel:
             for i, j in self._elements(shape):
                 start = zero if is_first else load(self.partials, [kept_at + i, j])
                 writer.store(totals, [i, j], start)
-        if tiling.k_blocks == 1 and tiling.steps >= SHORTEST_HIDING_LOOP:
+        if tiling.k_blocks * tiling.k_parts == 1 and tiling.steps >= SHORTEST_HIDING_LOOP:
             self._prefetch_epilogue(place)
-        self._main_loop(place, totals, count)
+        MainLoop(self.a, self.b, place, totals, count).write()
         for is_last in writer.either(tirx.EQ(place.k_block, index(tiling.k_blocks - 1))):
-            if is_last:
+            if is_last and tiling.k_parts == 1:
                 self._epilogue(place, totals)
-            else:
-                for i, j in self._elements(shape):
-                    writer.store(self.partials, [kept_at + i, j], load(totals, [i, j]))
+                continue
+            kept, row = (self.parts, self._part_row(place)) if is_last else (self.partials, kept_at)
+            for i, j in self._elements(shape):
+                writer.store(kept, [row + i, j], load(totals, [i, j]))
+
+    def _accumulators(self, place: Place) -> tuple[Buffer, Shape, list[int]]:
+        """The buffer, and its extents in instructions and in elements."""
+        count = Shape(ceil_div(place.rows, self.step.m), ceil_div(place.columns, self.step.n), 1)
+        shape = [count.m * self.step.m, count.n * self.problem.lanes]
+        totals = self.writer.allocate(shape, self.problem.total_type, "totals", on_stack=True)
+        return totals, count, shape
+
+    def _part_row(self, place: Place) -> Expr:
+        t = self.tiling
+        tile = (place.batch * t.panels + place.panel) * t.row_tiles + place.row_tile
+        return place.k_part * t.part_rows + tile * t.tile_m
+
+    def _join_parts(self, threads: object) -> None:
+        """The parts are added in a fixed order, so the result does not depend on the threads."""
+        writer, t, problem = self.writer, self.tiling, self.problem
+        axes = [Axis.new("tile", count) for count in (problem.batches, t.row_tiles, t.panels)]
+        whole = (index(0), index(t.row_tiles)), (index(0), index(t.panels))
+        with writer.loop(extent_of(axes), threads, "tile") as number:
+            batch, down, across = (unravel(number, axes)[x.var] for x in axes)
+            for panel, columns in edges(writer, across, t.tile_n, problem.n):
+                for tile, rows in edges(writer, down, t.tile_m, problem.m):
+                    place = Place(t, batch, *whole, index(0), tile, panel, None, rows, columns)
+                    totals, _, shape = self._accumulators(place)
+                    for i, j in self._elements(shape):
+                        writer.store(totals, [i, j], constant(0, problem.total_type))
+                    with writer.loop(t.k_parts, name="k_part") as part:
+                        row = self._part_row(replace(place, k_part=part))
+                        for i, j in self._elements(shape):
+                            value = load(totals, [i, j]) + load(self.parts, [row + i, j])
+                            writer.store(totals, [i, j], value)
+                    self._epilogue(place, totals)
 
     def _elements(self, shape: list[int], unrolled: bool = True) -> Iterator[tuple[Expr, Expr]]:
         kind = UNROLLED if unrolled and not self.problem.in_memory else SERIAL
         with self.writer.loop(shape[0], kind, "row") as i:
-            for j in self.writer.lanes(shape[1], self.step.n, kind):
+            for j in self.writer.lanes(shape[1], self.problem.lanes, kind):
                 yield i, j
 
     def _prefetch_epilogue(self, place: Place) -> None:
@@ -143,30 +190,10 @@ class TiledKernel:
                 for column in range(0, place.columns, line):
                     self.writer.prefetch(access.source, start + column)
 
-    def _main_loop(self, place: Place, totals: Buffer, count: Shape) -> None:
-        writer, record, zero = self.writer, self.problem.instruction, index(0)
-        if record and self.problem.in_memory:
-            intrinsic = register_with_tvm(record, count._replace(k=self.tiling.steps))
-            corners = [operand.at(place, zero, zero) for operand in (self.a, self.b)]
-            writer.tile(intrinsic, [*corners, (totals, [zero, zero])])
-            return
-        with writer.span(*place.steps, self.tiling.steps, name="k") as step:
-            if self.tiling.prefetch:
-                self.b.prefetch(place, step)
-            with writer.loop(count.m, UNROLLED, "i") as i, writer.loop(count.n, UNROLLED, "j") as j:
-                column = j * self.step.n
-                a, b = self.a.at(place, i, step), self.b.at(place, column, step)
-                if record:
-                    writer.tile(record.tensor_intrin(), [a, b, (totals, [i, column])])
-                else:
-                    with writer.loop(self.step.n, VECTORIZED, "lane") as lane:
-                        product = load(*a) * load(b[0], [*b[1][:-1], b[1][-1] + lane])
-                        at = [i, column + lane]
-                        writer.store(totals, at, load(totals, at) + product)
-
     def _epilogue(self, place: Place, totals: Buffer) -> None:
         writer, stage = self.writer, self.problem.stage
         assert stage.reduction is not None
+        totals = k_lanes.added_up(writer, totals, self.problem.view.k_lanes, self.problem.lanes)
         size = node_count(lower_functions(stage.value))
         unrolled = size <= LONGEST_UNROLLED_EPILOGUE and self.problem.stores_vectors
         if not unrolled and not self.problem.in_memory:

@@ -8,6 +8,7 @@ from enum import Enum, auto
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.runtime.memory import ALIGNMENT, ceil_div, round_up
 
+ORDERS = ("nkm", "mnk", "knm")
 # A staged ahead is shared by the tasks of one row block, as long as it stays in the cache.
 LARGEST_SHARED_A = 8 << 20
 
@@ -34,6 +35,14 @@ class Tiling:
     stage_a: int
     pack_b: int
     prefetch: int
+    # Into how many parts k is cut for threads, each with `k_blocks` blocks and sums of its own.
+    k_parts: int = 1
+    # "yes" and "no" overrule `Problem.is_worth_threads`.
+    threaded: str = "auto"
+
+    @property
+    def is_threaded(self) -> bool:
+        return self.problem.is_worth_threads if self.threaded == "auto" else self.threaded == "yes"
 
     @property
     def tile_m(self) -> int:
@@ -61,7 +70,7 @@ class Tiling:
 
     @property
     def tasks(self) -> int:
-        return self.problem.batches * self.row_blocks * self.column_blocks
+        return self.problem.batches * self.k_parts * self.row_blocks * self.column_blocks
 
     @property
     def steps(self) -> int:
@@ -70,7 +79,17 @@ class Tiling:
 
     @property
     def block_steps(self) -> int:
-        return ceil_div(self.steps, self.k_blocks)
+        return ceil_div(self.steps, self.k_parts * self.k_blocks)
+
+    @property
+    def tile_width(self) -> int:
+        """The accumulators in one row of a tile."""
+        return self.columns * self.problem.lanes
+
+    @property
+    def part_rows(self) -> int:
+        """The rows of one part's sums, which are kept tile after tile."""
+        return self.problem.batches * self.panels * self.row_tiles * self.tile_m
 
     @property
     def a_row_length(self) -> int:
@@ -91,7 +110,7 @@ class Tiling:
         if not self.stage_a:
             return Staging.IN_PLACE
         size = problem.batches * self.a_rows * self.a_row_length * problem.element_bytes
-        shared = self.column_blocks > 1 and size <= LARGEST_SHARED_A
+        shared = self.column_blocks * self.k_parts > 1 and size <= LARGEST_SHARED_A
         return Staging.AHEAD if shared else Staging.ON_THE_WAY
 
     @property

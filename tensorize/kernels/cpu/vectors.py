@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from tvm import tirx
@@ -37,6 +38,15 @@ class CpuWriter(Writer):
         address = tirx.handle_add_byte_offset(buffer.data, offset)
         read, to_l2, data = (tirx.const(n, "int32") for n in (0, 2, 1))
         self.emit(tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, to_l2, data))
+
+    @contextmanager
+    def only_if(self, *conditions: Expr) -> Iterator[None]:
+        with self._scope() as body:
+            yield
+        statement = tirx.stmt_seq(*body)
+        self.emit(
+            tirx.IfThenElse(tirx.all(*conditions), statement, None) if conditions else statement
+        )
 
     def chunks(self, extent: int, width: int, kind: object = SERIAL) -> Iterator[tuple[Expr, int]]:
         """The start and the length of each chunk. The caller's body is written for both lengths."""
