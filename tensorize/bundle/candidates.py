@@ -35,7 +35,7 @@ def _outwards(task: Task, rng: random.Random) -> Iterator[Config]:
     best = task.ranking[0].config if task.best_ratio < 1 else task.default
     most_steps = sum(len(values) - 1 for values in knobs.values())
     for steps, _ in itertools.product(range(1, 2 * most_steps + 1), range(TRIES)):
-        moved = dict(best)
+        moved = task.in_full(best)
         for name in rng.choices(list(knobs), k=steps):
             values = knobs[name]
             at = values.index(moved[name]) + rng.choice((-1, 1))
