@@ -50,12 +50,25 @@ class Program:
 def analyse(
     workload: Workload, target: Target, policy: Policy
 ) -> tuple[Graph, dict[Var, Decision]]:
+    return decide(graph_of(workload), target, policy)
+
+
+def graph_of(workload: Workload) -> Graph:
+    """The passes that depend on neither the target nor the policy."""
     graph = lift(workload)
     if not workload.not_imported:  # otherwise what feeds only those nodes would go unreported
         graph.remove_unused()
     add_checks(graph)
     fold(graph, keep_unused=bool(workload.not_imported))
     normalise(graph)
+    return graph
+
+
+def decide(graph: Graph, target: Target, policy: Policy) -> tuple[Graph, dict[Var, Decision]]:
+    """Match on a copy, so that one graph serves several targets and policies."""
+    graph = replace(
+        graph, nodes=list(graph.nodes), constants=dict(graph.constants), checks=list(graph.checks)
+    )
     return graph, match(graph, target.chip, policy)
 
 
@@ -67,12 +80,17 @@ def prepare(workload: Workload, target: Target, policy: Policy) -> Program:
     graph, decisions = analyse(workload, target, policy)
     outputs = tuple(TensorSpec(name, shape_of(b), dtype_of(b)) for name, b in graph.outputs.items())
     inputs = tuple(replace(x, index_limit=_index_limit(x, graph)) for x in workload.inputs)
+    return Program(target, *cut(graph, decisions), inputs, outputs)
+
+
+def cut(graph: Graph, decisions: Mapping[Var, Decision]) -> tuple[Graph, list[Kernel | Opaque]]:
+    """The flattened graph, and its kernels in the order of their launches."""
     fuse(graph)
     tiles = {total: x.mapping.instruction for total, x in decisions.items() if x.mapping}
     narrow(graph, {total: (x.a.dtype, x.b.dtype) for total, x in tiles.items() if x})
     columns = {total: x.mapping.roles.n for total, x in decisions.items() if x.mapping}
     graph = flatten(graph, choose_layouts(graph, columns))
-    return Program(target, graph, group(graph, decisions), inputs, outputs)
+    return graph, group(graph, decisions)
 
 
 def _index_limit(spec: TensorSpec, graph: Graph) -> int | None:

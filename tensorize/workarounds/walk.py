@@ -1,11 +1,33 @@
-"""TVM's walk over its IR takes callbacks only. This gives the nodes as a list."""
+"""Walks over TVM's IR.
 
+TVM's own take callbacks only, and work out the callbacks' types anew on each call, which takes
+longer than walking a small expression does.
+"""
+
+import functools
+from collections.abc import Callable
 from typing import Any
 
-import tvm_ffi
+from tvm_ffi import _ffi_api, core
+from tvm_ffi.structural import WalkOrder
+
+_INNERMOST_FIRST = int(WalkOrder.POSTORDER)
+
+
+@functools.cache
+def _type_numbers(kind: Any) -> tuple[int, ...]:
+    kinds = kind if isinstance(kind, tuple) else (kind,)
+    return tuple(core.TypeSchema.from_annotation(x).origin_type_index for x in kinds)
 
 
 def collect(node: Any, kind: Any) -> list[Any]:
     found: list[Any] = []
-    tvm_ffi.structural_walk(node, (kind, found.append))
+    callbacks = [(number, found.append) for number in _type_numbers(kind)]
+    _ffi_api.StructuralWalk(node, callbacks, [], _INNERMOST_FIRST)
     return found
+
+
+def mapped(node: Any, *changes: tuple[Any, Callable[[Any], Any]]) -> Any:
+    """Apply each change to every node of its kind, innermost first."""
+    callbacks = [(number, change) for kind, change in changes for number in _type_numbers(kind)]
+    return _ffi_api.StructuralMap(node, callbacks, [], _INNERMOST_FIRST)
