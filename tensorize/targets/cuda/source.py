@@ -1,84 +1,25 @@
-"""From scheduled TensorIR to CUDA source.
-
-The kernels place their own barriers and buffers. TVM's usual pipeline would move both, and its
-simplifier changes the rounding of floats, so only the passes that printing needs are run.
-"""
+"""From scheduled TensorIR to CUDA source."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import tvm
-from tvm import s_tir, tirx
-from tvm.ir import Call
+from tvm import tirx
 
-from tensorize.graph.expressions import call_name, collect
-from tensorize.kernels.simt.float8 import without_float8
-from tensorize.workarounds.cuda_printer import printable, with_plain_names
-
-
-@dataclass(frozen=True, eq=False)
-class DeviceFunction:
-    symbol: str
-    function: Any
-    grid: tuple[int, ...]
-    block: tuple[int, ...]
-    shared_bytes: int
+from tensorize.targets.simt.lowering import DeviceFunction, device_function
+from tensorize.workarounds.cuda_printer import printable
 
 
 def tvm_target(chip: str) -> Any:
     return tvm.target.Target({"kind": "cuda", "arch": chip}, host="llvm")
 
 
-def launches_in(function: Any) -> list[Any]:
-    return [x for x in collect(function.body, Call) if call_name(x) == "call_ffi_kernel"]
-
-
 def lower(symbol: str, function: Any, chip: str) -> DeviceFunction:
-    """The function's one launch. The result takes the same arguments, in the same order."""
-    function = function.with_body(without_float8(function.body))
-    attributes = {"global_symbol": "host", "target": tvm_target(chip)}
-    module = tvm.IRModule({"host": with_plain_names(function).with_attr(attributes)})
-    for step in (
-        s_tir.transform.ConvertBlocksToOpaque(),
-        s_tir.transform.LowerMatchBuffer(),
-        s_tir.transform.LowerOpaqueBlock(),
-        tirx.transform.ConvertSSA(),
-        tirx.transform.FlattenBuffer(),
-        tirx.transform.NarrowDataType(32),
-        tirx.transform.SplitHostDevice(),
-    ):
-        module = step(module)
-    host, kernel = module["host"], module["host_kernel"]
-    (launch,) = launches_in(host)
-    tags = list(launch.attrs.launch_params)
-    sizes = dict(zip(tags, map(int, list(launch.args)[-len(tags) :]), strict=True))
-
-    parameters = _in_callers_order(host, list(launch.args)[1:], kernel.params)
-    kernel = tirx.PrimFunc(parameters, kernel.body, attrs=kernel.attrs)
-    module = tvm.IRModule({symbol: printable(kernel).with_attr("global_symbol", symbol)})
-    return DeviceFunction(
-        symbol,
-        tirx.transform.LowerIntrin()(tirx.transform.BF16StorageLegalize()(module))[symbol],
-        grid=tuple(sizes.get(f"blockIdx.{axis}", 1) for axis in "xyz"),
-        block=tuple(sizes.get(f"threadIdx.{axis}", 1) for axis in "xyz"),
-        shared_bytes=sizes.get("tirx.use_dyn_shared_memory", 0),
-    )
-
-
-def _in_callers_order(host: Any, arguments: list[Any], parameters: Sequence[Any]) -> list[Any]:
-    """TVM sorts a kernel's parameters by name, and drops those that are not used."""
-    views = {x.buffer: x.data for x in collect(host.body, tirx.DeclBuffer)}
-
-    def owner(address: Any) -> Any:
-        buffer = address.args[0] if isinstance(address, Call) else address
-        return owner(views[buffer]) if buffer in views else buffer
-
-    taken = {owner(x): parameter for x, parameter in zip(arguments, parameters, strict=False)}
-    ordered = [taken.pop(x, tirx.Var(x.name, "handle")) for x in host.params]
-    if taken or len(set(ordered) & set(parameters)) < len(parameters):
-        raise ValueError("its launch takes something other than each tensor once")
-    return ordered
+    launch = device_function(symbol, function, tvm_target(chip))
+    module = tvm.IRModule({symbol: printable(launch.function)})
+    module = tirx.transform.LowerIntrin()(tirx.transform.BF16StorageLegalize()(module))
+    return replace(launch, function=module[symbol])
 
 
 def cuda_source(functions: Sequence[DeviceFunction], chip: str) -> str:

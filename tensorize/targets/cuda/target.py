@@ -23,8 +23,8 @@ from tensorize.targets.cuda import tools
 from tensorize.targets.cuda.assemble import Binary, assemble, disassemble
 from tensorize.targets.cuda.chips import ARCHITECTURES, Architecture
 from tensorize.targets.cuda.dialect import CudaDialect
-from tensorize.targets.cuda.opaque import opaque_kernel
-from tensorize.targets.cuda.source import cuda_source, lower
+from tensorize.targets.cuda.source import cuda_source, lower, tvm_target
+from tensorize.targets.simt.opaque import opaque_kernel
 from tensorize.targets.target import Built
 
 # nvcc takes about a second to start, so kernels share files. The split does not depend on the
@@ -71,7 +71,10 @@ class CudaTarget:
         return tiled_kernel(self.space(kernel).tiling(config))
 
     def generate_opaque(self, node: Opaque) -> Code:
-        return opaque_kernel(node, self.architecture.name, self.device)
+        chip = self.architecture.name
+        return opaque_kernel(
+            node, self.chip.name, self.device, tvm_target(chip), lambda x: lower("trial", x, chip)
+        )
 
     def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
         chip = self.architecture.name
@@ -94,9 +97,7 @@ class CudaTarget:
                 unit = f"kernels{start // KERNELS_PER_UNIT}"
                 group = [lower(x, functions[x], chip) for x in symbols[start:][:KERNELS_PER_UNIT]]
                 jobs.append(pool.submit(finish, unit, cuda_source(group, chip)))
-                for x in group:
-                    sizes = {"grid": list(x.grid), "block": list(x.block)}
-                    kernels[x.symbol] = {"file": unit, **sizes, "shared_bytes": x.shared_bytes}
+                kernels |= {x.symbol: x.facts(unit) for x in group}
             for unit, source, binary, machine_code in (job.result() for job in jobs):
                 made = {f"{unit}.cu": source.encode(), f"{unit}.cubin": binary.cubin}
                 files |= made | {f"{unit}.ptx": binary.ptx}
