@@ -47,7 +47,10 @@ _building_runtime = threading.Lock()
 
 @dataclass(frozen=True)
 class FrontEnd:
-    """A folder whose `*.cc` join the runtime, and whose `prelude.h` precedes each kernel."""
+    """A folder whose `*.cc` join the runtime, and whose `prelude.h` precedes each C++ kernel.
+
+    Front ends that differ only in `warp_size`, which is 8, 16, 32 or 64, share one runtime.
+    """
 
     name: str
     folder: Path
@@ -82,19 +85,39 @@ def build_kernels(front_end: FrontEnd, text: str) -> Path:
     def build(folder: Path) -> None:
         options: list[str | Path] = [*_flags(), *KERNEL_FLAGS, "-shared", "-nostdlib"]
         options += ["-include", front_end.folder / "prelude.h", "-o", folder / "kernels.so"]
-        _compile(
-            text,
-            options,
-            _refused,
-            ["-Wl,--no-undefined", runtime / RUNTIME, "-lm", "-lc", "-lgcc"],
-        )
+        _compile(text, options, _refused, _libraries(runtime))
 
     key = hashlib.sha256(f"{runtime.name}{KERNEL_FLAGS}{text}".encode()).hexdigest()[:32]
     return _cached(key, "kernels.so", build) / "kernels.so"
 
 
+def link_kernels(front_end: FrontEnd, identity: str, make_object: Callable[[Path], None]) -> Path:
+    """As `build_kernels`, for kernels that another compiler makes a host object file of.
+
+    `identity` is all that the object depends on. `make_object` writes it to the path it is given.
+    """
+    runtime = build_runtime(front_end)
+
+    def build(folder: Path) -> None:
+        made = folder / "kernels.o"
+        make_object(made)
+        options: list[str | Path] = ["-shared", "-nostdlib", "-o", folder / "kernels.so"]
+        _compile("", [*_flags(), *options], _refused, [made, *_libraries(runtime)])
+        made.unlink()
+
+    key = hashlib.sha256(f"{runtime.name}{identity}".encode()).hexdigest()[:32]
+    return _cached(key, "kernels.so", build) / "kernels.so"
+
+
+def _libraries(runtime: Path) -> list[str | Path]:
+    return ["-Wl,--no-undefined", runtime / RUNTIME, "-lm", "-lc", "-lgcc"]
+
+
 def source_line(library: Path, addresses: Sequence[str]) -> int | None:
     """The line of the kernels' source for the first of these addresses that is on one."""
+    for place in addresses:
+        if place.startswith("line:"):
+            return int(place.removeprefix("line:"))
     if not (tool := shutil.which("addr2line")):
         return None
     done = subprocess.run([tool, "-i", "-e", library, *addresses], capture_output=True, text=True)

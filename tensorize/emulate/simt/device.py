@@ -47,6 +47,8 @@ class KernelFault(TensorizeError):
 class Signature(NamedTuple):
     parameters: int
     max_threads: int
+    # The most dynamic shared memory that a launch of it may ask for.
+    max_shared_bytes: int = MAX_SHARED_BYTES
 
 
 class Span(NamedTuple):
@@ -191,8 +193,9 @@ def _describe(launch: Launch, library: int) -> str:
         signature.max_threads, 1024
     ):
         raise launch.fault("launch", f"a GPU would refuse the grid {grid} of blocks {block}")
-    if not 0 <= launch.shared_bytes <= MAX_SHARED_BYTES:
-        raise launch.fault("launch", f"no GPU has {launch.shared_bytes} bytes of shared memory")
+    if not 0 <= launch.shared_bytes <= signature.max_shared_bytes:
+        asked = f"{launch.shared_bytes} bytes of shared memory"
+        raise launch.fault("launch", f"a GPU would refuse it {asked}")
     if len(launch.arguments) != signature.parameters:
         given = len(launch.arguments)
         raise launch.fault("launch", f"it takes {signature.parameters} arguments, not {given}")

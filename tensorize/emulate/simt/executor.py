@@ -1,20 +1,27 @@
-"""Run a CUDA artifact's launch plan on the emulator."""
+"""Run a GPU artifact's launch plan on the emulator."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from tensorize.emulate.simt.cuda import CudaProgram
-from tensorize.emulate.simt.device import POISON, Counts, Launch, Memory, Span, run
+from tensorize.emulate.simt.device import POISON, Counts, Launch, Memory, Program, Span, run
 from tensorize.runtime import host
 from tensorize.runtime.artifact import Artifact, Place, Step
 from tensorize.runtime.cuda.context import capability_of
 from tensorize.runtime.executor import Evidence, raise_faults
+
+# A vendor's front end: it compiles one unit, given an artifact's facts and files.
+Loader = Callable[[Mapping[str, Any], Mapping[str, bytes], str], Program]
+
+
+def load_cuda(facts: Mapping[str, Any], files: Mapping[str, bytes], unit: str) -> Program:
+    return CudaProgram(files[f"{unit}.cu"].decode(), capability_of(facts), f"{unit}.cu")
 
 
 class EmulatedPlan:
@@ -30,6 +37,7 @@ class EmulatedPlan:
         input_bytes: Sequence[int],
         output_bytes: Sequence[int],
         threads: int | None = None,
+        load: Loader = load_cuda,
     ) -> None:
         self.threads = threads or host.cores()
         self._memory = Memory([weights.nbytes, arena_bytes, *input_bytes, *output_bytes])
@@ -37,13 +45,11 @@ class EmulatedPlan:
         self._inputs, self._outputs = tensors[: len(input_bytes)], tensors[len(input_bytes) :]
         self._memory[self._weights][:] = weights
 
-        def program(unit: str) -> CudaProgram:
-            return CudaProgram(files[f"{unit}.cu"].decode(), capability_of(facts), f"{unit}.cu")
-
         kernels = [facts["kernels"][symbol] for symbol, _, _ in steps]
         units = list(dict.fromkeys(kernel["file"] for kernel in kernels))
         with ThreadPoolExecutor(self.threads) as pool:
-            programs = dict(zip(units, pool.map(program, units), strict=True))
+            loaded = pool.map(lambda unit: load(facts, files, unit), units)
+            programs = dict(zip(units, loaded, strict=True))
         self._launches = [
             Launch(
                 programs[kernel["file"]],
@@ -79,11 +85,11 @@ class EmulatedPlan:
         return Span(start, place.nbytes, writable=place.region in ("output", "arena"))
 
 
-class EmulatedCuda:
+class EmulatedGpu:
     evidence: Evidence = "emulated"
     executed: dict[str, int] | None = None
 
-    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+    def __init__(self, artifact: Artifact, threads: int | None, load: Loader) -> None:
         self._plan = plan = artifact.plan
         self._emulated = EmulatedPlan(
             plan.facts,
@@ -94,6 +100,7 @@ class EmulatedCuda:
             [spec.nbytes for spec in plan.inputs],
             [spec.nbytes for spec in plan.outputs],
             threads,
+            load,
         )
         self.threads = self._emulated.threads
         self._running = threading.Lock()
@@ -102,3 +109,8 @@ class EmulatedCuda:
         with self._running:
             self.executed = dict(sorted(self._emulated.run(inputs, outputs).executed.items()))
             raise_faults(self._plan, self._emulated.arena)
+
+
+class EmulatedCuda(EmulatedGpu):
+    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+        super().__init__(artifact, threads, load_cuda)

@@ -24,7 +24,9 @@ typedef struct {
   uint64_t block_limit; /* run only this many blocks; 0 runs all */
 } simt_launch;
 
-/* A place in the kernel's code: an instruction, and the call of the function that holds it. */
+/* A place in the kernel's code: an instruction, and the call of the function that holds it.
+   In place of an address, a front end may give the number of a line of the source. */
+enum { SIMT_MOST_LINES = 1 << 24 };
 typedef struct {
   const void *at, *caller;
 } simt_site;

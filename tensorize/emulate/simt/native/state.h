@@ -22,12 +22,13 @@ constexpr size_t STACK_BYTES = (576 << 10) + 832;
 // Shared arrays lie far apart, so that an index past one does not land in the next.
 constexpr size_t SHARED_WINDOW = 64 << 20, SHARED_GAP = 256 << 10;
 
-// An access's stamp is its time, then its warp (6 bits), then its lane (7 bits).
+// An access's stamp is its time, then its warp (8 bits), then its lane (7 bits). A warp has 8 lanes
+// or more, so the highest numbers are free.
 using Stamp = uint32_t;
-constexpr Stamp TICK = 1 << 13, WHO = TICK - 1, WARP = 63 << 7, WHOLE_WARP = 127;
-constexpr Stamp SEVERAL_WARPS = 63 << 7, ATOMICS = SEVERAL_WARPS | 1;
+constexpr Stamp TICK = 1 << 15, WHO = TICK - 1, WARP = 255 << 7, WHOLE_WARP = 127;
+constexpr Stamp SEVERAL_WARPS = 255 << 7, ATOMICS = SEVERAL_WARPS | 1;
 // These are later than any time, and belong to no warp.
-constexpr Stamp UNWRITTEN = ~WHO | 62 << 7, IN_FLIGHT = UNWRITTEN | 1;
+constexpr Stamp UNWRITTEN = ~WHO | 254 << 7, IN_FLIGHT = UNWRITTEN | 1;
 
 struct Copy {
   uint32_t at, bytes, group;

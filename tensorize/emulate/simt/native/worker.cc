@@ -3,7 +3,8 @@
 // Arguments: the descriptor of the file that is the device's memory, the number of host threads,
 // and the libraries. Each line of input is a launch:
 //   LIBRARY_NUMBER ENTRY GRID*3 BLOCK*3 WARP SHARED BLOCK_LIMIT COUNT (OFFSET BYTES WRITABLE)*COUNT
-// It is answered by lines `count N NAME`, then `done` or `fault KIND ADDRESS CALLER MESSAGE`.
+// It is answered by lines `count N NAME`, then `done` or `fault KIND PLACE CALLER MESSAGE`.
+// A place is an address in the library, or `line:NUMBER`.
 #include <dlfcn.h>
 #include <poll.h>
 #include <pthread.h>
@@ -57,8 +58,12 @@ static void print_count(void*, const char* name, uint64_t count) {
 }
 
 static void print_fault(void* entry, const char* kind, const char* message, simt_site site) {
-  printf("fault %s %zx %zx %s\n", kind, file_address(site.at, entry),
-         file_address(site.caller, entry), message);
+  printf("fault %s ", kind);
+  for (const void* place : {site.at, site.caller}) {
+    if (place && size_t(place) < SIMT_MOST_LINES) printf("line:%zu ", size_t(place));
+    else printf("%zx ", file_address(place, entry));
+  }
+  puts(message);
 }
 
 // A kernel that never ends must not outlive the process that waits for it.
