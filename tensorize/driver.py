@@ -150,7 +150,8 @@ def build(
         instructions=tuple(sorted({x.instruction.name for x in mappings if x.instruction})),
         facts=built.facts,
     )
-    return Artifact(plan, memory.weights, built.files), built.listings
+    artifact = Artifact(plan, memory.weights, built.files)
+    return artifact, {**built.listings, **built.exports(artifact)}
 
 
 def _buffers(kernel: Kernel | Opaque) -> Sequence[Buffer]:

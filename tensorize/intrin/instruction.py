@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from tensorize.errors import TensorizeError
 from tensorize.intrin.operands import Operand
@@ -38,6 +38,17 @@ class Emitter(Protocol):
         Without `repeat` they cover one instruction and need no set-up by their caller. With it
         they cover a grid of instructions, for an emitter that keeps state from one to the next.
         """
+
+
+@runtime_checkable
+class GridEmitter(Emitter, Protocol):
+    """For operands `InMemory` on a CPU: its code loads and stores a whole grid of tiles."""
+
+    def holds(self, rows: int, columns: int) -> bool:
+        """Whether the registers suffice for a grid of so many instructions."""
+
+    def session(self) -> tuple[list[Any], list[Any]]:
+        """The statements that a thread runs before its first grid, and after its last."""
 
 
 _registering = threading.Lock()

@@ -22,6 +22,11 @@ class Operand:
     def staged_bytes(self) -> int:
         return np.dtype(self.staged_dtype).itemsize
 
+    @property
+    def word_bytes(self) -> int:
+        """On a CPU, the consecutive k of one column that lie side by side fill this many bytes."""
+        return max(4, self.staged_bytes)
+
     def check(self, instruction: str, extents: Mapping[str, int]) -> None:
         """Raise if the operand cannot have these extents, given by axis name."""
 

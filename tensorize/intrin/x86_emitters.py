@@ -55,7 +55,7 @@ class Bfloat16Call(VectorCall):
 
 @dataclass(frozen=True)
 class AmxCall:
-    """With `repeat`, the caller brackets its tiles with `x86_tensorir.amx_session`."""
+    """With `repeat`, the caller brackets its tiles with `session`."""
 
     intrinsic: str
 
@@ -63,3 +63,14 @@ class AmxCall:
         from tensorize.intrin import x86_tensorir
 
         return x86_tensorir.define_amx(instruction, self.intrinsic, repeat)
+
+    def holds(self, rows: int, columns: int) -> bool:
+        from tensorize.intrin import x86_tensorir
+
+        return rows * columns + rows + columns <= x86_tensorir.AMX_TILES
+
+    def session(self) -> tuple[list[Any], list[Any]]:
+        from tensorize.intrin import x86_tensorir
+
+        before, after = x86_tensorir.amx_session()
+        return [before], [after]

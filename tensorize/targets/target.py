@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from tensorize.graph.ir import Opaque
 from tensorize.kernels.kernel import Code, Config, Kernel, Space
 from tensorize.rules.chip import Chip
-from tensorize.runtime.artifact import Step
+from tensorize.runtime.artifact import Artifact, Step
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Built:
     facts: Mapping[str, Any]
     # What `--emit` writes, by file name. Empty unless it was asked for.
     listings: Mapping[str, bytes] = field(default_factory=dict)
+    # More of them, made from the finished artifact.
+    exports: Callable[[Artifact], Mapping[str, bytes]] = field(default=lambda artifact: {})
 
 
 class Target(Protocol):
