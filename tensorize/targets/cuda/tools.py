@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensorize import packages
 from tensorize.errors import MissingToolError
-from tensorize.targets import packages
 
 REMEDY = "Run `tensorize doctor --install cuda`, or set CUDA_HOME to a CUDA toolkit."
 OLDEST = (11, 8)

@@ -18,6 +18,7 @@ from tensorize.errors import MissingToolError
 
 # Written last, so that an interrupted installation is not taken for a whole one.
 _COMPLETE = ".complete"
+DEBIAN_KEYS = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
 
 def folder(name: str) -> Path:
@@ -55,10 +56,13 @@ def install(name: str, fill: Callable[[Path], None], again: bool = False) -> Pat
     return final
 
 
-def from_debian(packages: Sequence[str], into: Path, dependencies: bool = True) -> None:
+def from_debian(
+    packages: Sequence[str], into: Path, dependencies: bool = True, suite: str | None = None
+) -> None:
     """Unpack the packages, and those of their dependencies that the system lacks, under `into`.
 
-    Run their programs with `debian_environment`.
+    Run their programs with `debian_environment`. `suite` names another release of Debian to take
+    them from, which suits static programs only.
     """
     names = " ".join(packages)
     if not (shutil.which("apt-get") and shutil.which("dpkg-deb")):
@@ -76,6 +80,12 @@ def from_debian(packages: Sequence[str], into: Path, dependencies: bool = True) 
             "Dir::Cache::Archives": archives,
             "Debug::NoLocking": 1,
         }
+        if suite:
+            Path(name, "sources.list").write_text(_source_of(suite, names))
+            settings |= {
+                "Dir::Etc::SourceList": Path(name, "sources.list"),
+                "Dir::Etc::SourceParts": "-",
+            }
         apt = ["apt-get", "-qq", *(f"-o{key}={value}" for key, value in settings.items())]
         remedy = f"Check that apt can reach its mirrors, or run `sudo apt install {names}`."
         _fetch([*apt, "update"], names, remedy)
@@ -86,6 +96,19 @@ def from_debian(packages: Sequence[str], into: Path, dependencies: bool = True) 
         into.mkdir(exist_ok=True)
         for archive in sorted(archives.glob("*.deb")):
             _fetch(["dpkg-deb", "--extract", str(archive), str(into)], names, remedy)
+
+
+def _source_of(suite: str, names: str) -> str:
+    """On the mirror that the system uses already, and checked against Debian's own keys."""
+    command = ["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)"]
+    listed = subprocess.run(command, capture_output=True, text=True).stdout.split()
+    mirror = next((x for x in listed if x.rstrip("/").endswith("/debian")), None)
+    if mirror is None or not DEBIAN_KEYS.exists():
+        raise MissingToolError(
+            f"This system's apt has no Debian mirror to fetch {names} of {suite} from. "
+            "Install it in another way, so that it is on PATH."
+        )
+    return f"deb [signed-by={DEBIAN_KEYS}] {mirror} {suite} main\n"
 
 
 def debian_environment(root: Path) -> dict[str, str]:
