@@ -117,6 +117,11 @@ def _load_entry(name: str, options: _Options) -> Workload:
 
         options.allow_only("--dtype", name, "Its sizes are fixed; write an einsum for others.")
         loaded = load_expression(entry.equation, entry.sizes, options.dtype)
+    elif isinstance(entry, catalog.Program):
+        options.allow_only("", name, "Its sizes and types are fixed; --precision lowers the types.")
+        own = dataclasses.replace(options, sizes=entry.sizes, dtype=entry.dtype, arrays={})
+        (loaded,) = _load(entry.write(), own)
+        loaded = dataclasses.replace(loaded, numpy_function=entry.reference, numpy_peer=entry.peer)
     else:
         options.allow_only("--shape", name, "Use --shape for sizes and --precision for types.")
         loaded = _load_onnx(entry.build(), options, entry.default_sizes)

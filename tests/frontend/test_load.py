@@ -72,7 +72,7 @@ def test_minilm_has_default_sizes(options, shape):
 
 
 def test_suites_and_their_members():
-    assert [len(catalog.members(suite)) for suite in catalog.SUITES] == [20, 84, 103]
+    assert [len(catalog.members(suite)) for suite in catalog.SUITES] == [20, 84, 103, 48, 30]
     assert [w.name for w in load_workloads("gemm20")] == catalog.members("gemm20")
     gemm = load_workload("deepbench/gemm/m35_n700_k2048", dtype="int8")
     assert [(s.shape, s.dtype) for s in gemm.inputs] == [
