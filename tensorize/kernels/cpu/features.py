@@ -108,6 +108,8 @@ def describe(t: Tiling, threads: int) -> list[float]:
         t.prefetch,
         *problem.view,
         t.k_parts,
+        t.prefetch_a,
+        len(problem.windows.patterns(t.rows, at_edge=False)) if problem.windows else 0,
         problem.lanes,
         t.rows * t.columns,
         ideal * 2 / (problem.batches * instructions * t.steps * inside),  # utilisation

@@ -61,6 +61,8 @@ class MainLoop:
         with writer.span(first, end, tiling.steps, name="k") as step:
             if tiling.prefetch:
                 self.b.prefetch(self.place, step)
+            if tiling.prefetch_a:
+                self.a.prefetch(self.place, step)
             with (
                 writer.loop(self.count.m, UNROLLED, "i") as i,
                 writer.only_if(*(tirx.NE(i, index(row)) for row in absent)),

@@ -59,6 +59,21 @@ class OperandA(_Operand):
             point = unravel(place.batch, self.roles.batch) | unravel(row, self.roles.m)
             stage_row(writer, problem, self.staged, row - first, point)
 
+    def prefetch(self, place: Place, step: Expr) -> None:
+        """The next tile's rows, one after another, at the pace at which this one reads its own."""
+        tiling, problem = self.tiling, self.problem
+        per_step, length = tiling.tile_m * self.step.k, tiling.block_steps * self.step.k
+        # After the task's last tile comes its first, in the next block of k.
+        wraps = tirx.all(place.row_tile + 1 >= place.row_tiles[1], tiling.k_blocks > 1)
+        tile = tirx.Select(wraps, place.row_tiles[0], place.row_tile + 1)
+        first = place.steps[0] * self.step.k + tirx.Select(wraps, index(length), index(0))
+        for extra in range(0, per_step, ALIGNMENT // problem.element_bytes):
+            at = (step - place.steps[0]) * per_step + extra
+            row = place.batch * problem.m + tile * tiling.tile_m + at // length
+            point = unravel(row, self.roles.batch + self.roles.m) | unravel(0, self.roles.k)
+            start = substitute(problem.a.indices[0], point)
+            self.writer.prefetch(problem.a.source, start + first + at % length)
+
     def in_window(self, place: Place, tap: Expr, i: Expr, step: Expr) -> Corner:
         windows = self.problem.windows
         assert windows is not None

@@ -119,6 +119,11 @@ class Problem:
         return stride if whole_lanes and not self.in_memory and not self.a_is_constant else None
 
     @cached_property
+    def a_can_be_prefetched(self) -> bool:
+        """The address of a row that does not exist must be safe to compute."""
+        return self.a_stride == 1 and not self.windows and not loads_in(self.a.indices)
+
+    @cached_property
     def a_runs_along_k(self) -> bool:
         """Whether a copy of A reads it in vectors."""
         return any(

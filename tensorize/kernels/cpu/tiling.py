@@ -39,6 +39,8 @@ class Tiling:
     k_parts: int = 1
     # "yes" and "no" overrule `Problem.is_worth_threads`.
     threaded: str = "auto"
+    # Whether each tile fetches the next one's rows of an A that is read in place.
+    prefetch_a: int = 0
 
     @property
     def is_threaded(self) -> bool:
