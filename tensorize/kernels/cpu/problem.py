@@ -21,7 +21,7 @@ from tensorize.graph.expressions import (
     unravel,
 )
 from tensorize.graph.storage import storage_type, stored
-from tensorize.intrin.instruction import Shape
+from tensorize.intrin.instruction import GridEmitter, Shape
 from tensorize.intrin.operands import InMemory
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.windows import Windows
@@ -68,7 +68,7 @@ class Problem:
         self.a, self.b = stored(a, types[0]), stored(b, types[1])
         self.element_bytes = np.dtype(storage_type(types[1])).itemsize
         # How many consecutive k of one column lie side by side in the packed B.
-        self.depth = max(1, 4 // self.element_bytes)
+        self.depth = max(1, (record.b.word_bytes if record else 4) // self.element_bytes)
         # The accumulators in one row of an instruction.
         self.lanes = self.step.n
         if view.k_lanes > 1:
@@ -76,6 +76,7 @@ class Problem:
         self.padded_k = round_up(self.k, self.step.k)
         # Such an instruction loads and stores its own tiles, and runs through all of k at once.
         self.in_memory = bool(record and isinstance(record.c, InMemory))
+        self.grid = record.emit if record and isinstance(record.emit, GridEmitter) else None
         self.a_is_constant, self.b_is_constant = (
             all(read.source in kernel.constants for read in loads_in(x)) for x in (a, b)
         )

@@ -6,7 +6,6 @@ from dataclasses import fields, replace
 from functools import cached_property
 
 from tensorize.intrin.x86_emitters import PairSumCall
-from tensorize.intrin.x86_tensorir import AMX_TILES
 from tensorize.kernels.cpu import features, k_lanes
 from tensorize.kernels.cpu.default import default_tiling
 from tensorize.kernels.cpu.problem import AS_MAPPED, Problem, View
@@ -181,8 +180,8 @@ def _tiles(problem: Problem) -> list[tuple[int, int]]:
 
 
 def _fits_registers(problem: Problem, rows: int, columns: int) -> bool:
-    if problem.in_memory:
-        return rows * columns + rows + columns <= AMX_TILES
+    if problem.grid:
+        return problem.grid.holds(rows, columns)
     # One register for A, and one for the product where the instruction does not accumulate.
     record = problem.instruction
     spare = 1 if record and not isinstance(record.emit, PairSumCall) else 2

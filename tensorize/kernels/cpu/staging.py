@@ -109,10 +109,11 @@ def pack_panel(
     if problem.view.k_lanes > 1:
         _pack_in_lanes(writer, problem, packed, first_row, batch, columns, groups)
         return
-    target = packed
-    if depth > 1:  # the elements of a group are joined and stored as one 32-bit word
+    target, bits = packed, 8 * problem.element_bytes
+    whole = f"uint{bits * depth}"
+    if depth > 1:  # the elements of a group are joined and stored as one word
         width = int(packed.shape[1])
-        target = new_buffer([size_of(packed) // depth // width, width], "uint32", "words")
+        target = new_buffer([size_of(packed) // depth // width, width], whole, "words")
         writer.emit(tirx.DeclBuffer(target, data=packed.data))
 
     def element(k: Expr, column: Expr) -> Expr:
@@ -125,9 +126,9 @@ def pack_panel(
     def word(group: Expr, column: Expr) -> Expr:
         if depth == 1:
             return element(group, column)
-        bits = 32 // depth
-        parts = (cast(f"uint{bits}", element(group * depth + d, column)) for d in range(depth))
-        shifted = (cast("uint32", x) << constant(d * bits, "uint32") for d, x in enumerate(parts))
+        values = (element(group * depth + d, column) for d in range(depth))
+        parts = (tirx.reinterpret(f"uint{bits}", x) for x in values)
+        shifted = (cast(whole, x) << constant(d * bits, whole) for d, x in enumerate(parts))
         return functools.reduce(tirx.BitwiseOr, shifted)
 
     lanes = problem.step.n

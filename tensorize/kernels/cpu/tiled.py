@@ -27,7 +27,6 @@ from tensorize.graph.expressions import (
     vars_in,
 )
 from tensorize.intrin.instruction import Shape
-from tensorize.intrin.x86_tensorir import amx_session
 from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED
 from tensorize.kernels.cpu import k_lanes
 from tensorize.kernels.cpu.functions import lower_functions
@@ -95,13 +94,12 @@ class TiledKernel:
             tiles = tiling.task_row_tiles * (tiling.task_panels if tiling.order == "knm" else 1)
             shape = [tiles * tiling.tile_m, tiling.tile_width]
             self.partials = writer.allocate(shape, problem.total_type, "partials", on_stack=False)
-        if problem.in_memory:
-            before, after = amx_session()
-            writer.emit(before)
-            self._sweep(tiling.order, place)
-            writer.emit(after)
-        else:
-            self._sweep(tiling.order, place)
+        before, after = problem.grid.session() if problem.grid else ([], [])
+        for statement in before:
+            writer.emit(statement)
+        self._sweep(tiling.order, place)
+        for statement in after:
+            writer.emit(statement)
 
     def _sweep(self, order: str, place: Place) -> None:
         writer, tiling, problem = self.writer, self.tiling, self.problem
@@ -178,8 +176,9 @@ class TiledKernel:
 
     def _elements(self, shape: list[int], unrolled: bool = True) -> Iterator[tuple[Expr, Expr]]:
         kind = UNROLLED if unrolled and not self.problem.in_memory else SERIAL
+        lanes = self.problem.machine.lanes if self.problem.in_memory else self.problem.lanes
         with self.writer.loop(shape[0], kind, "row") as i:
-            for j in self.writer.lanes(shape[1], self.problem.lanes, kind):
+            for j in self.writer.lanes(shape[1], lanes, kind):
                 yield i, j
 
     def _prefetch_epilogue(self, place: Place) -> None:
