@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,12 +10,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, Range, TensorLoad
 
 import tensorize.tensors  # noqa: F401  (names the types that NumPy lacks)
-from tensorize.workarounds.walk import collect
+from tensorize.workarounds.walk import collect, mapped
 
 Expr: TypeAlias = Any
 Var: TypeAlias = Any
@@ -48,6 +48,7 @@ def new_buffer(shape: Iterable[int], dtype: str, name: str) -> Buffer:
     return tirx.decl_buffer(extents, dtype, name, data_alignment=alignment, layout=None)
 
 
+@functools.lru_cache(maxsize=1024)
 def shape_of(buffer: Buffer) -> tuple[int, ...]:
     return tuple(int(n) for n in buffer.ty.shape)
 
@@ -151,7 +152,7 @@ def shared(value: Expr, use: Callable[[Expr], Expr]) -> Expr:
 
 def rewrite(node: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     """Apply `change`, which must keep types, to every node of a kind, innermost first."""
-    return tvm_ffi.structural_map(node, (kind, change))
+    return mapped(node, (kind, change))
 
 
 def loads_in(node: Any) -> list[Expr]:
@@ -235,7 +236,7 @@ class Bounds:
             build = tirx.Select if isinstance(node, tirx.Select) else tirx.if_then_else
             return build(condition, *choice[1:])
 
-        return tvm_ffi.structural_map(value, [(TensorLoad, address), ((Call, tirx.Select), branch)])
+        return mapped(value, (TensorLoad, address), ((Call, tirx.Select), branch))
 
 
 def is_index_condition(condition: Expr) -> bool:

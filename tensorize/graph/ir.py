@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -109,7 +110,7 @@ class Stage:
     def expressions(self) -> list[Expr]:
         return [self.reduction.term, self.value] if self.reduction else [self.value]
 
-    @property
+    @cached_property
     def reads(self) -> list[Buffer]:
         return list(dict.fromkeys(read.source for read in loads_in(self.expressions)))
 

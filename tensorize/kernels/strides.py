@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tensorize.graph.evaluate import evaluate
-from tensorize.graph.expressions import Axis, Expr, dtype_of, loads_in, vars_in
+from tensorize.graph.expressions import Axis, Expr, dtype_of, linear_form, loads_in, vars_in
 
 IRREGULAR = 1 << 40
 
@@ -15,6 +15,8 @@ def stride_in(address: Expr, axis: Axis) -> int:
     used = vars_in(address)
     if axis.var not in used:
         return 0
+    if linear := linear_form(address, [axis]):
+        return abs(linear[0][0]) or IRREGULAR
     reads = loads_in(address)
     if any(axis.var in vars_in(read) for read in reads):
         return IRREGULAR
