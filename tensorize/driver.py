@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -103,8 +105,17 @@ def choose_config(target: Target, kernel: Kernel, configs: Configs) -> Config | 
     if kernel.mapping is None:
         return None
     space = target.space(kernel)
-    valid = (space.normalise(config) for config in configs.get(contraction_key(kernel), ()))
-    return next(filter(None, valid), None) or space.default
+    key = contraction_key(kernel)
+    for config in configs.get(key, ()):
+        with suppress(KeyError, TypeError, ValueError):
+            if valid := space.normalise(config):
+                return valid
+        warnings.warn(
+            f"Skipped the tuning record {dict(config)} for {key}: it does not apply to "
+            f"{kernel.stages[-1].source}. Tune again to replace it.",
+            stacklevel=2,
+        )
+    return space.default
 
 
 def build(

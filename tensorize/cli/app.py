@@ -4,7 +4,15 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorize.cli import bundle, check, measure_commands, model_commands, registry_commands
+from tensorize.cli import (
+    bundle,
+    check,
+    db,
+    farm,
+    measure_commands,
+    model_commands,
+    registry_commands,
+)
 
 _STYLE: dict[str, Any] = {
     "add_completion": False,
@@ -21,9 +29,15 @@ app.command()(measure_commands.verify)
 app.command()(measure_commands.bench)
 app.command()(registry_commands.doctor)
 
-db = typer.Typer(help="Look into a tuning database.", **_STYLE)
-db.command("list")(registry_commands.db_list)
-app.add_typer(db, name="db")
+database = typer.Typer(help="Look into a tuning database, and keep it in order.", **_STYLE)
+for command in (db.list_, db.show, db.merge, db.export, db.import_, db.prune, db.check):
+    database.command(command.__name__.rstrip("_"))(command)
+app.add_typer(database, name="db")
+
+farms = typer.Typer(help="Start the processes for tuning on other machines.", **_STYLE)
+farms.command()(farm.tracker)
+farms.command()(farm.server)
+app.add_typer(farms, name="farm")
 
 bundles = typer.Typer(help="Check and time kernels on a GPU machine.", **_STYLE)
 bundles.command("pack")(bundle.pack)

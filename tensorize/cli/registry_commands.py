@@ -1,4 +1,4 @@
-"""The commands that take no workload: `db`, `intrin` and `doctor`."""
+"""The commands that take no workload: `intrin` and `doctor`."""
 
 import sys
 from dataclasses import asdict
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tensorize.cli.flags import Database, Json, Result, text_width
+from tensorize.cli.flags import Json, Result, text_width
 from tensorize.report.terminal import table, wrap
 
 if TYPE_CHECKING:
@@ -16,24 +16,6 @@ Name = Annotated[str | None, Argument(metavar="[NAME]", help="An instruction or 
 OnlyTarget = Annotated[
     str | None, Option("--target", metavar="TARGET", help="Only this target's instructions.")
 ]
-
-
-def db_list(db: Database = None, json: Json = False) -> Result:
-    """List the tuned kernels."""
-    from tensorize.search.database import list_database
-
-    data = list_database(db)
-    workloads = data["workloads"]
-    lines = [f"{data['path']} has {data['records']} records of {len(workloads)} kernels."]
-    for target in dict.fromkeys(x["target"] for x in workloads):
-        rows = [
-            (str(x["records"]), f"{x['speedup']:.2f}x", x["evidence"], x["key"])
-            for x in workloads
-            if x["target"] == target
-        ]
-        headings = ("records", "speedup", "evidence", "kernel")
-        lines += ["", target, *table([headings, *rows], right=(0, 1))]
-    return Result(data, "\n".join(lines))
 
 
 def intrin_list(name: Name = None, target: OnlyTarget = None, json: Json = False) -> Result:

@@ -9,7 +9,7 @@ import struct
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import platformdirs
 
 from tensorize.errors import TensorizeError
-from tensorize.search.record import ESTIMATED, HARDWARE, Record, spell, standing, winners
+from tensorize.search.record import Record, spell, winners
 
 if TYPE_CHECKING:
     from tensorize.kernels.kernel import Config
@@ -44,11 +44,24 @@ SCHEMA = """CREATE TABLE record (
     in_model INTEGER NOT NULL,
     UNIQUE (chip, key, config, evidence, device, threads, date)
 )"""
+_MAGIC = b"SQLite format 3\0"
 _NAMES = [field.name for field in fields(Record)]
 _COLUMNS = ", ".join(_NAMES)
 _OTHER_FILE = "Give a file that `tensorize tune --db` wrote, or tune into a new one."
 # Closing any handle of a file drops the process's POSIX locks on it, so threads take turns.
 _one_thread = threading.RLock()
+
+
+class DamagedError(TensorizeError):
+    pass
+
+
+def is_sqlite(path: Path) -> bool:
+    with suppress(OSError), _one_thread:
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(_MAGIC)) == _MAGIC
+    return False
 
 
 def default_path() -> Path:
@@ -68,15 +81,24 @@ class Database:
         self.path = (default_path() if path is None else Path(path)).expanduser().absolute()
         self._absent = not self._check_header()
         if write:
+            self.check_writable()
             self._create(make_folder=path is None)
         elif self._absent and path is not None:
             state = "is empty" if self.path.exists() else "does not exist"
             raise TensorizeError(f"The tuning database {self.path} {state}. {_OTHER_FILE}")
         self._select("SELECT 1 FROM record LIMIT 1")
 
+    def check_writable(self) -> None:
+        """Writing to a damaged file would damage more. Root must heed a read-only mark too."""
+        if self.path.exists() and not self.path.stat().st_mode & 0o222:
+            raise self._unusable("it is read-only")
+        if (verdict := self._select("PRAGMA quick_check(1)")) not in ([], [("ok",)]):
+            raise self._damaged(" ".join(verdict[0][0].split()))
+
     def add(self, records: Iterable[Record]) -> int:
         """Store all of the records or none, and return how many were new."""
-        rows = [_row(record) for record in records]
+        # In the order of the index, so that each of its pages is written once.
+        rows = [_row(record) for record in sorted(records, key=lambda x: (x.chip, x.key))]
         marks = ", ".join("?" * len(_NAMES))
         with self._connection() as sql, sql:
             sql.execute("BEGIN IMMEDIATE")
@@ -87,16 +109,48 @@ class Database:
 
     def records(self, chip: str | None = None, key: str | None = None) -> list[Record]:
         """Oldest first. A damaged record is skipped with a warning."""
+        rows, damaged = self.numbered(chip, key)
+        for number, fault in damaged.items():
+            warnings.warn(f"Skipped record {number} of {self.path}: {fault}", stacklevel=2)
+        return list(rows.values())
+
+    def numbered(
+        self, chip: str | None = None, key: str | None = None
+    ) -> tuple[dict[int, Record], dict[int, str]]:
+        """By row number: the whole records, oldest first, and what is wrong with the others."""
         wanted = {name: x for name, x in {"chip": chip, "key": key}.items() if x is not None}
         where = " AND ".join(f"{name} = ?" for name in wanted) or "1"
         query = f"SELECT rowid, {_COLUMNS} FROM record WHERE {where} ORDER BY date, rowid"
-        found = []
+        rows, damaged = {}, {}
         for number, *row in self._select(query, *wanted.values()):
             try:
-                found.append(_record(row))
+                rows[number] = _record(row)
             except (ValueError, TypeError, TensorizeError) as error:
-                warnings.warn(f"Skipped record {number} of {self.path}: {error}", stacklevel=2)
-        return found
+                damaged[number] = f"{str(error).rstrip('.')}."
+        return rows, damaged
+
+    def remove(self, rows: Mapping[int, Record | None]) -> None:
+        """Rows as `numbered` gave them, with None for a damaged one; all of them or none."""
+        self.check_writable()
+        with self._connection() as sql:
+            with sql:
+                sql.execute("BEGIN IMMEDIATE")
+                for number, record in rows.items():
+                    # Another prune may have given the number to another record meanwhile.
+                    query = f"SELECT {_COLUMNS} FROM record WHERE rowid = ?"
+                    row, found = sql.execute(query, [number]).fetchone(), None
+                    with suppress(ValueError, TypeError, TensorizeError):
+                        found = _record(row)
+                    if found == record:
+                        sql.execute("DELETE FROM record WHERE rowid = ?", [number])
+            with suppress(sqlite3.OperationalError):  # it needs room for a copy, and can wait
+                sql.execute("VACUUM")
+
+    def structural_faults(self) -> list[str]:
+        return [f"{text}." for (text,) in self._select("PRAGMA integrity_check") if text != "ok"]
+
+    def kernels(self) -> list[tuple[str, str]]:
+        return self._select("SELECT DISTINCT chip, key FROM record ORDER BY chip, key")
 
     def keys(self, chip: str) -> list[str]:
         query = "SELECT DISTINCT key FROM record WHERE chip = ? ORDER BY key"
@@ -124,7 +178,7 @@ class Database:
             ) from None
         if not header:
             return False
-        if len(header) < 100 or not header.startswith(b"SQLite format 3\0"):
+        if len(header) < 100 or not header.startswith(_MAGIC):
             raise TensorizeError(f"{self.path} is not a tuning database. {_OTHER_FILE}")
         version, _, application = struct.unpack_from(">iii", header, 60)
         if application != APPLICATION_ID:
@@ -170,14 +224,12 @@ class Database:
                     sqlite3.connect(uri, LOCK_WAIT_SECONDS, isolation_level=None, uri=True)
                 ) as sql,
             ):
+                sql.text_factory = _text
                 yield sql
         except sqlite3.DatabaseError as error:
             code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
-                raise TensorizeError(
-                    f"The tuning database {self.path} is damaged ({error}). "
-                    "Restore it from a copy, or move it aside and tune again."
-                ) from None
+                raise self._damaged(error) from None
             if code == sqlite3.SQLITE_BUSY:
                 raise TensorizeError(
                     f"Another process has held the tuning database {self.path} locked for "
@@ -185,11 +237,25 @@ class Database:
                 ) from None
             raise self._unusable(error) from None
 
+    def _damaged(self, cause: object) -> DamagedError:
+        return DamagedError(
+            f"The tuning database {self.path} is damaged ({cause}). "
+            "Restore it from a copy, or move it aside and tune again."
+        )
+
     def _unusable(self, cause: object) -> TensorizeError:
         return TensorizeError(
             f"Cannot use the tuning database {self.path}: {cause}. Give --db a file that you "
             "may write to, in a folder that exists and has room."
         )
+
+
+def _text(stored: bytes) -> str | bytes:
+    """Text that is damaged must cost its own record only."""
+    try:
+        return stored.decode()
+    except UnicodeDecodeError:
+        return stored
 
 
 def _is_set_up(sql: sqlite3.Connection) -> bool:
@@ -238,29 +304,3 @@ class _BestConfigs(Mapping[str, Sequence["Config"]]):
 def best_configs(path: Path | str | None, chip_identity: str) -> Mapping[str, Sequence[Config]]:
     """By key, the configurations that beat the default on this chip, best first."""
     return _BestConfigs(Database(path), chip_identity)
-
-
-def list_database(path: Path | str | None) -> dict[str, Any]:
-    """What `db list` shows, as its JSON object. Superseded records are not counted."""
-    database = Database(path)
-    groups: dict[tuple[str, str], list[Record]] = {}
-    for record in database.records():
-        groups.setdefault((record.chip, record.key), []).append(record)
-    groups = {group: standing(records) for group, records in groups.items()}
-    workloads = []
-    for (chip, key), records in sorted(groups.items()):
-        best = winners(records)
-        measured = any(r.evidence == HARDWARE and r.failure is None for r in records)
-        estimated = any(r.evidence == ESTIMATED for r in records)
-        workloads.append(
-            {
-                "key": key,
-                "target": chip,
-                "records": len(records),
-                "evidence": ESTIMATED if estimated and not measured else HARDWARE,
-                "failed": sum(record.failure is not None for record in records),
-                "speedup": 1 / best[0].ratio if best else 1.0,
-            }
-        )
-    total = sum(map(len, groups.values()))
-    return {"path": str(database.path), "records": total, "workloads": workloads}

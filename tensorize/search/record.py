@@ -72,6 +72,13 @@ class Record:
 
     def _fault(self) -> str | None:
         times = (self.seconds, self.default_seconds)
+        texts = (self.key, self.chip, self.device, self.release, self.date, self.failure or "")
+        if not all(isinstance(x, str) and _is_unicode(x) for x in texts):
+            return "a name or a date in it is no text"
+        if not (isinstance(self.threads, int) and 0 <= self.threads < 1 << 31):
+            return "its threads are no count"
+        if self.in_model not in (False, True):
+            return "its in_model is neither true nor false"
         if self.evidence not in (HARDWARE, ESTIMATED):
             return f"its evidence is neither '{HARDWARE}' nor '{ESTIMATED}'"
         if self.failure is not None and times != (None, None):
@@ -95,6 +102,10 @@ class Record:
     def conditions(self) -> tuple[str, str, int]:
         """Times compare only where these are equal."""
         return self.evidence, self.device, self.threads
+
+
+def _is_unicode(text: str) -> bool:
+    return text.isascii() or not any("\ud800" <= x <= "\udfff" for x in text)
 
 
 def _is_finite(value: object) -> bool:

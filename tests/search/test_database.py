@@ -1,16 +1,20 @@
 import math
+import random
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from tensorize.errors import TensorizeError
-from tensorize.search.database import Database, best_configs, list_database
+from tensorize.search.database import Database, best_configs
 from tensorize.search.record import Record
+from tensorize.search.upkeep import list_database
 
 
 def record(rows, ratio, **changes):
@@ -156,6 +160,76 @@ def test_four_writers_at_once_lose_nothing_and_import_no_compiler(path):
     assert [writer.wait() for writer in writers] == [0] * 4
     counts = {row["key"]: row["records"] for row in list_database(path)["workloads"]}
     assert counts == dict.fromkeys("abcd", 25)
+
+
+REPORTING_WRITER = """
+import itertools, resource, sys, time
+from tensorize.errors import TensorizeError
+from tensorize.search.database import Database, Record
+resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[3]), -1))
+try:
+    database = Database(sys.argv[1], write=True)
+    for n in itertools.count():
+        fields = {"chip": "chip", "device": "cpu", "config": {"n": n}, "failure": "x" * 300}
+        database.add([Record(key=sys.argv[2], **fields)])
+        print(n, flush=True)
+        time.sleep(0.003)  # SQLite's lock has no queue
+except TensorizeError as error:
+    sys.exit(str(error))
+"""
+
+
+def reporting_writer(path, key, room=-1):
+    command = [sys.executable, "-c", REPORTING_WRITER, path, key, str(room)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def assert_all_saved(path, key, reported):
+    database = Database(path)
+    saved = {record.config["n"] for record in database.records("chip", key)}
+    assert reported and set(map(int, reported)) <= saved
+    assert database.structural_faults() == []
+
+
+def test_kills_at_random_moments_lose_nothing_that_was_reported(path):
+    """Fifty kills and ten interruptions, four writers at a time."""
+    rng = random.Random(0)
+    for turn in range(15):
+        writers = {f"{turn}-{n}": reporting_writer(path, f"{turn}-{n}") for n in range(4)}
+        for number, (key, writer) in enumerate(writers.items(), 4 * turn):
+            first = writer.stdout.readline()
+            time.sleep(rng.uniform(0, 0.02))
+            writer.send_signal(signal.SIGKILL if number % 6 else signal.SIGINT)
+            writers[key] = [first, *writer.stdout.read().split()]
+            writer.communicate()
+        for key, reported in writers.items():
+            assert_all_saved(path, key, reported)
+
+
+def test_a_full_disk_is_named_and_loses_nothing_that_was_reported(path):
+    reported, message = reporting_writer(path, "gemm", room=40_000).communicate()
+    assert "has room" in message and "Traceback" not in message
+    assert_all_saved(path, "gemm", reported.split())
+
+
+def test_a_read_only_file_is_read_and_never_written(path):
+    best_rows(path, record(4, 0.5))
+    path.chmod(0o444)
+    before = path.read_bytes()
+    with pytest.raises(TensorizeError, match="read-only"):
+        Database(path, write=True)
+    assert best_configs(path, "chip")["gemm"] == [{"rows": 4}]
+    assert path.read_bytes() == before
+
+
+def test_damage_deep_in_a_file_is_found_before_any_write(path):
+    Database(path, write=True).add(record(n, 0.5) for n in range(500))
+    content = bytearray(path.read_bytes())
+    content[-4096:] = bytes(4096)
+    path.write_bytes(content)
+    with pytest.raises(TensorizeError, match="damaged"):
+        Database(path, write=True)
+    assert path.read_bytes() == content
 
 
 def test_version_1_opens(path):

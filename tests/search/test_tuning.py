@@ -15,8 +15,9 @@ from tensorize.kernels.key import contraction_key
 from tensorize.rules.policy import Policy
 from tensorize.runtime import host
 from tensorize.search import tuning
-from tensorize.search.database import Database, best_configs, list_database
+from tensorize.search.database import Database, best_configs
 from tensorize.search.record import Record, spell
+from tensorize.search.upkeep import list_database
 from tensorize.targets.parse import parse_target
 
 PRODUCT = {"workload": "mk,kn->mn", "sizes": "m=24,n=80,k=48"}
@@ -179,4 +180,5 @@ def test_compile_builds_the_best_record_and_else_the_default(db):
     assert compiled_after(good, 1.2) == code(space.default)
     assert compiled_after(good, 0.8) == code(good)
     assert compiled_after(better, 0.7) == code(better)
-    assert compiled_after({"a knob of another release": 1}, 0.1) == code(better)
+    with pytest.warns(UserWarning, match="Skipped the tuning record.*another release"):
+        assert compiled_after({"a knob of another release": 1}, 0.1) == code(better)
