@@ -84,6 +84,7 @@ def tune(
     trials: int | None = None,
     time: float | None = None,
     seed: int = 0,
+    runner: str = "local",
     threads: int | None = None,
     shapes: Mapping[str, Any] | None = None,
     sizes: Mapping[str, int] | str | None = None,
@@ -98,7 +99,8 @@ def tune(
 
     policy = Policy.parse(precision, keep_precision, instruction)
     options = {"shapes": shapes, "sizes": sizes, "dtype": dtype}
-    return run_job(Job(workload, options, policy, target, db, trials, time, seed, threads))
+    job = Job(workload, options, policy, target, db, trials, time, seed, threads, runner=runner)
+    return run_job(job)
 
 
 def load(

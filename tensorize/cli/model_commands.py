@@ -7,7 +7,6 @@ from typer import Argument, Option
 
 from tensorize.cli import flags
 from tensorize.cli.flags import Result
-from tensorize.errors import TensorizeError
 
 
 def tune(
@@ -19,7 +18,10 @@ def tune(
     ] = None,
     time: Annotated[float | None, Option(metavar="SECONDS", help="Stop after this long.")] = None,
     seed: Annotated[int, Option(metavar="N", help="The search's random seed.")] = 0,
-    runner: Annotated[str, Option(metavar="local", help="Where candidates are timed.")] = "local",
+    runner: Annotated[
+        str,
+        Option(metavar="local|estimate|rpc://HOST:PORT/KEY", help="Where candidates are timed."),
+    ] = "local",
     threads: flags.Threads = None,
     shape: flags.Shapes = None,
     size: flags.Sizes = None,
@@ -32,14 +34,9 @@ def tune(
     """Search for faster kernels, and store them for `compile`."""
     from tensorize import api
 
-    if runner.lower() != "local":
-        raise TensorizeError(
-            f"There is no runner '{runner}'. Use --runner local, on a machine with the chip."
-        )
     options = flags.options(shape, size, dtype, precision, keep_precision, instruction)
-    tuning = api.tune(
-        workload, target, db=db, trials=trials, time=time, seed=seed, threads=threads, **options
-    )
+    budget: dict[str, Any] = {"trials": trials, "time": time, "seed": seed}
+    tuning = api.tune(workload, target, db=db, runner=runner, threads=threads, **budget, **options)
     return Result(tuning.to_json(), str(tuning))
 
 

@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 
 from tensorize import executors
-from tensorize.measure.compare import compare
+from tensorize.errors import MissingToolError
 from tensorize.measure.inputs import made_up_inputs
+from tensorize.runtime import host
 from tensorize.runtime.artifact import Artifact, Plan
 from tensorize.runtime.memory import aligned_bytes, round_up
+from tensorize.search.expected import Expected
 from tensorize.search.isolation import Failure
 
 TURN_SECONDS, MOST_LAUNCHES = 0.002, 64
@@ -50,21 +52,45 @@ def poisoned_outputs(plan: Plan) -> list[np.ndarray]:
     return [x.view(s.dtype).reshape(s.shape) for x, s in zip(blocks, plan.outputs, strict=True)]
 
 
+def describe(
+    paths: Sequence[Path], threads: int | None, features: Sequence[str]
+) -> tuple[str, int]:
+    """What runs the first artifact here, and on how many threads. Its chip has `features`."""
+    artifact = Artifact.load(paths[0])
+    target = artifact.plan.target
+    # A processor may run some of another's code, but its times would not be that one's.
+    if artifact.plan.executor == "cpu" and (lacking := set(features) - host.features()):
+        raise _absent(target, f" (its processor lacks {', '.join(sorted(lacking))})")
+    executor = executors.start(artifact, threads)
+    if executor.evidence != "hardware":
+        raise _absent(target)
+    return getattr(executor, "device", host.processor()), executor.threads
+
+
+def _absent(target: str, lacking: str = "") -> MissingToolError:
+    otherwise = "" if lacking else f" `tensorize bundle pack --target {target}` packs candidates."
+    return MissingToolError(
+        f"Tuning times kernels on their chip, and this machine has no {target}{lacking}. Tune on "
+        "a machine that has one, reach one with --runner rpc://HOST:PORT/KEY, or rank candidates "
+        f"here with --runner estimate.{otherwise} `compile` needs no chip, and no tuning."
+    )
+
+
+def check(candidate: Artifact, expected: Expected, threads: int | None) -> Failure | None:
+    outputs = poisoned_outputs(candidate.plan)
+    executors.start(candidate, threads).run(expected.inputs, outputs)
+    fault = expected.fault(outputs[0])
+    return Failure(f"its output is wrong ({fault})") if fault else None
+
+
 def race(
     default: Artifact, candidate: Artifact, conditions: Conditions, seconds: float, proof: bool
-) -> tuple[float, float] | Failure:
-    """The candidate's time and the default's, unless their outputs differ."""
+) -> tuple[float, float]:
+    """The candidate's time and the default's."""
     inputs = list(made_up_inputs(default.plan.inputs).values())
-    expected, outputs = poisoned_outputs(default.plan), poisoned_outputs(candidate.plan)
+    outputs = poisoned_outputs(default.plan)
     baseline: Any = executors.start(default, conditions.threads)
-    baseline.run(inputs, expected)
-    executors.start(candidate, conditions.threads).run(inputs, outputs)
-    for got, wanted in zip(outputs, expected, strict=True):
-        tolerance = 1e-4 if got.itemsize > 2 else 1e-2
-        (difference,) = compare({"out": got}, {"out": wanted}, tolerance)
-        if not difference.ok:
-            return Failure(f"its output is wrong ({difference.detail})")
-
+    baseline.run(inputs, outputs)
     one_launch = max(TICK, sum(baseline.time_steps(inputs, outputs)))
     # The first launch of a turn brings the activations into the cache, and is not counted.
     warm_ups = int(one_launch < LONG_SECONDS)

@@ -8,27 +8,29 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
 
-from tensorize import driver, executors
-from tensorize.errors import MissingToolError, TensorizeError
+from tensorize import driver
+from tensorize.errors import TensorizeError
 from tensorize.kernels.kernel import Config
+from tensorize.rules.chip import Chip
 from tensorize.runtime import host
 from tensorize.runtime.artifact import Artifact
+from tensorize.search.expected import Expected, expected_of
 from tensorize.search.extract import Form
 from tensorize.search.isolation import Failure, isolated
 from tensorize.search.record import spell
 from tensorize.search.result import Job
 from tensorize.search.task import Task
-from tensorize.search.timing import Conditions, race
+from tensorize.search.timing import Conditions, check, describe, race
 from tensorize.search.traces import Traces, key_of
 
 TIMING_SECONDS, CONFIRMING_SECONDS = 0.15, 0.4
-BUILD_LIMIT_SECONDS, RUN_LIMIT_SECONDS = 60.0, 10.0
+BUILD_LIMIT_SECONDS, RUN_LIMIT_SECONDS, REFERENCE_LIMIT_SECONDS = 60.0, 10.0, 600.0
 # A race may also take this many of the default's launches before it counts as hung.
 RUN_LIMIT_LAUNCHES = 100
 # Bounds the default's time until it is known.
@@ -47,15 +49,58 @@ def save_build(program: driver.Program, configs: driver.Configs, path: Path) -> 
         raise OSError(f"cannot write {path}") from error
 
 
+class Measurement(NamedTuple):
+    """A call that must run where the chip is: `function(paths, *arguments)`, in plain values."""
+
+    function: Callable[..., Any]
+    paths: Sequence[Path]
+    arguments: Sequence[Any]
+    # After so many seconds it counts as hung.
+    limit: float
+
+
+def race_files(
+    paths: Sequence[Path], threads: int | None, model_bytes: int, seconds: float, proof: bool
+) -> tuple[float, float] | Failure:
+    """The files are the default, the candidate, and what the candidate must compute."""
+    default, candidate = map(Artifact.load, paths[:2])
+    failure = check(candidate, Expected.load(paths[2], candidate.plan), threads)
+    return failure or race(default, candidate, Conditions(threads, model_bytes), seconds, proof)
+
+
+def _save_expected(program: driver.Program, path: Path) -> None:
+    partial = path.with_suffix(".partial")  # the deadline may end this process midway
+    expected_of(program).save(partial)
+    partial.rename(path)
+
+
 class Workshop:
     """Builds and races kernels, each in a child process, and keeps their files in `folder`."""
 
     def __init__(
-        self, forms: Mapping[Task, list[Form]], folder: Path, threads: int | None, deadline: float
+        self,
+        forms: Mapping[Task, list[Form]],
+        folder: Path,
+        threads: int | None,
+        deadline: float = math.inf,
     ) -> None:
         self.forms, self.folder, self.threads, self.deadline = forms, folder, threads, deadline
         # For each batch built so far: how long its slowest kernel took.
         self.build_seconds: list[float] = []
+
+    @property
+    def chip(self) -> Chip:
+        return next(iter(self.forms.values()))[0].program.target.chip
+
+    @property
+    def conditions(self) -> tuple[int | None, list[str]]:
+        """The arguments of `describe`."""
+        return self.threads, sorted(self.chip.features)
+
+    def measure(self, measurements: Sequence[Measurement]) -> list[Any]:
+        """Each one's result, or its `Failure`."""
+        calls = [(functools.partial(x.function, x.paths, *x.arguments), x) for x in measurements]
+        return [self.in_children([call], x.limit)[0] for call, x in calls]
 
     def in_children(self, jobs: Sequence[Callable[[], Any]], limit: float) -> list[Any]:
         left = self.deadline - time.monotonic()
@@ -93,16 +138,25 @@ class Workshop:
         return results[len(defaults) :]
 
     def race(self, task: Task, config: Config, form: int, proof: bool) -> Any:
+        return self.measure([self.race_of(task, config, form, proof)])[0]
+
+    def race_of(self, task: Task, config: Config, form: int, proof: bool) -> Measurement:
         seconds = CONFIRMING_SECONDS / len(self.forms[task]) if proof else TIMING_SECONDS
-        conditions = Conditions(self.threads, self.forms[task][form].model_bytes)
-        paths = self.path(task, task.default, form), self.path(task, config, form)
+        default = self.path(task, task.default, form)
+        expected = default.with_suffix(".npz")
+        if not expected.exists():
+            job = functools.partial(_save_expected, self.forms[task][form].program, expected)
+            if failure := self.in_children([job], REFERENCE_LIMIT_SECONDS)[0]:
+                raise TensorizeError(
+                    f"Cannot tune {task.name}, since its reference failed: {failure.message}"
+                )
         launch = task.default_seconds or task.macs / SLOWEST_MACS_PER_SECOND
-
-        def job() -> Any:
-            default, candidate = map(Artifact.load, paths)
-            return race(default, candidate, conditions, seconds, proof)
-
-        return self.in_children([job], RUN_LIMIT_SECONDS + RUN_LIMIT_LAUNCHES * launch)[0]
+        return Measurement(
+            race_files,
+            [default, self.path(task, config, form), expected],
+            [self.threads, self.forms[task][form].model_bytes, seconds, proof],
+            RUN_LIMIT_SECONDS + RUN_LIMIT_LAUNCHES * launch,
+        )
 
     def confirm(self, task: Task, config: Config) -> tuple[float, float] | Failure:
         """Check and time it afresh, for longer, and on every form: the mean of one launch."""
@@ -125,33 +179,21 @@ class Workshop:
     def device(self, task: Task) -> tuple[str, int]:
         """What will run the kernels, and on how many threads."""
         self.build(task, [])
-
-        def job() -> tuple[str, int]:
-            artifact = Artifact.load(self.path(task, task.default))
-            executor = executors.start(artifact, self.threads)
-            if executor.evidence != "hardware":
-                raise absent(artifact.plan.target)
-            return getattr(executor, "device", host.processor()), executor.threads
-
-        (found,) = self.in_children([job], BUILD_LIMIT_SECONDS)
+        paths = [self.path(task, task.default)]
+        (found,) = self.measure(
+            [Measurement(describe, paths, self.conditions, BUILD_LIMIT_SECONDS)]
+        )
         if isinstance(found, Failure):
             raise TensorizeError(f"Cannot tune {task.name}, which does not load: {found.message}")
-        return found
+        return found[0], found[1]
 
 
 def workshop_for(job: Job, forms: Mapping[Task, list[Form]], folder: Path) -> Workshop:
-    return Workshop(forms, folder, job.threads, math.inf)
+    if job.runner == "local":
+        return Workshop(forms, folder, job.threads)
+    from tensorize.search.remote import RemoteWorkshop
 
-
-def absent(target: str, lacking: str = "") -> MissingToolError:
-    otherwise = "tune --target host"
-    if not lacking:
-        otherwise = f"take the candidates there with `tensorize bundle pack --target {target}`"
-    return MissingToolError(
-        f"Tuning times kernels on their chip, and this machine has no {target}{lacking}. Tune on "
-        f"a machine that has one and bring back the file of --db, or {otherwise}. "
-        "`compile` needs no chip, and no tuning."
-    )
+    return RemoteWorkshop(forms, folder, job.threads, job.runner)
 
 
 @derived_object

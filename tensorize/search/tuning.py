@@ -10,12 +10,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 import cloudpickle
 
 from tensorize.errors import TensorizeError
+from tensorize.search.address import parse_farm
 from tensorize.search.isolation import describe_exit
 from tensorize.search.result import Job, Tuning
 
@@ -28,6 +30,7 @@ LOG_EVERY_SECONDS = 5.0
 
 def run_job(job: Job) -> Tuning:
     _check(job)
+    job = replace(job, runner=_runner(job.runner))
     with tempfile.TemporaryDirectory(prefix="tensorize-", ignore_cleanup_errors=True) as folder:
         # Files and not pipes, so that neither process ever waits for the other to read.
         request, log = Path(folder, "job"), Path(folder, "log")
@@ -72,6 +75,18 @@ def _check(job: Job) -> None:
     seconds = job.seconds
     if seconds is not None and not (is_number(seconds, numbers.Real) and 0 < seconds < math.inf):
         raise TensorizeError(f"--time is {seconds!r}. Give a number of seconds above 0.")
+
+
+def _runner(name: Any) -> str:
+    text = str(name).strip()
+    if text.lower() in ("local", "estimate"):
+        return text.lower()
+    if not text.lower().startswith("rpc://"):
+        raise TensorizeError(
+            f"There is no runner '{name}'. Use --runner local, estimate or rpc://HOST:PORT/KEY."
+        )
+    parse_farm(text)
+    return text
 
 
 def _pickled(job: Job) -> bytes:

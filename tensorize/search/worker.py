@@ -15,11 +15,10 @@ from tensorize.driver import prepare
 from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.frontend.load import load_workloads
 from tensorize.frontend.workload import Workload
-from tensorize.runtime import host
 from tensorize.search.isolation import end_with_parent
 from tensorize.search.result import Job, Tuning
 from tensorize.search.session import Session
-from tensorize.search.trials import OutOfTime, absent
+from tensorize.search.trials import OutOfTime
 from tensorize.targets.parse import parse_target
 from tensorize.workarounds.stock_intrinsics import hide_stock_intrinsics
 
@@ -30,9 +29,6 @@ def work(job: Job, folder: Path, say: Callable[[str], None]) -> Tuning:
     for error in (TensorizeError, MissingToolError, OutOfTime):
         tvm_ffi.register_error(error.__name__, error)
     target = parse_target(job.target)
-    # A processor may run some of another's code, but its times would not be that one's.
-    if target.executor == "cpu" and (lacking := target.chip.features - host.features()):
-        raise absent(target.chip.name, f" (its processor lacks {', '.join(sorted(lacking))})")
     is_loaded = isinstance(job.workload, Workload)
     loaded = [job.workload] if is_loaded else load_workloads(job.workload, **job.workload_options)
     return Session(job, [prepare(x, target, job.policy) for x in loaded], folder, say).run()

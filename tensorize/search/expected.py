@@ -1,0 +1,120 @@
+"""What a candidate must compute, from NumPy alone: no code generator has a part in it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tensorize.driver import Program
+from tensorize.graph.evaluate import evaluate
+from tensorize.graph.expressions import Axis, Buffer, Expr, dtype_of, extent_of, substitute
+from tensorize.kernels.kernel import Kernel
+from tensorize.measure.inputs import aligned, made_up_inputs
+from tensorize.rules.contraction import operands
+from tensorize.runtime.artifact import Plan
+
+# As shares of the largest value: how far a float sum may be off, and then its stored result.
+SUM_TOLERANCE, TF32_TOLERANCE, NARROW_TOLERANCE = 1e-4, 5e-3, 1e-2
+# A convolution's operand is gathered in pieces of about this many elements.
+PIECE = 1 << 22
+
+
+@dataclass(frozen=True)
+class Expected:
+    """Inputs, and a range for each element of the one output.
+
+    An epilogue may round or compare, so sums that are equally right can end a whole step apart.
+    """
+
+    inputs: list[np.ndarray]
+    low: np.ndarray
+    high: np.ndarray
+
+    def save(self, path: Path) -> None:
+        with path.open("wb") as file:
+            np.savez(file, self.low, self.high, *(x.view("uint8") for x in self.inputs))
+
+    @staticmethod
+    def load(path: Path, plan: Plan) -> Expected:
+        with np.load(path) as stored:
+            low, high, *raw = stored.values()
+        pairs = zip(raw, plan.inputs, strict=True)
+        return Expected([aligned(x.view(spec.dtype), spec.dtype) for x, spec in pairs], low, high)
+
+    def fault(self, output: np.ndarray) -> str | None:
+        with np.errstate(all="ignore"):
+            got = output.astype(self.low.dtype)
+            agrees = ((self.low <= got) & (got <= self.high)) | (np.isnan(got) & np.isnan(self.low))
+        if agrees.all():
+            return None
+        at = int(np.argmin(agrees))
+        return f"element {at} is {got[at]:.6g}, not {self.low[at] / 2 + self.high[at] / 2:.6g}"
+
+
+def expected_of(program: Program) -> Expected:
+    """For a program of one kernel with a mapping. What it does not write stays poisoned."""
+    (kernel,), (spec,), graph = program.kernels, program.outputs, program.graph
+    assert isinstance(kernel, Kernel) and kernel.mapping
+    (stage,), roles, instruction = kernel.stages, kernel.mapping.roles, kernel.mapping.instruction
+    assert stage.reduction is not None
+    inputs = made_up_inputs(program.inputs)
+    arrays = {b: inputs[name].view(dtype_of(b)) for name, b in graph.inputs.items()}
+    arrays |= graph.constants
+    total, axes = stage.reduction.total, roles.batch + roles.m + roles.n
+    with np.errstate(all="ignore"):
+        sums, slack = _sums(kernel, arrays), 0.0
+        if "float" in dtype_of(total):
+            is_tf32 = instruction is not None and instruction.a.dtype == "tf32"
+            slack = _largest(sums) * (TF32_TOLERANCE if is_tf32 else SUM_TOLERANCE)
+        else:
+            sums = sums.astype("int64")  # and from there it wraps, as the accumulator does
+        totals = [sums - slack, sums, sums + slack] if slack else [sums]
+        places = evaluate(stage.indices[0], axes, arrays)
+        results = []
+        for each in totals:
+            output = np.full(spec.nbytes, 0xFF, "uint8").view(dtype_of(stage.output))
+            known = {total: each.astype(dtype_of(total))}
+            output[places] = evaluate(stage.value, axes, arrays, known)
+            results.append(output.view(spec.dtype))
+        if "float" in spec.dtype:
+            width, results = results[0].itemsize, [x.astype("float64") for x in results]
+            slack = _largest(results[0]) * (SUM_TOLERANCE if width > 2 else NARROW_TOLERANCE)
+            return Expected(
+                [*inputs.values()], np.min(results, 0) - slack, np.max(results, 0) + slack
+            )
+    return Expected([*inputs.values()], np.min(results, 0), np.max(results, 0))
+
+
+def _largest(values: np.ndarray) -> float:
+    return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
+
+
+def _sums(kernel: Kernel, arrays: Mapping[Buffer, np.ndarray]) -> np.ndarray:
+    """Over the batch, m and n axes, in float64, which holds any sum of narrow integers exactly."""
+    assert kernel.mapping
+    roles, instruction = kernel.mapping.roles, kernel.mapping.instruction
+
+    def matrix(value: Expr, name: str, rows: tuple[Axis, ...]) -> np.ndarray:
+        values = evaluate(value, roles.batch + rows + roles.k, arrays)
+        if instruction and (dtype := getattr(instruction, name).dtype) in ("float16", "bfloat16"):
+            values = values.astype(dtype)
+        shape = [extent_of(x) for x in (roles.batch, rows, roles.k)]
+        exact = "int64" if values.dtype.kind in "iu" and values.itemsize > 4 else "float64"
+        return values.astype(exact).reshape(shape)
+
+    a, b = operands(kernel.stages[0])
+    right, extents = matrix(b, "b", roles.n).mT, [x.extent for x in roles.batch + roles.m + roles.n]
+    if not roles.m:
+        return (matrix(a, "a", ()) @ right).reshape(extents)
+    first, *rest = roles.m
+    step = max(1, PIECE // extent_of([*roles.batch, *rest, *roles.k]))
+    pieces = []
+    for start in range(0, first.extent, step):
+        part = Axis.new("part", min(step, first.extent - start))
+        pieces.append(
+            matrix(substitute(a, {first.var: part.var + start}), "a", (part, *rest)) @ right
+        )
+    return np.concatenate(pieces, axis=1).reshape(extents)

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from tensorize import driver, executors
+from tensorize.frontend.load import load_workload
+from tensorize.rules.policy import Policy
+from tensorize.search import expected as reference
+from tensorize.search.extract import extract
+from tensorize.search.timing import poisoned_outputs
+from tensorize.targets.parse import parse_target
+
+
+def chain(*nodes, weight=(8, 3, 3, 3), result=TensorProto.FLOAT):
+    values = np.random.default_rng(0).normal(size=weight).astype("f4")
+    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1, 3, 9, 11])
+    y = helper.make_tensor_value_info("y", result, None)
+    graph = helper.make_graph(nodes, "chain", [x], [y], [numpy_helper.from_array(values, "w")])
+    return {"workload": helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])}
+
+
+node = helper.make_node
+CONVOLUTION = node("Conv", ["x", "w"], ["c"], pads=[1] * 4)
+PRODUCT = {"workload": "bmk,bkn->bmn", "sizes": "b=2,m=13,n=37,k=50"}
+CASES = {
+    "batched": (PRODUCT, "keep"),
+    "rounded operands": (PRODUCT, "bf16"),
+    "bfloat16": (PRODUCT | {"dtype": "bfloat16"}, "keep"),
+    "integers": (PRODUCT | {"dtype": "A=uint8,B=int8"}, "keep"),
+    "one row": ({"workload": "k,kn->n", "sizes": "n=70,k=50"}, "keep"),
+    "padding and an epilogue": (chain(CONVOLUTION, node("Tanh", ["c"], ["y"])), "keep"),
+    "an epilogue that rounds": (
+        chain(CONVOLUTION, node("Cast", ["c"], ["y"], to=3), result=TensorProto.INT8),
+        "keep",
+    ),
+    "phases": (
+        chain(node("ConvTranspose", ["x", "w"], ["y"], strides=[2, 2]), weight=(3, 8, 3, 3)),
+        "keep",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_default_kernel_passes_and_one_wrong_element_does_not(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(reference, "PIECE", 999)
+    options, precision = CASES[name]
+    target = parse_target("x86:znver4" if precision == "bf16" else "host")
+    program = driver.prepare(load_workload(**options), target, Policy.parse(precision))
+    (form, *_), *_ = extract([program]).values()
+    artifact, _ = driver.build(form.program, {})
+    reference.expected_of(form.program).save(tmp_path / "expected")
+    expected = reference.Expected.load(tmp_path / "expected", artifact.plan)
+    (output,) = poisoned_outputs(artifact.plan)
+    assert expected.fault(output)
+    executors.start(artifact, 1).run(expected.inputs, [output])
+    assert expected.fault(output) is None
+    at = np.flatnonzero(np.isfinite(output))[-1]
+    output[at] += 2 if output.dtype.kind == "i" else 0.01
+    assert f"element {at} " in expected.fault(output)
