@@ -5,9 +5,19 @@ from typing import TYPE_CHECKING, Any
 from tensorize.errors import TensorizeError
 
 if TYPE_CHECKING:
-    from tensorize.api import check, compile, instruction, load, tune, verify
+    from tensorize.api import Instruction, check, compile, instruction, load, register, tune, verify
 
-__all__ = ["TensorizeError", "check", "compile", "instruction", "load", "tune", "verify"]
+__all__ = [
+    "Instruction",
+    "TensorizeError",
+    "check",
+    "compile",
+    "instruction",
+    "load",
+    "register",
+    "tune",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from tensorize.executors import model_of
 from tensorize.files import write_files
+from tensorize.intrin.instruction import Instruction as Instruction
 from tensorize.intrin.registry import instruction as instruction
+from tensorize.intrin.registry import register as register
 from tensorize.rules.policy import Policy
 from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.model import Model

@@ -11,3 +11,7 @@ class MissingToolError(TensorizeError):
     """A tool or a device is missing."""
 
     exit_status = 3
+
+
+class NotEmulatedError(TensorizeError):
+    """The emulator has no semantics for an instruction."""

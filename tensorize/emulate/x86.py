@@ -32,10 +32,15 @@ class Emulation:
             # Names that come from an artifact are not trusted as paths.
             inputs = [Path(folder, "semantics.o")]
             inputs[0].write_bytes(_semantics())
+            records = [x for x in registry.outside() if x.name in self._names and x.semantics]
+            sources = {x.semantics: x.name for x in records}
+            for number, (source, owner) in enumerate(sources.items()):
+                inputs.append(_compile_outside(source, owner, Path(folder, f"outside{number}.c")))
             for number, (name, content) in enumerate(files.items()):
                 if name.endswith(".ll"):
                     ir = self._counting(content.decode(), instructions.get(name[:-3]))
-                    inputs.append(_compile_ir(substitute(ir), Path(folder, f"{number}.ll")))
+                    ir = substitute(ir, "\n".join(sources))
+                    inputs.append(_compile_ir(ir, Path(folder, f"{number}.ll")))
                 elif name.endswith(".c"):
                     inputs.append(Path(folder, f"{number}.c"))
                     inputs[-1].write_bytes(content)
@@ -90,6 +95,17 @@ def _compile_ir(ir: str, path: Path) -> Path:
 
     path.write_text(retarget(ir, _host_target()))
     tvm.runtime.load_module(str(path)).write_to_file(str(path.with_suffix(".o")))
+    return path.with_suffix(".o")
+
+
+def _compile_outside(source: str, instruction: str, path: Path) -> Path:
+    path.write_text(source)
+    command = [host.c_compiler(), "-O2", "-fPIC", "-fwrapv", "-c", path.name]
+    done = subprocess.run(command, cwd=path.parent, capture_output=True, text=True)
+    if done.returncode:
+        raise TensorizeError(
+            f"The semantics of {instruction} do not compile. Correct them:\n{done.stderr[-600:]}"
+        )
     return path.with_suffix(".o")
 
 

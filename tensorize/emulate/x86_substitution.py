@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensorize.errors import TensorizeError
+from tensorize.errors import NotEmulatedError
 
 # LLVM's name after "llvm.x86." -> the instruction, whose semantics x86.c has.
 _MNEMONICS = {
@@ -72,12 +72,13 @@ def count_calls(ir: str, counter_for: Callable[[str], int | None]) -> str:
 
 def _spelling(lanes: str | None, intrinsic: str) -> str:
     name = intrinsic.removeprefix("x86.")
-    mnemonic = "vfmadd231ps" if name.startswith("fma.") else _MNEMONICS.get(name, name)
+    longest_word = max(reversed(name.split(".")), key=len)
+    mnemonic = "vfmadd231ps" if name.startswith("fma.") else _MNEMONICS.get(name, longest_word)
     return f"{mnemonic} {_REGISTERS.get(int(lanes or 0), '%tmm')}"
 
 
-def substitute(ir: str) -> str:
-    """Turn every x86 intrinsic into a call of its semantics."""
+def substitute(ir: str, outside: str = "") -> str:
+    """Turn every x86 intrinsic into a call of its semantics, ours or those in the C `outside`."""
     externals: dict[str, None] = {}
 
     def define(declaration: re.Match[str]) -> str:
@@ -85,12 +86,14 @@ def substitute(ir: str) -> str:
         name = f"emulated.{intrinsic}"
         if intrinsic in _PORTABLE:
             return _PORTABLE[intrinsic].format(name=name)
-        if intrinsic not in _MNEMONICS:
-            raise TensorizeError(
-                f"The emulator does not know llvm.x86.{intrinsic}. "
-                "Run this model on a processor that has the instruction."
+        callee = f"llvm.x86.{intrinsic}".replace(".", "_")
+        if intrinsic in _MNEMONICS:
+            callee = f"emulated_{_MNEMONICS[intrinsic]}"
+        elif not re.search(rf"\b{callee}\b", outside):
+            raise NotEmulatedError(
+                f"The emulator does not know llvm.x86.{intrinsic}. Run this model on a processor "
+                f"that has the instruction, or define {callee} in its record's `semantics`."
             )
-        callee = f"emulated_{_MNEMONICS[intrinsic]}"
         result, types = _TYPE.findall(result)[-1], _TYPE.findall(parameters)
         body, external = (_by_value if result == "void" else _by_address)(callee, result, types)
         externals[external] = None

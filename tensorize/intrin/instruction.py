@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -72,8 +72,14 @@ class Instruction:
     disassembly: str
     # Where the vendor specifies it.
     source: str
+    # For an x86 instruction from outside: C that does for the emulator what its intrinsics do.
+    semantics: str = field(default="", kw_only=True)
 
     def __post_init__(self) -> None:
+        from tensorize.intrin.outside import completed  # its operand kinds need this module
+
+        for name, value in completed(self).items():
+            object.__setattr__(self, name, value)
         m, n, k = self.shape
         if min(self.shape) < 1:
             raise TensorizeError(f"{self.name}: the shape {m}x{n}x{k} needs positive extents.")

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tensorize import driver, executors
-from tensorize.errors import MissingToolError, TensorizeError
+from tensorize.emulate.simt.device import KernelFault
+from tensorize.errors import MissingToolError, NotEmulatedError, TensorizeError
 from tensorize.intrin import registry
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.kernel import Kernel
@@ -79,22 +80,28 @@ def verify_instructions(
 def verify_instruction(record: Instruction, target: Target, emulate: bool) -> InstructionCheck:
     model, evidence = exact_model(record), "none"
     precision = "tf32" if record.a.dtype == "tf32" else "keep"
+    faults: list[str] = []
     try:
         program = driver.prepare(model.workload, target, Policy(precision, (), record.name))
         artifact, listings = driver.build(program, {}, emit=True)
         evidence = "compiled"
+        faults += [*_mapping_faults(record, program), *_listing_faults(record, listings)]
         executor = _start(artifact, emulate)
         evidence = executor.evidence
-        faults = [
-            *_mapping_faults(record, program),
-            *_listing_faults(record, listings),
-            *_run_faults(record, model, executor),
-        ]
+        faults += _run_faults(record, model, executor)
     except MissingToolError:
         raise
     except (TensorizeError, RuntimeError, ValueError) as error:  # TVM raises the last two
-        faults = [str(error).strip().partition("\n")[0]]
+        if record in registry.outside() and _lacks_semantics(error):
+            evidence = "compiled"
+        else:
+            faults.append(str(error).strip().partition("\n")[0])
     return InstructionCheck(record.name, not faults, evidence, target.chip.name, " ".join(faults))
+
+
+def _lacks_semantics(error: Exception) -> bool:
+    is_unsupported = isinstance(error, KernelFault) and error.kind == "unsupported"
+    return is_unsupported or isinstance(error, NotEmulatedError)
 
 
 def _target_for(record: Instruction) -> Target:
@@ -140,5 +147,7 @@ def _run_faults(record: Instruction, model: ExactModel, executor: Executor) -> I
                 f"The {case} product is wrong in {len(wrong)} of {got.size} elements: "
                 f"{list(at)} is {got[at]}, not {wanted[at]}."
             )
-    if executor.executed is not None and not executor.executed.get(record.name):
+    # An emulator counts by the names that it knows.
+    counts = None if record in registry.outside() else executor.executed
+    if counts is not None and not counts.get(record.name):
         yield "The emulator never executed it."

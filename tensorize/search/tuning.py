@@ -17,6 +17,7 @@ from typing import IO, Any
 import cloudpickle
 
 from tensorize.errors import TensorizeError
+from tensorize.intrin import registry
 from tensorize.search.address import parse_farm
 from tensorize.search.isolation import describe_exit
 from tensorize.search.result import Job, Tuning
@@ -91,11 +92,12 @@ def _runner(name: Any) -> str:
 
 def _pickled(job: Job) -> bytes:
     try:
-        return cloudpickle.dumps(job)
+        return cloudpickle.dumps((job, registry.registered()))
     except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
         raise TensorizeError(
-            f"The workload and its options cannot be sent to the tuning process ({error}). "
-            "Give a file's path, an onnx.ModelProto, an IRModule or a PrimFunc, and plain values."
+            f"The workload, its options or a registered instruction cannot be sent to the tuning "
+            f"process ({error}). Give a file's path, an onnx.ModelProto, an IRModule or a "
+            "PrimFunc, and plain values."
         ) from None
 
 

@@ -15,6 +15,7 @@ from tensorize.driver import prepare
 from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.frontend.load import load_workloads
 from tensorize.frontend.workload import Workload
+from tensorize.intrin import registry
 from tensorize.search.isolation import end_with_parent
 from tensorize.search.result import Job, Tuning
 from tensorize.search.session import Session
@@ -46,6 +47,9 @@ def main() -> None:
 
         warnings.showwarning = lambda message, *_, **__: send(f"warning: {message}")
         try:
-            send(work(pickle.load(sys.stdin.buffer), Path(folder), send))
+            job, instructions = pickle.load(sys.stdin.buffer)
+            for record in instructions:
+                registry.register(record)
+            send(work(job, Path(folder), send))
         except TensorizeError as error:
             send(error)
