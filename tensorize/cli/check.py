@@ -1,13 +1,18 @@
 """The `check` command."""
 
+import os
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from tensorize.cli import flags
 from tensorize.cli.flags import Result, text_width
+from tensorize.cli.shell import result_stream
 from tensorize.errors import TensorizeError
-from tensorize.report.terminal import percent, render, wrap
+from tensorize.files import replacing
+from tensorize.report.terminal import render
+from tensorize.report.text import percent, visible, wrap
 
 
 def check(
@@ -20,6 +25,12 @@ def check(
         float | None,
         Option(metavar="FRACTION", help="Exit with 1 if coverage is lower, or a node is unknown."),
     ] = None,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write a page with a map and search.")
+    ] = None,
+    everything: Annotated[
+        bool, Option("--all", help="List every block and kernel, not only the largest.")
+    ] = False,
     shape: flags.Shapes = None,
     size: flags.Sizes = None,
     dtype: flags.Dtypes = None,
@@ -29,15 +40,38 @@ def check(
     json: flags.Json = False,
 ) -> Result:
     """Report which contractions map on instructions, and why not."""
-    from tensorize import api
+    from tensorize.cli.files import check_writable
+    from tensorize.report.analysis import check_targets
+    from tensorize.rules.policy import Policy
 
     if fail_under is not None and not 0 <= fail_under <= 1:
         raise TensorizeError(f"--fail-under {fail_under:g} is no fraction. Give one like 0.9.")
-    options = flags.options(shape, size, dtype, precision, keep_precision, instruction)
-    reports = [api.check(workload, target, **options).to_json() for target in targets or ["host"]]
+    if html is not None:
+        check_writable(html, workload)
+    policy = Policy.parse(precision, keep_precision, instruction)
+    options = {"shapes": shape, "sizes": size, "dtype": dtype}
+    reports = [x.to_json() for x in check_targets(workload, targets or ["host"], policy, **options)]
+    width = text_width()
+    sections = [] if json else [render(reports, width, everything, _takes_colour())]
+    if html is not None:
+        _write_page(html, workload, reports)
+        sections.append(f"Wrote {visible(str(html))}.")
     failures = [] if fail_under is None else [_shortfall(x, fail_under) for x in reports]
-    sections = [render(reports, text_width()), *(wrap(x, text_width()) for x in failures if x)]
+    sections += [wrap(failure, width) for failure in failures if failure]
     return Result({"schema": 1, "targets": reports}, "\n\n".join(sections), int(any(failures)))
+
+
+def _takes_colour() -> bool:
+    is_wanted = not os.environ.get("NO_COLOR") and os.environ.get("TERM", "dumb") != "dumb"
+    return is_wanted and result_stream.get().isatty()
+
+
+def _write_page(path: Path, workload: str, reports: list[dict[str, Any]]) -> None:
+    from tensorize.report.page import page
+
+    title = os.path.basename(workload) if os.path.isfile(workload) else workload
+    with replacing(path) as partial:
+        partial.write_text(page(title, reports), "utf-8")
 
 
 def _shortfall(report: dict[str, Any], least: float) -> str | None:

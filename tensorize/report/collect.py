@@ -1,33 +1,17 @@
-"""Make the report from the matcher's decisions."""
+"""Make the report's blocks from the matcher's decisions."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-from tensorize.frontend.workload import Workload
 from tensorize.graph.expressions import Var
 from tensorize.graph.ir import Graph, Node, Opaque, Origin
-from tensorize.report.report import Block, Loop, Reason, Report
-from tensorize.rules.chip import Chip
+from tensorize.report.report import Block, Loop, Reason
 from tensorize.rules.mapping import Decision, Status
-from tensorize.rules.policy import Policy
 
 
-def make_report(
-    workload: Workload, chip: Chip, policy: Policy, graph: Graph, decisions: Mapping[Var, Decision]
-) -> Report:
-    return Report(
-        target=chip.name,
-        precision=policy.precision,
-        unit=chip.strongest_unit and str(chip.strongest_unit),
-        blocks=list(_blocks(graph, decisions)),
-        not_imported=list(workload.not_imported),
-        assumed=dict(workload.assumed),
-    )
-
-
-def _blocks(graph: Graph, decisions: Mapping[Var, Decision]) -> Iterator[Block]:
+def blocks_of(graph: Graph, decisions: Mapping[Var, Decision]) -> dict[Origin, Block]:
     parts: dict[Origin, list[Decision]] = defaultdict(list)
     nodes: dict[Origin, Node] = {}
     for node in graph.nodes:
@@ -36,6 +20,7 @@ def _blocks(graph: Graph, decisions: Mapping[Var, Decision]) -> Iterator[Block]:
         elif node.reduction and node.origin:
             nodes[node.origin] = node
             parts[node.origin].append(decisions[node.reduction.total])
+    blocks = {}
     for number, (origin, node) in enumerate(nodes.items()):
         name = f"{origin.name}{number}"
         if isinstance(node, Opaque):
@@ -43,9 +28,10 @@ def _blocks(graph: Graph, decisions: Mapping[Var, Decision]) -> Iterator[Block]:
                 "form", f"Its function is compiled as written, because {node.why}.", None
             )
             macs, status = origin.macs or 0, str(Status.UNMATCHED)
-            yield Block(name, node.source, macs, status, None, None, None, [], reason)
+            blocks[origin] = Block(name, node.source, macs, status, None, None, None, [], reason)
         else:
-            yield _block(name, node.source, origin, parts[origin])
+            blocks[origin] = _block(name, node.source, origin, parts[origin])
+    return blocks
 
 
 def _block(name: str, source: str, origin: Origin, parts: list[Decision]) -> Block:
@@ -54,6 +40,10 @@ def _block(name: str, source: str, origin: Origin, parts: list[Decision]) -> Blo
     macs = origin.macs if origin.macs is not None else sum(part.roles.macs for part in parts)
     record = main.mapping.instruction if main.mapping else None
     issued = sum(part.mapping.issued_macs if part.mapping else part.roles.macs for part in parts)
+    padded = None
+    if record:
+        steps = zip("mnk", main.roles.shape, record.shape, strict=True)
+        padded = {role: extent + -extent % step for role, extent, step in steps}
     refusal = main.refusal
     return Block(
         name=name,
@@ -69,4 +59,14 @@ def _block(name: str, source: str, origin: Origin, parts: list[Decision]) -> Blo
             for axis in getattr(main.roles, role)
         ],
         reason=Reason(refusal.code, refusal.message, refusal.fix) if refusal else None,
+        padded=padded,
     )
+
+
+def make_report(workload, chip, policy, graph, decisions):  # type: ignore[no-untyped-def]
+    from tensorize.report.report import Report
+
+    unit = chip.strongest_unit and str(chip.strongest_unit)
+    blocks = list(blocks_of(graph, decisions).values())
+    gaps, assumed = list(workload.not_imported), dict(workload.assumed)
+    return Report(chip.name, policy.precision, unit, blocks, gaps, assumed)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tensorize.intrin.instruction import Unit
+from tensorize.report.terminal import render
 
 if TYPE_CHECKING:
     from tensorize.frontend.workload import NotImported
@@ -38,6 +39,32 @@ class Block:
     utilization: float | None
     loops: list[Loop]
     reason: Reason | None
+    # The extents of m, n and k, rounded up to whole instructions.
+    padded: Mapping[str, int] | None = None
+    # What its kernels read and write, with their fused epilogues.
+    bytes: int = 0
+    # "memory" or "arithmetic".
+    estimated_bound: str | None = None
+    # Its share of the whole workload's cost.
+    estimated_cost: float | None = None
+
+
+@dataclass(frozen=True)
+class Operator:
+    """A kernel that holds no contraction."""
+
+    source: str
+    kind: str
+    bytes: int
+    estimated_cost: float | None
+
+
+@dataclass(frozen=True)
+class Change:
+    """Flags, and the coverage that the matcher reaches with them."""
+
+    fix: str
+    coverage: float
 
 
 @dataclass(frozen=True)
@@ -50,6 +77,11 @@ class Report:
     not_imported: list[NotImported]
     # Sizes assumed for dimensions that were left unbound.
     assumed: Mapping[str, int]
+    # The best first.
+    changes: list[Change] = field(default_factory=list)
+    # The product whose rates the estimates use; None if there are no estimates.
+    estimated_for: str | None = None
+    other_operators: list[Operator] = field(default_factory=list)
 
     @property
     def macs(self) -> int:
@@ -74,5 +106,8 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         totals = ("macs", "macs_matched", "coverage", "coverage_by_unit")
         fields = asdict(self)
-        blocks = fields.pop("blocks")
-        return fields | {name: getattr(self, name) for name in totals} | {"blocks": blocks}
+        lists = {name: fields.pop(name) for name in ("blocks", "other_operators")}
+        return fields | {name: getattr(self, name) for name in totals} | lists
+
+    def __str__(self) -> str:
+        return render([self.to_json()])

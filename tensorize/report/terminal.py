@@ -1,199 +1,144 @@
-"""A `check` report as text: the verdict, the one thing to do, the blocks, then the reasons."""
+"""A `check` report as text: the verdict, what to change, the blocks, then the reasons."""
 
-import math
-import re
-import textwrap
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
 
-Json = Mapping[str, Any]
+from tensorize.report import view
+from tensorize.report.comparison import comparison
+from tensorize.report.folding import Group, Json
+from tensorize.report.listing import Line, Row, Style, first_of, fits, listing, paragraph
+from tensorize.report.text import all_visible, counted, percent, size, table, wrap
+from tensorize.report.view import ROLES, Notes, View
 
-_NUMBER = re.compile(r"(\d+)")
+__all__ = ["percent", "render", "table", "wrap"]
 
-
-class _Row(NamedTuple):
-    share: str
-    source: str
-    # Empty for a block that is matched.
-    status: str
-    loops: tuple[str, ...]
-    instruction: str
-    filled: str
+_MOST_BLOCKS, _MOST_OTHERS = 20, 5
 
 
-_HEADINGS = _Row("share", "source", "", ("m", "n", "k"), "instruction", "filled")
-
-
-def render(targets: Sequence[Json], width: int = 80) -> str:
+def render(
+    targets: Sequence[Json], width: int = 80, everything: bool = False, colour: bool = False
+) -> str:
     """`targets` holds the JSON form of one workload's report for each target."""
-    sections = ["\n".join(_target(target, width)) for target in targets]
-    if assumed := targets[0]["assumed"]:
-        sizes = ", ".join(f"{name}={size}" for name, size in assumed.items())
-        sections.append(wrap(f"These figures assume {sizes}. Set other sizes with --shape.", width))
-    return "\n\n".join(sections)
+    targets = all_visible(targets)
+    notes = Notes(targets)
+    views = [View(target, notes) for target in targets]
+    most_blocks, most_others = (None, None) if everything else (_MOST_BLOCKS, _MOST_OTHERS)
+    if len(views) > 1:
+        sections = list(comparison(views, width, most_blocks))
+    else:
+        sections = [list(_verdict(views[0], width)), _blocks(views[0], width, most_blocks)]
+    sections.append(_others(views[0], width, most_others, names_target=len(views) > 1))
+    sections += [list(_reasons(notes, width)), list(_not_imported(targets[0], width))]
+    footnotes = [(view.estimate_note(targets), Style.DIM), (view.assumptions(targets[0]), None)]
+    sections.append([x for text, style in footnotes for x in paragraph(text, width, style)])
+    return "\n\n".join(
+        "\n".join(line.coloured() if colour else line.text for line in section)
+        for section in sections
+        if section
+    )
 
 
-def table(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> list[str]:
-    """Aligned columns, flush left but for those numbered in `right`."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    sides = [">" if i in right else "<" for i in range(len(widths))]
-    return [
-        "  ".join(f"{x:{side}{n}}" for x, side, n in zip(row, sides, widths, strict=True)).rstrip()
-        for row in rows
-    ]
+def _verdict(report: View, width: int) -> Iterator[Line]:
+    yield from paragraph(report.verdict(), width, Style.BOLD)
+    yield from paragraph(view.import_warning(report.target), width, Style.WARNING)
+    for finding in (*report.findings(), report.balance()):
+        yield from paragraph(finding, width)
 
 
-def wrap(text: str, width: int, first: str = "", rest: str = "") -> str:
-    """Flags, names and paths are not broken, so that they can be copied."""
-    options: Json = {"break_on_hyphens": False, "break_long_words": False}
-    return textwrap.fill(text, width, initial_indent=first, subsequent_indent=rest, **options)
+def _blocks(report: View, width: int, most: int | None) -> list[Line]:
+    """The fullest table that fits."""
+    if not report.blocks:
+        return []
+    shown, rest = first_of(report.blocks, most, report.weight, lambda x: report.status(x.first))
+    full = _block_table(report, shown, rest, width, lift=False, named=True)
+    if len(full) <= len(shown) + bool(rest) + 2:
+        return full
+    lifted = _block_table(report, shown, rest, width, lift=True, named=True)
+    if fits(lifted, width):
+        return lifted
+    return _block_table(report, shown, rest, width, lift=True, named=False)
 
 
-def percent(share: float, decimals: int = 1) -> str:
-    """Never 100% for less than all, nor 0% for more than nothing."""
-    step = 10**-decimals
-    if 0 < 100 * share < step / 2:
-        return f"<{step:g}%"
-    return f"{100 * share if share == 1 else min(100 * share, 100 - step):.{decimals}f}%"
+def _block_table(
+    report: View, shown: list[Group], rest: list[Group], width: int, *, lift: bool, named: bool
+) -> list[Line]:
+    """With `lift`, the main instruction, and a status that all rows have, stand above them."""
+    blocks, main = report.target["blocks"], view.main_instruction(report.target)
+    statuses = {report.status(group.first) for group in report.blocks}
+    common = statuses.pop() if lift and len(statuses) == 1 else ""
+    caption = counted(len(blocks), "contraction")
+    if common:
+        caption += f", {'all ' * (len(blocks) > 1)}{common}"
+    if lift:
+        caption += f", {'as' if main == 'plain loops' else 'on'} {main}"
+        caption += " unless marked" * any(view.runs_on(block) != main for block in blocks)
+    has_batch = any(view.extent(group.first, "batch") > 1 for group in shown)
+    roles = ROLES if has_batch else ROLES[1:]
 
-
-def _target(target: Json, width: int) -> Iterator[str]:
-    yield wrap(_verdict(target), width)
-    if advice := _best_fix(target):
-        yield wrap(advice, width)
-    missing = target["not_imported"]
-    if missing:
-        nodes = "1 node was" if len(missing) == 1 else f"{len(missing)} nodes were"
-        yield wrap(
-            f"{nodes} not imported: the model cannot be compiled until that is fixed.", width
+    def row(group: Group) -> Row:
+        block, runs_on = group.first, view.runs_on(group.first)
+        marks = "" if common else report.status(block), runs_on * (lift and runs_on != main)
+        loops = [view.loops(block, role) for role in roles]
+        return Row(
+            (report.share(group), report.cost(group)),
+            group.name,
+            ", ".join(filter(None, marks)),
+            (
+                *(x if named else x.rpartition("=")[2] for x in loops),
+                "" if lift else runs_on,
+                view.filled(block),
+                block["estimated_bound"] or "",
+            ),
+            Style.WARNING if block["status"] == "unmatched" and not common else None,
         )
-    reasons: dict[tuple[str, str, str | None], int] = {}
-    rows = [_row(group, target["macs"], reasons) for group in _folded(target["blocks"])]
-    if rows:
-        yield ""
-        yield from _block_table([_HEADINGS, *rows], width)
-    if reasons:
-        yield ""
-    for (code, message, fix), number in reasons.items():
+
+    rows = [row(group) for group in shown]
+    if rest:
+        others = Group("", [member for group in rest for member in group.members])
+        kinds = {member["status"] for member in others.members}
+        state = f", all {kinds.pop()}" if len(kinds) == 1 else ""
+        name = f"{len(others.members):,} more{state}; --all lists them"
+        rows.append(Row((report.share(others), report.cost(others)), name, style=Style.DIM))
+    details = (*roles, "instruction", "filled", "bound*")
+    heading = Row(("share", "cost*"), "source", "note" if lift else "status", details)
+    return [*paragraph(f"{caption}:", width), *listing(heading, rows, width, {len(roles) + 1})]
+
+
+def _others(report: View, width: int, most: int | None, names_target: bool) -> list[Line]:
+    if not report.others:
+        return []
+    shown, rest = first_of(report.others, most, lambda group: group.total("bytes"))
+
+    def lead(*groups: Group) -> tuple[str, ...]:
+        return size(sum(group.total("bytes") for group in groups)), report.cost(*groups)
+
+    rows = [Row(lead(group), group.name, details=(group.first["kind"],)) for group in shown]
+    if rest:
+        name = f"{sum(len(group.members) for group in rest):,} more; --all lists them"
+        rows.append(Row(lead(*rest), name, style=Style.DIM))
+    count, (moved, _) = len(report.target["other_operators"]), lead(*report.others)
+    caption = (
+        f"{counted(count, 'other kernel')}, after fusion, {'moves' if count == 1 else 'move'} "
+        f"{moved} of {size(report.bytes)}"
+    )
+    caption += f" on {report.target['target']}:" if names_target else ":"
+    heading = Row(("traffic", "cost*"), "source", details=("kind",))
+    lines = listing(heading, rows, width)
+    if len(lines) > len(rows) + 1:  # the kind is not worth a line of its own
+        lines = listing(heading._replace(details=()), [x._replace(details=()) for x in rows], width)
+    return [*paragraph(caption, width), *lines]
+
+
+def _reasons(notes: Notes, width: int) -> Iterator[Line]:
+    for (code, message, fix), number in notes.numbers.items():
         label = f"[{number}] "
-        yield wrap(f"{code}: {message}", width, label, " " * len(label))
+        yield from paragraph(f"{code}: {message}", width, first=label, rest=" " * len(label))
         if fix:
-            yield f"{' ' * len(label)}Fix: {fix}"
-    if missing:
-        yield "\nNot imported:"
-    for nodes_alike in _groups(
-        missing, lambda x: (x["operator"], x["message"].replace(x["source"], ""))
-    ):
-        node = nodes_alike[0]
-        name = _folded_name([x["source"] for x in nodes_alike])
-        yield f"  {name} ({node['operator']})"
-        yield wrap(node["message"], width, "    ", "    ")
+            yield Line(f"{' ' * len(label)}Fix: {fix}", Style.BOLD)
 
 
-def _verdict(target: Json) -> str:
-    if not target["macs"]:
-        return f"There are no multiply-accumulates to map on {target['target']}."
-    if not target["unit"]:
-        return f"There is no instruction for {target['target']}, so all code is plain loops."
-    weaker = [
-        f" {percent(share)} run on its {unit} unit."
-        for unit, share in target["coverage_by_unit"].items()
-        if share and unit != target["unit"]
-    ]
-    return (
-        f"{percent(target['coverage'])} of {_amount(target['macs'])} multiply-accumulates map to "
-        f"the {target['unit']} unit of {target['target']}.{''.join(weaker)}"
-    )
-
-
-def _best_fix(target: Json) -> str | None:
-    gains: Counter[str] = Counter()
-    for block in target["blocks"]:
-        if block["status"] == "unmatched" and block["macs"] and block["reason"]["fix"]:
-            gains[block["reason"]["fix"]] += block["macs"]
-    for fix, gain in gains.most_common(1):
-        return f"Add {fix} to reach {percent((target['macs_matched'] + gain) / target['macs'])}."
-    return None
-
-
-def _amount(count: int) -> str:
-    for scale, suffix in (10**12, "T"), (10**9, "G"), (10**6, "M"):
-        if count >= 0.9995 * scale:
-            return f"{float(f'{count / scale:.3g}'):,.12g} {suffix}"
-    return f"{count:,}"
-
-
-def _groups(items: Sequence[Json], key: Any) -> list[list[Json]]:
-    """Items that are alike, and whose names differ in their numbers at most."""
-    groups: dict[Any, list[Json]] = {}
-    for item in items:
-        groups.setdefault((*_NUMBER.split(item["source"])[::2], key(item)), []).append(item)
-    return list(groups.values())
-
-
-def _folded(blocks: Sequence[Json]) -> list[list[Json]]:
-    same = ("loops", "macs", "status", "instruction", "reason")
-    groups = _groups(blocks, lambda block: repr([block[key] for key in same]))
-    return sorted(groups, key=lambda group: -sum(block["macs"] for block in group))
-
-
-def _folded_name(names: Sequence[str]) -> str:
-    """`layer.{0..5}`, with a count where the braces do not say how many there are."""
-    columns = [list(dict.fromkeys(x)) for x in zip(*map(_NUMBER.split, names), strict=True)]
-    name = "".join(values[0] if len(values) == 1 else _braces(values) for values in columns)
-    is_exact = math.prod(map(len, columns)) == len(names) and ",...," not in name
-    return name if is_exact else f"{name} (x{len(names)})"
-
-
-def _braces(values: list[str]) -> str:
-    values = sorted(values, key=int)
-    if len(values) > 2 and int(values[-1]) - int(values[0]) == len(values) - 1:
-        return f"{{{values[0]}..{values[-1]}}}"
-    return f"{{{','.join(values if len(values) < 5 else [*values[:2], '...', values[-1]])}}}"
-
-
-def _row(group: list[Json], total: int, reasons: dict[Any, int]) -> _Row:
-    block, status = group[0], ""
-    if reason := block["reason"]:
-        key = (reason["code"], reason["message"], reason["fix"])
-        status = f"{block['status']} [{reasons.setdefault(key, len(reasons) + 1)}]"
-    return _Row(
-        share=percent(block["macs"] * len(group) / total) if total else "-",
-        source=_folded_name([x["source"] for x in group]),
-        status=status,
-        loops=tuple(_loops(block, role) for role in "mnk"),
-        instruction=block["instruction"] or "",
-        filled=percent(block["utilization"], 0) if block["instruction"] and block["macs"] else "",
-    )
-
-
-def _loops(block: Json, role: str) -> str:
-    loops = [loop for loop in block["loops"] if loop["role"] == role]
-    names = "*".join(loop["name"] for loop in loops if loop["extent"] != 1 or len(loops) == 1)
-    return f"{names}={math.prod(loop['extent'] for loop in loops)}" if names else "1"
-
-
-def _block_table(rows: list[_Row], width: int) -> list[str]:
-    """One line for each block if that fits; otherwise its name and status have their own."""
-    cells = [
-        (x.share, x.source, *x.loops, f"{x.status} {x.instruction}".strip(), x.filled) for x in rows
-    ]
-    lines = table(cells, right=(0, 6))
-    if max(map(len, lines)) <= width:
-        return lines
-    margin = max(len(x.share) for x in rows)
-    indent = " " * (margin + 2)
-    details = table([(*x.loops, x.instruction, x.filled) for x in rows], right=(4,))
-    if len(indent) + max(map(len, details)) > width:  # keep the extents, and drop the loops' names
-        extents = [[loop.rpartition("=")[2] for loop in x.loops] for x in rows]
-        brief = [(*n, x.instruction, x.filled) for n, x in zip(extents, rows, strict=True)]
-        details = table(brief, right=(4,))
-    lines = []
-    for row, detail in zip(rows, details, strict=True):
-        name = f"{row.share:>{margin}}  {row.source}"
-        if len(both := f"{name}  {row.status}".rstrip()) <= width or not row.status:
-            lines += [both, indent + detail]
-        else:
-            lines += [name, indent + row.status, indent + detail]
-    return lines
+def _not_imported(target: Json, width: int) -> Iterator[Line]:
+    if target["not_imported"]:
+        yield Line("Not imported:")
+    for group in view.not_imported(target):
+        yield Line(f"  {group.name} ({group.first['operator']})", Style.WARNING)
+        yield from paragraph(group.first["message"], width, first="    ", rest="    ")

@@ -1,0 +1,125 @@
+// Tabs, search and the map. All that it shows comes from the tables, and is set as text.
+"use strict";
+
+const all = (selector) => [...document.querySelectorAll(selector)];
+const [search, found, chart, map] = ["search", "found", "chart", "map"].map((id) =>
+  document.getElementById(id),
+);
+const tiles = new Map();
+const words = new Map(all("tbody tr").map((row) => [row, wordsOf(row)]));
+let panel = "0";
+
+function wordsOf(row) {
+  return [...row.querySelectorAll("td, li, div")].map((x) => x.textContent).join(" ").toLowerCase();
+}
+
+function rows() {
+  return all(`[data-panel="${panel}"] tbody tr`);
+}
+
+// A squarified treemap: fill strips along the shorter side while their tiles get squarer.
+function layOut(sizes, width, height) {
+  const scale = (width * height) / sizes.reduce((a, b) => a + b, 0);
+  const areas = sizes.map((size) => size * scale);
+  const boxes = [];
+  let [x, y] = [0, 0];
+  while (boxes.length < areas.length) {
+    const start = boxes.length;
+    const isColumn = width - x > height - y;
+    const side = isColumn ? height - y : width - x;
+    const worst = (sum, last) =>
+      Math.max((side * side * areas[start]) / (sum * sum), (sum * sum) / (side * side * last));
+    let [end, sum] = [start + 1, areas[start]];
+    while (end < areas.length && worst(sum + areas[end], areas[end]) <= worst(sum, areas[end - 1])) {
+      sum += areas[end++];
+    }
+    const depth = sum / side;
+    let along = 0;
+    for (const length of areas.slice(start, end).map((area) => area / depth)) {
+      boxes.push(isColumn ? [x, y + along, depth, length] : [x + along, y, length, depth]);
+      along += length;
+    }
+    [x, y] = isColumn ? [x + depth, y] : [x, y + depth];
+  }
+  return boxes;
+}
+
+function tileFor(row, share, [left, top, width, height]) {
+  const tile = document.createElement("button");
+  const figure = share < 0.0005 ? "<0.1%" : `${(100 * share).toFixed(1)}%`;
+  tile.className = `tile ${row.dataset.status}`;
+  tile.title = `${row.dataset.name}\n${figure}, ${row.dataset.status}`;
+  tile.tabIndex = -1; // the tables say it all
+  for (const [side, pixels] of Object.entries({ left, top, width, height })) {
+    tile.style[side] = `${pixels}px`;
+  }
+  if (width > 52 && height > 28) {
+    const [heading, name] = ["strong", "bdi"].map((kind) => document.createElement(kind));
+    heading.textContent = figure;
+    name.textContent = row.dataset.name;
+    name.style.webkitLineClamp = Math.floor((height - 28) / 16);
+    tile.append(heading, height >= 44 ? name : "");
+  }
+  tile.addEventListener("click", () => {
+    all("tr.chosen").forEach((other) => other.classList.remove("chosen"));
+    row.classList.add("chosen");
+    row.hidden = false;
+    row.scrollIntoView({ block: "center" });
+  });
+  return tile;
+}
+
+function draw() {
+  const choices = all("[name=measure]");
+  for (const choice of choices) {
+    choice.disabled = !rows().some((row) => Number(row.dataset[choice.value]) > 0);
+  }
+  const usable = choices.filter((choice) => !choice.disabled);
+  const measure = usable.find((choice) => choice.checked) ?? usable[0];
+  tiles.clear();
+  chart.hidden = !measure;
+  if (measure) {
+    measure.checked = true;
+    const sizeOf = (row) => Number(row.dataset[measure.value] ?? 0);
+    const shown = rows().filter(sizeOf).sort((a, b) => sizeOf(b) - sizeOf(a));
+    const total = shown.reduce((sum, row) => sum + sizeOf(row), 0);
+    const boxes = layOut(shown.map(sizeOf), map.clientWidth, map.clientHeight);
+    shown.forEach((row, at) => tiles.set(row, tileFor(row, sizeOf(row) / total, boxes[at])));
+  }
+  map.replaceChildren(...tiles.values());
+  filter();
+}
+
+function filter() {
+  const terms = search.value.toLowerCase().split(/\s+/).filter(Boolean);
+  // "matched" is also the end of "unmatched".
+  const has = (text, term) =>
+    (term === "matched" ? text.replaceAll("unmatched", "") : text).includes(term);
+  const current = rows();
+  for (const row of current) {
+    row.hidden = !terms.every((term) => has(words.get(row), term));
+    tiles.get(row)?.classList.toggle("faded", row.hidden);
+  }
+  const count = current.filter((row) => !row.hidden).length;
+  found.textContent = terms.length ? `${count} of ${current.length} rows` : "";
+}
+
+function show(chosen) {
+  panel = chosen;
+  all("[data-panel]").forEach((x) => (x.hidden = x.dataset.panel !== panel));
+  all("[data-shows]").forEach((x) => x.setAttribute("aria-pressed", x.dataset.shows === panel));
+  draw();
+}
+
+all("[data-shows]").forEach((x) => x.addEventListener("click", () => show(x.dataset.shows)));
+all("[name=measure]").forEach((x) => x.addEventListener("change", draw));
+search.addEventListener("input", filter);
+document.addEventListener("keydown", (event) => {
+  if (event.key === "/" && document.activeElement !== search) {
+    event.preventDefault();
+    search.focus();
+  }
+});
+document.querySelector(".controls").hidden = false;
+show(panel);
+new ResizeObserver(draw).observe(map);

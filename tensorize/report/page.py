@@ -1,0 +1,173 @@
+"""A `check` report as one page that needs no network. Without scripts it lacks only map and search."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from importlib import resources
+
+from tensorize.report import page_tables, view
+from tensorize.report.folding import Json
+from tensorize.report.markup import Content, Markup, tag
+from tensorize.report.text import all_visible, amount, counted, percent, size, visible
+from tensorize.report.view import Notes, View
+
+_STATUSES = ("matched", "unprofitable", "unmatched")
+_FLAG = re.compile(r"(--(?:precision|instruction) [\w.-]*\w)")
+
+
+def page(workload: str, targets: Sequence[Json]) -> str:
+    workload, targets = visible(workload), all_visible(targets)
+    notes = Notes(targets)
+    views = [View(target, notes) for target in targets]
+    script, style = (
+        resources.files(__package__).joinpath(name).read_text("utf-8")
+        for name in ("page.js", "page.css")
+    )
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=policy),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"{workload} · tensorize check"),
+        tag("style", Markup(style)),
+    )
+    several = len(views) > 1
+    comparison = page_tables.side_by_side(views) if several else None
+    body = tag(
+        "body",
+        _header(workload, targets[0]),
+        tag("nav", _tabs(views), aria_label="Targets") if several else None,
+        [tag("section.verdict", _verdict(x), data_panel=at) for at, x in enumerate(views)],
+        _controls(),
+        [tag("section.work", _work(x), data_panel=at) for at, x in enumerate(views)],
+        comparison and tag("section.work", tag("h2", "Contractions"), comparison, data_panel="all"),
+        _reasons(notes),
+        _not_imported(targets[0]),
+        tag("footer", tag("p", view.estimate_note(targets))),
+        tag("script", Markup(script)),
+    )
+    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+
+
+def _header(workload: str, target: Json) -> Markup:
+    return tag(
+        "header",
+        tag("p.quiet", f"tensorize check --precision {target['precision']}"),
+        tag("h1", tag("bdi", workload)),
+        (assumed := view.assumptions(target)) and tag("p.quiet", assumed),
+        (warning := view.import_warning(target))
+        and tag("p.warning", tag("a", warning, href="#gaps")),
+    )
+
+
+def _bar(target: Json) -> Markup:
+    def part(status: str) -> Markup:
+        macs = sum(block["macs"] for block in target["blocks"] if block["status"] == status)
+        return tag(f"span.{status}", style=f"width:{100 * macs / (target['macs'] or 1):.3f}%")
+
+    return tag("span.bar", map(part, _STATUSES), aria_hidden="true")
+
+
+def _tabs(views: Sequence[View]) -> Iterator[Markup]:
+    for at, target in enumerate(x.target for x in views):
+        share = percent(target["coverage"]) if target["macs"] else "-"
+        unit = f" on the {target['unit']} unit" if target["unit"] else " matched"
+        yield tag(
+            "button",
+            tag("span.name", target["target"]),
+            tag("span", tag("strong", share), tag("span.quiet", unit)),
+            _bar(target),
+            data_shows=at,
+        )
+    yield tag("button", tag("span", "Side by side"), data_shows="all")
+
+
+def _sentence(text: str) -> list[Content]:
+    return [tag("code", x) if at % 2 else x for at, x in enumerate(_FLAG.split(text))]
+
+
+def _verdict(report: View) -> list[Content]:
+    findings = [
+        tag("li", _sentence(finding))
+        for finding in (*report.findings(), report.balance())
+        if finding
+    ]
+    return [tag("h2", report.verdict()), tag("ul", findings) if findings else None]
+
+
+def _controls() -> Markup:
+    measures = {"macs": "multiply-accumulates", "bytes": "memory traffic", "cost": "cost*"}
+    choices = [
+        tag("label", tag("input", type="radio", name="measure", value=value), text)
+        for value, text in measures.items()
+    ]
+    legend = [tag(f"span.key.{status}", status) for status in (*_STATUSES, "other")]
+    hint = "Search names, instructions and statuses"
+    return tag(
+        "section.controls",
+        tag(
+            "div.row",
+            tag("input", type="search", id="search", placeholder=hint, aria_label=hint),
+            tag("output.quiet", id="found"),
+        ),
+        tag(
+            "div",
+            tag(
+                "div.row",
+                tag("div.measures", tag("span.quiet", "Area"), choices),
+                tag("div", legend),
+            ),
+            tag("div", id="map", role="group", aria_label="Map of the work"),
+            id="chart",
+        ),
+        hidden="",
+    )
+
+
+def _work(report: View) -> Iterator[Markup]:
+    target = report.target
+    if report.blocks:
+        facts = f"{len(target['blocks']):,} with {amount(target['macs'])} multiply-accumulates"
+        yield tag("h2", "Contractions ", tag("span.quiet", f"{facts}, on {target['target']}"))
+        yield page_tables.blocks(report)
+    if report.others:
+        kernels = counted(len(target["other_operators"]), "kernel")
+        moved = size(sum(group.total("bytes") for group in report.others))
+        facts = f"{kernels} after fusion, with {moved} of {size(report.bytes)} of traffic"
+        yield tag("h2", "Other operators ", tag("span.quiet", facts))
+        yield page_tables.others(report)
+
+
+def _reasons(notes: Notes) -> Markup | None:
+    items = [
+        tag(
+            "li",
+            tag("span.quiet", f"[{number}]"),
+            tag(
+                "p",
+                tag("strong", f"{note.code}: "),
+                note.message,
+                note.fix and [" Fix: ", tag("code", note.fix)],
+            ),
+            id=f"reason-{number}",
+        )
+        for note, number in notes.numbers.items()
+    ]
+    return tag("section", tag("h2", "Reasons"), tag("ul.notes", items)) if items else None
+
+
+def _not_imported(target: Json) -> Markup | None:
+    items = [
+        tag(
+            "li",
+            tag("span.quiet", group.first["operator"]),
+            tag("p", tag("bdi.name", group.name), " ", group.first["message"]),
+        )
+        for group in view.not_imported(target)
+    ]
+    if not items:
+        return None
+    return tag("section", tag("h2", "Not imported"), tag("ul.notes", items), id="gaps")

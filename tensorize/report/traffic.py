@@ -1,0 +1,106 @@
+"""What one kernel moves and computes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Container
+from typing import NamedTuple
+
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import TensorLoad
+
+from tensorize.graph.expressions import (
+    Axis,
+    Buffer,
+    Expr,
+    as_choice,
+    bytes_of,
+    dtype_of,
+    extent_of,
+    loads_in,
+    size_of,
+    vars_in,
+)
+from tensorize.graph.ir import Opaque
+from tensorize.kernels.kernel import Kernel
+from tensorize.report.roofline import Roofline
+from tensorize.rules.contraction import operands
+
+
+class Demand(NamedTuple):
+    bytes: int
+    # As the bytes that the chip could move in the same time.
+    arithmetic: float
+
+    @property
+    def cost(self) -> float:
+        return max(self.bytes, self.arithmetic)
+
+
+def demand_of(kernel: Kernel | Opaque, roofline: Roofline | None) -> Demand:
+    return Demand(_bytes_moved(kernel), _arithmetic(kernel, roofline) if roofline else 0)
+
+
+def _arithmetic(kernel: Kernel | Opaque, roofline: Roofline) -> float:
+    """Only the terms of reductions count."""
+    if isinstance(kernel, Opaque):
+        return sum(x.macs or 0 for x in kernel.products) / roofline.macs_per_byte(None, "float32")
+    mapping, total = kernel.mapping, 0.0
+    for stage in kernel.stages:
+        if stage.reduction:
+            terms = mapping.issued_macs if mapping else stage.points * extent_of(kernel.rows)
+            record = mapping.instruction if mapping else None
+            total += terms / roofline.macs_per_byte(record, dtype_of(stage.reduction.total))
+    return total
+
+
+def _bytes_moved(kernel: Kernel | Opaque) -> int:
+    """Each element that the kernel touches counts once: a look-up does not read its whole table."""
+    if isinstance(kernel, Opaque):
+        return sum(map(bytes_of, set(kernel.arguments)))
+    touched: Counter[Buffer] = Counter()
+    packed = 0
+    for stage in kernel.stages:
+        axes, expressions = kernel.rows + stage.all_axes, stage.expressions
+        if kernel.mapping and (record := kernel.mapping.instruction):
+            expressions = [stage.value]
+            for value, operand in zip(operands(stage), (record.a, record.b), strict=True):
+                if all(read.source in kernel.constants for read in loads_in(value)):
+                    # It is stored in the instruction's type.
+                    bits = getattr(operand, "bits", 8 * operand.staged_bytes)
+                    packed += _points(value, axes) * bits // 8
+                else:
+                    expressions.append(value)
+        for read in {tvm_ffi.structural_hash(x): x for x in loads_in(expressions)}.values():
+            touched[read.source] += _points(read, axes)
+        touched[stage.output] = size_of(stage.output)
+    return packed + sum(
+        bytes_of(buffer) * min(touched[buffer], size_of(buffer)) // max(size_of(buffer), 1)
+        for buffer in kernel.parameters
+    )
+
+
+def _points(value: Expr, axes: tuple[Axis, ...]) -> int:
+    used = vars_in(value)
+    return extent_of(axis for axis in axes if axis.var in used)
+
+
+def kind_of(kernel: Kernel | Opaque, checks: Container[Buffer]) -> str:
+    if isinstance(kernel, Opaque):
+        return "function"
+    if kernel.stages[-1].output in checks:
+        return "check"
+    if any(loads_in(x.indices) for stage in kernel.stages for x in loads_in(stage.expressions)):
+        return "gather"
+    if any(stage.reduction for stage in kernel.stages):
+        return "reduction"
+    return "copy" if all(_only_moves(stage.value) for stage in kernel.stages) else "elementwise"
+
+
+def _only_moves(value: Expr) -> bool:
+    if isinstance(value, tirx.Cast):
+        return _only_moves(value.value)
+    if choice := as_choice(value):
+        return not loads_in(choice[0]) and all(map(_only_moves, choice[1:]))
+    return isinstance(value, TensorLoad | tirx.IntImm | tirx.FloatImm)

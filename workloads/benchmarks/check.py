@@ -1,0 +1,102 @@
+"""The time that `tensorize check` takes on a deep transformer, through the command line."""
+
+import argparse
+import itertools
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from tensorize.errors import TensorizeError
+from tensorize.workloads.benchmarks import driver
+from tensorize.workloads.builder import GraphBuilder
+
+_TOKENS, _WIDTH, _HEAD = 64, 64, 8
+_NODES_PER_LAYER = 32
+
+
+def transformer(nodes: int, alike: bool) -> onnx.ModelProto:
+    """At least so many nodes, of which none folds away. Unless `alike`, no two layers are."""
+    graph = GraphBuilder("deep", {"x": ("float32", (1, _TOKENS, _WIDTH))})
+    x = "x"
+    for number in range(-(-nodes // _NODES_PER_LAYER)):
+        x = _layer(graph, f"layer.{number}", x, 4 if alike else 2 + number)
+    return graph.finish("y", ("float32", (1, _TOKENS, _WIDTH)))
+
+
+def _layer(graph: GraphBuilder, scope: str, x: str, heads: int) -> str:
+    numbers, inner = itertools.count(), heads * _HEAD
+
+    def node(operator: str, *inputs: str, **attributes: Any) -> str:
+        return graph.node(f"{scope}/{next(numbers)}", operator, *inputs, **attributes)
+
+    def constant(value: Any, dtype: str = "float32") -> str:
+        return graph.constant(f"{scope}.{next(numbers)}", value, dtype)
+
+    def weight(*shape: int) -> str:
+        return graph.weight(f"{scope}.{next(numbers)}", shape, shape[0] ** -0.5)
+
+    def dense(value: str, inputs: int, outputs: int) -> str:
+        return node("Add", node("MatMul", value, weight(inputs, outputs)), weight(outputs))
+
+    def split(order: list[int]) -> str:
+        shape = constant([1, _TOKENS, heads, _HEAD], "int64")
+        return node("Transpose", node("Reshape", dense(x, _WIDTH, inner), shape), perm=order)
+
+    def normalized(value: str, residual: str) -> str:
+        total = node("Add", value, residual)
+        return node("LayerNormalization", total, weight(_WIDTH), weight(_WIDTH))
+
+    scores = node("MatMul", split([0, 2, 1, 3]), split([0, 2, 3, 1]))
+    shares = node("Softmax", node("Mul", scores, constant(_HEAD**-0.5)), axis=-1)
+    context = node("Transpose", node("MatMul", shares, split([0, 2, 1, 3])), perm=[0, 2, 1, 3])
+    merged = node("Reshape", context, constant([1, _TOKENS, inner], "int64"))
+    y = normalized(dense(merged, inner, _WIDTH), x)
+    wide = dense(y, _WIDTH, 2 * inner)
+    return normalized(
+        dense(node("Relu", node("Mul", wide, node("Sigmoid", wide))), 2 * inner, _WIDTH), y
+    )
+
+
+def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        return {"runs": [_run(arguments, alike, Path(scratch)) for alike in (True, False)]}
+
+
+def _run(arguments: argparse.Namespace, alike: bool, scratch: Path) -> dict[str, Any]:
+    model = transformer(arguments.nodes, alike)
+    onnx.save(model, scratch / "deep.onnx")
+    command = [sys.executable, "-m", "tensorize", "check", str(scratch / "deep.onnx"), "--json"]
+    command += [f"--target={target}" for target in arguments.target or ["cuda:sm_80"]]
+    wall, processor = time.perf_counter(), _children_seconds()
+    done = subprocess.run([*command, "--precision=fp16"], stdout=subprocess.PIPE)
+    wall, processor = time.perf_counter() - wall, _children_seconds() - processor
+    if done.returncode:
+        raise TensorizeError(f"`tensorize check` ended with status {done.returncode}.")
+    return {
+        "nodes": len(model.graph.node),
+        "layers": "alike" if alike else "all different",
+        "blocks": len(json.loads(done.stdout)["targets"][0]["blocks"]),
+        "seconds": wall,
+        "cpu_seconds": processor,
+    }
+
+
+def _children_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+if __name__ == "__main__":
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("-o", "--output", type=Path, help="the JSON file to write; default: stdout")
+    flags.add_argument("--nodes", type=int, default=5000, help="default: 5000")
+    flags.add_argument("--target", action="append", help="repeatable; default: cuda:sm_80")
+    flags.set_defaults(db=None)
+    driver.drive("check", flags, measure)
