@@ -27,7 +27,7 @@ from tensorize.search.extract import key_of_kernel, weight_bytes
 from tensorize.search.isolation import Failure
 from tensorize.search.task import FINALISTS, Task
 from tensorize.search.timing import FEWEST_ROUNDS, cautious_times, in_turns, poisoned_outputs
-from tensorize.search.trials import Workshop, save_build
+from tensorize.search.trials import Measurement, Workshop, save_build
 
 TIMING_SECONDS, LONGEST_TIMING_SECONDS, LIMIT_SECONDS = 5.0, 60.0, 3600.0
 # What a kernel without a contraction takes to build, as a share of what one with takes.
@@ -75,11 +75,11 @@ class ModelCheck:
             return paths
         most = LONGEST_TIMING_SECONDS if until_deadline else TIMING_SECONDS
         seconds = min(most, deadline - time.monotonic())
-        job = functools.partial(time_models, paths, self._workshop.threads, seconds)
-        (times,) = self._workshop.in_children([job], LIMIT_SECONDS)
+        timing = Measurement(time_models, paths, [self._workshop.threads, seconds], LIMIT_SECONDS)
+        (times,) = self._workshop.measure([timing])
         if isinstance(times, Failure):
             return times
-        results = []
+        results, times = [], np.asarray(times)
         for configs, tuned in zip(variants[1:], times[1:], strict=False):
             changed = [key if key in configs else None for key in self._keys[program]]
             for key, pair in times_by_key(tuned, times[0], changed).items():

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorize.rules.policy import Policy
 
@@ -43,6 +43,16 @@ class TunedKernel:
     config: Mapping[str, int | str] | None
 
 
+class Trial(NamedTuple):
+    key: str
+    # Since the run began.
+    seconds: float
+    # Speeds over the default's: its own (None if it failed), its kernel's best, and all kernels'.
+    speedup: float | None
+    best: float
+    overall: float
+
+
 @dataclass(frozen=True)
 class Tuning:
     trials: int
@@ -55,9 +65,11 @@ class Tuning:
     threads: int
     seconds: float
     kernels: tuple[TunedKernel, ...]
+    # For the page of --html.
+    history: tuple[Trial, ...] = field(default=(), kw_only=True, repr=False)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if name != "history"}
 
     def __str__(self) -> str:
         if not self.kernels:

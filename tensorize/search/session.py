@@ -23,9 +23,10 @@ from tensorize.search.extract import extract
 from tensorize.search.isolation import Failure
 from tensorize.search.model_check import ModelCheck
 from tensorize.search.record import HARDWARE, Record, standing, winners
-from tensorize.search.result import Job, TunedKernel, Tuning
+from tensorize.search.result import Job, Trial, TunedKernel, Tuning
+from tensorize.search.shipped import shipped_records
 from tensorize.search.task import Task, most_promising
-from tensorize.search.trials import Builder, OutOfTime, Runner, Workshop
+from tensorize.search.trials import Builder, OutOfTime, Runner, workshop_for
 
 BATCH = 4
 # With no budget given: so many trials for each task, within so many seconds.
@@ -46,9 +47,10 @@ class Session:
         self.most_trials = USUAL_TRIALS * len(forms) if unbounded else job.trials
         self.seconds = USUAL_SECONDS if unbounded else job.seconds or math.inf
         self.deadline = job.started + self.seconds
-        self.workshop = Workshop(forms, folder, job.threads, math.inf)
+        self.workshop = workshop_for(job, forms, folder)
         self.model_check = ModelCheck(programs, self.tasks, self.workshop)
         self.trials: Counter[str] = Counter()
+        self.history: list[Trial] = []
         self.failed = self.reused = 0
         self.device, self.threads = "", 0
 
@@ -70,14 +72,26 @@ class Session:
 
     def _recall(self) -> None:
         for task in self.tasks.values():
+            if on_threads := getattr(task.space, "on_threads", None):
+                task.space = on_threads(self.threads)
             for record in standing(self.database.records(self.chip.identity, task.key)):
-                is_ours = record.conditions == (HARDWARE, self.device, self.threads)
-                if is_ours and task.applies(record.config):
+                if self._is_ours(record) and task.applies(record.config):
                     task.remember(record)
             self.reused += len(task.records)
 
+    def _is_ours(self, record: Record) -> bool:
+        ours = self.chip.identity, (HARDWARE, self.device, self.threads)
+        return record.key in self.tasks and (record.chip, record.conditions) == ours
+
+    def _explorer(self) -> Explorer:
+        others = [record for record in self.database.records() if not self._is_ours(record)]
+        others += shipped_records()
+        return Explorer(list(self.tasks.values()), self.job.seed, others, self.device, self.threads)
+
     def _search(self) -> None:
-        explorer = Explorer(list(self.tasks.values()), self.job.seed)
+        if not self._next_batch_size():
+            return
+        explorer = self._explorer()
         builder = Builder(self.workshop, explorer.traces)
         runner, unfinished = Runner(builder), list(self.tasks.values())
         started = time.monotonic()
@@ -90,21 +104,32 @@ class Session:
                 continue
             modules = [explorer.traces[task.key].schedule_of(config).mod for config in configs]
             builds = builder.build([ms.builder.BuilderInput(x, None) for x in modules])
-            records = []
             for config, build in zip(configs, builds, strict=True):
                 result = build
                 if not build.error_msg:
                     inputs = [ms.runner.RunnerInput(build.artifact_path, "", [])]
                     result = runner.run(inputs)[0].result()
                 outcome = Failure(str(result.error_msg)) if result.error_msg else result.run_secs
-                records.append(self._record(task, config, outcome))
-                self.database.add(records[-1:])
-                self.trials[task.key] += 1
+                self._note(task, self._record(task, config, outcome))
                 if isinstance(outcome, Failure):
                     self.failed += 1
                     self.say(f"A candidate for {task.name} failed: {outcome.message}")
                 self._report_progress(started)
-            explorer.learn(task, records)
+
+    def _note(self, task: Task, record: Record) -> None:
+        self.database.add([record])
+        self.trials[task.key] += 1
+        weights = {x: (x.default_seconds or 0) * x.uses for x in self.tasks.values()}
+        tuned = sum(weight * x.ratio_in_use for x, weight in weights.items())
+        self.history.append(
+            Trial(
+                task.key,
+                time.monotonic() - self.job.started,
+                speedup=None if record.failure else 1 / record.ratio,
+                best=1 / task.ratio_in_use,
+                overall=sum(weights.values()) / tuned if tuned else 1.0,
+            )
+        )
 
     def _next_batch_size(self) -> int:
         self.workshop.deadline = self.deadline - self._seconds_to_check()
@@ -127,7 +152,7 @@ class Session:
             seconds=None if failed else float(outcome[0]),
             default_seconds=None if failed else float(outcome[1]),
             failure=outcome.message if failed else None,
-            features=tuple(map(float, task.space.features(config))),
+            features=task.features(config),
             in_model=in_model,
         )
         task.remember(record)
@@ -152,15 +177,13 @@ class Session:
                 self.database.add([self._record(*result, in_model=True) for result in results])
 
     def _report_progress(self, search_started: float) -> None:
-        weights = {task: (task.default_seconds or 0) * task.uses for task in self.tasks.values()}
-        tuned = sum(w * (t.finalists[0].ratio if t.finalists else 1) for t, w in weights.items())
         done, now = self.trials.total(), time.monotonic()
         left = self.deadline - now
         if self.most_trials is not None:
             left = min(left, (now - search_started) / done * (self.most_trials - done))
         self.say(
             f"Trial {done}{f' of {self.most_trials}' if self.most_trials else ''}: "
-            f"{sum(weights.values()) / tuned if tuned else 1:.2f}x the default's speed, "
+            f"{self.history[-1].overall:.2f}x the default's speed, "
             f"{self.failed} failed, about {max(left, 0):.0f} s left"
         )
 
@@ -193,6 +216,7 @@ class Session:
             threads=self.threads,
             seconds=time.monotonic() - self.job.started,
             kernels=tuple(map(row, self.tasks.values())),
+            history=tuple(self.history),
         )
 
 

@@ -37,6 +37,18 @@ class Task:
         """With every knob. One that a configuration leaves out has the first of its values."""
         return {**{name: values[0] for name, values in self.space.knobs.items()}, **config}
 
+    def fitted(self, config: Config) -> Config | None:
+        """This space's nearest to a configuration, which may be another's."""
+        full = self.in_full({**self.default, **config})
+        try:
+            return self.space.normalise({name: full[name] for name in self.space.knobs})
+        except (KeyError, TypeError, ValueError):
+            return None
+
+    def features(self, config: Config) -> tuple[float, ...]:
+        """To three digits, which keeps records short."""
+        return tuple(float(f"{x:.3g}") for x in self.space.features(config))
+
     def remember(self, record: Record) -> None:
         self.records[spell(record.config)] = record
 
@@ -64,6 +76,10 @@ class Task:
     def finalists(self) -> list[Record]:
         """The first is what `compile` would use now."""
         return winners(self.records.values())[:FINALISTS]
+
+    @property
+    def ratio_in_use(self) -> float:
+        return next((record.ratio for record in self.finalists), 1.0)
 
     def is_finalist(self, ratio: float) -> bool:
         ahead = sum(record.ratio <= ratio for record in self.finalists)

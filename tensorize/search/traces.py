@@ -6,6 +6,7 @@ only samples each knob and notes the choice on an empty function, and the builde
 
 from __future__ import annotations
 
+import random
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,7 @@ class Traces:
         self._default = task.in_full(task.space.default)
         # A normalised configuration may hold values that no knob lists. They are added here.
         self._values = {name: list(values) for name, values in self._knobs.items()}
+        self._configs: dict[tuple[int, ...], Config | None] = {}
 
     def sample(self, schedule: Any, positions: Sequence[int] | None = None) -> None:
         root = schedule.get_sblock("root", func_name="main")
@@ -64,16 +66,23 @@ class Traces:
     def config_of_module(self, module: Any) -> Config | None:
         """Normalised, and so None for an invalid one."""
         notes = module["main"].body.block.annotations
-        return self.task.space.normalise(self._spelled([notes[name] for name in self._values]))
+        positions = tuple(int(notes[name]) for name in self._values)
+        if positions not in self._configs:
+            pairs = zip(self._values.items(), positions, strict=True)
+            chosen = {name: values[at] for (name, values), at in pairs}
+            self._configs[positions] = self.task.space.normalise(chosen)
+        return self._configs[positions]
 
-    def choices_of_trace(self, trace: Any) -> Config:
-        """As sampled, not normalised."""
-        sampled = [step for step in trace.insts if step.kind.name == "SampleCategorical"]
-        return self._spelled([trace.get_decision(step) for step in sampled])
-
-    def _spelled(self, positions: Sequence[Any]) -> Config:
-        pairs = zip(self._values.items(), positions, strict=True)
-        return {name: values[int(at)] for (name, values), at in pairs}
+    def mutated(self, trace: Any, count: int, rng: random.Random) -> Any:
+        """With other values for so many knobs, most often values near their present ones."""
+        # Each knob is sampled and then noted, after the step that finds the block.
+        steps = [(2 * at + 1, len(x)) for at, x in enumerate(self._knobs.values()) if len(x) > 1]
+        for number, listed in rng.sample(steps, min(count, len(steps))):
+            step = trace.insts[number]
+            now = int(trace.get_decision(step))
+            chances = [at != now and 1 / abs(at - now) for at in range(listed)]
+            trace = trace.with_decision(step, rng.choices(range(listed), chances)[0], True)
+        return trace
 
 
 def key_of(module: Any) -> str:

@@ -56,7 +56,8 @@ def measure(task, config):
 def search(task, trials, seed=0):
     explorer, tried = Explorer([task], seed), []
     while len(tried) < trials and (batch := explorer.propose(task, 4)):
-        explorer.learn(task, [measure(task, config) for config in batch])
+        for config in batch:
+            measure(task, config)
         tried += batch
     return tried
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import fields, replace
 from functools import cached_property
+from itertools import product
 
 from tensorize.intrin.x86_emitters import PairSumCall
 from tensorize.kernels.cpu import features, k_lanes
@@ -24,6 +25,8 @@ MOST_PATTERNS = 10
 MOST_PARTIAL_SUMS = 4 << 20
 # Whether threads pay is in doubt within this factor of `LEAST_PARALLEL_STEPS`.
 DOUBT = 16
+# A view is left out of the search if its estimated speed is below this share of the default's.
+LEAST_PROMISE = 0.7
 
 
 def _config_of(tiling: Tiling) -> Config:
@@ -61,52 +64,50 @@ class CpuSpace:
         return self._views[view]
 
     @cached_property
-    def _problems(self) -> list[Problem]:
-        """The views that are worth a search, the mapping's own first."""
+    def _analytic(self) -> list[Tiling]:
+        """The analytic choice for each view that is worth a search, the most promising first."""
+        views = product((0, 1), k_lanes.choices(self.problem.instruction), (0, 1))
+        problems = (self._seen(View(*view)) for view in views)
+        tilings = [
+            _canonical(default_tiling(problem, tiles))
+            for problem in problems
+            if problem and self._may_gain(problem) and (tiles := _tiles(problem))
+        ]
+        least = LEAST_PROMISE * self._promise(self.tiling(self.default))
+        return sorted((t for t in tilings if self._promise(t) >= least), key=self._promise)[::-1]
 
-        def is_promising(problem: Problem) -> bool:
-            view, plain = problem.view, self._seen(problem.view._replace(direct=0))
-            assert plain is not None
-            # Windows are slow to pack as B, and have no need of taps if A is one run already.
-            b_is_plain = problem.b_is_constant or problem.b_runs_along_n or problem.b_runs_along_k
-            return (
-                (b_is_plain or not view.swap)
-                and (plain.a_stride is None or not view.direct)
-                and (view.k_lanes == 1 or self._may_gain_from_k_lanes(problem))
-            )
+    @property
+    def _may_use_threads(self) -> bool:
+        return self.threads > 1 and self.problem.steps_over_least_parallel > 1 / DOUBT
 
-        views = (
-            View(swap, k, direct)
-            for swap in (0, 1)
-            for k in k_lanes.choices(self.problem.instruction)
-            for direct in (0, 1)
-        )
-        return [x for x in map(self._seen, views) if x and is_promising(x)]
+    def _promise(self, tiling: Tiling) -> float:
+        return features.describe(tiling, self.threads)[-1]
 
-    @staticmethod
-    def _may_gain_from_k_lanes(problem: Problem) -> bool:
-        """If it fills lanes or registers that would be idle, or saves transposing B."""
+    def _may_gain(self, problem: Problem) -> bool:
+        view, plain = problem.view, self._seen(problem.view._replace(direct=0))
+        if view.direct and plain and plain.a_stride is not None:
+            return False  # A is one run already
+        # More k in a vector must fill idle lanes or registers, or save a transposition.
         is_narrow = problem.n < 4 * problem.lanes or problem.n % (2 * problem.step.n) > 0
         saves_packing = problem.b_runs_along_k and not problem.b_is_constant
-        return problem.k >= 4 * problem.step.k and (is_narrow or saves_packing)
+        is_long = problem.k >= 4 * problem.step.k
+        return view.k_lanes == 1 or (is_long and (is_narrow or saves_packing))
 
     @cached_property
     def starts(self) -> list[Config]:
-        """The analytic choice for each view, which no change of one knob would reach."""
-        tilings = [default_tiling(x, tiles) for x in self._problems if (tiles := _tiles(x))]
-        if self.threads > 1:
-            whole = {"row_blocks": 1, "column_blocks": 1, "k_parts": self.threads}
-            tilings += [
-                replace(t, **whole, k_blocks=ceil_div(t.k_blocks, self.threads), threaded="yes")  # type: ignore[arg-type]
-                for t in tilings
-                if t.problem.k > max(t.problem.m, t.problem.n)
-            ]
-        return list(filter(None, (self.normalise(_config_of(t)) for t in tilings)))
+        """Configurations to try early, since no change of one knob in the default reaches them."""
+        tilings = list(self._analytic)
+        for t in self._analytic:
+            if self._may_use_threads and t.problem.k > max(t.problem.m, t.problem.n):
+                t = replace(t, row_blocks=1, column_blocks=1, k_parts=self.threads, threaded="yes")
+                tilings.append(_canonical(replace(t, k_blocks=ceil_div(t.k_blocks, t.k_parts))))
+        ranked = sorted(filter(_is_valid, tilings), key=self._promise, reverse=True)
+        return [config for config in map(_config_of, ranked) if config != self.default]
 
     @cached_property
     def knobs(self) -> dict[str, tuple[int | str, ...]]:
-        problems, starts, problem = self._problems, self.starts, self.problem
-        least = min(int(x["rows"]) * int(x["columns"]) for x in starts) / 2
+        problems, starts, problem = [t.problem for t in self._analytic], self.starts, self.problem
+        least = min(t.rows * t.columns for t in self._analytic) / 2
         tiles = [tile for x in problems for tile in _tiles(x) if tile[0] * tile[1] >= least]
 
         def counts(name: str, most: int) -> list[int]:
@@ -114,8 +115,8 @@ class CpuSpace:
             return sorted({1, *started, *(n for n in BLOCK_COUNTS if n <= most)})
 
         most_k = 1 if problem.in_memory else problem.k // 16
-        many = self.threads > 1
-        in_doubt = many and 1 / DOUBT < problem.steps_over_least_parallel < DOUBT
+        many = self._may_use_threads
+        in_doubt = many and problem.steps_over_least_parallel < DOUBT
         choices: dict[str, list[int] | list[str]] = {
             "rows": sorted({rows for rows, _ in tiles}),
             "columns": sorted({columns for _, columns in tiles}),
