@@ -41,7 +41,7 @@ def fold(graph: Graph, keep_unused: bool = False) -> None:
             if node.output not in results:
                 if not node.reduction and _is_view(node.value) and _is_short(node.value):
                     views[node.output] = node
-                elif _can_fold(node, graph):
+                elif can_fold(node, graph):
                     graph.constants[node.output] = evaluate_stage(node, graph.constants)
                     continue
             elif node.output in checks and _always_passes(node, graph):
@@ -54,6 +54,10 @@ def fold(graph: Graph, keep_unused: bool = False) -> None:
 
 
 def inline(stage: Stage, producers: dict[Buffer, Stage]) -> Stage:
+    return stage.map(lambda expr: inline_in(expr, producers))
+
+
+def inline_in(expr: Expr, producers: dict[Buffer, Stage]) -> Expr:
     def expand(read: Expr) -> Expr:
         producer = producers.get(read.source)
         if producer is None:
@@ -63,7 +67,7 @@ def inline(stage: Stage, producers: dict[Buffer, Stage]) -> Stage:
     def cancel(node: Expr) -> Expr:
         return converted(node.value, dtype_of(node))
 
-    return stage.map(lambda expr: rewrite(rewrite(expr, TensorLoad, expand), tirx.Cast, cancel))
+    return rewrite(rewrite(expr, TensorLoad, expand), tirx.Cast, cancel)
 
 
 def _with_scalars_in_place(stage: Stage, graph: Graph) -> Stage:
@@ -94,10 +98,10 @@ def _is_view(value: Expr) -> bool:
     return isinstance(value, tirx.IntImm | tirx.FloatImm)
 
 
-def _can_fold(stage: Stage, graph: Graph) -> bool:
+def can_fold(stage: Stage, graph: Graph) -> bool:
     small = stage.reduction is None or stage.points <= LARGEST_FOLDED_REDUCTION
     return small and all(buffer in graph.constants for buffer in stage.reads)
 
 
 def _always_passes(check: Stage, graph: Graph) -> bool:
-    return _can_fold(check, graph) and int(evaluate_stage(check, graph.constants)) == NO_FAULT
+    return can_fold(check, graph) and int(evaluate_stage(check, graph.constants)) == NO_FAULT

@@ -72,8 +72,10 @@ def _at_one_place(reads: list[Expr]) -> bool:
 
 
 def _computes_once(producer: Stage, reader: Stage) -> bool:
-    if reader.origin is not None:  # its operands are settled, and are staged as they stand
+    if reader.reduction and (reader.reduction.is_tiled or reader.reduction.only_if is not None):
         return False
+    if not all(isinstance(at, tirx.Var | tirx.IntImm) for at in producer.indices):
+        return False  # an axis was split, so a reader's indices do not give the axes' values
     return reader.points <= producer.points and _at_one_place(_reads_of(reader, producer))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
@@ -53,6 +53,12 @@ class Origin:
     name: str
     # Useful multiply-accumulates, where that is not the product of the extents.
     macs: int | None = None
+    # The disguise that it was found in, such as "broadcast" or "banded".
+    rewrite: str = ""
+    # The source of the longer product that this is one step of.
+    within: str | None = None
+    # False for what only looks like one.
+    is_product: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +70,11 @@ class Reduction:
     total: Var
     # Set for a sum of products: `term` is then `Mul(a, b)`.
     origin: Origin | None = None
+    # Whether a tile will stage the two operands as they stand.
+    is_tiled: bool = False
+    # A rare condition on the stage's axes. Elsewhere `value` does not use `total`, and a kernel
+    # should skip the reduction.
+    only_if: Expr | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +105,23 @@ class Stage:
         output = new_buffer(shape_of(of), dtype_of(of), name)
         return Stage.over(output, lambda at: load(of, at), source)
 
+    @staticmethod
+    def summing(
+        term: Expr,
+        kept: Sequence[Axis],
+        summed: Sequence[Axis],
+        name: str,
+        source: str,
+        origin: Origin | None = None,
+    ) -> Stage:
+        """A new tensor with a dimension for each kept axis."""
+        output = new_buffer([axis.extent for axis in kept], dtype_of(term), name)
+        indices, total = tuple(axis.var for axis in kept), tirx.Var("total", dtype_of(term))
+        if not summed and not origin:
+            return Stage(output, indices, tuple(kept), term, source)
+        reduction = Reduction(Combiner.SUM, tuple(summed), term, total, origin)
+        return Stage(output, indices, tuple(kept), total, source, reduction)
+
     @property
     def all_axes(self) -> tuple[Axis, ...]:
         return self.axes + (self.reduction.axes if self.reduction else ())
@@ -108,7 +136,10 @@ class Stage:
 
     @property
     def expressions(self) -> list[Expr]:
-        return [self.reduction.term, self.value] if self.reduction else [self.value]
+        if self.reduction is None:
+            return [self.value]
+        condition = [] if self.reduction.only_if is None else [self.reduction.only_if]
+        return [self.reduction.term, self.value, *condition]
 
     @cached_property
     def reads(self) -> list[Buffer]:
@@ -119,8 +150,10 @@ class Stage:
         return [self.output]
 
     def map(self, change: Callable[[Expr], Expr]) -> Stage:
-        """Apply `change` to the value and to the reduction's term."""
+        """Apply `change` to each of its expressions."""
         reduction = self.reduction and replace(self.reduction, term=change(self.reduction.term))
+        if reduction and reduction.only_if is not None:
+            reduction = replace(reduction, only_if=change(reduction.only_if))
         return replace(self, value=change(self.value), reduction=reduction)
 
     def substituted(self, values: Mapping[Var, int | Expr]) -> Stage:

@@ -1,10 +1,13 @@
 """Put a function that is no list of loop nests into the graph, as it stands."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import tvm_ffi
 from tvm import s_tir, tirx
+from tvm.ir import TensorLoad
 
 from tensorize.graph.expressions import (
     Buffer,
@@ -51,23 +54,69 @@ def opaque_nodes(
         if theirs in set(written):
             arguments[theirs] = new_buffer(shape_of(ours), dtype_of(ours), ours.name)
             initial[arguments[theirs]] = start
-    products = tuple(_products_in(function))
+    products = tuple(Origin(str(x.buffer.name), macs) for x, macs in _products_in(function.body))
+    if products and _is_recurrence(function):
+        why = "it is a recurrence: each step's product needs the result of the step before"
     nodes.append(
         Opaque(compiled, tuple(arguments.values()), list(initial), source, initial, why, products)
     )
     return nodes, {parameter: like(parameter, arguments[parameter]) for parameter in written}
 
 
-def _products_in(function: Any) -> Iterator[Origin]:
-    for block in collect(function.body, s_tir.SBlock):
-        store = block.body
-        if not isinstance(store, tirx.BufferStore) or not isinstance(store.value, tirx.Add):
-            continue
+def _products_in(statement: Any, passes: int = 1) -> Iterator[tuple[Any, int]]:
+    """Each store that adds a product of tensors to its own element, and how often it runs."""
+    if isinstance(statement, tirx.For):
+        if isinstance(statement.extent, tirx.IntImm):
+            yield from _products_in(statement.body, passes * int(statement.extent))
+    elif isinstance(statement, tirx.SeqStmt):
+        for part in statement.seq:
+            yield from _products_in(part, passes)
+    elif isinstance(statement, tirx.IfThenElse):
+        for branch in (statement.then_case, statement.else_case):
+            yield from _products_in(branch, passes)
+    elif isinstance(statement, s_tir.SBlockRealize):
+        block = statement.block
         extents = [it.dom.extent for it in block.iter_vars]
-        reduces = any(it.iter_type == tirx.IterVar.CommReduce for it in block.iter_vars)
-        multiplies = any(
-            sum(bool(loads_in(factor)) for factor in factors(side)) > 1
-            for side in (store.value.a, store.value.b)
-        )
-        if reduces and multiplies and all(isinstance(n, tirx.IntImm) for n in extents):
-            yield Origin(str(block.name_hint), math.prod(map(int, extents)))
+        if extents and all(isinstance(n, tirx.IntImm) for n in extents):
+            # A ragged split makes passes that the block skips.
+            is_ragged = not isinstance(statement.predicate, tirx.IntImm)
+            passes = math.prod(map(int, extents)) if is_ragged else passes
+        yield from _products_in(block.body, passes)
+    elif isinstance(statement, tirx.BufferStore) and _adds_a_product(statement):
+        yield statement, passes
+
+
+def _adds_a_product(store: Any) -> bool:
+    if not isinstance(store.value, tirx.Add):
+        return False
+    sides = store.value.a, store.value.b
+    return any(
+        isinstance(running, TensorLoad)
+        and running.source.same_as(store.buffer)
+        and sum(bool(loads_in(factor)) for factor in factors(term)) > 1
+        for running, term in (sides, sides[::-1])
+    )
+
+
+def _is_recurrence(function: Any) -> bool:
+    """Whether some loop makes the elements of a tensor from its other elements."""
+    for loop in collect(function.body, tirx.For):
+        inside = collect(loop.body, tirx.BufferStore)
+        sources = defaultdict(set)
+        for store in inside:
+            sources[store.buffer].update(read.source for read in loads_in(store.value))
+        written = set(sources)
+        for store in filter(_adds_a_product, inside):
+            term = [x for x in loads_in(store.value) if not _is_own_element(x, store)]
+            behind = {read.source for read in term} & written
+            for _ in written:
+                behind |= {x for buffer in behind for x in sources[buffer]} & written
+            if store.buffer in behind:
+                return True
+    return False
+
+
+def _is_own_element(read: Any, store: Any) -> bool:
+    return bool(
+        read.source.same_as(store.buffer) and tvm_ffi.structural_equal(read.indices, store.indices)
+    )

@@ -14,11 +14,11 @@ from tensorize.graph.expressions import (
     dtype_of,
     extent_of,
     load,
-    new_buffer,
     substitute,
     vars_in,
 )
-from tensorize.graph.ir import Combiner, Graph, Node, Reduction, Stage
+from tensorize.graph.ir import Graph, Node, Stage
+from tensorize.rules.disguises import unmask
 from tensorize.rules.mapping import Roles
 from tensorize.rules.phases import split_by_phase
 
@@ -34,25 +34,19 @@ def with_operands(stage: Stage, a: Expr, b: Expr) -> Stage:
 
 
 def classify(stage: Stage) -> Roles:
-    """An axis of the result that neither operand has counts as m: each row is then the same."""
     assert stage.reduction is not None
-    in_a, in_b = map(vars_in, operands(stage))
-    return Roles(
-        batch=tuple(axis for axis in stage.axes if axis.var in in_a and axis.var in in_b),
-        m=tuple(axis for axis in stage.axes if axis.var not in in_b),
-        n=tuple(axis for axis in stage.axes if axis.var in in_b and axis.var not in in_a),
-        k=stage.reduction.axes,
-    )
+    return Roles.of(stage.axes, stage.reduction.axes, *map(vars_in, operands(stage)))
 
 
 def normalise(graph: Graph) -> None:
+    unmask(graph)
     nodes: list[Node] = []
     for node in graph.nodes:
-        for part in split_by_phase(node) if isinstance(node, Stage) and node.origin else [node]:
-            if isinstance(part, Stage) and part.origin:
-                nodes += _sum_lone_axes_first(_split_groups(part))
-            else:
-                nodes.append(part)
+        if not (isinstance(node, Stage) and node.origin and node.origin.is_product):
+            nodes.append(node)
+            continue
+        for part in split_by_phase(node):
+            nodes += _sum_lone_axes_first(_split_groups(part)) if part.origin else [part]
     graph.nodes = nodes
 
 
@@ -84,7 +78,7 @@ def _sum_lone_axes_first(stage: Stage) -> list[Stage]:
         lone = tuple(x for x in axes if x.var in used[side] and x.var not in used[1 - side])
         if lone:
             kept = tuple(x for x in stage.all_axes if x.var in used[side] and x not in lone)
-            stages.append(_partial_sum(factor, kept, lone, stage.source))
+            stages.append(Stage.summing(factor, kept, lone, "partial_sum", stage.source))
             factors[side] = load(stages[-1].output, [axis.var for axis in kept])
             axes = tuple(x for x in axes if x not in lone)
     idle = [x for x in axes if x.var not in used[0] | used[1]]
@@ -94,10 +88,3 @@ def _sum_lone_axes_first(stage: Stage) -> list[Stage]:
         value = substitute(value, {total: total * constant(extent_of(idle), dtype_of(total))})
     reduction = replace(stage.reduction, axes=tuple(x for x in axes if x not in idle))
     return [*stages, with_operands(replace(stage, value=value, reduction=reduction), *factors)]
-
-
-def _partial_sum(term: Expr, kept: tuple[Axis, ...], over: tuple[Axis, ...], source: str) -> Stage:
-    total = tirx.Var("total", dtype_of(term))
-    output = new_buffer([axis.extent for axis in kept], dtype_of(term), "partial_sum")
-    indices = tuple(axis.var for axis in kept)
-    return Stage(output, indices, kept, total, source, Reduction(Combiner.SUM, over, term, total))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from tensorize.graph.expressions import Axis, extent_of
+from tensorize.graph.expressions import Axis, Var, extent_of
 from tensorize.intrin.instruction import Instruction, Shape
 
 
@@ -17,6 +18,18 @@ class Roles:
     m: tuple[Axis, ...]
     n: tuple[Axis, ...]
     k: tuple[Axis, ...]
+
+    @staticmethod
+    def of(
+        free: Sequence[Axis], reduced: Sequence[Axis], in_a: Container[Var], in_b: Container[Var]
+    ) -> Roles:
+        """An axis of the result that neither operand has counts as m: each row is then the same."""
+        return Roles(
+            batch=tuple(axis for axis in free if axis.var in in_a and axis.var in in_b),
+            m=tuple(axis for axis in free if axis.var not in in_b),
+            n=tuple(axis for axis in free if axis.var in in_b and axis.var not in in_a),
+            k=tuple(reduced),
+        )
 
     @property
     def shape(self) -> Shape:

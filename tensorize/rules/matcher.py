@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorize.errors import TensorizeError
 from tensorize.graph.dtypes import exact_type, holds
@@ -21,6 +21,7 @@ from tensorize.intrin import registry
 from tensorize.intrin.instruction import Instruction, Unit
 from tensorize.rules.chip import Chip
 from tensorize.rules.contraction import classify, operands, with_operands
+from tensorize.rules.lookalikes import LookAlike
 from tensorize.rules.mapping import Decision, Mapping, Refusal, Roles, Status
 from tensorize.rules.policy import PRECISIONS, Policy
 
@@ -80,14 +81,27 @@ class _Form:
 def match(graph: Graph, chip: Chip, policy: Policy) -> dict[Var, Decision]:
     """Decide for each contraction, by its reduction's `total`, and put its operands in order."""
     forced = _forced(chip, policy)
-    policy.check_exemptions([x.source for x in graph.nodes if isinstance(x, Stage) and x.origin])
+    policy.check_exemptions(
+        [name for x in graph.nodes if isinstance(x, Stage) for name in _names(x)]
+    )
     decisions = {}
     for at, node in enumerate(graph.nodes):
         if isinstance(node, Stage) and node.reduction and node.origin:
+            if isinstance(origin := node.origin, LookAlike):
+                refused = Decision(origin.roles, None, Status.UNMATCHED, origin.refusal)
+                decisions[node.reduction.total] = refused
+                continue
             forms = _forms(node, graph.constants.keys())
             form, decision = _Matcher(forms, chip, forced).decide(policy)
-            graph.nodes[at], decisions[node.reduction.total] = form.stage, decision
+            reduction = replace(form.stage.reduction, is_tiled=decision.mapping is not None)
+            graph.nodes[at] = replace(form.stage, reduction=reduction)
+            decisions[node.reduction.total] = decision
     return decisions
+
+
+def _names(stage: Stage) -> list[str]:
+    """Those that `--keep-precision` knows a contraction by."""
+    return [stage.source, stage.origin.within or stage.source] if stage.origin else []
 
 
 def _forced(chip: Chip, policy: Policy) -> list[Instruction] | None:
@@ -136,12 +150,12 @@ def _forms(stage: Stage, constants: Container[Buffer]) -> list[_Form]:
 class _Matcher:
     def __init__(self, forms: list[_Form], chip: Chip, forced: list[Instruction] | None) -> None:
         self.forms, self.chip, self.forced = forms, chip, forced
-        self.source = forms[0].stage.source
+        self.names = _names(forms[0].stage)
         self.strongest = chip.strongest_unit
         self.is_thin = min(forms[0].roles.shape[:2]) == 1
 
     def decide(self, policy: Policy) -> tuple[_Form, Decision]:
-        lowered = policy.lowered_type(self.source)
+        lowered = policy.lowered_type(*self.names)
         form, mapping = self._map(lowered)
         if self._is_strongest(mapping):
             return form, Decision(form.roles, mapping, Status.MATCHED)
@@ -220,7 +234,7 @@ class _Matcher:
         for name, lowered in PRECISIONS.items():
             if lowered is None or self._best(self.forms, top, lowered) is None:
                 continue
-            if policy.exempts(self.source):
+            if policy.exempts(*self.names):
                 return Refusal("dtype", f"{message} --keep-precision exempts it from conversion.")
             if self._is_strongest(self._map(lowered)[1]):
                 return Refusal("dtype", message, f"--precision {name}")

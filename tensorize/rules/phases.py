@@ -71,7 +71,7 @@ def split_by_phase(stage: Stage) -> list[Stage]:
     if not stuffings:
         return [stage]
     useful, whole = map(math.prod, zip(*(x.useful_share for x in stuffings), strict=True))
-    origin = Origin(stage.origin.name, stage.points // whole * useful)
+    origin = replace(stage.origin, macs=stage.points // whole * useful)
     parts, total = [], constant(0, dtype_of(term))
     for phases in itertools.product(*(range(x.stride) for x in stuffings)):
         chosen = list(zip(stuffings, phases, strict=True))

@@ -40,8 +40,8 @@ class Policy:
         globs = [keep_precision] if isinstance(keep_precision, str) else keep_precision or ()
         return Policy(name, tuple(globs), instruction.lower() if instruction else None)
 
-    def exempts(self, source: str) -> bool:
-        return any(_matches(source, glob) for glob in self.keep_precision)
+    def exempts(self, *names: str) -> bool:
+        return any(_matches(name, glob) for name in names for glob in self.keep_precision)
 
     def check_exemptions(self, sources: Sequence[str]) -> None:
         """A misspelt pattern would lower the very precision that it was meant to keep."""
@@ -52,5 +52,5 @@ class Policy:
                     f"`tensorize check` shows, such as '{sources[0]}', with * for any text."
                 )
 
-    def lowered_type(self, source: str) -> str | None:
-        return None if self.exempts(source) else PRECISIONS[self.precision]
+    def lowered_type(self, *names: str) -> str | None:
+        return None if self.exempts(*names) else PRECISIONS[self.precision]

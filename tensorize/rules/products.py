@@ -1,0 +1,210 @@
+"""Read a reduction's term as a sum of products, through the stages that compute it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import TensorLoad
+
+from tensorize.graph.dtypes import converted, exact_type, holds
+from tensorize.graph.expressions import (
+    Bounds,
+    Buffer,
+    Expr,
+    Var,
+    constant,
+    dtype_of,
+    is_float,
+    loads_in,
+    node_count,
+    size_of,
+    vars_in,
+)
+from tensorize.graph.fold import inline_in
+from tensorize.graph.ir import Graph, Stage
+
+# These bound what a long chain of broadcasts, or a product of sums, can grow to.
+MOST_NODES, DEEPEST, MOST_PRODUCTS = 600, 16, 16
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    factors: tuple[Expr, ...]
+    divisors: tuple[Expr, ...] = ()
+
+    def __mul__(self, other: Product) -> Product:
+        return Product(self.factors + other.factors, self.divisors + other.divisors)
+
+    @property
+    def parts(self) -> list[Expr]:
+        return [*self.factors, *self.divisors]
+
+
+class Producers:
+    """The elementwise stages of a graph, which a term can be seen through."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.stages: dict[Buffer, Stage] = {}
+        # Those that only combine smaller tensors, or gather: they need never be stored.
+        self.virtual: dict[Buffer, Stage] = {}
+        self.reader_count = Counter(buffer for node in graph.nodes for buffer in node.reads)
+        for node in graph.nodes:
+            if isinstance(node, Stage) and not node.reduction and node.reads:
+                self.stages[node.output] = node
+                size = size_of(node.output)
+                if all(x in self.virtual or size_of(x) < size for x in node.reads) or (
+                    isinstance(node.value, TensorLoad) and len(node.reads) > 1
+                ):
+                    self.virtual[node.output] = node
+
+
+class TermReader:
+    def __init__(self, stage: Stage, producers: Producers) -> None:
+        assert stage.reduction is not None
+        self.stage, self.producers, self.term = stage, producers, stage.reduction.term
+        self.dtype = dtype_of(self.term)
+        self.reduced = {axis.var for axis in stage.reduction.axes}
+        self.free = {axis.var for axis in stage.axes}
+
+    def axes_in(self, value: Expr) -> set[Var]:
+        return vars_in(value) & (self.reduced | self.free)
+
+    def moving(self, product: Product) -> list[Expr]:
+        """The tensors that change from one term of the sum to the next."""
+        return [x for x in product.factors if vars_in(x) & self.reduced and loads_in(x)]
+
+    def seen(self, value: Expr) -> Expr:
+        """The value in terms of the tensors that are really stored."""
+        virtual = self.producers.virtual
+        for _ in range(DEEPEST):
+            is_open = any(read.source in virtual for read in loads_in(value))
+            if not is_open or node_count(value) > MOST_NODES:
+                break
+            value = self._opened(value, virtual)
+        return value
+
+    def as_written(self) -> Product:
+        """A contraction's operands are what its author made them. A plain sum may hide some."""
+        return self._split(self.term, 0 if self.stage.origin else 1, every=False)
+
+    def to_the_roots(self) -> Product:
+        return self._split(self.term, DEEPEST, every=True)
+
+    def _opened(self, value: Expr, stages: dict[Buffer, Stage]) -> Expr:
+        return Bounds(self.stage.all_axes).simplify(inline_in(value, stages))
+
+    def _split(self, value: Expr, depth: int, every: bool) -> Product:
+        """`depth` is how many more stages to look into, apart from broadcasts."""
+        if isinstance(value, tirx.Mul):
+            return self._split(value.a, depth, every) * self._split(value.b, depth, every)
+        if isinstance(value, tirx.Div) and is_float(dtype_of(value)):
+            return self._split(value.a, depth, every) * Product((), (self._widened(value.b),))
+        if isinstance(value, tirx.Cast):
+            inner = self._split(value.value, depth, every)
+            if len(inner.parts) > 1 and self._passes_through(value, inner):
+                return inner
+        elif isinstance(value, TensorLoad) and (opened := self._behind(value, depth, every)):
+            inner = self._split(opened[0], depth - 1, every)
+            if len(inner.parts) > 1:
+                return inner
+        return Product((self._widened(value),))
+
+    def _behind(self, read: Expr, depth: int, every: bool) -> list[Expr]:
+        """The value of the stage that made what is read, if it is one to look into."""
+        producers, stage = self.producers, self.producers.stages.get(read.source)
+        if stage is None or depth < -DEEPEST or not _may_be_product(stage.value):
+            return []
+        is_broadcast = read.source in producers.virtual and (every or not self.stage.origin)
+        if is_broadcast or (depth > 0 and (every or producers.reader_count[read.source] == 1)):
+            return [self._opened(read, {read.source: stage})]
+        return []
+
+    def _widened(self, value: Expr) -> Expr:
+        return converted(value, self.dtype)
+
+    def _passes_through(self, conversion: Expr, product: Product) -> bool:
+        """Whether to convert the factors, in place of their product."""
+        old, new = dtype_of(conversion.value), dtype_of(conversion)
+        if is_float(old) and is_float(new):
+            # A product in 16 bits is rounded to them. Like any sum's terms, it is kept wider.
+            is_own_type = new in ("float16", "bfloat16") and all(
+                holds(new, exact_type(x)) for x in product.parts if vars_in(x)
+            )
+            return holds(new, old) or is_own_type
+        if is_float(old) or is_float(new) or "bool" in (old, new):
+            return False
+        # Integers wrap alike before the sum and after it, if the sum is kept as narrow.
+        value = self.stage.value
+        is_cut = isinstance(value, tirx.Cast) and isinstance(value.value, tirx.Var)
+        kept = dtype_of(value) if is_cut and "int" in dtype_of(value) else self.dtype
+        return all(_bits(kept) <= _bits(x) for x in (old, new))
+
+    def expanded(self, product: Product) -> list[Product]:
+        """With the factors that are sums over all the axes multiplied out, where that is sound."""
+        every = self.axes_in(self.term)
+        sums = [
+            self._summands(x) if self.axes_in(x) == every else [Product((x,))]
+            for x in product.factors
+        ]
+        if not 1 < math.prod(map(len, sums)) <= MOST_PRODUCTS:
+            return [product]
+        start, choices = Product((), product.divisors), itertools.product(*sums)
+        return self._collected([functools.reduce(Product.__mul__, x, start) for x in choices])
+
+    def _summands(self, factor: Expr) -> list[Product]:
+        def signed(value: Expr, depth: int) -> list[Product]:
+            if self.axes_in(value) == self.axes_in(factor) and depth < DEEPEST:
+                if isinstance(value, TensorLoad) and value.source in self.producers.virtual:
+                    opened = self._opened(value, self.producers.virtual)
+                    value = opened if isinstance(opened, tirx.Add | tirx.Sub) else value
+                if isinstance(value, tirx.Add):
+                    return signed(value.a, depth + 1) + signed(value.b, depth + 1)
+                if isinstance(value, tirx.Sub) and not self.dtype.startswith("u"):
+                    minus = Product((constant(-1, self.dtype),))
+                    return signed(value.a, depth + 1) + [
+                        x * minus for x in signed(value.b, depth + 1)
+                    ]
+            return [self._split(value, 0, every=False)]
+
+        summands = signed(factor, 0)
+        # A tensor that has all the axes must be read anyway.
+        is_apart = all(self.axes_in(x) != self.axes_in(factor) for y in summands for x in y.parts)
+        # A difference of nearby floats is exact, and a difference of their products is not.
+        is_sound = not is_float(self.dtype) or all(len(self.moving(x)) > 1 for x in summands)
+        return summands if is_apart and is_sound else [Product((factor,))]
+
+    def _collected(self, products: list[Product]) -> list[Product]:
+        """`a * b + b * a` is `2 * a * b`."""
+        tensors: list[Expr] = []
+
+        def number(tensor: Expr) -> int:
+            same = (at for at, x in enumerate(tensors) if tvm_ffi.structural_equal(x, tensor))
+            tensors.append(tensor)
+            return next(same)
+
+        scales: dict[tuple[int, ...], Expr] = {}
+        for product in products:
+            if product.divisors:
+                return products
+            key = tuple(sorted(number(x) for x in product.factors if vars_in(x)))
+            scale = constant(1, self.dtype)
+            for literal in (x for x in product.factors if not vars_in(x)):
+                scale = scale * literal
+            scales[key] = scales[key] + scale if key in scales else scale
+        return [Product((*(tensors[at] for at in key), scale)) for key, scale in scales.items()]
+
+
+def _may_be_product(value: Expr) -> bool:
+    while isinstance(value, tirx.Cast):
+        value = value.value
+    return isinstance(value, tirx.Mul | tirx.Div)
+
+
+def _bits(dtype: str) -> int:
+    return int(dtype.rpartition("int")[2])
