@@ -1,0 +1,74 @@
+// All but the matrix instructions.
+#include "instructions.h"
+
+#include <cstring>
+
+using amd::at_line;
+
+AMD_EXPORT uint32_t amd_workitem(int axis) { return (&simt_here.thread.x)[axis]; }
+AMD_EXPORT uint32_t amd_workgroup(int axis) { return (&simt_here.block.x)[axis]; }
+
+// V_MBCNT: adds the number of bits that are set for lower lanes, in one half of a 64-bit mask.
+AMD_EXPORT uint32_t amd_mbcnt(int half, uint32_t mask, uint32_t total) {
+  uint64_t lower = (1ull << simt_here.lane) - 1;
+  return total + __builtin_popcount(mask & uint32_t(lower >> 32 * half));
+}
+
+AMD_EXPORT void amd_barrier(int is_fenced, int64_t line) {
+  if (!is_fenced)
+    simt_fault(at_line(line), "race", "a barrier without fences does not wait for memory accesses");
+  simt_barrier(at_line(line));
+}
+
+namespace amd {
+
+struct Permutation {
+  uint32_t address, value, result, lanes;
+};
+
+static void permute(void* const* lanes) {
+  for (unsigned lane = 0, count = 64; lane < count; ++lane) {
+    if (!lanes[lane]) continue;
+    Permutation& own = *(Permutation*)lanes[lane];
+    count = own.lanes;
+    auto* other = (Permutation*)lanes[own.address / 4 % count];
+    own.result = other ? other->value : 0;
+  }
+}
+
+}  // namespace amd
+
+// DS_BPERMUTE_B32: each lane reads from the one whose number, times 4, it gives.
+AMD_EXPORT uint32_t amd_bpermute(uint32_t address, uint32_t value, uint32_t lanes, int64_t line) {
+  amd::Permutation own{address, value, 0, lanes};
+  simt_collective(amd::permute, &own, ~0ull >> (64 - lanes), at_line(line));
+  return own.result;
+}
+
+AMD_EXPORT void amd_access(const void* address, int64_t bytes, int64_t alignment, int is_write,
+                           int64_t line) {
+  simt_access(address, bytes, alignment, is_write ? SIMT_WRITE : SIMT_READ, at_line(line));
+}
+
+AMD_EXPORT void amd_private_access(const char* address, int64_t bytes, int64_t alignment,
+                                   const char* array, int64_t array_bytes, int64_t line) {
+  if (address < array || address + bytes > array + array_bytes)
+    simt_fault(at_line(line), "out-of-bounds", "an index is outside its array");
+  if (uintptr_t(address) & (alignment - 1))
+    simt_fault(at_line(line), "misaligned", "misaligned access to a local array");
+}
+
+// All ones is a NaN, so that a register that was never written shows.
+AMD_EXPORT void amd_poison(void* array, int64_t bytes) { memset(array, 0xff, bytes); }
+
+AMD_EXPORT void amd_divisor(int is_zero, int64_t line) {
+  if (is_zero) simt_fault(at_line(line), "operand", "integer division by zero");
+}
+
+AMD_EXPORT void amd_trap(int64_t line) {
+  simt_fault(at_line(line), "trap", "the kernel called llvm.trap");
+}
+
+AMD_EXPORT void amd_unsupported(const char* what, int64_t line) {
+  simt_fault(at_line(line), "unsupported", "the emulator does not know %s", what);
+}

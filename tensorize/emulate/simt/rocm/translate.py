@@ -1,0 +1,195 @@
+"""Make IR for the host of IR for an AMD chip: intrinsics become calls, and accesses are checked."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+
+from tensorize.emulate.simt.device import ENTRY_PREFIX, Signature
+from tensorize.emulate.simt.rocm.forms import matrix_form, shared_bytes, wave_size
+
+RUNTIME = """
+declare i32 @amd_workitem(i32)
+declare i32 @amd_workgroup(i32)
+declare i32 @amd_mbcnt(i32, i32, i32)
+declare i32 @amd_bpermute(i32, i32, i32, i64)
+declare void @amd_barrier(i32, i64)
+declare void @amd_access(ptr, i64, i64, i32, i64)
+declare void @amd_private_access(ptr, i64, i64, ptr, i64, i64)
+declare void @amd_poison(ptr, i64)
+declare void @amd_divisor(i32, i64)
+declare void @amd_trap(i64)
+declare void @amd_unsupported(ptr, i64)
+declare void @amd_matrix(ptr, ptr, ptr, ptr, i64)
+declare ptr @simt_shared(i32, i64, i64)
+declare ptr @simt_dynamic_shared(i64)
+"""
+TYPE, NAME = r"(?:<\d+ x \w+>|\w+)", r"%[\w.]+"
+KERNEL = re.compile(r"define .*amdgpu_kernel void @(\w+)\((.*?)\) (.*){")
+SHARED = re.compile(rf"^(@[\w.]+) = .*global \[(\d+) x ({TYPE})\].*?(?:align (\d+))?$", re.M)
+ALLOCA = re.compile(rf"  ({NAME}) = alloca ({TYPE})(?:, i\d+ (\d+))?")
+OFFSET = re.compile(rf"  ({NAME}) = getelementptr .*?, ptr ({NAME})")
+ACCESS = re.compile(
+    rf"  (?:{NAME} = )?(load|store) (?:volatile )?({TYPE}).*, ptr ({NAME}), align (\d+)"
+)
+DIVISION = re.compile(rf"  {NAME} = [su](?:div|rem) (?:exact )?(i\d+) \S+, ({NAME}|0)$")
+INTRINSIC = re.compile(rf"  (?:({NAME}) = )?call .*?({TYPE}) @llvm\.([\w.]+)\((.*)\)")
+# The chip computes these only roughly, so the host's results would flatter it.
+ROUGH = ("pow.", "sin.", "cos.")
+
+
+def translate(source: str, chip: str) -> tuple[str, dict[str, Signature]]:
+    """The host's IR, and the kernels that it defines."""
+    source = re.sub(r",? addrspace\(\d+\)|, !.*", "", source).replace("bfloat>", "i16>")
+    # The chip fuses each of these.
+    source = source.replace("@llvm.fmuladd.", "@llvm.fma.")
+    arrays = {
+        name: (int(count) * _size(element), int(alignment or _size(element)))
+        for name, count, element, alignment in SHARED.findall(source)
+    }
+    lines, kernels = source.split("\n"), {}
+    # LLVM declares its own intrinsics where they are used.
+    pieces = [RUNTIME, *(x for x in lines if x.startswith("declare") and "@llvm." not in x)]
+    for start, line in enumerate(lines):
+        if header := KERNEL.match(line):
+            body = lines[start + 1 : lines.index("}", start)]
+            kernel = _Kernel(header[1], re.findall(NAME, header[2]), arrays, chip)
+            pieces.append(kernel.translated(body, start + 2))
+            threads = re.search(r'work-group-size"="\d+,(\d+)"', header[3])
+            kernels[header[1]] = Signature(
+                len(kernel.parameters),
+                int(threads[1]) if threads else 1024,
+                shared_bytes(chip) - kernel.static_bytes,
+            )
+    return "\n".join(pieces), kernels
+
+
+def _size(kind: str) -> int:
+    count, _, element = kind.strip("<>").rpartition(" x ")
+    bits = {"half": 16, "float": 32, "double": 64, "ptr": 64}.get(element) or int(element[1:])
+    return math.ceil(int(count or 1) * bits / 8)
+
+
+def _arguments(text: str) -> list[str]:
+    """Those of a call, each with its type. A constant vector has commas of its own."""
+    return [x.strip() for x in re.findall(r"(?:<[^>]*>|\([^)]*\)|[^,])+", text)]
+
+
+class _Kernel:
+    def __init__(
+        self, symbol: str, parameters: list[str], arrays: dict[str, tuple[int, int]], chip: str
+    ) -> None:
+        self.symbol, self.parameters, self.arrays, self.chip = symbol, parameters, arrays, chip
+        self.static_bytes = 0
+        # What must come before the function, and before its first instruction.
+        self._constants: dict[str, str] = {}
+        self._entry: list[str] = []
+        # For each pointer into a local array, the array and its bytes.
+        self._private: dict[str, tuple[str, int]] = {}
+        self._hoisted: dict[str, str] = {}
+
+    def translated(self, body: list[str], first_line: int) -> str:
+        for number, name in enumerate(self.parameters):
+            self._entry.append(f"{name}.at = getelementptr ptr, ptr %simt.arguments, i32 {number}")
+            self._entry.append(f"{name} = load ptr, ptr {name}.at")
+        code = []
+        for at, line in enumerate(body):
+            around = "".join(body[max(at - 1, 0) : at + 2])
+            code += self._instruction(self._with_shared_arrays(line), first_line + at, around)
+        label, *code = code
+        header = f"define void @{ENTRY_PREFIX}{self.symbol}(ptr %simt.arguments) nounwind {{"
+        constants = (f"{name} = private constant {x}" for x, name in self._constants.items())
+        return "\n".join([*constants, header, label, *self._entry, *code, "}"])
+
+    def _hoist(self, instruction: str) -> str:
+        if instruction not in self._hoisted:
+            self._hoisted[instruction] = name = f"%simt.hoisted{len(self._hoisted)}"
+            self._entry.append(f"{name} = {instruction}")
+        return self._hoisted[instruction]
+
+    def _with_shared_arrays(self, line: str) -> str:
+        """Each block has its own, so their addresses are no longer constants."""
+
+        def array(found: re.Match[str]) -> str:
+            if found[0] not in self.arrays:
+                return found[0]
+            nbytes, alignment = self.arrays[found[0]]
+            number = list(self.arrays).index(found[0])
+            call = f"call ptr @simt_shared(i32 {number}, i64 {nbytes}, i64 {alignment})"
+            self.static_bytes += 0 if call in self._hoisted else nbytes
+            return self._hoist(
+                call if nbytes else f"call ptr @simt_dynamic_shared(i64 {alignment})"
+            )
+
+        line = re.sub(r"@[\w.]+", array, line)
+        offset = r"getelementptr [a-z ]*\(([^()]*)\)"
+        return re.sub(offset, lambda found: self._hoist(f"getelementptr {found[1]}"), line)
+
+    def _constant(self, value: str) -> str:
+        return self._constants.setdefault(value, f"@{self.symbol}.{len(self._constants)}")
+
+    def _text(self, text: str) -> str:
+        return self._constant(f'[{len(text) + 1} x i8] c"{text}\\00"')
+
+    def _instruction(self, line: str, number: int, around: str) -> Iterator[str]:
+        if line.startswith("  fence "):
+            return
+        if found := INTRINSIC.match(line):
+            if found[3].startswith(("amdgcn.", "trap", *ROUGH)):
+                yield from self._intrinsic(*found.groups(), number, around)
+                return
+        elif found := ACCESS.match(line):
+            verb, kind, pointer, alignment = found.groups()
+            access = f"ptr {pointer}, i64 {_size(kind)}, i64 {alignment}"
+            if pointer in self._private:
+                array = "ptr {}, i64 {}".format(*self._private[pointer])
+                yield f"call void @amd_private_access({access}, {array}, i64 {number})"
+            else:
+                yield f"call void @amd_access({access}, i32 {int(verb == 'store')}, i64 {number})"
+        elif found := OFFSET.match(line):
+            if found[2] in self._private:
+                self._private[found[1]] = self._private[found[2]]
+            line = line.replace(" inbounds", "")  # it is checked where it is used
+        elif found := DIVISION.match(line):
+            yield f"%simt.zero{number} = icmp eq {found[1]} {found[2]}, 0"
+            yield f"%simt.flag{number} = zext i1 %simt.zero{number} to i32"
+            yield f"call void @amd_divisor(i32 %simt.flag{number}, i64 {number})"
+        yield line
+        if found := ALLOCA.match(line):
+            self._private[found[1]] = found[1], _size(found[2]) * int(found[3] or 1)
+            yield "call void @amd_poison(ptr {}, i64 {})".format(*self._private[found[1]])
+
+    def _intrinsic(
+        self, result: str | None, kind: str, name: str, text: str, number: int, around: str
+    ) -> Iterator[str]:
+        name, arguments, line = name.removeprefix("amdgcn."), _arguments(text), f"i64 {number}"
+        modifiers = [x.split()[1] for x in arguments if re.fullmatch(r"i1 \w+|i32 \d+", x)]
+        if found := re.fullmatch(r"(workitem|workgroup)\.id\.([xyz])", name):
+            yield f"{result} = call i32 @amd_{found[1]}(i32 {'xyz'.index(found[2])})"
+        elif name in ("mbcnt.lo", "mbcnt.hi"):
+            yield f"{result} = call i32 @amd_mbcnt(i32 {int(name == 'mbcnt.hi')}, {text})"
+        elif name == "ds.bpermute":
+            yield f"{result} = call i32 @amd_bpermute({text}, i32 {wave_size(self.chip)}, {line})"
+        elif name == "s.barrier":
+            is_fenced = re.match(r"  fence .*release  call .*  fence .*acquire", around)
+            yield f"call void @amd_barrier(i32 {int(bool(is_fenced))}, {line})"
+        elif name == "trap":
+            yield f"call void @amd_trap({line})"
+        elif form := matrix_form(name, modifiers[-3:], self.chip):
+            operands = [x for x in arguments if not x.startswith("i1 ")][:3]
+            slots = [self._hoist(f"alloca [32 x i32], align 128 ; {x}") for x in "abc"]
+            for operand, slot in zip(operands, slots, strict=True):
+                yield f"store {operand}, ptr {slot}"
+            fields = ", ".join(f"i32 {field}" for field in form[1:])
+            described = (
+                f"{{ptr{', i32' * len(form[1:])}}} {{ptr {self._text(form.name)}, {fields}}}"
+            )
+            pointers = ", ".join(f"ptr {x}" for x in (self._constant(described), *slots))
+            yield f"call void @amd_matrix({pointers}, {line})"
+            yield f"{result} = load {kind}, ptr {slots[2]}"
+        else:
+            what = self._text(f"this call of {name} on {self.chip}")
+            yield f"call void @amd_unsupported(ptr {what}, {line})"
+            if result:
+                yield f"{result} = freeze {kind} poison"

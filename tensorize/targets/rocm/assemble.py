@@ -1,0 +1,72 @@
+"""Compile, link and disassemble code objects."""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensorize.errors import MissingToolError
+from tensorize.targets.rocm.chips import Architecture
+from tensorize.targets.rocm.source import llvm_target
+from tensorize.targets.rocm.tools import Tool
+from tensorize.workarounds.llvm_process import LlvmFailure, run_llvm
+
+# The compiler's remarks after each kernel, by the keys that they get in an artifact.
+REMARKS = {
+    "registers": "TotalNumVgprs|NumVgprs",
+    "scalar_registers": "TotalNumSgprs",
+    "spill_bytes": "ScratchSize",
+    "static_shared_bytes": "LDSByteSize",
+    "waves_per_simd": "Occupancy",
+}
+
+
+@dataclass(frozen=True)
+class Binary:
+    hsaco: bytes
+    # For each kernel, the figures of `REMARKS`.
+    usage: dict[str, dict[str, int]]
+
+
+def assemble(source: str, chip: Architecture, linker: Tool) -> Binary:
+    """May raise `LlvmFailure`."""
+    made = run_llvm("assemble", source, llvm_target(chip) | {"opt-level": 3})
+    kernels = re.findall(r"\.amdhsa_kernel (\w+)(.*?; Occupancy: \d+)", made["s"].decode(), re.S)
+    usage = {
+        symbol: {
+            key: max(map(int, re.findall(rf"; (?:{names}): (\d+)", remarks)))
+            for key, names in REMARKS.items()
+        }
+        for symbol, remarks in kernels
+    }
+    with tempfile.TemporaryDirectory(prefix="tensorize-") as folder:
+        Path(folder, "unit.o").write_bytes(made["o"])
+        _run(linker, ["-shared", "--no-undefined", "unit.o", "-o", "unit.hsaco"], folder)
+        return Binary(Path(folder, "unit.hsaco").read_bytes(), usage)
+
+
+def disassemble(hsaco: bytes, objdump: Tool) -> str:
+    with tempfile.TemporaryDirectory(prefix="tensorize-") as folder:
+        Path(folder, "unit.hsaco").write_bytes(hsaco)
+        return _run(objdump, ["-d", "--symbolize-operands", "unit.hsaco"], folder)
+
+
+def _run(tool: Tool, arguments: list[str], folder: str) -> str:
+    done = subprocess.run(
+        [tool.path, *arguments],
+        cwd=folder,
+        env=tool.environment,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if done.returncode == 0:
+        return done.stdout
+    if undefined := re.search(r"undefined symbol: (.*)", done.stderr):
+        raise LlvmFailure(f"it calls {undefined[1]}, which is not defined on this chip")
+    cause = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[0]
+    raise MissingToolError(
+        f"{tool.path} (release {tool.version_text}) does not work here: {cause}. It must be built "
+        "with the AMDGPU target. Take it off PATH, and run `tensorize doctor --install rocm`."
+    )

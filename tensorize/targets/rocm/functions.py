@@ -1,0 +1,85 @@
+"""Mathematical functions, without AMD's device library.
+
+LLVM's own `exp`, `log` and `sqrt` of float32 are accurate. Its `pow` is NaN for a negative base,
+its `sin` and `cos` are rough, and it lacks the rest. Those are computed in float64.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tvm import tirx
+from tvm.ir import Call
+
+from tensorize.graph.expressions import (
+    Expr,
+    call_name,
+    cast,
+    constant,
+    dtype_of,
+    is_float,
+    rewrite,
+    shared,
+)
+from tensorize.kernels.cpu.functions import VECTORISED
+from tensorize.targets.rocm import doubles
+from tensorize.targets.rocm.dialect import intrinsic
+from tensorize.workarounds.nan import keep_nan
+
+LONGEST_POWER = 8
+
+
+def _native(name: str) -> Callable[[Expr], Expr]:
+    return lambda x: intrinsic("float32", name, x)
+
+
+SINGLES: dict[str, Callable[..., Expr]] = {
+    **{name: _native(name) for name in ("exp", "exp2", "exp10", "log", "log2", "log10")},
+    **{name: VECTORISED[name] for name in ("erf", "tanh")},
+}
+
+
+def without_library_calls(body: Any) -> Any:
+    return rewrite(keep_nan(body), Call, _lowered)
+
+
+def _lowered(call: Expr) -> Expr:
+    name = call_name(call) or ""
+    if name == "round":
+        return tirx.nearbyint(call.args[0])
+    if name not in (*doubles.FUNCTIONS, "sigmoid", "nextafter") or not is_float(dtype_of(call)):
+        return call
+    dtype, _, lanes = dtype_of(call).partition("x")
+    if not lanes:
+        return _scalar(name, dtype, list(call.args))
+    elements = [
+        _scalar(name, dtype, [tirx.Shuffle([x], [lane]) for x in call.args])
+        for lane in range(int(lanes))
+    ]
+    return tirx.Shuffle(elements, list(range(int(lanes))))
+
+
+def _scalar(name: str, dtype: str, arguments: list[Expr]) -> Expr:
+    one = constant(1, dtype)
+    if name == "sigmoid":
+        return tirx.Div(one, one + _scalar("exp", dtype, [-arguments[0]]))
+    if name == "nextafter":
+        return doubles.with_each(arguments, _next_after)
+    if name == "pow" and isinstance(arguments[1], tirx.FloatImm):
+        exponent = float(arguments[1].value)
+        if exponent.is_integer() and 0 <= exponent <= LONGEST_POWER:
+            return shared(arguments[0], lambda x: math.prod([x] * int(exponent), start=one))
+    if dtype != "float64" and name in SINGLES:
+        return cast(dtype, SINGLES[name](cast("float32", arguments[0])))
+    wide = [cast("float64", x) for x in arguments]
+    return cast(dtype, doubles.with_each(wide, doubles.FUNCTIONS[name]))
+
+
+def _next_after(x: Expr, to: Expr) -> Expr:
+    dtype = dtype_of(x)
+    whole, zero = dtype.replace("float", "int"), constant(0, dtype)
+    step = tirx.Select(tirx.EQ(x < to, x > zero), constant(1, whole), constant(-1, whole))
+    moved = tirx.reinterpret(dtype, tirx.reinterpret(whole, x) + step)
+    least = tirx.reinterpret(dtype, constant(1, whole))
+    moved = tirx.Select(tirx.EQ(x, zero), intrinsic(dtype, "copysign", least, to), moved)
+    return tirx.Select(tirx.Or(x < to, x > to), moved, tirx.Select(tirx.EQ(x, to), to, x + to))

@@ -1,0 +1,98 @@
+"""From scheduled TensorIR to LLVM IR, which is to AMD's chips what CUDA source is to NVIDIA's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Call, TensorLoad
+
+from tensorize.graph.expressions import call_name, dtype_of, substitute
+from tensorize.targets.rocm.chips import SIMDS, Architecture
+from tensorize.targets.rocm.dialect import shuffle
+from tensorize.targets.rocm.functions import without_library_calls
+from tensorize.targets.simt.lowering import DeviceFunction, device_function
+from tensorize.workarounds.amd_ir import BFLOAT, UNROLLED, repaired
+from tensorize.workarounds.llvm_process import run_llvm
+
+
+def llvm_target(chip: Architecture) -> dict[str, Any]:
+    return {"kind": "llvm", "mtriple": "amdgcn-amd-amdhsa", "mcpu": chip.name}
+
+
+def tvm_target(chip: Architecture) -> Any:
+    """For the passes over TensorIR, which need only a GPU. A `rocm` target prints a warning."""
+    limits = {"thread_warp_size": chip.generation.lanes, "max_num_threads": 1024}
+    return tvm.target.Target({"kind": "opencl", **limits}, host="llvm")
+
+
+def lower(symbol: str, function: Any, chip: Architecture) -> DeviceFunction:
+    launch = device_function(symbol, function, tvm_target(chip))
+    numbers = count()
+
+    def named(loop: Any) -> Any:
+        if loop.kind != tirx.ForKind.UNROLLED:
+            return loop
+        counter = tirx.Var(f"{UNROLLED}_{next(numbers)}", loop.loop_var.ty)
+        body = substitute(loop.body, {loop.loop_var: counter})
+        return tirx.For(counter, loop.min, loop.extent, tirx.ForKind.SERIAL, body, step=loop.step)
+
+    rules = [(tirx.For, named), (Call, _call), ((TensorLoad, tirx.BufferStore), _in_one_access)]
+    body = tvm_ffi.structural_map(without_library_calls(launch.function.body), rules)
+    function = launch.function.with_body(body)
+    module = tvm.IRModule({symbol: function.with_attr("target", tvm.target.Target("llvm"))})
+    for step in (
+        tirx.transform.BF16StorageLegalize(),
+        tirx.transform.ConvertSSA(),
+        tirx.transform.LowerIntrin(),
+    ):
+        module = step(module)
+    return replace(launch, function=module[symbol])
+
+
+def _in_one_access(access: Any) -> Any:
+    """A vector is read element by element unless its index is a bare ramp."""
+    if access.indices[0].ty.dtype.lanes == 1:
+        return access
+    indices = [tvm.sym.Analyzer().simplify(access.indices[0])]
+    if isinstance(access, TensorLoad):
+        return tirx.BufferLoad(access.source, indices)
+    return tirx.BufferStore(access.buffer, access.value, indices)
+
+
+def _call(call: Any) -> Any:
+    name = call_name(call)
+    if name == "tvm_warp_shuffle":
+        _, value, lane, width, _ = call.args
+        return shuffle(value, lambda own: own // width * width + lane % width)
+    if name != "call_llvm_pure_intrin" or not any(map(_is_bfloat, call.args)):
+        return call
+    number, *arguments = call.args
+    intrinsic = tvm.target.codegen.llvm_get_intrinsic_name(int(number))
+    bits = (x.args[0] if _is_bfloat(x) else x for x in arguments)
+    return tirx.call_pure_extern(call.ty, BFLOAT + intrinsic, *bits)
+
+
+def _is_bfloat(value: Any) -> bool:
+    return call_name(value) == "reinterpret" and dtype_of(value).startswith("bfloat16")
+
+
+def llvm_source(functions: Sequence[DeviceFunction], chip: Architecture) -> str:
+    """May raise `LlvmFailure`."""
+    module = tvm.IRModule({x.symbol: x.function for x in functions})
+    made = run_llvm("generate", tvm.ir.save_json(module), llvm_target(chip) | {"opt-level": 0})
+    return repaired(made["ll"].decode(), {x.symbol: _attributes(x, chip) for x in functions})
+
+
+def _attributes(function: DeviceFunction, chip: Architecture) -> str:
+    threads = function.block[0] * function.block[1] * function.block[2]
+    attributes = {"target-cpu": chip.name, "amdgpu-flat-work-group-size": f"{threads},{threads}"}
+    # LLVM does not see dynamic shared memory, and would save registers for waves that cannot fit.
+    if function.shared_bytes:
+        least = -(-threads // (chip.generation.lanes * SIMDS))
+        most = chip.generation.waves_by_shared_memory(threads, function.shared_bytes)
+        attributes["amdgpu-waves-per-eu"] = f"{least},{max(least, most)}"
+    return " ".join(f'"{key}"="{value}"' for key, value in attributes.items())

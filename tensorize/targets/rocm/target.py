@@ -1,0 +1,117 @@
+"""The `rocm:` target."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tensorize.errors import TensorizeError
+from tensorize.graph.ir import Opaque
+from tensorize.kernels.kernel import Code, Config, Kernel
+from tensorize.kernels.simt.contraction import Contraction
+from tensorize.kernels.simt.device import Device
+from tensorize.kernels.simt.space import TilingSpace
+from tensorize.kernels.simt.tiled import tiled_kernel
+from tensorize.kernels.simt.untiled import untiled_kernel
+from tensorize.rules.chip import Chip
+from tensorize.runtime import host
+from tensorize.runtime.artifact import Step
+from tensorize.targets.rocm import tools
+from tensorize.targets.rocm.assemble import Binary, assemble, disassemble
+from tensorize.targets.rocm.chips import SIMDS, Architecture
+from tensorize.targets.rocm.dialect import RocmDialect
+from tensorize.targets.rocm.source import llvm_source, lower, tvm_target
+from tensorize.targets.simt.lowering import DeviceFunction
+from tensorize.targets.simt.opaque import opaque_kernel
+from tensorize.targets.target import Built
+from tensorize.workarounds.llvm_process import LlvmFailure
+
+# Each file costs a few processes. The split does not depend on the machine, so that an artifact
+# does not either.
+KERNELS_PER_UNIT = 8
+
+
+@dataclass(frozen=True)
+class RocmTarget:
+    architecture: Architecture
+    executor = "rocm"
+
+    @cached_property
+    def chip(self) -> Chip:
+        name = f"rocm:{self.architecture.name}"
+        return Chip(name, name, frozenset(self.architecture.generation.features.split()))
+
+    @cached_property
+    def device(self) -> Device:
+        facts = self.architecture.generation
+        return Device(
+            RocmDialect(),
+            lanes=facts.lanes,
+            processors=self.architecture.processors,
+            shared_bytes=facts.shared_kilobytes << 10,
+            processor_shared_bytes=facts.processor_shared_kilobytes << 10,
+            static_shared_bytes=48 << 10,
+            threads=1024,
+            processor_threads=SIMDS * facts.waves * facts.lanes,
+            thread_registers=facts.wave_registers,
+            processor_registers=SIMDS * facts.registers * facts.lanes,
+            matrix_rate=facts.matrix_rate,
+            has_async_copy=False,
+            has_matrix_loads=False,
+        )
+
+    def space(self, kernel: Kernel) -> TilingSpace:
+        return TilingSpace(Contraction(kernel, self.device))
+
+    def generate(self, kernel: Kernel, config: Config | None) -> Code:
+        if config is None:
+            return untiled_kernel(kernel, self.device)
+        return tiled_kernel(self.space(kernel).tiling(config))
+
+    def generate_opaque(self, node: Opaque) -> Code:
+        chip = self.architecture
+        return opaque_kernel(
+            node, self.chip.name, self.device, tvm_target(chip), lambda x: lower("trial", x, chip)
+        )
+
+    def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
+        chip, linker = self.architecture, tools.find("ld.lld")
+        objdump = tools.find("llvm-objdump") if emit else None
+        symbols = list(functions)
+        kernels: dict[str, dict[str, Any]] = {}
+        files: dict[str, bytes] = {}
+        listings: dict[str, bytes] = {}
+
+        def finish(group: list[DeviceFunction]) -> tuple[str, Binary, str]:
+            try:
+                source = llvm_source(group, chip)
+                binary = assemble(source, chip, linker)
+            except LlvmFailure as failure:
+                raise self._refused(str(failure)) from None
+            return source, binary, disassemble(binary.hsaco, objdump) if objdump else ""
+
+        with ThreadPoolExecutor(host.cores()) as pool:
+            jobs = {}
+            for start in range(0, len(symbols), KERNELS_PER_UNIT):
+                unit = f"kernels{start // KERNELS_PER_UNIT}"
+                group = [lower(x, functions[x], chip) for x in symbols[start:][:KERNELS_PER_UNIT]]
+                jobs[unit] = pool.submit(finish, group)
+                kernels |= {x.symbol: x.facts(unit) for x in group}
+            for unit, job in jobs.items():
+                source, binary, machine_code = job.result()
+                made = {f"{unit}.ll": source.encode(), f"{unit}.hsaco": binary.hsaco}
+                files |= made
+                listings |= made | {f"{unit}.s": machine_code.encode()} if emit else {}
+                for symbol, usage in binary.usage.items():
+                    kernels[symbol] |= usage
+        return Built(files, {"chip": chip.name, "kernels": kernels}, listings)
+
+    def _refused(self, cause: str) -> TensorizeError:
+        return TensorizeError(
+            f"LLVM refused the code for {self.chip.name} ({cause}). If the model holds TensorIR or "
+            "an instruction of your own, check that the chip has all that it uses; otherwise "
+            "report this as a bug."
+        )
