@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,18 +35,10 @@ def check(
     instruction: str | None = None,
 ) -> Report:
     """Report which contractions map on the target's instructions, and why the rest do not."""
-    from tensorize.driver import analyse
-    from tensorize.report.collect import make_report
-    from tensorize.targets.parse import parse_target
+    from tensorize.report.analysis import check_targets
 
-    chosen, policy = parse_target(target), Policy.parse(precision, keep_precision, instruction)
-    members = _members(workload, shapes=shapes, sizes=sizes, dtype=dtype, assume=True)
-    reports = [make_report(x, chosen.chip, policy, *analyse(x, chosen, policy)) for x in members]
-    if len(reports) == 1:
-        return reports[0]
-    pairs = zip(members, reports, strict=True)
-    blocks = [replace(block, source=x.name) for x, report in pairs for block in report.blocks]
-    return replace(reports[0], blocks=blocks)
+    policy = Policy.parse(precision, keep_precision, instruction)
+    return check_targets(workload, [target], policy, shapes=shapes, sizes=sizes, dtype=dtype)[0]
 
 
 def compile(

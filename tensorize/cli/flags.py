@@ -16,6 +16,8 @@ class Result:
     data: Mapping[str, Any]
     text: str
     status: int = 0
+    # Its names are escaped already, and the escape sequences in it are its own colours.
+    is_styled: bool = False
 
 
 def text_width() -> int:

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any, TextIO
 
 from tensorize.errors import TensorizeError
+from tensorize.report.text import visible
 
 _USAGE, _DEFECT, _INTERRUPTED = 2, 70, 130
 
@@ -39,13 +40,12 @@ def execute(arguments: Sequence[str], stdout: TextIO) -> int:
         raise
     except Exception as error:
         status, message = _explain(error)
-        print(f"error: {message}", file=sys.stderr)
+        print(f"error: {_plain(message)}", file=sys.stderr)
     else:
         if result is None:
             return 0
-        print(
-            json.dumps(result.data, indent=1) if "--json" in arguments else result.text, file=stdout
-        )
+        text = result.text if result.is_styled else _plain(result.text)
+        print(json.dumps(result.data, indent=1) if "--json" in arguments else text, file=stdout)
         return result.status
     if "--json" in arguments:
         print(json.dumps({"error": message, "exit_status": status}), file=stdout)
@@ -83,5 +83,10 @@ def _explain(error: Exception) -> tuple[int, str]:
     )
 
 
+def _plain(text: str) -> str:
+    """A name from a model must not be able to steer the terminal."""
+    return visible(text, keep="\n\t")
+
+
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    print(f"warning: {_plain(str(message))}", file=sys.stderr)

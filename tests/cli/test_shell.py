@@ -60,7 +60,7 @@ def test_an_interrupt_is_quiet_and_keeps_the_old_output():
 
 
 def test_a_defect_is_not_taken_for_an_answer(monkeypatch):
-    monkeypatch.setattr("tensorize.api.check", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("tensorize.report.analysis.check_targets", lambda *_, **__: 1 / 0)
     outcome = run("check", "k,k", "--json")
     assert outcome.status == 70 and "defect" in json.loads(outcome.stdout)["error"]
     assert "ZeroDivisionError" in outcome.stderr
