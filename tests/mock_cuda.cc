@@ -33,8 +33,8 @@ struct CUevent_st {
   double time = -1;
 };
 struct CUfunc_st {
-  void* entry;
-  unsigned parameters;
+  void *entry, *run;
+  unsigned parameters, lanes;
   int shared_limit = 48 << 10;
 };
 struct CUmod_st {
@@ -151,22 +151,25 @@ CUresult cuCtxPopCurrent(CUcontext*) {
   return --context_depth, CUDA_SUCCESS;
 }
 
-// MOCK_KERNELS lists, for each image that it may be given: IMAGE CAPABILITY LIBRARY SYMBOL
-// PARAMETERS
+// MOCK_KERNELS lists, for each image that it may be given: IMAGE CAPABILITY RUNTIME LIBRARY SYMBOL
+// PARAMETERS LANES. The runtimes have one name, so a process can run only one vendor's kernels.
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   IN_CONTEXT;
   CUmod_st found;
   bool is_ptx = memcmp(image, "\177ELF", 4);
   std::ifstream index(getenv("MOCK_KERNELS"));
-  std::string path, library, symbol;
-  for (int built, parameters; index >> path >> built >> library >> symbol >> parameters;) {
+  std::string path, runtime, library, symbol;
+  for (int built, parameters, lanes;
+       index >> path >> built >> runtime >> library >> symbol >> parameters >> lanes;) {
     std::ifstream file(path);
     if (!std::equal(std::istreambuf_iterator<char>(file), {}, (const char*)image)) continue;
     NEEDS(built <= capability() && (is_ptx || built / 10 == capability() / 10), NO_BINARY_FOR_GPU);
     NEEDS(!is_ptx || !setting("MOCK_OLD_DRIVER", 0), UNSUPPORTED_PTX_VERSION);
-    found.functions[symbol] = {
-        dlsym(dlopen(library.c_str(), RTLD_NOW), ("simt_entry_" + symbol).c_str()),
-        unsigned(parameters)};
+    dlopen(runtime.c_str(), RTLD_NOW);
+    void* kernels = dlopen(library.c_str(), RTLD_NOW);
+    NEEDS(kernels, INVALID_IMAGE);
+    found.functions[symbol] = {dlsym(kernels, ("simt_entry_" + symbol).c_str()),
+                               dlsym(kernels, "simt_run"), unsigned(parameters), unsigned(lanes)};
   }
   NEEDS(!found.functions.empty(), INVALID_IMAGE);
   return mock_ptx_loads += is_ptx, create(module, new CUmod_st(found));
@@ -257,24 +260,25 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned 
   std::vector<CUdeviceptr> addresses;
   for (unsigned i = 0; i < function->parameters; ++i)
     addresses.push_back(*(CUdeviceptr*)parameters[i]);
-  return enqueue(stream, [=, entry = function->entry] {
+  return enqueue(stream, [=, kernel = *function] {
     std::vector<simt_buffer> buffers;
     std::vector<uint64_t> arguments;
     for (CUdeviceptr address : addresses)
       arguments.push_back(uint64_t(buffers.emplace_back(buffer_at(address)).begin));
-    simt_launch launch{(void (*)(const uint64_t*))entry,
+    simt_launch launch{(void (*)(const uint64_t*))kernel.entry,
                        arguments.data(),
                        buffers.data(),
                        unsigned(buffers.size()),
                        {gx, gy, gz},
                        {bx, by, bz},
-                       32,
+                       kernel.lanes,
                        shared,
                        1};
     simt_listener silent{nullptr, [](void*, const char*, uint64_t) {},
                          [](void*, const char*, const char*, simt_site) {}};
     clock_ms += gx * gy * gz;
-    return simt_run(&launch, &silent) ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
+    auto run = (decltype(&simt_run))kernel.run;
+    return run(&launch, &silent) ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
   });
 }
 

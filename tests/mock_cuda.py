@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tensorize.emulate.simt import build
 from tensorize.emulate.simt.compiler import find_compiler
-from tensorize.emulate.simt.cuda import CUDA, CudaProgram
+from tensorize.emulate.simt.cuda import CudaProgram
 from tensorize.runtime.cuda import driver
 from tensorize.runtime.cuda.context import capability_of
 from tensorize.targets.cuda import tools
@@ -34,9 +34,7 @@ def compile_library(source, name, *options):
 
 @functools.cache
 def library():
-    runtime = build.build_runtime(CUDA)
-    options = [f"-I{build.NATIVE}", runtime / build.RUNTIME, f"-Wl,-rpath,{runtime}", "-ldl"]
-    return compile_library("mock_cuda.cc", "libcuda.so.1", *options)
+    return compile_library("mock_cuda.cc", "libcuda.so.1", f"-I{build.NATIVE}", "-ldl")
 
 
 @functools.cache
@@ -68,8 +66,13 @@ class MockGpu:
         for unit in {kernel["file"] for kernel in facts["kernels"].values()}:
             program = CudaProgram(files[f"{unit}.cu"].decode(), capability)
             for kind in ("cubin", "ptx"):
-                image = self._folder / f"{len(list(self._folder.iterdir()))}.{kind}"
-                image.write_bytes(files[f"{unit}.{kind}"])
-                with self._index.open("a") as index:
-                    for symbol, (parameters, _) in program.kernels.items():
-                        print(image, capability, program.library, symbol, parameters, file=index)
+                self.learn(files[f"{unit}.{kind}"], program, capability)
+
+    def learn(self, binary, program, capability=80):
+        image = self._folder / str(len(list(self._folder.iterdir())))
+        image.write_bytes(binary)
+        libraries = build.build_runtime(program.front_end) / build.RUNTIME, program.library
+        lanes = program.front_end.warp_size
+        with self._index.open("a") as index:
+            for symbol, (parameters, *_) in program.kernels.items():
+                print(image, capability, *libraries, symbol, parameters, lanes, file=index)

@@ -32,6 +32,7 @@ from tensorize.kernels.key import contraction_key
 from tensorize.runtime.artifact import Place, Step
 from tensorize.runtime.cuda.cublas import TYPES, Gemm
 from tensorize.runtime.memory import round_up
+from tensorize.targets.cuda.target import CudaTarget
 from tensorize.targets.target import Target
 
 # The reference has every element of a small output, and as many as this of a larger one.
@@ -83,7 +84,7 @@ def add_contractions(writer: Writer, target: Target, contractions: Sequence[Cont
             timed=contraction.timed,
             macs=kernel.mapping.roles.macs,
             key=contraction_key(kernel) if contraction.timed else None,
-            gemm=_gemm(kernel) if contraction.timed else None,
+            gemm=_gemm(kernel) if contraction.timed and isinstance(target, CudaTarget) else None,
         )
 
 

@@ -154,23 +154,29 @@ def _operand(values: np.ndarray, dtype: str) -> np.ndarray:
 
 class Emulated:
     def __init__(self, bundle: Bundle, case: Json, variant: Json) -> None:
-        from tensorize.emulate.simt.executor import EmulatedPlan
+        from tensorize.executors import start
+        from tensorize.runtime.artifact import Artifact, Plan
+
+        def specs(sizes: Sequence[int]) -> list[Json]:
+            return [{"name": str(at), "shape": [n], "dtype": "uint8"} for at, n in enumerate(sizes)]
 
         self._inputs = [bundle.array(blob) for blob in case["inputs"]]
         self._sizes = [output["nbytes"] for output in case["outputs"]]
-        self._plan = EmulatedPlan(
-            bundle.manifest["code"][variant["code"]]["facts"],
-            bundle.files(variant["code"]),
-            variant["steps"],
-            bundle.array(variant["weights"]),
-            variant["arena_bytes"],
-            [array.nbytes for array in self._inputs],
-            self._sizes,
-        )
+        plan = {
+            **bundle.manifest,
+            **variant,
+            "inputs": specs([array.nbytes for array in self._inputs]),
+            "outputs": specs(self._sizes),
+            "guards": [],
+            "instructions": [],
+            "facts": bundle.manifest["code"][variant["code"]]["facts"],
+        }
+        weights, files = bundle.array(variant["weights"]), bundle.files(variant["code"])
+        self._executor = start(Artifact(Plan.from_json(plan), weights, files), emulate=True)
 
     def run(self) -> list[np.ndarray]:
         results = [np.empty(size, np.uint8) for size in self._sizes]
-        self._plan.run(self._inputs, results)
+        self._executor.run(self._inputs, results)
         return results
 
 

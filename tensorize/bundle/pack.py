@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tensorize.bundle import suite
+from tensorize.bundle import models, suite
 from tensorize.bundle.candidates import choose_candidates
 from tensorize.bundle.contractions import Contraction, add_contractions
+from tensorize.bundle.devices import OPENERS
 from tensorize.bundle.writer import Writer
 from tensorize.driver import Program, prepare
 from tensorize.errors import TensorizeError
@@ -23,6 +24,7 @@ from tensorize.search.extract import extract
 from tensorize.search.record import HARDWARE
 from tensorize.targets.cuda.target import CudaTarget
 from tensorize.targets.parse import parse_target
+from tensorize.targets.target import Target
 
 Tell = Callable[[str], None]
 
@@ -67,13 +69,17 @@ def pack_all(
     chosen, database = _gpu_target(target), _known(db)
     with _writing(output, chosen) as writer:
         tell(f"Compiling checks of {len(chosen.chip.instructions)} instructions")
-        suite.add_recordings(writer, chosen)
+        if isinstance(chosen, CudaTarget):
+            suite.add_recordings(writer, chosen)
         add_contractions(writer, chosen, list(suite.instruction_checks(chosen)))
         configs = best_configs(db, chosen.chip.identity) if database else {}
         for name in suite.MODELS:
             tell(f"Compiling and emulating {name}")
-            program = prepare(load_workload(name), chosen, Policy("fp16"))
-            suite.add_model(writer, f"model/{name}", program, configs)
+            program = prepare(load_workload(name), chosen, Policy(models.PRECISION))
+            models.add_model(writer, f"model/{name}", program, configs)
+        for workload in load_workloads(suite.PROGRAMS):
+            tell(f"Compiling {workload.name}, with and without instructions")
+            models.add_comparison(writer, workload, chosen, configs)
         products = _with_candidates(suite.benchmark_programs(chosen), database, candidates, seed)
         tell(f"Compiling {sum(len(x.configs) for x in products)} matrix products")
         add_contractions(writer, chosen, products)
@@ -85,12 +91,12 @@ def _known(db: Path | None) -> Database | None:
     return Database(db) if db is None or db.expanduser().exists() else None
 
 
-def _gpu_target(target: str) -> CudaTarget:
+def _gpu_target(target: str) -> Target:
     chosen = parse_target(target)
-    if not isinstance(chosen, CudaTarget):
+    if chosen.executor not in OPENERS:
         raise TensorizeError(
-            f"Bundles are for NVIDIA GPUs, and {target} is not one. Give the GPU's chip, as in "
-            "--target cuda:sm_80; `tensorize tune` measures a CPU directly."
+            f"Bundles are for GPUs, and {target} is not one. Give the GPU's chip, as in --target "
+            "cuda:sm_80, rocm:gfx942 or intel:pvc; `tensorize tune` measures a CPU directly."
         )
     return chosen
 
@@ -122,7 +128,7 @@ def _with_candidates(
 
 
 @contextmanager
-def _writing(output: Path, target: CudaTarget) -> Iterator[Writer]:
+def _writing(output: Path, target: Target) -> Iterator[Writer]:
     # Lower levels give up their search before they find a tensor's period.
     with (
         replacing(output) as partial,
@@ -133,7 +139,7 @@ def _writing(output: Path, target: CudaTarget) -> Iterator[Writer]:
         writer.finish(target.chip, target.executor)
 
 
-def _describe(output: Path, target: CudaTarget, writer: Writer) -> dict[str, Any]:
+def _describe(output: Path, target: Target, writer: Writer) -> dict[str, Any]:
     return {
         "bundle": str(output),
         "target": target.chip.name,

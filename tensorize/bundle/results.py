@@ -26,7 +26,7 @@ def import_results(path: Path, db: Path | None) -> tuple[dict[str, Any], str]:
         lines, records = [summarise(results)], []
         if results["evidence"] != HARDWARE:
             lines.append("Nothing is stored, since nothing was measured.")
-        elif results["target"] != (found := f"cuda:sm_{results['capability']}"):
+        elif results["target"] != (found := _device_target(results)):
             lines.append(f"Nothing is stored: to tune for this GPU, pack with --target {found}.")
         else:
             records = list(_records(results))
@@ -71,9 +71,16 @@ def recordings_in(results: Json) -> dict[str, Sequence[str]]:
     return {name: variant["recording"] for name, variant in firsts if "recording" in variant}
 
 
+def _device_target(results: Json) -> str:
+    """The first bundles were for NVIDIA alone, and give only the compute capability."""
+    return results.get("device_target") or f"cuda:sm_{results['capability']}"
+
+
 def _records(results: Json) -> Iterator[Record]:
     common = {key: _text(results[key]) for key in ("chip", "device", "date", "release")}
     for case in results["cases"]:
+        if case["key"] is None:
+            continue
         default, *candidates = case["variants"]
         for variant in candidates:
             if "failure" in variant:

@@ -25,6 +25,9 @@ from tensorize.files import replacing
 PATIENCE_SECONDS = 300
 # An item of work is a variant's number, or this.
 CUBLAS = "cublas"
+# What the results repeat from the manifest.
+CASE_KEYS = ("name", "key", "instruction", "instructions", "macs", "gemm", "reference")
+VARIANT_KEYS = ("config", "features", "label", "estimate")
 
 
 def main(path: str, arguments: Sequence[str]) -> int:
@@ -142,7 +145,7 @@ class Supervisor:
         if item == CUBLAS:
             case[CUBLAS] = result
         else:
-            known = {key: case["variants"][item][key] for key in ("config", "features")}
+            known = _kept(case["variants"][item], VARIANT_KEYS)
             verdict = {} if "skipped" in result else {"ok": "failure" not in result}
             case["variants"][item] = known | verdict | result
         outcome = result.get("failure") or result.get("skipped") or "ok"
@@ -152,10 +155,12 @@ class Supervisor:
             partial.write_text(json.dumps(self._results))
 
 
+def _kept(entry: Json, keys: Sequence[str]) -> Json:
+    return {key: entry[key] for key in keys if key in entry}
+
+
 def _blank(case: Json) -> Json:
-    kept = {key: case[key] for key in ("name", "key", "instruction", "macs", "gemm", "reference")}
-    variants = [{key: x[key] for key in ("config", "features")} for x in case["variants"]]
-    return kept | {"variants": variants}
+    return _kept(case, CASE_KEYS) | {"variants": [_kept(x, VARIANT_KEYS) for x in case["variants"]]}
 
 
 def _check_whole(path: str) -> None:

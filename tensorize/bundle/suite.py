@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 from tvm import tirx
 
 from tensorize.bundle.contractions import Contraction
-from tensorize.bundle.data import stand_in
 from tensorize.bundle.recordings import NAME, Probe, source_of
 from tensorize.bundle.writer import Writer
-from tensorize.driver import Configs, Program, build, prepare
+from tensorize.driver import Program, prepare
 from tensorize.emulate.simt.cuda import CudaProgram
-from tensorize.emulate.simt.executor import EmulatedCuda
 from tensorize.frontend.load import load_workload, load_workloads
 from tensorize.graph.expressions import Axis, cast, load, new_buffer
 from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
@@ -22,17 +19,16 @@ from tensorize.graph.storage import loaded, storage_type
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.nvidia import toolkit_for
 from tensorize.kernels.kernel import Kernel
-from tensorize.measure.inputs import made_up_inputs
 from tensorize.rules.mapping import Mapping, Roles
 from tensorize.rules.policy import Policy
 from tensorize.runtime.artifact import Place, Step
 from tensorize.targets.cuda import tools
 from tensorize.targets.cuda.assemble import assemble
 from tensorize.targets.cuda.target import CudaTarget
+from tensorize.targets.target import Target
 
 MODELS = ("minilm", "resnet50")
-MODEL_TOLERANCE = 1e-2
-MODEL_SAMPLES = 8192
+PROGRAMS = "programs"
 # m, n and k, and the order in memory of the axes of A and of B.
 PRODUCTS = {
     "aligned": ((64, 64, 256), "mk", "nk"),
@@ -72,7 +68,7 @@ def add_recordings(writer: Writer, target: CudaTarget) -> None:
         )
 
 
-def instruction_checks(target: CudaTarget) -> Iterator[Contraction]:
+def instruction_checks(target: Target) -> Iterator[Contraction]:
     for instruction in target.chip.instructions:
         for label, form in PRODUCTS.items():
             kernel, name = _product(instruction, *form), f"instruction/{instruction.name}/{label}"
@@ -98,7 +94,7 @@ def _product(instruction: Instruction, shape: tuple[int, ...], *orders: Sequence
     return Kernel((stage,), (a.source, b.source, c.source), frozenset(), mapping)
 
 
-def benchmark_programs(target: CudaTarget) -> dict[str, Program]:
+def benchmark_programs(target: Target) -> dict[str, Program]:
     programs = {}
     for side, dtype, precision in SQUARES:
         workload = load_workload("mk,nk->mn", sizes=dict.fromkeys("mnk", side), dtype=dtype)
@@ -107,25 +103,3 @@ def benchmark_programs(target: CudaTarget) -> dict[str, Program]:
     for workload in load_workloads("gemm20", dtype="float16"):
         programs[workload.name] = prepare(workload, target, Policy())
     return programs
-
-
-def add_model(writer: Writer, name: str, program: Program, configs: Configs) -> None:
-    """Its large weights are replaced by ones that repeat, so the emulator gives the reference."""
-    constants = {x: stand_in(y, at) for at, (x, y) in enumerate(program.graph.constants.items())}
-    artifact, _ = build(
-        replace(program, graph=replace(program.graph, constants=constants)), configs
-    )
-    plan = artifact.plan
-    inputs = [stand_in(x, at) for at, x in enumerate(made_up_inputs(plan.inputs).values())]
-    results = [np.empty(spec.shape, spec.dtype).reshape(-1) for spec in plan.outputs]
-    EmulatedCuda(artifact).run(inputs, results)
-    outputs = []
-    for result in results:
-        assert np.isfinite(result).all(), "the stand-in weights overflow, so nothing is checked"
-        at = np.sort(np.random.default_rng(0).permutation(result.size)[:MODEL_SAMPLES])
-        sizes = (result.dtype.name, result.nbytes, result.size, at, result[at])
-        outputs.append(writer.output(*sizes, of_largest=MODEL_TOLERANCE))
-    code = writer.code(plan.facts, artifact.files)
-    variant = writer.variant(code, plan.steps, artifact.weights, plan.arena_bytes)
-    macs = sum(x.mapping.roles.macs for x in program.kernels if isinstance(x, Kernel) and x.mapping)
-    writer.case(name, "emulator", inputs, outputs, [variant], timed=True, macs=macs)

@@ -14,7 +14,7 @@ from tensorize.errors import TensorizeError
 def pack(
     output: Annotated[Path, Option("--output", "-o", metavar="BUNDLE", help="The file to write.")],
     target: Annotated[
-        str, Option("--target", metavar="TARGET", help="The GPU's chip, as in cuda:sm_80.")
+        str, Option("--target", metavar="TARGET", help="The GPU's chip, as in rocm:gfx942.")
     ],
     workload: Annotated[
         str | None, Argument(metavar="[WORKLOAD]", help="Whose contractions to tune.")

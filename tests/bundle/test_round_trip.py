@@ -18,7 +18,7 @@ import pytest
 from command_line import refusal, run_json
 
 import tensorize
-from tensorize.bundle import data, pack, suite
+from tensorize.bundle import data, models, pack, suite
 from tensorize.bundle.format import Bundle
 from tensorize.bundle.recordings import disagreements
 from tensorize.bundle.results import read_results, recordings_in
@@ -198,7 +198,7 @@ def test_import_refuses_what_is_not_results(packed, on_gpu, tmp_path):
         (TARGET, "either a WORKLOAD"),
         (("minilm", "--all", *TARGET), "either a WORKLOAD"),
         (("--all", "--precision", "bf16", *TARGET), "its own shapes"),
-        (("minilm", "--target", "x86:avx2"), "for NVIDIA GPUs"),
+        (("minilm", "--target", "x86:avx2"), "for GPUs"),
         (("ij->ji", "--size", "i=4,j=4", *TARGET), "no contraction"),
     ],
 )
@@ -242,7 +242,7 @@ def test_recordings_and_a_whole_model_on_the_gpu(on_gpu, tmp_path):
     with pack._writing(tmp_path / "b.pyz", target) as writer:
         suite.add_recordings(writer, target)
         program = prepare(load_workload(small_network()), target, Policy("fp16"))
-        suite.add_model(writer, "model/small", program, {})
+        models.add_model(writer, "model/small", program, {})
     count = len(target.chip.instructions)
     assert f"{count + 1} passed, 0 failed" in on_gpu(tmp_path / "b.pyz", capability=89)
     results = read_results(tmp_path / "results.json")

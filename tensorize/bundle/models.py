@@ -1,0 +1,81 @@
+"""Cases that run a whole launch plan: the catalog's models, and its ordinary programs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from tensorize import executors
+from tensorize.bundle.data import stand_in
+from tensorize.bundle.format import Json
+from tensorize.bundle.writer import Writer
+from tensorize.driver import Configs, Program, build, prepare
+from tensorize.frontend.workload import Workload
+from tensorize.kernels.kernel import Kernel
+from tensorize.measure.inputs import made_up_inputs
+from tensorize.measure.reference import reference_answer
+from tensorize.rules.policy import Policy
+from tensorize.runtime.artifact import Artifact, Plan
+from tensorize.targets.target import Target
+
+PRECISION, TOLERANCE = "fp16", 1e-2
+MODEL_SAMPLES, PROGRAM_SAMPLES = 8192, 2048
+BASELINE = "--instruction none"
+
+
+def add_model(writer: Writer, name: str, program: Program, configs: Configs) -> None:
+    """Its large weights are replaced by ones that repeat, so the emulator gives the reference."""
+    constants = {x: stand_in(y, at) for at, (x, y) in enumerate(program.graph.constants.items())}
+    artifact, _ = build(
+        replace(program, graph=replace(program.graph, constants=constants)), configs
+    )
+    inputs = list(_inputs(artifact.plan).values())
+    results = [np.empty(spec.shape, spec.dtype) for spec in artifact.plan.outputs]
+    executors.start(artifact, emulate=True).run(inputs, results)
+    outputs = [_sampled(writer, result, MODEL_SAMPLES) for result in results]
+    variants = [_variant(writer, artifact)]
+    writer.case(name, "emulator", inputs, outputs, variants, timed=True, macs=_macs(program))
+
+
+def add_comparison(writer: Writer, workload: Workload, target: Target, configs: Configs) -> None:
+    """The workload as `compile` builds it, and then with tensorization turned off."""
+    program = prepare(workload, target, Policy(PRECISION))
+    ours, _ = build(program, configs)
+    plain, _ = build(prepare(workload, target, Policy(PRECISION, instruction="none")), {})
+    inputs = _inputs(ours.plan)
+    answer = reference_answer(workload, inputs)
+    results = (answer.outputs[spec.name].astype(spec.dtype) for spec in ours.plan.outputs)
+    writer.case(
+        workload.name,
+        answer.reference,
+        list(inputs.values()),
+        [_sampled(writer, result, PROGRAM_SAMPLES) for result in results],
+        [_variant(writer, ours), _variant(writer, plain) | {"label": BASELINE}],
+        timed=True,
+        macs=_macs(program),
+        instructions=list(ours.plan.instructions),
+    )
+
+
+def _inputs(plan: Plan) -> dict[str, np.ndarray]:
+    made_up = made_up_inputs(plan.inputs).items()
+    return {name: stand_in(array, at) for at, (name, array) in enumerate(made_up)}
+
+
+def _sampled(writer: Writer, result: np.ndarray, most: int) -> Json:
+    values = result.reshape(-1)
+    assert np.isfinite(values).all(), "the stand-ins overflow, so nothing is checked"
+    at = np.sort(np.random.default_rng(0).choice(values.size, min(most, values.size), False))
+    sizes = (values.dtype.name, values.nbytes, values.size, at, values[at])
+    return writer.output(*sizes, of_largest=TOLERANCE if "float" in values.dtype.name else 0)
+
+
+def _variant(writer: Writer, artifact: Artifact) -> Json:
+    plan = artifact.plan
+    code = writer.code(plan.facts, artifact.files)
+    return writer.variant(code, plan.steps, artifact.weights, plan.arena_bytes)
+
+
+def _macs(program: Program) -> int:
+    return sum(x.mapping.roles.macs for x in program.kernels if isinstance(x, Kernel) and x.mapping)
