@@ -3,6 +3,7 @@ import re
 import signal
 import socket
 import subprocess
+import time
 
 import psutil
 import pytest
@@ -51,7 +52,7 @@ def test_a_run_completes_when_one_of_two_servers_is_killed(start, tmp_path):
         next(line for line in tune.stderr if line.startswith(b"Trial"))
         victim = psutil.Process(servers[0].pid)
         while not victim.children() and tune.poll() is None:  # until it is in the middle of one
-            pass
+            time.sleep(0.005)
         assert tune.poll() is None
         victim.kill()
         result = json.loads(tune.communicate()[0])
