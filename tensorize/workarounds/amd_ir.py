@@ -40,7 +40,8 @@ def _fenced(ir: str) -> str:
 
 
 def _aligned(ir: str) -> str:
-    """Shared arrays get no alignment, and a dynamic one must be a declaration."""
+    """Arrays get less alignment than they ask for, and a dynamic one must be a declaration."""
+    ir = re.sub(r"(= alloca .*, align) \d,", r"\1 16,", ir)
     ir = re.sub(r"^(@\S+ = .*addrspace\(3\) global .* undef).*", r"\1, align 16", ir, flags=re.M)
     return re.sub(r"= (addrspace\(3\) global \[0 x .*\]) undef", r"= external \1", ir)
 

@@ -12,37 +12,38 @@ from tensorize.targets.rocm.source import llvm_target
 from tensorize.targets.rocm.tools import Tool
 from tensorize.workarounds.llvm_process import LlvmFailure, run_llvm
 
-# The compiler's remarks after each kernel, by the keys that they get in an artifact.
-REMARKS = {
-    "registers": "TotalNumVgprs|NumVgprs",
-    "scalar_registers": "TotalNumSgprs",
-    "spill_bytes": "ScratchSize",
-    "static_shared_bytes": "LDSByteSize",
-    "waves_per_simd": "Occupancy",
+# Fields of a code object's metadata, by the keys that they get in an artifact.
+FIGURES = {
+    "registers": "vgpr_count",
+    "scalar_registers": "sgpr_count",
+    "spill_bytes": "private_segment_fixed_size",
+    "static_shared_bytes": "group_segment_fixed_size",
 }
+# TVM adds x86's conversions of 16-bit floats to every module.
+EXPORTS = "{ local: __*; };"
 
 
 @dataclass(frozen=True)
 class Binary:
     hsaco: bytes
-    # For each kernel, the figures of `REMARKS`.
+    # For each kernel, the figures of `FIGURES`.
     usage: dict[str, dict[str, int]]
 
 
 def assemble(source: str, chip: Architecture, linker: Tool) -> Binary:
     """May raise `LlvmFailure`."""
     made = run_llvm("assemble", source, llvm_target(chip) | {"opt-level": 3})
-    kernels = re.findall(r"\.amdhsa_kernel (\w+)(.*?; Occupancy: \d+)", made["s"].decode(), re.S)
-    usage = {
-        symbol: {
-            key: max(map(int, re.findall(rf"; (?:{names}): (\d+)", remarks)))
-            for key, names in REMARKS.items()
-        }
-        for symbol, remarks in kernels
-    }
+    usage = {}
+    for kernel in re.split(
+        r"^  - ", made["s"].decode().partition("amdhsa.kernels:")[2], flags=re.M
+    ):
+        if fields := dict(re.findall(r"^    \.(\w+): +(\S+)", kernel, re.M)):
+            usage[fields["name"]] = {key: int(fields[name]) for key, name in FIGURES.items()}
     with tempfile.TemporaryDirectory(prefix="tensorize-") as folder:
         Path(folder, "unit.o").write_bytes(made["o"])
-        _run(linker, ["-shared", "--no-undefined", "unit.o", "-o", "unit.hsaco"], folder)
+        Path(folder, "exports").write_text(EXPORTS)
+        options = ["-shared", "--no-undefined", "--gc-sections", "--version-script=exports"]
+        _run(linker, [*options, "unit.o", "-o", "unit.hsaco"], folder)
         return Binary(Path(folder, "unit.hsaco").read_bytes(), usage)
 
 

@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from tensorize.errors import TensorizeError
+from tensorize.runtime.memory import ceil_div, round_up
 
 SIMDS = 4
 
@@ -19,24 +20,28 @@ class Generation(NamedTuple):
     processor_shared_kilobytes: int
     # The most waves on one SIMD.
     waves: int
-    # For each lane of a SIMD, accumulation registers included, and the most that one wave gets.
+    # For each lane of a SIMD; the most that one wave gets; and the multiple that it gets them in.
     registers: int
     wave_registers: int
+    granule: int
     # Multiply-accumulates of 16-bit floats that a processor does in a cycle.
     matrix_rate: int
 
-    def waves_by_shared_memory(self, threads: int, shared_bytes: int) -> int:
-        """The most waves on one SIMD, where each block takes this much."""
+    def occupancy(self, threads: int, shared_bytes: int, registers: int = 1) -> int:
+        """The most waves of a kernel that one SIMD holds."""
+        waves = ceil_div(threads, self.lanes)
+        room = min(self.waves, self.registers // round_up(max(registers, 1), self.granule))
         blocks = (self.processor_shared_kilobytes << 10) // max(shared_bytes, 1)
-        return min(self.waves, -(-blocks * -(-threads // self.lanes) // SIMDS))
+        return ceil_div(min(blocks, room * SIMDS // waves) * waves, SIMDS)
 
 
-CDNA1 = Generation("cdna1+ cdna1-2", 64, 64, 64, 10, 512, 512, 512)
-CDNA2 = Generation("cdna1+ cdna1-2 cdna2+", 64, 64, 64, 8, 512, 512, 512)
-CDNA3 = Generation("cdna1+ cdna2+ cdna3 cdna3+", 64, 64, 64, 8, 512, 512, 1024)
-CDNA4 = Generation("cdna1+ cdna2+ cdna3+ cdna4+", 64, 160, 160, 8, 512, 512, 2048)
-RDNA3 = Generation("rdna3", 32, 64, 128, 16, 1536, 256, 512)
-RDNA4 = Generation("rdna4", 32, 64, 128, 16, 1536, 256, 1024)
+# CDNA 1 has as many registers again, but only for sums.
+CDNA1 = Generation("cdna1+ cdna1-2", 64, 64, 64, 10, 256, 256, 4, 512)
+CDNA2 = Generation("cdna1+ cdna1-2 cdna2+", 64, 64, 64, 8, 512, 512, 8, 512)
+CDNA3 = Generation("cdna1+ cdna2+ cdna3 cdna3+", 64, 64, 64, 8, 512, 512, 8, 1024)
+CDNA4 = Generation("cdna1+ cdna2+ cdna3+ cdna4+", 64, 160, 160, 8, 512, 512, 8, 2048)
+RDNA3 = Generation("rdna3", 32, 64, 128, 16, 1536, 256, 24, 512)
+RDNA4 = Generation("rdna4", 32, 64, 128, 16, 1536, 256, 24, 1024)
 
 
 class Architecture(NamedTuple):
@@ -54,7 +59,9 @@ ARCHITECTURES = [
     Architecture("gfx950", CDNA4, 256, "mi350x mi355x"),
     Architecture("gfx1100", RDNA3, 48, "rx7900gre rx7900xt rx7900xtx w7800 w7900"),
     Architecture("gfx1101", RDNA3, 30, "rx7700xt rx7800xt w7700 v710"),
-    Architecture("gfx1102", RDNA3._replace(registers=1024), 16, "rx7600 rx7600xt w7500 w7600"),
+    Architecture(
+        "gfx1102", RDNA3._replace(registers=1024, granule=16), 16, "rx7600 rx7600xt w7500 w7600"
+    ),
     Architecture("gfx1151", RDNA3, 20, "8050s 8060s"),
     Architecture("gfx1200", RDNA4, 16, "rx9060 rx9060xt"),
     Architecture("gfx1201", RDNA4, 32, "rx9070 rx9070xt r9700"),

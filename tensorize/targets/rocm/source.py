@@ -11,6 +11,7 @@ from tvm import tirx
 from tvm.ir import Call, TensorLoad
 
 from tensorize.graph.expressions import call_name, dtype_of, substitute
+from tensorize.runtime.memory import ceil_div
 from tensorize.targets.rocm.chips import SIMDS, Architecture
 from tensorize.targets.rocm.dialect import shuffle
 from tensorize.targets.rocm.functions import without_library_calls
@@ -92,7 +93,7 @@ def _attributes(function: DeviceFunction, chip: Architecture) -> str:
     attributes = {"target-cpu": chip.name, "amdgpu-flat-work-group-size": f"{threads},{threads}"}
     # LLVM does not see dynamic shared memory, and would save registers for waves that cannot fit.
     if function.shared_bytes:
-        least = -(-threads // (chip.generation.lanes * SIMDS))
-        most = chip.generation.waves_by_shared_memory(threads, function.shared_bytes)
+        least = ceil_div(threads, chip.generation.lanes * SIMDS)
+        most = chip.generation.occupancy(threads, function.shared_bytes)
         attributes["amdgpu-waves-per-eu"] = f"{least},{max(least, most)}"
     return " ".join(f'"{key}"="{value}"' for key, value in attributes.items())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -107,7 +108,16 @@ class RocmTarget:
                 listings |= made | {f"{unit}.s": machine_code.encode()} if emit else {}
                 for symbol, usage in binary.usage.items():
                     kernels[symbol] |= usage
+                    self._add_occupancy(kernels[symbol])
         return Built(files, {"chip": chip.name, "kernels": kernels}, listings)
+
+    def _add_occupancy(self, kernel: dict[str, Any]) -> None:
+        shared_bytes = kernel["shared_bytes"] + kernel["static_shared_bytes"]
+        if shared_bytes > self.device.shared_bytes:
+            raise self._refused(f"a block takes {shared_bytes} bytes of shared memory")
+        kernel["waves_per_simd"] = self.architecture.generation.occupancy(
+            math.prod(kernel["block"]), shared_bytes, kernel["registers"]
+        )
 
     def _refused(self, cause: str) -> TensorizeError:
         return TensorizeError(
