@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping as ReadOnlyDict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 import numpy as np
@@ -62,6 +62,8 @@ class Matrix:
     is_strided: bool
     # The load and the conditions on it, if a run can be copied as it is or else filled with zeros.
     verbatim: tuple[Expr, tuple[Expr, ...]] | None
+    # What makes it, if it is a constant.
+    packer: PackedMatrix | None = None
 
     @cached_property
     def vector_reads(self) -> list[Expr]:
@@ -153,7 +155,7 @@ class Contraction:
         self.arguments[buffer] = packer
         axes = (self.batch, row, Axis.new("k", packer.shape[-1]))
         value = load(buffer, [ravel([axis.var for axis in axes], packer.shape)])
-        return self._matrix(name, value, axes, needs_rounding=False)
+        return replace(self._matrix(name, value, axes, needs_rounding=False), packer=packer)
 
     def _matrix(
         self, name: str, value: Expr, axes: tuple[Axis, Axis, Axis], needs_rounding: bool

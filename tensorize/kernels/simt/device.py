@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from tensorize.graph.expressions import Expr
+from tensorize.intrin.lanes import InLanes
 
 Statement: TypeAlias = Any
 
@@ -44,6 +45,36 @@ class Dialect(Protocol):
         """
 
 
+@dataclass(frozen=True, eq=False)
+class Surface:
+    """Lines of global memory at equal distances. Its width and pitch are in bytes."""
+
+    first: Expr
+    width: int
+    lines: int
+    pitch: int
+    # What the address of the first element is known to be a multiple of, in its tensor.
+    alignment: int
+
+
+class WarpLoads(Protocol):
+    """Loads that a whole warp makes together, from one address."""
+
+    def load_block(self, to: Expr, source: Expr, word_bytes: int, words: int) -> Statement:
+        """Word i of lane l is word `i * lanes + l` from `source`, in shared or global memory."""
+
+    def window_steps(self, operand: InLanes, surface: Surface, across: bool) -> int:
+        """How many fragments along k one `load_window` fills; 0 if it cannot serve."""
+
+    def load_window(
+        self, to: Expr, operand: InLanes, surface: Surface, across: bool, line: Expr, byte: Expr
+    ) -> Statement:
+        """Fill fragments from a place in a surface, with zeros beyond its edges."""
+
+    def prefetch(self, surface: Surface, line: Expr, byte: Expr) -> Statement:
+        """Bring a cache line of as many lines as there are lanes nearer, where they exist."""
+
+
 @dataclass(frozen=True)
 class Device:
     dialect: Dialect
@@ -63,3 +94,12 @@ class Device:
     matrix_rate: int
     has_async_copy: bool
     has_matrix_loads: bool
+    warp_loads: WarpLoads | None = None
+    # Those that `loops.py` may choose from.
+    main_loops: tuple[str, ...] = ("pipeline",)
+    # The most in a block of the tiled kernel.
+    most_warps: int = 16
+    # Registers for addresses and counters.
+    spare_registers: int = 40
+    # Whether quantised constants stay as they are, for the kernel to scale.
+    scales_weights: bool = False

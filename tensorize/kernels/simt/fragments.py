@@ -2,10 +2,10 @@
 
 from tensorize.graph.expressions import Buffer, Expr, index, load, shape_of
 from tensorize.intrin.instruction import Instruction
-from tensorize.intrin.lanes import AXES, FragmentEmitter, InLanes, operand_of
+from tensorize.intrin.lanes import AXES, FragmentEmitter, InLanes, InWarp, operand_of
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.program import Program
-from tensorize.kernels.simt.tiles import Padded, SharedTile
+from tensorize.kernels.simt.tiles import Padded, Panels, SharedTile
 
 
 def _suits_matrix_loads(instruction: Instruction, name: str, device: Device) -> bool:
@@ -16,6 +16,18 @@ def _suits_matrix_loads(instruction: Instruction, name: str, device: Device) -> 
     packed = 32 // operand.bits
     expected = [("k", packed), ("k", 2 * packed), (row, 1), (row, 2), (row, 4)]
     return operand.lane_steps == expected and operand.run_along("k") >= packed
+
+
+def block_word_bytes(operand: InWarp) -> int:
+    """The word in which lanes take turns through a fragment that lies row by row; else 0."""
+    if not isinstance(operand, InLanes):
+        return 0
+    run = operand.run_along("k")
+    own, registers = run.bit_length() - 1, operand.register_steps
+    steps = [*registers[:own], *operand.lane_steps, *registers[own:]]
+    in_order = steps == sorted(steps, key=lambda step: (step[0] != "k", step[1]))
+    is_held_once = all(distance for _, distance in steps)
+    return run * operand.bits // 8 if in_order and is_held_once and run * operand.bits <= 32 else 0
 
 
 def can_transpose(instruction: Instruction, name: str, device: Device) -> bool:
@@ -57,6 +69,15 @@ def load_fragments(
         return
 
     assert isinstance(operand, InLanes)
+    if isinstance(tile.layout, Panels):
+        assert program.device.warp_loads is not None
+        word = block_word_bytes(operand)
+        words = operand.registers * operand.bits // 8 // word
+        with program.unrolled("fragment", count) as number:
+            ends = target(number, 0), source(number, 0, 0)
+            program.emit(program.device.warp_loads.load_block(*ends, word, words))
+        return
+
     if _suits_matrix_loads(instruction, name, program.device):
         packed = 32 // operand.bits
         words = operand.registers // packed

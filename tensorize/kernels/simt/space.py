@@ -10,8 +10,6 @@ from tensorize.kernels.simt.program import power_of_two_over
 from tensorize.kernels.simt.staging import is_asynchronous
 from tensorize.kernels.simt.tiling import Tiling
 
-MOST_WARPS = 16
-
 
 class TilingSpace:
     """Its knobs are the fields of `Tiling`."""
@@ -31,7 +29,7 @@ class TilingSpace:
         return {
             "tile_m": doubling(shape.m, 64, problem.m.extent),
             "tile_n": doubling(shape.n, 64, problem.n.extent),
-            "warps_m": doubling(1, 4, problem.m.extent / shape.m),
+            "warps_m": doubling(1, problem.device.most_warps // 4, problem.m.extent / shape.m),
             "warps_n": doubling(1, 4, problem.n.extent / shape.n),
             "warps_k": doubling(1, 8, problem.k.extent / shape.k / 2),
             # Two sets of fragments take turns, so the count is even.
@@ -57,7 +55,9 @@ class TilingSpace:
         return chosen if self._is_valid(self.tiling(chosen)) else None
 
     def _is_valid(self, tiling: Tiling) -> bool:
-        if tiling.warps > MOST_WARPS or tiling.stages > max(2, tiling.counts.k):
+        if tiling.warps > self.problem.device.most_warps:
+            return False
+        if tiling.stages > max(2, tiling.counts.k):
             return False
         extents = self.problem.m.extent, self.problem.n.extent, self.problem.k.extent
         warps = tiling.warps_m, tiling.warps_n, tiling.warps_k
@@ -82,4 +82,4 @@ class TilingSpace:
             tiling.resident,
             tiling.cycles,
         ]
-        return [math.log2(size) for size in sizes]
+        return [math.log2(size or 1) for size in sizes]

@@ -22,17 +22,21 @@ class Staging:
 
     What needs no arithmetic is copied asynchronously where the chip can. The rest waits in
     registers from `fetch` to `deliver`, so that the products in between hide its latency.
+    Any `threads` consecutive threads of the block may do the work.
     """
 
-    def __init__(self, matrix: Matrix, tile: SharedTile, batch: Expr, first_row: Expr) -> None:
+    def __init__(
+        self, matrix: Matrix, tile: SharedTile, batch: Expr, first_row: Expr, threads: int
+    ) -> None:
         self.matrix, self.tile, self.program = matrix, tile, tile.program
-        self.batch, self.first_row = batch, first_row
+        self.batch, self.first_row, self.threads = batch, first_row, threads
+        self.thread = self.program.simplified(self.program.thread % threads)
         self.is_asynchronous = is_asynchronous(matrix, self.program.device)
         self.item_bytes = matrix.operand.staged_bytes
         self.width = matrix.run.width if self.is_asynchronous else VECTOR_BYTES // self.item_bytes
         self.piece_bytes = self.width * self.item_bytes
         self.per_line = tile.layout.line_bytes // self.piece_bytes
-        self.turns = ceil_div(tile.layout.lines * self.per_line, self.program.threads)
+        self.turns = ceil_div(tile.layout.lines * self.per_line, threads)
         # Converting a value waits for its load, so that is put off until it is delivered.
         self.converts_late = not self.is_asynchronous and bool(matrix.vector_reads)
         self.runs = self.width // matrix.run.width
@@ -47,7 +51,7 @@ class Staging:
         """This thread's pieces: the turn, the line, and the first carrier in the line."""
         program, lines = self.program, self.tile.layout.lines
         with program.unrolled("turn", self.turns) as turn:
-            piece = turn * program.threads + program.thread
+            piece = turn * self.threads + self.thread
             if self.matrix.is_strided:
                 line, column = piece % lines, piece // lines
             else:

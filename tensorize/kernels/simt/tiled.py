@@ -19,10 +19,12 @@ BAND = 8
 
 
 def tiled_kernel(tiling: Tiling) -> Code:
-    return _Writer(tiling).write()
+    return Pipeline(tiling).write()
 
 
-class _Writer:
+class BlockWriter:
+    """What every main loop needs: its place in the contraction, its sums, and their end."""
+
     def __init__(self, tiling: Tiling) -> None:
         self.tiling, problem = tiling, tiling.problem
         self.program = program = Program(problem.device, tiling.blocks, tiling.threads)
@@ -32,24 +34,10 @@ class _Writer:
             name = f"{self.instruction.name}.across_{across}"
             self.instruction = replace(self.instruction, name=name, emit=emitter.oriented(across))
 
-        self.position = at = self._position()
-        self.memory = program.array("tiles", tiling.shared_bytes, "uint8", "shared.dyn")
-        a, b = tiling.layouts
-        self.tiles = (
-            SharedTile(program, self.memory, 0, a, problem.a.across),
-            SharedTile(program, self.memory, tiling.slots * a.nbytes, b, problem.b.across),
-        )
-        self.stagings = (
-            Staging(problem.a, self.tiles[0], at.batch, at.block_m),
-            Staging(problem.b, self.tiles[1], at.batch, at.block_n),
-        )
-        self.is_asynchronous = any(staging.is_asynchronous for staging in self.stagings)
+        self.position = self._position()
+        if tiling.shared_bytes:
+            self.memory = program.array("tiles", tiling.shared_bytes, "uint8", "shared.dyn")
         self.sums = program.declare(fragments(self.instruction, "c", tiling.repeat))
-        # One pair is multiplied while the other is loaded.
-        self.pairs = [
-            [program.declare(fragments(self.instruction, x, tiling.repeat)) for x in "ab"]
-            for _ in range(2)
-        ]
 
     def _position(self) -> Position:
         tiling, program = self.tiling, self.program
@@ -67,6 +55,44 @@ class _Writer:
         ]
         return Position(*map(program.simplified, values))
 
+    def _clear_sums(self) -> None:
+        program, instruction = self.program, self.instruction
+        rows, columns, registers = shape_of(self.sums)
+        with program.unrolled("i", rows) as i, program.unrolled("j", columns) as j:
+            if isinstance(instruction.emit, FragmentEmitter):
+                program.emit(instruction.emit.clear(instruction, load(self.sums, [i, j, 0])))
+                return
+            with program.unrolled("register", registers) as register:
+                program.assign(load(self.sums, [i, j, register]), constant(0, instruction.c.dtype))
+
+    def _finish_sums(self) -> None:
+        epilogue = Epilogue(self.program, self.tiling, self.position, self.sums)
+        if self.tiling.ends_in_registers:
+            epilogue.from_registers()
+        else:
+            epilogue.through_shared(self.memory)
+
+
+class Pipeline(BlockWriter):
+    def __init__(self, tiling: Tiling) -> None:
+        super().__init__(tiling)
+        program, problem, at = self.program, tiling.problem, self.position
+        a, b = tiling.layouts
+        self.tiles = (
+            SharedTile(program, self.memory, 0, a, problem.a.across),
+            SharedTile(program, self.memory, tiling.slots * a.nbytes, b, problem.b.across),
+        )
+        self.stagings = (
+            Staging(problem.a, self.tiles[0], at.batch, at.block_m, tiling.staging_threads),
+            Staging(problem.b, self.tiles[1], at.batch, at.block_n, tiling.staging_threads),
+        )
+        self.is_asynchronous = any(staging.is_asynchronous for staging in self.stagings)
+        # One pair is multiplied while the other is loaded.
+        self.pairs = [
+            [program.declare(fragments(self.instruction, x, tiling.repeat)) for x in "ab"]
+            for _ in range(2)
+        ]
+
     def write(self) -> Code:
         self._fill_pipeline()
         self._clear_sums()
@@ -74,11 +100,7 @@ class _Writer:
         self._load_pair(index(0), 0)
         with self.program.loop(self.tiling.counts.k, name="tile") as number:
             self._multiply_tile(number)
-        epilogue = Epilogue(self.program, self.tiling, self.position, self.sums)
-        if self.tiling.ends_in_registers:
-            epilogue.from_registers()
-        else:
-            epilogue.through_shared(self.memory)
+        self._finish_sums()
         return self.program.code(self.tiling.problem.arguments)
 
     def _fill_pipeline(self) -> None:
@@ -100,12 +122,20 @@ class _Writer:
             else:
                 self._deliver(ahead)
                 with self.program.when(number + 1 < tiling.counts.k):
-                    self._await_tile()
-                    self._load_pair(number + 1, 0)
+                    self._enter_tile(number + 1)
             if step == 0:
                 self._fetch(ahead)
             buffers = [*self.pairs[step % 2], self.sums]
             self.program.tile(intrinsic, [(buffer, [0, 0, 0]) for buffer in buffers])
+
+    def _enter_tile(self, number: Expr) -> None:
+        """With a third slot, a tile that passes through registers was whole one barrier ago."""
+        is_ready = self.tiling.stages > 2 and not self.is_asynchronous
+        if not is_ready:
+            self._await_tile()
+        self._load_pair(number, 0)
+        if is_ready:
+            self._await_tile()
 
     def _fetch(self, number: Expr) -> None:
         with self.program.when(number < self.tiling.counts.k):
@@ -132,13 +162,3 @@ class _Writer:
         for name, buffer, tile, row in sides:
             origin = number % tiling.stages, row, k
             load_fragments(self.program, self.instruction, name, buffer, tile, origin)
-
-    def _clear_sums(self) -> None:
-        program, instruction = self.program, self.instruction
-        rows, columns, registers = shape_of(self.sums)
-        with program.unrolled("i", rows) as i, program.unrolled("j", columns) as j:
-            if isinstance(instruction.emit, FragmentEmitter):
-                program.emit(instruction.emit.clear(instruction, load(self.sums, [i, j, 0])))
-                return
-            with program.unrolled("register", registers) as register:
-                program.assign(load(self.sums, [i, j, register]), constant(0, instruction.c.dtype))

@@ -64,7 +64,31 @@ class Padded:
         return program.simplified(line * self.pitch + byte)
 
 
-Layout = Swizzled | Padded
+@dataclass(frozen=True)
+class Panels:
+    """Lines cut to the depth of one instruction, so that a fragment's bytes lie side by side."""
+
+    lines: int
+    line_bytes: int
+    step_bytes: int
+
+    @property
+    def panel_bytes(self) -> int:
+        """Padded, so that the pieces of one line fall in different banks."""
+        panels = self.line_bytes // self.step_bytes
+        return self.lines * self.step_bytes + max(BANK_BYTES // panels, self.step_bytes)
+
+    @property
+    def nbytes(self) -> int:
+        panels = self.line_bytes // self.step_bytes
+        return ceil_div(panels * self.panel_bytes, BANK_BYTES) * BANK_BYTES
+
+    def offset(self, program: Program, line: Expr, byte: Expr) -> Expr:
+        panel, byte = byte // self.step_bytes, byte % self.step_bytes
+        return program.simplified(panel * self.panel_bytes + line * self.step_bytes + byte)
+
+
+Layout = Swizzled | Padded | Panels
 
 
 @dataclass(frozen=True, eq=False)

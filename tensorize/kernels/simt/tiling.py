@@ -9,12 +9,11 @@ from tensorize.intrin.instruction import Shape
 from tensorize.intrin.lanes import FragmentEmitter, InLanes
 from tensorize.kernels.simt.contraction import Contraction, Matrix
 from tensorize.kernels.simt.device import VECTOR_BYTES
+from tensorize.kernels.simt.fragments import block_word_bytes
 from tensorize.kernels.simt.staging import is_asynchronous
-from tensorize.kernels.simt.tiles import BANK_BYTES, Layout, Padded, Swizzled
+from tensorize.kernels.simt.tiles import BANK_BYTES, Layout, Padded, Panels, Swizzled
 from tensorize.runtime.memory import ceil_div
 
-# Registers for addresses and counters.
-SPARE_REGISTERS = 40
 # Extra sums at the end of each row in shared memory, so that rows start in different banks.
 SUMS_PADDING = 8
 # Round figures for the estimate, in cycles of one processor.
@@ -64,6 +63,10 @@ class Tiling:
         return self.warps * self.problem.device.lanes
 
     @property
+    def staging_threads(self) -> int:
+        return self.threads
+
+    @property
     def slots(self) -> int:
         return min(self.stages, self.counts.k)
 
@@ -74,6 +77,9 @@ class Tiling:
         def layout(matrix: Matrix, rows: int, step: int) -> Layout:
             lines, along = (self.block.k, rows) if matrix.across else (rows, self.block.k)
             line_bytes = along * matrix.operand.bits // 8
+            in_blocks = self.problem.device.warp_loads and block_word_bytes(matrix.operand)
+            if in_blocks and not matrix.across:
+                return Panels(lines, line_bytes, instruction.shape.k * matrix.operand.bits // 8)
             if not isinstance(instruction.emit, FragmentEmitter):
                 return Swizzled(lines, line_bytes)
             step = step if matrix.across else instruction.shape.k
@@ -126,11 +132,11 @@ class Tiling:
         """An estimate, for each thread."""
         device = self.problem.device
         sums = self.tile_m * self.tile_n * self.problem.instruction.c.staged_bytes
-        words = (sums + 2 * self._fragment_bytes) // (4 * device.lanes) + SPARE_REGISTERS
+        words = (sums + 2 * self._fragment_bytes) // (4 * device.lanes) + device.spare_registers
         for matrix, size, loads in self._accesses:
-            words += ceil_div(loads, self.threads)
+            words += ceil_div(loads, self.staging_threads)
             if not is_asynchronous(matrix, device):
-                pieces = ceil_div(size, self.threads * VECTOR_BYTES)
+                pieces = ceil_div(size, self.staging_threads * VECTOR_BYTES)
                 words += int(pieces * matrix.growth * VECTOR_BYTES / 4)
         return words
 
@@ -147,7 +153,7 @@ class Tiling:
         return min(
             device.processor_threads // self.threads,
             device.processor_registers // (self.threads * self.registers),
-            device.processor_shared_bytes // self.shared_bytes,
+            device.processor_shared_bytes // max(self.shared_bytes, 1),
         )
 
     @cached_property
