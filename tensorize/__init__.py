@@ -5,7 +5,18 @@ from typing import TYPE_CHECKING, Any
 from tensorize.errors import TensorizeError
 
 if TYPE_CHECKING:
-    from tensorize.api import Instruction, check, compile, instruction, load, register, tune, verify
+    from tensorize.api import (
+        Instruction,
+        check,
+        compile,
+        instruction,
+        load,
+        pipeline,
+        register,
+        tensor_core,
+        tune,
+        verify,
+    )
 
 __all__ = [
     "Instruction",
@@ -14,7 +25,9 @@ __all__ = [
     "compile",
     "instruction",
     "load",
+    "pipeline",
     "register",
+    "tensor_core",
     "tune",
     "verify",
 ]

@@ -63,8 +63,9 @@ def compile(
 
     chosen, policy = parse_target(target), Policy.parse(precision, keep_precision, instruction)
     configs = best_configs(db, chosen.chip.identity)
-    program = prepare(_loaded(workload, shapes=shapes, sizes=sizes, dtype=dtype), chosen, policy)
-    artifact, listings = build(program, configs, emit is not None)
+    loaded = _loaded(workload, shapes=shapes, sizes=sizes, dtype=dtype)
+    program = prepare(loaded, chosen, policy)
+    artifact, listings = build(program, {**configs, **loaded.configs}, emit is not None)
     if emit is not None:
         write_files(emit, listings)
     return model_of(artifact, threads, emulate)
@@ -137,6 +138,34 @@ def verify(
         model = compile(member, target, db=db, **asdict(policy))
         results.append(verify_model(member, model, policy.precision, arrays, tolerance))
     return results[0] if len(results) == 1 else of_suite(str(workload), results)
+
+
+def tensor_core(
+    sch: Any,
+    block: Any,
+    *,
+    m: Any = None,
+    n: Any = None,
+    k: Any = None,
+    target: Any = None,
+    instruction: str | None = None,
+    precision: str = "keep",
+) -> Any:
+    """Put the loops `m`, `n` and `k` of a block on an instruction, inside its other loops."""
+    from tensorize.interop import schedule
+
+    policy = Policy.parse(precision, None, instruction)
+    return schedule.tensor_core(sch, block, {"m": m, "n": n, "k": k}, target, policy)
+
+
+def pipeline(target: Any = "host", db: str | Path | None = None, *, precision: str = "keep") -> Any:
+    """A Relax pass that tensorizes the contractions that have no schedule yet."""
+    from tensorize.interop.relax_pass import relax_pass
+    from tensorize.search.database import best_configs
+    from tensorize.targets.parse import parse_target
+
+    chosen = parse_target(target)
+    return relax_pass(chosen, best_configs(db, chosen.chip.identity), Policy.parse(precision))
 
 
 def _members(workload: Any, **options: Any) -> list[Workload]:

@@ -30,6 +30,7 @@ from tensorize.rules.mapping import Decision
 from tensorize.rules.matcher import match
 from tensorize.rules.policy import Policy
 from tensorize.runtime.artifact import Artifact, Guard, Place, Plan, Step
+from tensorize.targets.directives import decide_directives, with_directives_built
 from tensorize.targets.target import Target
 from tensorize.tensors import TensorSpec
 
@@ -71,7 +72,8 @@ def decide(graph: Graph, target: Target, policy: Policy) -> tuple[Graph, dict[Va
     graph = replace(
         graph, nodes=list(graph.nodes), constants=dict(graph.constants), checks=list(graph.checks)
     )
-    return graph, match(graph, target.chip, policy)
+    decisions = match(graph, target.chip, policy)
+    return graph, decisions | decide_directives(graph, target.chip, policy)
 
 
 def prepare(workload: Workload, target: Target, policy: Policy) -> Program:
@@ -125,12 +127,14 @@ def build(
     target, graph = program.target, program.graph
     functions: dict[str, Any] = {}
     made: dict[Hashable, tuple[str, Code, Kernel | Opaque]] = {}
-    symbols, needs = [], []
+    symbols, needs, records = [], [], []
     for kernel in program.kernels:
         signature = kernel if isinstance(kernel, Opaque) else Signature(kernel)
         if signature not in made:
             if isinstance(kernel, Opaque):
-                code, kind = target.generate_opaque(kernel), "function"
+                node, directed = with_directives_built(kernel, target)
+                code, kind = target.generate_opaque(node), "function"
+                records += directed
             else:
                 code = target.generate(kernel, choose_config(target, kernel, configs))
                 kind = "contraction" if kernel.mapping else "loops"
@@ -148,6 +152,7 @@ def build(
     )
     built = target.build(functions, steps, emit)
     mappings = [x.mapping for x in program.kernels if isinstance(x, Kernel) and x.mapping]
+    records += [x.instruction for x in mappings if x.instruction]
     plan = Plan(
         target=target.chip.name,
         executor=target.executor,
@@ -158,7 +163,7 @@ def build(
         guards=tuple(
             Guard(memory.places[x.result].at, x.source, x.limit, x.inputs) for x in graph.checks
         ),
-        instructions=tuple(sorted({x.instruction.name for x in mappings if x.instruction})),
+        instructions=tuple(sorted({record.name for record in records})),
         facts=built.facts,
     )
     artifact = Artifact(plan, memory.weights, built.files)
