@@ -23,6 +23,9 @@ def tune(
         Option(metavar="local|estimate|rpc://HOST:PORT/KEY", help="Where candidates are timed."),
     ] = "local",
     threads: flags.Threads = None,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write a page with the search's curves.")
+    ] = None,
     shape: flags.Shapes = None,
     size: flags.Sizes = None,
     dtype: flags.Dtypes = None,
@@ -33,10 +36,22 @@ def tune(
 ) -> Result:
     """Search for faster kernels, and store them for `compile`."""
     from tensorize import api
+    from tensorize.cli.files import check_writable
+    from tensorize.errors import TensorizeError
+    from tensorize.files import replacing
+    from tensorize.search.database import default_path
+    from tensorize.search.page import html_page
 
+    if html is not None:
+        if html.resolve() == (db or default_path()).resolve():  # which may not exist yet
+            raise TensorizeError(f"{html} is also the tuning database. Write to another file.")
+        check_writable(html, workload, db or default_path())
     options = flags.options(shape, size, dtype, precision, keep_precision, instruction)
     budget: dict[str, Any] = {"trials": trials, "time": time, "seed": seed}
     tuning = api.tune(workload, target, db=db, runner=runner, threads=threads, **budget, **options)
+    if html is not None:
+        with replacing(html) as partial:
+            partial.write_text(html_page(tuning), "utf-8")
     return Result(tuning.to_json(), str(tuning))
 
 
