@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -65,7 +66,8 @@ def compile(
     configs = best_configs(db, chosen.chip.identity)
     loaded = _loaded(workload, shapes=shapes, sizes=sizes, dtype=dtype)
     program = prepare(loaded, chosen, policy)
-    artifact, listings = build(program, {**configs, **loaded.configs}, emit is not None)
+    configs = ChainMap(dict(loaded.configs), configs)  # type: ignore[arg-type]
+    artifact, listings = build(program, configs, emit is not None)
     if emit is not None:
         write_files(emit, listings)
     return model_of(artifact, threads, emulate)
