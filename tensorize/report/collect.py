@@ -17,13 +17,14 @@ def blocks_of(graph: Graph, decisions: Mapping[Var, Decision]) -> dict[Origin, B
     for node in graph.nodes:
         if isinstance(node, Opaque):
             nodes |= dict.fromkeys(node.products, node)
+            parts |= {x: [decisions[x]] for x in node.products if x in decisions}  # by tensor_core
         elif node.reduction and node.origin:
             nodes[node.origin] = node
             parts[node.origin].append(decisions[node.reduction.total])
     blocks = {}
     for number, (origin, node) in enumerate(nodes.items()):
         name = f"{origin.name}{number}"
-        if isinstance(node, Opaque):
+        if isinstance(node, Opaque) and origin not in parts:
             reason = Reason(
                 "form", f"Its function is compiled as written, because {node.why}.", None
             )
@@ -61,12 +62,3 @@ def _block(name: str, source: str, origin: Origin, parts: list[Decision]) -> Blo
         reason=Reason(refusal.code, refusal.message, refusal.fix) if refusal else None,
         padded=padded,
     )
-
-
-def make_report(workload, chip, policy, graph, decisions):  # type: ignore[no-untyped-def]
-    from tensorize.report.report import Report
-
-    unit = chip.strongest_unit and str(chip.strongest_unit)
-    blocks = list(blocks_of(graph, decisions).values())
-    gaps, assumed = list(workload.not_imported), dict(workload.assumed)
-    return Report(chip.name, policy.precision, unit, blocks, gaps, assumed)
