@@ -58,7 +58,8 @@ def check(
         sections.append(f"Wrote {visible(str(html))}.")
     failures = [] if fail_under is None else [_shortfall(x, fail_under) for x in reports]
     sections += [wrap(failure, width) for failure in failures if failure]
-    return Result({"schema": 1, "targets": reports}, "\n\n".join(sections), int(any(failures)))
+    data = {"schema": 1, "targets": reports}
+    return Result(data, "\n\n".join(sections), int(any(failures)), is_styled=True)
 
 
 def _takes_colour() -> bool:

@@ -72,7 +72,7 @@ def _parts(
     checks = {check.result for check in graph.checks}
     demands: dict[Origin, list[Demand]] = defaultdict(list)
     for kernel in kernels:
-        demand = demand_of(kernel, roofline)
+        demand = demand_of(kernel, decisions, roofline)
         if isinstance(kernel, Opaque):
             source, origins = kernel.source, list(kernel.products)
         else:
@@ -81,15 +81,22 @@ def _parts(
         if not origins:
             yield Operator(source, kind_of(kernel, checks), demand.bytes, demand.cost)
         for at, origin in enumerate(origins):  # plain loops may hold several
-            nbytes = (demand.bytes + at) // len(origins)
-            demands[origin].append(Demand(nbytes, demand.arithmetic / len(origins)))
+            nbytes, weights = (
+                (n + at) // len(origins) for n in (demand.bytes, demand.weight_bytes)
+            )
+            demands[origin].append(Demand(nbytes, weights, demand.arithmetic / len(origins)))
     for origin, block in blocks.items():
         own, bound = demands[origin], None
         nbytes = sum(x.bytes for x in own)
         if own and roofline:
             bound = "arithmetic" if sum(x.arithmetic for x in own) > nbytes else "memory"
-        cost = sum(x.cost for x in own)
-        yield replace(block, bytes=nbytes, estimated_bound=bound, estimated_cost=cost)
+        yield replace(
+            block,
+            bytes=nbytes,
+            weight_bytes=sum(x.weight_bytes for x in own),
+            estimated_bound=bound,
+            estimated_cost=sum(x.cost for x in own),
+        )
 
 
 def _changes(report: Report, graphs: list[Graph], target: Target, policy: Policy) -> list[Change]:

@@ -44,7 +44,7 @@ def _summary(views: Sequence[View]) -> list[Line]:
 def _costs(views: Sequence[View]) -> list[Line]:
     if not any(report.balance() for report in views):
         return []
-    rows = [["cost*", "bound by arithmetic", "bound by memory", "other operators"]]
+    rows = [["cost* by bound", "arithmetic", "memory", "other operators"]]
     rows += [[x.target["target"], *(x.cost(*part) for part in x.costs().values())] for x in views]
     return _headed(table(rows, right=(1, 2, 3)))
 

@@ -44,6 +44,12 @@ def fold(items: Iterable[Json], facts: Callable[[Json], Hashable]) -> list[Group
     return groups
 
 
+def segments_of(name: str) -> list[str]:
+    """The name, cut after each slash and dot."""
+    parts = _SEPARATOR.split(name)
+    return ["".join(parts[at : at + 2]) for at in range(0, len(parts), 2)]
+
+
 def _with_ranges(names: Sequence[str]) -> tuple[str, bool]:
     """The name, and whether its braces stand for just these names."""
     columns = [list(dict.fromkeys(x)) for x in zip(*map(_NUMBER.split, names), strict=True)]

@@ -13,7 +13,7 @@ Content = str | None | Iterable["Content"]
 _VOID = {"input", "meta", "wbr"}
 
 
-def tag(name: str, *content: Content, **attributes: object) -> Markup:
+def tag(name: str, /, *content: Content, **attributes: object) -> Markup:
     """`tag("td.number", ...)` has a class. `data_cost=` is `data-cost=`, and None is left out."""
     name, *classes = name.split(".")
     attributes = {"class": " ".join(classes) or None} | attributes

@@ -5,6 +5,7 @@ const all = (selector) => [...document.querySelectorAll(selector)];
 const [search, found, chart, map] = ["search", "found", "chart", "map"].map((id) =>
   document.getElementById(id),
 );
+const sumOf = (numbers) => numbers.reduce((a, b) => a + b, 0);
 const tiles = new Map();
 const words = new Map(all("tbody tr").map((row) => [row, wordsOf(row)]));
 let panel = "0";
@@ -18,8 +19,8 @@ function rows() {
 }
 
 // A squarified treemap: fill strips along the shorter side while their tiles get squarer.
-function layOut(sizes, width, height) {
-  const scale = (width * height) / sizes.reduce((a, b) => a + b, 0);
+function layOut(sizes, [left, top, width, height]) {
+  const scale = (width * height) / sumOf(sizes);
   const areas = sizes.map((size) => size * scale);
   const boxes = [];
   let [x, y] = [0, 0];
@@ -41,7 +42,22 @@ function layOut(sizes, width, height) {
     }
     [x, y] = isColumn ? [x + depth, y] : [x, y + depth];
   }
-  return boxes;
+  return boxes.map(([x, y, ...extents]) => [left + x, top + y, ...extents]);
+}
+
+// As much of a name's end as fits, since that is where names differ.
+function linesOf(name, columns, most) {
+  const lines = [];
+  for (const part of name.split(/(?<=\/|[^.]\.)(?!\.)/).reverse()) {
+    if (lines.length && part.length + lines[0].length < columns) {
+      lines[0] = part + lines[0];
+    } else if (lines.length < most) {
+      lines.unshift(part);
+    } else {
+      return lines.map((line, at) => (at ? line : `…${line}`));
+    }
+  }
+  return lines;
 }
 
 function tileFor(row, share, [left, top, width, height]) {
@@ -53,12 +69,11 @@ function tileFor(row, share, [left, top, width, height]) {
   for (const [side, pixels] of Object.entries({ left, top, width, height })) {
     tile.style[side] = `${pixels}px`;
   }
-  if (width > 52 && height > 28) {
-    const [heading, name] = ["strong", "bdi"].map((kind) => document.createElement(kind));
-    heading.textContent = figure;
-    name.textContent = row.dataset.name;
-    name.style.webkitLineClamp = Math.floor((height - 28) / 16);
-    tile.append(heading, height >= 44 ? name : "");
+  if (width > 52 && height > 24) {
+    const lines = linesOf(row.dataset.name, (width - 14) / 7, Math.floor((height - 28) / 16));
+    for (const [at, text] of [figure, ...lines].entries()) {
+      tile.appendChild(document.createElement(at ? "bdi" : "strong")).textContent = text;
+    }
   }
   tile.addEventListener("click", () => {
     all("tr.chosen").forEach((other) => other.classList.remove("chosen"));
@@ -82,9 +97,15 @@ function draw() {
     measure.checked = true;
     const sizeOf = (row) => Number(row.dataset[measure.value] ?? 0);
     const shown = rows().filter(sizeOf).sort((a, b) => sizeOf(b) - sizeOf(a));
-    const total = shown.reduce((sum, row) => sum + sizeOf(row), 0);
-    const boxes = layOut(shown.map(sizeOf), map.clientWidth, map.clientHeight);
-    shown.forEach((row, at) => tiles.set(row, tileFor(row, sizeOf(row) / total, boxes[at])));
+    const weigh = (among) => sumOf(among.map(sizeOf));
+    const regions = [...new Set(shown.map((row) => row.dataset.status))]
+      .map((status) => shown.filter((row) => row.dataset.status === status))
+      .sort((a, b) => weigh(b) - weigh(a));
+    const total = weigh(shown);
+    layOut(regions.map(weigh), [0, 0, map.clientWidth, map.clientHeight]).forEach((region, at) => {
+      const boxes = layOut(regions[at].map(sizeOf), region);
+      regions[at].forEach((row, n) => tiles.set(row, tileFor(row, sizeOf(row) / total, boxes[n])));
+    });
   }
   map.replaceChildren(...tiles.values());
   filter();

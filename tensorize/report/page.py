@@ -1,4 +1,4 @@
-"""A `check` report as one page that needs no network. Without scripts it lacks only map and search."""
+"""A `check` report as one offline page. Only its map, tabs and search need the script."""
 
 import base64
 import hashlib
@@ -9,11 +9,12 @@ from importlib import resources
 from tensorize.report import page_tables, view
 from tensorize.report.folding import Json
 from tensorize.report.markup import Content, Markup, tag
-from tensorize.report.text import all_visible, amount, counted, percent, size, visible
+from tensorize.report.text import all_visible, counted, percent, size, visible
 from tensorize.report.view import Notes, View
 
+_DEFAULT = " --precision keep"
 _STATUSES = ("matched", "unprofitable", "unmatched")
-_FLAG = re.compile(r"(--(?:precision|instruction) [\w.-]*\w)")
+_FLAG_OR_MARK = re.compile(r"((?:--(?:precision|instruction) [\w.-]*\w ?)+(?<! )|(?<= )\[\d+\])")
 
 
 def page(workload: str, targets: Sequence[Json]) -> str:
@@ -55,7 +56,7 @@ def page(workload: str, targets: Sequence[Json]) -> str:
 def _header(workload: str, target: Json) -> Markup:
     return tag(
         "header",
-        tag("p.quiet", f"tensorize check --precision {target['precision']}"),
+        tag("p.quiet", f"tensorize check --precision {target['precision']}".removesuffix(_DEFAULT)),
         tag("h1", tag("bdi", workload)),
         (assumed := view.assumptions(target)) and tag("p.quiet", assumed),
         (warning := view.import_warning(target))
@@ -74,7 +75,7 @@ def _bar(target: Json) -> Markup:
 def _tabs(views: Sequence[View]) -> Iterator[Markup]:
     for at, target in enumerate(x.target for x in views):
         share = percent(target["coverage"]) if target["macs"] else "-"
-        unit = f" on the {target['unit']} unit" if target["unit"] else " matched"
+        unit = f"on the {target['unit']} unit" if target["unit"] else "matched"
         yield tag(
             "button",
             tag("span.name", target["target"]),
@@ -86,7 +87,10 @@ def _tabs(views: Sequence[View]) -> Iterator[Markup]:
 
 
 def _sentence(text: str) -> list[Content]:
-    return [tag("code", x) if at % 2 else x for at, x in enumerate(_FLAG.split(text))]
+    def marked(part: str) -> Markup:
+        return tag("a", part, href=f"#reason-{part[1:-1]}") if "[" in part else tag("code", part)
+
+    return [marked(x) if at % 2 else x for at, x in enumerate(_FLAG_OR_MARK.split(text))]
 
 
 def _verdict(report: View) -> list[Content]:
@@ -130,14 +134,12 @@ def _controls() -> Markup:
 def _work(report: View) -> Iterator[Markup]:
     target = report.target
     if report.blocks:
-        facts = f"{len(target['blocks']):,} with {amount(target['macs'])} multiply-accumulates"
-        yield tag("h2", "Contractions ", tag("span.quiet", f"{facts}, on {target['target']}"))
+        yield tag("h2", counted(len(target["blocks"]), "contraction"))
         yield page_tables.blocks(report)
     if report.others:
-        kernels = counted(len(target["other_operators"]), "kernel")
         moved = size(sum(group.total("bytes") for group in report.others))
-        facts = f"{kernels} after fusion, with {moved} of {size(report.bytes)} of traffic"
-        yield tag("h2", "Other operators ", tag("span.quiet", facts))
+        facts = tag("span.quiet", f"after fusion, with {moved} of {size(report.bytes)} of traffic")
+        yield tag("h2", counted(len(target["other_operators"]), "other kernel"), " ", facts)
         yield page_tables.others(report)
 
 

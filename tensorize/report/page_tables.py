@@ -1,16 +1,14 @@
 """The page's tables. Their rows carry the figures from which the script draws the map."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from tensorize.report import view
-from tensorize.report.folding import Group, Json
+from tensorize.report.folding import Group, Json, segments_of
 from tensorize.report.markup import Content, Markup, tag
 from tensorize.report.text import listed, size
 from tensorize.report.view import ROLES, View
 
 _NUMBERS = ("share", "cost*", "filled", "traffic")
-_SEGMENT = re.compile(r"(?<=[^/]/)")
 
 
 def blocks(report: View) -> Markup:
@@ -93,8 +91,8 @@ def _figures(group: Group, status: str) -> dict[str, object]:
 
 
 def _name(group: Group) -> Markup:
-    """A long name may break after a slash. A folded one opens to the names that it stands for."""
-    name = tag("bdi.name", [(part, tag("wbr")) for part in _SEGMENT.split(group.name)])
+    """A folded name opens to the names that it stands for."""
+    name = tag("bdi.name", [(part, tag("wbr")) for part in segments_of(group.name)])
     sources = dict.fromkeys(member["source"] for member in group.members)
     if len(sources) == 1:
         return name
@@ -111,10 +109,11 @@ def _status(report: View, block: Json) -> Markup:
 
 
 def _loops(block: Json, role: str) -> Content:
-    own = [f"{x['name']}={x['extent']}" for x in block["loops"] if x["role"] == role]
+    own = [x for x in block["loops"] if x["role"] == role]
     if not own:
         return "1" if block["loops"] and role != "batch" else ""
-    return tag("span", str(view.extent(block, role)), " ", tag("small.quiet", " ".join(own)))
+    names = own[0]["name"] if len(own) == 1 else " ".join(f"{x['name']}={x['extent']}" for x in own)
+    return tag("span", str(view.extent(block, role)), " ", tag("small.quiet", names))
 
 
 def _filled(block: Json) -> Content:

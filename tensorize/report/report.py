@@ -43,6 +43,8 @@ class Block:
     padded: Mapping[str, int] | None = None
     # What its kernels read and write, with their fused epilogues.
     bytes: int = 0
+    # The part of that which is constants.
+    weight_bytes: int = 0
     # "memory" or "arithmetic".
     estimated_bound: str | None = None
     # Its share of the whole workload's cost.

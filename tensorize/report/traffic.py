@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container
-from typing import NamedTuple
+from collections.abc import Container, Mapping
+from typing import Any, NamedTuple
 
 import tvm_ffi
 from tvm import tirx
@@ -26,10 +26,12 @@ from tensorize.graph.ir import Opaque
 from tensorize.kernels.kernel import Kernel
 from tensorize.report.roofline import Roofline
 from tensorize.rules.contraction import operands
+from tensorize.rules.mapping import Decision
 
 
 class Demand(NamedTuple):
     bytes: int
+    weight_bytes: int
     # As the bytes that the chip could move in the same time.
     arithmetic: float
 
@@ -38,27 +40,40 @@ class Demand(NamedTuple):
         return max(self.bytes, self.arithmetic)
 
 
-def demand_of(kernel: Kernel | Opaque, roofline: Roofline | None) -> Demand:
-    return Demand(_bytes_moved(kernel), _arithmetic(kernel, roofline) if roofline else 0)
+def demand_of(
+    kernel: Kernel | Opaque, decisions: Mapping[Any, Decision], roofline: Roofline | None
+) -> Demand:
+    return Demand(
+        *_bytes_moved(kernel), _arithmetic(kernel, decisions, roofline) if roofline else 0
+    )
 
 
-def _arithmetic(kernel: Kernel | Opaque, roofline: Roofline) -> float:
+def _arithmetic(
+    kernel: Kernel | Opaque, decisions: Mapping[Any, Decision], roofline: Roofline
+) -> float:
     """Only the terms of reductions count."""
     if isinstance(kernel, Opaque):
-        return sum(x.macs or 0 for x in kernel.products) / roofline.macs_per_byte(None, "float32")
-    mapping, total = kernel.mapping, 0.0
-    for stage in kernel.stages:
-        if stage.reduction:
-            terms = mapping.issued_macs if mapping else stage.points * extent_of(kernel.rows)
-            record = mapping.instruction if mapping else None
-            total += terms / roofline.macs_per_byte(record, dtype_of(stage.reduction.total))
-    return total
+        sums = [
+            (decisions[x].mapping if x in decisions else None, x.macs or 0, "float32")
+            for x in kernel.products
+        ]
+    else:
+        sums = [
+            (kernel.mapping, x.points * extent_of(kernel.rows), dtype_of(x.reduction.total))
+            for x in kernel.stages
+            if x.reduction
+        ]
+    return sum(
+        (mapping.issued_macs if mapping else terms)
+        / roofline.macs_per_byte(mapping.instruction if mapping else None, dtype)
+        for mapping, terms, dtype in sums
+    )
 
 
-def _bytes_moved(kernel: Kernel | Opaque) -> int:
-    """Each element that the kernel touches counts once: a look-up does not read its whole table."""
+def _bytes_moved(kernel: Kernel | Opaque) -> tuple[int, int]:
+    """In all, and of constants. An element counts once, and only if the kernel touches it."""
     if isinstance(kernel, Opaque):
-        return sum(map(bytes_of, set(kernel.arguments)))
+        return sum(map(bytes_of, set(kernel.arguments))), 0
     touched: Counter[Buffer] = Counter()
     packed = 0
     for stage in kernel.stages:
@@ -75,10 +90,11 @@ def _bytes_moved(kernel: Kernel | Opaque) -> int:
         for read in {tvm_ffi.structural_hash(x): x for x in loads_in(expressions)}.values():
             touched[read.source] += _points(read, axes)
         touched[stage.output] = size_of(stage.output)
-    return packed + sum(
-        bytes_of(buffer) * min(touched[buffer], size_of(buffer)) // max(size_of(buffer), 1)
+    moved = {
+        buffer: bytes_of(buffer) * min(touched[buffer], size_of(buffer)) // max(size_of(buffer), 1)
         for buffer in kernel.parameters
-    )
+    }
+    return packed + sum(moved.values()), packed + sum(moved[x] for x in kernel.constants)
 
 
 def _points(value: Expr, axes: tuple[Axis, ...]) -> int:

@@ -11,7 +11,7 @@ from tensorize.report.text import amount, counted, listed, percent
 
 ROLES = ("batch", "m", "n", "k")
 # A smaller share is not worth a line in the verdict.
-_NOTABLE_WORK, _NOTABLE_COST = 0.01, 0.05
+_NOTABLE_WORK, _NOTABLE_COST, _WEIGHTS_DOMINATE = 0.01, 0.05, 1 / 3
 
 
 class Note(NamedTuple):
@@ -43,7 +43,7 @@ class View:
     def __init__(self, target: Json, notes: Notes) -> None:
         self.target, self.notes = target, notes
         self.blocks = by_work(fold(target["blocks"], block_facts))
-        others = fold(target["other_operators"], lambda x: (x["kind"], x["bytes"]))
+        others = fold(_by_source(target["other_operators"]), lambda x: (x["kind"], x["bytes"]))
         self.others = sorted(others, key=lambda group: -group.total("bytes"))
 
     @cached_property
@@ -84,7 +84,7 @@ class View:
         """What is worth most: flags first, then what only a change to the model can do."""
         for group in self.blocks:  # the reasons are numbered by the size of their work
             self.status(group.first)
-        return [*self._changes(), *self._left_over(), *self._padding()]
+        return [*self._changes(), *self._left_over(), *self._padding(), *self._weights()]
 
     def costs(self) -> dict[str, list[Group]]:
         """Where the cost lies: in contractions, by what bounds them, and in other operators."""
@@ -123,10 +123,10 @@ class View:
                 forgiven[self.notes.mark(block, self.target)] += group.total("macs")
             elif block["reason"] and not block["reason"]["fix"]:
                 stuck[self.notes.mark(block, self.target)] += group.total("macs")
-        for macs, words in (stuck, "cannot match with any flag"), (forgiven, "would not gain"):
+        for macs, words in (stuck, "No further flag helps {}"), (forgiven, "{} would not gain"):
             if macs.total() > _NOTABLE_WORK * self.target["macs"]:
                 share = percent(macs.total() / self.target["macs"])
-                yield f"{share} {words}: see {listed([x for x, _ in macs.most_common(3)])}."
+                yield f"{words.format(share)}: see {listed([x for x, _ in macs.most_common(3)])}."
 
     def _padding(self) -> Iterator[str]:
         """Where memory is the bound, padding is free."""
@@ -141,6 +141,25 @@ class View:
             cause = f", where {listed(grown)}" if (grown := padded_loops(worst.first)) else ""
             share = percent(waste, 0)
             yield f"Padding is an estimated {share} of the cost, {where} {worst.name}{cause}."
+
+    def _weights(self) -> Iterator[str]:
+        blocks = [block for group in self.costs()["memory"] for block in group.members]
+        share = sum(x["estimated_cost"] * x["weight_bytes"] / (x["bytes"] or 1) for x in blocks)
+        if share >= _WEIGHTS_DOMINATE:
+            yield (
+                f"Reading weights is an estimated {percent(share, 0)} of the cost: "
+                "a larger batch would share it."
+            )
+
+
+def _by_source(kernels: Sequence[Json]) -> Iterator[Json]:
+    """One operator of the user's may take several kernels."""
+    by_source: dict[str, list[Json]] = {}
+    for kernel in kernels:
+        by_source.setdefault(kernel["source"], []).append(kernel)
+    for source, own in by_source.items():
+        sums = {key: Group(source, own).total(key) for key in ("bytes", "estimated_cost")}
+        yield {"source": source, "kind": ", ".join(dict.fromkeys(x["kind"] for x in own)), **sums}
 
 
 def block_facts(block: Json) -> str:
@@ -213,8 +232,8 @@ def import_warning(target: Json) -> str | None:
     if not (count := len(target["not_imported"])):
         return None
     return (
-        f"{counted(count, 'node')} {'was' if count == 1 else 'were'} not imported, so these figures "
-        "are for the rest, and the model cannot be compiled yet."
+        f"{counted(count, 'node')} {'was' if count == 1 else 'were'} not imported, so these "
+        "figures are for the rest, and the model cannot be compiled yet."
     )
 
 

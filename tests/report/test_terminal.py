@@ -1,80 +1,154 @@
-from tensorize.report.terminal import percent, render
+import re
 
-DTYPE = {"code": "dtype", "message": "Both operands are float32. " * 4, "fix": "--precision fp16"}
+import pytest
+from reports import DTYPE, MMA, THIN, block, report
 
-
-def block(source, m, reason=None):
-    extents = {"m": m, "n": 1000, "k": 1000}
-    return {
-        "source": source,
-        "macs": m * 10**6,
-        "status": "unmatched" if reason else "matched",
-        "instruction": None if reason else "mma.m16n8k16.f16.f32",
-        "unit": None if reason else "matrix",
-        "utilization": 0.92,
-        "loops": [
-            {"name": x, "extent": extents[role], "role": role} for x, role in ("im", "jn", "kk")
-        ],
-        "reason": reason,
-    }
-
-
-def text(blocks, width=80, not_imported=(), **more):
-    macs = sum(x["macs"] for x in blocks)
-    matched = sum(x["macs"] for x in blocks if x["status"] == "matched")
-    target = {"target": "cuda:sm_80", "macs": macs, "macs_matched": matched, "blocks": blocks}
-    target |= {"coverage": matched / (macs or 1), "not_imported": not_imported}
-    return render(
-        [target | {"unit": "matrix", "assumed": {}, "coverage_by_unit": {}, **more}], width
-    )
-
+from tensorize.frontend.workload import NotImported
+from tensorize.report.report import Change, Loop, Reason
+from tensorize.report.terminal import render
+from tensorize.report.text import amount, columns_of, percent, size
 
 BLOCKS = [
     block("/scores/MatMul", 150, DTYPE),
     block("/head/Gemm", 50, DTYPE),
     *(block(f"/encoder/layer.{i}/attention/self/query/MatMul", 100) for i in range(6)),
 ]
+OTHERS = [(f"/encoder/layer.{i}/Softmax", 4 * 10**6, 0.1) for i in range(2)]
+CHANGES = [Change("--precision fp16", 1), Change("--precision bf16", 1)]
+FULL = report(BLOCKS, others=OTHERS, changes=CHANGES)
 
 
-def test_verdict_fix_largest_work_and_one_numbered_reason():
-    lines = text(BLOCKS, width=200).splitlines()
-    assert lines[:2] == [
+def lines(*targets, width=200, **options):
+    return [" ".join(line.split()) for line in render(targets, width, **options).splitlines()]
+
+
+def test_verdict_changes_largest_work_other_operators_and_one_numbered_reason():
+    assert lines(FULL)[:16] == [
         "75.0% of 800 M multiply-accumulates map to the matrix unit of cuda:sm_80.",
-        "Add --precision fp16 to reach 100.0%.",
+        "Add --precision fp16 (or bf16) to reach 100.0%.",
+        "Estimated cost: 80% in contractions bound by arithmetic, 20% in other operators.",
+        "",
+        "8 contractions:",
+        "share cost* source status m n k instruction filled bound*",
+        f"75.0% 60% /encoder/layer.{{0..5}}/attention/self/query/MatMul i=100 j=1000 k=1000 {MMA} "
+        "100% arithmetic",
+        "18.8% 10% /scores/MatMul unmatched [1] i=150 j=1000 k=1000 plain loops arithmetic",
+        "6.2% 10% /head/Gemm unmatched [1] i=50 j=1000 k=1000 plain loops arithmetic",
+        "",
+        "2 other kernels, after fusion, move 8 MB of 40 MB:",
+        "traffic cost* source kind",
+        "8 MB 20% /encoder/layer.{0,1}/Softmax reduction",
+        "",
+        f"[1] dtype: {DTYPE.message.strip()}",
+        "Fix: --precision fp16",
     ]
-    assert [" ".join(line.split()) for line in lines[4:7]] == [
-        "75.0% /encoder/layer.{0..5}/attention/self/query/MatMul i=100 j=1000 k=1000 "
-        "mma.m16n8k16.f16.f32 92%",
-        "18.8% /scores/MatMul i=150 j=1000 k=1000 unmatched [1]",
-        "6.2% /head/Gemm i=50 j=1000 k=1000 unmatched [1]",
-    ]
-    assert lines[8].startswith("[1] dtype: ") and lines[9:] == ["    Fix: --precision fp16"]
+    assert lines(FULL)[17].startswith("* Estimated from the peak rates of an A100, not measured.")
 
 
 def test_work_on_a_weaker_unit_is_credited():
-    report = text(BLOCKS, width=200, coverage_by_unit={"matrix": 0.75, "dot": 0, "vector": 0.25})
-    assert report.splitlines()[0].endswith("of cuda:sm_80. 25.0% run on its vector unit.")
+    weaker = report([block("a", 3), block("b", 1, DTYPE, unit="vector")])
+    assert lines(weaker)[0].endswith("of cuda:sm_80. 25.0% run on its vector unit.")
 
 
-def test_80_columns_lose_nothing():
-    narrow = text(BLOCKS)
-    assert max(map(len, narrow.splitlines())) <= 80
-    assert sorted(narrow.split()) == sorted(text(BLOCKS, width=200).split())
+def test_the_verdict_names_what_no_flag_changes():
+    ragged = {"utilization": 0.5, "padded": {"m": 16, "n": 1000, "k": 1000}}
+    blocks = [
+        block("ragged", 8, cost=0.4, **ragged),
+        block("free", 8, cost=0.05, estimated_bound="memory", **ragged),
+        block("odd", 3, Reason("form", "It is odd.", None), cost=0.05),
+        block("head", 1, THIN, "unprofitable", 0.5, estimated_bound="memory", weight_bytes=3200000),
+    ]
+    assert lines(report(blocks))[1:5] == [
+        "No further flag helps 15.0%: see [1].",
+        "5.0% would not gain: see [2].",
+        "Padding is an estimated 20% of the cost, in ragged, where m=8 becomes 16.",
+        "Reading weights is an estimated 40% of the cost: a larger batch would share it.",
+    ]
+
+
+@pytest.mark.parametrize("width", [60, 80, 100, 120])
+@pytest.mark.parametrize("count", [1, 2, 6])
+def test_every_width_is_kept_to_and_no_figure_is_lost(width, count):
+    loops = [Loop(*x) for x in [("yy", 112, "m"), ("xx", 112, "m"), ("f", 64, "n"), ("c", 9, "k")]]
+    long = block("/模型".join(f"/part{n}" for n in range(12)), 200, loops=loops, utilization=0.92)
+    targets = [report([*BLOCKS, long], f"x86:sapphirerapids{n}", OTHERS) for n in range(count)]
+    text = render(targets, width)
+    assert max(map(columns_of, text.splitlines())) <= width
+    assert text.count("92%") == count and "12544" in text and MMA in text
+    assert text.count("unmatched [1]") == 2 * count
+    assert long.source in "".join(text.split())
+
+
+def test_targets_stand_side_by_side_and_share_their_reasons():
+    def refused(target):
+        reason = Reason("dtype", f"No instruction of {target} takes it.", "--precision bf16")
+        blocks = [block("/a", 3, reason), block("/b", 1, reason)]
+        return report(blocks, target, changes=[Change("--precision bf16", 1)])
+
+    text = lines(
+        report([block("/a", 3), block("/b", 1, THIN, "unprofitable")]), *map(refused, "xy")
+    )
+    assert text[2:6] == [
+        "target matched unit mostly on",
+        f"cuda:sm_80 75.0% matrix {MMA}",
+        "x 0.0% matrix plain loops",
+        "y 0.0% matrix plain loops",
+    ]
+    assert {
+        "x, y: Add --precision bf16 to reach 100.0%.",
+        "share source m x n x k cuda:sm_80 x y",
+        f"75.0% /a 3x1000x1000 {MMA} 100% arithmetic unmatched [1] unmatched [1]",
+        "25.0% /b 1x1000x1000 unprofitable [2] unmatched [1] unmatched [1]",
+        "[1] dtype: No instruction of the target takes it.",
+    } <= set(text)
+
+
+def test_a_long_list_is_cut_but_keeps_each_reason_and_what_is_costly():
+    blocks = [block(f"big{n}", 100 + n, cost=0.01) for n in range(40)]
+    blocks += [block("rare", 1, THIN, "unprofitable", 0), block("costly", 2, cost=0.6)]
+    text = render([report(blocks)], 200)
+    assert "rare" in text and "costly" in text and "big39" in text and "big0" not in text
+    assert "21 more, all matched; --all lists them" in text
+    whole = render([report(blocks)], 200, everything=True)
+    assert all(f" {x.source} " in whole for x in blocks) and "more" not in whole
 
 
 def test_folded_names_claim_no_layer_that_is_not_there():
-    folded = text(
-        [block(name, 1) for name in ("a0.0", "a0.2", "a1.0", "b1", "b4")] + [block("b2", 2)]
-    )
-    assert "a{0,1}.{0,2} (x3)" in folded and "b{1,4}\n" in folded.replace(" ", "\n")
+    names = ["a0.0", "a0.2", "a1.0", "b1", "b4", "c1/q", "c2/q", "c1/v", "c2/v", "c1/o", "d", "d"]
+    blocks = [*(block(name, 1) for name in names), block("b2", 2), block("9" * 5000, 3)]
+    found = {
+        re.split(" i=", x)[0].split(" ", 2)[2] for x in lines(report(blocks), width=9999)[4:-2]
+    }
+    assert found == {
+        "a{0,1}.{0,2} (x3)",
+        "b{1,4}",
+        "b2",
+        "c{1,2}/{q,v}",
+        "c1/o",
+        "d (x2)",
+        "9" * 5000,
+    }
 
 
 def test_what_was_not_imported_or_was_assumed_is_said():
-    node = {"source": "/odd", "operator": "acme.Relu", "message": "Its domain is unknown."}
-    report = text([], not_imported=[node], assumed={"batch": 1})
-    assert "no multiply-accumulates" in report and "1 node was not imported" in report
-    assert "/odd (acme.Relu)\n    Its domain is unknown." in report and "batch=1" in report
+    node = NotImported("/odd", "acme.Relu", "Its domain is unknown.")
+    text = render([report([], not_imported=[node], assumed={"batch": 1})])
+    assert "no multiply-accumulates" in text and "1 node was not imported" in text
+    assert "/odd (acme.Relu)\n    Its domain is unknown." in text and "batch=1" in text
+
+
+def test_a_chip_with_no_rates_gets_no_estimates():
+    text = render([report([block("a", 1, cost=None, estimated_bound=None)], estimated_for=None)])
+    assert MMA in text and "*" not in text and "stimated" not in text
+
+
+def test_colour_adds_nothing_else():
+    coloured = render([FULL], colour=True)
+    assert coloured != render([FULL]) == re.sub(r"\x1b\[\d+m", "", coloured)
 
 
 def test_rounding_never_says_all_or_nothing():
     assert [percent(x) for x in (0, 1e-9, 0.99999, 1)] == ["0.0%", "<0.1%", "99.9%", "100.0%"]
+    assert [percent(x, 0) for x in (0.005, 0.996)] == ["<1%", "99%"]
+    assert [amount(x) for x in (999_499, 999_999, 10**16)] == ["999,499", "1 M", "10,000 T"]
+    assert [size(x) for x in (999, 1000, 999_999)] == ["999 B", "1 kB", "1 MB"]
