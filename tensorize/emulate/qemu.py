@@ -1,9 +1,137 @@
-"""Run AArch64 code without the chip."""
+"""Run an AArch64 artifact's own library under QEMU, with a guard page beside every buffer."""
 
-from tensorize.errors import MissingToolError
-from tensorize.runtime.artifact import Artifact
-from tensorize.runtime.executor import Executor
+from __future__ import annotations
+
+import signal
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from tensorize.emulate import qemu_tools
+from tensorize.errors import MissingToolError, TensorizeError
+from tensorize.runtime import host
+from tensorize.runtime.artifact import Artifact, Place
+from tensorize.runtime.cpu import LIBRARY, kernel_failure
+from tensorize.runtime.executor import Evidence, raise_fault
+from tensorize.runtime.memory import ALIGNMENT, round_up
+
+DEFAULT_VECTOR_BITS = 512
+# These are the runner's, and the pool's.
+FENCE, MOST_THREADS = 1 << 16, 256
+KERNEL_FAILED, SIGNALLED = 10, 11
+# The oldest processor with an artifact's features is emulated, so that any further one traps.
+PROCESSORS = {
+    "cortex-a57": {"neon"},
+    "neoverse-n1": {"neon", "dotprod"},
+    "neoverse-v1": {"neon", "dotprod", "i8mm", "bf16"},
+}
 
 
-def emulated(artifact: Artifact, threads: int | None, vector_bits: int | None) -> Executor:
-    raise MissingToolError(f"There is no emulator for {artifact.plan.target}. Run it on the chip.")
+def emulated(artifact: Artifact, threads: int | None, vector_bits: int | None) -> QemuExecutor:
+    return QemuExecutor(artifact, threads, vector_bits or DEFAULT_VECTOR_BITS)
+
+
+class QemuExecutor:
+    """Each run is a process of its own."""
+
+    evidence: Evidence = "emulated"
+    executed: dict[str, int] | None = None
+
+    def __init__(
+        self, artifact: Artifact, threads: int | None, vector_bits: int, guard_before: bool = False
+    ) -> None:
+        """Each buffer ends at a guard page, or with `guard_before` starts at one."""
+        self._artifact, self._guard_before = artifact, guard_before
+        self.threads = min(threads or host.cores(), MOST_THREADS)
+        self._qemu, plan = qemu_tools.qemu(), artifact.plan
+        fitting = (x for x, has in PROCESSORS.items() if has.issuperset(plan.facts["features"]))
+        self.cpu = next(fitting, self._qemu.sme_cpu(vector_bits))
+        library = artifact.files[LIBRARY]
+        # Those that TVM's own pipeline built. They may call its runtime, and count on alignment.
+        packed = [x for x in plan.steps if f"__tvm_ffi_{x.kernel}\0".encode() in library]
+        self._tvm = qemu_tools.tvm_runtime() if packed else []
+        self._aligned = {place for step in packed for place in step.arguments}
+
+    def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        plan, weights = self._artifact.plan, self._artifact.weights
+        slots = [place for step in plan.steps for place in step.arguments]
+        given = {Place("input", at, x.nbytes): x for at, x in enumerate(inputs)}
+        results = {Place("output", at, x.nbytes): x for at, x in enumerate(outputs)}
+        constants = {x: weights[x.at : x.at + x.nbytes] for x in slots if x.region == "weights"}
+        table = [*slots, *given, *results]
+        starts, fences = self._lay_out(table)
+        counts = [self._guard_before, len(slots), len(given), len(results), len(fences)]
+        header = np.array([*counts, *(starts[place] for place in table), *fences], np.int64)
+        try:
+            with (
+                tempfile.TemporaryDirectory(prefix="tensorize-") as name,
+                Path(name, "memory").open("w+b", buffering=0) as memory,
+            ):
+                memory.truncate(fences[-1] + FENCE)
+                _write(memory, 0, header)
+                for place, array in (given | results | constants).items():
+                    _write(memory, starts[place], array)
+                Path(name, LIBRARY).write_bytes(self._artifact.files[LIBRARY])
+                arguments = [f"./{LIBRARY}", "memory", str(self.threads), *map(str, self._tvm)]
+                done = self._qemu.run(self.cpu, Path(name), arguments)
+                if done.returncode:
+                    raise self._failure(done, starts)
+                for place, array in results.items():
+                    _read(memory, starts[place], array)
+                for guard in plan.guards:
+                    value = np.zeros(1, np.int64)
+                    _read(memory, starts[Place("arena", guard.offset, value.nbytes)], value)
+                    raise_fault(guard, int(value[0]))
+        except OSError as error:
+            raise MissingToolError(
+                f"Cannot write the emulated model's memory: {error.strerror}. "
+                "Set TMPDIR to a folder that has room for it."
+            ) from None
+
+    def _lay_out(self, table: list[Place]) -> tuple[dict[Place, int], list[int]]:
+        """Where each buffer starts, and each fence. Buffers that share the arena are parted."""
+        fences, starts = [round_up(8 * (2 * len(table) + 6), FENCE)], {}
+        for place in dict.fromkeys(table):
+            size = round_up(place.nbytes, ALIGNMENT if place in self._aligned else 1)
+            fences.append(fences[-1] + FENCE + round_up(size, FENCE))
+            starts[place] = fences[-2] + FENCE if self._guard_before else fences[-1] - size
+        return starts, fences
+
+    def _failure(
+        self, done: subprocess.CompletedProcess[str], starts: dict[Place, int]
+    ) -> TensorizeError:
+        if done.returncode == KERNEL_FAILED:
+            return kernel_failure()
+        if done.returncode == SIGNALLED:
+            number, offset = map(int, done.stdout.split()[-2:])
+        elif -done.returncode in (signal.SIGSEGV, signal.SIGILL):  # a worker blocks its signals
+            number, offset = -done.returncode, -FENCE
+        else:
+            return MissingToolError(
+                f"{self._qemu.path} could not run the model: {qemu_tools.last_line(done)}. "
+                f"{qemu_tools.INSTALL}, or compile the model again on this machine."
+            )
+        cause = "an illegal instruction" if number == signal.SIGILL else "a wrong address"
+        for place, start in starts.items():
+            if start - FENCE // 2 <= offset < start + place.nbytes + FENCE // 2:
+                cause = f"byte {offset - start} of {place.nbytes} in the {place.region}"
+        return TensorizeError(
+            f"A kernel would fault on the real processor ({cause}). "
+            "This is a defect in the kernel; compile with another --instruction to avoid it."
+        )
+
+
+def _write(memory: BinaryIO, start: int, array: np.ndarray) -> None:
+    memory.seek(start)
+    rest = array.reshape(-1).view(np.uint8).data
+    while rest:
+        rest = rest[memory.write(rest) :]
+
+
+def _read(memory: BinaryIO, start: int, array: np.ndarray) -> None:
+    memory.seek(start)
+    array.reshape(-1).view(np.uint8)[:] = np.fromfile(memory, np.uint8, array.nbytes)

@@ -73,7 +73,7 @@ class CpuExecutor:
             workspace = _Workspace(self._plan, self._weights)
         try:
             if self._run(workspace.address, tuple(inputs), tuple(outputs)):
-                raise _failed()
+                raise kernel_failure()
             if self._plan.guards:
                 raise_faults(self._plan, workspace.arena)
         finally:
@@ -98,7 +98,7 @@ class CpuExecutor:
         marks = [clock()]
         for kernel, arguments in calls:
             if kernel(arguments):
-                raise _failed()
+                raise kernel_failure()
             marks.append(clock())
         self._idle.append(workspace)
         return np.diff(marks).tolist()
@@ -126,7 +126,7 @@ def _load_tvm_runtime() -> None:
     ctypes.CDLL(str(folder / "libtvm_runtime_extra.so"))
 
 
-def _failed() -> TensorizeError:
+def kernel_failure() -> TensorizeError:
     return TensorizeError(
         "A kernel failed: it could not get its memory, or an assertion in its TensorIR function "
         "does not hold. Free some memory, or check the inputs."

@@ -38,6 +38,7 @@ ARM_FEATURES = {
 }
 # Linux wants each process to ask for the tile registers: arch_prctl(ARCH_REQ_XCOMP_PERM, 18).
 AMX_PERMISSION = (158, 0x1023, 18)
+PR_SME_GET_VL = 64
 
 
 @functools.cache
@@ -63,6 +64,12 @@ def features() -> frozenset[str]:
     if "amx-tile" in found and ctypes.CDLL(None).syscall(*map(ctypes.c_long, AMX_PERMISSION)):
         found = {name for name in found if not name.startswith("amx")}
     return frozenset(found)
+
+
+def streaming_vector_bytes() -> int | None:
+    """This thread's vector length under SME."""
+    answer = ctypes.CDLL(None).prctl(PR_SME_GET_VL, 0, 0, 0, 0) if "sme" in features() else -1
+    return answer & 0xFFFF if answer > 0 else None
 
 
 def processor() -> str:
@@ -96,10 +103,3 @@ def c_compiler() -> str:
         if path := shutil.which(name):
             return path
     raise MissingToolError("No C compiler was found to link with. Install one (`apt install gcc`).")
-
-
-def tool_folder(name: str) -> Path:
-    """Where `doctor --install` puts a tool. Its name should include its release."""
-    import platformdirs
-
-    return platformdirs.user_cache_path("tensorize") / "tools" / name

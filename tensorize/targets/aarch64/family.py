@@ -1,7 +1,123 @@
 """The `aarch64` family."""
 
-from tensorize.targets.family import Diagnosis, Family
+from __future__ import annotations
 
-FAMILY = Family(
-    [], lambda _: None, "llvm", lambda _: None, lambda: Diagnosis("aarch64", "none", ()), list
-)
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorize import packages
+from tensorize.emulate import qemu_tools
+from tensorize.errors import MissingToolError
+from tensorize.runtime import host
+from tensorize.targets.aarch64.chips import CHIPS, arm_target, facts_of
+from tensorize.targets.family import Diagnosis, Evidence, Family, look
+from tensorize.targets.target import Target
+
+# The libraries are named too, so that they are unpacked beside the compiler in any case.
+COMPILER_PACKAGES = [
+    "gcc-aarch64-linux-gnu",
+    "binutils-aarch64-linux-gnu",
+    *(f"{x}-arm64-cross" for x in ("libc6", "libc6-dev", "linux-libc-dev")),
+    *(f"{x}-arm64-cross" for x in ("libgcc-s1", "libstdc++6")),
+]
+# Its QEMU is one static program, so it runs on earlier releases too.
+QEMU_SUITE = "trixie-backports"
+QEMU_IN_CONDA = "qemu-execve-aarch64>=10.1"
+OTHER_SYSTEMS = re.compile("apple|darwin|macos|ios|windows|android")
+
+
+def _by_name(chip: str) -> Target | None:
+    facts = facts_of(chip)
+    return facts and arm_target(f"aarch64:{chip}", facts)
+
+
+def _from_tvm(description: Mapping[str, Any]) -> Target | None:
+    architecture, _, system = str(description.get("mtriple", host.architecture())).partition("-")
+    if architecture not in ("aarch64", "arm64") or OTHER_SYSTEMS.search(system):
+        return None
+    cpu, changes = str(description.get("mcpu") or "generic"), description.get("mattr", [])
+    changes = changes.split(",") if isinstance(changes, str) else [str(x) for x in changes]
+    facts = facts_of(cpu, changes)
+    return facts and arm_target(f"aarch64:{cpu}{''.join(changes)}", facts)
+
+
+def _linker() -> str:
+    compiler = qemu_tools.compiler()
+    return f"gcc {compiler.run('-dumpversion')} at {compiler.path}, with {compiler.libraries}"
+
+
+def _qemu() -> str:
+    qemu = qemu_tools.qemu()
+    return f"{qemu.version} at {qemu.path}, right on a known outer product"
+
+
+def _processor() -> str:
+    if host.architecture() != "aarch64":
+        raise MissingToolError(f"This processor is {host.architecture()}. Use an Arm machine.")
+    return f"{host.processor()}: {', '.join(sorted(host.features()))}"
+
+
+def _examine() -> Diagnosis:
+    linker = look("linker", "compiling", _linker)
+    qemu = look("qemu", "running without the chip", _qemu)
+    runtime = look(
+        "tvm", "emulating sorts and scans", lambda: f"at {qemu_tools.tvm_runtime()[-1].parent}"
+    )
+    processor = look("processor", "running and timing", _processor)
+    evidence: Evidence = "hardware" if processor.found else "emulated" if qemu.found else "compiled"
+    tools = (linker, qemu, runtime, processor)
+    return Diagnosis("aarch64", evidence if linker.found else "none", tools)
+
+
+def _fetch_compiler(into: Path) -> None:
+    if host.architecture() == "aarch64":
+        qemu_tools.compiler()  # only the system can provide its own, and this says how
+    packages.from_debian(COMPILER_PACKAGES, into)
+
+
+def _fetch_qemu(into: Path) -> None:
+    try:
+        packages.from_debian(["qemu-user"], into, dependencies=False, suite=QEMU_SUITE)
+    except MissingToolError as first:
+        shutil.rmtree(into, ignore_errors=True)
+        try:
+            packages.from_conda_forge([QEMU_IN_CONDA], into)
+        except MissingToolError as second:
+            raise MissingToolError(f"{first} Or: {second}") from None
+        return
+    # The package holds 450 MB of other processors' emulators.
+    (into / "bin").mkdir()
+    (into / "usr/bin/qemu-aarch64").rename(into / "bin/qemu-aarch64")
+    shutil.rmtree(into / "usr/bin")
+
+
+def _fetch_tvm(into: Path) -> None:
+    wheels = into / "wheels"
+    packages.from_wheels(qemu_tools.tvm_wheels(), wheels, platform="manylinux_2_28_aarch64")
+    for name in (x for wheel in qemu_tools.TVM_LIBRARIES.values() for x in wheel):
+        (into / name).parent.mkdir(parents=True, exist_ok=True)
+        (wheels / name).rename(into / name)
+    shutil.rmtree(wheels)
+
+
+def _install() -> list[str]:
+    tools: list[tuple[str, Callable[[], object], str, Callable[[Path], None]]] = [
+        ("linker", qemu_tools.compiler, qemu_tools.COMPILER_FOLDER, _fetch_compiler),
+        ("qemu", qemu_tools.qemu, qemu_tools.QEMU_FOLDER, _fetch_qemu),
+        ("tvm", qemu_tools.tvm_runtime, qemu_tools.tvm_folder(), _fetch_tvm),
+    ]
+    installed = []
+    for name, find, folder, fetch in tools:
+        try:
+            find()
+        except MissingToolError:
+            packages.install(folder, fetch, again=packages.installed(folder) is not None)
+            find()
+            installed.append(name)
+    return installed
+
+
+FAMILY = Family(list(CHIPS), _by_name, "llvm", _from_tvm, _examine, _install)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.rules.chip import Chip
 from tensorize.runtime import host
+from tensorize.targets.aarch64.chips import Facts, arm_target
 from tensorize.targets.cpu.target import CpuTarget
 
 AVX2 = frozenset({"sse4.2", "avx", "avx2", "fma", "f16c"})
@@ -30,8 +31,14 @@ def _machine(architecture: str, features: frozenset[str], cores: int, l2_bytes: 
 
 def host_target() -> CpuTarget:
     architecture, features = host.architecture(), host.features()
-    machine = _machine(architecture, features, host.cores(), host.l2_bytes() or TYPICAL_L2_BYTES)
-    return CpuTarget(Chip("host", f"host:{host.processor()}", features), architecture, machine)
+    identity, sizes = (
+        f"host:{host.processor()}",
+        (host.cores(), host.l2_bytes() or TYPICAL_L2_BYTES),
+    )
+    if architecture == "aarch64":
+        return arm_target("host", Facts(features, *sizes, host.streaming_vector_bytes()), identity)
+    machine = _machine(architecture, features, *sizes)
+    return CpuTarget(Chip("host", identity, features), architecture, machine)
 
 
 def x86_target(name: str, features: frozenset[str]) -> CpuTarget:

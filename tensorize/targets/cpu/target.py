@@ -14,7 +14,7 @@ import tvm
 from tvm import tirx
 
 from tensorize.errors import MissingToolError, TensorizeError
-from tensorize.graph.expressions import collect, dtype_of
+from tensorize.graph.expressions import call_name, collect, dtype_of
 from tensorize.graph.ir import Opaque
 from tensorize.intrin import registry
 from tensorize.kernels.cpu import loops
@@ -22,7 +22,7 @@ from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.space import CpuSpace
 from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE, TiledKernel
-from tensorize.kernels.kernel import Code, Config, Kernel
+from tensorize.kernels.kernel import Code, Config, Kernel, Space
 from tensorize.rules.chip import Chip
 from tensorize.runtime import host
 from tensorize.runtime.artifact import Step
@@ -33,6 +33,8 @@ from tensorize.targets.target import Built
 
 # Only a kernel that is built on one of these may use it, so that the rest runs on more chips.
 SPECIAL_FEATURES = {"avxvnni", "avx512vnni", "avx512bf16", "amx-tile", "amx-bf16", "amx-int8"}
+SPECIAL_FEATURES |= set(host.ARM_FEATURES.values()) - {"neon"}
+LINK = ["-lm", "-O1", "-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic", "-s", "-o", LIBRARY]
 # Marks an opaque function, with the name that the user knows.
 SOURCE = "tensorize.source"
 
@@ -44,7 +46,7 @@ class CpuTarget:
     machine: Machine
     executor: str = "cpu"
 
-    def space(self, kernel: Kernel) -> CpuSpace:
+    def space(self, kernel: Kernel) -> Space:
         return CpuSpace(Problem(kernel, self.machine))
 
     def generate(self, kernel: Kernel, config: Config | None) -> Code:
@@ -52,7 +54,10 @@ class CpuTarget:
             _refuse_fp8(stage.expressions, stage.source)
         if config is None:
             return loops.generate(kernel, self.machine)
-        return TiledKernel(self.space(kernel).tiling(config)).generate()
+        return self._contraction(kernel, config)
+
+    def _contraction(self, kernel: Kernel, config: Config) -> Code:
+        return TiledKernel(CpuSpace(Problem(kernel, self.machine)).tiling(config)).generate()
 
     def generate_opaque(self, node: Opaque) -> Code:
         _refuse_fp8(list(node.function.params), node.source)
@@ -73,6 +78,8 @@ class CpuTarget:
         common = self.chip.features - SPECIAL_FEATURES
         needs = {name: common | registry.instruction(x).needs for name, x in used.items()}
         opaque = {name: x for name, x in functions.items() if SOURCE in x.attrs}
+        # LLVM aborts on an intrinsic that lacks its feature, and these do not say which they need.
+        needs |= {x: self.chip.features for x in opaque.keys() - used if _calls_llvm(opaque[x])}
         files = {"entry.c": entry_source(steps, opaque).encode()}
         with tempfile.TemporaryDirectory(prefix="tensorize-") as name:
             folder = Path(name)
@@ -87,15 +94,27 @@ class CpuTarget:
                 list(pool.map(compile_one, functions))
             listings = {path.name: path.read_bytes() for path in folder.iterdir()} if emit else {}
             files |= {path.name: path.read_bytes() for path in sorted(folder.glob("*.ll"))}
-            # Elsewhere it cannot be linked; the IR alone serves the emulator.
-            if self.architecture == host.architecture():
-                files[LIBRARY] = _link(folder, files["entry.c"])
+            (folder / "entry.c").write_bytes(files["entry.c"])
+            if library := self._link(folder, ["entry.c", *(f"{x}.o" for x in sorted(functions))]):
+                files[LIBRARY] = library
         facts = {
             "architecture": self.architecture,
             "features": sorted(common.union(*needs.values())),
             "instructions": used,
         }
         return Built(files, facts, listings)
+
+    def _link(self, folder: Path, inputs: Sequence[str]) -> bytes | None:
+        if self.architecture != host.architecture():
+            return None  # the IR alone serves the emulator
+        command = [host.c_compiler(), *inputs, *LINK]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        if done.returncode:
+            raise MissingToolError(
+                f"{command[0]} could not link the model: {done.stderr.strip()[-600:]}\n"
+                "Check that it can build a shared library (`apt install gcc libc6-dev`)."
+            )
+        return (folder / LIBRARY).read_bytes()
 
     def _llvm(self, features: frozenset[str]) -> Any:
         """By feature bits alone: a virtual machine may lack some that its name implies."""
@@ -121,6 +140,13 @@ def _build_opaque(function: Any, symbol: str, target: Any) -> Any:
         ) from error
 
 
+def _calls_llvm(function: Any) -> bool:
+    """As one does that was tensorized by hand."""
+    marks = [call_name(x) or "" for x in collect(function.body, tvm.ir.Call)]
+    marks += [str(x.attr_key) for x in collect(function.body, tirx.AttrStmt)]
+    return any("llvm" in mark for mark in marks)
+
+
 def _refuse_fp8(expressions: list[Any], source: str) -> None:
     typed = [x for x in collect(expressions, tvm.ir.Expr) if hasattr(x.ty, "dtype")]
     if any(dtype_of(x).startswith("float8") for x in typed):
@@ -128,17 +154,3 @@ def _refuse_fp8(expressions: list[Any], source: str) -> None:
             f"{source} uses an 8-bit float type, which CPU targets do not support. "
             "Convert those tensors to float16, or choose a GPU target."
         )
-
-
-def _link(folder: Path, entry: bytes) -> bytes:
-    (folder / "entry.c").write_bytes(entry)
-    objects = sorted(path.name for path in folder.glob("*.o"))
-    flags = ["-O1", "-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic", "-s"]
-    command = [host.c_compiler(), *flags, "entry.c", *objects, "-lm", "-o", LIBRARY]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    if done.returncode:
-        raise MissingToolError(
-            f"{command[0]} could not link the model: {done.stderr.strip()[-600:]}\n"
-            "Check that it can build a shared library (`apt install gcc libc6-dev`)."
-        )
-    return (folder / LIBRARY).read_bytes()

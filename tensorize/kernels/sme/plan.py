@@ -1,0 +1,84 @@
+"""A configuration of the SME kernel, and what follows from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tensorize.intrin.arm_emitters import OuterProduct
+from tensorize.intrin.arm_routine import Routine, Transpose
+from tensorize.kernels.cpu.tiling import Tiling
+from tensorize.kernels.sme.problem import SmeProblem
+from tensorize.kernels.sme.way_out import Epilogue
+
+
+@dataclass(frozen=True)
+class Plan:
+    problem: SmeProblem
+    # What can be done on the way out of ZA, for each value of `fuse`.
+    epilogues: tuple[Epilogue, Epilogue]
+    # The arrangement of the accumulators' tiles.
+    rows: int
+    columns: int
+    # The columns of one panel of B.
+    panel: int
+    # Into how many blocks each class is cut. A task is one row block of one column block.
+    row_blocks: int
+    column_blocks: int
+    transpose: str
+    # Steps of k in one pass of the main loop.
+    unroll: int
+    pack_b: int
+    fuse: int
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return self.epilogues[self.fuse]
+
+    @cached_property
+    def output_stride(self) -> int | None:
+        """None if the sums go to a tile in the cache, for the rest of the epilogue."""
+        _, rest, result = self.epilogue
+        return self.problem.output_stride(result) if rest.same_as(result) else None
+
+    @cached_property
+    def tiling(self) -> Tiling:
+        """How tasks are cut and operands staged. The order asks for all of B to be packed first."""
+        problem = self.problem
+        return Tiling(
+            problem,
+            rows=self.rows * problem.tile_side // problem.step.m,
+            columns=self.panel // problem.step.n,
+            row_blocks=self.row_blocks,
+            column_blocks=self.column_blocks,
+            k_blocks=1,
+            order="mnk",
+            stage_a=int(not (problem.a_lies_in_rows or problem.a_lies_in_columns)),
+            pack_b=self.pack_b,
+            prefetch=0,
+        )
+
+    @property
+    def task_rows(self) -> int:
+        return min(self.problem.m, self.tiling.task_row_tiles * self.tiling.tile_m)
+
+    @property
+    def task_columns(self) -> int:
+        return min(self.problem.n, self.tiling.task_panels * self.panel)
+
+    @property
+    def routine(self) -> Routine:
+        problem = self.problem
+        assert isinstance(problem.record.emit, OuterProduct)
+        return Routine(
+            problem.record.emit.mnemonic,
+            problem.element_bytes,
+            problem.word_bytes,
+            problem.extensions,
+            self.rows,
+            self.columns,
+            problem.words,
+            Transpose(self.transpose),
+            self.unroll,
+            tuple(step.operation for step in self.epilogue.steps),
+        )

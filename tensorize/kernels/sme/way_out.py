@@ -1,0 +1,98 @@
+"""Split an epilogue into what is done on the way out of ZA, and the rest."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from tensorize.graph.expressions import (
+    Expr,
+    Var,
+    call_name,
+    children,
+    collect,
+    dtype_of,
+    is_float,
+    loads_in,
+    rewrite,
+    vars_in,
+)
+from tensorize.intrin.arm_routine import Operation
+from tensorize.kernels.sme.problem import SmeProblem
+
+# With the sum on the left, and on the right. `fmax` and `fmin` pass NaN on.
+FLOAT_MNEMONICS = {
+    tirx.Add: ("fadd", "fadd"),
+    tirx.Sub: ("fsub", "fsubr"),
+    tirx.Mul: ("fmul", "fmul"),
+    tirx.Div: ("fdiv", "fdivr"),
+    tirx.Max: ("fmax", "fmax"),
+    tirx.Min: ("fmin", "fmin"),
+}
+INTEGER_MNEMONICS = {
+    tirx.Add: ("add", "add"),
+    tirx.Sub: ("sub", "subr"),
+    tirx.Mul: ("mul", "mul"),
+    tirx.Max: ("smax", "smax"),
+    tirx.Min: ("smin", "smin"),
+}
+
+
+class Step(NamedTuple):
+    operation: Operation
+    operand: Expr | None
+
+
+class Epilogue(NamedTuple):
+    steps: tuple[Step, ...]
+    # The stage's value, in terms of a variable that stands for the result of the steps.
+    rest: Expr
+    result: Var
+
+
+def split_epilogue(problem: SmeProblem, most_steps: int) -> Epilogue:
+    """Steps are taken from the sum outwards, so they run in the order that the model gives."""
+    assert problem.stage.reduction is not None
+    epilogue = Epilogue((), problem.stage.value, problem.stage.reduction.total)
+    while len(epilogue.steps) < most_steps and (longer := _with_next_step(problem, epilogue)):
+        epilogue = longer
+    return epilogue
+
+
+def _with_next_step(problem: SmeProblem, epilogue: Epilogue) -> Epilogue | None:
+    steps, rest, result = epilogue
+    nodes = collect(rest, tvm.ir.Expr)
+    user = next((x for x in nodes if any(part.same_as(result) for part in children(x))), None)
+    if user is None or (step := _as_step(problem, user, result)) is None:
+        return None
+    # What is read only on one side of a branch may not exist on the other.
+    is_guarded = any(call_name(x) == "if_then_else" for x in nodes)
+    if is_guarded and step.operand is not None and loads_in(step.operand):
+        return None
+    new = tirx.Var("result", dtype_of(user))
+    rest = rewrite(rest, type(user), lambda x: new if tvm_ffi.structural_equal(x, user) else x)
+    return None if result in vars_in(rest) else Epilogue((*steps, step), rest, new)
+
+
+def _as_step(problem: SmeProblem, node: Expr, total: Var) -> Step | None:
+    if isinstance(node, tirx.Cast):
+        converts = (dtype_of(total), dtype_of(node)) == ("int32", "float32")
+        return Step(Operation("scvtf", has_operand=False), None) if converts else None
+    mnemonics = (FLOAT_MNEMONICS if is_float(dtype_of(total)) else INTEGER_MNEMONICS).get(
+        type(node)
+    )
+    if mnemonics is None:
+        return None
+    mnemonic, operand = (mnemonics[0], node.b) if node.a.same_as(total) else (mnemonics[1], node.a)
+    known = {*(axis.var for axis in problem.stage.axes), *problem.kernel.parameters}
+    if not vars_in(operand) <= known:
+        return None
+    by_row, by_column = problem.varies(operand)
+    if (by_row and problem.row_stride(operand) is None) or (
+        by_column and not problem.runs_along_n(operand)
+    ):
+        return None
+    return Step(Operation(mnemonic, True, by_row, by_column), operand)

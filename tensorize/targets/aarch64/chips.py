@@ -1,0 +1,58 @@
+"""The Arm targets by name."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tvm
+
+from tensorize.kernels.cpu.machine import Machine
+from tensorize.rules.chip import Chip
+from tensorize.runtime import host
+from tensorize.targets.aarch64.target import ArmTarget
+
+NEON = frozenset({"neon"})
+MMLA = NEON | {"dotprod", "i8mm", "bf16"}
+SME = MMLA | {"sme", "sme-f64f64"}
+NEON_BYTES, NEON_REGISTERS = 16, 32
+
+
+class Facts(NamedTuple):
+    features: frozenset[str]
+    cores: int = 8
+    l2_bytes: int = 1 << 20
+    streaming_bytes: int | None = None
+
+
+CHIPS = {
+    "neon": Facts(NEON),
+    "neoverse-n1": Facts(NEON | {"dotprod"}),
+    "neoverse-v1": Facts(MMLA),
+    "sme": Facts(SME),
+    "sme2": Facts(SME | {"sme2"}),
+    # Four performance cores share 16 MB.
+    "apple-m4": Facts(SME | {"sme2"}, cores=4, l2_bytes=4 << 20, streaming_bytes=64),
+}
+
+
+def arm_target(name: str, facts: Facts, identity: str | None = None) -> ArmTarget:
+    machine = Machine(NEON_BYTES, NEON_REGISTERS, facts.cores, facts.l2_bytes)
+    chip = Chip(name, identity or name, facts.features)
+    return ArmTarget(chip, "aarch64", machine, streaming_bytes=facts.streaming_bytes)
+
+
+def facts_of(cpu: str, changes: Sequence[str] = ()) -> Facts | None:
+    """Of one of our chips or any processor that LLVM knows, with features added or taken away."""
+    codegen, generic = tvm.target.codegen, {"kind": "llvm", "mtriple": "aarch64-linux-gnu"}
+    known = CHIPS.get(cpu)
+    if known and not changes:
+        return known
+    if not known and cpu not in codegen.llvm_get_cpu_archlist(tvm.target.Target(generic)):
+        return None
+    # LLVM knows which features imply which.
+    asked = [*(f"+{x}" for x in sorted(known.features if known else ())), *changes]
+    described = generic | {"mcpu": "generic" if known else cpu, "mattr": asked}
+    found = codegen.llvm_get_cpu_features(tvm.target.Target(described))
+    features = frozenset(host.ARM_FEATURES.values()) & set(found)
+    return (known or Facts(NEON))._replace(features=features) if features >= NEON else None
