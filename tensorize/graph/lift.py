@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,10 +19,8 @@ from tensorize.graph.expressions import (
     size_of,
     vars_in,
 )
-from tensorize.graph.ir import Graph, Node, Stage
-from tensorize.graph.nests import IrregularError
-from tensorize.graph.opaque import opaque_nodes
-from tensorize.graph.stages import stages_of
+from tensorize.graph.ir import Graph, Stage
+from tensorize.graph.pieces import nodes_of
 from tensorize.workarounds.legalize import legalize
 
 Value = Any  # a buffer, or a tuple of values
@@ -92,11 +89,7 @@ class _Lifter:
         later = iter(range(len(inputs), len(function.params)))
         written = [function.params[next(later) if at < 0 else at] for at in places]
         given = dict(zip(function.params, inputs, strict=False))
-        nodes: Sequence[Node]
-        try:
-            nodes, holds = stages_of(function, given, source)
-        except IrregularError as why:
-            nodes, holds = opaque_nodes(function, given, written, source, str(why))
+        nodes, holds = nodes_of(function, given, written, source)
         self.graph.nodes += nodes
         results = [holds[x] if x in holds else self._unwritten(x, source) for x in written]
         return tuple(results) if is_tuple else results[0]
