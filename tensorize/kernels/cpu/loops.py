@@ -10,6 +10,7 @@ from tensorize.graph.expressions import (
     Buffer,
     Expr,
     Var,
+    cast,
     dtype_of,
     extent_of,
     index,
@@ -58,7 +59,9 @@ def _main_address(stage: Stage) -> Expr:
 
 def _regular(stage: Stage, rows: Sequence[Axis]) -> Stage:
     reducing = stage.reduction.axes if stage.reduction else ()
-    accesses = [load(stage.output, stage.indices), *stage.expressions]
+    is_rare = stage.reduction and stage.reduction.only_if is not None
+    usual = [stage.value] if is_rare else stage.expressions
+    accesses = [load(stage.output, stage.indices), *usual]
     axes, values = regular_axes(stage.axes, accesses, [*rows, *reducing])
     stage = replace(stage, axes=tuple(axes)).substituted(values)
     if stage.reduction:
@@ -80,10 +83,13 @@ class _StageWriter:
             for first, count in self._runs(self.lanes):
                 with self.writer.loop(count, VECTORIZED, "lane") as lane:
                     self._store(self._moved(first, lane))
+        elif stage.reduction.only_if is not None:
+            self._reduce_where_needed()
         elif self._reduces_along_vectors():
             self._reduce_along_vectors()
         else:
-            self._reduce_across_vectors()
+            for first, count in self._runs(self.lanes * CHAINS):
+                self._reduce_across_vectors(first, count)
 
     def _store(self, point: dict[Var, Expr]) -> None:
         stage = self.stage
@@ -125,17 +131,38 @@ class _StageWriter:
         operation = OPERATIONS[self.stage.reduction.combiner]
         self.writer.store(partials, [lane], operation(load(partials, [lane]), term))
 
-    def _reduce_across_vectors(self) -> None:
+    def _reduce_where_needed(self) -> None:
+        """A run in which no point needs the reduction skips it."""
+        writer, reduction = self.writer, self.stage.reduction
+        assert reduction is not None
+        unused = {reduction.total: reduction.combiner.identity(dtype_of(reduction.total))}
+        for first, count in self._runs(self.lanes * CHAINS):
+            needs = writer.allocate([count], "int32", "needs", on_stack=True)
+            with writer.loop(count, VECTORIZED, "lane") as lane:
+                need = substitute(reduction.only_if, self._moved(first, lane))
+                writer.store(needs, [lane], cast("int32", need))
+            left = count
+            while left > 1:
+                half, left = left // 2, left - left // 2
+                with writer.loop(half, VECTORIZED, "lane") as lane:
+                    writer.store(needs, [lane], load(needs, [lane]) | load(needs, [lane + left]))
+            for is_needed in writer.either(load(needs, [0]) > 0):
+                if is_needed:
+                    self._reduce_across_vectors(first, count)
+                else:
+                    with writer.loop(count, VECTORIZED, "lane") as lane:
+                        self._store(self._moved(first, lane) | unused)
+
+    def _reduce_across_vectors(self, first: dict[Var, Expr], count: int) -> None:
         """Each lane holds another element of the result."""
         writer, reduction = self.writer, self.stage.reduction
         assert reduction is not None
-        for first, count in self._runs(self.lanes * CHAINS):
-            partials = self._partials(count)
-            with writer.loops(reduction.axes) as step, writer.loop(count, VECTORIZED) as lane:
-                term = substitute(reduction.term, self._moved(first, lane) | step)
-                self._combine(partials, lane, term)
-            with writer.loop(count, VECTORIZED, "lane") as lane:
-                self._store(self._moved(first, lane) | {reduction.total: load(partials, [lane])})
+        partials = self._partials(count)
+        with writer.loops(reduction.axes) as step, writer.loop(count, VECTORIZED) as lane:
+            term = substitute(reduction.term, self._moved(first, lane) | step)
+            self._combine(partials, lane, term)
+        with writer.loop(count, VECTORIZED, "lane") as lane:
+            self._store(self._moved(first, lane) | {reduction.total: load(partials, [lane])})
 
     def _reduce_along_vectors(self) -> None:
         """All lanes work on one element of the result, and are then folded by halves."""
