@@ -58,6 +58,46 @@ def _copy_cycles(t: Tiling) -> tuple[float, float]:
     return tuple(2 * problem.batches * problem.k * x for x in (a / a_rate, b / b_rate))  # type: ignore[return-value]
 
 
+class Costs(NamedTuple):
+    """Cycles of one launch, on one thread."""
+
+    main_loop: float
+    visits: float
+    results: float
+    staging_a: float
+    packing_b: float
+    from_l2: float
+    from_afar: float
+
+
+def costs_of(t: Tiling) -> Costs:
+    problem, moved = t.problem, traffic(t)
+    inside = problem.windows.share_inside if problem.windows else 1.0
+    visits = problem.batches * t.row_tiles * t.panels * t.k_parts * t.k_blocks
+    results = problem.batches * problem.m * problem.n
+    return Costs(
+        problem.batches * tile_cycles(problem, t.rows, t.columns) * t.steps * inside,
+        visits * (TILE_CYCLES + 2 * t.rows * t.columns),
+        results * (3 * problem.view.k_lanes - 2) / problem.lanes
+        + results * (not problem.stores_vectors),
+        *_copy_cycles(t),
+        moved.from_l2 / L2_BYTES_PER_CYCLE,
+        moved.from_afar / FAR_BYTES_PER_CYCLE,
+    )
+
+
+def _working(t: Tiling, threads: int) -> float:
+    return threads / imbalance(t, threads) if t.is_threaded else 1
+
+
+def cycles_of(t: Tiling, threads: int, costs: Costs) -> float:
+    ahead = [t.a_staging, t.b_staging].count(Staging.AHEAD) + (t.k_parts > 1)
+    waking = WAKING_CYCLES * (1 + ahead) * (t.is_threaded and threads > 1)
+    # Traffic hides behind the products, in part.
+    busy = math.hypot(costs.main_loop, costs.from_l2, costs.from_afar) + sum(costs[1:-2])
+    return busy / _working(t, threads) + waking
+
+
 def describe(t: Tiling, threads: int) -> list[float]:
     """Stored records hold these, so a new one goes at the end."""
     problem, size, step = t.problem, t.problem.element_bytes, t.problem.step
@@ -75,23 +115,7 @@ def describe(t: Tiling, threads: int) -> list[float]:
     inside = problem.windows.share_inside if problem.windows else 1.0
     # The cycles that the useful products would take at the unit's peak.
     ideal = problem.roles.macs / math.prod(step) / 2
-    visits = problem.batches * t.row_tiles * t.panels * t.k_parts * t.k_blocks
-    results = problem.batches * problem.m * problem.n
-    moved = traffic(t)
-    costs = [
-        problem.batches * step_cycles * t.steps * inside,
-        visits * (TILE_CYCLES + 2 * t.rows * t.columns),
-        results * (3 * problem.view.k_lanes - 2) / problem.lanes
-        + results * (not problem.stores_vectors),
-        *_copy_cycles(t),
-        moved.from_l2 / L2_BYTES_PER_CYCLE,
-        moved.from_afar / FAR_BYTES_PER_CYCLE,
-    ]
-    working = threads / imbalance(t, threads) if t.is_threaded else 1
-    ahead = [t.a_staging, t.b_staging].count(Staging.AHEAD) + (t.k_parts > 1)
-    waking = WAKING_CYCLES * (1 + ahead) * (t.is_threaded and threads > 1)
-    # Traffic hides behind the products, in part.
-    cycles = (math.hypot(costs[0], *costs[-2:]) + sum(costs[1:-2])) / working + waking
+    costs, working = costs_of(t), _working(t, threads)
     a_aliases = t.a_staging is Staging.IN_PLACE and problem.k * size % ALIASING_BYTES == 0
     return [
         *map(math.log2, sizes),
@@ -120,5 +144,5 @@ def describe(t: Tiling, threads: int) -> list[float]:
         problem.b_runs_along_n,
         math.log2(ideal),
         *(cost / ideal for cost in costs),
-        ideal / threads / cycles,
+        ideal / threads / cycles_of(t, threads, costs),
     ]
