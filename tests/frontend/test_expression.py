@@ -131,12 +131,6 @@ def test_sums_are_wider_than_the_inputs(dtype, accumulator):
         assert np.array_equal(result, np.full((3, 4), 9 * 4099))
 
 
-def test_a_chain_multiplies_the_cheap_pair_first():
-    workload = load("ik,kj,j->i", i=100, k=100, j=100)
-    first = workload.module["main"].body.blocks[0].bindings[0]
-    assert [int(extent) for extent in first.var.ty.shape] == [100]
-
-
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [

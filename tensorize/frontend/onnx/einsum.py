@@ -1,10 +1,8 @@
-"""ONNX's Einsum as a chain of products of two operands. TVM has only one nest over all."""
+"""ONNX's Einsum as one sum over a product, in a wide type. The stage graph orders it."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
@@ -64,7 +62,7 @@ def _parse(node: Node) -> tuple[list[_Term], list[str], dict[str, int]]:
 
 def _product(
     node: Node, terms: Sequence[_Term], kept: Sequence[str], extents: Mapping[str, int]
-) -> _Term:
+) -> Expr:
     work = wide_type(node.dtype(0))
     summed = list(dict.fromkeys(x for term in terms for x in term.labels if x not in kept))
 
@@ -79,23 +77,12 @@ def _product(
         return te.sum(value, axis=axes) if axes else value
 
     shape = [extents[label] for label in kept]
-    return _Term(node.compute(shape, element, *(term.tensor for term in terms)), kept)
+    return node.compute(shape, element, *(term.tensor for term in terms))
 
 
 def _einsum(node: Node) -> Expr:
     terms, output, extents = _parse(node)
-
-    def labels_of(pair: Sequence[int]) -> list[str]:
-        return list(dict.fromkeys(label for index in pair for label in terms[index].labels))
-
-    while len(terms) > 2:
-        pairs = itertools.combinations(range(len(terms)), 2)
-        cheapest = min(pairs, key=lambda pair: math.prod(extents[x] for x in labels_of(pair)))
-        rest = [term for index, term in enumerate(terms) if index not in cheapest]
-        needed = {*output, *(label for term in rest for label in term.labels)}
-        kept = [label for label in labels_of(cheapest) if label in needed]
-        terms = [_product(node, [terms[index] for index in cheapest], kept, extents), *rest]
-    return node.cast(_product(node, terms, output, extents).tensor, node.dtype(0))
+    return node.cast(_product(node, terms, output, extents), node.dtype(0))
 
 
 CONVERTERS: dict[str, Converter] = {"Einsum": _einsum}
