@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -50,6 +50,8 @@ class Workload:
     not_imported: tuple[NotImported, ...] = ()
     # The sizes that were assumed for dimensions left unbound.
     assumed: Mapping[str, int] = field(default_factory=dict)
+    # Tuned configurations that `pipeline` left in the module, by contraction key.
+    configs: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     # The same computation in other forms, for references and peers.
     onnx_model: Path | onnx.ModelProto | None = None
     numpy_function: Callable[[Arrays], Arrays] | None = None

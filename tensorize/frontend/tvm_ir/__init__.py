@@ -1,6 +1,7 @@
 """Workloads that are already TVM's: Relax modules and TensorIR functions."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from tvm import IRModule, relax, tirx
@@ -8,6 +9,7 @@ from tvm import IRModule, relax, tirx
 from tensorize.errors import TensorizeError
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.frontend.tvm_ir.files import cause_of, read_tvm_file
+from tensorize.frontend.tvm_ir.marks import configs_in, portable, without_generated_code
 from tensorize.frontend.tvm_ir.relax_function import load_relax
 from tensorize.frontend.tvm_ir.tensor_function import wrap_in_relax
 from tensorize.frontend.workload import Workload
@@ -20,12 +22,12 @@ def load_tvm(
 ) -> Workload:
     """`program` is an IRModule, a Relax function or a PrimFunc, and is left as it is."""
     is_module = isinstance(program, IRModule)
-    module = program if is_module else IRModule()
-    entry = _entry(module, name) if is_module else program
+    module = portable(program) if is_module else IRModule()
+    entry = _entry(module, name) if is_module else without_generated_code(program)
     try:
         if isinstance(entry, tirx.PrimFunc):
             return wrap_in_relax(entry, name, shapes, arrays)
-        return load_relax(entry, module, name, shapes, arrays)
+        return replace(load_relax(entry, module, name, shapes, arrays), configs=configs_in(module))
     except (RuntimeError, ValueError, TypeError) as error:  # how TVM's own checks arrive
         raise TensorizeError(
             f"TVM refuses {name} with these shapes: {cause_of(error)}. "

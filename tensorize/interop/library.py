@@ -1,0 +1,109 @@
+"""Our kernels as a library of TVM's packed functions, and Relax functions that call them.
+
+A library of its own keeps each kernel's instructions, whatever target the user builds for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import IRModule, relax, tirx
+
+from tensorize.driver import Configs, Program, choose_config
+from tensorize.graph.expressions import Buffer, bytes_of, dtype_of, shape_of
+from tensorize.kernels.directive.cpu import for_tvm_pipeline
+from tensorize.kernels.kernel import Argument, Code, Kernel, Scratch
+from tensorize.kernels.key import Signature
+
+
+class Library:
+    def __init__(self, target: Any, configs: Configs, prefix: str) -> None:
+        self.target, self.configs, self.prefix = target, configs, prefix
+        self._made: dict[Hashable, tuple[str, Code, Kernel]] = {}
+        self._functions: dict[str, Any] = {}
+
+    def build(self) -> Any:
+        return tirx.build(IRModule(self._functions), self.target.llvm(self.target.chip.features))
+
+    def caller(self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        """A function from tensors of the types `inputs` to a tuple of the types `outputs`."""
+        graph, builder = program.graph, relax.BlockBuilder()
+        parameters = [relax.Var(x.name, ty) for x, ty in zip(program.inputs, inputs, strict=True)]
+        with builder.function("caller", parameters, private=True):
+            with builder.dataflow():
+                values = {
+                    buffer: builder.emit(_view(parameter, _type_of(buffer)))
+                    for buffer, parameter in zip(graph.inputs.values(), parameters, strict=True)
+                }
+                for kernel in program.kernels:
+                    assert isinstance(kernel, Kernel)
+                    self._call(builder, kernel, values, graph.constants)
+                results = [
+                    builder.emit_output(_view(values[buffer], ty))
+                    for buffer, ty in zip(graph.outputs.values(), outputs, strict=True)
+                ]
+            builder.emit_func_output(relax.Tuple(results))
+        return builder.get()["caller"]
+
+    def _call(
+        self, builder: Any, kernel: Kernel, values: dict[Buffer, Any], constants: Any
+    ) -> None:
+        symbol, code, template = self._code(kernel)
+        pairs = zip(template.parameters, kernel.parameters, strict=True)
+        theirs = {old: constants[new] for old, new in pairs if new in constants}
+        given, results = [], []
+        for parameter, argument in zip(code.function.params, code.arguments, strict=True):
+            buffer = kernel.parameters[argument] if isinstance(argument, int) else None
+            if _is_written(argument, kernel):
+                results.append((buffer, _type_of(parameter)))
+            elif buffer is None:
+                packed = np.zeros(bytes_of(parameter), np.uint8)
+                argument.pack(theirs, packed)  # type: ignore[union-attr]
+                given.append(_constant(packed, parameter))
+            else:
+                if buffer not in values:
+                    values[buffer] = _constant(constants[buffer], parameter)
+                given.append(values[buffer])
+        types = [ty for _, ty in results]
+        made = builder.emit(relax.call_dps_packed(symbol, relax.Tuple(given), types))
+        for at, (buffer, _) in enumerate(results):
+            if buffer is not None:
+                values[buffer] = builder.emit(made[at]) if len(results) > 1 else made
+
+    def _code(self, kernel: Kernel) -> tuple[str, Code, Kernel]:
+        """Equal kernels share one function, which takes what it writes last."""
+        signature = Signature(kernel)
+        if signature not in self._made:
+            code = self.target.generate(kernel, choose_config(self.target, kernel, self.configs))
+            kind = "contraction" if kernel.mapping else "loops"
+            symbol = f"{self.prefix}_{kind}_{len(self._functions)}"
+            function = for_tvm_pipeline(
+                code.function, kernel.mapping and kernel.mapping.instruction
+            )
+            pairs = zip(code.arguments, function.params, strict=True)
+            ordered = [x for _, x in sorted(pairs, key=lambda pair: _is_written(pair[0], kernel))]
+            function = tirx.PrimFunc(ordered, function.body, attrs=function.attrs)
+            self._functions[symbol] = function.with_attr("global_symbol", symbol)
+            self._made[signature] = symbol, code, kernel
+        return self._made[signature]
+
+
+def _is_written(argument: Argument, kernel: Kernel) -> bool:
+    if isinstance(argument, int):
+        return kernel.parameters[argument] in {stage.output for stage in kernel.stages}
+    return isinstance(argument, Scratch)
+
+
+def _type_of(buffer: Buffer) -> Any:
+    return relax.TensorType(shape_of(buffer), dtype_of(buffer))
+
+
+def _view(tensor: Any, ty: Any) -> Any:
+    """Kernels take flat tensors, with bfloat16 and bool as integers."""
+    return relax.op.memory.view(tensor, ty.shape, str(ty.dtype))
+
+
+def _constant(array: np.ndarray, like: Buffer) -> Any:
+    return relax.const(array.view(dtype_of(like)).reshape(shape_of(like)), dtype_of(like))

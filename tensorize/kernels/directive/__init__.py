@@ -1,0 +1,1 @@
+"""Code for the tile that `tensor_core` marks in a hand-written schedule."""
