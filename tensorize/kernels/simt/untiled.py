@@ -55,6 +55,7 @@ def untiled_kernel(kernel: Kernel, device: Device) -> Code:
     address, summed = main_address(stage.reduction.term), stage.reduction.axes
     is_dense = any(axis.extent >= 8 and stride_in(address, axis) == 1 for axis in summed)
     team = _team_size(extent_of(axes), extent_of(summed), device.lanes if is_dense else 1, device)
+    team = team if stage.reduction.only_if is None else 1
     by_point = replace(kernel, stages=(replace(stage, axes=()),), rows=axes)
     return _Teams(by_point, team, device, arguments).write()
 
@@ -155,7 +156,12 @@ class _Teams:
         axes = by_stride(reduction.axes, main_address(reduction.term))
         total, terms = load(program.array("total", 1, dtype), [0]), extent_of(axes)
         program.assign(total, reduction.combiner.identity(dtype))
-        with program.when(*exists), program.loop(ceil_div(terms, group), name="term") as turn:
+        needed = [] if reduction.only_if is None else [self._at(reduction.only_if, point)]
+        with (
+            program.when(*exists),
+            program.when(*needed),
+            program.loop(ceil_div(terms, group), name="term") as turn,
+        ):
             number = turn * group + self.member % group
             with program.when(number < terms):
                 term = self._at(reduction.term, {**point, **unravel(number, axes)})
