@@ -133,6 +133,9 @@ def describe(t: Tiling, threads: int) -> list[float]:
         *problem.view,
         t.k_parts,
         t.prefetch_a,
+        # Whether the epilogue waits for memory.
+        t.k_blocks > 1 and not t.prefetch_c and bool(problem.streamed),
+        t.k_blocks,
         len(problem.windows.patterns(t.rows, at_edge=False)) if problem.windows else 0,
         problem.lanes,
         t.rows * t.columns,

@@ -16,7 +16,13 @@ from tensorize.runtime.memory import ceil_div
 
 KNOBS = [field.name for field in fields(Tiling) if field.name != "problem"]
 # A configuration leaves these out while they have these values, as all of the first release do.
-OPTIONAL: Config = {**AS_MAPPED._asdict(), "k_parts": 1, "threaded": "auto", "prefetch_a": 0}
+OPTIONAL: Config = {
+    **AS_MAPPED._asdict(),
+    "k_parts": 1,
+    "threaded": "auto",
+    "prefetch_a": 0,
+    "prefetch_c": 0,
+}
 THREADED = ("auto", "yes", "no")
 BLOCK_COUNTS = sorted({n << shift for n in (1, 3) for shift in range(12)})
 MOST_ROWS, MOST_COLUMNS = 14, 16
@@ -131,6 +137,7 @@ class CpuSpace:
             "k_parts": counts("k_parts", min(most_k // 4, 4 * self.threads) if many else 1),
             "threaded": list(THREADED if in_doubt else THREADED[:1]),
             "prefetch_a": [0, 1] if any(x.a_can_be_prefetched for x in problems) else [0],
+            "prefetch_c": [0, 1] if most_k > 1 and any(x.streamed for x in problems) else [0],
         }
         return {
             name: tuple(values)
@@ -237,4 +244,5 @@ def _canonical(t: Tiling) -> Tiling:
         t,
         prefetch=int(bool(t.prefetch) and streams_b and not problem.in_memory),
         prefetch_a=int(bool(t.prefetch_a) and not t.stage_a and problem.a_can_be_prefetched),
+        prefetch_c=int(bool(t.prefetch_c and problem.streamed) and t.k_parts == 1 < t.k_blocks),
     )

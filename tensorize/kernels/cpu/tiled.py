@@ -133,6 +133,9 @@ class TiledKernel:
                 writer.store(totals, [i, j], start)
         if tiling.k_blocks * tiling.k_parts == 1 and tiling.steps >= SHORTEST_HIDING_LOOP:
             self._prefetch_epilogue(place)
+        elif tiling.prefetch_c:
+            with writer.only_if(tirx.EQ(place.k_block, index(tiling.k_blocks - 1))):
+                self._prefetch_epilogue(place)
         MainLoop(self.a, self.b, place, totals, count).write()
         for is_last in writer.either(tirx.EQ(place.k_block, index(tiling.k_blocks - 1))):
             if is_last and tiling.k_parts == 1:

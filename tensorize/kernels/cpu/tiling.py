@@ -41,6 +41,8 @@ class Tiling:
     threaded: str = "auto"
     # Whether each tile fetches the next one's rows of an A that is read in place.
     prefetch_a: int = 0
+    # Whether a tile's last block of k fetches the epilogue's tensors, as a sole block always does.
+    prefetch_c: int = 0
 
     @property
     def is_threaded(self) -> bool:

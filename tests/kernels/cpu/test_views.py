@@ -76,6 +76,10 @@ def test_many_partial_sums_are_joined_by_threads():
     check_product("mk,kn->mn", "host", {"k_parts": 2, "prefetch_a": 1}, m=131, n=150)
 
 
+def test_the_last_block_of_k_fetches_a_large_result():
+    check_product("mk,kn->mn", "x86:avx2", {"prefetch_c": 1, "k_blocks": 2}, m=401, n=403)
+
+
 def test_a_large_product_can_stay_on_one_thread():
     check_product("mk,kn->mn", "host", {"threaded": "no"}, m=131, n=150)
 
