@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import html
 import math
 from collections.abc import Sequence
-from html import escape
 
+from tensorize.report.text import visible
 from tensorize.search.result import Tuning
 
 WIDTH, HEIGHT, LEFT, BOTTOM, EDGE = 440, 220, 46, 34, 12
@@ -22,6 +23,10 @@ circle { fill: #888a } .failed { fill: #d33 }
 path { fill: none; stroke: #2a7de1; stroke-width: 2 }
 """
 Point = tuple[float, float]
+
+
+def escape(text: str) -> str:
+    return html.escape(visible(text, keep="\n"))
 
 
 def _ticks(most: float) -> list[float]:

@@ -18,9 +18,12 @@ from tensorize.runtime import host
 _PACKAGES = ("tensorize", "apache-tvm", "onnxruntime", "numpy")
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, timing_flags: bool = True) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(description=description)
     flags.add_argument("-o", "--output", type=Path, help="the JSON file to write; default: stdout")
+    if not timing_flags:
+        flags.set_defaults(db=None)
+        return flags
     flags.add_argument("--db", type=Path, help="also measure with this tuning database")
     flags.add_argument("--threads", type=int, action="append", help="default: 1, and all cores")
     return flags
