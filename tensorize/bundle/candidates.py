@@ -5,21 +5,25 @@ from __future__ import annotations
 import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from tensorize.kernels.kernel import Config
-from tensorize.search.record import spell
+from tensorize.search.record import Record, spell
 from tensorize.search.task import Task
 
 # Tries at each distance, before going further from the best configuration.
 TRIES = 400
+# An estimate is on the shortlist if it is within this factor of the best.
+SHORTLISTED = 1.25
 
 
-def choose_candidates(tasks: Sequence[Task], count: int, seed: int) -> dict[Task, list[Config]]:
-    """Configurations that have no record. The tasks with more work get more of them."""
+def choose_candidates(
+    estimates: Mapping[Task, Sequence[Record]], count: int, seed: int
+) -> dict[Task, list[Config]]:
+    """Configurations that were never measured. The tasks with more work get more of them."""
     rng = random.Random(seed)
-    chosen: dict[Task, list[Config]] = {task: [] for task in tasks}
-    sources = {task: _outwards(task, rng) for task in tasks}
+    chosen: dict[Task, list[Config]] = {task: [] for task in estimates}
+    sources = {task: _candidates(task, records, rng) for task, records in estimates.items()}
     while sources and sum(map(len, chosen.values())) < count:
         task = max(sources, key=lambda x: math.sqrt(x.macs * x.uses) / (len(chosen[x]) + 1))
         if (config := next(sources[task], None)) is None:
@@ -27,6 +31,18 @@ def choose_candidates(tasks: Sequence[Task], count: int, seed: int) -> dict[Task
         else:
             chosen[task].append(config)
     return chosen
+
+
+def _candidates(task: Task, estimates: Sequence[Record], rng: random.Random) -> Iterator[Config]:
+    """The shortlist of `tune --runner estimate`, best first, and then the best one's neighbours."""
+    limit = SHORTLISTED * min([1.0, *(record.ratio for record in estimates)])
+    ranked = sorted((x for x in estimates if x.ratio <= limit), key=lambda record: record.ratio)
+    # One that did not build for its estimate would not build for the bundle.
+    given = {spell(record.config) for record in estimates if record.failure}
+    for config in itertools.chain((record.config for record in ranked), _outwards(task, rng)):
+        if task.is_new(config) and spell(config) not in given:
+            given.add(spell(config))
+            yield config
 
 
 def _outwards(task: Task, rng: random.Random) -> Iterator[Config]:

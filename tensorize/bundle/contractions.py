@@ -13,6 +13,7 @@ from tvm.ir import Call
 from tensorize.bundle.data import SMALL_INTEGERS, repeating, stand_in
 from tensorize.bundle.format import Json
 from tensorize.bundle.writer import Writer
+from tensorize.errors import MissingToolError
 from tensorize.graph.evaluate import evaluate
 from tensorize.graph.expressions import (
     Axis,
@@ -32,6 +33,7 @@ from tensorize.kernels.key import contraction_key
 from tensorize.runtime.artifact import Place, Step
 from tensorize.runtime.cuda.cublas import TYPES, Gemm
 from tensorize.runtime.memory import round_up
+from tensorize.search.estimate_costs import compiled_figures, cost
 from tensorize.targets.cuda.target import CudaTarget
 from tensorize.targets.target import Target
 
@@ -60,7 +62,10 @@ def add_contractions(writer: Writer, target: Target, contractions: Sequence[Cont
         for i, x in enumerate(contractions)
     ]
     functions = {symbol: code.function for group in codes for symbol, code in group.items()}
-    built = target.build(functions, [], False)
+    try:  # estimates read the disassembly, and do without it if its tool is missing
+        built = target.build(functions, [], any(len(x.configs) > 1 for x in contractions))
+    except MissingToolError:
+        built = target.build(functions, [], False)
     number = writer.code(built.facts, built.files)
     for contraction, group in zip(contractions, codes, strict=True):
         kernel, space = contraction.kernel, target.space(contraction.kernel)
@@ -75,6 +80,10 @@ def add_contractions(writer: Writer, target: Target, contractions: Sequence[Cont
             arguments, weights, arena_bytes = _arguments(code, kernel, places, arrays)
             steps, features = [Step(symbol, arguments, stage.source)], space.features(config)
             variants.append(writer.variant(number, steps, weights, arena_bytes, config, features))
+            if len(contraction.configs) > 1:
+                variants[-1]["estimate"] = cost(
+                    space, config, compiled_figures(kernel, built, symbol)
+                )
         writer.case(
             contraction.name,
             "numpy",

@@ -21,7 +21,8 @@ from tensorize.kernels.kernel import Kernel
 from tensorize.rules.policy import Policy
 from tensorize.search.database import Database, best_configs
 from tensorize.search.extract import extract
-from tensorize.search.record import HARDWARE
+from tensorize.search.record import HARDWARE, Record, standing
+from tensorize.search.task import Task
 from tensorize.targets.cuda.target import CudaTarget
 from tensorize.targets.parse import parse_target
 from tensorize.targets.target import Target
@@ -106,14 +107,19 @@ def _with_candidates(
 ) -> list[Contraction]:
     forms = extract(list(programs.values()))
     owners = {id(kernel): name for name, x in programs.items() for kernel in x.kernels}
+    estimates: dict[Task, list[Record]] = {task: [] for task in forms}
     for task, (form, *_) in forms.items():
         chip = form.program.target.chip.identity
-        for record in database.records(chip, task.key) if database else ():
-            if record.evidence == HARDWARE and task.applies(record.config):
+        for record in standing(database.records(chip, task.key)) if database else ():
+            if not task.applies(record.config):
+                continue
+            if record.evidence == HARDWARE:
                 task.remember(record)
+            else:
+                estimates[task].append(record)
     contractions: list[Contraction] = []
     names = set()
-    for task, configs in choose_candidates(list(forms), count, seed).items():
+    for task, configs in choose_candidates(estimates, count, seed).items():
         program = forms[task][0].program
         (kernel,) = program.kernels
         assert isinstance(kernel, Kernel)

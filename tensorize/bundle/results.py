@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import statistics
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,10 +14,13 @@ from tensorize.bundle.recordings import disagreements
 from tensorize.bundle.summary import failures, summarise
 from tensorize.errors import TensorizeError
 from tensorize.search.database import Database
+from tensorize.search.estimate_ranks import rank_correlation
 from tensorize.search.record import HARDWARE, Record
 
 _ADVICE = "Give the file that `python BUNDLE` wrote on the GPU machine."
 _MALFORMED = (ValueError, KeyError, TypeError, IndexError, AttributeError, ZeroDivisionError)
+# Among fewer configurations, an order says too little.
+FEWEST_RANKED = 4
 
 
 def import_results(path: Path, db: Path | None) -> tuple[dict[str, Any], str]:
@@ -30,6 +34,7 @@ def import_results(path: Path, db: Path | None) -> tuple[dict[str, Any], str]:
             lines.append(f"Nothing is stored: to tune for this GPU, pack with --target {found}.")
         else:
             records = list(_records(results))
+        correlations = _estimate_correlations(results)
         recorded = recordings_in(results)
         wrong = disagreements(recorded) if recorded else []
     except _MALFORMED as error:
@@ -37,6 +42,12 @@ def import_results(path: Path, db: Path | None) -> tuple[dict[str, Any], str]:
     added = Database(db, write=True).add(records) if records else 0
     if records:
         lines.append(f"Stored {added} new records, of {len(records)}.")
+    correlation = statistics.median(correlations) if correlations else None
+    if correlation is not None:
+        lines.append(
+            f"Rank correlation of the estimates with these times: {correlation:.2f}, "
+            f"the median over {len(correlations)} of the cases."
+        )
     if recorded:
         agreeing = len(recorded) - len(wrong)
         lines.append(
@@ -45,6 +56,7 @@ def import_results(path: Path, db: Path | None) -> tuple[dict[str, Any], str]:
         lines += [f"FAILED the emulator's {name}" for name in wrong]
     failed = failures(results) + [f"the emulator's {name}" for name in wrong]
     data = {key: results[key] for key in ("target", "device", "evidence")}
+    data["estimate_correlation"] = correlation
     return {"ok": not failed, **data, "records": added, "failures": failed}, "\n".join(lines)
 
 
@@ -69,6 +81,16 @@ def recordings_in(results: Json) -> dict[str, Sequence[str]]:
     """By instruction: its inputs and then its output on the GPU, in Base64."""
     firsts = ((case["instruction"], case["variants"][0]) for case in results["cases"])
     return {name: variant["recording"] for name, variant in firsts if "recording" in variant}
+
+
+def _estimate_correlations(results: Json) -> list[float]:
+    correlations = []
+    for case in results["cases"]:
+        timed = [x for x in case["variants"] if "estimate" in x and "seconds" in x]
+        if len(timed) >= FEWEST_RANKED:
+            ratios = [x["seconds"] / x.get("default_seconds", x["seconds"]) for x in timed]
+            correlations.append(rank_correlation([float(x["estimate"]) for x in timed], ratios))
+    return [x for x in correlations if x is not None]
 
 
 def _device_target(results: Json) -> str:

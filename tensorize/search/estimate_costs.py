@@ -1,0 +1,117 @@
+"""What a configuration costs, in cycles of an idealised chip. Costs rank; they are not times.
+
+Each kind of kernel has an analytic model of its traffic and its work, which must guess what the
+compiler will make of the code. Here those guesses give way to the compiled code's own figures.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tensorize.kernels.cpu.default import LATENCY
+from tensorize.kernels.cpu.features import costs_of, cycles_of
+from tensorize.kernels.cpu.space import CpuSpace
+from tensorize.kernels.kernel import Config, Kernel, Space
+from tensorize.kernels.sme import costs as sme_costs
+from tensorize.kernels.sme.space import SmeSpace
+from tensorize.search.estimate_listing import MachineCode, read_kernel
+from tensorize.targets.target import Built
+
+# The products of a kernel that has no instruction, in every instruction set that we compile for.
+PLAIN_PRODUCT = r"\b([FD]FMA|v_(pk_)?fmac?_f|mad\s|vfmadd|v?mulp[sd]|v?pmul|f?mla\s|f?mul\s+v)"
+# A GPU's processor issues an instruction for about this many lanes in a cycle, and its first
+# cache, where spilt registers go, moves this many bytes.
+ISSUED_LANES, SPILL_BYTES_PER_CYCLE = 128, 64
+# The cycles of an instruction on whole tiles, as AMX's are. The analytic model counts a vector's.
+TILE_LATENCY = 52
+# A memory operand, one on the stack, and a store, in x86's AT&T syntax and in AArch64's.
+MEMORY = re.compile(r"\(,?%|\[(x\d|sp)")
+STACK = re.compile(r"\(%rsp|\[(sp|x29)")
+STORE = re.compile(r"^st|\)\s*$")
+NO_ACCESS = re.compile(r"lea|nop|prefetch|prfm")
+
+
+class Compiled(NamedTuple):
+    # For each thread; 0 where the compiler does not say.
+    registers: int
+    spill_bytes: int
+    code: MachineCode | None
+
+
+def compiled_figures(kernel: Kernel, built: Built, symbol: str) -> Compiled:
+    assert kernel.mapping is not None
+    instruction = kernel.mapping.instruction
+    product = instruction.disassembly if instruction else PLAIN_PRODUCT
+    code = read_kernel(built.listings, symbol, product)
+    facts: Mapping[str, Any] = built.facts.get("kernels", {}).get(symbol, {})
+    return Compiled(facts.get("registers", 0), facts.get("spill_bytes", 0), code)
+
+
+@functools.singledispatch
+def cost(space: Space | Any, config: Config, compiled: Compiled | None = None) -> float:
+    """Without `compiled`, the analytic model alone. This form is for every GPU."""
+    tiling = space.tiling(config)
+    if compiled is None:
+        return tiling.cycles
+    device, (products, shared, memory) = space.problem.device, tiling.tile_cycles
+    issue = _instructions_of_a_warp(tiling, compiled.code) * tiling.threads / ISSUED_LANES
+    spills = 2 * compiled.spill_bytes * tiling.threads / SPILL_BYTES_PER_CYCLE
+    # A fresh tiling, whose cached guesses are filled in before it can make them.
+    actual = space.tiling(config)
+    vars(actual)["registers"] = min(compiled.registers or tiling.registers, device.thread_registers)
+    vars(actual)["resident"] = max(1, actual.resident)
+    vars(actual)["tile_cycles"] = (
+        math.hypot(products, issue / tiling.counts.k),
+        shared + spills,
+        memory,
+    )
+    return actual.cycles
+
+
+def _instructions_of_a_warp(tiling: Any, code: MachineCode | None) -> float:
+    """The main loop runs until the products are done, and the rest runs once."""
+    if code is None:
+        return 0
+    problem, loop = tiling.problem, len(code.main_loop)
+    warps = tiling.threads / problem.device.lanes
+    record = problem.instruction
+    each = math.prod(record.shape) if record.disassembly else problem.device.lanes
+    needed = math.prod(tiling.block) * tiling.counts.k / each / warps
+    left = needed - (code.whole.products - code.loop_products)
+    trips = max(1, left / code.loop_products) if code.loop_products else 0
+    return code.whole.instructions - loop + loop * trips
+
+
+@cost.register
+def _cpu_cost(space: CpuSpace, config: Config, compiled: Compiled | None = None) -> float:
+    tiling = space.tiling(config)
+    costs = costs_of(tiling)
+    if tiling.problem.in_memory:
+        costs = costs._replace(main_loop=costs.main_loop * TILE_LATENCY / LATENCY)
+    if compiled and (code := compiled.code) and code.loop_products:
+        tile, operands = tiling.rows * tiling.columns, tiling.rows + tiling.columns
+        accesses = [x for x in code.main_loop if MEMORY.search(x) and not NO_ACCESS.match(x)]
+        stores = sum(bool(STORE.search(x)) for x in accesses)
+        reloads = sum(bool(STACK.search(x)) for x in accesses) - stores
+        others = len(code.main_loop) - code.loop_products
+        steps = code.loop_products / tile
+        found = (len(accesses) - stores, stores, others + max(0, reloads))
+        slowdown = _step_cycles(tile, *(n / steps for n in found))
+        slowdown /= _step_cycles(tile, operands, 0, operands + 3)
+        costs = costs._replace(main_loop=costs.main_loop * slowdown)
+    return cycles_of(tiling, space.threads, costs)
+
+
+def _step_cycles(products: float, loads: float, stores: float, others: float) -> float:
+    """Of one step of k. A spilt sum comes back through memory, which doubles its latency."""
+    return max(products / 2, loads / 2, stores, LATENCY * (2 if stores else 1)) + others / 8
+
+
+@cost.register
+def _sme_cost(space: SmeSpace, config: Config, compiled: Compiled | None = None) -> float:
+    """Its loops are written in assembly, so the model has counted them already."""
+    return sme_costs.cycles(space.plan(config), space.threads)
