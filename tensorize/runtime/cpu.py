@@ -31,9 +31,7 @@ TUPLE_ITEMS, ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
 
 def runs_here(artifact: Artifact) -> bool:
     facts = artifact.plan.facts
-    fits = (
-        facts["architecture"] == host.architecture() and set(facts["features"]) <= host.features()
-    )
+    fits = facts["architecture"] == host.architecture() and not host.lacking(facts["features"])
     return fits and LIBRARY in artifact.files
 
 

@@ -5,6 +5,7 @@ import functools
 import os
 import platform
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from tensorize.errors import MissingToolError
@@ -70,6 +71,17 @@ def streaming_vector_bytes() -> int | None:
     """This thread's vector length under SME."""
     answer = ctypes.CDLL(None).prctl(PR_SME_GET_VL, 0, 0, 0, 0) if "sme" in features() else -1
     return answer & 0xFFFF if answer > 0 else None
+
+
+def lacking(wanted: Iterable[str]) -> set[str]:
+    """Which of these features it lacks. Those of outside instructions are matched by spelling."""
+
+    def letters(name: str) -> str:
+        return name.replace("_", "").replace("-", "").replace(".", "")
+
+    flags = f"{_cpuinfo().get('flags', '')} {_cpuinfo().get('Features', '')}".split()
+    listed, spelt = {*X86_FEATURES.values(), *ARM_FEATURES.values()}, set(map(letters, flags))
+    return {x for x in set(wanted) - features() if x in listed or letters(x) not in spelt}
 
 
 def processor() -> str:

@@ -57,8 +57,8 @@ class ArmTarget(CpuTarget):
             built, listings=texts, exports=functools.partial(micro_kernel.files, objects)
         )
 
-    def _llvm(self, features: frozenset[str]) -> Any:
-        return super()._llvm(features - STREAMING_FEATURES)
+    def tvm_target(self, features: frozenset[str]) -> Any:
+        return super().tvm_target(features - STREAMING_FEATURES)
 
     def _link(self, folder: Path, inputs: Sequence[str]) -> bytes:
         qemu_tools.compiler().run(*inputs, *LINK, cwd=folder)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tensorize.intrin.registry import further_features
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.rules.chip import Chip
 from tensorize.runtime import host
@@ -30,7 +31,8 @@ def _machine(architecture: str, features: frozenset[str], cores: int, l2_bytes: 
 
 
 def host_target() -> CpuTarget:
-    architecture, features = host.architecture(), host.features()
+    architecture, further = host.architecture(), further_features()
+    features = host.features() | (further - host.lacking(further))
     identity, sizes = (
         f"host:{host.processor()}",
         (host.cores(), host.l2_bytes() or TYPICAL_L2_BYTES),
@@ -48,12 +50,14 @@ def x86_target(name: str, features: frozenset[str]) -> CpuTarget:
 
 def x86_features(cpu: str) -> frozenset[str] | None:
     """Of one of our chips, or of any x86 processor that LLVM knows."""
-    if cpu in X86_CHIPS:
-        return frozenset(X86_CHIPS[cpu])
+    listed = frozenset(X86_CHIPS[cpu]) if cpu in X86_CHIPS else None
+    if listed and not further_features():
+        return listed
     import tvm
 
     generic = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
     if cpu not in tvm.target.codegen.llvm_get_cpu_archlist(tvm.target.Target(generic)):
-        return None
+        return listed
     found = tvm.target.codegen.llvm_get_cpu_features(tvm.target.Target(generic | {"mcpu": cpu}))
-    return frozenset(host.X86_FEATURES.values()) & set(found) if "64bit" in found else None
+    own = listed or frozenset(host.X86_FEATURES.values()) & set(found)
+    return own | further_features() & set(found) if "64bit" in found else None

@@ -9,6 +9,7 @@ from typing import Any
 import tvm
 
 from tensorize.errors import MissingToolError
+from tensorize.intrin.registry import further_features
 from tensorize.runtime import host
 from tensorize.targets.cpu.chips import X86_CHIPS, host_target, x86_features, x86_target
 from tensorize.targets.family import Diagnosis, Evidence, Family, look
@@ -33,7 +34,7 @@ def _from_tvm(description: Mapping[str, Any]) -> Target | None:
         base = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "x86-64"}
         asked = [f"+{feature}" for feature in sorted(features)] + changes
         found = tvm.target.codegen.llvm_get_cpu_features(tvm.target.Target(base | {"mattr": asked}))
-        features = frozenset(host.X86_FEATURES.values()) & set(found)
+        features = further_features().union(host.X86_FEATURES.values()) & set(found)
     return x86_target(f"x86:{cpu or 'x86-64'}{''.join(changes)}", features)
 
 

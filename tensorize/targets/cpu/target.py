@@ -29,6 +29,7 @@ from tensorize.runtime.artifact import Step
 from tensorize.runtime.cpu import LIBRARY
 from tensorize.targets.cpu.entry import entry_source
 from tensorize.targets.cpu.lowering import to_llvm
+from tensorize.targets.directives import NEEDS
 from tensorize.targets.target import Built
 
 # Only a kernel that is built on one of these may use it, so that the rest runs on more chips.
@@ -75,18 +76,20 @@ class CpuTarget:
             for name, function in functions.items()
             if INSTRUCTION_ATTRIBUTE in function.attrs
         }
-        common = self.chip.features - SPECIAL_FEATURES
+        common = self.chip.features - SPECIAL_FEATURES - registry.further_features()
         needs = {name: common | registry.instruction(x).needs for name, x in used.items()}
         opaque = {name: x for name, x in functions.items() if SOURCE in x.attrs}
         # LLVM aborts on an intrinsic that lacks its feature, and these do not say which they need.
         needs |= {x: self.chip.features for x in opaque.keys() - used if _calls_llvm(opaque[x])}
+        # A function may hold several tensor_core directives, and `used` names only one's.
+        needs |= {x: common.union(f.attrs[NEEDS]) for x, f in opaque.items() if NEEDS in f.attrs}
         files = {"entry.c": entry_source(steps, opaque).encode()}
         with tempfile.TemporaryDirectory(prefix="tensorize-") as name:
             folder = Path(name)
 
             def compile_one(symbol: str) -> None:
                 lower = _build_opaque if symbol in opaque else to_llvm
-                module = lower(functions[symbol], symbol, self._llvm(needs.get(symbol, common)))
+                module = lower(functions[symbol], symbol, self.tvm_target(needs.get(symbol, common)))
                 for suffix in ("o", "ll", "s") if emit else ("o", "ll"):
                     module.write_to_file(str(folder / f"{symbol}.{suffix}"))
 
@@ -116,7 +119,7 @@ class CpuTarget:
             )
         return (folder / LIBRARY).read_bytes()
 
-    def _llvm(self, features: frozenset[str]) -> Any:
+    def tvm_target(self, features: frozenset[str]) -> Any:
         """By feature bits alone: a virtual machine may lack some that its name implies."""
         return tvm.target.Target(
             {
