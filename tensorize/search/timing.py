@@ -59,7 +59,7 @@ def describe(
     artifact = Artifact.load(paths[0])
     target = artifact.plan.target
     # A processor may run some of another's code, but its times would not be that one's.
-    if artifact.plan.executor == "cpu" and (lacking := set(features) - host.features()):
+    if artifact.plan.executor == "cpu" and (lacking := host.lacking(features)):
         raise _absent(target, f" (its processor lacks {', '.join(sorted(lacking))})")
     executor = executors.start(artifact, threads)
     if executor.evidence != "hardware":
