@@ -16,6 +16,7 @@ from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.frontend.load import load_workloads
 from tensorize.frontend.workload import Workload
 from tensorize.intrin import registry
+from tensorize.search.estimate import run_estimate
 from tensorize.search.isolation import end_with_parent
 from tensorize.search.result import Job, Tuning
 from tensorize.search.session import Session
@@ -32,7 +33,10 @@ def work(job: Job, folder: Path, say: Callable[[str], None]) -> Tuning:
     target = parse_target(job.target)
     is_loaded = isinstance(job.workload, Workload)
     loaded = [job.workload] if is_loaded else load_workloads(job.workload, **job.workload_options)
-    return Session(job, [prepare(x, target, job.policy) for x in loaded], folder, say).run()
+    programs = [prepare(x, target, job.policy) for x in loaded]
+    if job.runner == "estimate":
+        return run_estimate(job, programs, folder, say)
+    return Session(job, programs, folder, say).run()
 
 
 def main() -> None:
