@@ -33,7 +33,7 @@ def completed(record: Instruction) -> dict[str, Any]:
     if not isinstance(shape, tuple | list) or [type(n) for n in shape] != [int] * 3:
         raise wrong("shape", "three whole numbers: (m, n, k)")
     needs = [record.needs] if isinstance(record.needs, str) else record.needs
-    if not isinstance(needs, Iterable) or {type(x) for x in needs} != {str}:
+    if not isinstance(needs, Iterable) or not {type(x) for x in needs} <= {str}:
         raise wrong("needs", 'the features that a chip must have, such as {"avx2"} or {"sm_80"}')
     try:
         re.compile(record.disassembly)
