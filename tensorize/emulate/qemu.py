@@ -23,11 +23,11 @@ DEFAULT_VECTOR_BITS = 512
 # These are the runner's, and the pool's.
 FENCE, MOST_THREADS = 1 << 16, 256
 KERNEL_FAILED, SIGNALLED = 10, 11
-# The oldest processor with an artifact's features is emulated, so that any further one traps.
+# A processor with little more than an artifact's features is emulated, so that others trap.
 PROCESSORS = {
     "cortex-a57": {"neon"},
     "neoverse-n1": {"neon", "dotprod"},
-    "neoverse-v1": {"neon", "dotprod", "i8mm", "bf16"},
+    "max,sve=off,sme=off": {"neon", "dotprod", "i8mm", "bf16"},
 }
 
 

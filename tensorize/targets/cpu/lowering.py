@@ -9,6 +9,7 @@ from tvm import s_tir, tirx
 from tvm.ir import PointerType, PrimType
 
 from tensorize.graph.expressions import dtype_of, load, new_buffer, rewrite
+from tensorize.workarounds.ramps import with_whole_vectors
 
 
 def _apply(steps: list[Any], function: Any) -> Any:
@@ -45,13 +46,13 @@ def to_llvm(function: Any, symbol: str, target: Any) -> Any:
         [blocks.ConvertBlocksToOpaque(), blocks.LowerMatchBuffer(), blocks.LowerOpaqueBlock()],
         function,
     )
+    entry = _over_a_table(function).with_attrs({"global_symbol": symbol, "target": target})
+    entry = with_whole_vectors(_apply([passes.FlattenBuffer()], entry))
     steps = [
-        passes.FlattenBuffer(),
         passes.VectorizeLoop(),
         passes.UnrollLoop(),
         passes.LowerTVMBuiltin(),
         passes.LowerIntrin(),
     ]
-    entry = _over_a_table(function).with_attrs({"global_symbol": symbol, "target": target})
     module = tvm.IRModule({symbol: _apply(steps, entry)})
     return tvm.get_global_func("target.build.llvm")(module, target)
