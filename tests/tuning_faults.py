@@ -102,3 +102,14 @@ def killed_after_two_trials():
             os.kill(os.getpid(), signal.SIGKILL)
 
     session.Session._report_progress = report
+
+
+def slow_to_learn():
+    session.shipped_records = lambda: time.sleep(3600)
+    start = session.Session._next_batch_size
+
+    def hurried(self):
+        self.deadline = time.monotonic() + 0.2
+        return start(self)
+
+    session.Session._next_batch_size = hurried

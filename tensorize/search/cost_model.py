@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,16 +32,21 @@ class Sample(NamedTuple):
     weight: float = 1.0
 
 
+def _matrix(rows: Sequence[Sequence[float]]) -> np.ndarray:
+    """XGBoost refuses what float32 cannot hold, and an imported record may have any number."""
+    return np.clip(np.array(rows, "float64"), -1e30, 1e30).astype("float32")
+
+
 def _fit(samples: Sequence[Sample], settings: Any, seed: int, under: Any = None) -> Any:
     """Trees that predict speed as a share of the group's best, on top of those `under` them."""
     numbers: dict[Hashable, int] = {}
     groups = np.array([numbers.setdefault(x.group, len(numbers)) for x in samples])
-    speeds, best = np.array([1 / x.ratio for x in samples]), np.full(len(numbers), 1e-9)
+    speeds, best = 1 / np.clip([x.ratio for x in samples], 1e-3, 1e3), np.zeros(len(numbers))
     np.maximum.at(best, groups, speeds)
     wanted = speeds / best[groups]
     # The order of the slow ones hardly matters.
     weights = np.array([x.weight for x in samples]) * np.maximum(wanted, 0.3) ** 2
-    rows = np.array([x.features for x in samples], "float32")
+    rows = _matrix([x.features for x in samples])
     if under is not None:
         wanted = wanted - under.inplace_predict(rows)
 
@@ -64,12 +69,13 @@ class CostModel:
         self._tasks, self._seed = tasks, seed
         self._conditions = (HARDWARE, device, threads)
         self._features: dict[tuple[str, str], list[float]] = {}
-        self._by_width: dict[int, list[Record]] = defaultdict(list)
+        by_width: dict[int, list[Record]] = defaultdict(list)
         for record in others:
             if record.evidence == HARDWARE and record.failure is None:
-                self._by_width[len(record.features)].append(record)
+                by_width[len(record.features)].append(record)
         # Each kind of space has features of its own, and so trees of its own.
-        self._priors: dict[type, Any] = {}
+        kinds = {type(task.space): task for task in tasks}
+        self._priors = {kind: self._train(task, by_width) for kind, task in kinds.items()}
         self._corrections: dict[type, Any] = {}
 
     def forget_corrections(self) -> None:
@@ -77,12 +83,14 @@ class CostModel:
         self._corrections.clear()
 
     def has_learnt(self, task: Task) -> bool:
-        return self._prior(task) is not None or self._correction(task) is not None
+        return self._priors[type(task.space)] is not None or self._correction(task) is not None
 
     def scores(self, task: Task, configs: Sequence[Any]) -> np.ndarray:
         """Higher is faster. A difference of 0.1 is about a tenth of the best speed."""
-        rows = np.array([self._row(task, config) for config in configs], "float32")
-        models = [x for x in (self._prior(task), self._correction(task)) if x is not None]
+        rows = _matrix([self._row(task, config) for config in configs])
+        models = [
+            x for x in (self._priors[type(task.space)], self._correction(task)) if x is not None
+        ]
         return sum((x.inplace_predict(rows) for x in models if configs), np.zeros(len(configs)))
 
     def _row(self, task: Task, config: Any) -> list[float]:
@@ -91,24 +99,21 @@ class CostModel:
             self._features[name] = [self._conditions[2], *task.features(config)]
         return self._features[name]
 
-    def _prior(self, task: Task) -> Any:
-        kind = type(task.space)
-        if kind not in self._priors:
-            width = len(task.features(task.default))
-            # A space names the earlier lengths whose features it still begins with.
-            lengths = {width, *getattr(task.space, "earlier_feature_counts", ())}
-            samples = [
-                Sample(
-                    (x.key, x.chip, x.conditions, x.in_model, spell(x.default_config or {})),
-                    [x.threads, *x.features, *[math.nan] * (width - length)],
-                    x.ratio,
-                    1.0 if x.conditions == self._conditions else FOREIGN_WEIGHT,
-                )
-                for length in sorted(lengths)
-                for x in self._by_width[length]
-            ]
-            self._priors[kind] = _fit(samples, PRIOR, self._seed) if samples else None
-        return self._priors[kind]
+    def _train(self, task: Task, by_width: Mapping[int, Sequence[Record]]) -> Any:
+        width = len(task.features(task.default))
+        # A space names the earlier lengths whose features it still begins with.
+        lengths = {width, *getattr(task.space, "earlier_feature_counts", ())}
+        samples = [
+            Sample(
+                (x.key, x.chip, x.conditions, x.in_model, spell(x.default_config or {})),
+                [x.threads, *x.features, *[math.nan] * (width - length)],
+                x.ratio,
+                1.0 if x.conditions == self._conditions else FOREIGN_WEIGHT,
+            )
+            for length in sorted(lengths)
+            for x in by_width[length]
+        ]
+        return _fit(samples, PRIOR, self._seed) if samples else None
 
     def _correction(self, task: Task) -> Any:
         kind = type(task.space)
@@ -122,7 +127,7 @@ class CostModel:
                     *((record.config, record.ratio) for record in x.records.values()),
                 ]
             ]
-            prior = self._prior(task)
+            prior = self._priors[kind]
             self._corrections[kind] = (
                 _fit(samples, CORRECTION, self._seed, prior) if samples else None
             )

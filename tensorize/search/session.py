@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
+import signal
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +92,8 @@ class Session:
     def _search(self) -> None:
         if not self._next_batch_size():
             return
-        explorer = self._explorer()
+        with _ending_by(self.workshop.deadline):  # a large database takes long to learn from
+            explorer = self._explorer()
         builder = Builder(self.workshop, explorer.traces)
         runner, unfinished = Runner(builder), list(self.tasks.values())
         started = time.monotonic()
@@ -218,6 +220,20 @@ class Session:
             kernels=tuple(map(row, self.tasks.values())),
             history=tuple(self.history),
         )
+
+
+@contextmanager
+def _ending_by(deadline: float) -> Iterator[None]:
+    def give_up(*_: Any) -> None:
+        raise OutOfTime
+
+    before = signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, min(max(deadline - time.monotonic(), 1e-3), 1e6))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
 
 
 def _macs(task: Task) -> int:

@@ -4,6 +4,7 @@ import itertools
 import math
 import sys
 import types
+from dataclasses import replace
 
 import pytest
 
@@ -47,7 +48,13 @@ class Bowl:
 def measure(task, config):
     times = task.space.seconds(config), task.space.seconds(task.default)
     record = Record(
-        key=task.key, chip="", device="", config=config, seconds=times[0], default_seconds=times[1]
+        key=task.key,
+        chip="",
+        device="",
+        config=config,
+        seconds=times[0],
+        default_seconds=times[1],
+        features=task.features(config),
     )
     task.remember(record)
     return record
@@ -83,6 +90,68 @@ def test_stored_records_train_the_model_for_a_new_task():
     proposed = Explorer([taught, new], seed=0).propose(new, 8)
     # The default takes 22, and its best neighbour 16.
     assert min(map(new.space.seconds, proposed)) <= 11
+
+
+def records_of_another_shape():
+    taught = Task("taught", Bowl(12), macs=1)
+    return [measure(taught, config) for config in taught.space.every()[::13]]
+
+
+def best_of_first_batch(space, others):
+    task = Task("new", space, macs=1)
+    return min(map(space.seconds, Explorer([task], 0, others).propose(task, 4)))
+
+
+def test_the_features_of_other_workloads_train_the_model():
+    assert best_of_first_batch(Bowl(12), records_of_another_shape()) <= 11
+    assert best_of_first_batch(Bowl(12), []) >= 16
+
+
+def test_shorter_features_are_used_only_where_the_space_says_that_they_mean_the_same():
+    older = [replace(x, features=x.features[:3]) for x in records_of_another_shape()]
+    space = Bowl(12)
+    assert best_of_first_batch(space, older) >= 16
+    space.earlier_feature_counts = (3,)
+    assert best_of_first_batch(space, older) <= 13
+
+
+def test_estimates_teach_nothing_and_absurd_numbers_do_no_harm():
+    records = records_of_another_shape()
+    assert best_of_first_batch(Bowl(12), [replace(x, evidence="estimated") for x in records]) >= 16
+    absurd = replace(records[0], key="odd", features=(1e300,) * 4, seconds=1e-320)
+    assert best_of_first_batch(Bowl(12), [*records, absurd]) <= 11
+
+
+def key(m, instruction="fma", b="constant"):
+    return f"{instruction} batch=1 m={m} n=64 k=3x3x8 a=float32[{m},1] b={b} c=[64,1]"
+
+
+def test_the_first_trial_is_what_won_on_the_nearest_shape():
+    def won(name, x, seconds=0.5, **more):
+        config = {"x": x, "y": 11, "z": 3, "order": "mn", **more}
+        times = {"seconds": seconds, "default_seconds": 1.0}
+        return Record(key=name, chip="other", device="other", config=config, **times)
+
+    others = [
+        won(key(400), 2),
+        won(key(110), 3, seconds=0.7),
+        won(key(110), 4, a_knob_that_is_not_here=1),
+        won(key(100, b="float32[64,1]"), 5),
+        won(key(100, instruction="dot"), 6),
+        won(key(101), 7, seconds=1.2),
+        won("a key in another form", 8),
+    ]
+    task = Task(key(100), Bowl(12), macs=1)
+    assert Explorer([task], 0, others).propose(task, 1) == [
+        {"x": 4, "y": 11, "z": 3, "order": "mn"}
+    ]
+    assert not task.records
+
+
+def test_the_starts_of_a_space_are_tried():
+    task = Task("bowl", Bowl(12), macs=1)
+    task.space.starts = [{"x": 11, "y": 10, "z": z, "order": "mn"} for z in range(3)]
+    assert all(start in search(Task("bowl", task.space, macs=1), 12) for start in task.space.starts)
 
 
 def test_a_seed_fixes_the_order():

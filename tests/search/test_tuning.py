@@ -182,3 +182,18 @@ def test_compile_builds_the_best_record_and_else_the_default(db):
     assert compiled_after(better, 0.7) == code(better)
     with pytest.warns(UserWarning, match="Skipped the tuning record.*another release"):
         assert compiled_after({"a knob of another release": 1}, 0.1) == code(better)
+
+
+def test_the_deadline_also_ends_learning_from_the_database(db, in_worker):
+    in_worker("slow_to_learn()")
+    assert tensorize.tune(**PRODUCT, db=db, time=7200).trials == 0
+
+
+def test_the_command_writes_a_page_with_a_dot_for_each_trial(db, tmp_path):
+    page = tmp_path / "curves.html"
+    command = [sys.executable, "-m", "tensorize", "tune", "mk,kn->mn", "--size", PRODUCT["sizes"]]
+    command += ["--db", db, "--trials", "2", "--threads", "1", "--html"]
+    refused = subprocess.run([*command, db], capture_output=True)
+    assert refused.returncode == 2 and not db.exists()
+    subprocess.run([*command, page], check=True, capture_output=True)
+    assert page.read_text().count("<circle") == 2
