@@ -9,6 +9,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.ir import TensorLoad
 
+from tensorize.frontend.tvm_ir.marks import is_directive
 from tensorize.graph.expressions import (
     Buffer,
     cast,
@@ -66,7 +67,8 @@ def opaque_nodes(
 def _products_in(statement: Any, passes: int = 1) -> Iterator[tuple[Any, int]]:
     """Each store that adds a product of tensors to its own element, and how often it runs."""
     if isinstance(statement, tirx.For):
-        if isinstance(statement.extent, tirx.IntImm):
+        # A directive is listed once its instruction is known.
+        if isinstance(statement.extent, tirx.IntImm) and not is_directive(statement):
             yield from _products_in(statement.body, passes * int(statement.extent))
     elif isinstance(statement, tirx.SeqStmt):
         for part in statement.seq:
