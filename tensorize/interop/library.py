@@ -25,7 +25,9 @@ class Library:
         self._functions: dict[str, Any] = {}
 
     def build(self) -> Any:
-        return tirx.build(IRModule(self._functions), self.target.llvm(self.target.chip.features))
+        return tirx.build(
+            IRModule(self._functions), self.target.tvm_target(self.target.chip.features)
+        )
 
     def caller(self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
         """A function from tensors of the types `inputs` to a tuple of the types `outputs`."""

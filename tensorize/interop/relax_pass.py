@@ -13,7 +13,7 @@ from tvm import IRModule, relax, tirx
 from tensorize.driver import Configs, Program, prepare
 from tensorize.errors import TensorizeError
 from tensorize.frontend.load import load_workload
-from tensorize.frontend.tvm_ir.marks import AS_WRITTEN, CONFIGS, ORIGINAL
+from tensorize.frontend.tvm_ir.marks import AS_WRITTEN, CONFIGS, ORIGINAL, as_tensors
 from tensorize.graph.expressions import rewrite
 from tensorize.interop.library import Library
 from tensorize.interop.regions import Region, is_eligible, is_scheduled, region_of, variables_in
@@ -23,7 +23,7 @@ from tensorize.runtime import host
 from tensorize.targets.target import Target
 
 # Functions that are ours already, or that a fusion or another compiler has claimed.
-CLAIMED = (ORIGINAL, "Primitive", "Codegen", "Composite")
+CLAIMED = {ORIGINAL, "Primitive", "Codegen", "Composite"}
 
 
 def relax_pass(target: Target, configs: Configs, policy: Policy) -> Any:
@@ -57,7 +57,7 @@ class _Rewriter:
 
     def rewritten(self) -> IRModule:
         for var, function in self.module.functions_items():
-            if isinstance(function, relax.Function) and not any(map(function.attrs.get, CLAIMED)):
+            if isinstance(function, relax.Function) and CLAIMED.isdisjoint(function.attrs.keys()):
                 self.builder.update_func(var, rewrite(function, relax.SeqExpr, self._sequence))
         if not self.regions:
             return self.module
@@ -109,7 +109,8 @@ class _Rewriter:
 
     def _call(self, region: Region, program: Program, is_dataflow: bool) -> Iterator[Any]:
         types = ([var.ty for var in side] for side in (region.inputs, region.outputs))
-        function = self.library.caller(program, *types).with_attr(ORIGINAL, region.module)
+        function = self.library.caller(program, *types)
+        function = function.with_attr(ORIGINAL, as_tensors(region.module))
         call = self.builder.normalize(self.builder.add_func(function, "tensorized")(*region.inputs))
         self.regions += 1
         self.replaced.update(x for x in region.module.functions if x.name_hint != "main")

@@ -14,7 +14,7 @@ from tvm.ir import Range
 
 from tensorize.errors import TensorizeError
 from tensorize.frontend.tvm_ir.files import cause_of
-from tensorize.graph.expressions import collect, substitute, vars_in
+from tensorize.graph.expressions import cast, collect, dtype_of, substitute, vars_in
 from tensorize.intrin import registry
 from tensorize.intrin.lanes import InWarp
 from tensorize.kernels.directive.choice import best
@@ -99,7 +99,8 @@ class _Nest:
             )
         self.inner = [loop for loop in loops if loop.loop_var in role_of]
         iterators = (x.var for x in self.block.iter_vars)
-        self.bindings = dict(zip(iterators, self.realize.iter_values, strict=True))
+        pairs = zip(iterators, self.realize.iter_values, strict=True)
+        self.bindings = {var: cast(dtype_of(var), value) for var, value in pairs}
         self.plain = self._plain([(loop, role_of[loop.loop_var]) for loop in self.inner])
 
     def refuse(self, why: str) -> TensorizeError:
@@ -145,7 +146,7 @@ class _Nest:
         start = None
         if block.init is not None:
             sums = [x for x in block.iter_vars if x.iter_type == REDUCES]
-            first = all_of([tirx.EQ(x.var, x.dom.min) for x in sums])
+            first = all_of([tirx.EQ(x.var, cast(dtype_of(x.var), x.dom.min)) for x in sums])
             start = substitute(first, self.bindings), substitute(block.init, self.bindings)
         update = substitute(block.body, self.bindings)
         return plain_loops(loops, self.realize.predicate, start, update)

@@ -79,6 +79,10 @@ def _check(record: Instruction, known: Mapping[str, Instruction]) -> None:
         raise TensorizeError(f"The name {record.name} is taken. Give the instruction another.")
     if record.family in {x.name for x in others}:
         raise TensorizeError(f"The family {record.family} is an instruction's name. Rename it.")
+    if not record.needs:
+        raise TensorizeError(
+            f'{record.name} needs no feature, as if every chip had it. Give needs={{"avx2"}}, say.'
+        )
     is_warp = isinstance(record.c, InWarp)
     for other in _BY_NAME.values():
         if isinstance(other.c, InWarp) != is_warp and (common := other.needs & record.needs):

@@ -25,6 +25,9 @@ from tensorize.rules.mapping import Decision, Mapping, Refusal, Roles, Status
 from tensorize.rules.policy import Policy
 from tensorize.targets.target import Target
 
+# On a function for a CPU: the features that its instructions need.
+NEEDS = "tensorize.needs"
+
 
 def decide_directives(graph: Graph, chip: Chip, policy: Policy) -> dict[Origin, Decision]:
     """Put the policy in each directive's settings, and list it among its node's products."""
@@ -122,9 +125,8 @@ def with_directives_built(node: Opaque, target: Target) -> tuple[Opaque, list[In
     if device := getattr(target, "device", None):
         warps = {loop.loop_var: WarpTile(*pair, device) for loop, pair in chosen.items()}
         return replace(node, function=launched(function, warps, device)), records
-    statements, attributes = {}, {}
-    # A function is built with the features of one instruction: the strongest's hold the others'.
-    for loop, pair in sorted(chosen.items(), key=lambda item: item[1][1].unit.strength):
+    statements, attributes = {}, {NEEDS: sorted({x for record in records for x in record.needs})}
+    for loop, pair in chosen.items():
         may_fork = not _loops_over(loop, function)
         statements[loop.loop_var], wanted = code_for(*pair, target, may_fork)
         attributes |= dict(wanted)

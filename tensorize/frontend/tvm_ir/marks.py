@@ -7,6 +7,8 @@ keep the loops, which say what it computes, and write the code again for the tar
 import json
 from typing import Any
 
+import numpy as np
+import tvm
 import tvm_ffi
 from tvm import IRModule, relax, tirx
 
@@ -18,7 +20,7 @@ DIRECTIVE = "tensorize.tensor_core"
 ROLE = "tensorize.role"
 # On a PrimFunc: its loops are the user's choice.
 AS_WRITTEN = "tensorize.as_written"
-# On a Relax function that calls compiled kernels: the module that they were compiled from.
+# On a Relax function that calls compiled kernels: their source, as `as_tensors` gives it.
 ORIGINAL = "tensorize.original"
 # On a module: tuned configurations by contraction key, as JSON.
 CONFIGS = "tensorize.configs"
@@ -46,10 +48,31 @@ def portable(module: IRModule) -> IRModule:
     builder = relax.BlockBuilder(module.clone())
     for var, function in module.functions_items():
         if ORIGINAL in function.attrs:
-            builder.update_func(var, _merged(function.attrs[ORIGINAL], builder))
+            builder.update_func(var, _merged(_from_tensors(*function.attrs[ORIGINAL]), builder))
         elif isinstance(function, tirx.PrimFunc):
             builder.update_func(var, without_generated_code(function))
     return builder.get()
+
+
+def as_tensors(module: IRModule) -> list[Any]:
+    """Its JSON, then its weights, not copied. TVM cannot print a module inside an attribute."""
+    main, module = module["main"], module.clone()
+    constants = collect(main.body, tvm.ir.GenericConst)
+    weights = {
+        x: relax.Var("weight", x.ty) for x in constants if isinstance(x.ty, relax.TensorType)
+    }
+    body = tvm_ffi.structural_map(main.body, (tvm.ir.GenericConst, lambda x: weights.get(x, x)))
+    module["main"] = relax.Function([*main.params, *weights.values()], body, main.ret_ty)
+    text = np.frombuffer(tvm.ir.save_json(module).encode(), np.uint8)
+    return [tvm.runtime.tensor(text), *(weight.value for weight in weights)]
+
+
+def _from_tensors(text: Any, *weights: Any) -> IRModule:
+    module = tvm.ir.load_json(text.numpy().tobytes().decode())
+    parameters = reversed(module["main"].params)
+    values = zip(parameters, map(relax.const, reversed(weights)), strict=False)
+    module["main"] = module["main"].bind_params(dict(values))
+    return module
 
 
 def _merged(original: IRModule, builder: Any) -> Any:

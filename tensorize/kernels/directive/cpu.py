@@ -28,6 +28,7 @@ from tensorize.kernels.directive.tile import Tile
 from tensorize.kernels.kernel import Code, Kernel
 from tensorize.rules.mapping import Mapping, Roles
 from tensorize.runtime.host import AMX_PERMISSION
+from tensorize.workarounds.view_stores import without_stores_to_views
 
 LARGEST_ON_STACK = 32 << 10
 
@@ -61,8 +62,9 @@ def on_cpu(
 
     each(a, orders[0], functools.partial(copy, tile.a, record.a.staged_dtype))
     each(b, orders[1], functools.partial(copy, tile.b, record.b.staged_dtype))
-    writer.emit(function.body if may_fork else rewrite(function.body, tirx.For, _in_one_thread))
-    each(c, orders[2], tile.add)
+    body = without_stores_to_views(function).body
+    writer.emit(body if may_fork else rewrite(body, tirx.For, _in_one_thread))
+    each(c, orders[2], lambda at, total: tile.store(at, tile.added(at, total)))
     return writer.finish([]).body.block.body, function.attrs
 
 
@@ -96,6 +98,7 @@ def for_tvm_pipeline(function: Any, record: Instruction | None) -> Any:
         s_tir.transform.ConvertBlocksToOpaque(),
         s_tir.transform.LowerMatchBuffer(),
         s_tir.transform.LowerOpaqueBlock(),
+        s_tir.transform.StmtSimplify(),  # TVM can bound a ramp, but not a sum with one
     ):
         module = step(module)
     body = rewrite(module["main"].body, tirx.AllocBuffer, _whole)

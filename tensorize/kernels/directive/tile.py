@@ -90,8 +90,9 @@ class Tile:
         *start, self._update = getattr(body.then_case, "seq", [body.then_case])
         self._start = start[0] if start else None
         self.total_type = _total_type(dtype_of(self._update.buffer))
-        self.a, self.b, self._scales = self._factors()
+        term = self._term()
         self._check_roles()
+        self.a, self.b, self._scales = self._factors(term)
 
     @property
     def shape(self) -> Shape:
@@ -119,18 +120,25 @@ class Tile:
         inside = self._inside(at)
         return value if inside is TRUE else tirx.if_then_else(inside, value, _zero(value))
 
-    def add(self, at: Mapping[str, Expr], total: Expr) -> Any:
-        """The statement that adds a finished sum to C, if the place has an element."""
+    def added(self, at: Mapping[str, Expr], total: Expr) -> Expr:
+        """What C's element becomes with the tile's sum. Use it only `where` there is one."""
         update, wide = self._update, self.total_type
         before = cast(wide, tirx.BufferLoad(update.buffer, update.indices))
         if self._start is not None:
             first = self._at(self._start.condition, {"k": index(0)})
             before = tirx.if_then_else(first, cast(wide, self._start.then_case.value), before)
         total = functools.reduce(tirx.Mul, (cast(wide, x) for x in self._scales), total)
-        store = tirx.BufferStore(
-            update.buffer, cast(dtype_of(update.buffer), before + total), update.indices
+        return self._at(before + total, at)
+
+    def store(self, at: Mapping[str, Expr], value: Expr) -> Any:
+        indices = [self._at(position, at) for position in self._update.indices]
+        return self.where(
+            at, tirx.BufferStore(self.output, cast(dtype_of(self.output), value), indices)
         )
-        return tirx.IfThenElse(self._inside(at), self._at(store, at), None)
+
+    def where(self, at: Mapping[str, Expr], statement: Any) -> Any:
+        """The statement, if C has an element at the place."""
+        return tirx.IfThenElse(self._inside(at), statement, None)
 
     def _at(self, node: Any, at: Mapping[str, Expr]) -> Any:
         values: dict[Var, Expr] = {}
@@ -152,7 +160,7 @@ class Tile:
     def _refuse(self, why: str) -> TensorizeError:
         return TensorizeError(f"tensor_core cannot take the block {self.settings.block}: {why}.")
 
-    def _factors(self) -> tuple[Expr, Expr, list[Expr]]:
+    def _term(self) -> Expr:
         update = self._update
         sides = [update.value.a, update.value.b] if isinstance(update.value, tirx.Add) else []
         terms = [side for side in sides if update.buffer not in vars_in(side)]
@@ -163,6 +171,9 @@ class Tile:
             if not holds(dtype_of(term), inner):
                 break
             term = term.value
+        return term
+
+    def _factors(self, term: Expr) -> tuple[Expr, Expr, list[Expr]]:
         parts: dict[str, list[Expr]] = {"m": [], "n": [], "k": [], "": []}
         for factor in factors(term):
             roles = self._roles_in(factor)

@@ -72,8 +72,12 @@ class WarpTile:
             with writer.loop(repeat.m, UNROLLED) as i, writer.loop(repeat.n, UNROLLED) as j:
                 firsts = load(a, [i, 0, 0]), load(b, [j, 0, 0]), load(c, [i, j, 0])
                 writer.emit(record.emit.multiply(record, *firsts))
+        # All reads of C come before its writes, or TVM would put a barrier after each element.
         with self._carriers("c", c, corner) as (total, (at,)):
-            writer.emit(self.tile.add(at, total))
+            update = tirx.BufferStore(c, self.tile.added(at, total), total.indices)
+            writer.emit(self.tile.where(at, update))
+        with self._carriers("c", c, corner) as (total, (at,)):
+            writer.emit(self.tile.store(at, total))
 
     @contextmanager
     def _carriers(
