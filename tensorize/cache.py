@@ -1,0 +1,67 @@
+"""Keep what is slow to build in the user's cache folder."""
+
+import atexit
+import contextlib
+import functools
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+
+from tensorize.errors import TensorizeError
+
+# For each kind.
+CACHE_BYTES = 512 << 20
+
+
+def cached(kind: str, key: str, product: str, build: Callable[[Path], None]) -> Path:
+    """The folder in which `build` has made the file `product`, now or earlier."""
+    final = _cache_folder(platformdirs.user_cache_path("tensorize") / kind) / key
+    if (final / product).exists():
+        with contextlib.suppress(OSError):
+            os.utime(final)
+        return final
+    try:
+        with tempfile.TemporaryDirectory(dir=final.parent, prefix=".partial-") as scratch:
+            partial = Path(scratch, key)
+            partial.mkdir()
+            build(partial)
+            if final.exists() and not (final / product).exists():
+                shutil.rmtree(final, ignore_errors=True)
+            try:
+                partial.rename(final)
+            except OSError:
+                if not (final / product).exists():  # otherwise another process was quicker
+                    raise
+    except OSError as error:
+        raise TensorizeError(
+            f"Cannot write to {final.parent}: {error.strerror}. Make room there, or set "
+            "XDG_CACHE_HOME to another folder."
+        ) from None
+    return final
+
+
+@functools.cache
+def _cache_folder(wanted: Path) -> Path:
+    with contextlib.suppress(OSError):
+        wanted.mkdir(parents=True, exist_ok=True)
+    if not (wanted.is_dir() and os.access(wanted, os.W_OK)):
+        temporary = tempfile.mkdtemp(prefix="tensorize-")
+        atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+        return Path(temporary)
+    with contextlib.suppress(OSError):  # another process may be trimming it too
+        _trim(wanted)
+    return wanted
+
+
+def _trim(cache: Path) -> None:
+    """Drop the longest unused beyond the limit, but nothing that a running process may hold."""
+    kept, yesterday = 0, time.time() - 86400
+    for used, entry in sorted(((x.stat().st_mtime, x) for x in cache.iterdir()), reverse=True):
+        kept += sum(file.stat().st_size for file in entry.iterdir())
+        if kept > CACHE_BYTES and used < yesterday:
+            shutil.rmtree(entry, ignore_errors=True)
