@@ -2,12 +2,8 @@
 
 import base64
 import json
-import os
 import re
-import subprocess
 import sys
-import sysconfig
-import venv
 import zipfile
 from pathlib import Path
 
@@ -15,6 +11,7 @@ import mock_cuda
 import numpy as np
 import onnx
 import pytest
+from bundle_runs import start
 from command_line import refusal, run_json
 
 import tensorize
@@ -41,17 +38,6 @@ def packed(tmp_path_factory):
     return path
 
 
-@pytest.fixture(scope="module")
-def bare_python(tmp_path_factory):
-    """It has NumPy and nothing else."""
-    folder = tmp_path_factory.mktemp("bare")
-    venv.create(folder, symlinks=True)
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
-    for part in Path(np.__file__).parents[1].glob("numpy*"):
-        (packages / part.name).symlink_to(part)
-    return folder / "bin" / "python"
-
-
 @pytest.fixture
 def on_gpu(bare_python, tmp_path, monkeypatch):
     gpu = mock_cuda.MockGpu(tmp_path, monkeypatch)
@@ -66,14 +52,6 @@ def on_gpu(bare_python, tmp_path, monkeypatch):
         return start(bare_python, path, tmp_path, *arguments, status=status)
 
     return run
-
-
-def start(python, bundle, folder, *arguments, status=0):
-    environment = {name: x for name, x in os.environ.items() if name != "PYTHONPATH"}
-    command = [python, bundle, *arguments]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, env=environment)
-    assert done.returncode == status and "Traceback" not in done.stderr, done.stdout + done.stderr
-    return done.stdout + done.stderr
 
 
 def edited(path, folder, change):
@@ -119,6 +97,27 @@ def test_measurements_reach_compile_and_the_next_round(packed, on_gpu, tmp_path)
     _, best, *new = Bundle(tmp_path / "2.pyz").manifest["cases"][0]["variants"]
     assert best["config"] == min(records, key=lambda x: x.seconds).config
     assert len(new) == 2 and not any(x["config"] == y.config for x in new for y in records)
+
+
+def test_estimates_choose_the_candidates_and_are_ranked_against_the_times(on_gpu, tmp_path):
+    db, path = tmp_path / "t.db", tmp_path / "b.pyz"
+    run_json("tune", *PRODUCT, "--runner", "estimate", "--trials", 5, "--db", db)
+    estimates = sorted(Database(db).records(), key=lambda record: record.ratio)
+    run_json("bundle", "pack", *PRODUCT, "--candidates", 4, "--db", db, "-o", path)
+    default, *candidates = Bundle(path).manifest["cases"][0]["variants"]
+    assert [x["config"] for x in candidates] == [x.config for x in estimates[:4]]
+    assert [x["estimate"] / default["estimate"] for x in candidates] == pytest.approx(
+        [x.ratio for x in estimates[:4]], abs=1e-3
+    )
+    on_gpu(path)
+    results = read_results(tmp_path / "results.json")
+    for sign in (1, -1):
+        for variant in results["cases"][0]["variants"]:
+            variant["seconds"] = variant["estimate"] ** sign
+            variant["default_seconds"] = 1.0
+        (tmp_path / "r.json").write_text(json.dumps(results))
+        said = run_json("bundle", "import", tmp_path / "r.json", "--db", tmp_path / f"{sign}.db")
+        assert said["estimate_correlation"] == pytest.approx(sign)
 
 
 def test_wrong_and_faulty_candidates_are_failures_and_the_rest_go_on(packed, on_gpu, tmp_path):

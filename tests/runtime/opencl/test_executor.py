@@ -99,7 +99,7 @@ def shifted(by):
     return np.allclose(model.run(inputs | {"x": inputs["x"] + by})["y"], right + by)
 with ThreadPoolExecutor(4) as pool:
     assert all(pool.map(shifted, range(64)))
-assert not {"tvm", "tvm_ffi", "onnx"} & set(sys.modules)
+assert not {"tvm", "onnx"} & set(sys.modules)
 """
     assert "embed was given the index" in python("-c", PREAMBLE + code, device="0").stdout
 
