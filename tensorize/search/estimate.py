@@ -165,8 +165,10 @@ class _Run:
             elif result.timed_out and self._seconds_left() <= 0:
                 continue
             elif len(configs) > 1:
-                for config in configs:
-                    self._try([(task, [] if config == task.default else [config])])
+                if task not in self.default_costs:
+                    self._try([(task, [])])
+                for config in (x for x in configs if x != task.default):
+                    self._try([(task, [config])])
             elif configs == [task.default]:
                 raise TensorizeError(
                     f"Cannot tune {task.name}, whose default kernel does not build: "
