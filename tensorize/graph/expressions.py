@@ -85,9 +85,14 @@ def constant(value: float, dtype: str) -> Expr:
     return tirx.FloatImm(dtype, value) if is_float(dtype) else tirx.const(value, dtype)
 
 
-def is_zero(expr: Expr) -> bool:
+def uncast(expr: Expr) -> Expr:
     while isinstance(expr, tirx.Cast):
         expr = expr.value
+    return expr
+
+
+def is_zero(expr: Expr) -> bool:
+    expr = uncast(expr)
     return isinstance(expr, tirx.IntImm | tirx.FloatImm) and expr.value == 0
 
 

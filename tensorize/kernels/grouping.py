@@ -88,7 +88,9 @@ class _Grouper:
     def _rows_kernel(self, run: list[Stage], depth: int) -> Kernel:
         if len(run) == 1:
             return self._kernel(run)
-        rows, made = run[0].axes[:depth], {stage.output for stage in run}
+        # New axes, since stages that were made from one may share theirs.
+        rows = tuple(Axis.new(axis.name, axis.extent) for axis in run[0].axes[:depth])
+        made = {stage.output for stage in run}
         local = {
             b: new_buffer([size_of(b) // extent_of(rows)], dtype_of(b), b.name)
             for b in (stage.output for stage in run)

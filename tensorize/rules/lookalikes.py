@@ -19,6 +19,7 @@ from tensorize.graph.expressions import (
     is_index_condition,
     is_zero,
     loads_in,
+    uncast,
     vars_in,
 )
 from tensorize.graph.ir import Combiner, Origin
@@ -73,7 +74,7 @@ def look_alike(
     term = reader.seen(reader.term)
     if stage.reduction.combiner is Combiner.SUM:
         refusal = _why_no_product(reader, product, term, constants)
-    elif (name := _TERMS.get(type(_uncast(term)))) and _joins(reader, term):
+    elif (name := _TERMS.get(type(uncast(term)))) and _joins(reader, term):
         message = (
             f"It takes the {_REDUCTIONS[stage.reduction.combiner]} of {name}, and matrix "
             "instructions only add up products."
@@ -90,9 +91,9 @@ def look_alike(
 def _why_no_product(
     reader: TermReader, product: Product, term: Expr, constants: Container[Buffer]
 ) -> Refusal | None:
-    if choice := as_choice(_uncast(term)):
+    if choice := as_choice(uncast(term)):
         is_switch = is_index_condition(choice[0]) and any(map(is_zero, choice[1:]))
-        products = (Product(tuple(factors(_uncast(x)))) for x in choice[1:])
+        products = (Product(tuple(factors(uncast(x)))) for x in choice[1:])
         return _MASKED if is_switch and any(len(reader.moving(x)) > 1 for x in products) else None
     every = reader.axes_in(term)
     whole = [reader.seen(x) for x in product.parts if reader.axes_in(x) == every]
@@ -105,10 +106,6 @@ def _why_no_product(
         return Refusal(_DISTANCE.code, _DISTANCE.message + advice)
     distinct = {frozenset(vars_in(x)) for x in reader.moving(product)}
     return _INSEPARABLE if joined and (len(distinct) > 1 or reader.stage.origin) else None
-
-
-def _uncast(value: Expr) -> Expr:
-    return _uncast(value.value) if isinstance(value, tirx.Cast) else value
 
 
 def _is_indirect(reader: TermReader, factor: Expr, constants: Container[Buffer]) -> bool:

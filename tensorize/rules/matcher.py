@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 
 from tensorize.errors import TensorizeError
@@ -16,9 +16,12 @@ from tensorize.graph.expressions import (
     shape_of,
     vars_in,
 )
-from tensorize.graph.ir import Graph, Stage
+from tensorize.graph.ir import Graph, Node, Stage
 from tensorize.intrin import registry
 from tensorize.intrin.instruction import Instruction, Unit
+from tensorize.rules.band_costs import MATRIX_MACS_PER_CYCLE
+from tensorize.rules.banding import MOST_FILTERS, Filter
+from tensorize.rules.bands import Band
 from tensorize.rules.chip import Chip
 from tensorize.rules.contraction import classify, operands, with_operands
 from tensorize.rules.lookalikes import LookAlike
@@ -26,7 +29,6 @@ from tensorize.rules.mapping import Decision, Mapping, Refusal, Roles, Status
 from tensorize.rules.policy import PRECISIONS, Policy
 
 # Rough costs in cycles, which only have to rank the two operand orders.
-MATRIX_MACS_PER_CYCLE = 512
 PLAIN_LANES = 8
 CONTIGUOUS_COPY, WINDOW_COPY = 0.125, 4
 # A constant B is packed ahead and lets the result take its best layout.
@@ -85,17 +87,25 @@ def match(graph: Graph, chip: Chip, policy: Policy) -> dict[Var, Decision]:
         [name for x in graph.nodes if isinstance(x, Stage) for name in _names(x)]
     )
     decisions = {}
-    for at, node in enumerate(graph.nodes):
-        if isinstance(node, Stage) and node.reduction and node.origin:
-            if isinstance(origin := node.origin, LookAlike):
-                refused = Decision(origin.roles, None, Status.UNMATCHED, origin.refusal)
-                decisions[node.reduction.total] = refused
-                continue
-            forms = _forms(node, graph.constants.keys())
-            form, decision = _Matcher(forms, chip, forced).decide(policy)
-            reduction = replace(form.stage.reduction, is_tiled=decision.mapping is not None)
-            graph.nodes[at] = replace(form.stage, reduction=reduction)
-            decisions[node.reduction.total] = decision
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if not (isinstance(node, Stage) and node.reduction and node.origin):
+            nodes.append(node)
+            continue
+        if isinstance(origin := node.origin, LookAlike):
+            stages, decision = (
+                [node],
+                Decision(origin.roles, None, Status.UNMATCHED, origin.refusal),
+            )
+        else:
+            stages, decision = _Matcher(node, graph, chip, forced).decide(policy)
+        for stage in stages:
+            if stage.reduction and stage.origin:
+                decisions[stage.reduction.total] = decision
+                is_tiled = decision.mapping is not None
+                stage = replace(stage, reduction=replace(stage.reduction, is_tiled=is_tiled))
+            nodes.append(stage)
+    graph.nodes = nodes
     return decisions
 
 
@@ -148,18 +158,48 @@ def _forms(stage: Stage, constants: Container[Buffer]) -> list[_Form]:
 
 
 class _Matcher:
-    def __init__(self, forms: list[_Form], chip: Chip, forced: list[Instruction] | None) -> None:
-        self.forms, self.chip, self.forced = forms, chip, forced
-        self.names = _names(forms[0].stage)
+    def __init__(
+        self, stage: Stage, graph: Graph, chip: Chip, forced: list[Instruction] | None
+    ) -> None:
+        self.graph, self.chip, self.forced = graph, chip, forced
+        self.forms, self.names = _forms(stage, graph.constants.keys()), _names(stage)
         self.strongest = chip.strongest_unit
-        self.is_thin = min(forms[0].roles.shape[:2]) == 1
+        narrowest = min(self.forms[0].roles.shape[:2])
+        self.is_thin = narrowest == 1
+        self.filter = Filter(stage, graph, chip) if narrowest <= MOST_FILTERS else None
 
-    def decide(self, policy: Policy) -> tuple[_Form, Decision]:
-        lowered = policy.lowered_type(*self.names)
-        form, mapping = self._map(lowered)
+    def decide(self, policy: Policy) -> tuple[list[Stage], Decision]:
+        lowered, mapping = policy.lowered_type(*self.names), None
+        if band := self._band(lowered):
+            stages, roles, mapping = band.stages(self.graph), band.mapping.roles, band.mapping
+        else:
+            form, mapping = self._map(lowered)
+            stages, roles = [form.stage], form.roles
         if self._is_strongest(mapping):
-            return form, Decision(form.roles, mapping, Status.MATCHED)
-        return form, Decision(form.roles, mapping, *self._explain(policy, lowered))
+            return stages, Decision(roles, mapping, Status.MATCHED)
+        return stages, Decision(roles, mapping, *self._explain(policy, lowered))
+
+    def _band(self, lowered: str | None) -> Band | None:
+        """The fastest band: on a forced instruction, or else if it pays."""
+        if self.filter is None or self.forced == [] or not self.filter.windows:
+            return None
+        forced = list(self._bands(self.filter, self.forced or [], lowered))
+        bands = forced or list(self._bands(self.filter, self.chip.instructions, lowered))
+        if not bands or (not forced and self._best(self.forms, self.forced or [], lowered)):
+            return None
+        band = min(bands, key=self.filter.cycles)
+        return band if forced or self.filter.pays(band) else None
+
+    def _bands(self, of: Filter, records: list[Instruction], lowered: str | None) -> Iterator[Band]:
+        matrix = [record for record in records if record.unit is Unit.MATRIX]
+        for form in self.forms:
+            usual = self._best([form], matrix, lowered)
+            for record in records:
+                is_usual = record.unit is not Unit.MATRIX or (
+                    usual and usual[1].instruction is record
+                )
+                if is_usual and form.fits(record, lowered):
+                    yield from of.bands(record, form.a.value)
 
     def _is_strongest(self, mapping: Mapping | None) -> bool:
         return bool(mapping and mapping.instruction and mapping.instruction.unit is self.strongest)
@@ -215,6 +255,12 @@ class _Matcher:
         if self.forced == [] or self._best(self.forms, self.forced or [], lowered):
             message = f"--instruction {policy.instruction} keeps it off the {self.strongest} unit."
             return Status.UNMATCHED, Refusal("instruction", message, fix)
+        if self.filter and self.filter.windows:
+            message = (
+                f"A filter reaches the {self.strongest} unit only as a band of mostly zeros, and "
+                f"other code is estimated to be as fast. {fix} uses the band anyway."
+            )
+            return Status.UNPROFITABLE, Refusal("thin", message)
         message = (
             "One side has a single row, so no element is used twice and reading them takes all "
             "the time. Plain code is as fast; nothing to change."
@@ -236,7 +282,8 @@ class _Matcher:
                 continue
             if policy.exempts(*self.names):
                 return Refusal("dtype", f"{message} --keep-precision exempts it from conversion.")
-            if self._is_strongest(self._map(lowered)[1]):
+            band = self._band(lowered)
+            if self._is_strongest(band.mapping if band else self._map(lowered)[1]):
                 return Refusal("dtype", message, f"--precision {name}")
             why = "It is too thin to gain" if self.is_thin else "--instruction keeps it"
             return Refusal("dtype", f"{message} {why} from --precision {name}.")
@@ -247,4 +294,5 @@ def _streams_along_n(form: _Form) -> bool:
     """Whether a vector by a matrix can read the matrix in whole vectors, as a tile does."""
     m, n, _ = form.roles.shape
     along_n = bool(form.b.contiguous & {axis.var for axis in form.roles.n})
+    along_n &= not any(loads_in(read.indices) for read in loads_in(form.b.value))
     return m == 1 and n > 1 and (form.b.is_constant or (along_n and not form.b.is_window))

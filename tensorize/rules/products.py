@@ -24,6 +24,7 @@ from tensorize.graph.expressions import (
     loads_in,
     node_count,
     size_of,
+    uncast,
     vars_in,
 )
 from tensorize.graph.fold import inline_in
@@ -118,7 +119,11 @@ class TermReader:
     def _behind(self, read: Expr, depth: int, every: bool) -> list[Expr]:
         """The value of the stage that made what is read, if it is one to look into."""
         producers, stage = self.producers, self.producers.stages.get(read.source)
-        if stage is None or depth < -DEEPEST or not _may_be_product(stage.value):
+        if (
+            stage is None
+            or depth < -DEEPEST
+            or not isinstance(uncast(stage.value), tirx.Mul | tirx.Div)
+        ):
             return []
         is_broadcast = read.source in producers.virtual and (every or not self.stage.origin)
         if is_broadcast or (depth > 0 and (every or producers.reader_count[read.source] == 1)):
@@ -198,12 +203,6 @@ class TermReader:
                 scale = scale * literal
             scales[key] = scales[key] + scale if key in scales else scale
         return [Product((*(tensors[at] for at in key), scale)) for key, scale in scales.items()]
-
-
-def _may_be_product(value: Expr) -> bool:
-    while isinstance(value, tirx.Cast):
-        value = value.value
-    return isinstance(value, tirx.Mul | tirx.Div)
 
 
 def _bits(dtype: str) -> int:
