@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 
 from tensorize.graph.expressions import Axis, Var, extent_of
 from tensorize.intrin.instruction import Instruction, Shape
@@ -31,7 +32,7 @@ class Roles:
             k=tuple(reduced),
         )
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         return Shape(extent_of(self.m), extent_of(self.n), extent_of(self.k))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tensorize.errors import TensorizeError
 from tensorize.graph.dtypes import exact_type, holds
@@ -55,8 +56,12 @@ class _Form:
     a: _Factor
     b: _Factor
 
+    @cached_property
+    def summed_in(self) -> str:
+        return dtype_of(self.a.value)
+
     def fits(self, instruction: Instruction, lowered: str | None) -> bool:
-        return dtype_of(self.a.value) == instruction.c.dtype and all(
+        return self.summed_in == instruction.c.dtype and all(
             holds(operand.dtype, factor.dtype)
             or (factor.dtype == "float32" and operand.dtype == lowered)
             for factor, operand in ((self.a, instruction.a), (self.b, instruction.b))
@@ -226,12 +231,7 @@ class _Matcher:
             wanted = [lowered if x.dtype == "float32" else x.dtype for x in (form.a, form.b)]
             widened = (record.a.dtype != wanted[0]) + (record.b.dtype != wanted[1])
             # Matrix instructions of one type run at one rate, so their table's order decides.
-            kin = (record.family, record.a.staged_bytes, record.shape)
-            order = next(
-                at
-                for at, other in enumerate(records)
-                if (other.family, other.a.staged_bytes, other.shape) == kin
-            )
+            order = kinds.index((record.family, record.a.staged_bytes, record.shape))
             table = (widened, order) if record.unit is Unit.MATRIX else (0, 0)
             issued = Mapping(form.roles, record).issued_macs
             return -record.unit.strength, *table, form.cycles(record), widened, issued
@@ -239,6 +239,7 @@ class _Matcher:
         fitting = [(form, r) for r in records for form in forms if form.fits(r, lowered)]
         if not fitting:
             return None
+        kinds = [(x.family, x.a.staged_bytes, x.shape) for x in records]
         form, record = min(fitting, key=rank)
         return form, Mapping(form.roles, record)
 
