@@ -162,6 +162,8 @@ def tile_block(
         return tirx.BufferRegion(places[old.source][0], spans)
 
     def statement(old: Any) -> Any:
+        if isinstance(old, tirx.SeqStmt):
+            return tirx.stmt_seq(*map(statement, old.seq))
         if isinstance(old, tirx.For):
             return tirx.For(old.loop_var, old.min, old.extent, old.kind, statement(old.body))
         if isinstance(old, s_tir.SBlockRealize):
