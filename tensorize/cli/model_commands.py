@@ -85,6 +85,9 @@ def compile(
     model.save(output)
     data: dict[str, Any] = {"artifact": str(output), "target": model.target}
     lines = [f"Wrote {output} for {model.target}."]
+    if why := model._source_only:
+        data["source_only"] = why
+        lines.append(f"It holds source only, for the GPU's driver to build: {why}.")
     for role, specs in ("input", model.inputs), ("output", model.outputs):
         data[f"{role}s"] = [{"name": x.name, "shape": x.shape, "dtype": x.dtype} for x in specs]
         lines += [f"  {role:8}{x.name}: {x.dtype}{list(x.shape)}" for x in specs]

@@ -34,7 +34,7 @@ class InstructionCheck:
     # "hardware" or "emulated" if it ran; "compiled" if it only built; "none" if it did not.
     evidence: str
     target: str
-    # What went wrong.
+    # What went wrong, or was left unchecked.
     detail: str = ""
 
 
@@ -78,14 +78,18 @@ def verify_instructions(
 
 
 def verify_instruction(record: Instruction, target: Target, emulate: bool) -> InstructionCheck:
-    model, evidence = exact_model(record), "none"
+    model, evidence, note = exact_model(record), "none", ""
     precision = "tf32" if record.a.dtype == "tf32" else "keep"
     faults: list[str] = []
     try:
         program = driver.prepare(model.workload, target, Policy(precision, (), record.name))
         artifact, listings = driver.build(program, {}, emit=True)
-        evidence = "compiled"
-        faults += [*_mapping_faults(record, program), *_listing_faults(record, listings)]
+        faults += _mapping_faults(record, program)
+        if why := artifact.plan.facts.get("source_only"):
+            note = f"No binary was read: {why}."
+        else:
+            evidence = "compiled"
+            faults += _listing_faults(record, listings)
         executor = _start(artifact, emulate)
         evidence = executor.evidence
         faults += _run_faults(record, model, executor)
@@ -96,7 +100,8 @@ def verify_instruction(record: Instruction, target: Target, emulate: bool) -> In
             evidence = "compiled"
         else:
             faults.append(str(error).strip().partition("\n")[0])
-    return InstructionCheck(record.name, not faults, evidence, target.chip.name, " ".join(faults))
+    detail = " ".join(faults) or note
+    return InstructionCheck(record.name, not faults, evidence, target.chip.name, detail)
 
 
 def _lacks_semantics(error: Exception) -> bool:

@@ -42,6 +42,11 @@ class Model:
         return self._artifact.plan.target
 
     @property
+    def _source_only(self) -> str | None:
+        """Why its kernels have no binaries, if it is for the GPU's driver to build them."""
+        return self._artifact.plan.facts.get("source_only")
+
+    @property
     def evidence(self) -> Evidence:
         """Whether it runs on its chip here, or is emulated."""
         return self._executor.evidence

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import functools
 import hashlib
 import os
@@ -11,22 +9,18 @@ import platform
 import re
 import shutil
 import subprocess
-import tempfile
 import threading
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
-
+from tensorize.cache import cached
 from tensorize.emulate.simt.compiler import find_compiler
 from tensorize.errors import MissingToolError, TensorizeError
 
 NATIVE = Path(__file__).parent / "native"
 SOURCE_NAME = "kernels.cu"
 RUNTIME, WORKER = "libsimt.so", "worker"
-CACHE_BYTES = 512 << 20
 COMMON = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-plt", "-fno-strict-aliasing", "-w")
 # No fused multiply-add but the source's own, so that every host gives the same numbers.
 NUMERICS = ("-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fsigned-char")
@@ -76,7 +70,9 @@ def build_runtime(front_end: FrontEnd) -> Path:
         _compile(main, options, _broken, [folder / RUNTIME])
 
     with _building_runtime:
-        return _cached(f"{front_end.name}-{_fingerprint(front_end, _flags())}", WORKER, build)
+        return cached(
+            "emulator", f"{front_end.name}-{_fingerprint(front_end, _flags())}", WORKER, build
+        )
 
 
 def build_kernels(front_end: FrontEnd, text: str) -> Path:
@@ -88,7 +84,7 @@ def build_kernels(front_end: FrontEnd, text: str) -> Path:
         _compile(text, options, _refused, _libraries(runtime))
 
     key = hashlib.sha256(f"{runtime.name}{KERNEL_FLAGS}{text}".encode()).hexdigest()[:32]
-    return _cached(key, "kernels.so", build) / "kernels.so"
+    return cached("emulator", key, "kernels.so", build) / "kernels.so"
 
 
 def link_kernels(front_end: FrontEnd, identity: str, make_object: Callable[[Path], None]) -> Path:
@@ -106,7 +102,7 @@ def link_kernels(front_end: FrontEnd, identity: str, make_object: Callable[[Path
         made.unlink()
 
     key = hashlib.sha256(f"{runtime.name}{identity}".encode()).hexdigest()[:32]
-    return _cached(key, "kernels.so", build) / "kernels.so"
+    return cached("emulator", key, "kernels.so", build) / "kernels.so"
 
 
 def _libraries(runtime: Path) -> list[str | Path]:
@@ -175,51 +171,3 @@ def _fingerprint(front_end: FrontEnd, flags: tuple[str, ...]) -> str:
         for source in sorted([*folder.glob("*.cc"), *folder.glob("*.h")]):
             digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
-
-
-def _cached(key: str, product: str, build: Callable[[Path], None]) -> Path:
-    final = _cache_folder(platformdirs.user_cache_path("tensorize") / "emulator") / key
-    if (final / product).exists():
-        with contextlib.suppress(OSError):
-            os.utime(final)
-        return final
-    try:
-        with tempfile.TemporaryDirectory(dir=final.parent, prefix=".partial-") as scratch:
-            partial = Path(scratch, key)
-            partial.mkdir()
-            build(partial)
-            if final.exists() and not (final / product).exists():
-                shutil.rmtree(final, ignore_errors=True)
-            try:
-                partial.rename(final)
-            except OSError:
-                if not (final / product).exists():  # otherwise another process was quicker
-                    raise
-    except OSError as error:
-        raise TensorizeError(
-            f"Cannot write to {final.parent}: {error.strerror}. Make room there, or set "
-            "XDG_CACHE_HOME to another folder."
-        ) from None
-    return final
-
-
-@functools.cache
-def _cache_folder(wanted: Path) -> Path:
-    with contextlib.suppress(OSError):
-        wanted.mkdir(parents=True, exist_ok=True)
-    if not (wanted.is_dir() and os.access(wanted, os.W_OK)):
-        temporary = tempfile.mkdtemp(prefix="tensorize-")
-        atexit.register(shutil.rmtree, temporary, ignore_errors=True)
-        return Path(temporary)
-    with contextlib.suppress(OSError):  # another process may be trimming it too
-        _trim(wanted)
-    return wanted
-
-
-def _trim(cache: Path) -> None:
-    """Drop the longest unused beyond the limit, but nothing that a running process may hold."""
-    kept, yesterday = 0, time.time() - 86400
-    for used, entry in sorted(((x.stat().st_mtime, x) for x in cache.iterdir()), reverse=True):
-        kept += sum(file.stat().st_size for file in entry.iterdir())
-        if kept > CACHE_BYTES and used < yesterday:
-            shutil.rmtree(entry, ignore_errors=True)

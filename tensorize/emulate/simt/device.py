@@ -49,6 +49,8 @@ class Signature(NamedTuple):
     max_threads: int
     # The most dynamic shared memory that a launch of it may ask for.
     max_shared_bytes: int = MAX_SHARED_BYTES
+    # Its own, where that is not the front end's.
+    warp_size: int = 0
 
 
 class Span(NamedTuple):
@@ -199,7 +201,8 @@ def _describe(launch: Launch, library: int) -> str:
     if len(launch.arguments) != signature.parameters:
         given = len(launch.arguments)
         raise launch.fault("launch", f"it takes {signature.parameters} arguments, not {given}")
-    sizes = (launch.program.front_end.warp_size, launch.shared_bytes, launch.block_limit)
+    warp_size = signature.warp_size or launch.program.front_end.warp_size
+    sizes = (warp_size, launch.shared_bytes, launch.block_limit)
     spans = [number for span in launch.arguments for number in span]
     numbers = " ".join(str(int(x)) for x in (*grid, *block, *sizes, signature.parameters, *spans))
     return f"{library} {ENTRY_PREFIX}{launch.kernel} {numbers}\n"

@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from tensorize.emulate.simt import build
+from tensorize import cache
 from tensorize.emulate.simt.cuda import CudaProgram
 from tensorize.errors import MissingToolError
 
@@ -43,9 +43,9 @@ def test_the_cache_drops_the_longest_unused(tmp_path, monkeypatch):
         (tmp_path / name).mkdir()
         (tmp_path / name / "kernels.so").write_bytes(bytes(100))
         os.utime(tmp_path / name, used and (used, used))
-    monkeypatch.setattr(build, "CACHE_BYTES", 200)
-    build._trim(tmp_path)
+    monkeypatch.setattr(cache, "CACHE_BYTES", 200)
+    cache._trim(tmp_path)
     assert sorted(os.listdir(tmp_path)) == ["old", "today"]
-    monkeypatch.setattr(build, "CACHE_BYTES", 0)
-    build._trim(tmp_path)
+    monkeypatch.setattr(cache, "CACHE_BYTES", 0)
+    cache._trim(tmp_path)
     assert os.listdir(tmp_path) == ["today"]

@@ -103,7 +103,8 @@ static void run_warp(Lane* warp, unsigned lanes) {
 static void run_block(unsigned threads, unsigned warp_size) {
   Core& c = *core;
   c.arrays.clear(), c.overwrites.clear();
-  c.now = c.barrier_time = 2 * TICK, c.clock_restarted = c.in_collective = false;
+  c.now = c.barrier_time = c.global_barrier_time = 2 * TICK;
+  c.clock_restarted = c.in_collective = false;
   for (Lane* lane = c.lanes; lane < c.lanes + threads; ++lane) {
     lane->stack_pointer = new_fiber(lane->stack + STACK_BYTES, lane_body);
     lane->copy_group = 0, lane->copies.clear(), lane->trace.clear();
@@ -119,6 +120,7 @@ static void run_block(unsigned threads, unsigned warp_size) {
                  other_waits ? 0 : lane - c.lanes);
     }
     advance_clock(), c.barrier_time = c.now;
+    if (c.orders_global) c.global_barrier_time = c.now;
   } while (c.lanes->waits_for != Lane::DONE && !c.launch->stopped);
 }
 
@@ -133,6 +135,7 @@ static void scheduler_body() {
     lane.number = t % launch.warp_size;
     lane.who = t / launch.warp_size << 7 | lane.number;
   }
+  simt_here.lanes = launch.warp_size;
   simt_here.block_size = {launch.block[0], launch.block[1], launch.block[2]};
   simt_here.grid_size = {launch.grid[0], launch.grid[1], launch.grid[2]};
   while (!launch.stopped && (c.block = launch.next_block++) < launch.block_limit) {
@@ -214,7 +217,8 @@ int simt_run(const simt_launch* request, const simt_listener* listener) {
   return faulty != nullptr;
 }
 
-void simt_barrier(simt_site site) { wait(Lane::BARRIER, site); }
+void simt_barrier(simt_site site) { core->orders_global = true, wait(Lane::BARRIER, site); }
+void simt_shared_barrier(simt_site site) { core->orders_global = false, wait(Lane::BARRIER, site); }
 
 void simt_warp_barrier(uint64_t mask, simt_site site) {
   simt_collective(order_warp, self, mask, site);

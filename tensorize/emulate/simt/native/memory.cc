@@ -135,7 +135,8 @@ __attribute__((noinline, cold, noreturn)) static void explain_bounds(const char*
 static void order_global(GlobalBuffer& buffer, size_t at, size_t bytes, simt_mode mode,
                          simt_site site) {
   Core& c = *core;
-  const View view = current_view(mode);
+  View view = current_view(mode);
+  view.barrier_time = c.global_barrier_time;
   const uint64_t block = (c.block + 1) << 36;
   for (size_t word = at / 4; word * 4 < at + bytes; ++word) {
     size_t begin = std::max(at, word * 4), end = std::min(at + bytes, word * 4 + 4);

@@ -49,7 +49,7 @@ typedef struct {
 } simt_index;
 typedef struct {
   simt_index thread, block, block_size, grid_size;
-  unsigned lane;
+  unsigned lane, lanes;
 } simt_position;
 #ifndef SIMT_RUNTIME
 /* Constant for as long as one fiber can see. */
@@ -57,6 +57,8 @@ extern __thread const simt_position simt_here __attribute__((tls_model("initial-
 #endif
 
 void simt_barrier(simt_site site);
+/* A barrier that orders no access to global memory. */
+void simt_shared_barrier(simt_site site);
 /* Waits for the lanes in `mask`, and orders their memory accesses. */
 void simt_warp_barrier(uint64_t mask, simt_site site);
 /* Tells that blocks of this launch may read each other's results. */

@@ -87,8 +87,8 @@ struct Core {
   Lane* warp;
   void *scheduler, *host;
   void* data[MAX_LANES];
-  bool in_collective, clock_restarted;
-  Stamp now, barrier_time, warp_time;
+  bool in_collective, clock_restarted, orders_global;
+  Stamp now, barrier_time, global_barrier_time, warp_time;
   char *stacks, *shared;
   Stamp *writer, *reader;
   size_t stack_count;
