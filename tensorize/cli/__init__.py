@@ -1,5 +1,6 @@
 """The `tensorize` command. Each command imports what it needs, so that --help is quick."""
 
+import gc
 import os
 import sys
 
@@ -9,6 +10,7 @@ _BROKEN_PIPE = 141
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # a graph is many small objects that all stay alive
     arguments = sys.argv[1:]
     stdout = reserve_stdout()
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from tensorize.errors import TensorizeError
@@ -18,7 +19,7 @@ class Unit(StrEnum):
     DOT = "dot"
     VECTOR = "vector"
 
-    @property
+    @cached_property
     def strength(self) -> int:
         return -list(Unit).index(self)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -18,7 +19,7 @@ class Operand:
         """The type in which a kernel hands the operand over."""
         return self.dtype
 
-    @property
+    @cached_property
     def staged_bytes(self) -> int:
         return np.dtype(self.staged_dtype).itemsize
 

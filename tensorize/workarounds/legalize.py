@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax, te, topi
 
 from tensorize.errors import TensorizeError
+from tensorize.workarounds.walk import collect
 
 
 def legalize(module: Any) -> Any:
@@ -23,13 +25,41 @@ def legalize(module: Any) -> Any:
         with tvm.target.Target("llvm"):  # sorts and scans are lowered by target
             module = relax.transform.DecomposeOpsForInference()(module)
             module = relax.backend.DispatchSortScan()(module)
-            return relax.transform.LegalizeOps(own)(module)
+            return relax.transform.LegalizeOps(_remembering(module, own))(module)
     except Exception as error:
         cause = (str(error).strip().splitlines() or [type(error).__name__])[-1]
         raise TensorizeError(
             f"TVM cannot lower an operator of this model: {cause}. "
             "Rewrite that operator with simpler ones."
         ) from error
+
+
+def _remembering(module: Any, own: dict[str, Any]) -> dict[str, Any]:
+    """TVM builds a function anew for every call, though a model's layers repeat."""
+    bodies = [x.body for x in module.functions.values() if isinstance(x, relax.Function)]
+    operators = {x.op for x in collect(bodies, tvm.ir.Call) if isinstance(x.op, tvm.ir.Op)}
+    rules = {str(x.name): x.get_attr("FLegalize") for x in operators} | own
+    made: dict[int, tuple[Any, Any, list[int]]] = {}
+
+    def legalized(builder: Any, call: Any) -> Any:
+        rule, arguments = rules[call.op.name], list(call.args)
+        # A rule may look into a tuple or a shape, but it knows a tensor only by its type.
+        tensors = [
+            x for x in arguments if isinstance(x, tvm.ir.Var) and isinstance(x.ty, relax.TensorType)
+        ]
+        places = {x: at for at, x in enumerate(tensors)}
+        kinds = [[places[x], x.ty] if x in places else x for x in arguments]
+        key = tvm_ffi.Array([call.op, call.attrs, call.ty, kinds])
+        known, first, order = made.get(number := tvm_ffi.structural_hash(key), (None, None, []))
+        if known is not None and tvm_ffi.structural_equal(known, key):
+            return relax.call_tir(first.args[0], [tensors[at] for at in order], first.ty_args[0])
+        result = rule(builder, call)
+        is_call = isinstance(result, tvm.ir.Call) and result.op == tvm.ir.Op.get("relax.call_tir")
+        if is_call and len(result.args) == 2 and all(x in places for x in result.args[1].fields):
+            made[number] = key, result, [places[x] for x in result.args[1].fields]
+        return result
+
+    return {name: legalized for name, rule in rules.items() if rule is not None}
 
 
 def _normalized(x: Any, axes: Sequence[int], epsilon: float) -> Any:
