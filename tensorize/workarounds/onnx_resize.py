@@ -7,15 +7,13 @@ table of positions and weights, worked out at import.
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tvm import relax, tirx
+from tvm import relax, te, tirx
 
 from tensorize.workarounds.onnx_node import (
     FLOAT_TYPES,
@@ -26,6 +24,7 @@ from tensorize.workarounds.onnx_node import (
     Unsupported,
     checked_axis,
     dtype_of,
+    reduce_axes,
     replaced,
     scalar,
     shape_of,
@@ -144,10 +143,15 @@ def _filtered(node: Node, x: Expr, axis: _Axis, positions: np.ndarray, mode: str
     weights = weights / np.where(totals == 0, 1, totals)
 
     def element(index: Sequence[Any], source: Any, row: Any, weight: Any) -> Any:
-        y = index[axis.number]
-        at = [tirx.max(tirx.min(row(y, tap), axis.size - 1), 0) for tap in range(2 * reach)]
-        terms = [source(*replaced(index, axis.number, i)) * weight(y, t) for t, i in enumerate(at)]
-        return functools.reduce(operator.add, terms)
+        def term(tap: Any) -> Any:
+            y = index[axis.number]
+            at = tirx.max(tirx.min(row(y, tap), axis.size - 1), 0)
+            return source(*replaced(index, axis.number, at)) * weight(y, tap)
+
+        if reach == 1:  # two taps are no work for a matrix unit, and fuse with what follows
+            return term(0) + term(1)
+        (tap,) = reduce_axes([2 * reach])
+        return te.sum(term(tap), axis=[tap])
 
     shape = replaced(shape_of(x), axis.number, axis.new_size)
     return node.compute(shape, element, x, rows, weights.astype(dtype_of(x)))
