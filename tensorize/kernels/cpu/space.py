@@ -6,11 +6,11 @@ from dataclasses import fields, replace
 from functools import cached_property
 from itertools import product
 
-from tensorize.intrin.x86_emitters import PairSumCall
 from tensorize.kernels.cpu import features, k_lanes
 from tensorize.kernels.cpu.default import default_tiling
+from tensorize.kernels.cpu.limits import aligned, canonical, is_valid, tiles_of
 from tensorize.kernels.cpu.problem import AS_MAPPED, Problem, View
-from tensorize.kernels.cpu.tiling import ORDERS, Staging, Tiling
+from tensorize.kernels.cpu.tiling import ORDERS, Tiling
 from tensorize.kernels.kernel import Config
 from tensorize.runtime.memory import ceil_div
 
@@ -25,10 +25,6 @@ OPTIONAL: Config = {
 }
 THREADED = ("auto", "yes", "no")
 BLOCK_COUNTS = sorted({n << shift for n in (1, 3) for shift in range(12)})
-MOST_ROWS, MOST_COLUMNS = 14, 16
-# Each pattern of padding is one more copy of the main loop.
-MOST_PATTERNS = 10
-MOST_PARTIAL_SUMS = 4 << 20
 # Whether threads pay is in doubt within this factor of `LEAST_PARALLEL_STEPS`.
 DOUBT = 16
 # A view is left out of the search if its estimated speed is below this share of the default's.
@@ -75,9 +71,9 @@ class CpuSpace:
         views = product((0, 1), k_lanes.choices(self.problem.instruction), (0, 1))
         problems = (self._seen(View(*view)) for view in views)
         tilings = [
-            _canonical(default_tiling(problem, tiles))
+            canonical(default_tiling(problem, aligned(problem, tiles)))
             for problem in problems
-            if problem and self._may_gain(problem) and (tiles := _tiles(problem))
+            if problem and self._may_gain(problem) and (tiles := tiles_of(problem))
         ]
         least = LEAST_PROMISE * self._promise(self.tiling(self.default))
         return sorted((t for t in tilings if self._promise(t) >= least), key=self._promise)[::-1]
@@ -106,15 +102,15 @@ class CpuSpace:
         for t in self._analytic:
             if self._may_use_threads and t.problem.k > max(t.problem.m, t.problem.n):
                 t = replace(t, row_blocks=1, column_blocks=1, k_parts=self.threads, threaded="yes")
-                tilings.append(_canonical(replace(t, k_blocks=ceil_div(t.k_blocks, t.k_parts))))
-        ranked = sorted(filter(_is_valid, tilings), key=self._promise, reverse=True)
+                tilings.append(canonical(replace(t, k_blocks=ceil_div(t.k_blocks, t.k_parts))))
+        ranked = sorted(filter(is_valid, tilings), key=self._promise, reverse=True)
         return [config for config in map(_config_of, ranked) if config != self.default]
 
     @cached_property
     def knobs(self) -> dict[str, tuple[int | str, ...]]:
         problems, starts, problem = [t.problem for t in self._analytic], self.starts, self.problem
         least = min(t.rows * t.columns for t in self._analytic) / 2
-        tiles = [tile for x in problems for tile in _tiles(x) if tile[0] * tile[1] >= least]
+        tiles = [tile for x in problems for tile in tiles_of(x) if tile[0] * tile[1] >= least]
 
         def counts(name: str, most: int) -> list[int]:
             started = (int(x.get(name, 1)) for x in [self.default, *starts])
@@ -159,90 +155,14 @@ class CpuSpace:
         t = self.tiling(config)
         if min(t.rows, t.columns, t.row_blocks, t.column_blocks, t.k_blocks, t.k_parts) < 1:
             return None
-        t = _canonical(t)
-        return _config_of(t) if _is_valid(t) else None
+        t = canonical(t)
+        return _config_of(t) if is_valid(t) else None
 
     @cached_property
     def default(self) -> Config:
-        config = self.normalise(_config_of(default_tiling(self.problem, _tiles(self.problem))))
+        config = self.normalise(_config_of(default_tiling(self.problem, tiles_of(self.problem))))
         assert config is not None
         return config
 
     def features(self, config: Config) -> list[float]:
         return features.describe(self.tiling(config), self.threads)
-
-
-def _largest_tile(problem: Problem) -> tuple[int, int]:
-    rows, columns = ceil_div(problem.m, problem.step.m), ceil_div(problem.n, problem.step.n)
-    return min(MOST_ROWS, rows), min(MOST_COLUMNS, columns)
-
-
-def _tiles(problem: Problem) -> list[tuple[int, int]]:
-    most_rows, most_columns = _largest_tile(problem)
-    return [
-        (rows, columns)
-        for rows in range(1, most_rows + 1)
-        for columns in range(1, most_columns + 1)
-        if _fits_registers(problem, rows, columns) and _has_few_patterns(problem, rows)
-    ]
-
-
-def _fits_registers(problem: Problem, rows: int, columns: int) -> bool:
-    if problem.grid:
-        return problem.grid.holds(rows, columns)
-    # One register for A, and one for the product where the instruction does not accumulate.
-    record = problem.instruction
-    spare = 1 if record and not isinstance(record.emit, PairSumCall) else 2
-    held_b = columns if rows > 1 else 1
-    return rows * columns + held_b + spare <= problem.machine.vector_registers
-
-
-def _has_few_patterns(problem: Problem, rows: int) -> bool:
-    if not (windows := problem.windows):
-        return True
-    return sum(len(windows.patterns(rows, at_edge)) for at_edge in (False, True)) <= MOST_PATTERNS
-
-
-def _is_valid(t: Tiling) -> bool:
-    if t.k_parts > 1 and t.k_parts * t.part_rows * t.tile_width > MOST_PARTIAL_SUMS:
-        return False
-    fits = _fits_registers(t.problem, t.rows, t.columns) and _has_few_patterns(t.problem, t.rows)
-    return fits and not _has_empty_block(t)
-
-
-def _has_empty_block(t: Tiling) -> bool:
-    return (t.k_parts * t.k_blocks - 1) * t.block_steps >= t.steps > 0
-
-
-def _canonical(t: Tiling) -> Tiling:
-    problem, (most_rows, most_columns) = t.problem, _largest_tile(t.problem)
-    t = replace(
-        t,
-        rows=min(t.rows, most_rows),
-        columns=min(t.columns, most_columns),
-        k_parts=t.k_parts if t.is_threaded and not problem.in_memory else 1,
-        threaded="auto" if t.is_threaded == problem.is_worth_threads else t.threaded,
-    )
-    whole_k = problem.in_memory or t.order == "mnk"
-    t = replace(
-        t,
-        row_blocks=min(t.row_blocks, t.row_tiles),
-        column_blocks=min(t.column_blocks, t.panels),
-        k_blocks=1 if whole_k else ceil_div(t.steps, t.block_steps * t.k_parts),
-        stage_a=int((bool(t.stage_a) or problem.a_stride is None) and not problem.windows),
-        pack_b=int(bool(t.pack_b) or not problem.b_fits_in_place),
-    )
-    while t.k_blocks > 1 and _has_empty_block(t):
-        t = replace(t, k_blocks=t.k_blocks - 1)
-    if t.order == "knm" and (t.k_blocks == 1 or t.task_panels == 1):
-        t = replace(t, order="nkm")
-    if t.b_staging in (Staging.CONSTANT, Staging.AHEAD):
-        streams_b = t.order == "nkm"
-    else:
-        streams_b = problem.b_fits_in_place and t.order != "mnk" and problem.step.k == 1
-    return replace(
-        t,
-        prefetch=int(bool(t.prefetch) and streams_b and not problem.in_memory),
-        prefetch_a=int(bool(t.prefetch_a) and not t.stage_a and problem.a_can_be_prefetched),
-        prefetch_c=int(bool(t.prefetch_c and problem.streamed) and t.k_parts == 1 < t.k_blocks),
-    )
