@@ -1,0 +1,68 @@
+"""The pipeline with its work divided: some warps only stage tiles, and the rest only multiply."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorize.graph.expressions import Expr, index
+from tensorize.intrin.instruction import register_with_tvm
+from tensorize.kernels.kernel import Code
+from tensorize.kernels.simt.tiled import Pipeline
+from tensorize.kernels.simt.tiling import Tiling
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ProducerTiling(Tiling):
+    """Its producers come after the warps that multiply, which alone count as `warps`."""
+
+    producers: int
+
+    @property
+    def staging_threads(self) -> int:
+        return self.producers * self.problem.device.lanes
+
+    @property
+    def threads(self) -> int:
+        return self.warps * self.problem.device.lanes + self.staging_threads
+
+
+class Producers(Pipeline):
+    """Both kinds meet at one barrier for each tile, which lies outside the branch between them."""
+
+    def write(self) -> Code:
+        program, tiling = self.program, self.tiling
+        multiplies = program.thread < tiling.threads - tiling.staging_threads
+        # With a third slot the next tile is whole already, so its first fragments need not wait.
+        reads_ahead = tiling.stages > 2
+        with program.when(program.thread >= tiling.threads - tiling.staging_threads):
+            self._fill_pipeline()
+        self._clear_sums()
+        program.barrier()
+        if reads_ahead:
+            with program.when(multiplies):
+                self._load_pair(index(0), 0)
+        with program.loop(tiling.counts.k, name="tile") as number:
+            for is_consumer in program.either(multiplies):
+                if is_consumer:
+                    self._consume(number, reads_ahead)
+                else:
+                    self._fetch(number + (tiling.stages - 1))
+                    self._deliver(number + (tiling.stages - 1))
+            program.barrier()
+        with program.when(multiplies):
+            self._finish_sums()
+        return program.code(tiling.problem.arguments)
+
+    def _consume(self, number: Expr, reads_ahead: bool) -> None:
+        program, tiling = self.program, self.tiling
+        intrinsic = register_with_tvm(self.instruction, tiling.repeat)
+        if not reads_ahead:
+            self._load_pair(number, 0)
+        for step in range(tiling.steps):
+            if step + 1 < tiling.steps:
+                self._load_pair(number, step + 1)
+            elif reads_ahead:
+                with program.when(number + 1 < tiling.counts.k):
+                    self._load_pair(number + 1, 0)
+            buffers = [*self.pairs[step % 2], self.sums]
+            program.tile(intrinsic, [(buffer, [0, 0, 0]) for buffer in buffers])
