@@ -1,135 +1,91 @@
-"""The C library's functions of float64, from series. Each takes variables, and may repeat them."""
+"""The C library's functions of float64, from series."""
 
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import cache, reduce
-from operator import add
+from math import inf, nan
 
-from tvm import tirx
-
-from tensorize.graph.expressions import Expr, cast, constant, shared
-from tensorize.targets.rocm.dialect import intrinsic
+from tensorize.targets.rocm.scalars import Value, call, frexp, ldexp, only_if, where
 
 # ln 2 in two parts; the first has so few bits that its multiples are exact.
 LN2_HIGH, LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
 # Whole exponents below 2 to this power are multiplied out, which is exact where it can be.
 POWER_BITS = 6
-select = tirx.Select
+# 1 / (2 pi) is cut into pieces of so few bits that their products with half a float64 are exact.
+PIECE_BITS, PIECES = 26, 42
 
 
-def with_each(values: Sequence[Expr], use: Callable[..., Expr]) -> Expr:
-    """`use(*values)`, with each value computed once."""
-    if not values:
-        return use()
-    return shared(values[0], lambda first: with_each(values[1:], lambda *rest: use(first, *rest)))
+def _series(coefficients: Sequence[float], x: Value) -> Value:
+    total = x * coefficients[-1] + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        total = call("fma", total, x, coefficient)
+    return total
 
 
-def _d(value: float) -> Expr:
-    return constant(float(value), "float64")
+def _signed(size: Value | float, like: Value) -> Value:
+    return call("copysign", size, like)
 
 
-def _i(value: int) -> Expr:
-    return constant(value, "int64")
+def _is_odd(whole: Value) -> Value:
+    return call("floor", whole * 0.5) < whole * 0.5
 
 
-def _fma(a: Expr, b: Expr, c: Expr) -> Expr:
-    return intrinsic("float64", "fma", a, b, c)
-
-
-def _signed(size: Expr, like: Expr) -> Expr:
-    return intrinsic("float64", "copysign", size, like)
-
-
-def _is(x: Expr, value: float) -> Expr:
-    return tirx.EQ(x, _d(value))
-
-
-def _is_negative(x: Expr) -> Expr:
-    return tirx.reinterpret("int64", x) < _i(0)
-
-
-def _series(coefficients: Sequence[float], x: Expr) -> Expr:
-    terms = [_d(c) for c in reversed(coefficients)]
-    return shared(x, lambda x: reduce(lambda total, term: _fma(total, x, term), terms))
-
-
-def _of(function: Callable[..., Expr], *values: Expr) -> Expr:
-    return with_each(values, function)
-
-
-def _small_expm1(x: Expr) -> Expr:
+def _small_expm1(x: Value) -> Value:
     return x * _series([1 / math.factorial(n) for n in range(1, 15)], x)
 
 
-def _exp(x: Expr, doublings: int = 0) -> Expr:
-    """The power of two comes in two halves, so that the ends of the range are reached."""
+def _scaled_exp(x: Value, doublings: int) -> Value:
+    def inside() -> Value:
+        n = call("rint", x * (1 / math.log(2)))
+        rest = call("fma", n, -LN2_LOW, call("fma", n, -LN2_HIGH, x))
+        return ldexp(_small_expm1(rest) + 1, n + doublings)
 
-    def scaled(n: Expr) -> Expr:
-        whole = cast("int64", cast("int32", n)) + doublings
-        low, high = (
-            tirx.reinterpret("float64", (half + 1023) << _i(52))
-            for half in (whole >> _i(1), whole - (whole >> _i(1)))
-        )
-        rest = _fma(n, _d(-LN2_LOW), _fma(n, _d(-LN2_HIGH), x))
-        return (_of(_small_expm1, rest) + _d(1)) * low * high
-
-    beyond = select(x > _d(0), _d(math.inf), select(x < _d(0), _d(0), x))
-    inside = _of(scaled, tirx.nearbyint(x * _d(1 / math.log(2))))
-    return tirx.if_then_else(tirx.abs(x) < _d(800), inside, beyond)
+    return only_if(abs(x) < 800, inside, where(x < 0, 0, x * inf))
 
 
-def _expm1(x: Expr) -> Expr:
-    return tirx.if_then_else(tirx.abs(x) < _d(0.35), _small_expm1(x), _exp(x) - _d(1))
+def _exp(x: Value) -> Value:
+    return _scaled_exp(x, 0)
 
 
-def _logarithm(x: Expr, join: Callable[[Expr, Expr], Expr]) -> Expr:
+def _expm1(x: Value) -> Value:
+    return only_if(abs(x) > 0.35, lambda: _exp(x) - 1, _small_expm1(x))
+
+
+def _logarithm(x: Value, join: Callable[[Value, Value], Value]) -> Value:
     """`join(n, ln m)`, for x = 2^n m with m within a factor of sqrt 2 of 1."""
-    tiny = x < _d(2**-1022)
-
-    def near_one(m: Expr) -> Expr:
-        odd = [2 / n for n in range(1, 24, 2)]
-        return shared((m - _d(1)) / (m + _d(1)), lambda s: s * _series(odd, s * s))
-
-    def split(bits: Expr) -> Expr:
-        n = (bits - _i(0x3FE6A09E667F3BCD)) >> _i(52)
-        rest = _of(near_one, tirx.reinterpret("float64", bits - (n << _i(52))))
-        return _of(join, cast("float64", cast("int32", n)) - select(tiny, _d(54), _d(0)), rest)
-
-    finite = _of(split, tirx.reinterpret("int64", select(tiny, x * _d(2**54), x)))
-    edge = select(_is(x, 0), _d(-math.inf), _d(math.nan))
-    return select(x > _d(0), select(x < _d(math.inf), finite, x), edge)
+    m, n = frexp(x)
+    is_low = m < math.sqrt(0.5)
+    m, n = where(is_low, m * 2, m), where(is_low, n - 1, n)
+    s = (m - 1) / (m + 1)
+    finite = join(n, s * _series([2 / odd for odd in range(1, 24, 2)], s * s))
+    return where(x > 0, where(x < inf, finite, x), where(x.equals(0), -inf, nan))
 
 
-def _log(x: Expr) -> Expr:
-    return _logarithm(x, lambda n, rest: _fma(n, _d(LN2_HIGH), _fma(n, _d(LN2_LOW), rest)))
+def _log(x: Value) -> Value:
+    return _logarithm(x, lambda n, rest: call("fma", n, LN2_HIGH, call("fma", n, LN2_LOW, rest)))
 
 
-def _log1p(x: Expr) -> Expr:
-    """The quotient makes up for the rounding of the sum."""
-
-    def corrected(u: Expr) -> Expr:
-        return select(tirx.Or(_is(u, 1), _is(u, math.inf)), x, _log(u) * (x / (u - _d(1))))
-
-    return _of(corrected, x + _d(1))
+def _log1p(x: Value) -> Value:
+    u = x + 1  # the quotient makes up for its rounding
+    return where(u.equals(1) | u.equals(inf), x, _log(u) * (x / (u - 1)))
 
 
-def _pow(x: Expr, y: Expr) -> Expr:
-    size, is_whole = tirx.abs(x), tirx.EQ(tirx.floor(y), y)
-    is_odd = tirx.And(is_whole, tirx.floor(y * _d(0.5)) < y * _d(0.5))
+def _pow(x: Value, y: Value) -> Value:
+    floor, square, bits = call("floor", y), x, abs(y)
+    power = where(_is_odd(bits), x, 1)
+    for _ in range(POWER_BITS - 1):
+        square, bits = square * square, call("floor", bits * 0.5)
+        power = power * where(_is_odd(bits), square, 1)
 
-    def multiplied(square: Expr, bit: int = 0) -> Expr:
-        factor = select((cast("int32", tirx.abs(y)) & (1 << bit)) > 0, square, _d(1))
-        if bit + 1 == POWER_BITS:
-            return factor
-        return factor * shared(square * square, lambda s: multiplied(s, bit + 1))
+    def general() -> Value:
+        size = where(abs(x).equals(1), 1, _exp(y * _log(abs(x))))
+        signed = where(floor.equals(y) & _is_odd(y), _signed(size, x), size)
+        return where((x < 0) & (x > -inf) & (floor < y), nan, signed)
 
-    exact = shared(multiplied(x), lambda power: select(y < _d(0), _d(1) / power, power))
-    general = select(_is(size, 1), _d(1), _of(_exp, y * _of(_log, size)))
-    general = general * select(tirx.And(is_odd, _is_negative(x)), _d(-1), _d(1))
-    is_complex = tirx.And(tirx.And(x < _d(0), x > _d(-math.inf)), tirx.Not(is_whole))
-    is_short = tirx.And(is_whole, tirx.abs(y) < _d(1 << POWER_BITS))
-    return tirx.if_then_else(is_short, exact, select(is_complex, _d(math.nan), general))
+    is_long = (floor < y) | (abs(y) > (1 << POWER_BITS) - 1)
+    result = only_if(is_long, general, where(y < 0, 1 / power, power))
+    return where(y.equals(y) | x.equals(1), result, nan)
 
 
 @cache
@@ -143,152 +99,111 @@ def _half_pi() -> Fraction:
     return Fraction(8 * arccot(5) - 2 * arccot(239), one)
 
 
-def _quarter_turns(x: Expr) -> Expr:
-    """x / (pi / 2), less a multiple of 4. Every product is exact, however large x is."""
-    digits = int((1 << 26 * 42) / _half_pi())
+def _within_a_turn(x: Value) -> Value:
+    """x less a multiple of 2 pi, however large x is."""
+    digits = int((1 << PIECE_BITS * PIECES) / (4 * _half_pi()))
     # Both sides are scaled, so that the last pieces do not underflow.
-    pieces = [math.ldexp(digits >> 26 * (41 - i) & (1 << 26) - 1, 72 - 26 * i) for i in range(42)]
-
-    def fraction(turns: Expr) -> Expr:
-        return turns - tirx.nearbyint(turns)
-
-    def parts(whole: Expr, high: Expr) -> Expr:
-        products = (half * _d(piece) for piece in pieces for half in (high, whole - high))
-        return reduce(lambda total, p: _of(fraction, total + _of(fraction, p)), products, _d(0))
-
-    def halves(whole: Expr) -> Expr:
-        high = tirx.reinterpret("float64", tirx.reinterpret("int64", whole) & _i(-1 << 27))
-        return _of(parts, whole, high)
-
-    return _of(halves, x * _d(2**-100)) * _d(4)
+    small = x * 2.0**-100
+    fraction, exponent = frexp(small)
+    high = ldexp(call("floor", fraction * 2.0**PIECE_BITS), exponent - PIECE_BITS)
+    halves, turns = (high, small - high), x * 0
+    for number in range(1, PIECES + 1):
+        bits = digits >> PIECE_BITS * (PIECES - number) & (1 << PIECE_BITS) - 1
+        for half in halves:
+            product = half * math.ldexp(bits, 100 - PIECE_BITS * number)
+            turns = turns + (product - call("rint", product))
+    return (turns - call("rint", turns)) * math.tau
 
 
-def _circular(x: Expr, use: Callable[[Expr, Expr, Expr], Expr]) -> Expr:
-    """`use(quadrant, sin r, cos r)`, where r is what is left of x in its quadrant."""
-    is_small = tirx.abs(x) < _d(2**30)
-    high = float(_half_pi())
-    middle = float(_half_pi() - Fraction(high))
-    low = float(_half_pi() - Fraction(high) - Fraction(middle))
-
-    def of_rest(n: Expr, r: Expr) -> Expr:
-        sine, cosine = (
-            _series([(-1) ** i / math.factorial(2 * i + first) for i in range(9)], r * r)
-            for first in (1, 0)
-        )
-        return _of(use, cast("int32", n), r * sine, cosine)
-
-    def of_turns(turns: Expr) -> Expr:
-        n = select(tirx.EQ(turns, turns), tirx.nearbyint(turns), _d(0))
-        near = reduce(lambda r, part: _fma(n, _d(-part), r), (high, middle, low), x)
-        return _of(of_rest, n, select(is_small, select(_is(n, 0), x, near), (turns - n) * _d(high)))
-
-    return _of(of_turns, tirx.if_then_else(is_small, x * _d(1 / high), _quarter_turns(x)))
-
-
-def _sine_in(quadrant: Expr, sine: Expr, cosine: Expr) -> Expr:
-    return select((quadrant & 1) > 0, cosine, sine) * select((quadrant & 2) > 0, _d(-1), _d(1))
-
-
-def _atan2(y: Expr, x: Expr) -> Expr:
-    def halved(t: Expr) -> Expr:
-        return t / (tirx.sqrt(_fma(t, t, _d(1))) + _d(1))
-
-    def of_ratio(t: Expr) -> Expr:
-        odd = [4 * (-1) ** n / (2 * n + 1) for n in range(12)]
-        angle = shared(_of(halved, halved(t)), lambda s: s * _series(odd, s * s))
-        return select(t < _d(2**-30), t, angle)
-
-    def of_sizes(up: Expr, out: Expr) -> Expr:
-        equal = select(_is(up, 0), up, _d(1))
-        ratio = select(tirx.EQ(up, out), equal, select(up > out, out / up, up / out))
-        angle = shared(_of(of_ratio, ratio), lambda a: select(up > out, _d(math.pi / 2) - a, a))
-        return shared(angle, lambda a: select(_is_negative(x), _d(math.pi) - a, a))
-
-    return _signed(_of(of_sizes, tirx.abs(y), tirx.abs(x)), y)
-
-
-def _other_side(x: Expr) -> Expr:
-    return tirx.sqrt((_d(1) - x) * (_d(1) + x))
-
-
-def _cosh(x: Expr) -> Expr:
-    return shared(_of(lambda s: _exp(s, -1), tirx.abs(x)), lambda half: half + _d(0.25) / half)
-
-
-def _sinh(x: Expr) -> Expr:
-    near = shared(_of(_expm1, tirx.abs(x)), lambda t: (t + t / (t + _d(1))) * _d(0.5))
-    return _signed(tirx.if_then_else(tirx.abs(x) > _d(20), _cosh(x), near), x)
-
-
-def _tanh(x: Expr) -> Expr:
-    return _signed(shared(_of(_expm1, tirx.abs(x) * _d(-2)), lambda t: t / (t + _d(2))), x)
-
-
-def _area(size: Expr, less_one: Expr) -> Expr:
-    """ln(size + sqrt(size^2 +- 1)), given that sum less one."""
-    is_large = size > _d(2**28)
-    return _of(_log1p, select(is_large, size, less_one)) + select(
-        is_large, _d(math.log(2)) - _d(1) / size, _d(0)
+def _sine_and_cosine(x: Value) -> tuple[Value, Value]:
+    near = only_if(abs(x) > 2.0**40, lambda: _within_a_turn(x), x)
+    n, r, rest = call("rint", near * (2 / math.pi)), near, _half_pi()
+    for _ in range(3):
+        r, rest = call("fma", n, -float(rest), r), rest - Fraction(float(rest))
+    r = where(n.equals(0), near, r)
+    sine, cosine = (
+        _series([(-1) ** i / math.factorial(2 * i + first) for i in range(9)], r * r)
+        for first in (1, 0)
     )
+    sine, sign = r * sine, where(_is_odd(call("floor", n * 0.5)), -1, 1)
+    return where(_is_odd(n), cosine, sine) * sign, where(_is_odd(n), -sine, cosine) * sign
 
 
-def _asinh(x: Expr) -> Expr:
-    size = tirx.abs(x)
-    return _signed(_area(size, size + x * x / (tirx.sqrt(_fma(x, x, _d(1))) + _d(1))), x)
+def _atan2(y: Value, x: Value) -> Value:
+    up, out = abs(y), abs(x)
+    is_steep = up > out
+    ratio = where(is_steep, out, up) / where(is_steep, up, out)
+    t = ratio = where(up.equals(out), where(up > 0, 1, 0), ratio)
+    for _ in range(2):  # halve the angle
+        t = t / (call("sqrt", t * t + 1) + 1)
+    angle = t * _series([4 * (-1) ** n / (2 * n + 1) for n in range(12)], t * t)
+    angle = where(ratio < 2.0**-30, ratio, angle)
+    angle = where(is_steep, math.pi / 2 - angle, angle)
+    return _signed(where(_signed(1, x) < 0, math.pi - angle, angle), y)
 
 
-def _acosh(x: Expr) -> Expr:
-    area = _area(x, x - _d(1) + tirx.sqrt((x - _d(1)) * (x + _d(1))))
-    return select(x < _d(1), _d(math.nan), area)
+def _other_side(x: Value) -> Value:
+    return call("sqrt", (1 - x) * (1 + x))
 
 
-def _atanh(x: Expr) -> Expr:
-    return _signed(_of(_log1p, tirx.abs(x) * _d(2) / (_d(1) - tirx.abs(x))) * _d(0.5), x)
+def _cosh(x: Value) -> Value:
+    half = _scaled_exp(abs(x), -1)
+    return half + 0.25 / half
 
 
-def _erf(x: Expr) -> Expr:
+def _sinh(x: Value) -> Value:
+    t = _expm1(abs(x))
+    return _signed(only_if(abs(x) > 20, lambda: _cosh(x), (t + t / (t + 1)) * 0.5), x)
+
+
+def _tanh(x: Value) -> Value:
+    t = _expm1(abs(x) * -2)
+    return _signed(t / (t + 2), x)
+
+
+def _area(size: Value, less_one: Value) -> Value:
+    """ln(size + sqrt(size^2 +- 1)), given that sum less one, which may have overflowed."""
+    is_large = size > 2.0**28
+    return _log1p(where(is_large, size - 1, less_one)) + where(is_large, math.log(2), 0)
+
+
+def _erf(x: Value) -> Value:
     """The series whose terms are all positive, in x^2 / 32 so that no coefficient underflows."""
     terms = [64**n / math.prod(range(1, 2 * n + 2, 2)) for n in range(110)]
-
-    def of_square(square: Expr) -> Expr:
-        return x * _series(terms, square * _d(1 / 32)) * _of(_exp, _d(0) - square)
-
-    near = _of(of_square, x * x) * _d(2 / math.sqrt(math.pi))
-    return select(tirx.abs(x) > _d(5.8), _signed(_d(1), x), near)
+    square = x * x
+    near = x * _series(terms, square * (1 / 32)) * _exp(-square) * (2 / math.sqrt(math.pi))
+    return where(abs(x) > 5.8, _signed(1, x), near)
 
 
-def _hypot(x: Expr, y: Expr) -> Expr:
-    def scaled(by: Expr) -> Expr:
-        return tirx.sqrt(reduce(add, (shared(v * by, lambda v: v * v) for v in (x, y)))) / by
-
-    size = tirx.abs(x) + tirx.abs(y)
-    by = select(size > _d(2**500), _d(2**-600), select(size < _d(2**-500), _d(2**600), _d(1)))
-    is_infinite = tirx.Or(*(_is(tirx.abs(v), math.inf) for v in (x, y)))
-    return select(is_infinite, _d(math.inf), _of(scaled, by))
+def _hypot(x: Value, y: Value) -> Value:
+    size = abs(x) + abs(y)
+    by = where(size > 2.0**500, 2.0**-600, where(size < 2.0**-500, 2.0**600, 1))
+    a, b = x * by, y * by
+    return where(abs(x).equals(inf) | abs(y).equals(inf), inf, call("sqrt", a * a + b * b) / by)
 
 
-FUNCTIONS: dict[str, Callable[..., Expr]] = {
+FUNCTIONS: dict[str, Callable[..., Value]] = {
     "exp": _exp,
-    "exp2": lambda x: _of(_pow, _d(2), x),
-    "exp10": lambda x: _of(_pow, _d(10), x),
+    "exp2": lambda x: _pow(x.constant(2), x),
+    "exp10": lambda x: _pow(x.constant(10), x),
     "log": _log,
-    "log2": lambda x: _logarithm(x, lambda n, rest: _fma(rest, _d(1 / math.log(2)), n)),
-    "log10": lambda x: _log(x) / _d(math.log(10)),
+    "log2": lambda x: _logarithm(x, lambda n, rest: rest * (1 / math.log(2)) + n),
+    "log10": lambda x: _log(x) / math.log(10),
     "log1p": _log1p,
     "pow": _pow,
-    "sin": lambda x: _circular(x, _sine_in),
-    "cos": lambda x: _circular(x, lambda n, sine, cosine: _sine_in(n + 1, sine, cosine)),
-    "tan": lambda x: _circular(x, lambda n, s, c: select((n & 1) > 0, c / s * _d(-1), s / c)),
-    "asin": lambda x: _of(_atan2, x, _other_side(x)),
-    "acos": lambda x: _of(_atan2, _other_side(x), x),
-    "atan": lambda x: _atan2(x, _d(1)),
+    "sin": lambda x: _sine_and_cosine(x)[0],
+    "cos": lambda x: _sine_and_cosine(x)[1],
+    "tan": lambda x: reduce(Value.__truediv__, _sine_and_cosine(x)),
+    "asin": lambda x: _atan2(x, _other_side(x)),
+    "acos": lambda x: _atan2(_other_side(x), x),
+    "atan": lambda x: _atan2(x, x.constant(1)),
     "atan2": _atan2,
     "sinh": _sinh,
     "cosh": _cosh,
     "tanh": _tanh,
-    "asinh": _asinh,
-    "acosh": _acosh,
-    "atanh": _atanh,
+    "asinh": lambda x: _signed(_area(abs(x), abs(x) + x * x / (call("sqrt", x * x + 1) + 1)), x),
+    "acosh": lambda x: where(x < 1, nan, _area(x, x - 1 + call("sqrt", (x - 1) * (x + 1)))),
+    "atanh": lambda x: _signed(_log1p(abs(x) * 2 / (1 - abs(x))) * 0.5, x),
     "erf": _erf,
     "hypot": _hypot,
 }

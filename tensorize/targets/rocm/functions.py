@@ -5,6 +5,7 @@ its `sin` and `cos` are rough, and it lacks the rest. Those are computed in floa
 """
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -24,9 +25,11 @@ from tensorize.graph.expressions import (
 from tensorize.kernels.cpu.functions import VECTORISED
 from tensorize.targets.rocm import doubles
 from tensorize.targets.rocm.dialect import intrinsic
+from tensorize.targets.rocm.scalars import definition
 from tensorize.workarounds.nan import keep_nan
 
 LONGEST_POWER = 8
+PREFIX = "tensorize.math."
 
 
 def _native(name: str) -> Callable[[Expr], Expr]:
@@ -43,10 +46,20 @@ def without_library_calls(body: Any) -> Any:
     return rewrite(keep_nan(body), Call, _lowered)
 
 
+def with_definitions(ir: str) -> str:
+    """Define the functions that `without_library_calls` left calls of."""
+    declaration = rf"^declare double @({re.escape(PREFIX)}(\w+)).*"
+    return re.sub(declaration, lambda x: definition(x[1], doubles.FUNCTIONS[x[2]]), ir, flags=re.M)
+
+
 def _lowered(call: Expr) -> Expr:
     name = call_name(call) or ""
     if name == "round":
         return tirx.nearbyint(call.args[0])
+    if name == "fmod":
+        return tirx.Mod(*call.args)
+    if name == "copysign":
+        return intrinsic(dtype_of(call), name, *call.args)
     if name not in (*doubles.FUNCTIONS, "sigmoid", "nextafter") or not is_float(dtype_of(call)):
         return call
     dtype, _, lanes = dtype_of(call).partition("x")
@@ -64,7 +77,7 @@ def _scalar(name: str, dtype: str, arguments: list[Expr]) -> Expr:
     if name == "sigmoid":
         return tirx.Div(one, one + _scalar("exp", dtype, [-arguments[0]]))
     if name == "nextafter":
-        return doubles.with_each(arguments, _next_after)
+        return shared(arguments[0], lambda x: shared(arguments[1], lambda to: _next_after(x, to)))
     if name == "pow" and isinstance(arguments[1], tirx.FloatImm):
         exponent = float(arguments[1].value)
         if exponent.is_integer() and 0 <= exponent <= LONGEST_POWER:
@@ -72,7 +85,7 @@ def _scalar(name: str, dtype: str, arguments: list[Expr]) -> Expr:
     if dtype != "float64" and name in SINGLES:
         return cast(dtype, SINGLES[name](cast("float32", arguments[0])))
     wide = [cast("float64", x) for x in arguments]
-    return cast(dtype, doubles.with_each(wide, doubles.FUNCTIONS[name]))
+    return cast(dtype, tirx.call_pure_extern("float64", PREFIX + name, *wide))
 
 
 def _next_after(x: Expr, to: Expr) -> Expr:

@@ -10,11 +10,11 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, TensorLoad
 
-from tensorize.graph.expressions import call_name, dtype_of, substitute
+from tensorize.graph.expressions import COMPARISONS, call_name, dtype_of, substitute
 from tensorize.runtime.memory import ceil_div
 from tensorize.targets.rocm.chips import SIMDS, Architecture
 from tensorize.targets.rocm.dialect import shuffle
-from tensorize.targets.rocm.functions import without_library_calls
+from tensorize.targets.rocm.functions import with_definitions, without_library_calls
 from tensorize.targets.simt.lowering import DeviceFunction, device_function
 from tensorize.workarounds.amd_ir import BFLOAT, UNROLLED, repaired
 from tensorize.workarounds.llvm_process import run_llvm
@@ -41,7 +41,12 @@ def lower(symbol: str, function: Any, chip: Architecture) -> DeviceFunction:
         body = substitute(loop.body, {loop.loop_var: counter})
         return tirx.For(counter, loop.min, loop.extent, tirx.ForKind.SERIAL, body, step=loop.step)
 
-    rules = [(tirx.For, named), (Call, _call), ((TensorLoad, tirx.BufferStore), _in_one_access)]
+    rules = [
+        (tirx.For, named),
+        (Call, _call),
+        ((TensorLoad, tirx.BufferStore), _in_one_access),
+        (COMPARISONS, _of_integers),
+    ]
     body = tvm_ffi.structural_map(without_library_calls(launch.function.body), rules)
     function = launch.function.with_body(body)
     module = tvm.IRModule({symbol: function.with_attr("target", tvm.target.Target("llvm"))})
@@ -62,6 +67,15 @@ def _in_one_access(access: Any) -> Any:
     if isinstance(access, TensorLoad):
         return tirx.BufferLoad(access.source, indices)
     return tirx.BufferStore(access.buffer, access.value, indices)
+
+
+def _of_integers(comparison: Any) -> Any:
+    """TVM compares two bools as if they were floats."""
+    dtype = dtype_of(comparison.a)
+    if not dtype.startswith("bool"):
+        return comparison
+    sides = (tirx.Cast(dtype.replace("bool", "uint8"), x) for x in (comparison.a, comparison.b))
+    return type(comparison)(*sides)
 
 
 def _call(call: Any) -> Any:
@@ -85,7 +99,8 @@ def llvm_source(functions: Sequence[DeviceFunction], chip: Architecture) -> str:
     """May raise `LlvmFailure`."""
     module = tvm.IRModule({x.symbol: x.function for x in functions})
     made = run_llvm("generate", tvm.ir.save_json(module), llvm_target(chip) | {"opt-level": 0})
-    return repaired(made["ll"].decode(), {x.symbol: _attributes(x, chip) for x in functions})
+    attributes = {x.symbol: _attributes(x, chip) for x in functions}
+    return with_definitions(repaired(made["ll"].decode(), attributes))
 
 
 def _attributes(function: DeviceFunction, chip: Architecture) -> str:

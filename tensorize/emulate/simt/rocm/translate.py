@@ -51,6 +51,8 @@ def translate(source: str, chip: str) -> tuple[str, dict[str, Signature]]:
     lines, kernels = source.split("\n"), {}
     # LLVM declares its own intrinsics where they are used.
     pieces = [RUNTIME, *(x for x in lines if x.startswith("declare") and "@llvm." not in x)]
+    # Functions of numbers need no change.
+    pieces += re.findall(r"^define internal .*?^}", source, re.M | re.S)
     for start, line in enumerate(lines):
         if header := KERNEL.match(line):
             body = lines[start + 1 : lines.index("}", start)]
