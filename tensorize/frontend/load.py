@@ -9,7 +9,13 @@ from typing import Any
 
 from tensorize.errors import TensorizeError
 from tensorize.frontend.binding import Declared, with_fallbacks
-from tensorize.frontend.options import Assignments, did_you_mean, parse_shapes, parse_sizes
+from tensorize.frontend.options import (
+    Assignments,
+    as_typed,
+    did_you_mean,
+    parse_shapes,
+    parse_sizes,
+)
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.frontend.workload import Workload
 from tensorize.workloads import catalog
@@ -77,8 +83,8 @@ def suite_members(workload: Any) -> list[str]:
 
 
 def _load(workload: Any, options: _Options) -> Iterator[Workload]:
-    if isinstance(workload, os.PathLike):
-        yield _load_file(Path(workload), options)
+    if isinstance(workload, os.PathLike) or _is_in_home(workload):
+        yield _load_file(Path(os.path.expanduser(os.fsdecode(workload))), options)
     elif not isinstance(workload, str):
         yield _load_object(workload, options)
     elif os.path.isfile(workload):
@@ -102,12 +108,16 @@ def _load(workload: Any, options: _Options) -> Iterator[Workload]:
         )
 
 
+def _is_in_home(workload: Any) -> bool:
+    return isinstance(workload, str) and workload.startswith("~/") and not os.path.exists(workload)
+
+
 def _is_expression(text: str, options: _Options) -> bool:
     if text.lower().endswith((".onnx", *_TVM_SUFFIXES)):
         return False
     # Letters alone are an einsum of one operand only if sizes come with them.
     is_one_operand = text.isalpha() and bool(options.sizes) and set(options.sizes) <= set(text)
-    return is_one_operand or bool(re.search(r"->|[,=\[]", text))
+    return is_one_operand or bool(re.search(r"->|[,=\[]", as_typed(text)))
 
 
 def _load_entry(name: str, options: _Options) -> Workload:
@@ -134,7 +144,8 @@ def _load_file(path: Path, options: _Options) -> Workload:
         example = f", such as {inside[0]}" if inside else ""
         raise TensorizeError(f"{path} is a folder. Name the model's file{example}.")
     if not os.path.exists(path):
-        siblings = os.listdir(path.parent) if os.access(f"{path.parent}/.", os.R_OK) else []
+        is_listable = os.path.isdir(path.parent) and os.access(path.parent, os.R_OK)
+        siblings = os.listdir(path.parent) if is_listable else []
         suggestion = did_you_mean(path.name, siblings) or " Check the path."
         raise TensorizeError(f"{path} does not exist.{suggestion}")
     if not os.access(path, os.R_OK):
@@ -181,14 +192,9 @@ def _load_onnx(source: Any, options: _Options, default_sizes: Mapping[str, int])
 
 
 def _onnx_inputs(source: Any) -> Declared:
-    import onnx
-    from google.protobuf.message import DecodeError
+    from tensorize.frontend.onnx.files import read_model
 
-    try:
-        if isinstance(source, Path):
-            source = onnx.load(source, format="protobuf", load_external_data=False)
-    except DecodeError:
-        return {}  # the importer says what is wrong with the file
+    source = read_model(source) if isinstance(source, Path) else source
     constants = {tensor.name for tensor in source.graph.initializer}
 
     def extents(tensor: Any) -> tuple[int | str | None, ...]:

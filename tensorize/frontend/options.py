@@ -16,7 +16,27 @@ DTYPES = (
     *("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
     *("int8", "uint8", "int4", "uint4", "int16", "uint16", "int32", "int64"),
 )
-_DTYPE_ALIASES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_OTHER_NAMES = {
+    "float64": "fp64 f64 double",
+    "float32": "fp32 f32 float single",
+    "float16": "fp16 f16 half",
+    "bfloat16": "bf16 bfloat",
+    "float8_e4m3fn": "e4m3 e4m3fn fp8_e4m3 fp8_e4m3fn",
+    "float8_e5m2": "e5m2 fp8_e5m2",
+    **{f"int{bits}": f"i{bits} s{bits}" for bits in (4, 8, 16, 32, 64)},
+    **{f"uint{bits}": f"u{bits}" for bits in (4, 8, 16)},
+}
+_DTYPE_ALIASES = {other: name for name, others in _OTHER_NAMES.items() for other in others.split()}
+# What a word processor or a web page makes of the signs that were typed.
+_TYPESET = {
+    "\u2192": "->",
+    "\u00d7": "*",
+    "\u00b7": "*",
+    "\u2212": "-",
+    "\u2013": "-",
+    "\u2026": "..",
+}
+_INVISIBLE, _QUOTES = "\ufeff\u200b", "'\"\u2018\u2019\u201c\u201d"
 _LARGEST_SIZE = 2**62
 
 
@@ -25,6 +45,23 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
+
+
+def as_typed(text: str) -> str:
+    """Plain signs for typeset ones, and no quotes that a shell left around the text."""
+    return (
+        text.translate(str.maketrans(_TYPESET | dict.fromkeys(_INVISIBLE, "")))
+        .strip()
+        .strip(_QUOTES)
+        .strip()
+    )
+
+
+def type_name(value: Any) -> str:
+    """NumPy's name for a type, from any usual spelling. What is no type stays, in lower case."""
+    spelling = as_typed(str(getattr(value, "__name__", value))).lower()
+    spelling = re.sub(r"^(torch|np|numpy|jnp|tf)\.", "", spelling)
+    return _DTYPE_ALIASES.get(spelling, spelling)
 
 
 def parse_sizes(sizes: Assignments | None) -> dict[str, int]:
@@ -42,6 +79,7 @@ def parse_shapes(
     upper_bounds: dict[str, int] = {}
     for name, value in _assignments(shapes, "--shape", "input_ids=1x128").items():
         flag, example = f"--shape {name}={value}", f"{name}=128, or {name}=1x128 for a whole shape"
+        value = as_typed(value) if isinstance(value, str) else value
         if isinstance(value, str) and ".." in value:
             low, high = (_size(end, flag, f"{name}=1..512") for end in value.split("..", 1))
             if low > high:
@@ -53,13 +91,22 @@ def parse_shapes(
                 )
             bindings[name] = upper_bounds[name] = high
             continue
-        if isinstance(value, str) and "x" in value.lower():
-            value = value.lower().split("x")
-        if isinstance(value, Iterable) and not isinstance(value, str):
+        if isinstance(value, str) and not value.isdecimal():
+            value = _extents(value)
+        if isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1):
             bindings[name] = tuple(_size(extent, flag, example) for extent in value)
         else:
             bindings[name] = _size(value, flag, example)
     return bindings, upper_bounds
+
+
+def _extents(text: str) -> list[str]:
+    """`1x128`, `1,128`, `(1, 128)` and their like."""
+    if listed := re.fullmatch(r"(?:torch\.Size\()?(?:\[(.*)\]\)?|\((.*)\))", text):
+        text = (listed[1] or listed[2] or "").strip().removesuffix(",")
+        if not text:
+            return []
+    return re.split(r"\s*[xX*,]\s*|\s+", text.strip())
 
 
 def parse_dtypes(dtype: Any, tensors: Sequence[str]) -> dict[str, str]:
@@ -68,7 +115,7 @@ def parse_dtypes(dtype: Any, tensors: Sequence[str]) -> dict[str, str]:
         named, common = dict(dtype), []
     else:
         given = dtype if isinstance(dtype, list | tuple) else [] if dtype is None else [dtype]
-        items = [item for text in given for item in getattr(text, "__name__", str(text)).split(",")]
+        items = [item for text in given for item in _items(str(getattr(text, "__name__", text)))]
         common = [_dtype(item) for item in items if "=" not in item]
         named = _assignments([item for item in items if "=" in item], "--dtype", "A=uint8,B=int8")
     if len(set(common)) > 1:
@@ -87,8 +134,8 @@ def parse_dtypes(dtype: Any, tensors: Sequence[str]) -> dict[str, str]:
 
 
 def _dtype(value: Any) -> str:
-    spelling = getattr(value, "__name__", str(value)).strip()
-    name = _DTYPE_ALIASES.get(spelling.lower(), spelling.lower())
+    spelling = str(getattr(value, "__name__", value)).strip()
+    name = type_name(value)
     if name not in DTYPES:
         raise TensorizeError(
             f"--dtype: '{spelling}' is not a supported type.{did_you_mean(name, DTYPES)} "
@@ -97,14 +144,27 @@ def _dtype(value: Any) -> str:
     return name
 
 
+def _items(text: str) -> list[str]:
+    """Commas part them, and so does a semicolon or a space after a value and before a name."""
+    text = re.sub(r"(=\s*[^\s=,;]+)[\s;]+(?=[^\s=,;]+\s*=)", r"\1,", text.strip().strip(_QUOTES))
+    return [item for item in text.rstrip(";").split(",") if item.strip()]
+
+
 def _assignments(given: Assignments | None, flag: str, example: str) -> dict[str, Any]:
     if given is None or isinstance(given, Mapping):
-        return dict(given or {})
+        return {str(name): value for name, value in (given or {}).items()}
     texts = [given] if isinstance(given, str) else given
     if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
         raise TensorizeError(f"{flag} takes a dict or a string such as {example}, not {given!r}.")
     found: dict[str, Any] = {}
-    for item in (item for text in texts for item in text.split(",") if item.strip()):
+    items: list[str] = []
+    for text in texts:
+        for at, item in enumerate(_items(text)):
+            if at and re.fullmatch(r"\s*[-\d)\]][^=]*", item):  # the rest of `x=1,128`
+                items[-1] += f",{item}"
+            else:
+                items.append(item)
+    for item in items:
         name, _, value = (part.strip() for part in item.rpartition("="))
         if not name or not value:
             raise TensorizeError(f"{flag}: '{item}' is not NAME=VALUE. Write {flag} {example}.")
@@ -114,10 +174,14 @@ def _assignments(given: Assignments | None, flag: str, example: str) -> dict[str
 
 
 def _size(value: Any, flag: str, example: str) -> int:
-    if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,30}\s*", value):
-        value = int(value)
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 0:
+    if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,30}(_[0-9]{3}){0,9}\s*", value):
+        value = int(value.strip())
+    try:
+        value = -1 if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        value = -1
+    if value < 0:
         raise TensorizeError(f"{flag}: a size is a whole number, 0 or more. Write {example}.")
     if value > _LARGEST_SIZE:
         raise TensorizeError(f"{flag}: no tensor can be that large. Give a smaller size.")
-    return operator.index(value)
+    return int(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from tensorize.errors import TensorizeError
+from tensorize.file_kinds import refuse_pointer
 from tensorize.files import replacing
 from tensorize.runtime.memory import aligned_bytes
 from tensorize.tensors import TensorSpec
@@ -103,6 +105,7 @@ class Artifact:
 
     @staticmethod
     def load(path: str | Path) -> Artifact:
+        refuse_pointer(path)
         try:
             with zipfile.ZipFile(path) as archive:
                 return _read(archive, path)
@@ -134,6 +137,9 @@ def _read(archive: zipfile.ZipFile, path: str | Path) -> Artifact:
             f"{path} has format version {manifest['version']}, and this tensorize reads up to "
             f"{FORMAT_VERSION}. Upgrade tensorize, or compile the model again."
         )
+    for name in archive.namelist():  # nothing that writes its files out need then mind their names
+        if name.startswith("/") or ".." in re.split(r"[/\\]", name) or name.startswith(FILES + "/"):
+            raise ValueError(f"its member {name!r} leads outside it")
     weights = aligned_bytes(archive.getinfo(WEIGHTS).file_size)
     with archive.open(WEIGHTS) as stream:  # in pieces, so that the weights are held only once
         for start in range(0, weights.size, CHUNK):

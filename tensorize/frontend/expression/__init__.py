@@ -5,7 +5,7 @@ from typing import Any
 
 from tensorize.frontend.expression import to_numpy
 from tensorize.frontend.expression.problem import Problem
-from tensorize.frontend.expression.syntax import parse_einsum, parse_expression
+from tensorize.frontend.expression.syntax import parse
 from tensorize.frontend.expression.to_onnx import to_onnx
 from tensorize.frontend.expression.to_relax import to_relax
 from tensorize.frontend.options import parse_dtypes
@@ -13,7 +13,7 @@ from tensorize.frontend.workload import Workload
 
 
 def load_expression(text: str, sizes: Mapping[str, int], dtype: Any) -> Workload:
-    statement = parse_expression(text) if "=" in text or "[" in text else parse_einsum(text)
+    statement = parse(text)
     problem = Problem(statement, sizes, parse_dtypes(dtype, statement.inputs))
     module, sources = to_relax(problem)
     return Workload(

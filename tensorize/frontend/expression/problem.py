@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorize.errors import TensorizeError
 from tensorize.frontend.expression.syntax import Access, Index, Statement
+from tensorize.frontend.limits import check_tensor
 from tensorize.frontend.options import did_you_mean
 from tensorize.tensors import TensorSpec
 
@@ -41,8 +42,7 @@ class Problem:
                 f"The factor {scale} does not fit the {self.accumulator} sum. Remove it."
             )
         for spec in (*self.inputs, self.output):
-            if spec.nbytes >= 2**62:
-                raise TensorizeError(f"{spec.name} would be too large to address. Lower --size.")
+            check_tensor(spec.name, spec.shape, spec.dtype)
 
     @property
     def accumulator(self) -> str:

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorize.errors import TensorizeError
+from tensorize.frontend import limits
+from tensorize.frontend.options import as_typed
 
 _EXAMPLE = '"C[i,j] += A[i,k] * B[k,j]"'
 _OPERATORS = {
@@ -106,6 +108,33 @@ class Statement:
         return distinct(v for access in (self.output, *self.factors) for v in access.variables)
 
 
+def parse(text: str) -> Statement:
+    _check_limit("characters", len(text), limits.MOST_CHARACTERS)
+    text = as_typed(text)
+    statement = parse_expression(text) if "=" in text or "[" in text else parse_einsum(text)
+    _check_limit("operands", len(statement.factors), limits.MOST_OPERANDS)
+    _check_limit("indices", len(statement.variables), limits.MOST_INDICES)
+    for access in (statement.output, *statement.factors):
+        limits.check_tensor(access.tensor, [1] * len(access.indices), "int8")
+    return statement
+
+
+def _check_limit(what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise TensorizeError(
+            f"The expression has {count:,} {what}, and the limit is {limit:,}. "
+            "Simplify it, or write it in steps as TVMScript or ONNX."
+        )
+
+
+def _depth(statements: list[ast.stmt]) -> int:
+    level: list[ast.AST] = list(statements)
+    depth = 0
+    while level := [x for node in level for x in ast.iter_child_nodes(node) if x._fields]:
+        depth += 1
+    return depth
+
+
 def parse_einsum(text: str) -> Statement:
     problem = f'The einsum string "{text}"'
     left, arrow, output = "".join(text.split()).partition("->")
@@ -117,8 +146,9 @@ def parse_einsum(text: str) -> Statement:
             'between operands, and one output, as in "ik,kj->ij".'
         )
     operands, letters = left.split(","), left.replace(",", "")
-    if not letters or len(operands) > len(string.ascii_uppercase):
-        raise TensorizeError(f'{problem} needs 1 to 26 operands, with axes, as in "ik,kj->ij".')
+    _check_limit("operands", len(operands), limits.MOST_OPERANDS)
+    if not letters:
+        raise TensorizeError(f'{problem} needs operands with axes, as in "ik,kj->ij".')
     if not arrow:
         output = "".join(sorted(letter for letter in letters if letters.count(letter) == 1))
     for letter in output:
@@ -134,11 +164,14 @@ def parse_expression(text: str) -> Statement:
     try:
         with warnings.catch_warnings(action="ignore"):
             body = ast.parse(re.sub(r"\[\s*\]", "[()]", " ".join(text.split()))).body
-    except (SyntaxError, ValueError, RecursionError) as error:
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         cause = getattr(error, "msg", error)
+        if isinstance(error, RecursionError | MemoryError) or "too many nested" in str(cause):
+            text, cause = text[:40] + "...", f"the limit is {limits.MOST_DEPTH} levels of nesting"
         raise TensorizeError(
             f'The index expression "{text}" cannot be read: {cause}. Write it like {_EXAMPLE}.'
         ) from None
+    _check_limit("levels of nesting", _depth(body), limits.MOST_DEPTH)
     match body:
         case [ast.AugAssign(target, ast.Add(), value) | ast.Assign([target], value)]:
             statement = Statement(_access(target), *_product(value))

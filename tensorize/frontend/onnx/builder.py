@@ -11,6 +11,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from tensorize.frontend.limits import check_tensor
 from tensorize.tensors import TensorSpec
 from tensorize.workarounds.onnx_node import RUN_TIME_TYPES, Expr, Unsupported, Value, dtype_of
 
@@ -39,6 +40,7 @@ class Builder:
             self._body = self.blocks._end_block()
 
     def add_input(self, spec: TensorSpec) -> Value:
+        check_tensor(f"The input '{spec.name}'", spec.shape, spec.dtype)
         ty = relax.TensorType(spec.shape, spec.dtype)
         parameter = relax.Var(f"input{len(self.inputs)}", ty)
         self.inputs[parameter] = spec

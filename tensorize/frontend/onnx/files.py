@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +12,25 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from tensorize.errors import TensorizeError
+from tensorize.file_kinds import refuse_other_kinds, refuse_pointer
+from tensorize.frontend.limits import check_computed, check_tensor
 
 _AGAIN = "Download or export it again."
-_LFS_POINTER = b"version https://git-lfs"
+_LARGEST_PROTOBUF = 1 << 31
+_TVM_TEXT = re.compile(rb'tvm\.script|@[TRI]\.(prim_func|function|ir_module)|"root_index"')
 
 
 def read_model(path: Path) -> onnx.ModelProto:
     """The model in the file, without its external data."""
+    refuse_other_kinds(path)
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size >= _LARGEST_PROTOBUF:
+                raise TensorizeError(
+                    f"{path} is not an ONNX model: the format's limit is 2 GiB. If it is a "
+                    "model's external data, name the .onnx file beside it."
+                )
+            content = file.read()
     except FileNotFoundError:
         raise TensorizeError(f"{path} does not exist. Check the path.") from None
     except IsADirectoryError:
@@ -30,18 +41,15 @@ def read_model(path: Path) -> onnx.ModelProto:
         ) from None
     if not content:
         raise TensorizeError(f"{path} is empty. {_AGAIN}")
-    _refuse_pointer(path, content)
     try:
         return onnx.ModelProto.FromString(content)
     except DecodeError:
+        if _TVM_TEXT.search(content[:4096]):  # never run as a script unless it is named as one
+            raise TensorizeError(
+                f"{path} looks like one of TVM's modules. End its name in .py for TVMScript, "
+                "or in .json."
+            ) from None
         raise TensorizeError(f"{path} is truncated, or is not an ONNX model. {_AGAIN}") from None
-
-
-def _refuse_pointer(path: Path, start: bytes) -> None:
-    if start.startswith(_LFS_POINTER):
-        raise TensorizeError(
-            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
-        )
 
 
 def check_complete(model: onnx.ModelProto, label: str) -> None:
@@ -58,25 +66,28 @@ def check_complete(model: onnx.ModelProto, label: str) -> None:
 
 
 def read_tensor(
-    tensor: onnx.TensorProto | onnx.SparseTensorProto, folder: Path | None
+    tensor: onnx.TensorProto | onnx.SparseTensorProto, model: Path | None
 ) -> np.ndarray:
-    """`folder` holds the external data; there is none for a model that came from memory."""
+    """External data lies beside `model`, the model's file. One from memory has none."""
+    values = tensor.values if isinstance(tensor, onnx.SparseTensorProto) else tensor
     try:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(values.data_type).name
+        check = check_tensor if values is tensor else check_computed
+        check(f"The tensor '{values.name}'", tensor.dims, dtype)
         if isinstance(tensor, onnx.SparseTensorProto):
-            return _dense(tensor, folder)
+            return _dense(tensor, model)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            return _read_external(tensor, folder)
+            return _read_external(tensor, model)
         return onnx.numpy_helper.to_array(tensor)
-    except (ValueError, TypeError, KeyError, IndexError):
-        name = tensor.values.name if isinstance(tensor, onnx.SparseTensorProto) else tensor.name
+    except (ValueError, TypeError, KeyError, IndexError, OverflowError):
         raise TensorizeError(
-            f"The data of the tensor '{name}' does not fit its type and its shape, "
+            f"The data of the tensor '{values.name}' does not fit its type and its shape, "
             f"{list(tensor.dims)}: the model is damaged. {_AGAIN}"
         ) from None
 
 
-def _dense(tensor: onnx.SparseTensorProto, folder: Path | None) -> np.ndarray:
-    values, indices = read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
+def _dense(tensor: onnx.SparseTensorProto, model: Path | None) -> np.ndarray:
+    values, indices = read_tensor(tensor.values, model), read_tensor(tensor.indices, model)
     dense = np.zeros(tuple(tensor.dims), values.dtype)
     if indices.ndim == 1:
         dense.reshape(-1)[indices] = values
@@ -85,36 +96,47 @@ def _dense(tensor: onnx.SparseTensorProto, folder: Path | None) -> np.ndarray:
     return dense
 
 
-def _read_external(tensor: onnx.TensorProto, folder: Path | None) -> np.ndarray:
+def _read_external(tensor: onnx.TensorProto, model: Path | None) -> np.ndarray:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries["location"]
-    if folder is None:
+    if model is None:
         raise TensorizeError(
             f"The tensor '{tensor.name}' is in the external file {location}, which is not loaded. "
             "Pass the model's path, or load it with its external data."
         )
-    # Links are followed, because model caches are made of them.
-    if os.path.isabs(location) or os.pardir in Path(os.path.normpath(location)).parts:
+    if not _is_inside(location, model):
         raise TensorizeError(
-            f"The tensor '{tensor.name}' is in {location}, outside the model's folder. "
-            "Save the model with its external data beside it."
+            f"The tensor '{tensor.name}' is in {location}, which is or leads outside the model's "
+            "folder. Save the model with its external data beside it, as files and not as links."
         )
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
     is_packed = dtype.itemsize == 1 and dtype.kind not in "biu"
     needed = 0 if is_packed else math.prod(tensor.dims) * dtype.itemsize
     length = int(entries.get("length", needed or -1))
-    content = _read_bytes(folder / location, int(entries.get("offset", 0)), length)
+    content = _read_bytes(model.parent / location, int(entries.get("offset", 0)), length)
     if not is_packed:
         return content.view(dtype).reshape(tuple(tensor.dims))
     inline = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(content))
     return onnx.numpy_helper.to_array(inline)
 
 
+def _is_inside(location: str, model: Path) -> bool:
+    """Links are followed. In a model cache, the model is a link too, and both lead to one store."""
+    if os.path.isabs(location) or os.pardir in Path(os.path.normpath(location)).parts:
+        return False
+    data, folder, store = (
+        Path(os.path.realpath(x)) for x in (model.parent / location, model.parent, model)
+    )
+    return data.is_relative_to(folder) or data.parent == store.parent
+
+
 def _read_bytes(path: Path, offset: int, length: int) -> np.ndarray:
     """A `length` of -1 reads to the end."""
+    refuse_pointer(path)
     try:
+        if path.exists() and not path.is_file():  # opening a pipe would wait for ever
+            raise OSError(0, "it is no regular file")
         with path.open("rb") as file:
-            _refuse_pointer(path, file.read(len(_LFS_POINTER)))
             size = os.fstat(file.fileno()).st_size
             if size < offset + max(length, 0):
                 raise TensorizeError(

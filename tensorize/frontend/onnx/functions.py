@@ -2,13 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
 
+from tensorize.frontend.limits import check_inlined
 from tensorize.frontend.onnx.inference import type_proto
+from tensorize.frontend.onnx.names import domain_of
 from tensorize.workarounds.onnx_node import Value
+
+
+def check_size(model: onnx.ModelProto) -> None:
+    """Count without inlining: a few functions that each call the next twice make billions."""
+    bodies: dict[Hashable, Any] = {(domain_of(f), f.name, f.overload): f for f in model.functions}
+
+    def contents(function: Hashable) -> tuple[int, list[Hashable]]:
+        nodes = _nodes_in(bodies.get(function, model.graph))
+        keys = [(domain_of(node), node.op_type, node.overload) for node in nodes]
+        return len(keys), [key for key in keys if key in bodies]
+
+    check_inlined("The model", "main", contents)
+
+
+def _nodes_in(body: Any) -> Iterator[onnx.NodeProto]:
+    for node in body.node:
+        yield node
+        for attribute in node.attribute:
+            for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                yield from _nodes_in(graph)
 
 
 def has_body(schema: Any) -> bool:

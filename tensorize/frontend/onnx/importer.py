@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 from tensorize.errors import TensorizeError
+from tensorize.frontend import limits
 from tensorize.frontend.onnx import converters, folding
 from tensorize.frontend.onnx.builder import Builder
 from tensorize.frontend.onnx.files import read_tensor
@@ -29,8 +30,6 @@ from tensorize.frontend.onnx.names import domain_of, module_path, node_name
 from tensorize.frontend.onnx.order import needed_in_order, reads
 from tensorize.workarounds.onnx_node import Invalid, Node, Unsupported, Value
 
-_DEEPEST_CALL = 64
-
 
 @dataclass(frozen=True)
 class _Scope:
@@ -44,8 +43,8 @@ class _Scope:
 
 
 class Importer:
-    def __init__(self, model: onnx.ModelProto, folder: Path | None, inputs: BoundInputs) -> None:
-        self.model, self.folder, self.inputs = model, folder, inputs
+    def __init__(self, model: onnx.ModelProto, path: Path | None, inputs: BoundInputs) -> None:
+        self.model, self.path, self.inputs = model, path, inputs
         self.builder = Builder()
         self.gaps = Gaps(self.builder, model.graph, inputs.dimensions)
         self.functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
@@ -57,8 +56,8 @@ class Importer:
         return self._graph(self.model.graph, _Scope(values, opsets))
 
     def _graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Value]:
-        own: dict[str, Value] = {t.name: read_tensor(t, self.folder) for t in graph.initializer}
-        own |= {t.values.name: read_tensor(t, self.folder) for t in graph.sparse_initializer}
+        own: dict[str, Value] = {t.name: read_tensor(t, self.path) for t in graph.initializer}
+        own |= {t.values.name: read_tensor(t, self.path) for t in graph.sparse_initializer}
         inner = replace(scope, values=ChainMap(own, scope.values))
         return self._nodes(graph.node, [output.name for output in graph.output], inner)
 
@@ -130,6 +129,7 @@ class Importer:
         proto = with_inputs(proto, inputs)
         inferred += infer(schema, proto, inputs, {"": scope.opsets["ai.onnx"]})
         node = _view(proto, schema, inputs, self.builder)
+        _check_limits(node, inferred, label(proto, self.builder.source))
         _check_reshape(node, inferred)
         results = _empty_results(inferred) or self._standard(node, proto, schema, scope, inferred)
         converters.check_results(node, results, inferred)
@@ -170,7 +170,7 @@ class Importer:
         defaults: Mapping[str, onnx.AttributeProto],
         scope: _Scope,
     ) -> list[Value]:
-        if scope.depth == _DEEPEST_CALL:
+        if scope.depth == limits.MOST_DEPTH:
             raise Invalid("its function calls itself")
         if len(inputs) > len(function.input) or any(node.output[len(function.output) :]):
             raise Invalid("it has more inputs or outputs than its function")
@@ -191,7 +191,7 @@ class Importer:
             raise Invalid("it should have exactly one value")
         name, value = node.attribute[0].name, attribute_value(node.attribute[0])
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
-            return read_tensor(value, self.folder)
+            return read_tensor(value, self.path)
         return np.array(
             value, "float32" if "float" in name else "int64" if "int" in name else object
         )
@@ -247,6 +247,15 @@ def _view(
         {name: attribute_value(value) for name, value in attribute_defaults(schema).items()},
         builder,
     )
+
+
+def _check_limits(node: Node, inferred: Sequence[TensorType | None], name: str) -> None:
+    for ty in filter(None, inferred):
+        if (shape := ty.static_shape) is not None:
+            given = [x.size for x in node.inputs if isinstance(x, np.ndarray)]
+            grows = folding.is_constant(node) and math.prod(shape) > sum(given)
+            check = limits.check_computed if grows else limits.check_tensor
+            check(f"{name} has a result that", shape, ty.dtype)
 
 
 def _check_reshape(node: Node, inferred: Sequence[TensorType | None]) -> None:

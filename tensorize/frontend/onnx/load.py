@@ -10,6 +10,7 @@ import onnx
 
 from tensorize.errors import TensorizeError
 from tensorize.frontend.onnx.files import check_complete, read_model
+from tensorize.frontend.onnx.functions import check_size
 from tensorize.frontend.onnx.gaps import Unknown
 from tensorize.frontend.onnx.importer import Importer
 from tensorize.frontend.onnx.inference import describe, tensor_type
@@ -21,13 +22,14 @@ from tensorize.workarounds.onnx_node import RUN_TIME_TYPES, Value, dtype_of
 
 def load_onnx(source: Path | onnx.ModelProto, shapes: ShapeBindings) -> Workload:
     if isinstance(source, onnx.ModelProto):
-        model, folder, name = source, None, source.graph.name or "model"
+        model, path, name = source, None, source.graph.name or "model"
         check_complete(model, "The model")
     else:
-        model, folder, name = read_model(source), source.parent, source.stem
+        model, path, name = read_model(source), source, source.stem
         check_complete(model, str(source))
+    check_size(model)
     inputs = bind_inputs(model.graph, shapes)
-    importer = Importer(model, folder, inputs)
+    importer = Importer(model, path, inputs)
     builder = importer.builder
     # Folding may overflow or divide by zero, just as the model would when it runs.
     with builder.building(), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):

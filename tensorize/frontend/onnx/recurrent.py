@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import relax
 
+from tensorize.frontend.limits import check_nodes
 from tensorize.workarounds.onnx_movement import sliced
 from tensorize.workarounds.onnx_node import (
     Converter,
@@ -19,6 +20,7 @@ from tensorize.workarounds.onnx_node import (
     wide_type,
 )
 
+_NODES_IN_A_STEP = 20
 _X, _W, _R, _BIAS, _LENGTHS, _HIDDEN, _CELL = range(7)
 _ACTIVATIONS = {"Sigmoid": relax.op.sigmoid, "Tanh": relax.op.tanh, "Relu": relax.op.nn.relu}
 _USUAL = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
@@ -91,6 +93,7 @@ class _Pass:
     def run(self, x: Expr, backwards: bool) -> list[Expr]:
         """The hidden tensors of all steps, then the last state."""
         node, (steps, batch, _) = self.node, shape_of(x)
+        check_nodes(f"A layer of {steps:,} steps ({node.operator})", steps * _NODES_IN_A_STEP)
         shares = node.emit(relax.op.matmul(x, self.transposed(_W)) + self.input_bias)
         state = [self.initial(i, batch) for i in (_HIDDEN, _CELL)[: 1 + (node.operator == "LSTM")]]
         hidden = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from tvm import relax
 
+from tensorize.frontend.limits import check_nodes
 from tensorize.workarounds.onnx_movement import pieces
 from tensorize.workarounds.onnx_node import Converter, Invalid, Node, Value, replaced
 
@@ -20,10 +21,12 @@ def _split(node: Node) -> list[Value]:
     axis, keep = node.axis(), node.attribute("keepdims")
     extent = node.shape(0)[axis]
     if not node.has(1):
+        check_nodes("A SplitToSequence", extent)
         parts = pieces(node, axis, [1] * extent)
         return parts if keep else [node.reshape(x, replaced(node.shape(0), axis)) for x in parts]
     sizes = node.constant(1).tolist()
     if isinstance(sizes, int):
+        check_nodes("A SplitToSequence", extent // max(1, sizes))
         sizes = [min(sizes, extent - start) for start in range(0, extent, sizes)]
     return pieces(node, axis, sizes)
 

@@ -9,6 +9,7 @@ from tvm import IRModule, relax, tirx
 from tensorize.errors import TensorizeError
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.frontend.tvm_ir.files import cause_of, read_tvm_file
+from tensorize.frontend.tvm_ir.limits import check_calls, check_tensors
 from tensorize.frontend.tvm_ir.marks import configs_in, portable, without_generated_code
 from tensorize.frontend.tvm_ir.relax_function import load_relax
 from tensorize.frontend.tvm_ir.tensor_function import wrap_in_relax
@@ -26,9 +27,13 @@ def load_tvm(
     entry = _entry(module, name) if is_module else without_generated_code(program)
     try:
         if isinstance(entry, tirx.PrimFunc):
-            return wrap_in_relax(entry, name, shapes, arrays)
-        return replace(load_relax(entry, module, name, shapes, arrays), configs=configs_in(module))
-    except (RuntimeError, ValueError, TypeError) as error:  # how TVM's own checks arrive
+            workload = wrap_in_relax(entry, name, shapes, arrays)
+        else:
+            check_calls(entry, module, name)
+            workload = load_relax(entry, module, name, shapes, arrays)
+        check_tensors(workload.module)
+        return replace(workload, configs=configs_in(module))
+    except (RuntimeError, ValueError, TypeError, OverflowError) as error:  # TVM's own checks
         raise TensorizeError(
             f"TVM refuses {name} with these shapes: {cause_of(error)}. "
             "Correct --shape, or the function."

@@ -2,7 +2,11 @@
 
 import __future__
 
+import codecs
+import importlib.util
+import io
 import json
+import linecache
 import re
 import sys
 import traceback
@@ -14,6 +18,7 @@ import tvm
 from tvm import IRModule, relax, tirx
 
 from tensorize.errors import TensorizeError
+from tensorize.file_kinds import refuse_other_kinds
 
 _FUNCTIONS = (relax.Function, tirx.PrimFunc)
 _RENAMED = (
@@ -25,13 +30,23 @@ _RENAMED = (
 def read_tvm_file(path: Path) -> Any:
     is_json = path.suffix.lower() == ".json"
     remedy = "tvm.ir.save_json(mod)" if is_json else "mod.script(show_meta=True)"
+    refuse_other_kinds(path)
     try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise TensorizeError(f"{path} is not a text file. Write it again from {remedy}.") from None
+        text = _decoded(path.read_bytes())
+    except (UnicodeError, SyntaxError, LookupError):
+        raise TensorizeError(
+            f"{path} is not a text file in UTF-8. Save it as that, or write it again from {remedy}."
+        ) from None
     if not text.strip():
         raise TensorizeError(f"{path} is empty. Write it again from {remedy}.")
     return _from_json(path, text) if is_json else _from_script(path, text)
+
+
+def _decoded(content: bytes) -> str:
+    """As Python reads a script, or as UTF-16, which is what PowerShell's `>` writes."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        content = content.decode("utf-16").encode()
+    return importlib.util.decode_source(content)
 
 
 def cause_of(error: BaseException) -> str:
@@ -92,12 +107,14 @@ def _run(path: Path, text: str) -> dict[str, Any]:
     script = types.ModuleType("__workload__")
     vars(script).update(imports, __file__=str(path))
     sys.modules[script.__name__] = script  # where TVM's parser looks for a class's source
+    linecache.cache[str(path)] = len(text), None, list(io.StringIO(text)), str(path)
     sys.path.insert(0, str(path.parent))
     try:
         exec(code, vars(script))
     finally:
         sys.path.remove(str(path.parent))
         del sys.modules[script.__name__]
+        linecache.cache.pop(str(path), None)
     return vars(script)
 
 

@@ -1,8 +1,10 @@
 import itertools
+import os
 
 import numpy as np
 import onnx
 import pytest
+from command_line import refusal
 from onnx_graphs import floats, model, node
 
 from tensorize.errors import TensorizeError
@@ -68,11 +70,19 @@ def test_a_damaged_byte_gives_no_traceback(tmp_path):
     assert refused > len(content)
 
 
-def test_external_data_is_read_beside_the_model_and_through_links(external, tmp_path_factory):
-    blob = (external.parent / "weights").rename(tmp_path_factory.mktemp("cache") / "blob")
-    (external.parent / "weights").symlink_to(blob)
-    (weight,) = load(external).weights
-    np.testing.assert_array_equal(weight, WEIGHT)
+def test_external_data_in_a_model_cache(external, tmp_path_factory):
+    """Both files are links into one store, as Hugging Face's cache has them."""
+    store = tmp_path_factory.mktemp("blobs")
+    for number, path in enumerate([external, external.parent / "weights"]):
+        path.symlink_to(path.rename(store / str(number)))
+    np.testing.assert_array_equal(load(external).weights, [WEIGHT])
+
+
+def test_links_that_stay_in_the_folder(external, tmp_path_factory):
+    (external.parent / "data").mkdir()
+    (data := external.parent / "weights").symlink_to(data.rename(external.parent / "data" / "0"))
+    (shortcut := tmp_path_factory.mktemp("elsewhere") / "shortcut").symlink_to(external.parent)
+    np.testing.assert_array_equal(load(shortcut / external.name).weights, [WEIGHT])
 
 
 @pytest.mark.parametrize(
@@ -87,13 +97,30 @@ def test_external_data_that_is_missing_or_short(external, content, message):
         load(external)
 
 
-def test_external_data_outside_the_folder(external):
-    proto = onnx.load(external, load_external_data=False)
-    proto.graph.initializer[0].external_data[0].value = "../weights"
-    (inner := external.parent / "inner").mkdir()
+@pytest.mark.parametrize(
+    "location",
+    ["../weights", "a/../../weights", "{}/weights", "link", "up/weights", "down/../weights"],
+)
+@pytest.mark.parametrize("place", ["initializer", "constant"])
+def test_external_data_outside_the_folder(external, location, place):
+    proto, outer = onnx.load(external, load_external_data=False), external.parent
+    proto.graph.initializer[0].external_data[0].value = location.format(outer)
+    if place == "constant":
+        proto.graph.node.append(node("Constant", "", "W", value=proto.graph.initializer.pop()))
+    for folder in (inner := outer / "inner", inner / "a", outer / "other"):
+        folder.mkdir()
+    for name, to in {"link": "../weights", "up": "..", "down": "../other"}.items():
+        (inner / name).symlink_to(to)
     (inner / "model.onnx").write_bytes(proto.SerializeToString())
-    with pytest.raises(TensorizeError, match="outside the model's folder"):
-        load(inner / "model.onnx")
+    for command in ("check", "verify"):
+        assert "outside the model's folder" in refusal(command, inner / "model.onnx")
+
+
+def test_external_data_that_is_a_pipe(external):
+    (data := external.parent / "weights").unlink()
+    os.mkfifo(data)
+    with pytest.raises(TensorizeError, match="no regular file"):
+        load(external)
 
 
 def test_a_model_in_memory_without_its_external_data(external):
