@@ -77,7 +77,8 @@ class QemuExecutor:
                     _write(memory, starts[place], array)
                 Path(name, LIBRARY).write_bytes(self._artifact.files[LIBRARY])
                 arguments = [f"./{LIBRARY}", "memory", str(self.threads), *map(str, self._tvm)]
-                done = self._qemu.run(self.cpu, Path(name), arguments)
+                runner = self._qemu.compiler.runner_in(Path(name))
+                done = self._qemu.run(self.cpu, runner, arguments)
                 if done.returncode:
                     raise self._failure(done, starts)
                 for place, array in results.items():

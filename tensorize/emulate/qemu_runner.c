@@ -35,14 +35,15 @@ static void report(int number, siginfo_t *info, void *context) {
 
 /* A kernel's own memory: a note of its size, a fence, the bytes, and a fence. */
 static void *allocate(int device, int id, uint64_t bytes, int code, int bits) {
-  size_t room = (bytes / FENCE + 1) * FENCE, all = room + 4 * FENCE;
+  bytes += !bytes;
+  size_t room = (bytes + FENCE - 1) / FENCE * FENCE, all = room + 4 * FENCE;
   char *mapped = mmap(0, all, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED) return 0;
   char *note = mapped + -(uintptr_t)mapped % FENCE, *data = note + 2 * FENCE;
   if (mprotect(note, FENCE, PROT_READ | PROT_WRITE) || mprotect(data, room, PROT_READ | PROT_WRITE))
     return 0;
   ((char **)note)[0] = mapped, ((char **)note)[1] = mapped + all;
-  return memory->guard_before ? data : data + (room - (bytes ? bytes : 1)) / ALIGNMENT * ALIGNMENT;
+  return memory->guard_before ? data : data + (room - bytes) / ALIGNMENT * ALIGNMENT;
 }
 
 static int release(int device, int id, void *data) {

@@ -66,8 +66,14 @@ class Compiler:
             )
         return found[0].resolve().parent
 
+    def runner_in(self, folder: Path) -> Path:
+        path = folder / "runner"
+        path.write_bytes(self._runner)
+        path.chmod(0o700)
+        return path
+
     @functools.cached_property
-    def runner(self) -> bytes:
+    def _runner(self) -> bytes:
         with tempfile.TemporaryDirectory(prefix="tensorize-") as folder:
             self.run(RUNNER, "-ldl", "-o", Path(folder, "runner"))
             return Path(folder, "runner").read_bytes()
@@ -82,23 +88,18 @@ class Qemu:
     sme_options: str = ""
 
     def run(
-        self,
-        cpu: str,
-        folder: Path,
-        arguments: Sequence[str | Path] = (),
-        timeout: int | None = None,
+        self, cpu: str, program: Path, arguments: Sequence[str] = (), timeout: int | None = None
     ) -> subprocess.CompletedProcess[str]:
-        """The runner, in a folder of the caller's."""
-        runner = folder / "runner"
-        runner.write_bytes(self.compiler.runner)
-        runner.chmod(0o700)
+        """In the program's own folder."""
         command: list[str | Path] = [self.path, "-cpu", cpu]
         if host.architecture() != "aarch64":
             libraries = self.compiler.libraries
             command += ["-L", libraries.parent, "-E", f"LD_LIBRARY_PATH={libraries}"]
             command += ["-U", "LD_PRELOAD"]
         settings = {key: x for key, x in os.environ.items() if not key.startswith("QEMU_")}
-        return _run([*command, runner, *arguments], cwd=folder, env=settings, timeout=timeout)
+        return _run(
+            [*command, program, *arguments], cwd=program.parent, env=settings, timeout=timeout
+        )
 
     def sme_cpu(self, vector_bits: int) -> str:
         return f"max,{self.sme_options},sme-default-vector-length={vector_bits // 8}"
@@ -165,7 +166,9 @@ def _tested(path: Path, modified: int, compiler: Compiler) -> Qemu | str:
     for options in ("sme_fa64=off,sve=off,sme=on", "sme_fa64=off"):
         candidate = Qemu(path, version, compiler, options)
         with tempfile.TemporaryDirectory(prefix="tensorize-") as folder:
-            done = candidate.run(candidate.sme_cpu(256), Path(folder), timeout=120)
+            done = candidate.run(
+                candidate.sme_cpu(256), compiler.runner_in(Path(folder)), timeout=120
+            )
         if done.returncode == 0 and done.stdout.split() == wanted:
             return candidate
     if done.returncode:

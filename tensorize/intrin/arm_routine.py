@@ -33,7 +33,7 @@ class Operation(NamedTuple):
     # Of a predicated SVE instruction: `fadd`, `smax`, `scvtf`.
     mnemonic: str
     has_operand: bool = True
-    # Along which axes the operand changes. One that is the same throughout is passed by value.
+    # Along which axes the operand changes.
     by_row: bool = False
     by_column: bool = False
 
@@ -41,7 +41,7 @@ class Operation(NamedTuple):
 class Arguments(NamedTuple):
     """A routine's arguments, each of 64 bits. Strides count bytes.
 
-    After them come two for each operation: its operand's bits or address, and its row stride.
+    After them come two for each operation: its operand's address, and its row stride.
     """
 
     a: Any

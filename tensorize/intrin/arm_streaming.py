@@ -217,10 +217,8 @@ class _RoutineWriter(Assembly):
         self._address(self.argument(2 * number), operation.by_row, operation.by_column)
         if operation.by_column:
             self._load(first, self.column_masks, COLUMN_COUNTER, "x9")
-        elif operation.by_row:
-            self(f"ld1r{self.size} {{z{first}.{self.word}}}, {self.column_masks[0]}/z, [x9]")
         else:
-            self(f"dup z{first}.{self.word}, {'x9' if self.word == 'd' else 'w9'}")
+            self(f"ld1r{self.size} {{z{first}.{self.word}}}, {self.column_masks[0]}/z, [x9]")
 
     def _operate(self, number: int) -> None:
         operation, first = self.routine.way_out[number], OPERAND_VECTOR * (number + 1)

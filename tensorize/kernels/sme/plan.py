@@ -23,6 +23,7 @@ class Plan:
     # The columns of one panel of B.
     panel: int
     # Into how many blocks each class is cut. A task is one row block of one column block.
+    # All but the last are of one size.
     row_blocks: int
     column_blocks: int
     transpose: str
@@ -65,6 +66,22 @@ class Plan:
     @property
     def task_columns(self) -> int:
         return min(self.problem.n, self.tiling.task_panels * self.panel)
+
+    @property
+    def a_strides(self) -> tuple[int, int]:
+        """Along m and along k, in elements."""
+        if self.tiling.stage_a:
+            return self.tiling.a_row_length, 1
+        return self.problem.row_stride(self.problem.a) or 0, self.problem.a_stride or 0
+
+    @property
+    def b_stride(self) -> int:
+        """In words."""
+        return self.panel if self.pack_b else self.problem.b_stride or 0
+
+    @property
+    def c_stride(self) -> int:
+        return self.task_columns if self.output_stride is None else self.output_stride
 
     @property
     def routine(self) -> Routine:

@@ -35,7 +35,7 @@ class SmeProblem(Problem):
         return self.roles.macs / self.depth / LEAST_PARALLEL_PRODUCTS
 
     def row_stride(self, access: Expr) -> int | None:
-        return self._stride_along(access, self.roles.m, self.m)
+        return _forwards(self._stride_along(access, self.roles.m, self.m))
 
     def runs_along_n(self, access: Expr) -> bool:
         return self._stride_along(access, self.roles.n, self.n) == 1
@@ -47,14 +47,16 @@ class SmeProblem(Problem):
     @cached_property
     def a_lies_in_columns(self) -> bool:
         """As an outer product takes it."""
-        in_place = self.a_stride is not None and self.depth == 1 and not self.a_lies_in_rows
+        in_place = (
+            _forwards(self.a_stride) is not None and self.depth == 1 and not self.a_lies_in_rows
+        )
         return in_place and self.row_stride(self.a) == 1
 
     @cached_property
     def b_stride(self) -> int | None:
         """B's stride along k, if it can be read where it lies."""
         fits = self.depth == 1 and not self.b_is_constant and self.runs_along_n(self.b)
-        return self._stride_along(self.b, self.roles.k, self.k) if fits else None
+        return _forwards(self._stride_along(self.b, self.roles.k, self.k)) if fits else None
 
     def output_stride(self, value: Expr) -> int | None:
         """The output's stride along m, if rows of ZA that hold this value can be stored in it."""
@@ -66,3 +68,8 @@ class SmeProblem(Problem):
         """Whether it does so from row to row, and from column to column."""
         used = vars_in(value)
         return any(x.var in used for x in self.roles.m), any(x.var in used for x in self.roles.n)
+
+
+def _forwards(stride: int | None) -> int | None:
+    """An intrinsic's regions start at their first row."""
+    return None if stride is None or stride < 0 else stride

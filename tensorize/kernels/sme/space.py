@@ -83,8 +83,8 @@ class SmeSpace:
         )
         plan = replace(
             plan,
-            row_blocks=min(plan.row_blocks, plan.tiling.row_tiles),
-            column_blocks=min(plan.column_blocks, plan.tiling.panels),
+            row_blocks=ceil_div(plan.tiling.row_tiles, plan.tiling.task_row_tiles),
+            column_blocks=ceil_div(plan.tiling.panels, plan.tiling.task_panels),
         )
         try:
             plan.routine.tiles()

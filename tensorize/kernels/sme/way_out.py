@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tvm
@@ -43,7 +44,10 @@ INTEGER_MNEMONICS = {
 
 class Step(NamedTuple):
     operation: Operation
-    operand: Expr | None
+    # Its meaning, given the sum and the operand.
+    apply: Callable[[Expr, Expr], Expr]
+    operand: Expr | None = None
+    row_stride: int = 0
 
 
 class Epilogue(NamedTuple):
@@ -80,19 +84,21 @@ def _with_next_step(problem: SmeProblem, epilogue: Epilogue) -> Epilogue | None:
 def _as_step(problem: SmeProblem, node: Expr, total: Var) -> Step | None:
     if isinstance(node, tirx.Cast):
         converts = (dtype_of(total), dtype_of(node)) == ("int32", "float32")
-        return Step(Operation("scvtf", has_operand=False), None) if converts else None
+        step = Step(Operation("scvtf", has_operand=False), lambda x, _: tirx.Cast("float32", x))
+        return step if converts else None
     mnemonics = (FLOAT_MNEMONICS if is_float(dtype_of(total)) else INTEGER_MNEMONICS).get(
         type(node)
     )
     if mnemonics is None:
         return None
-    mnemonic, operand = (mnemonics[0], node.b) if node.a.same_as(total) else (mnemonics[1], node.a)
+    kind, on_right = type(node), not node.a.same_as(total)
+    operand = node.a if on_right else node.b
     known = {*(axis.var for axis in problem.stage.axes), *problem.kernel.parameters}
     if not vars_in(operand) <= known:
         return None
     by_row, by_column = problem.varies(operand)
-    if (by_row and problem.row_stride(operand) is None) or (
-        by_column and not problem.runs_along_n(operand)
-    ):
+    row_stride = problem.row_stride(operand) if by_row else 0
+    if row_stride is None or (by_column and not problem.runs_along_n(operand)):
         return None
-    return Step(Operation(mnemonic, True, by_row, by_column), operand)
+    operation = Operation(mnemonics[on_right], True, by_row, by_column)
+    return Step(operation, lambda x, y: kind(y, x) if on_right else kind(x, y), operand, row_stride)

@@ -89,7 +89,9 @@ class CpuTarget:
 
             def compile_one(symbol: str) -> None:
                 lower = _build_opaque if symbol in opaque else to_llvm
-                module = lower(functions[symbol], symbol, self.tvm_target(needs.get(symbol, common)))
+                module = lower(
+                    functions[symbol], symbol, self.tvm_target(needs.get(symbol, common))
+                )
                 for suffix in ("o", "ll", "s") if emit else ("o", "ll"):
                     module.write_to_file(str(folder / f"{symbol}.{suffix}"))
 
