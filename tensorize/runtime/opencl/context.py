@@ -104,7 +104,9 @@ class OpenClContext(Context):
         source, options = files[f"{unit}.cl"], facts.get("options", "")
         words = options.split() if isinstance(options, str) else options
         if not self._is_the_chip:
-            self._check_stand_in(source, facts["chip"])
+            # Another chip's compiler may accept them without a word, and give wrong answers.
+            if b"_matrix_mad_" in source:
+                raise _unfit(self.device, f"they use the matrix instructions of {facts['chip']}")
             words = [word for word in words if not word.startswith(INTEL_OPTIONS)]
         elif binary := files.get(f"{unit}.bin"):
             # A driver of another age than the offline compiler refuses its binaries.
@@ -131,14 +133,6 @@ class OpenClContext(Context):
                 "with --emulate."
             ) from None
         return program
-
-    def _check_stand_in(self, source: bytes, chip: str) -> None:
-        """Compilers accept both of these without a word, and the answers would be wrong."""
-        if b"_matrix_mad_" in source:
-            raise _unfit(self.device, f"they use the matrix instructions of {chip}")
-        has_sizes = "cl_intel_required_subgroup_size" in self.device.extensions
-        if b"intel_reqd_sub_group_size" in source and not has_sizes:
-            raise _unfit(self.device, "they need sub-groups of a given size")
 
     def _program(self, function: str, *arguments: Any) -> Owned:
         return Owned(

@@ -26,7 +26,6 @@ class Device(NamedTuple):
     driver_version: str
     # None unless it is an Intel GPU that is one of our targets.
     chip: str | None
-    extensions: frozenset[str]
     # Whether a kernel can be given any address within an allocation.
     has_pointers: bool
 
@@ -52,13 +51,13 @@ def _describe(driver: Driver, number: int, handle: int) -> Device:
         except DriverError:  # an older driver does not know the question
             return 0
 
-    extensions = frozenset(text("CL_DEVICE_EXTENSIONS").split())
+    extensions = text("CL_DEVICE_EXTENSIONS").split()
     is_gpu = value("CL_DEVICE_TYPE") & CONSTANTS["CL_DEVICE_TYPE_GPU"]
     is_ours = is_gpu and value("CL_DEVICE_VENDOR_ID") == INTEL and MATRIX_EXTENSION in extensions
     chip = CHIPS.get(value("CL_DEVICE_ID_INTEL") >> 8) if is_ours else None
     memory = value("CL_DEVICE_SVM_CAPABILITIES") & CONSTANTS["CL_DEVICE_SVM_COARSE_GRAIN_BUFFER"]
     name, version = text("CL_DEVICE_NAME"), text("CL_DRIVER_VERSION")
-    return Device(number, handle, name, version, chip, extensions, bool(memory))
+    return Device(number, handle, name, version, chip, bool(memory))
 
 
 def chosen_name() -> str:

@@ -6,12 +6,18 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import pocl
 import pytest
 from c_headers import disagreements
 from gpu_plan import artifact_for, example
 
+import tensorize
 from tensorize.errors import MissingToolError
+from tensorize.frontend.load import load_workload
+from tensorize.measure.compare import compare
+from tensorize.measure.inputs import made_up_inputs
+from tensorize.measure.reference import reference_answer
 from tensorize.runtime.opencl import describe_devices, devices, driver, on_hardware
 
 SOURCE = b"""
@@ -143,16 +149,50 @@ if executor:
             {"device": "mock", "posing_as": ARC_A770},
             "the matrix instructions of pvc",
         ),
-        (
-            b"// intel_reqd_sub_group_size\n" + SOURCE,
-            {"device": "mock", "posing_as": ARC_A770},
-            "sub-groups of a given size",
-        ),
     ],
 )
 def test_a_device_that_cannot_run_it_gives_the_remedy(python, source, settings, message):
     done = python(*RUN, files={"k.cl": source}, status=3, **settings)
     assert message in " ".join((done.stdout + done.stderr).split())
+
+
+def error_on_pocl(workload, folder, **options):
+    """The largest error against ONNX Runtime, over the largest value."""
+    loaded = load_workload(workload, **options)
+    tensorize.compile(workload, "intel:pvc", **options).save(folder / "m.tzm")
+    inputs = made_up_inputs(loaded.inputs)
+    np.savez(folder / "in.npz", **inputs)
+    code = """
+assert on_hardware(artifact).device.startswith("cpu")
+np.savez("out.npz", **tensorize.load("m.tzm").run(inputs))
+"""
+    environment = pocl.environment(device="cpu")
+    subprocess.run([sys.executable, "-c", PREAMBLE + code], cwd=folder, env=environment, check=True)
+    expected = reference_answer(loaded, inputs).outputs
+    return max(x.error for x in compare(dict(np.load(folder / "out.npz")), expected, 1e-4))
+
+
+def test_a_float32_model(tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+        net (float[1, 5, 13, 13] x, int64[3] ids) => (float[1, 3, 7, 90] y) {
+            c = Conv <pads = [1, 1, 1, 1], strides = [2, 2]> (x, w, b)
+            r = Relu(c)
+            g = Gather <axis = 1> (r, ids)
+            p = MatMul(g, v)
+            y = Softmax(p)
+        }""")
+    random = np.random.default_rng(0)
+    for name, shape in {"w": (20, 5, 3, 3), "b": (20,), "v": (7, 90)}.items():
+        values = random.standard_normal(shape, "float32") / 4
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    assert error_on_pocl(model, tmp_path) < 1e-5
+
+
+@pytest.mark.slow
+def test_minilm(tmp_path):
+    error = error_on_pocl("minilm", tmp_path, shapes={"sequence_length": 32})
+    print(f"largest error: {error:.1e}")
+    assert error < 1e-4
 
 
 def test_no_loader(monkeypatch):
@@ -171,9 +211,6 @@ def test_no_loader(monkeypatch):
 )
 def test_choosing_among_devices(monkeypatch, choice, number):
     found = [("cpu 3", None), ("Intel Arc", "dg2"), ("Intel Max 1550", "pvc"), ("Max 1100", "pvc")]
-    listed = [
-        devices.Device(at, 0, name, "", chip, frozenset(), True)
-        for at, (name, chip) in enumerate(found)
-    ]
+    listed = [devices.Device(at, 0, name, "", chip, True) for at, (name, chip) in enumerate(found)]
     monkeypatch.setenv(devices.CHOICE, choice)
     assert devices.choose_device(listed, "pvc").number == number
