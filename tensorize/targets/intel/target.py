@@ -146,7 +146,7 @@ class IntelTarget:
     def _check_types(self, kernel: OpenClKernel, steps: Sequence[Step]) -> None:
         if kernel.uses_float64 and not self.architecture.has_float64:
             symbol = kernel.launch.symbol
-            source = next((step.source for step in steps if step.symbol == symbol), symbol)
+            source = next((step.source for step in steps if step.kernel == symbol), symbol)
             raise TensorizeError(
                 f"{source} computes in float64, which {self.chip.name} lacks altogether. "
                 "Convert the model to float32, or use intel:pvc or intel:bmg."
