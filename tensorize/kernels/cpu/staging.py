@@ -127,7 +127,9 @@ def pack_panel(
         if depth == 1:
             return element(group, column)
         values = (element(group * depth + d, column) for d in range(depth))
-        parts = (tirx.reinterpret(f"uint{bits}", x) for x in values)
+        # TVM cannot reinterpret a constant integer zero.
+        as_bits = tirx.reinterpret if dtype_of(packed) == "float16" else cast
+        parts = (as_bits(f"uint{bits}", x) for x in values)
         shifted = (cast(whole, x) << constant(d * bits, whole) for d, x in enumerate(parts))
         return functools.reduce(tirx.BitwiseOr, shifted)
 
