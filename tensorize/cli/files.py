@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorize.errors import TensorizeError
+from tensorize.file_kinds import refuse_pointer
 from tensorize.files import replacing
 from tensorize.measure.inputs import carrier_type
 
@@ -48,6 +49,7 @@ def check_folder(path: Path) -> None:
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    refuse_pointer(path)
     try:
         stream = path.open("rb")
     except OSError as error:

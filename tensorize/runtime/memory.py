@@ -3,16 +3,34 @@
 import ctypes
 import functools
 import math
+import os
 from collections.abc import Callable
 
 import numpy as np
+
+from tensorize.errors import TensorizeError
 
 ALIGNMENT = 64
 LARGE = 1 << 16
 
 
+def check_room(count: int) -> None:
+    """Linux may grant more than it has, and end the process only once that is used."""
+    if count > (total := _installed_bytes()):
+        raise TensorizeError(
+            f"This takes at least {count / 2**30:,.0f} GiB of memory, and the machine has "
+            f"{total / 2**30:,.0f} GiB. Give smaller sizes."
+        )
+
+
+@functools.cache
+def _installed_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def aligned_bytes(count: int) -> np.ndarray:
     """Zero bytes that start on a cache line."""
+    check_room(count)
     block = np.zeros(count + ALIGNMENT, np.uint8)
     start = -block.ctypes.data % ALIGNMENT
     return block[start : start + count]
@@ -34,6 +52,7 @@ def empty_array(shape: tuple[int, ...], dtype: str) -> Callable[[], np.ndarray]:
         return functools.partial(np.empty, shape, kind)
 
     def make() -> np.ndarray:
+        check_room(count)
         block = np.empty(count + ALIGNMENT, np.uint8)
         start = -ctypes.addressof(ctypes.c_char.from_buffer(block.data)) % ALIGNMENT
         return np.ndarray(shape, kind, block, start)

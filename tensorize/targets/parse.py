@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
+import re
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -20,25 +21,45 @@ from tensorize.targets.rocm.family import FAMILY as ROCM
 from tensorize.targets.target import Target
 
 FAMILIES = {"x86": X86, "cuda": CUDA, "rocm": ROCM, "intel": INTEL, "aarch64": AARCH64}
+_OTHER_FAMILY_NAMES = {
+    "nvidia": "cuda",
+    **dict.fromkeys(("amd", "hip"), "rocm"),
+    **dict.fromkeys(("x8664", "x64", "amd64"), "x86"),
+    **dict.fromkeys(("arm", "arm64"), "aarch64"),
+}
 
 
 def parse_target(target: Any = "host") -> Target:
     """`FAMILY:CHIP`, a chip alone, `host`, or a TVM target as an object, a dict, a tag or text."""
     text = str(target).strip().lower() if isinstance(target, str) else ""
-    if text == "host":
+    if text in ("host", "native", "cpu"):
         return host_target()
-    prefix, _, chip = text.rpartition(":")
-    for name, family in FAMILIES.items():
-        if text and prefix in (name, "") and (found := family.by_name(chip)):
-            return found
-    description = _tvm_description(text or target)
+    is_plain = text.isascii() and "\0" not in text  # LLVM and TVM take no other
+    if is_plain and text and (found := _by_name(text)):
+        return found
+    description = _tvm_description(text or target) if is_plain else {}
     for family in FAMILIES.values():
-        if description.get("kind") == family.tvm_kind and (found := family.from_tvm(description)):
+        if str(description.get("kind")) == family.tvm_kind and (found := family.from_tvm(description)):
             return found
     known = ["host", *(f"{name}:{chip}" for name, x in FAMILIES.items() for chip in x.chips)]
     close = difflib.get_close_matches(text, known, 1, 0.75)
     hint = f" Did you mean {close[0]}?" if close else ""
     raise TensorizeError(f"Unknown target '{target}'.{hint} Choose one of: {', '.join(known)}.")
+
+
+def _by_name(text: str) -> Target | None:
+    def letters(name: str) -> str:
+        return re.sub(r"[\s_-]", "", name)
+
+    # AMD's tools print a chip with its modes, as in gfx942:sramecc+:xnack-.
+    prefix, _, chip = re.sub(r"(:(sramecc|xnack)[+-])+$", "", text).rpartition(":")
+    prefix = _OTHER_FAMILY_NAMES.get(letters(prefix), prefix.strip())
+    chip = f"sm_{chip.strip()}" if prefix == "cuda" and chip.strip().isdecimal() else chip.strip()
+    for name, family in FAMILIES.items():
+        listed = {letters(x): x for x in family.chips}
+        if prefix in (name, "") and (found := family.by_name(listed.get(letters(chip), chip))):
+            return found
+    return None
 
 
 def _tvm_description(target: Any) -> Mapping[str, Any]:
@@ -49,10 +70,19 @@ def _tvm_description(target: Any) -> Mapping[str, Any]:
             kind, *options = shlex.split(target)
             target = {"kind": kind} | dict(x.lstrip("-").partition("=")[::2] for x in options)
         if isinstance(target, Mapping):
-            return target
+            return _checked(target)
         if target in [family.tvm_kind for family in FAMILIES.values()]:
             return {"kind": target}
         made = tvm.target.Target(target)
         return {"kind": str(made.kind.name), **made.attrs}
     except (ValueError, TypeError, RuntimeError):
         return {}
+
+
+def _checked(description: Mapping[str, Any]) -> Mapping[str, Any]:
+    """LLVM would pass over a feature that is misspelt so, and build for another chip."""
+    features = description.get("mattr", [])
+    for feature in features.split(",") if isinstance(features, str) else features:
+        if not re.fullmatch(r"[+-][a-z0-9][a-z0-9._-]*", str(feature)):
+            raise TensorizeError(f"The target's mattr has '{feature}'. Write each like +avx2.")
+    return description if all(str(x).isascii() for x in description.values()) else {}
