@@ -37,6 +37,7 @@ from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.fragments import can_transpose
 from tensorize.kernels.simt.plain import plain_instruction
 from tensorize.kernels.simt.runs import Run, item_bytes, main_address
+from tensorize.kernels.simt.scaled import codes_of
 from tensorize.kernels.strides import stride_in
 from tensorize.runtime.memory import ceil_div
 
@@ -137,9 +138,12 @@ class Contraction:
         def matrix(name: str, row: str) -> Matrix:
             operand = operand_of(self.instruction, name)
             value = stored(getattr(term, name), operand.staged_dtype)
-            if _is_worth_packing(value, roles.batch + groups[row] + roles.k, kernel):
-                packer = PackedMatrix(operand, value, (groups["batch"], groups[row], groups["k"]))
-                return self._packed(name, packer, fused[row])
+            own = roles.batch, groups[row], roles.k
+            if device.scales_weights and (codes := codes_of(value, operand, own, kernel)):
+                self.arguments[codes.buffer] = codes
+                value = codes.used_in(value, self.batch, fused[row], self.k)
+            elif _is_worth_packing(value, roles.batch + groups[row] + roles.k, kernel):
+                return self._packed(name, PackedMatrix(operand, value, own), fused[row])
             value, k = self._fuse(value), self.k
             if operand.per_carrier > 1:
                 value, k = _paired(value, k)
