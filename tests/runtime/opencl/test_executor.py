@@ -159,8 +159,9 @@ def test_a_device_that_cannot_run_it_gives_the_remedy(python, source, settings, 
 def error_on_pocl(workload, folder, **options):
     """The largest error against ONNX Runtime, over the largest value."""
     loaded = load_workload(workload, **options)
-    tensorize.compile(workload, "intel:pvc", **options).save(folder / "m.tzm")
-    inputs = made_up_inputs(loaded.inputs)
+    model = tensorize.compile(workload, "intel:pvc", **options)
+    model.save(folder / "m.tzm")
+    inputs = made_up_inputs(model.inputs)
     np.savez(folder / "in.npz", **inputs)
     code = """
 assert on_hardware(artifact).device.startswith("cpu")
