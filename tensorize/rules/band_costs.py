@@ -57,7 +57,7 @@ class Work:
 # Fitted to times on one core of Zen 4; docs/matching.md shows how well they choose.
 CPU = Work(
     taps=2,
-    bordered_taps=3,
+    bordered_taps=4,
     strided_taps=6,
     steps=1.15,
     staged=2.5,

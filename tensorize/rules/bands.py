@@ -141,7 +141,9 @@ class Band:
         copies, data = self._data(starts, graph)
         sides = data, cast(dtype, load(band.output, band.indices))
         term = tirx.Mul(*(sides if self.data_is_a else sides[::-1]))
-        origin = replace(stage.origin, macs=stage.origin.macs or stage.points, rewrite="banded")
+        origin = stage.origin
+        if origin.macs is None:  # otherwise it is one phase of several, which share their origin
+            origin = replace(origin, macs=stage.points, rewrite="banded")
         shape = [x.extent for x in stage.axes]
         shape[stage.axes.index(window.position)] = blocks.extent * self.block
         here = _at(blocks) * self.block + _at(within)
