@@ -6,12 +6,14 @@ A view only moves, pads or converts elements: a reshape, a transposition, a slic
 from tvm import tirx
 from tvm.ir import TensorLoad
 
+from tensorize.frontend.limits import MOST_COMPUTED_BYTES
 from tensorize.graph.dtypes import converted, is_narrow_float
 from tensorize.graph.evaluate import evaluate_stage
 from tensorize.graph.expressions import (
     Buffer,
     Expr,
     as_choice,
+    bytes_of,
     cast,
     constant,
     dtype_of,
@@ -100,6 +102,7 @@ def _is_view(value: Expr) -> bool:
 
 def can_fold(stage: Stage, graph: Graph) -> bool:
     small = stage.reduction is None or stage.points <= LARGEST_FOLDED_REDUCTION
+    small = small and bytes_of(stage.output) <= MOST_COMPUTED_BYTES
     return small and all(buffer in graph.constants for buffer in stage.reads)
 
 

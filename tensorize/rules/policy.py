@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from tensorize.errors import TensorizeError
+from tensorize.frontend.options import type_name
 
 # The type that each value of `--precision` lets float32 operands be converted to.
 PRECISIONS = {"keep": None, "fp16": "float16", "bf16": "bfloat16", "tf32": "tf32"}
@@ -30,15 +31,17 @@ class Policy:
         keep_precision: str | Iterable[str] | None = None,
         instruction: str | None = None,
     ) -> Policy:
-        names = {dtype: name for name, dtype in PRECISIONS.items() if dtype}
-        spelt = str(precision).lower()
+        names = {dtype: name for name, dtype in PRECISIONS.items() if dtype} | {"float32": "keep"}
+        spelt = type_name(precision)
         name = names.get(spelt, spelt)
         if name not in PRECISIONS:
             raise TensorizeError(
                 f"Unknown precision '{precision}'. Use one of {', '.join(PRECISIONS)}."
             )
-        globs = [keep_precision] if isinstance(keep_precision, str) else keep_precision or ()
-        return Policy(name, tuple(globs), instruction.lower() if instruction else None)
+        given = () if keep_precision is None else keep_precision
+        globs = [given] if isinstance(given, str) or not isinstance(given, Iterable) else given
+        forced = "" if instruction is None else str(getattr(instruction, "name", instruction))
+        return Policy(name, tuple(map(str, globs)), forced.strip().lower() or None)
 
     def exempts(self, *names: str) -> bool:
         return any(_matches(name, glob) for name in names for glob in self.keep_precision)
