@@ -13,7 +13,7 @@ from tensorize.frontend.workload import Workload
 from tensorize.graph.ir import Graph, Opaque, Origin
 from tensorize.report.collect import blocks_of
 from tensorize.report.report import Block, Change, Operator, Report
-from tensorize.report.roofline import Roofline, roofline_of
+from tensorize.report.roofline import Roofline, as_issued, roofline_of
 from tensorize.report.traffic import Demand, demand_of, kind_of
 from tensorize.rules.policy import PRECISIONS, Policy
 from tensorize.targets.parse import parse_target
@@ -67,6 +67,11 @@ def _parts(
 ) -> Iterator[Block | Operator]:
     """With costs that are not yet shares."""
     graph, decisions = driver.decide(graph, target, policy)
+    records = {x.name: as_issued(x, target) for x in target.chip.instructions}
+    for key, decision in decisions.items():
+        if (mapping := decision.mapping) and mapping.instruction:
+            mapping = replace(mapping, instruction=records[mapping.instruction.name])
+            decisions[key] = replace(decision, mapping=mapping)
     blocks = blocks_of(graph, decisions)
     graph, kernels = driver.cut(graph, decisions)
     checks = {check.result for check in graph.checks}

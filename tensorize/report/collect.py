@@ -60,5 +60,6 @@ def _block(name: str, source: str, origin: Origin, parts: list[Decision]) -> Blo
             for axis in getattr(main.roles, role)
         ],
         reason=Reason(refusal.code, refusal.message, refusal.fix) if refusal else None,
+        rewrite=origin.rewrite or None,
         padded=padded,
     )

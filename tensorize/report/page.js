@@ -47,17 +47,16 @@ function layOut(sizes, [left, top, width, height]) {
 
 // As much of a name's end as fits, since that is where names differ.
 function linesOf(name, columns, most) {
-  const lines = [];
-  for (const part of name.split(/(?<=\/|[^.]\.)(?!\.)/).reverse()) {
-    if (lines.length && part.length + lines[0].length < columns) {
-      lines[0] = part + lines[0];
-    } else if (lines.length < most) {
-      lines.unshift(part);
-    } else {
-      return lines.map((line, at) => (at ? line : `…${line}`));
+  const parts = name.split(/(?<=\/|[^.]\.)(?![.\d])/);
+  for (let start = Math.max(0, parts.length - 32); start < parts.length; start++) {
+    const lines = [];
+    for (const part of [(start ? "…" : "") + parts[start], ...parts.slice(start + 1)]) {
+      const joins = lines.length && lines.at(-1).length + part.length <= columns;
+      lines.push(joins ? lines.pop() + part : part);
     }
+    if (lines.length <= most) return lines;
   }
-  return lines;
+  return [];
 }
 
 function tileFor(row, share, [left, top, width, height]) {

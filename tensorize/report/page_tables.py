@@ -21,7 +21,10 @@ def blocks(report: View) -> Markup:
             "source": _name(group),
             "status": _status(report, block),
             **{role: _loops(block, role) for role in (ROLES if has_batch else ROLES[1:])},
-            "instruction": tag("span.name", view.runs_on(block)),
+            "instruction": [
+                tag("span.name", view.runs_on(block)),
+                block["rewrite"] and [" ", tag("small.quiet", block["rewrite"])],
+            ],
             "filled": _filled(block),
             "traffic": size(group.total("bytes")),
             "bound*": block["estimated_bound"],
@@ -54,7 +57,7 @@ def side_by_side(views: Sequence[View]) -> Markup:
         filled, bound = view.filled(block), block["estimated_bound"]
         facts = ", ".join(filter(None, (filled and f"{filled} filled", bound and f"{bound}*")))
         instruction = tag("div.name", view.runs_on(block))
-        return tag("div", _status(report, block), instruction, tag("div.quiet", facts))
+        return tag("div", _status(report, block), instruction, tag("small.quiet", facts))
 
     def row(group: Group) -> Markup:
         cells = [("share", views[0].share(group)), ("source", _name(group))]

@@ -39,6 +39,8 @@ class Block:
     utilization: float | None
     loops: list[Loop]
     reason: Reason | None
+    # How it was rewritten to be matched, such as "banded".
+    rewrite: str | None = None
     # The extents of m, n and k, rounded up to whole instructions.
     padded: Mapping[str, int] | None = None
     # What its kernels read and write, with their fused epilogues.

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tensorize.intrin.instruction import Instruction, Unit
+from tensorize.intrin.arm_emitters import Scalable
+from tensorize.intrin.instruction import Instruction, Shape, Unit
 from tensorize.targets.cpu.target import CpuTarget
 from tensorize.targets.target import Target
 
@@ -74,9 +75,10 @@ _GPUS = {
     "intel:bmg": _Gpu("an Arc B580", 456, 14, 0.9, 0, 58, 117, 233),
 }
 
-# What one core does in a cycle: bytes from beyond its own cache, vector instructions, and bytes
-# of A that its matrix unit multiplies by one element of B.
+# What one core does in a cycle: bytes from beyond its own cache, instructions, and the most
+# multiply-accumulates of one-byte operands. Wider operands are slower in proportion.
 _CORE_BYTES, _CORE_PIPES, _CORE_MATRIX_BYTES = 8, 2, 1024
+_TYPICAL_STREAMING_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,15 @@ class _Core:
         m, n, k = instruction.shape
         most = _CORE_MATRIX_BYTES / instruction.a.staged_bytes
         return min(_CORE_PIPES * m * n * k, most) / _CORE_BYTES
+
+
+def as_issued(record: Instruction, target: Target) -> Instruction:
+    """A scalable record, with the shape that it has on the chip or else on a typical one."""
+    if not isinstance(record.c, Scalable):
+        return record
+    m, n, k = record.shape
+    scale = (getattr(target, "streaming_bytes", None) or _TYPICAL_STREAMING_BYTES) // 16
+    return replace(record, shape=Shape(m * scale, n * scale, k))
 
 
 def roofline_of(target: Target) -> Roofline | None:

@@ -69,14 +69,15 @@ def _block_table(
     if common:
         caption += f", {'all ' * (len(blocks) > 1)}{common}"
     if lift:
-        caption += f", {'as' if main == 'plain loops' else 'on'} {main}"
+        caption += f", {view.on(main)}"
         caption += " unless marked" * any(view.runs_on(block) != main for block in blocks)
     has_batch = any(view.extent(group.first, "batch") > 1 for group in shown)
     roles = ROLES if has_batch else ROLES[1:]
 
     def row(group: Group) -> Row:
         block, runs_on = group.first, view.runs_on(group.first)
-        marks = "" if common else report.status(block), runs_on * (lift and runs_on != main)
+        exception = view.on(runs_on) if lift and runs_on != main else ""
+        marks = "" if common else report.status(block), block["rewrite"], exception
         loops = [view.loops(block, role) for role in roles]
         return Row(
             (report.share(group), report.cost(group)),
@@ -99,7 +100,7 @@ def _block_table(
         name = f"{len(others.members):,} more{state}; --all lists them"
         rows.append(Row((report.share(others), report.cost(others)), name, style=Style.DIM))
     details = (*roles, "instruction", "filled", "bound*")
-    heading = Row(("share", "cost*"), "source", "note" if lift else "status", details)
+    heading = Row(("share", "cost*"), "source", "note", details)
     return [*paragraph(f"{caption}:", width), *listing(heading, rows, width, {len(roles) + 1})]
 
 

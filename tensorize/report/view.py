@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tensorize.report.folding import Group, Json, fold
 from tensorize.report.text import amount, counted, listed, percent
 
+_PLAIN = "plain loops"
 ROLES = ("batch", "m", "n", "k")
 # A smaller share is not worth a line in the verdict.
 _NOTABLE_WORK, _NOTABLE_COST, _WEIGHTS_DOMINATE = 0.01, 0.05, 1 / 3
@@ -164,7 +165,10 @@ def _by_source(kernels: Sequence[Json]) -> Iterator[Json]:
 
 def block_facts(block: Json) -> str:
     return repr(
-        [block[key] for key in ("loops", "macs", "instruction", "reason", "estimated_bound")]
+        [
+            block[key]
+            for key in ("loops", "macs", "instruction", "rewrite", "reason", "estimated_bound")
+        ]
     )
 
 
@@ -191,7 +195,11 @@ def padded_loops(block: Json) -> list[str]:
 
 
 def runs_on(block: Json) -> str:
-    return block["instruction"] or "plain loops"
+    return block["instruction"] or _PLAIN
+
+
+def on(code: str) -> str:
+    return f"{'as' if code == _PLAIN else 'on'} {code}"
 
 
 def main_instruction(target: Json) -> str:

@@ -9,6 +9,7 @@ from command_line import COMMAND, refusal, run, run_json
 from onnx_graphs import floats, model, node
 from reports import HOSTILE, encoder, hostile_model
 
+from tensorize.cli.shell import execute
 from tensorize.report.text import visible
 from tensorize.targets.parse import FAMILIES
 
@@ -64,12 +65,10 @@ def test_nor_can_they_in_errors_or_in_other_commands(tmp_path):
 
 
 def test_a_terminal_gets_colour_unless_it_is_unwanted(monkeypatch):
-    from tensorize.cli.shell import execute
-
     def on_terminal():
         ours, theirs = pty.openpty()
         with open(theirs, "w") as terminal, open(ours, "rb", buffering=0) as screen:
-            execute(["check", *MATMUL], terminal)
+            assert execute(["check", *MATMUL], terminal) == 0
             terminal.flush()
             return screen.read(4096)
 

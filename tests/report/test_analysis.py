@@ -64,6 +64,11 @@ def test_padding_is_given_for_each_axis():
     assert block.padded["m"] * block.padded["n"] == 32 * 64
 
 
+def test_a_scalable_tile_has_its_size_on_the_chip():
+    block = matmul("apple-m4", 49, 49, 512, "float32")
+    assert (block.padded, block.utilization) == ({"m": 64, "n": 64, "k": 512}, (49 / 64) ** 2)
+
+
 def test_the_bound_turns_at_the_chips_balance():
     # An A100 does 76 multiply-accumulates while it moves a byte, and n^3 of them move 8 n^2.
     bounds = [matmul("a100", n, n, n).estimated_bound for n in (576, 640)]

@@ -29,7 +29,7 @@ def test_verdict_changes_largest_work_other_operators_and_one_numbered_reason():
         "Estimated cost: 80% in contractions bound by arithmetic, 20% in other operators.",
         "",
         "8 contractions:",
-        "share cost* source status m n k instruction filled bound*",
+        "share cost* source note m n k instruction filled bound*",
         f"75.0% 60% /encoder/layer.{{0..5}}/attention/self/query/MatMul i=100 j=1000 k=1000 {MMA} "
         "100% arithmetic",
         "18.8% 10% /scores/MatMul unmatched [1] i=150 j=1000 k=1000 plain loops arithmetic",

@@ -18,7 +18,7 @@ from tensorize.workloads.benchmarks import driver
 from tensorize.workloads.builder import GraphBuilder
 
 _TOKENS, _WIDTH, _HEAD = 64, 64, 8
-_NODES_PER_LAYER = 32
+_NODES_PER_LAYER = 31
 
 
 def transformer(nodes: int, alike: bool) -> onnx.ModelProto:
