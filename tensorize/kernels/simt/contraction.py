@@ -35,6 +35,7 @@ from tensorize.intrin.lanes import InWarp, operand_of
 from tensorize.kernels.kernel import Argument, Kernel
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.fragments import can_transpose
+from tensorize.kernels.simt.joined import joined
 from tensorize.kernels.simt.plain import plain_instruction
 from tensorize.kernels.simt.runs import Run, item_bytes, main_address
 from tensorize.kernels.simt.scaled import codes_of
@@ -63,6 +64,8 @@ class Matrix:
     is_strided: bool
     # The load and the conditions on it, if a run can be copied as it is or else filled with zeros.
     verbatim: tuple[Expr, tuple[Expr, ...]] | None
+    # What one access could read along the rows, if it is worth transposing in registers; else 1.
+    row_width: int
     # What makes it, if it is a constant.
     packer: PackedMatrix | None = None
 
@@ -120,7 +123,11 @@ class Contraction:
         assert mapping is not None and stage.reduction is not None
         term, roles = stage.reduction.term, mapping.roles
         self.device, self.total = device, stage.reduction.total
-        self.instruction = mapping.instruction or plain_instruction(dtype_of(term), device.lanes)
+        # What the chip executes, and what the kernel takes for one step.
+        self.record = mapping.instruction or plain_instruction(dtype_of(term), device.lanes)
+        self.instruction = self.record
+        if device.joins_instructions:
+            self.instruction = joined(self.record, extent_of(roles.k))
         self.arguments: dict[Buffer, Argument] = {x: i for i, x in enumerate(kernel.parameters)}
 
         groups = {name: getattr(roles, name) for name in ("batch", "m", "n", "k")}
@@ -177,7 +184,11 @@ class Contraction:
         row_step, k_step = (stride_in(main_address(value), axis) for axis in (row, k))
         is_strided = not across and along_k.width == 1 and 0 < row_step < max(k_step, 3)
         verbatim = None if needs_rounding else _as_copy(value, run)
-        return Matrix(operand, axes, value, needs_rounding, across, run, is_strided, verbatim)
+        turns = self.device.turns_operands and not across and along_k.width == 1
+        row_width = along_rows.width if turns else 1
+        return Matrix(
+            operand, axes, value, needs_rounding, across, run, is_strided, verbatim, row_width
+        )
 
 
 def _is_worth_packing(value: Expr, axes: tuple[Axis, ...], kernel: Kernel) -> bool:

@@ -97,6 +97,11 @@ class Device:
     warp_loads: WarpLoads | None = None
     # Those that `loops.py` may choose from.
     main_loops: tuple[str, ...] = ("pipeline",)
+    # The fewest tiles that the pipeline may keep in shared memory. One takes a second barrier.
+    least_stages: int = 2
+    # Whether to use `joined.py`, and `turning.py`.
+    joins_instructions: bool = False
+    turns_operands: bool = False
     # The most in a block of the tiled kernel.
     most_warps: int = 16
     # Registers for addresses and counters.

@@ -34,7 +34,7 @@ class TilingSpace:
             "warps_k": doubling(1, 8, problem.k.extent / shape.k / 2),
             # Two sets of fragments take turns, so the count is even.
             "steps": doubling(2, 4, problem.k.extent / shape.k),
-            "stages": (2, 3, 4) if overlaps else (2,),
+            "stages": (2, 3, 4) if overlaps else tuple(range(problem.device.least_stages, 3)),
         }
 
     @cached_property

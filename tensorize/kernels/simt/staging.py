@@ -37,6 +37,10 @@ class Staging:
         self.piece_bytes = self.width * self.item_bytes
         self.per_line = tile.layout.line_bytes // self.piece_bytes
         self.turns = ceil_div(tile.layout.lines * self.per_line, threads)
+        self._declare_registers()
+
+    def _declare_registers(self) -> None:
+        matrix = self.matrix
         # Converting a value waits for its load, so that is put off until it is delivered.
         self.converts_late = not self.is_asynchronous and bool(matrix.vector_reads)
         self.runs = self.width // matrix.run.width
@@ -115,11 +119,12 @@ class Staging:
 
     def _compute(self, first: Expr, point: Point, inside: list[Expr], loaded: Held) -> None:
         program, matrix = self.program, self.matrix
-        exists = program.all_of(inside)
         with program.unrolled("step", matrix.run.width) as step:
             value = matrix.run.value_at(program, matrix.value, point, loaded, first, step)
-            if matrix.needs_rounding:
-                value = program.dialect.round_to_tf32(value)
-            if exists is not None:
-                value = tirx.if_then_else(exists, value, constant(0, matrix.operand.carrier))
-            program.assign(load(self.held, [first + step]), value)
+            program.assign(load(self.held, [first + step]), self._staged(value, inside))
+
+    def _staged(self, value: Expr, inside: list[Expr]) -> Expr:
+        if self.matrix.needs_rounding:
+            value = self.program.dialect.round_to_tf32(value)
+        exists, zero = self.program.all_of(inside), constant(0, self.matrix.operand.carrier)
+        return value if exists is None else tirx.if_then_else(exists, value, zero)

@@ -10,9 +10,9 @@ from tensorize.kernels.kernel import Code
 from tensorize.kernels.simt.epilogue import Epilogue, Position
 from tensorize.kernels.simt.fragments import load_fragments
 from tensorize.kernels.simt.program import Program
-from tensorize.kernels.simt.staging import Staging
 from tensorize.kernels.simt.tiles import SharedTile
 from tensorize.kernels.simt.tiling import Tiling
+from tensorize.kernels.simt.turning import staging_for
 
 # Blocks that run together take this many rows of tiles, so that they share operands in the cache.
 BAND = 8
@@ -83,8 +83,8 @@ class Pipeline(BlockWriter):
             SharedTile(program, self.memory, tiling.slots * a.nbytes, b, problem.b.across),
         )
         self.stagings = (
-            Staging(problem.a, self.tiles[0], at.batch, at.block_m, tiling.staging_threads),
-            Staging(problem.b, self.tiles[1], at.batch, at.block_n, tiling.staging_threads),
+            staging_for(problem.a, self.tiles[0], at.batch, at.block_m, tiling.staging_threads),
+            staging_for(problem.b, self.tiles[1], at.batch, at.block_n, tiling.staging_threads),
         )
         self.is_asynchronous = any(staging.is_asynchronous for staging in self.stagings)
         # One pair is multiplied while the other is loaded.
@@ -104,7 +104,7 @@ class Pipeline(BlockWriter):
         return self.program.code(self.tiling.problem.arguments)
 
     def _fill_pipeline(self) -> None:
-        with self.program.unrolled("ahead", self.tiling.stages - 1) as number:
+        with self.program.unrolled("ahead", max(self.tiling.stages - 1, 1)) as number:
             self._fetch(number)
             self._deliver(number)
 
@@ -112,14 +112,17 @@ class Pipeline(BlockWriter):
         """The tile that is fetched here takes the slot of the one before this.
 
         Every warp loaded its last fragments from that one before the previous barrier, so a
-        single barrier for each tile is enough.
+        single barrier for each tile is enough. With one slot it takes this tile's, after another.
         """
-        tiling, ahead = self.tiling, number + (self.tiling.stages - 1)
+        tiling, ahead = self.tiling, number + max(self.tiling.stages - 1, 1)
         intrinsic = register_with_tvm(self.instruction, tiling.repeat)
         for step in range(tiling.steps):
             if step + 1 < tiling.steps:
                 self._load_pair(number, step + 1)
             else:
+                if tiling.stages == 1:
+                    with self.program.when(ahead < tiling.counts.k):
+                        self.program.barrier()
                 self._deliver(ahead)
                 with self.program.when(number + 1 < tiling.counts.k):
                     self._enter_tile(number + 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import reduce
 
 from tvm import tirx
 
@@ -21,6 +22,8 @@ class Swizzled:
 
     lines: int
     line_bytes: int
+    # Whether the same must hold for every second, fourth or eighth line, as `turning.py` writes.
+    is_turned: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -28,12 +31,11 @@ class Swizzled:
 
     def offset(self, program: Program, line: Expr, byte: Expr) -> Expr:
         pieces = self.line_bytes // VECTOR_BYTES
-        key = line // max(BANK_BYTES // self.line_bytes, 1) % min(pieces, 8)
+        keys = [line // max(BANK_BYTES // self.line_bytes, 1), *[line // 8] * self.is_turned]
+        parts = byte // VECTOR_BYTES, *(key % min(pieces, 8) for key in keys)
         # TVM knows no bounds for an XOR, and would keep all that feeds one in 64 bits.
-        both = (cast("int32", program.simplified(x)) for x in (byte // VECTOR_BYTES, key))
-        piece = cast(
-            "int64", tirx.BitwiseAnd(tirx.BitwiseXor(*both), constant(pieces - 1, "int32"))
-        )
+        mixed = reduce(tirx.BitwiseXor, (cast("int32", program.simplified(x)) for x in parts))
+        piece = cast("int64", tirx.BitwiseAnd(mixed, constant(pieces - 1, "int32")))
         straight = program.simplified(line * self.line_bytes + byte % VECTOR_BYTES)
         return straight + piece * VECTOR_BYTES
 

@@ -12,6 +12,7 @@ from tensorize.kernels.simt.device import VECTOR_BYTES
 from tensorize.kernels.simt.fragments import block_word_bytes
 from tensorize.kernels.simt.staging import is_asynchronous
 from tensorize.kernels.simt.tiles import BANK_BYTES, Layout, Padded, Panels, Swizzled
+from tensorize.kernels.simt.turning import rows_turned
 from tensorize.runtime.memory import ceil_div
 
 # Extra sums at the end of each row in shared memory, so that rows start in different banks.
@@ -81,7 +82,8 @@ class Tiling:
             if in_blocks and not matrix.across:
                 return Panels(lines, line_bytes, instruction.shape.k * matrix.operand.bits // 8)
             if not isinstance(instruction.emit, FragmentEmitter):
-                return Swizzled(lines, line_bytes)
+                turned = rows_turned(matrix, lines, line_bytes, self.staging_threads)
+                return Swizzled(lines, line_bytes, is_turned=turned > 1)
             step = step if matrix.across else instruction.shape.k
             return Padded(lines, line_bytes, step * matrix.operand.bits // 8)
 
@@ -121,11 +123,13 @@ class Tiling:
     @cached_property
     def _accesses(self) -> list[tuple[Matrix, int, int]]:
         """For each operand, a tile's bytes and the loads that fetch them."""
-        sizes = [layout.lines * layout.line_bytes for layout in self.layouts]
-        return [
-            (matrix, size, size // (matrix.run.width * matrix.operand.staged_bytes))
-            for matrix, size in zip((self.problem.a, self.problem.b), sizes, strict=True)
-        ]
+        accesses = []
+        for matrix, layout in zip((self.problem.a, self.problem.b), self.layouts, strict=True):
+            size = layout.lines * layout.line_bytes
+            rows = rows_turned(matrix, layout.lines, layout.line_bytes, self.staging_threads)
+            width = matrix.run.width * rows
+            accesses.append((matrix, size, size // (width * matrix.operand.staged_bytes)))
+        return accesses
 
     @cached_property
     def registers(self) -> int:
@@ -192,6 +196,8 @@ class Tiling:
         wait = LATENCY / (self.stages - 1 if is_ahead else 1)
         # Some loads take much longer than most, so a deeper pipeline always helps a little.
         tile = max(together * busy, wait) + wait / 8 + BARRIER
+        if self.stages == 1 and self.slots:  # nothing is multiplied while the tile is replaced
+            tile += BARRIER + self.shared_bytes / BANK_BYTES / together
         sums = self.warps_k * self.block.m * self.block.n * 4
         finish = together * sums / GLOBAL_BYTES_PER_CYCLE + BARRIER * (not self.ends_in_registers)
         return each / together * (self.counts.k * tile + LATENCY + finish)
