@@ -9,7 +9,7 @@ from tensorize.emulate.qemu import QemuExecutor
 from tensorize.executors import VECTOR_BITS
 
 POISON = 0x7B
-# From a label to a branch back to it, with no other target between. `.Ltmp` marks are for debuggers.
+# From a label to a branch back to it, with no other target between. `.Ltmp` is for debuggers.
 LOOP = re.compile(r"^(\.L(?!tmp)\w+):.*\n((?:(?!\.L(?!tmp)\w+:).*\n)*?\s+(b\.|cbnz).*\s\1\n)", re.M)
 
 

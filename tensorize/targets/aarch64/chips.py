@@ -15,7 +15,9 @@ from tensorize.targets.aarch64.target import ArmTarget
 NEON = frozenset({"neon"})
 MMLA = NEON | {"dotprod", "i8mm", "bf16"}
 SME = MMLA | {"sme", "sme-f64f64"}
-NEON_BYTES, NEON_REGISTERS = 16, 32
+NEON_BYTES = 16
+# There are 32, but LLVM loads ahead and spills a tile that takes more than this.
+NEON_REGISTERS = 30
 
 
 class Facts(NamedTuple):
