@@ -22,6 +22,10 @@ def is_narrow_float(dtype: str) -> bool:
     return is_float(dtype) and dtype not in ("float32", "float64")
 
 
+def is_quantised(dtype: str) -> bool:
+    return dtype != "bool" and np.dtype(dtype).itemsize == 1
+
+
 def computing_type(dtype: str) -> str:
     return "float32" if is_narrow_float(dtype) else dtype
 

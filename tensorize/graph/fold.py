@@ -3,11 +3,13 @@
 A view only moves, pads or converts elements: a reshape, a transposition, a slice, a cast.
 """
 
+from collections import ChainMap
+
 from tvm import tirx
 from tvm.ir import TensorLoad
 
 from tensorize.frontend.limits import MOST_COMPUTED_BYTES
-from tensorize.graph.dtypes import converted, is_narrow_float
+from tensorize.graph.dtypes import converted, is_narrow_float, is_quantised
 from tensorize.graph.evaluate import evaluate_stage
 from tensorize.graph.expressions import (
     Buffer,
@@ -24,7 +26,7 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.ir import Graph, Node, Stage
+from tensorize.graph.ir import Graph, Node, Recipe, Stage
 from tensorize.runtime.artifact import NO_FAULT
 
 # NumPy holds every term of a reduction at once, so larger ones are left for run time.
@@ -44,7 +46,7 @@ def fold(graph: Graph, keep_unused: bool = False) -> None:
                 if not node.reduction and _is_view(node.value) and _is_short(node.value):
                     views[node.output] = node
                 elif can_fold(node, graph):
-                    graph.constants[node.output] = evaluate_stage(node, graph.constants)
+                    fold_stage(node, graph)
                     continue
             elif node.output in checks and _always_passes(node, graph):
                 graph.checks.remove(checks[node.output])
@@ -53,6 +55,18 @@ def fold(graph: Graph, keep_unused: bool = False) -> None:
     graph.nodes = nodes
     if not keep_unused:
         graph.remove_unused()
+
+
+def fold_stage(stage: Stage, graph: Graph) -> None:
+    """Make its result a constant. A chip may prefer to dequantise as it runs, so note how."""
+    graph.constants[stage.output] = evaluate_stage(stage, graph.constants)
+    earlier = [graph.recipes[x] for x in stage.reads if x in graph.recipes]
+    if stage.reduction or not all(isinstance(at, tirx.Var | tirx.IntImm) for at in stage.indices):
+        return
+    opened = inline(stage, {x.stage.output: x.stage for x in earlier})
+    if not is_quantised(dtype_of(stage.output)) and _is_short(opened.value):
+        known = ChainMap(graph.constants, *(x.constants for x in earlier))
+        graph.recipes[stage.output] = Recipe(opened, {x: known[x] for x in opened.reads})
 
 
 def inline(stage: Stage, producers: dict[Buffer, Stage]) -> Stage:

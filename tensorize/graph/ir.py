@@ -205,6 +205,14 @@ class Check:
     inputs: tuple[str, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """How a folded constant is made, element by element, from other constants."""
+
+    stage: Stage
+    constants: dict[Buffer, np.ndarray]
+
+
 @dataclass
 class Graph:
     inputs: dict[str, Buffer]
@@ -212,6 +220,7 @@ class Graph:
     constants: dict[Buffer, np.ndarray]
     nodes: list[Node]
     checks: list[Check] = field(default_factory=list)
+    recipes: dict[Buffer, Recipe] = field(default_factory=dict)
 
     @property
     def results(self) -> set[Buffer]:

@@ -13,6 +13,8 @@ class Chip:
     # Tells chips apart in the database: for `host`, it names the processor.
     identity: str
     features: frozenset[str]
+    # Whether its contractions dequantise their operands as they load them.
+    scales_on_load: bool = False
 
     @property
     def instructions(self) -> list[Instruction]:

@@ -11,7 +11,6 @@ import tvm_ffi
 from tvm import tirx
 
 from tensorize.graph.dtypes import exact_type
-from tensorize.graph.evaluate import evaluate_stage
 from tensorize.graph.expressions import (
     Axis,
     Expr,
@@ -23,7 +22,7 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.fold import can_fold
+from tensorize.graph.fold import can_fold, fold_stage
 from tensorize.graph.ir import Combiner, Graph, Node, Origin, Stage
 from tensorize.rules.lookalikes import look_alike
 from tensorize.rules.order import Tree, best_order
@@ -154,7 +153,7 @@ class _Writer:
         step = Stage.summing(term, kept, summed, "partial", source, origin)
         assert dtype_of(step.output) == self.reader.dtype
         if can_fold(step, self.graph):
-            self.graph.constants[step.output] = evaluate_stage(step, self.graph.constants)
+            fold_stage(step, self.graph)
         else:
             self.written.append(step)
         return load(step.output, step.indices)
