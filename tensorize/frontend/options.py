@@ -112,7 +112,7 @@ def _extents(text: str) -> list[str]:
 def parse_dtypes(dtype: Any, tensors: Sequence[str]) -> dict[str, str]:
     """The type of each tensor: its own, else the one given without a name, else float32."""
     if isinstance(dtype, Mapping):
-        named, common = dict(dtype), []
+        named, common = _assignments(dtype, "--dtype", "A=uint8,B=int8"), []
     else:
         given = dtype if isinstance(dtype, list | tuple) else [] if dtype is None else [dtype]
         items = [item for text in given for item in _items(str(getattr(text, "__name__", text)))]
@@ -146,7 +146,8 @@ def _dtype(value: Any) -> str:
 
 def _items(text: str) -> list[str]:
     """Commas part them, and so does a semicolon or a space after a value and before a name."""
-    text = re.sub(r"(=\s*[^\s=,;]+)[\s;]+(?=[^\s=,;]+\s*=)", r"\1,", text.strip().strip(_QUOTES))
+    value, name = r"=\s*[^\s=,;]+(?:,\s*\d+[)\]]?)*", r"[^\s=,;]+\s*="
+    text = re.sub(rf"({value})[\s;]+(?={name})", r"\1,", text.strip().strip(_QUOTES))
     return [item for item in text.rstrip(";").split(",") if item.strip()]
 
 

@@ -32,7 +32,13 @@ def without_stores_to_views(function: Any) -> Any:
             start = start * extent + position
         run = tirx.Ramp(start * ratio, one, lanes * ratio) if lanes * ratio > 1 else start
         element = tirx.BufferLoad(base, [*[zero] * (len(base.shape) - 1), run])
-        return tirx.BufferStore(base, tirx.reinterpret(element.ty, store.value), element.indices)
+        value = tirx.reinterpret(element.ty, store.value)
+        if lanes == 1:  # TVM takes a reinterpreted 0 for a null pointer
+            zeros = tirx.Cast(element.ty, tirx.Broadcast(zero, ratio) if ratio > 1 else zero)
+            value = tirx.Select(
+                tirx.EQ(store.value, tirx.const(0, store.buffer.dtype)), zeros, value
+            )
+        return tirx.BufferStore(base, value, element.indices)
 
     function = tirx.transform.VectorizeLoop()(tvm.IRModule({"main": function}))["main"]
     return function.with_body(tvm_ffi.structural_map(function.body, (tirx.BufferStore, direct)))

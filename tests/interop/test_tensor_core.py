@@ -155,7 +155,7 @@ def test_gpus(target, tmp_path):
             whole(matmul(17, 9, 33, "float16", "float16", epilogue=relu)),
             lambda a, b: np.maximum(product(a, b), 0),
         ),
-        (convolution("float16", "float32"), convolved),
+        (convolution("float16" if "sm_75" in target else "bfloat16", "float32"), convolved),
     ]
     model = run_cases(cases, target, emit=tmp_path)
     blocks = [x for f, _ in cases for x in tensorize.check(f, target).blocks]
@@ -196,7 +196,7 @@ def test_outer_loops_may_be_symbolic():
     c = te.compute((rows, 20), lambda i, j: te.sum(2 * a[i, r] * b[r, j], r), "C")
     sch = s_tir.Schedule(te.create_prim_func([a, b, c]))
     i, j, k = sch.get_loops("C")
-    with pytest.raises(TensorizeError, match="extent rows. Split it"):
+    with pytest.raises(TensorizeError, match=r"extent rows\. Split it"):
         tensorize.tensor_core(sch, "C", m=i, n=j, k=k)
     tensorize.tensor_core(sch, "C", m=sch.split(i, [None, 4])[1], n=j, k=k)
     x, y = np.arange(63, dtype="float32").reshape(7, 9), np.ones((9, 20), "float32")

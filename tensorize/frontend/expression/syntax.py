@@ -200,10 +200,9 @@ def _access(node: ast.expr) -> Access:
     match node:
         case ast.Name(name):
             return Access(name, ())
-        case ast.Subscript(ast.Name(name), ast.Tuple(indices)):
-            return Access(name, tuple(map(_index, indices)))
-        case ast.Subscript(ast.Name(name), index):
-            return Access(name, (_index(index),))
+        case ast.Subscript(ast.Name() | ast.Subscript() as outer, index):  # also A[i][k], as in C
+            first, indices = _access(outer), index.elts if isinstance(index, ast.Tuple) else [index]
+            return Access(first.tensor, (*first.indices, *map(_index, indices)))
     raise TensorizeError(
         f"`{ast.unparse(node)}` is not a tensor with indices. An index expression multiplies "
         f"tensors and numbers, like {_EXAMPLE}; write anything more as TVMScript or ONNX."

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensorize.errors import TensorizeError
 from tensorize.frontend.onnx import einsum, operators, quantized, recurrent, sequences, stock
 from tensorize.frontend.onnx.inference import TensorType, describe, first_line
 from tensorize.workarounds import (
@@ -87,7 +88,7 @@ def convert(node: Node) -> list[Value]:
             result if isinstance(result, np.ndarray | list) else node.emit(result)
             for result in (results if isinstance(results, tuple) else (results,))
         ]
-    except (Unsupported, Invalid):
+    except (Unsupported, Invalid, TensorizeError):
         raise
     except Exception as error:
         raise Unsupported(f"its conversion failed ({first_line(error)})") from None

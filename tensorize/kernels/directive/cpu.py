@@ -21,7 +21,7 @@ from tensorize.graph.expressions import (
     rewrite,
 )
 from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
-from tensorize.graph.storage import loaded, storage_type, stored
+from tensorize.graph.storage import loaded, storage_type
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.code import PARALLEL, SERIAL, Writer
 from tensorize.kernels.directive.tile import Tile
@@ -57,7 +57,7 @@ def on_cpu(
             writer.emit(statement(place, load(buffer, [i * columns + j])))
 
     def copy(value: Expr, dtype: str, at: dict[str, Expr], to: Expr) -> Any:
-        element = tile.element(value, at, lambda x: stored(x, dtype))
+        element = tile.element(value, at, dtype)
         return tirx.BufferStore(to.source, element, to.indices)
 
     each(a, orders[0], functools.partial(copy, tile.a, record.a.staged_dtype))

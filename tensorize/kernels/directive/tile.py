@@ -32,7 +32,9 @@ from tensorize.graph.expressions import (
     vars_in,
 )
 from tensorize.graph.stages import SUMMED_AS, factors
+from tensorize.graph.storage import stored
 from tensorize.intrin.instruction import Shape
+from tensorize.workarounds.bfloat_bits import without_lets_of_bfloat16
 
 TRUE = tirx.const(True, "bool")
 
@@ -114,11 +116,10 @@ class Tile:
     def runs_along_k(self, operand: Expr) -> bool:
         return "k" in self._roles_in([list(x.indices)[-1:] for x in loads_in(operand)])
 
-    def element(self, operand: Expr, at: Mapping[str, Expr], convert: Any) -> Expr:
-        """`convert` of A's or B's value at a place, which may lie beyond the tile: zero there."""
-        value = convert(cast(self.total_type, self._at(operand, at)))
-        inside = self._inside(at)
-        return value if inside is TRUE else tirx.if_then_else(inside, value, _zero(value))
+    def element(self, operand: Expr, at: Mapping[str, Expr], dtype: str) -> Expr:
+        """The bits of A's or B's element as a `dtype`. Beyond the tile they are zero."""
+        bits = without_lets_of_bfloat16(stored(cast(self.total_type, operand), dtype))
+        return tirx.if_then_else(self._inside(at), self._at(bits, at), constant(0, dtype_of(bits)))
 
     def added(self, at: Mapping[str, Expr], total: Expr) -> Expr:
         """What C's element becomes with the tile's sum. Use it only `where` there is one."""
@@ -211,10 +212,6 @@ class Tile:
 
 def _total_type(dtype: str) -> str:
     return SUMMED_AS.get(dtype, computing_type(dtype))
-
-
-def _zero(like: Expr) -> Expr:
-    return constant(0, dtype_of(like))
 
 
 def _loads_own_element(value: Expr, store: Any) -> bool:

@@ -11,7 +11,6 @@ from tvm import tirx
 
 from tensorize.errors import TensorizeError
 from tensorize.graph.expressions import Axis, Buffer, Expr, constant, index, load, loads_in
-from tensorize.graph.storage import stored
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.intrin.lanes import AXES, InLanes, WarpEmitter
 from tensorize.intrin.lanes_tir import fragments
@@ -105,12 +104,12 @@ class WarpTile:
     def _fetch(self, name: str, buffer: Buffer, value: Expr, corner: dict[str, Expr]) -> None:
         layout = self._layout(name)
 
-        def convert(element: Expr) -> Expr:
-            element = stored(element, layout.staged_dtype)
-            return self.dialect.round_to_tf32(element) if layout.dtype == "tf32" else element
+        def element(at: dict[str, Expr]) -> Expr:
+            bits = self.tile.element(value, at, layout.staged_dtype)
+            return self.dialect.round_to_tf32(bits) if layout.dtype == "tf32" else bits
 
         with self._carriers(name, buffer, corner) as (to, places):
-            first, *others = (self.tile.element(value, at, convert) for at in places)
+            first, *others = map(element, places)
             high = (tirx.LShift(x, constant(layout.bits, layout.carrier)) for x in others)
             packed = functools.reduce(tirx.BitwiseOr, high, first)
             self.writer.emit(tirx.BufferStore(buffer, packed, to.indices))
