@@ -30,6 +30,10 @@ def computing_type(dtype: str) -> str:
     return "float32" if is_narrow_float(dtype) else dtype
 
 
+def _has_infinity(dtype: str) -> bool:
+    return bool(np.isinf(np.float32(np.inf).astype(dtype).astype(np.float32)))
+
+
 @functools.cache
 def holds(wide: str, narrow: str) -> bool:
     """Whether every value of `narrow` is exactly a value of `wide`."""
@@ -45,6 +49,7 @@ def holds(wide: str, narrow: str) -> bool:
             big.nmant >= small.nmant
             and float(big.max) >= float(small.max)
             and float(big.smallest_subnormal) <= float(small.smallest_subnormal)
+            and (_has_infinity(wide) or not _has_infinity(narrow))
         )
     values = ml_dtypes.iinfo(np.dtype(narrow))
     if is_float(wide):
