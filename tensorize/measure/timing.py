@@ -28,17 +28,21 @@ class Timings:
     quiet: bool
 
 
-def interleave(engines: Mapping[str, Callable[[], object]], seconds: float) -> Timings:
-    """Give each engine about `seconds` in all."""
+def interleave(
+    engines: Mapping[str, Callable[[], object]],
+    seconds: float,
+    clock: Callable[[], float] = time.perf_counter,
+) -> Timings:
+    """Give each engine about `seconds` in all. On one thread, its own clock ignores the load."""
     samples: dict[str, list[float]] = {name: [] for name in engines}
     names, quiet, rounds, spent = list(engines), True, 0, 0.0
     while rounds < _FEWEST_ROUNDS or spent < seconds * len(names):
         first = rounds % len(names)
         for name in names[first:] + names[:first]:
             quiet &= wait_until_quiet(_LONGEST_WAIT_SECONDS if quiet else _BLIND_WAIT_SECONDS)
-            start = time.perf_counter()
-            samples[name] += _turn(engines[name], min(_TURN_SECONDS, seconds / _FEWEST_ROUNDS))
-            spent += time.perf_counter() - start
+            start, turn = clock(), min(_TURN_SECONDS, seconds / _FEWEST_ROUNDS)
+            samples[name] += _turn(engines[name], turn, clock)
+            spent += clock() - start
         rounds += 1
     return Timings(samples, quiet)
 
@@ -65,8 +69,7 @@ def _another_thread_runs() -> bool:
     return False
 
 
-def _turn(run: Callable[[], object], seconds: float) -> list[float]:
-    clock = time.perf_counter
+def _turn(run: Callable[[], object], seconds: float, clock: Callable[[], float]) -> list[float]:
     start, calls = clock(), 0
     while not calls or clock() - start < min(_WARM_UP_SECONDS, seconds):
         run()
