@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from tensorize.cli import flags
 from tensorize.cli.flags import Result
+from tensorize.report.text import visible
 
 
 def tune(
@@ -90,7 +91,7 @@ def compile(
         lines.append(f"It holds source only, for the GPU's driver to build: {why}.")
     for role, specs in ("input", model.inputs), ("output", model.outputs):
         data[f"{role}s"] = [{"name": x.name, "shape": x.shape, "dtype": x.dtype} for x in specs]
-        lines += [f"  {role:8}{x.name}: {x.dtype}{list(x.shape)}" for x in specs]
+        lines += [f"  {role:8}{visible(x.name)}: {x.dtype}{list(x.shape)}" for x in specs]
     return Result(data, "\n".join(lines))
 
 
@@ -130,5 +131,5 @@ def run(
     else:
         write_arrays(outputs, results)
         lines.append(f"Wrote {outputs}:")
-    lines += [f"  {x.name}: {x.dtype}{list(x.shape)}" for x in model.outputs]
+    lines += [f"  {visible(x.name)}: {x.dtype}{list(x.shape)}" for x in model.outputs]
     return Result(data, "\n".join(lines))

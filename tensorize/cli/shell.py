@@ -40,7 +40,7 @@ def execute(arguments: Sequence[str], stdout: TextIO) -> int:
         raise
     except Exception as error:
         status, message = _explain(error)
-        print(f"error: {_plain(message)}", file=sys.stderr)
+        _say("error", message)
     else:
         if result is None:
             return 0
@@ -88,5 +88,10 @@ def _plain(text: str) -> str:
     return visible(text, keep="\n\t")
 
 
+def _say(kind: str, message: str) -> None:
+    """Further lines are indented, so that a name with a line break cannot pass for other output."""
+    print(f"{kind}: {_plain(message)}".replace("\n", "\n  "), file=sys.stderr)
+
+
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"warning: {_plain(str(message))}", file=sys.stderr)
+    _say("warning", str(message))

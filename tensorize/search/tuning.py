@@ -18,6 +18,7 @@ import cloudpickle
 
 from tensorize.errors import TensorizeError
 from tensorize.intrin import registry
+from tensorize.report.text import visible
 from tensorize.search.address import parse_farm
 from tensorize.search.isolation import describe_exit
 from tensorize.search.result import Job, Tuning
@@ -110,7 +111,7 @@ def _listen(messages: IO[bytes]) -> Tuning | None:
             passing = message.startswith("Trial")
             if in_terminal or not passing or time.monotonic() > last_logged + LOG_EVERY_SECONDS:
                 end = "" if in_terminal and passing else "\n"
-                print(wipe + message, end=end, file=sys.stderr, flush=True)
+                print(wipe + visible(message), end=end, file=sys.stderr, flush=True)
                 last_logged = time.monotonic()
     except (EOFError, pickle.UnpicklingError):
         return None

@@ -19,7 +19,8 @@ from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.float8 import is_float8
 from tensorize.targets.simt.lowering import DeviceFunction, launches_in
 
-HOST_CALLS = ("tvm_call_packed", "tvm_call_cpacked", "call_llvm_intrin", "call_llvm_pure_intrin")
+HOST_CALLS = {"tvm_call_packed", "tvm_call_cpacked"}
+LLVM_CALLS = {"call_llvm_intrin", "call_llvm_pure_intrin"}
 # The passes that make a host function, which `device_function` replaces.
 LAST_PASSES = [
     "tirx.SplitHostDevice",
@@ -31,7 +32,12 @@ HOST_WORK = (tirx.For, tirx.While, tirx.IfThenElse, tirx.BufferStore, tirx.Alloc
 
 
 def opaque_kernel(
-    node: Opaque, chip: str, device: Device, tvm_target: Any, lower: Callable[[Any], DeviceFunction]
+    node: Opaque,
+    chip: str,
+    device: Device,
+    tvm_target: Any,
+    lower: Callable[[Any], DeviceFunction],
+    uses_llvm: bool = False,
 ) -> Code:
     """`chip` is as `--target` spells it. `lower` is the vendor's, and is tried on the result."""
 
@@ -42,7 +48,7 @@ def opaque_kernel(
         )
 
     function = _at_offset_zero(node.function)
-    if any(call_name(call) in HOST_CALLS for call in collect(function.body, Call)):
+    if any(_is_for_the_host(call, uses_llvm) for call in collect(function.body, Call)):
         raise refuse("it calls a function of the host")
     if any(map(is_float8, collect(function, tirx.Var))):
         raise refuse("it holds 8-bit floats")
@@ -62,6 +68,14 @@ def opaque_kernel(
         raise refuse(f"a block takes {threads} threads and {launch.shared_bytes} shared bytes")
     extra = (Scratch(bytes_of(buffer)) for buffer in scratch)
     return Code(function, (*range(len(node.arguments)), *extra))
+
+
+def _is_for_the_host(call: Any, uses_llvm: bool) -> bool:
+    """A device that LLVM compiles for has intrinsics of its own, and takes the general ones."""
+    if call_name(call) not in LLVM_CALLS:
+        return call_name(call) in HOST_CALLS
+    name = tvm.target.codegen.llvm_get_intrinsic_name(int(call.args[0]))
+    return not uses_llvm or name.startswith(("llvm.x86.", "llvm.aarch64."))
 
 
 def _at_offset_zero(function: Any) -> Any:
