@@ -21,6 +21,7 @@ from tensorize.graph.ir import Graph, Opaque
 from tensorize.graph.layout import choose_layouts, flatten
 from tensorize.graph.lift import lift
 from tensorize.graph.narrow import narrow
+from tensorize.graph.scales import scale_on_load
 from tensorize.kernels.grouping import group
 from tensorize.kernels.kernel import Code, Config, Kernel, Scratch
 from tensorize.kernels.key import Signature, contraction_key
@@ -73,6 +74,8 @@ def decide(graph: Graph, target: Target, policy: Policy) -> tuple[Graph, dict[Va
         graph, nodes=list(graph.nodes), constants=dict(graph.constants), checks=list(graph.checks)
     )
     decisions = match(graph, target.chip, policy)
+    if target.chip.scales_on_load:
+        scale_on_load(graph, {total for total, x in decisions.items() if x.mapping})
     return graph, decisions | decide_directives(graph, target.chip, policy)
 
 
