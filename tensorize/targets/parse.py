@@ -6,7 +6,7 @@ import difflib
 import json
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -81,7 +81,12 @@ def _tvm_description(target: Any) -> Mapping[str, Any]:
 
 def _checked(description: Mapping[str, Any]) -> Mapping[str, Any]:
     """LLVM would pass over a feature that is misspelt so, and build for another chip."""
+    names = [description.get(key) for key in ("kind", "mtriple", "mcpu", "arch", "device")]
+    if not all(x is None or isinstance(x, str) for x in names):
+        return {}
     features = description.get("mattr", [])
+    if not isinstance(features, Sequence):
+        return {}
     for feature in features.split(",") if isinstance(features, str) else features:
         if not re.fullmatch(r"[+-][a-z0-9][a-z0-9._-]*", str(feature)):
             raise TensorizeError(f"The target's mattr has '{feature}'. Write each like +avx2.")
