@@ -32,6 +32,8 @@ MATRIX_MACS_PER_CYCLE = 512
 FEWEST_CHANNELS = 8
 # Vectors' worth of work to add up a vector's lanes.
 LANE_SUM = 2
+# Of 32 bits, in a core's own cache.
+CACHED_ELEMENTS = 1 << 18
 
 
 @dataclass
@@ -47,8 +49,9 @@ class Work:
     # A vector that is staged for the tile, and one that is tested against the border besides.
     staged: float = 0
     bordered: float = 0
-    # A vector that is written to a whole tensor and read back.
+    # A vector that is written to a whole tensor and read back, and one that leaves the cache too.
     passed: float = 0
+    spilled: float = 0
     # An element that is moved alone.
     gathered: float = 0
     launches: float = 0
@@ -57,12 +60,13 @@ class Work:
 # Fitted to times on one core of Zen 4; docs/matching.md shows how well they choose.
 CPU = Work(
     taps=2,
-    bordered_taps=4,
+    bordered_taps=3,
     strided_taps=6,
     steps=1.15,
     staged=2.5,
     bordered=8,
     passed=6,
+    spilled=12,
     gathered=1.4,
     launches=500,
 )
@@ -153,12 +157,16 @@ class Costs:
         if lanes_axis is not last_axis or self.is_channels_last:
             work.gathered += results
         if self.is_repaired or window.position.extent % band.block:
-            work.passed += results / self.lanes
-            work.launches += 1
+            self._add_pass(results, work)
         if not self.is_constant:
             work.gathered += extent_of(band.band_axes)
             work.launches += 1
         return Estimate(work, self.rates)
+
+    def _add_pass(self, elements: int, work: Work) -> None:
+        work.passed += elements / self.lanes
+        work.spilled += elements / self.lanes * (elements > CACHED_ELEMENTS)
+        work.launches += 1
 
     def _add_reading(self, band: Band, work: Work) -> None:
         """A is staged in runs along k, and B in runs along n."""
@@ -174,10 +182,9 @@ class Costs:
         is_bare = self.is_bare and not (band.repeats and window.position.extent % band.block)
         has_border = self.has_border
         if band.copied_with is not None:
-            work.passed += self.data_size / lanes
+            self._add_pass(self.data_size, work)
             work.bordered += self.data_size / lanes
             work.gathered += 0 if lies_right else self.data_size
-            work.launches += 1
             is_bare, lies_right, has_border = True, True, False
         element_bytes, vectors = band.instruction.b.staged_bytes, staged / run * -(-run // lanes)
         if not (has_runs and lies_right):

@@ -53,27 +53,21 @@ def _unmasked(reader: TermReader, graph: Graph) -> list[Stage]:
     written = reader.as_written()
     if stage.reduction.combiner is Combiner.SUM:
         products = reader.expanded(written)
-        if len(products) > 1 and any(_is_product(reader, x) for x in products):
+        if len(products) > 1 and any(reader.is_product(x) for x in products):
             return _Writer(reader, graph, "expanded").stages(products)
     if refused := look_alike(reader, written, graph.constants):
         return [replace(stage, reduction=replace(stage.reduction, origin=refused))]
     if stage.reduction.combiner is not Combiner.SUM:
         return [stage]
-    if _is_product(reader, written) and not _are_narrow(reader, written):
+    if reader.is_product(written) and not _are_narrow(reader, written):
         unscaled = reader.to_the_roots()
         if _are_narrow(reader, unscaled):
             return _Writer(reader, graph, "scaled").stages([unscaled])
     if stage.origin and (len(written.parts) > 2 or written.divisors):
         return _Writer(reader, graph, "reordered").stages([written])
-    if not stage.origin and _is_product(reader, written):
+    if not stage.origin and reader.is_product(written):
         return _Writer(reader, graph, "broadcast").stages([written])
     return [stage]
-
-
-def _is_product(reader: TermReader, product: Product) -> bool:
-    """A sum of squares, such as a variance, reads one tensor once, and is none."""
-    first, *others = reader.moving(product) or [None]
-    return not all(tvm_ffi.structural_equal(first, x) for x in others)
 
 
 def _are_narrow(reader: TermReader, product: Product) -> bool:

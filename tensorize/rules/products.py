@@ -54,11 +54,16 @@ class Producers:
         self.stages: dict[Buffer, Stage] = {}
         # Those that only combine smaller tensors, or gather: they need never be stored.
         self.virtual: dict[Buffer, Stage] = {}
+        # For a function of one tensor, element by element, that tensor.
+        self.roots: dict[Buffer, Buffer] = {}
         self.reader_count = Counter(buffer for node in graph.nodes for buffer in node.reads)
         for node in graph.nodes:
             if isinstance(node, Stage) and not node.reduction and node.reads:
                 self.stages[node.output] = node
                 size = size_of(node.output)
+                root, *others = {self.roots.get(x, x) for x in node.reads}
+                if not others and size_of(root) == size:
+                    self.roots[node.output] = root
                 if all(x in self.virtual or size_of(x) < size for x in node.reads) or (
                     isinstance(node.value, TensorLoad) and len(node.reads) > 1
                 ):
@@ -79,6 +84,12 @@ class TermReader:
     def moving(self, product: Product) -> list[Expr]:
         """The tensors that change from one term of the sum to the next."""
         return [x for x in product.factors if vars_in(x) & self.reduced and loads_in(x)]
+
+    def is_product(self, product: Product) -> bool:
+        """A function of one tensor is none, be it a variance's square or `x * sigmoid(x)`."""
+        roots = self.producers.roots
+        kinds = {frozenset(roots.get(var, var) for var in vars_in(x)) for x in self.moving(product)}
+        return len(kinds) > 1
 
     def seen(self, value: Expr) -> Expr:
         """The value in terms of the tensors that are really stored."""
@@ -126,7 +137,9 @@ class TermReader:
         ):
             return []
         is_broadcast = read.source in producers.virtual and (every or not self.stage.origin)
-        if is_broadcast or (depth > 0 and (every or producers.reader_count[read.source] == 1)):
+        # Any other product is left to its own stage unless this sum alone reads it, and once.
+        is_own = producers.reader_count[read.source] == 1 and self.stage.points <= stage.points
+        if is_broadcast or (depth > 0 and (every or is_own)):
             return [self._opened(read, {read.source: stage})]
         return []
 

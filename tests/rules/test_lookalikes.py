@@ -131,6 +131,10 @@ def test_a_recurrence_is_named():
         lambda x, y: op.nn.layer_norm(x + y, *[relax.const(floats(16))] * 2, -1),
         lambda x, y: op.nn.max_pool1d(x, 3),
         lambda x, y: op.sum(x * x, -1),
+        lambda x, y: op.mean(x * op.sigmoid(x), -1),
+        lambda x, y: op.nn.avg_pool1d(
+            x * op.strided_slice(op.reshape(y, (6, 1, 16)), [0], [0], [4]), 3
+        ),
     ],
 )
 def test_ordinary_reductions_are_not_listed(body):
