@@ -62,6 +62,9 @@ class RocmTarget:
             matrix_rate=facts.matrix_rate,
             has_async_copy=False,
             has_matrix_loads=False,
+            least_stages=1,
+            joins_instructions=True,
+            turns_operands=True,
         )
 
     def space(self, kernel: Kernel) -> TilingSpace:
@@ -75,7 +78,12 @@ class RocmTarget:
     def generate_opaque(self, node: Opaque) -> Code:
         chip = self.architecture
         return opaque_kernel(
-            node, self.chip.name, self.device, tvm_target(chip), lambda x: lower("trial", x, chip)
+            node,
+            self.chip.name,
+            self.device,
+            tvm_target(chip),
+            lambda x: lower("trial", x, chip),
+            uses_llvm=True,
         )
 
     def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
