@@ -23,6 +23,7 @@ from tensorize.graph.expressions import (
     shared,
 )
 from tensorize.workarounds.nan import keep_nan
+from tensorize.workarounds.vector_let import with_safe_lets
 
 EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.04166839, 0.008368736, 0.0013814558)
 # x * P(x^2) / Q(x^2), up to the point where the function is 1 in float32.
@@ -155,4 +156,4 @@ def _lower_call(call: Expr) -> Expr:
 
 
 def lower_functions(value: Expr) -> Expr:
-    return rewrite(keep_nan(value), Call, _lower_call)
+    return with_safe_lets(rewrite(keep_nan(value), Call, _lower_call))
