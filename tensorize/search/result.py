@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tensorize.report.text import visible
 from tensorize.rules.policy import Policy
 
 
@@ -79,8 +80,9 @@ class Tuning:
         for x in sorted(self.kernels, key=lambda x: -(x.default_ms or 0) * x.uses):
             if x.default_ms and x.tuned_ms:
                 before, after = before + x.default_ms * x.uses, after + x.tuned_ms * x.uses
+                name = visible(x.source)
                 rows.append(
-                    (*_times(x.default_ms, x.tuned_ms), str(x.uses), str(x.trials), x.source)
+                    (*_times(x.default_ms, x.tuned_ms), str(x.uses), str(x.trials), name)
                 )
         unreached = len(self.kernels) - len(rows) + 1
         if len(rows) > 2:
