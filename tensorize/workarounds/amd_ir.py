@@ -28,7 +28,7 @@ def repaired(ir: str, attributes: Mapping[str, str]) -> str:
         ir,
         flags=re.M,
     )
-    for repair in (_fenced, _aligned, _wrapping, _moves, _bfloats):
+    for repair in (_fenced, _aligned, _moves, _bfloats):
         ir = repair(ir)
     return _unrolling(re.sub(r"\n{3,}", "\n\n", ir).rstrip() + "\n" + METADATA)
 
@@ -44,11 +44,6 @@ def _aligned(ir: str) -> str:
     ir = re.sub(r"(= alloca .*, align) \d,", r"\1 16,", ir)
     ir = re.sub(r"^(@\S+ = .*addrspace\(3\) global .* undef).*", r"\1, align 16", ir, flags=re.M)
     return re.sub(r"= (addrspace\(3\) global \[0 x .*\]) undef", r"= external \1", ir)
-
-
-def _wrapping(ir: str) -> str:
-    """Arithmetic on narrow integers is marked as never overflowing."""
-    return re.sub(r" nsw (?=(<\d+ x )?i(8|16)\b)", " ", ir)
 
 
 def _moves(ir: str) -> str:

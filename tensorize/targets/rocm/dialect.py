@@ -1,13 +1,13 @@
-"""AMD's spelling of barriers, vector accesses and exchanges between lanes."""
+"""AMD's spelling of vector accesses and exchanges between lanes."""
 
 from collections.abc import Callable
 from functools import reduce
-from typing import NoReturn
 
 from tvm import tirx
 
 from tensorize.graph.expressions import Expr, cast, constant, dtype_of, shared
 from tensorize.kernels.simt.device import Statement
+from tensorize.kernels.simt.plain_dialect import PlainDialect
 from tensorize.kernels.simt.runs import item_bytes
 from tensorize.workarounds.amd_ir import MOVE
 
@@ -32,10 +32,7 @@ def shuffle(value: Expr, source: Callable[[Expr], Expr]) -> Expr:
     return tirx.reinterpret(dtype, shared(tirx.reinterpret(f"uint{bits}", value), by_words))
 
 
-class RocmDialect:
-    def barrier(self) -> Statement:
-        return tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
-
+class RocmDialect(PlainDialect):
     def move(self, to: Expr, source: Expr, nbytes: int) -> Statement:
         # LLVM's pointers have a type for each address space.
         spaces = (x.source.scope().partition(".")[0] for x in (to, source))
@@ -44,21 +41,3 @@ class RocmDialect:
 
     def exchange(self, value: Expr, distance: int) -> Expr:
         return shuffle(value, lambda lane: lane ^ distance)
-
-    def with_all_registers(self, body: Statement) -> Statement:
-        return body  # LLVM does not spill for the sake of occupancy
-
-    def round_to_tf32(self, value: Expr) -> Expr:
-        """XF32 would drop the low bits, and so round towards zero."""
-
-        def rounded(x: Expr) -> Expr:
-            bits = tirx.reinterpret("uint32", x) + constant(0x1000, "uint32")
-            nearest = tirx.reinterpret("float32", bits & constant(0xFFFFE000, "uint32"))
-            return tirx.Select(tirx.EQ(x, x), nearest, constant(float("nan"), "float32"))
-
-        return shared(value, rounded)
-
-    def _lacks(self, *_: object) -> NoReturn:
-        raise AssertionError("The device has no asynchronous copies and no matrix loads.")
-
-    copy_async = commit_copies = await_copies = load_matrices = _lacks

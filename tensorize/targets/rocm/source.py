@@ -1,6 +1,6 @@
 """From scheduled TensorIR to LLVM IR, which is to AMD's chips what CUDA source is to NVIDIA's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -10,7 +10,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, TensorLoad
 
-from tensorize.graph.expressions import COMPARISONS, call_name, dtype_of, substitute
+from tensorize.graph.expressions import COMPARISONS, call_name, cast, constant, dtype_of, substitute
 from tensorize.runtime.memory import ceil_div
 from tensorize.targets.rocm.chips import SIMDS, Architecture
 from tensorize.targets.rocm.dialect import shuffle
@@ -19,15 +19,28 @@ from tensorize.targets.simt.lowering import DeviceFunction, device_function
 from tensorize.workarounds.amd_ir import BFLOAT, UNROLLED, repaired
 from tensorize.workarounds.llvm_process import run_llvm
 
+# The lane that each of TVM's shuffles reads, within a group of `width`.
+SHUFFLES: dict[str | None, Callable[..., Any]] = {
+    "tvm_warp_shuffle": lambda own, n, width: own // width * width + n % width,
+    "tvm_warp_shuffle_xor": lambda own, n, width: own ^ n,
+    "tvm_warp_shuffle_up": lambda own, n, width: tirx.Select(own % width >= n, own - n, own),
+    "tvm_warp_shuffle_down": lambda own, n, width: tirx.Select(
+        own % width + n < width, own + n, own
+    ),
+}
+
 
 def llvm_target(chip: Architecture) -> dict[str, Any]:
     return {"kind": "llvm", "mtriple": "amdgcn-amd-amdhsa", "mcpu": chip.name}
 
 
 def tvm_target(chip: Architecture) -> Any:
-    """For the passes over TensorIR, which need only a GPU. A `rocm` target prints a warning."""
+    """For the passes over TensorIR, which need only a GPU whose lanes exchange values.
+
+    Making a `rocm` target prints a warning where ROCm is not installed.
+    """
     limits = {"thread_warp_size": chip.generation.lanes, "max_num_threads": 1024}
-    return tvm.target.Target({"kind": "opencl", **limits}, host="llvm")
+    return tvm.target.Target({"kind": "metal", **limits}, host="llvm")
 
 
 def lower(symbol: str, function: Any, chip: Architecture) -> DeviceFunction:
@@ -80,9 +93,11 @@ def _of_integers(comparison: Any) -> Any:
 
 def _call(call: Any) -> Any:
     name = call_name(call)
-    if name == "tvm_warp_shuffle":
-        _, value, lane, width, _ = call.args
-        return shuffle(value, lambda own: own // width * width + lane % width)
+    if name in SHUFFLES:
+        _, value, operand, width, _ = call.args
+        return shuffle(value, lambda own: SHUFFLES[name](own, cast("int32", operand), width))
+    if name == "tvm_warp_activemask":  # only the shuffles' unused argument
+        return constant(0, dtype_of(call))
     if name != "call_llvm_pure_intrin" or not any(map(_is_bfloat, call.args)):
         return call
     number, *arguments = call.args

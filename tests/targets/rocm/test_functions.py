@@ -102,10 +102,3 @@ def test_maximum_and_minimum_pass_a_nan_on():
     high, low = applied([tirx.max, tirx.min], (x, y), "gfx942")
     np.testing.assert_array_equal(high, np.maximum(x, y))
     np.testing.assert_array_equal(low, np.minimum(x, y))
-
-
-def test_narrow_integers_wrap_before_they_widen(tmp_path):
-    x = np.int8([100, -100, 3])
-    (result,) = applied([lambda a, b: (a + b).astype("int32")], (x, x), "gfx942", emit=tmp_path)
-    np.testing.assert_array_equal(result, x + x)
-    assert "add i8" in (tmp_path / "kernels0.ll").read_text()

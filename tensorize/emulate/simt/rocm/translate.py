@@ -26,7 +26,7 @@ declare ptr @simt_shared(i32, i64, i64)
 declare ptr @simt_dynamic_shared(i64)
 """
 TYPE, NAME = r"(?:<\d+ x \w+>|\w+)", r"%[\w.]+"
-KERNEL = re.compile(r"define .*amdgpu_kernel void @(\w+)\((.*?)\) (.*){")
+KERNEL = re.compile(r"define .*amdgpu_kernel void @(\w+)\((.*)\) (.*){")
 SHARED = re.compile(rf"^(@[\w.]+) = .*global \[(\d+) x ({TYPE})\].*?(?:align (\d+))?$", re.M)
 ALLOCA = re.compile(rf"  ({NAME}) = alloca ({TYPE})(?:, i\d+ (\d+))?")
 OFFSET = re.compile(rf"  ({NAME}) = getelementptr .*?, ptr ({NAME})")
@@ -42,6 +42,7 @@ ROUGH = ("pow.", "sin.", "cos.")
 def translate(source: str, chip: str) -> tuple[str, dict[str, Signature]]:
     """The host's IR, and the kernels that it defines."""
     source = re.sub(r",? addrspace\(\d+\)|, !.*", "", source).replace("bfloat>", "i16>")
+    source = re.sub(r"^(  (?:%\S+ = )?)tail call ", r"\1call ", source, flags=re.M)
     # The chip fuses each of these.
     source = source.replace("@llvm.fmuladd.", "@llvm.fma.")
     arrays = {
@@ -93,8 +94,8 @@ class _Kernel:
 
     def translated(self, body: list[str], first_line: int) -> str:
         for number, name in enumerate(self.parameters):
-            self._entry.append(f"{name}.at = getelementptr ptr, ptr %simt.arguments, i32 {number}")
-            self._entry.append(f"{name} = load ptr, ptr {name}.at")
+            place = self._hoist(f"getelementptr ptr, ptr %simt.arguments, i32 {number}")
+            self._entry.append(f"{name} = load ptr, ptr {place}")
         code = []
         for at, line in enumerate(body):
             around = "".join(body[max(at - 1, 0) : at + 2])
