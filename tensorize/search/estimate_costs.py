@@ -78,7 +78,7 @@ def _instructions_of_a_warp(tiling: Any, code: MachineCode | None) -> float:
         return 0
     problem, loop = tiling.problem, len(code.main_loop)
     warps = tiling.threads / problem.device.lanes
-    record = problem.instruction
+    record = problem.record
     each = math.prod(record.shape) if record.disassembly else problem.device.lanes
     needed = math.prod(tiling.block) * tiling.counts.k / each / warps
     left = needed - (code.whole.products - code.loop_products)
