@@ -16,6 +16,7 @@ C_TYPES = {"float16": "half", "float32": "float", "float64": "double"} | {
     for sign in ("", "u")
     for bits, name in {8: "char", 16: "short", 32: "int", 64: "long"}.items()
 }
+SUFFIXED = re.compile(r"(a(sin|cos|tan)h?|atan2|tan|log1p|hypot|copysign|nextafter|ldexp)f")
 UNROLLED = "unrolled_"
 ARRAY = re.compile(r"^( *)(__local )?(\w+ \w+\[\d+\]);\n", re.M)
 # The widest vector that a fragment is read as, and a cache line.
@@ -58,6 +59,18 @@ def _marked(loop: Any) -> Any:
 
 
 def _spelt(call: Any) -> Any:
+    return _as_type(_without_suffix(call))
+
+
+def _without_suffix(call: Any) -> Any:
+    """Some functions get C's name for their float32 form, which OpenCL lacks."""
+    is_external = getattr(call.op, "name", "").endswith(".call_pure_extern")
+    if not is_external or not SUFFIXED.fullmatch(call.args[0].value):
+        return call
+    return tirx.call_pure_extern(call.ty, call.args[0].value[:-1], *list(call.args)[1:])
+
+
+def _as_type(call: Any) -> Any:
     """A reinterpretation is printed through a pointer, against the rules of aliasing."""
     name = C_TYPES.get(str(getattr(call.ty, "dtype", "")))
     if name is None or not getattr(call.op, "name", "").endswith(".reinterpret"):

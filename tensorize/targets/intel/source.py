@@ -78,7 +78,8 @@ def lower(symbol: str, function: Any) -> OpenClKernel:
         attributes.append('__attribute__((annotate("num-thread-per-eu 4")))')
     if "exchange" in definitions:
         body = f"  EXCHANGE_MEMORY({launch.block[0]})\n{body}"
-    if not kernel.attrs.get("tirx.noalias"):  # it may read what it wrote, and that needs a fence
+    if not function.attrs.get("tirx.noalias"):  # it may read what it wrote, across a barrier
+        head = head.replace(" restrict ", " ")
         body = body.replace("CLK_LOCAL_MEM_FENCE", "CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE")
     text = "\n".join([*attributes, head, body])
     arrays = (x.buffer for x in collect(kernel.body, tirx.AllocBuffer))

@@ -48,7 +48,7 @@ class IntelTarget:
     @cached_property
     def chip(self) -> Chip:
         name = f"intel:{self.architecture.name}"
-        return Chip(name, name, frozenset({f"dpas{self.architecture.lanes}"}))
+        return Chip(name, name, frozenset({f"dpas{self.architecture.lanes}"}), scales_on_load=True)
 
     @cached_property
     def device(self) -> Device:
@@ -70,6 +70,7 @@ class IntelTarget:
             has_matrix_loads=False,
             warp_loads=BlockLoads(facts.lanes, facts.has_block_loads_2d),
             main_loops=tuple(SPACES),
+            turns_operands=True,
             most_warps=32,
             scales_weights=True,
         )
