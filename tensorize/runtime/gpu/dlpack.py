@@ -15,6 +15,7 @@ from tensorize.tensors import TensorSpec
 CUDA, CUDA_HOST, ROCM, ROCM_HOST, CUDA_MANAGED = 2, 3, 10, 11, 13
 SIZED_TYPES = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
 NAMED_TYPES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
+NAMED_TYPES |= {11: "float8_e4m3fnuz", 13: "float8_e5m2fnuz"}
 
 
 class DLTensor(ctypes.Structure):
