@@ -26,11 +26,12 @@ PLAIN_PRODUCT = r"\b([FD]FMA|v_(pk_)?fmac?_f|mad\s|vfmadd|v?mulp[sd]|v?pmul|f?ml
 # A GPU's processor issues an instruction for about this many lanes in a cycle, and its first
 # cache, where spilt registers go, moves this many bytes.
 ISSUED_LANES, SPILL_BYTES_PER_CYCLE = 128, 64
+# A CPU's instructions in a cycle, and the share of its traffic that prefetching does not hide.
+ISSUE_WIDTH, UNHIDDEN_TRAFFIC = 4, 0.5
 # The cycles of an instruction on whole tiles, as AMX's are. The analytic model counts a vector's.
 TILE_LATENCY = 52
-# A memory operand, one on the stack, and a store, in x86's AT&T syntax and in AArch64's.
+# A memory operand and a store, in x86's AT&T syntax and in AArch64's.
 MEMORY = re.compile(r"\(,?%|\[(x\d|sp)")
-STACK = re.compile(r"\(%rsp|\[(sp|x29)")
 STORE = re.compile(r"^st|\)\s*$")
 NO_ACCESS = re.compile(r"lea|nop|prefetch|prfm")
 
@@ -86,29 +87,48 @@ def _instructions_of_a_warp(tiling: Any, code: MachineCode | None) -> float:
     return code.whole.instructions - loop + loop * trips
 
 
+class _Step(NamedTuple):
+    """The instructions of a whole tile for one step of k."""
+
+    products: float
+    loads: float
+    stores: float
+    # All but the products.
+    others: float
+
+    @property
+    def bound(self) -> float:
+        """A spilt sum comes back through memory, which doubles its latency."""
+        latency = LATENCY * (2 if self.stores else 1)
+        return max(self.products / 2, self.loads / 2, self.stores, latency)
+
+
+def _counted_step(code: MachineCode, tile: int) -> _Step:
+    accesses = [x for x in code.main_loop if MEMORY.search(x) and not NO_ACCESS.match(x)]
+    stores = sum(bool(STORE.search(x)) for x in accesses)
+    counts = len(accesses) - stores, stores, len(code.main_loop) - code.loop_products
+    return _Step(tile, *(count * tile / code.loop_products for count in counts))
+
+
 @cost.register
 def _cpu_cost(space: CpuSpace, config: Config, compiled: Compiled | None = None) -> float:
-    tiling = space.tiling(config)
-    costs = costs_of(tiling)
-    if tiling.problem.in_memory:
-        costs = costs._replace(main_loop=costs.main_loop * TILE_LATENCY / LATENCY)
-    if compiled and (code := compiled.code) and code.loop_products:
-        tile, operands = tiling.rows * tiling.columns, tiling.rows + tiling.columns
-        accesses = [x for x in code.main_loop if MEMORY.search(x) and not NO_ACCESS.match(x)]
-        stores = sum(bool(STORE.search(x)) for x in accesses)
-        reloads = sum(bool(STACK.search(x)) for x in accesses) - stores
-        others = len(code.main_loop) - code.loop_products
-        steps = code.loop_products / tile
-        found = (len(accesses) - stores, stores, others + max(0, reloads))
-        slowdown = _step_cycles(tile, *(n / steps for n in found))
-        slowdown /= _step_cycles(tile, operands, 0, operands + 3)
-        costs = costs._replace(main_loop=costs.main_loop * slowdown)
-    return cycles_of(tiling, space.threads, costs)
-
-
-def _step_cycles(products: float, loads: float, stores: float, others: float) -> float:
-    """Of one step of k. A spilt sum comes back through memory, which doubles its latency."""
-    return max(products / 2, loads / 2, stores, LATENCY * (2 if stores else 1)) + others / 8
+    t = space.tiling(config)
+    step = guessed = _Step(t.rows * t.columns, t.rows + t.columns, 0, t.rows + t.columns + 3)
+    if compiled and compiled.code and compiled.code.loop_products:
+        step = _counted_step(compiled.code, t.rows * t.columns)
+    # The analytic cost of the loop also covers edge tiles and conflicts in the cache.
+    scale = (step.bound + step.others / ISSUE_WIDTH) / (
+        guessed.bound + (t.rows + 2 * t.columns) / 8
+    )
+    if t.problem.in_memory:
+        scale *= TILE_LATENCY / LATENCY
+    costs = costs_of(t)
+    costs = costs._replace(
+        main_loop=costs.main_loop * scale,
+        from_l2=costs.from_l2 * UNHIDDEN_TRAFFIC,
+        from_afar=costs.from_afar * UNHIDDEN_TRAFFIC,
+    )
+    return cycles_of(t, space.threads, costs)
 
 
 @cost.register
