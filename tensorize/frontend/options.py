@@ -14,6 +14,7 @@ Shape = int | tuple[int, ...]
 
 DTYPES = (
     *("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
+    *("float8_e4m3fnuz", "float8_e5m2fnuz"),
     *("int8", "uint8", "int4", "uint4", "int16", "uint16", "int32", "int64"),
 )
 _OTHER_NAMES = {
@@ -23,6 +24,8 @@ _OTHER_NAMES = {
     "bfloat16": "bf16 bfloat",
     "float8_e4m3fn": "e4m3 e4m3fn fp8_e4m3 fp8_e4m3fn",
     "float8_e5m2": "e5m2 fp8_e5m2",
+    "float8_e4m3fnuz": "e4m3fnuz fp8_e4m3fnuz",
+    "float8_e5m2fnuz": "e5m2fnuz fp8_e5m2fnuz",
     **{f"int{bits}": f"i{bits} s{bits}" for bits in (4, 8, 16, 32, 64)},
     **{f"uint{bits}": f"u{bits}" for bits in (4, 8, 16)},
 }
