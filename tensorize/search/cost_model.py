@@ -17,9 +17,10 @@ import xgboost
 from tensorize.search.record import HARDWARE, Record, spell
 from tensorize.search.task import Task
 
-SETTINGS = {"nthread": 1, "base_score": 0.0, "max_bin": 64, "colsample_bynode": 0.4}
-PRIOR = {"max_depth": 6, "eta": 0.1, "min_child_weight": 1.0}, 120
-CORRECTION = {"max_depth": 4, "eta": 0.25, "min_child_weight": 0.1}, 25
+SETTINGS = {"nthread": 1, "base_score": 0.0, "max_bin": 64, "colsample_bynode": 0.2}
+# Chosen by cross-validation over the catalog's shapes.
+PRIOR = {"max_depth": 8, "eta": 0.06, "min_child_weight": 2, "subsample": 0.7}, 150
+CORRECTION = {"max_depth": 4, "eta": 0.25, "min_child_weight": 0.1, "colsample_bynode": 0.4}, 25
 # What a record of another device or thread count weighs, against one of ours.
 FOREIGN_WEIGHT = 0.3
 

@@ -81,9 +81,7 @@ class Tuning:
             if x.default_ms and x.tuned_ms:
                 before, after = before + x.default_ms * x.uses, after + x.tuned_ms * x.uses
                 name = visible(x.source)
-                rows.append(
-                    (*_times(x.default_ms, x.tuned_ms), str(x.uses), str(x.trials), name)
-                )
+                rows.append((*_times(x.default_ms, x.tuned_ms), str(x.uses), str(x.trials), name))
         unreached = len(self.kernels) - len(rows) + 1
         if len(rows) > 2:
             rows.append((*_times(before, after), "", str(self.trials), "all uses of these"))

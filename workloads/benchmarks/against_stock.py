@@ -3,7 +3,6 @@
 import argparse
 import functools
 import json
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable
@@ -16,7 +15,6 @@ import tvm
 import tensorize
 from tensorize.errors import TensorizeError
 from tensorize.measure.inputs import made_up_inputs
-from tensorize.measure.timing import interleave
 from tensorize.runtime import host
 from tensorize.workloads.benchmarks import driver
 from tensorize.workloads.benchmarks.stock_search import SHAPES, on_one_thread, stock_target
@@ -45,7 +43,7 @@ def _one_shape(log: dict[str, Any], trials: int, db: Path) -> dict[str, Any]:
         engines[f"stock {rank}"] = run = functools.partial(_stock_kernel(shape, record), *tensors)
         run()
         np.testing.assert_allclose(tensors[-1].numpy(), ours, atol=1e-4 * np.abs(ours).max())
-    times = {x: statistics.median(t) * 1e3 for x, t in interleave(engines, 0.5).samples.items()}
+    times = driver.median_ms(engines, threads=1, seconds=0.6)
     ours_ms = times.pop("tensorize")
     result = {
         "shape": log["shape"],

@@ -12,7 +12,6 @@ import tensorize
 from tensorize.errors import TensorizeError
 from tensorize.frontend.workload import Workload
 from tensorize.measure.inputs import made_up_inputs
-from tensorize.measure.timing import interleave
 from tensorize.search.database import Database
 from tensorize.workloads.benchmarks import driver
 from tensorize.workloads.benchmarks.awkward_shapes import SHAPES
@@ -48,8 +47,8 @@ def _shape(
             for side, path in {"default": empty, "tuned": db}.items()
         }
     inputs = made_up_inputs(workload.inputs)
-    timings = interleave({side: partial(x.run, inputs) for side, x in models.items()}, 1.0)
-    times = {side: 1e3 * statistics.median(x) for side, x in timings.samples.items()}
+    engines = {side: partial(model.run, inputs) for side, model in models.items()}
+    times = driver.median_ms(engines, threads, seconds=1.0)
     (kernel,) = tuning.kernels
     # Where the default stays, both sides are the same code.
     speedup = times["default"] / times["tuned"] if kernel.config else 1.0

@@ -4,8 +4,10 @@ import argparse
 import datetime
 import json
 import shlex
+import statistics
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,10 @@ from typing import Any
 from tensorize.cli.files import check_writable
 from tensorize.errors import TensorizeError
 from tensorize.files import replacing
+from tensorize.measure.timing import interleave
 from tensorize.runtime import host
 
+_TURN_SECONDS = 0.004
 _PACKAGES = ("tensorize", "apache-tvm", "onnxruntime", "numpy")
 
 
@@ -39,6 +43,38 @@ def databases(arguments: argparse.Namespace, scratch: Path) -> dict[bool, Path]:
 
     untuned = {False: Database(scratch / "empty.db", write=True).path}
     return untuned | ({True: Database(arguments.db).path} if arguments.db else {})
+
+
+def median_ms(
+    engines: Mapping[str, Callable[[], object]], threads: int, seconds: float
+) -> dict[str, float]:
+    """Fine enough for differences of 1%, where one thread's own clock can be used.
+
+    That clock stops while others have the core. Turns are short, and each time is taken as a
+    share of its round's, which cancels a change of the processor's speed.
+    """
+    if threads > 1:
+        samples = interleave(engines, seconds).samples
+        return {name: 1e3 * statistics.median(x) for name, x in samples.items()}
+
+    def turn(run: Callable[[], object]) -> float:
+        run()
+        start, calls = time.thread_time(), 0
+        while (spent := time.thread_time() - start) < _TURN_SECONDS:
+            run()
+            calls += 1
+        return 1e3 * spent / calls
+
+    names, rounds, end = list(engines), [], time.thread_time() + seconds * len(engines)
+    while time.thread_time() < end:
+        names = [*names[1:], names[0]]
+        rounds.append({name: turn(engines[name]) for name in names})
+    levels = [statistics.mean(x.values()) for x in rounds]
+    return {
+        name: statistics.median(levels)
+        * statistics.median(x[name] / level for x, level in zip(rounds, levels, strict=True))
+        for name in engines
+    }
 
 
 def drive(
