@@ -49,6 +49,10 @@ static inline uint32_t to_bits(float x) {
   return bits;
 }
 
+/* LLVM moves a bfloat16 through a float where the host has no such type, and older compilers'
+ * libraries lack the way back. The value is exact, and returns in the low bits of the register. */
+float __truncsfbf2(float x) { return from_bits(to_bits(x) >> 16); }
+
 #define SIGN 0x80000000u
 #define EXPONENT 0x7f800000u
 #define QUIET 0x00400000u
