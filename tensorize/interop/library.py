@@ -9,13 +9,15 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
-from tvm import IRModule, relax, tirx
+import tvm
+from tvm import IRModule, relax, s_tir, tirx
 
 from tensorize.driver import Configs, Program, choose_config
 from tensorize.graph.expressions import Buffer, bytes_of, dtype_of, shape_of
-from tensorize.kernels.directive.cpu import for_tvm_pipeline
+from tensorize.kernels.directive.cpu import with_permission
 from tensorize.kernels.kernel import Argument, Code, Kernel, Scratch
 from tensorize.kernels.key import Signature
+from tensorize.workarounds.ramps import with_whole_vectors
 
 
 class Library:
@@ -25,9 +27,26 @@ class Library:
         self._functions: dict[str, Any] = {}
 
     def build(self) -> Any:
-        return tirx.build(
-            IRModule(self._functions), self.target.tvm_target(self.target.chip.features)
-        )
+        """Without TVM's simplifier, which would undo the rounding steps of `exp` and its kin."""
+        target = self.target.tvm_target(self.target.chip.features)
+        blocks, passes = s_tir.transform, tirx.transform
+        steps = [
+            passes.BindTarget(target.with_host(target)),
+            blocks.ConvertBlocksToOpaque(),
+            blocks.LowerMatchBuffer(),
+            blocks.LowerOpaqueBlock(),
+            passes.FlattenBuffer(),
+            passes.Apply(with_whole_vectors),
+            passes.VectorizeLoop(),
+            passes.UnrollLoop(),
+            passes.MakePackedAPI(),
+            passes.LowerTVMBuiltin(),
+            passes.LowerIntrin(),
+        ]
+        module = IRModule(self._functions)
+        for step in steps:
+            module = step(module)
+        return tvm.get_global_func("target.build.llvm")(module, target)
 
     def caller(self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
         """A function from tensors of the types `inputs` to a tuple of the types `outputs`."""
@@ -81,12 +100,11 @@ class Library:
             code = self.target.generate(kernel, choose_config(self.target, kernel, self.configs))
             kind = "contraction" if kernel.mapping else "loops"
             symbol = f"{self.prefix}_{kind}_{len(self._functions)}"
-            function = for_tvm_pipeline(
-                code.function, kernel.mapping and kernel.mapping.instruction
-            )
+            function, mapping = code.function, kernel.mapping
+            body = with_permission(function.body, mapping.instruction if mapping else None)
             pairs = zip(code.arguments, function.params, strict=True)
             ordered = [x for _, x in sorted(pairs, key=lambda pair: _is_written(pair[0], kernel))]
-            function = tirx.PrimFunc(ordered, function.body, attrs=function.attrs)
+            function = tirx.PrimFunc(ordered, body, attrs=function.attrs)
             self._functions[symbol] = function.with_attr("global_symbol", symbol)
             self._made[signature] = symbol, code, kernel
         return self._made[signature]

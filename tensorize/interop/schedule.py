@@ -101,6 +101,15 @@ class _Nest:
         iterators = (x.var for x in self.block.iter_vars)
         pairs = zip(iterators, self.realize.iter_values, strict=True)
         self.bindings = {var: cast(dtype_of(var), value) for var, value in pairs}
+        sums = (x.var for x in self.block.iter_vars if x.iter_type == REDUCES)
+        self.summed = vars_in([self.bindings[var] for var in sums])
+        for loop in self.outer:
+            is_shared = tag_of(loop) or loop.kind == tirx.ForKind.PARALLEL
+            if loop.kind == tirx.ForKind.VECTORIZED or (is_shared and loop.loop_var in self.summed):
+                raise self.refuse(
+                    f"the loop {loop.loop_var.name} around the tile is vectorised, or shares a sum "
+                    "among threads. Leave it serial, or use rfactor first"
+                )
         self.plain = self._plain([(loop, role_of[loop.loop_var]) for loop in self.inner])
 
     def refuse(self, why: str) -> TensorizeError:
@@ -154,12 +163,11 @@ class _Nest:
     def replace_by(self, body: Any, annotations: dict[str, str]) -> None:
         """One block for the whole tile takes the old one's place, and its handle."""
         old = self.block
-        summed = vars_in([self.bindings[x.var] for x in old.iter_vars if x.iter_type == REDUCES])
         iterators = [
             tirx.IterVar(
                 Range.from_min_extent(loop.min, loop.extent),
                 tirx.Var(f"v_{loop.loop_var.name}", loop.loop_var.ty),
-                REDUCES if loop.loop_var in summed else SPATIAL,
+                REDUCES if loop.loop_var in self.summed else SPATIAL,
             )
             for loop in self.outer
         ]

@@ -93,13 +93,12 @@ def test_it_goes_anywhere_in_a_sequence_of_passes(tmp_path):
         np.testing.assert_array_equal(run(result, x, y).numpy(), np.maximum(x @ W, 0) @ y)
     tvm.compile(result, "llvm").export_library(str(tmp_path / "model.so"))
     script = f"""
-import numpy, tvm
-machine = tvm.relax.VirtualMachine(tvm.runtime.load_module({str(tmp_path / "model.so")!r}), tvm.cpu())
+import numpy, tvm.relax
+library = tvm.runtime.load_module({str(tmp_path / "model.so")!r})
+machine = tvm.relax.VirtualMachine(library, tvm.cpu())
 ones = (tvm.runtime.tensor(numpy.ones(shape, "float32")) for shape in [(10, 24), (40, 7)])
 print(machine["main"](*ones).numpy()[0, 0])"""
-    printed = subprocess.check_output(
-        [sys.executable, "-c", "import tvm.relax" + script], text=True
-    )
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert float(printed) == np.maximum(W.sum(0), 0).sum()
 
 
@@ -115,6 +114,16 @@ def test_narrow_types_and_masks(dtype, total):
     assert len(regions(result)) == 1
     np.testing.assert_array_equal(product.numpy(), x.astype(total) @ y.astype(total))
     np.testing.assert_array_equal(mask.numpy(), product.numpy() > 0)
+
+
+def test_its_numbers_are_those_of_compile():
+    def build(_, x):
+        hidden = relax.op.nn.gelu(relax.op.matmul(x, relax.const(W / 9)))
+        return relax.op.nn.softmax(relax.op.tanh(hidden) / relax.const(3, "float32"))
+
+    module, x = module_of(build, x=((10, 24), "float32")), values(10, 24)
+    (expected,) = tensorize.compile(module).run({"x": x}).values()
+    np.testing.assert_array_equal(run(tensorize.pipeline()(module), x).numpy(), expected)
 
 
 def test_symbolic_shapes_and_scans_are_left_to_tvm():

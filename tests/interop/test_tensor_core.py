@@ -1,3 +1,4 @@
+import random
 import re
 
 import numpy as np
@@ -55,7 +56,8 @@ def relu(x):
 
 
 def run_cases(cases, target, **options):
-    model, arrays, results = run_together([f for f, _ in cases], target, emulate=True, **options)
+    options["emulate"] = target != "host"
+    model, arrays, results = run_together([f for f, _ in cases], target, **options)
     for at, ((_, expected), given, got) in enumerate(zip(cases, arrays, results, strict=True)):
         np.testing.assert_array_equal(got, expected(*given), f"case {at}")
     return model
@@ -166,6 +168,43 @@ def test_gpus(target, tmp_path):
         assert model.executed[name]
 
 
+def drawn_schedule(rng, is_gpu):
+    dtypes, total = rng.choice(
+        [("float16", "float32"), ("bfloat16", "float32"), ("int8", "int32"), ("float16", "float16")]
+    )
+    order = f"{rng.choice(['mk', 'km'])},{rng.choice(['kn', 'nk'])}"
+    extents = [rng.choice((1, 2, 7, 16, 33, 50)) for _ in range(3)]
+    epilogue = rng.choice([None, relu])
+    sch = matmul(*extents, dtypes, total, order, epilogue, rng.choice(["int32", "int64"]))
+    parts = [sch.split(x, [None, rng.choice((1, 3, 16, 24, 64))]) for x in sch.get_loops("C")]
+    # Either part of a split may be the tile's, so that some tiles are strided.
+    outer, inner = zip(*(rng.choice([x, x, x[::-1]]) for x in parts), strict=True)
+    first, *rest = rng.sample(outer[:2], 2)
+    sch.reorder(first, *rng.sample([*rest, outer[2]], 2), *rng.sample(inner, 3))
+    tag = rng.choice(["blockIdx.x", "blockIdx.y", "vthread.x"])
+    if is_gpu:
+        sch.bind(first, tag)
+    if rng.random() < 0.5:
+        scope = "shared" if is_gpu else "local"
+        sch.compute_at(sch.cache_read("C", rng.randrange(2), scope), outer[2])
+    block = "C"
+    if rng.random() < 0.3 and tag != "vthread.x":
+        sch.decompose_reduction("C", sch.get_loops("C")[0])
+        block = "C_update"
+    m, n = rng.sample(inner[:2], 2)
+    tensorize.tensor_core(sch, block, m=m, n=n, k=inner[2])
+    floor = 0 if epilogue else -np.inf
+    return sch.mod["main"], lambda a, b: np.maximum(product(a, b, order), floor)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["host", "x86:sapphirerapids", *GPUS])
+def test_drawn_schedules(target):
+    rng = random.Random(target)
+    cases = [drawn_schedule(rng, target in GPUS) for _ in range(10)]
+    run_cases(cases, target)
+
+
 def test_precision_is_lowered_only_when_allowed():
     function = whole(matmul(20, 20, 20, "float32", "float32"))
     (block,) = tensorize.check(function, "cuda:sm_80").blocks
@@ -241,6 +280,11 @@ def test_other_refusals():
     sch.set_scope("C", 0, "local")
     with pytest.raises(TensorizeError, match="scope local"):
         tensorize.tensor_core(sch, "C", m=i, n=j, k=k, target="cuda:sm_80")
+    across = matmul(8, 8, 8, "float16", "float32")
+    rows, columns, steps = across.get_loops("C")
+    across.bind(steps, "threadIdx.y")
+    with pytest.raises(TensorizeError, match="shares a sum among threads"):
+        tensorize.tensor_core(across, "C", m=rows, n=columns)
     sch.reverse_compute_at("D", j)
     with pytest.raises(TensorizeError, match="shares the loop"):
         tensorize.tensor_core(sch, "C", m=i, n=j, k=k)

@@ -43,7 +43,7 @@ def on_cpu(
         "mn",
     ]
     code = generate(_dense_kernel(tile, record, orders))
-    function = for_tvm_pipeline(code.function, record)
+    function = _for_tvm_pipeline(code.function)
     a, b, c = (function.params[code.arguments.index(at)] for at in range(3))
     writer, extents = Writer(), tile.shape._asdict()
     for buffer in function.params:
@@ -62,7 +62,7 @@ def on_cpu(
 
     each(a, orders[0], functools.partial(copy, tile.a, record.a.staged_dtype))
     each(b, orders[1], functools.partial(copy, tile.b, record.b.staged_dtype))
-    body = without_stores_to_views(function).body
+    body = with_permission(function.body, record)
     writer.emit(body if may_fork else rewrite(body, tirx.For, _in_one_thread))
     each(c, orders[2], lambda at, total: tile.store(at, tile.added(at, total)))
     return writer.finish([]).body.block.body, function.attrs
@@ -91,8 +91,8 @@ def _dense_kernel(tile: Tile, record: Instruction, orders: list[str]) -> Kernel:
     return Kernel((stage,), (a.source, b.source, c.source), frozenset(), mapping)
 
 
-def for_tvm_pipeline(function: Any, record: Instruction | None) -> Any:
-    """One of our CPU kernels, in a form that TVM's own passes leave right and its runtime runs."""
+def _for_tvm_pipeline(function: Any) -> Any:
+    """One of our kernels without its blocks, in a form that TVM's own passes leave right."""
     module = tvm.IRModule({"main": function})
     for step in (
         s_tir.transform.ConvertBlocksToOpaque(),
@@ -101,11 +101,16 @@ def for_tvm_pipeline(function: Any, record: Instruction | None) -> Any:
         s_tir.transform.StmtSimplify(),  # TVM can bound a ramp, but not a sum with one
     ):
         module = step(module)
-    body = rewrite(module["main"].body, tirx.AllocBuffer, _whole)
-    if record and "amx-tile" in record.needs:  # TVM's runtime does not ask Linux for the tiles
-        ask = tirx.call_extern("int64", "syscall", *map(index, AMX_PERMISSION))
-        body = tirx.stmt_seq(tirx.Evaluate(ask), body)
-    return module["main"].with_body(body)
+    function = without_stores_to_views(module["main"])
+    return function.with_body(rewrite(function.body, tirx.AllocBuffer, _whole))
+
+
+def with_permission(body: Any, record: Instruction | None) -> Any:
+    """Linux wants a process to ask for AMX's tiles, and TVM's runtime does not."""
+    if record is None or "amx-tile" not in record.needs:
+        return body
+    ask = tirx.call_extern("int64", "syscall", *map(index, AMX_PERMISSION))
+    return tirx.stmt_seq(tirx.Evaluate(ask), body)
 
 
 def _whole(allocation: Any) -> Any:

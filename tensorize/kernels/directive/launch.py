@@ -20,8 +20,16 @@ def tag_of(loop: Any) -> str:
     return "" if loop.thread_binding is None else str(loop.thread_binding.thread_tag)
 
 
+def _without_virtual_threads(loop: Any) -> Any:
+    """TVM would give each its own fragments, but repeat no call that takes their address."""
+    if not tag_of(loop).startswith("vthread"):
+        return loop
+    return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+
+
 def launched(function: Any, tiles: Mapping[Any, WarpTile], device: Device) -> Any:
     """`tiles` are by the variable of each directive's outermost loop."""
+    function = function.with_body(rewrite(function.body, tirx.For, _without_virtual_threads))
     loops = collect(function.body, tirx.For)
     threads = {tag_of(x): x.extent for x in loops if tag_of(x).startswith("threadIdx")}
     lanes = next(iter(tiles.values())).lane.extent
