@@ -96,7 +96,11 @@ def parse_shapes(
             continue
         if isinstance(value, str) and not value.isdecimal():
             value = _extents(value)
-        if isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1):
+        if (
+            isinstance(value, Iterable)
+            and not isinstance(value, str)
+            and getattr(value, "ndim", True)
+        ):
             bindings[name] = tuple(_size(extent, flag, example) for extent in value)
         else:
             bindings[name] = _size(value, flag, example)

@@ -41,7 +41,11 @@ def completed(record: Instruction) -> dict[str, Any]:
         raise wrong("disassembly", "a regular expression") from None
     if not isinstance(record.semantics, str):
         raise wrong("semantics", "C source, as a string")
-    fields = {"unit": Unit(record.unit), "shape": Shape(*shape), "needs": frozenset(needs)}
+    fields: dict[str, Any] = {
+        "unit": Unit(record.unit),
+        "shape": Shape(*shape),
+        "needs": frozenset(needs),
+    }
     for name in "abc":
         fields[name] = _operand(getattr(record, name))
         if fields[name] is None:

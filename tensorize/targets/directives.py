@@ -31,7 +31,7 @@ NEEDS = "tensorize.needs"
 
 def decide_directives(graph: Graph, chip: Chip, policy: Policy) -> dict[Origin, Decision]:
     """Put the policy in each directive's settings, and list it among its node's products."""
-    decisions = {}
+    decisions: dict[Origin, Decision] = {}
     for at, node in enumerate(graph.nodes):
         if isinstance(node, Opaque) and directives_in(node.function.body):
             function = _with_policy(node, chip, policy)

@@ -200,3 +200,18 @@ def test_any_step_of_a_schedule_counts(step):
     assert is_scheduled(sch.mod["main"].with_attr("tirx.is_scheduled", True))
     step(sch, *sch.get_loops("C"))
     assert is_scheduled(sch.mod["main"])
+
+
+@pytest.mark.parametrize(
+    ("target", "architecture", "mnemonic"),
+    [("x86:sapphirerapids", "x86_64", "tdpbf16ps"), ("aarch64:sme2", "aarch64", "bfmopa")],
+)
+def test_the_library_of_a_chip_with_a_matrix_unit(target, architecture, mnemonic, monkeypatch):
+    def build(_, x):
+        hidden = relax.op.matmul(x, relax.const(values(64, 64)))
+        return relax.op.matmul(relax.op.exp(hidden), relax.const(values(64, 64)))
+
+    step = tensorize.pipeline(target, precision="bf16")
+    monkeypatch.setattr("tensorize.runtime.host.architecture", lambda: architecture)
+    (library,) = step(module_of(build, x=((64, 64), "float32"))).attrs["external_mods"]
+    assert mnemonic in library.inspect_source("asm")

@@ -35,8 +35,8 @@ class WarpTile:
         self.tile, self.record, self.dialect = tile, record, device.dialect
         self.writer, self.lane = Writer(), Axis.new("lane", self._layout("c").lanes)
         self.counts = Shape(*map(ceil_div, tile.shape, record.shape))
-        most = (max(1, PATCH // step) for step in record.shape[:2])
-        self.repeat = Shape(*map(min, self.counts[:2], most), 1)
+        rows, columns = (max(1, PATCH // step) for step in record.shape[:2])
+        self.repeat = Shape(min(self.counts.m, rows), min(self.counts.n, columns), 1)
         self.columns = ceil_div(self.counts.n, self.repeat.n)
         self.patches = ceil_div(self.counts.m, self.repeat.m) * self.columns
 
