@@ -36,7 +36,6 @@ ulong exchange_through(__local ulong* memory, ulong bits, uint distance) {
 @dataclass(frozen=True)
 class OpenClDialect(PlainDialect):
     lanes: int
-    has_large_register_file: bool
 
     def move(self, to: Expr, source: Expr, nbytes: int) -> Statement:
         if nbytes < 4 and dtype_of(to) == dtype_of(source):  # so that its array can be in words
@@ -56,8 +55,6 @@ class OpenClDialect(PlainDialect):
         return tirx.reinterpret(dtype_of(value), cast(word, other))
 
     def with_all_registers(self, body: Statement) -> Statement:
-        if not self.has_large_register_file:
-            return body
         return tirx.AttrStmt(0, LARGE_REGISTER_FILE, tirx.const(1, "int32"), body)
 
 

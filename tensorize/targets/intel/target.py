@@ -55,7 +55,7 @@ class IntelTarget:
         """As kernels with DPAS use it."""
         facts = self.architecture
         return Device(
-            OpenClDialect(facts.lanes, has_large_register_file=True),
+            OpenClDialect(facts.lanes),
             lanes=facts.lanes,
             processors=facts.processors,
             shared_bytes=facts.shared_kilobytes << 10,
@@ -80,11 +80,10 @@ class IntelTarget:
         """As all other kernels use it, in OpenCL C that any driver builds."""
         return replace(
             self.device,
-            dialect=OpenClDialect(PLAIN_LANES, has_large_register_file=False),
+            dialect=OpenClDialect(PLAIN_LANES),
             lanes=PLAIN_LANES,
             threads=2 * CORE_THREADS,
-            processor_threads=2 * CORE_THREADS,
-            thread_registers=128,
+            thread_registers=128,  # the compiler may choose twice the lanes
             warp_loads=None,
             main_loops=("pipeline",),
             most_warps=16,
