@@ -99,9 +99,10 @@ class Device:
     main_loops: tuple[str, ...] = ("pipeline",)
     # The fewest tiles that the pipeline may keep in shared memory. One takes a second barrier.
     least_stages: int = 2
-    # Whether to use `joined.py`, and `turning.py`.
+    # Whether to use `joined.py`, `turning.py` and `copying.py`.
     joins_instructions: bool = False
     turns_operands: bool = False
+    copies_runs: bool = False
     # The most in a block of the tiled kernel.
     most_warps: int = 16
     # Registers for addresses and counters.

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from tensorize.graph.expressions import Expr, load
 from tensorize.kernels.simt.contraction import Matrix
+from tensorize.kernels.simt.copying import CopyingStaging
 from tensorize.kernels.simt.device import VECTOR_BYTES
 from tensorize.kernels.simt.runs import Run
 from tensorize.kernels.simt.staging import Staging
@@ -22,7 +23,9 @@ def staging_for(
     matrix: Matrix, tile: SharedTile, batch: Expr, first_row: Expr, threads: int
 ) -> Staging:
     is_turned = rows_turned(matrix, tile.layout.lines, tile.layout.line_bytes, threads) > 1
-    return (TurningStaging if is_turned else Staging)(matrix, tile, batch, first_row, threads)
+    is_copied = tile.program.device.copies_runs and matrix.verbatim is not None
+    kind = TurningStaging if is_turned else CopyingStaging if is_copied else Staging
+    return kind(matrix, tile, batch, first_row, threads)
 
 
 class TurningStaging(Staging):
