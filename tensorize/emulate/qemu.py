@@ -25,7 +25,8 @@ FENCE, MOST_THREADS = 1 << 16, 256
 KERNEL_FAILED, SIGNALLED = 10, 11
 # A processor with little more than an artifact's features is emulated, so that others trap.
 PROCESSORS = {
-    "cortex-a57": {"neon"},
+    # The C library of some Arm systems needs Armv8.2, as this has.
+    "a64fx,sve=off": {"neon"},
     "neoverse-n1": {"neon", "dotprod"},
     "max,sve=off,sme=off": {"neon", "dotprod", "i8mm", "bf16"},
 }
@@ -48,8 +49,12 @@ class QemuExecutor:
         self._artifact, self._guard_before = artifact, guard_before
         self.threads = min(threads or host.cores(), MOST_THREADS)
         self._qemu, plan = qemu_tools.qemu(), artifact.plan
-        fitting = (x for x, has in PROCESSORS.items() if has.issuperset(plan.facts["features"]))
-        self.cpu = next(fitting, self._qemu.sme_cpu(vector_bits))
+        with_sme = {self._qemu.sme_cpu(vector_bits): set(host.ARM_FEATURES.values())}
+        fitting = (
+            x for x, has in (PROCESSORS | with_sme).items() if has >= {*plan.facts["features"]}
+        )
+        # An outside instruction may need anything.
+        self._cpu = next(fitting, f"max,sme-default-vector-length={vector_bits // 8}")
         library = artifact.files[LIBRARY]
         # Those that TVM's own pipeline built. They may call its runtime, and count on alignment.
         packed = [x for x in plan.steps if f"__tvm_ffi_{x.kernel}\0".encode() in library]
@@ -78,7 +83,7 @@ class QemuExecutor:
                 Path(name, LIBRARY).write_bytes(self._artifact.files[LIBRARY])
                 arguments = [f"./{LIBRARY}", "memory", str(self.threads), *map(str, self._tvm)]
                 runner = self._qemu.compiler.runner_in(Path(name))
-                done = self._qemu.run(self.cpu, runner, arguments)
+                done = self._qemu.run(self._cpu, runner, arguments)
                 if done.returncode:
                     raise self._failure(done, starts)
                 for place, array in results.items():

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import tvm
 
+from tensorize.intrin.registry import further_features
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.rules.chip import Chip
 from tensorize.runtime import host
@@ -56,5 +57,5 @@ def facts_of(cpu: str, changes: Sequence[str] = ()) -> Facts | None:
     asked = [*(f"+{x}" for x in sorted(known.features if known else ())), *changes]
     described = generic | {"mcpu": "generic" if known else cpu, "mattr": asked}
     found = codegen.llvm_get_cpu_features(tvm.target.Target(described))
-    features = frozenset(host.ARM_FEATURES.values()) & set(found)
+    features = further_features().union(host.ARM_FEATURES.values()) & set(found)
     return (known or Facts(NEON))._replace(features=features) if features >= NEON else None

@@ -87,6 +87,11 @@ def _tensors(plan: Plan) -> dict[tuple[str, int], tuple[str, TensorSpec]]:
     return tensors
 
 
+def _checked(plan: Plan) -> list[str]:
+    """What only an outside instruction needs has no bit that is known here."""
+    return [feature for feature in plan.facts["features"] if feature in CAPABILITIES]
+
+
 def _declaration(plan: Plan) -> str:
     parameters = (
         f"{'const ' * (region == 'input')}{C_TYPES.get(spec.dtype, 'uint8_t')} *{name}"
@@ -100,7 +105,7 @@ def _header(plan: Plan) -> str:
     return HEADER_TEXT.format(
         target=plan.target,
         object=OBJECT,
-        features=", ".join(plan.facts["features"]),
+        features=", ".join(_checked(plan)),
         tensors="\n".join(lines),
         declaration=_declaration(plan),
     )
@@ -117,7 +122,7 @@ def _source(plan: Plan) -> str:
     lines = [SUPPORT.read_text(), f'#include "{HEADER}"']
     lines += [f"int {step.kernel}(void **);" for step in plan.steps]
     lines.append(_declaration(plan) + " {")
-    for word, bit in (CAPABILITIES[feature] for feature in plan.facts["features"]):
+    for word, bit in (CAPABILITIES[feature] for feature in _checked(plan)):
         lines.append(f"  if (!(getauxval({word}) >> {bit} & 1)) return TENSORIZE_UNSUPPORTED;")
     lines.append(f"  char *arena = allocate(0, 0, {plan.arena_bytes}, 0, 0);")
     lines.append("  int status = arena ? TENSORIZE_OK : TENSORIZE_NO_MEMORY;")

@@ -88,7 +88,7 @@ def test_a_c_program_gets_the_right_answer_or_a_status(chip, tmp_path):
     program = program_of(tmp_path, PRODUCT)
     for bits in VECTOR_BITS if chip == "sme2" else ():
         assert output_of(program, qemu_tools.qemu().sme_cpu(bits)) == ["ran", "0"]
-    assert output_of(program, "cortex-a57") == ["ran" if chip == "neon" else "unsupported", "0"]
+    assert output_of(program, "neoverse-n1") == ["ran" if chip == "neon" else "unsupported", "0"]
 
 
 def test_the_caller_sees_the_ordinary_abi(tmp_path):
