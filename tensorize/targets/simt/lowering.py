@@ -60,9 +60,11 @@ def device_function(symbol: str, function: Any, tvm_target: Any) -> DeviceFuncti
 
     parameters = _in_callers_order(host, list(launch.args)[1:], kernel.params)
     kernel = tirx.PrimFunc(parameters, kernel.body, attrs=kernel.attrs)
+    # TVM promises for every kernel that no other thread writes what it reads.
+    is_restricted = bool(function.attrs.get("tirx.noalias", False))
     return DeviceFunction(
         symbol,
-        kernel.with_attr("global_symbol", symbol),
+        kernel.with_attr({"global_symbol": symbol, "tirx.noalias": is_restricted}),
         grid=tuple(sizes.get(f"blockIdx.{axis}", 1) for axis in "xyz"),
         block=tuple(sizes.get(f"threadIdx.{axis}", 1) for axis in "xyz"),
         shared_bytes=sizes.get("tirx.use_dyn_shared_memory", 0),
