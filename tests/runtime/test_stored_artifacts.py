@@ -15,7 +15,9 @@ WEIGHT = (np.arange(32 * 24).reshape(32, 24) % 5 - 2).astype("float32")
 
 
 @pytest.mark.parametrize("emulate", [False, True])
-@pytest.mark.parametrize("name", ["v1-avx2.tzm", "v1-sm_80.tzm", "v1-sme2.tzm"])
+@pytest.mark.parametrize(
+    "name", ["v1-avx2.tzm", "v1-sm_80.tzm", "v1-sme2.tzm", "v1-gfx942.tzm", "v1-gfx1100.tzm"]
+)
 def test_it_still_runs(name, emulate):
     model = tensorize.load(Path(__file__).with_name("stored") / name, emulate=emulate)
     ids = np.arange(20) % 10
