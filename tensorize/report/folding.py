@@ -72,7 +72,8 @@ def _with_words(groups: list[Group]) -> list[Group]:
         for at in range(0, len(parts), 2) if 1 < len(parts) < 2 * _MOST_SEGMENTS else ():
             if parts[at] and "{" not in parts[at]:
                 kin["".join(parts[:at]), "".join(parts[at + 1 :])][parts[at]] = group
-    joined, taken = [], set()
+    joined: list[Group] = []
+    taken: set[int] = set()
     for (before, after), by_word in sorted(kin.items(), key=lambda pair: -len(pair[1])):
         free = {word: group for word, group in by_word.items() if id(group) not in taken}
         if 1 < len(free) <= _MOST_WORDS:

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 from pathlib import Path
 
@@ -85,6 +86,17 @@ def test_fail_under_forgives_what_would_not_gain_and_still_writes_the_page():
     assert run(*command).status == 1 and os.path.getsize("m.html")
     (report,) = run_json(*command, "--precision=fp16")["targets"]
     assert report["coverage"] < 1 and report["blocks"][-1]["status"] == "unprofitable"
+
+
+def test_the_manual_names_every_key_of_the_json(tmp_path):
+    def keys(data):
+        if isinstance(data, list):
+            return {key for item in data for key in keys(item)}
+        return {*data, *keys(list(data.values()))} if isinstance(data, dict) else set()
+
+    (report,) = run_json("check", hostile_model(tmp_path), "--target=sm_80")["targets"]
+    manual = (Path(__file__).parents[2] / "docs/check.md").read_text("utf-8")
+    assert keys(report | {"assumed": {}}) <= set(re.findall(r"`(\w+)`", manual))
 
 
 def test_the_page_goes_nowhere_that_it_should_not():

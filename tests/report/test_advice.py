@@ -19,7 +19,7 @@ ONE_OF_EACH = ["x86:sapphirerapids", "cuda:sm_80", "rocm:gfx942", "intel:pvc", "
 CHIPS = [f"{name}:{chip}" for name, family in FAMILIES.items() for chip in family.chips]
 
 
-def zoo():
+def zoo(widest="float64"):
     """Contractions of many forms and types, each with a name of its own, and other operators."""
     inputs = {
         "x": floats(48, 64),
@@ -27,8 +27,9 @@ def zoo():
         "image": floats(1, 16, 18, 18),
         "plane": floats(1, 1, 68, 68),
         "half": floats(2, 33, 40, dtype="float16"),
-        "double": floats(24, 24, dtype="float64"),
+        "double": floats(24, 24, dtype=widest),
         "bytes": ints(32, 64, dtype="uint8"),
+        "chars": ints(32, 64),
         "words": ints(16, 16, dtype="int32"),
     }
     constants = {
@@ -47,13 +48,14 @@ def zoo():
         node("Conv", "image each", "y3", name="depthwise", group=16),
         node("Conv", "plane taps", "y4", name="filter"),
         node("Einsum", "half half", "y5", name="gram", equation="bik,bjk->bij"),
-        node("MatMul", "double double", "y6", name="float64"),
+        node("MatMul", "double double", "y6", name="widest"),
         node("MatMulInteger", "bytes signed", "y7", name="int8"),
+        node("MatMulInteger", "chars signed", "y10", name="signed"),
         node("MatMul", "words words", "y8", name="int32"),
         node("Mul", "x x", "squares", name="norms"),
         node("ReduceSum", "squares last", "y9", name="norms"),
     ]
-    return model(nodes, inputs, constants, " ".join(f"y{n}" for n in range(10)))
+    return model(nodes, inputs, constants, " ".join(f"y{n}" for n in range(11)))
 
 
 @pytest.fixture(scope="module")
@@ -136,13 +138,14 @@ BUILDS = [
 
 
 @pytest.mark.parametrize(("chip", "flag"), BUILDS)
-def test_check_agrees_with_the_disassembly_kernel_by_kernel(chip, flag, zoo_file, tmp_path):
-    command = (zoo_file, f"--target={chip}", flag)
+def test_check_agrees_with_the_disassembly_kernel_by_kernel(chip, flag, tmp_path):
+    onnx.save(zoo("float32" if chip == "intel:dg2" else "float64"), tmp_path / "zoo.onnx")
+    command = (tmp_path / "zoo.onnx", f"--target={chip}", flag)
     (report,) = run_json("check", *command)["targets"]
     run_json("compile", *command, "-o", tmp_path / "zoo.tzm", "--emit", tmp_path)
     steps, texts = Artifact.load(tmp_path / "zoo.tzm").plan.steps, disassembly_by_kernel(tmp_path)
     blocks = {block["source"]: block for block in report["blocks"]}
-    assert len(blocks) == len(report["blocks"]) >= 9
+    assert len(blocks) == len(report["blocks"]) >= 10
     assert {x.source for x in steps} == {*blocks, *(x["source"] for x in report["other_operators"])}
     assert flag == "--instruction=none" or report["coverage"] > 0
 

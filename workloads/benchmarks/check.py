@@ -74,8 +74,9 @@ def _run(arguments: argparse.Namespace, alike: bool, scratch: Path) -> dict[str,
     onnx.save(model, scratch / "deep.onnx")
     command = [sys.executable, "-m", "tensorize", "check", str(scratch / "deep.onnx"), "--json"]
     command += [f"--target={target}" for target in arguments.target or ["cuda:sm_80"]]
+    # In float32 no block matches on the default chip, so `check` also tries each precision.
     wall, processor = time.perf_counter(), _children_seconds()
-    done = subprocess.run([*command, "--precision=fp16"], stdout=subprocess.PIPE)
+    done = subprocess.run(command, stdout=subprocess.PIPE)
     wall, processor = time.perf_counter() - wall, _children_seconds() - processor
     if done.returncode:
         raise TensorizeError(f"`tensorize check` ended with status {done.returncode}.")
