@@ -23,7 +23,7 @@ COLUMNS, ROWS = (8, 16, 32), (4, 8, 16, 32)
 # Rows of the data that are this long fill a processor's tiles by themselves.
 LONG_ROW = 48
 VECTOR_BYTES = 16
-LARGEST_BAND = 1 << 24
+LARGEST_BAND, MOST_TAPS_ON_A_PLACE = 1 << 24, 64
 # The estimates are rough, and plain code needs no further memory.
 LEAST_GAIN = 1.2
 
@@ -58,8 +58,10 @@ class Filter:
     def _suits(self, window: Window) -> bool:
         stage, weights, filters = self.stage, window.weights, window.filters
         assert stage.reduction is not None
-        if window.most_taps_on_a_place > 1 and exact_type(weights) != dtype_of(weights):
-            return False  # their sum would need a wider type than the instruction takes
+        # The sum of several narrow weights would need a wider type than the instruction takes.
+        is_wide = exact_type(weights) == dtype_of(weights)
+        if window.most_taps_on_a_place > (MOST_TAPS_ON_A_PLACE if is_wide else 1):
+            return False
         # Several filters are the phases of an upsampling: their results interleave.
         has_channels = 1 + len(self._others(window)) < len(stage.reduction.axes)
         interleave = set(filters) <= set(stage.axes[stage.axes.index(window.position) :])

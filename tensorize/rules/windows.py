@@ -37,7 +37,8 @@ from tensorize.graph.expressions import (
 )
 from tensorize.graph.ir import Stage
 
-LONGEST_PERIOD, LARGEST_TABLE = 64, 1 << 20
+# Places are listed one by one, so these bound the time and the memory that matching takes.
+LONGEST_PERIOD, MOST_TAPS, LARGEST_TABLE = 64, 1 << 14, 1 << 20
 
 # The terms of an index, each with its whole factor.
 Terms = list[tuple[Expr, int]]
@@ -66,8 +67,8 @@ class Window:
     def most_taps_on_a_place(self) -> int:
         """More than one where a table of places is clamped to the border."""
         ordered = np.sort(self.places, axis=1)
-        repeats = range(1, self.tap.extent)
-        return 1 + sum(bool((ordered[:, n:] == ordered[:, :-n]).any()) for n in repeats)
+        firsts = np.flatnonzero(np.diff(ordered, prepend=ordered[:, :1] - 1))
+        return int(np.diff(firsts, append=ordered.size).max())
 
     @cached_property
     def filters(self) -> list[Axis]:
@@ -128,6 +129,7 @@ def windows_in(stage: Stage, constants: Mapping[Buffer, np.ndarray]) -> Iterator
     term = stage.reduction.term
     for weights, data in ((term.a, term.b), (term.b, term.a)):
         taps = [x for x in stage.reduction.axes if x.var in vars_in(weights)]
+        taps = [x for x in taps if x.extent <= MOST_TAPS]
         seen = set()
         for at in (at for read in loads_in(data) for at in read.indices):
             used = vars_in(at)

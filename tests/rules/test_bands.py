@@ -171,6 +171,12 @@ def test_a_band_is_used_where_it_pays_and_only_there(target):
     assert "band" in small.reason.message
 
 
+def test_a_filter_too_long_to_lay_out_is_left_to_plain_code():
+    sizes = {"i": 1000, "k": 1_000_000}
+    block = only_block("O[i] += X[i+k] * W[k]", "cuda:sm_80", sizes=sizes, dtype="float16")
+    assert block.status == "unprofitable"
+
+
 def test_a_precision_is_advised_only_if_the_band_then_pays():
     def block(size, **options):
         sizes = {"y": size, "x": size, "r": 15, "s": 15}

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from time import perf_counter, thread_time
 from typing import Any
 
 from threadpoolctl import threadpool_limits
@@ -71,7 +72,7 @@ def timed(
             if not difference.ok:
                 raise TensorizeError(f"{workload.name}, {name}: {difference.detail}.")
     with threadpool_limits(threads, user_api="blas"):
-        timings = interleave(engines, seconds)
+        timings = interleave(engines, seconds, thread_time if threads == 1 else perf_counter)
     times = {name: 1e3 * statistics.median(samples) for name, samples in timings.samples.items()}
     ran = {name: _outcome(tensorize.check(workload, **x)) for name, x in variants.items()}
     figures = "  ".join(f"{name} {time:8.3f}" for name, time in times.items())
