@@ -1,5 +1,6 @@
 """What the SIMT kernels need to know of a GPU."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -103,6 +104,8 @@ class Device:
     joins_instructions: bool = False
     turns_operands: bool = False
     copies_runs: bool = False
+    # A statement that the compiler moves no instruction across, where it would undo the pipeline.
+    order_fence: Callable[[], Statement] | None = None
     # The most in a block of the tiled kernel.
     most_warps: int = 16
     # Registers for addresses and counters.
