@@ -71,6 +71,7 @@ class IntelTarget:
             warp_loads=BlockLoads(facts.lanes, facts.has_block_loads_2d),
             main_loops=tuple(SPACES),
             turns_operands=True,
+            copies_runs=True,
             most_warps=32,
             scales_weights=True,
         )

@@ -1,4 +1,5 @@
 import re
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from tensorize.runtime import host
 from tensorize.targets.intel import assemble, chips, tools
 from tensorize.targets.intel.family import FAMILY
 from tensorize.targets.parse import parse_target
+from tensorize.workloads.benchmarks import intel_loops
 
 needs_compiler = pytest.mark.skipif(
     not HAS_COMPILER, reason="Intel's compiler needs an x86-64 processor"
@@ -180,3 +182,23 @@ def test_float64_is_refused_by_name_where_the_chip_has_none():
 
 def test_the_stored_artifact_runs():
     assert_multiplies(tensorize.load(STORED, emulate=True))
+
+
+@pytest.mark.slow
+def test_whole_models_are_on_the_matrix_unit():
+    options = {"precision": "fp16", "shapes": {"sequence_length": 32}}
+    assert tensorize.check("minilm", "pvc", **options).coverage == 1
+    assert tensorize.verify("minilm", "pvc", tolerance=1e-2, **options).ok
+    assert tensorize.check("resnet50", "pvc", precision="fp16").coverage >= 0.99
+    facts = tensorize.compile("resnet50", "pvc", precision="fp16")._artifact.plan.facts
+    assert not any(kernel.get("spill_bytes") for kernel in facts["kernels"].values())
+
+
+@needs_compiler
+def test_the_comparison_of_the_loops():
+    rows = intel_loops.measure(Namespace(chip=["pvc"], size=4096))["kernels"]
+    assert [x["config"]["loop"] for x in rows if x["is_default"]] == ["direct", "pipeline"]
+    for row in rows:
+        is_staged = row["config"]["loop"] != "direct"
+        assert bool(row["local_bytes"]) == bool(row["barriers_per_work_group"]) == is_staged
+        assert bool(row["conversions_per_weight"]) == (row["workload"] == "scaled")
