@@ -17,8 +17,8 @@ from tensorize.search.traces import Traces
 
 # So many of the nearest shapes' best, and of a space's own starts, are tried on trust.
 NEAREST, STARTS = 3, 4
-# What a candidate's score loses for each measured one that differs from it in a single knob.
-CROWDING = 0.01
+# What a candidate's score loses for each measured one that differs from it in so many knobs.
+CROWDING = {1: 0.012, 2: 0.004}
 # The most configurations to look through for a new one, when evolution finds none.
 LONGEST_SCAN = 100_000
 
@@ -79,7 +79,7 @@ class Explorer:
         while pool:
             tried = [*measured[1:], *found.values()]
             for other in (set(task.in_full(x).items()) for x in tried[counted:]):
-                scores -= [CROWDING * (len(x - other) == 1) for x in settings]
+                scores -= [CROWDING.get(len(x - other), 0.0) for x in settings]
             counted, best = len(tried), int(scores.argmax())
             if scores[best] == -math.inf:
                 return
@@ -87,15 +87,22 @@ class Explorer:
             yield pool[best]
 
     def _turned(self, task: Task) -> Iterator[Config]:
-        """The best so far with one knob changed: each in turn, to the value that looks best."""
+        """The best so far with one knob changed: each in turn, to the value that looks best.
+
+        The next knob may change with it, since a tile's height limits its width.
+        """
         best = task.in_full(task.ranking[0].config if task.best_ratio < 1 else task.default)
         knobs, waiting = task.space.knobs, self._knobs_to_turn[task]
         for _ in range(2 * len(knobs)):
             if not waiting:
                 waiting += self._rng.sample(list(knobs), len(knobs))
-            values = knobs[name := waiting.pop()]
-            changed = (task.fitted(best | {name: x}) for x in self._rng.sample(values, len(values)))
-            if options := [x for x in changed if x is not None and task.is_new(x)]:
+            name = waiting.pop()
+            pair = list(knobs)[list(knobs).index(name) :][:2]
+            rows = list(itertools.product(*(knobs[x] for x in pair)))
+            self._rng.shuffle(rows)
+            changed = (task.fitted(best | dict(zip(pair, row, strict=True))) for row in rows)
+            new = (x for x in changed if x is not None and task.is_new(x))
+            if options := [x for x in new if task.in_full(x)[name] != best[name]]:
                 yield options[int(self._model.scores(task, options).argmax())]
 
 

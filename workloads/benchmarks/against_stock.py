@@ -32,7 +32,7 @@ def _one_shape(log: dict[str, Any], trials: int, db: Path) -> dict[str, Any]:
             f"Stock searched {log['shape']} on an {log['cpu']}. Run stock_search on this machine."
         )
     shape = SHAPES[log["shape"]]
-    options = {"sizes": shape._asdict(), "db": db, "threads": 1}
+    options: dict[str, Any] = {"sizes": shape._asdict(), "db": db, "threads": 1}
     tuning = tensorize.tune(shape.expression, trials=trials, **options)
     model = tensorize.compile(shape.expression, **options)
     inputs = made_up_inputs(model.inputs)

@@ -27,7 +27,9 @@ class Gemm(NamedTuple):
     n: int
     k: int
 
-    expression = "C[m,n] += A[m,k] * B[k,n]"
+    @property
+    def expression(self) -> str:
+        return "C[m,n] += A[m,k] * B[k,n]"
 
     def function(self) -> Any:
         a, b = (
@@ -49,7 +51,9 @@ class Convolution(NamedTuple):
     r: int
     s: int
 
-    expression = "C[y,x,f] += A[y+r,x+s,c] * B[r,s,c,f]"
+    @property
+    def expression(self) -> str:
+        return "C[y,x,f] += A[y+r,x+s,c] * B[r,s,c,f]"
 
     def function(self) -> Any:
         a = te.placeholder((self.y + self.r - 1, self.x + self.s - 1, self.c), name="A")

@@ -27,8 +27,8 @@ THREADED = ("auto", "yes", "no")
 BLOCK_COUNTS = sorted({n << shift for n in (1, 3) for shift in range(12)})
 # Whether threads pay is in doubt within this factor of `LEAST_PARALLEL_STEPS`.
 DOUBT = 16
-# A view is left out of the search if its estimated speed is below this share of the default's.
-LEAST_PROMISE = 0.7
+# The share of the default's estimated speed that a view needs to be searched, and tried early.
+LEAST_PROMISE, PROMISE_OF_A_START = 0.7, 0.92
 
 
 def _config_of(tiling: Tiling) -> Config:
@@ -103,7 +103,9 @@ class CpuSpace:
             if self._may_use_threads and t.problem.k > max(t.problem.m, t.problem.n):
                 t = replace(t, row_blocks=1, column_blocks=1, k_parts=self.threads, threaded="yes")
                 tilings.append(canonical(replace(t, k_blocks=ceil_div(t.k_blocks, t.k_parts))))
+        least = PROMISE_OF_A_START * self._promise(self.tiling(self.default))
         ranked = sorted(filter(is_valid, tilings), key=self._promise, reverse=True)
+        ranked = [t for t in ranked if self._promise(t) >= least]
         return [config for config in map(_config_of, ranked) if config != self.default]
 
     @cached_property

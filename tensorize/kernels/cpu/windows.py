@@ -63,7 +63,8 @@ class Windows:
 
     def patterns(self, height: int, at_edge: bool) -> list[int]:
         """Each set of rows, as bits, that some tap finds inside the tensor in some tile."""
-        return self._survey(height)[1 if at_edge else 0]
+        full, edge, _ = self._survey(height)
+        return edge if at_edge else full
 
     @property
     def share_inside(self) -> float:
