@@ -32,6 +32,14 @@ def shuffle(value: Expr, source: Callable[[Expr], Expr]) -> Expr:
     return tirx.reinterpret(dtype, shared(tirx.reinterpret(f"uint{bits}", value), by_words))
 
 
+def order_fence() -> Statement:
+    """LLVM would wait for a tile as soon as it has asked for it."""
+    nothing_crosses = constant(0, "int32")
+    return tirx.Evaluate(
+        tirx.call_llvm_intrin("void", "llvm.amdgcn.sched.barrier", nothing_crosses)
+    )
+
+
 class RocmDialect(PlainDialect):
     def move(self, to: Expr, source: Expr, nbytes: int) -> Statement:
         # LLVM's pointers have a type for each address space.

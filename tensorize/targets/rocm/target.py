@@ -14,7 +14,6 @@ from tensorize.graph.ir import Opaque
 from tensorize.kernels.kernel import Code, Config, Kernel
 from tensorize.kernels.simt.contraction import Contraction
 from tensorize.kernels.simt.device import Device
-from tensorize.kernels.simt.space import TilingSpace
 from tensorize.kernels.simt.tiled import tiled_kernel
 from tensorize.kernels.simt.untiled import untiled_kernel
 from tensorize.rules.chip import Chip
@@ -23,8 +22,9 @@ from tensorize.runtime.artifact import Step
 from tensorize.targets.rocm import tools
 from tensorize.targets.rocm.assemble import Binary, assemble, disassemble
 from tensorize.targets.rocm.chips import SIMDS, Architecture
-from tensorize.targets.rocm.dialect import RocmDialect
+from tensorize.targets.rocm.dialect import RocmDialect, order_fence
 from tensorize.targets.rocm.source import llvm_source, lower, tvm_target
+from tensorize.targets.rocm.space import RocmSpace
 from tensorize.targets.simt.lowering import DeviceFunction
 from tensorize.targets.simt.opaque import opaque_kernel
 from tensorize.targets.target import Built
@@ -65,10 +65,11 @@ class RocmTarget:
             least_stages=1,
             joins_instructions=True,
             turns_operands=True,
+            order_fence=order_fence,
         )
 
-    def space(self, kernel: Kernel) -> TilingSpace:
-        return TilingSpace(Contraction(kernel, self.device))
+    def space(self, kernel: Kernel) -> RocmSpace:
+        return RocmSpace(Contraction(kernel, self.device))
 
     def generate(self, kernel: Kernel, config: Config | None) -> Code:
         if config is None:

@@ -17,7 +17,9 @@ from rocm_kernels import (
     instructions_of,
 )
 from simt_kernels import Product
+from small_models import prepare
 
+from tensorize import driver
 from tensorize.emulate.simt.device import KernelFault
 from tensorize.measure.instructions import verify_instruction
 from tensorize.targets.parse import parse_target
@@ -116,6 +118,27 @@ def test_the_large_default_has_no_scratch_and_waits_before_each_barrier(chip):
     for code in before_barriers:
         since_last_access = re.split(r"\tds_", code)[1:][-1:]
         assert all(re.search(WAIT, rest) for rest in since_last_access)
+
+
+@pytest.mark.parametrize(
+    ("chip", "dtype"),
+    [
+        pytest.param(chip, dtype, marks=[pytest.mark.slow] * (chip != "gfx1201"))
+        for chip in CHIPS
+        for dtype in ("float64", "float32", "int8", "int4")
+    ],
+)
+def test_no_type_needs_scratch_for_a_large_product(chip, dtype):
+    program = prepare("ik,kj->ij", chip, sizes=dict.fromkeys("ijk", 4096), dtype=dtype)
+    (facts,) = driver.build(program, {})[0].plan.facts["kernels"].values()
+    assert facts["spill_bytes"] == 0
+
+
+def test_a_tile_is_multiplied_between_asking_for_the_next_and_waiting_for_it():
+    product = Product(MFMA, (4096, 4096, 4096), "mk,kn,mn")
+    ((_, listing),) = built([generate(product, "gfx942")], "gfx942")
+    meanwhile = listing.partition("s_cbranch")[0].rpartition("global_load")[2].partition("vmcnt")[0]
+    assert meanwhile.count("v_mfma") >= 32
 
 
 @pytest.mark.parametrize("order", ["mk,nk,mn", "km,kn,mn"])

@@ -177,6 +177,8 @@ class _Kernel:
         elif name == "s.barrier":
             is_fenced = re.match(r"  fence .*release  call .*  fence .*acquire", around)
             yield f"call void @amd_barrier(i32 {int(bool(is_fenced))}, {line})"
+        elif name == "sched.barrier":  # only for the compiler
+            return
         elif name == "trap":
             yield f"call void @amd_trap({line})"
         elif form := matrix_form(name, modifiers[-3:], self.chip):

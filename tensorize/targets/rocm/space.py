@@ -1,0 +1,29 @@
+"""The tiled kernel's configurations, with the registers that LLVM takes beyond the usual."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tensorize.kernels.kernel import Config
+from tensorize.kernels.simt.space import TilingSpace
+from tensorize.kernels.simt.tiling import Tiling
+from tensorize.runtime.memory import ceil_div
+
+
+@dataclass(frozen=True, eq=False)
+class RocmTiling(Tiling):
+    @cached_property
+    def registers(self) -> int:
+        words = super().registers
+        # It puts ordinary multiplications off until all of a tile's fragments are loaded.
+        if self.problem.record.family == "plain":
+            words += (self.steps - 1) * self._fragment_bytes // (4 * self.problem.device.lanes)
+        # Each 4-bit element waits in a register of its own, and has an address.
+        for matrix, _, loads in self._accesses:
+            if matrix.operand.per_carrier > 1 and matrix.packer is None:
+                words += 3 * ceil_div(loads, self.threads)
+        return words
+
+
+class RocmSpace(TilingSpace):
+    def tiling(self, config: Config) -> Tiling:
+        return RocmTiling(self.problem, **{name: int(config[name]) for name in self.knobs})
