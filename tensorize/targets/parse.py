@@ -21,6 +21,7 @@ from tensorize.targets.rocm.family import FAMILY as ROCM
 from tensorize.targets.target import Target
 
 FAMILIES = {"x86": X86, "cuda": CUDA, "rocm": ROCM, "intel": INTEL, "aarch64": AARCH64}
+_LONGEST_NAME = 100
 _OTHER_FAMILY_NAMES = {
     "nvidia": "cuda",
     **dict.fromkeys(("amd", "hip"), "rocm"),
@@ -35,7 +36,7 @@ def parse_target(target: Any = "host") -> Target:
     if text in ("host", "native", "cpu"):
         return host_target()
     is_plain = text.isascii() and "\0" not in text  # LLVM and TVM take no other
-    if is_plain and text and (found := _by_name(text)):
+    if is_plain and 0 < len(text) <= _LONGEST_NAME and (found := _by_name(text)):
         return found
     description = _tvm_description(text or target) if is_plain else {}
     for family in FAMILIES.values():
@@ -82,7 +83,7 @@ def _tvm_description(target: Any) -> Mapping[str, Any]:
 def _checked(description: Mapping[str, Any]) -> Mapping[str, Any]:
     """LLVM would pass over a feature that is misspelt so, and build for another chip."""
     names = [description.get(key) for key in ("kind", "mtriple", "mcpu", "arch", "device")]
-    if not all(x is None or isinstance(x, str) for x in names):
+    if not all(x is None or (isinstance(x, str) and len(x) <= _LONGEST_NAME) for x in names):
         return {}
     features = description.get("mattr", [])
     if not isinstance(features, Sequence):
