@@ -48,7 +48,7 @@ def work(plan: Plan, vector_bytes: int) -> Work:
     a, b = (problem.batches * x * problem.words for x in (problem.m, problem.n))
     copies = {Staging.AHEAD: 1, Staging.ON_THE_WAY: t.column_blocks}
     left = len(plan.epilogues[1].steps) - len(plan.epilogue.steps)
-    copied = copies.get(t.a_staging, 0) * a + (t.b_staging is Staging.AHEAD) * b
+    copied: float = copies.get(t.a_staging, 0) * a + (t.b_staging is Staging.AHEAD) * b
     copied += (plan.output_stride is None) * results * (1 + left / 2)
     cache = problem.machine.l2_bytes / problem.word_bytes
     held = plan.task_columns * problem.words

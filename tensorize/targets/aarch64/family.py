@@ -13,6 +13,7 @@ from tensorize.emulate import qemu_tools
 from tensorize.errors import MissingToolError
 from tensorize.runtime import host
 from tensorize.targets.aarch64.chips import CHIPS, arm_target, facts_of
+from tensorize.targets.cpu.chips import triple_of
 from tensorize.targets.family import Diagnosis, Evidence, Family, look
 from tensorize.targets.target import Target
 
@@ -35,7 +36,7 @@ def _by_name(chip: str) -> Target | None:
 
 
 def _from_tvm(description: Mapping[str, Any]) -> Target | None:
-    architecture, _, system = str(description.get("mtriple", host.architecture())).partition("-")
+    architecture, _, system = triple_of(description, "aarch64").partition("-")
     if architecture not in ("aarch64", "arm64") or OTHER_SYSTEMS.search(system):
         return None
     cpu, changes = str(description.get("mcpu") or "generic"), description.get("mattr", [])

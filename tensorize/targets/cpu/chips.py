@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from tensorize.intrin.registry import further_features
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.rules.chip import Chip
@@ -28,6 +31,12 @@ def _machine(architecture: str, features: frozenset[str], cores: int, l2_bytes: 
     width = 64 if "avx512f" in features else 32 if "avx" in features else 16
     registers = 16 if architecture == "x86_64" and width < 64 else 32
     return Machine(width, registers, cores, l2_bytes)
+
+
+def triple_of(description: Mapping[str, Any], architecture: str) -> str:
+    """A TVM target without a triple is for the host, unless it names a processor of this kind."""
+    is_named = description.get("mcpu") not in (None, "generic", "native")
+    return str(description.get("mtriple", architecture if is_named else host.architecture()))
 
 
 def host_target() -> CpuTarget:

@@ -11,7 +11,7 @@ import tvm
 from tensorize.errors import MissingToolError
 from tensorize.intrin.registry import further_features
 from tensorize.runtime import host
-from tensorize.targets.cpu.chips import X86_CHIPS, host_target, x86_features, x86_target
+from tensorize.targets.cpu.chips import X86_CHIPS, host_target, triple_of, x86_features, x86_target
 from tensorize.targets.family import Diagnosis, Evidence, Family, look
 from tensorize.targets.target import Target
 
@@ -22,7 +22,7 @@ def _by_name(chip: str) -> Target | None:
 
 
 def _from_tvm(description: Mapping[str, Any]) -> Target | None:
-    architecture = str(description.get("mtriple", host.architecture())).partition("-")[0]
+    architecture = triple_of(description, "x86_64").partition("-")[0]
     cpu, changes = description.get("mcpu"), description.get("mattr", [])
     if cpu in (None, "native") and not changes and architecture == host.architecture():
         return host_target()

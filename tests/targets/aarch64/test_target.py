@@ -57,6 +57,7 @@ def test_a_single_row_stays_on_neon():
     ("target", "has", "lacks"),
     [
         ("AArch64:Apple-M4", "sme2", "sve"),
+        ("llvm -mcpu=neoverse-n1", "dotprod", "i8mm"),
         ("aarch64:cortex-a76", "dotprod", "i8mm"),
         ("llvm -mtriple=aarch64-linux-gnu", "neon", "dotprod"),
         ("llvm -mtriple=aarch64-linux-gnu -mattr=+v9.2a,+sme", "sme", "sme2"),
@@ -89,6 +90,7 @@ def pretend_to_be(monkeypatch, flags):
 def test_an_arm_host_has_its_chips_instructions(flags, chip, monkeypatch):
     pretend_to_be(monkeypatch, flags)
     assert parse_target("host").chip.instructions == parse_target(chip).chip.instructions
+    assert "avx2" in parse_target("llvm -mcpu=haswell").chip.features
 
 
 @pytest.mark.parametrize(("flags", "native"), [(V1, False), (V1 + " sme", False), (M4, True)])
