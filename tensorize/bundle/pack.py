@@ -14,7 +14,7 @@ from tensorize.bundle.contractions import Contraction, add_contractions
 from tensorize.bundle.devices import OPENERS
 from tensorize.bundle.writer import Writer
 from tensorize.driver import Program, prepare
-from tensorize.errors import TensorizeError
+from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.files import replacing
 from tensorize.frontend.load import load_workload, load_workloads
 from tensorize.kernels.kernel import Kernel
@@ -80,7 +80,12 @@ def pack_all(
             models.add_model(writer, f"model/{name}", program, configs)
         for workload in load_workloads(suite.PROGRAMS):
             tell(f"Compiling {workload.name}, with and without instructions")
-            models.add_comparison(writer, workload, chosen, configs)
+            try:
+                models.add_comparison(writer, workload, chosen, configs)
+            except MissingToolError:
+                raise
+            except TensorizeError as error:
+                tell(f"warning: {workload.name} is left out: {str(error).rstrip('.')}")
         products = _with_candidates(suite.benchmark_programs(chosen), database, candidates, seed)
         tell(f"Compiling {sum(len(x.configs) for x in products)} matrix products")
         add_contractions(writer, chosen, products)

@@ -10,7 +10,7 @@ from bundle_runs import start
 from command_line import run_json
 from mock_hip import MockAmdGpu
 
-from tensorize.bundle import models, pack
+from tensorize.bundle import models, pack, suite
 from tensorize.bundle.format import Bundle
 from tensorize.bundle.results import read_results
 from tensorize.frontend.load import load_workload
@@ -90,3 +90,17 @@ def test_on_pocl_all_is_checked_and_only_an_intel_gpu_is_timed(bare_python, tmp_
     assert "(on hardware): 2 passed" in run("gpu.json", posing_as=MAX_1550)
     assert read_results(tmp_path / "gpu.json")["device_target"] == "intel:pvc"
     assert run_json("bundle", "import", tmp_path / "gpu.json", "--db", db)["records"] == 1
+
+
+@pytest.mark.slow
+def test_every_kind_of_check_is_packed_for_intel(tmp_path, monkeypatch):
+    checks = suite.instruction_checks
+    monkeypatch.setattr(suite, "instruction_checks", lambda target: list(checks(target))[:3])
+    monkeypatch.setattr(suite, "MODELS", ("minilm",))
+    monkeypatch.setattr(suite, "PROGRAMS", "programs/beamformer")
+    path = tmp_path / "all.pyz"
+    run_json("bundle", "pack", "--all", "--target", "intel:pvc", "--candidates", 2, "-o", path)
+    kinds = {case["name"].split("/")[0] for case in Bundle(path).manifest["cases"]}
+    assert kinds == {"instruction", "model", "programs", "gemm", "gemm20"}
+    only = ("--only", "instruction/*", "--only", "programs/*", "--only", "gemm20/m17*")
+    assert "6 passed, 0 failed" in start(sys.executable, path, tmp_path, "--emulate", *only)
