@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from tensorize.kernels.cpu.default import LATENCY
 from tensorize.kernels.cpu.features import costs_of, cycles_of
 from tensorize.kernels.cpu.space import CpuSpace
-from tensorize.kernels.kernel import Config, Kernel, Space
+from tensorize.kernels.kernel import Config, Kernel
 from tensorize.kernels.sme import costs as sme_costs
 from tensorize.kernels.sme.space import SmeSpace
 from tensorize.search.estimate_listing import MachineCode, read_kernel
@@ -53,7 +53,7 @@ def compiled_figures(kernel: Kernel, built: Built, symbol: str) -> Compiled:
 
 
 @functools.singledispatch
-def cost(space: Space | Any, config: Config, compiled: Compiled | None = None) -> float:
+def cost(space: Any, config: Config, compiled: Compiled | None = None) -> float:
     """Without `compiled`, the analytic model alone. This form is for every GPU."""
     tiling = space.tiling(config)
     if compiled is None:
