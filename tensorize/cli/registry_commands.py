@@ -69,7 +69,7 @@ def intrin_verify(name: Name = None, target: OnlyTarget = None, json: Json = Fal
     rows = [(x.name, "ok" if x.ok else "FAILED", x.evidence, x.target) for x in checks.instructions]
     lines = table([("name", "result", "evidence", "target"), *rows])
     for check in checks.instructions:
-        if not check.ok:
+        if check.detail:
             lines += ["", wrap(f"{check.name}: {check.detail}", text_width(), rest="  ")]
     return Result(checks.to_json(), "\n".join(lines), int(not checks.ok))
 
