@@ -73,6 +73,8 @@ class IntelTarget:
             turns_operands=True,
             copies_runs=True,
             most_warps=32,
+            # A chip with no float64 has no 64-bit additions either, so addresses cost more.
+            spare_registers=40 if facts.has_float64 else 64,
             scales_weights=True,
         )
 
@@ -88,6 +90,7 @@ class IntelTarget:
             warp_loads=None,
             main_loops=("pipeline",),
             most_warps=16,
+            spare_registers=40,
         )
 
     def space(self, kernel: Kernel) -> LoopSpace:
