@@ -104,7 +104,7 @@ def _is_recurrence(function: Any) -> bool:
     """Whether some loop makes the elements of a tensor from its other elements."""
     for loop in collect(function.body, tirx.For):
         inside = collect(loop.body, tirx.BufferStore)
-        sources = defaultdict(set)
+        sources: dict[Buffer, set[Buffer]] = defaultdict(set)
         for store in inside:
             sources[store.buffer].update(read.source for read in loads_in(store.value))
         written = set(sources)

@@ -29,7 +29,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         "band": {"instruction": family},
         "none": {"instruction": "none"},
     }
-    filters = []
+    filters: list[dict[str, Any]] = []
     with tempfile.TemporaryDirectory() as scratch:
         _, db = max(driver.databases(arguments, Path(scratch)).items())
         for text, sizes in FILTERS[: arguments.first]:

@@ -4,6 +4,7 @@ import argparse
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from time import perf_counter, thread_time
@@ -14,7 +15,7 @@ from threadpoolctl import threadpool_limits
 import tensorize
 from tensorize.errors import TensorizeError
 from tensorize.frontend.load import load_workload, suite_members
-from tensorize.frontend.workload import Workload
+from tensorize.frontend.workload import Arrays, Workload
 from tensorize.measure.compare import compare, default_tolerance
 from tensorize.measure.inputs import made_up_inputs
 from tensorize.measure.timing import interleave
@@ -63,7 +64,9 @@ def timed(
         x: tensorize.compile(workload, db=db, threads=threads, **y) for x, y in variants.items()
     }
     inputs = made_up_inputs(next(iter(models.values())).inputs)
-    engines = {name: partial(model.run, inputs) for name, model in models.items()}
+    engines: dict[str, Callable[[], Arrays]] = {
+        name: partial(model.run, inputs) for name, model in models.items()
+    }
     engines["numpy"] = partial(workload.numpy_peer, inputs)
     expected = workload.numpy_function(inputs)
     for name, run in engines.items():

@@ -30,6 +30,7 @@ def n_body(position: ndarray, mass: ndarray) -> ndarray:
 
 @expression(
     "out[i,j,k,l] += c[p,i] * c[q,j] * integrals[p,q,r,s] * c[r,k] * c[s,l]",
+    "float32",
     **dict.fromkeys("ijklpqrs", 32),
 )
 def orbital_transform(c: ndarray, integrals: ndarray) -> ndarray:
