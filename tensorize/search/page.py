@@ -62,7 +62,7 @@ def _plot(best: Sequence[Point], tried: Sequence[tuple[float, float | None]], un
         for at, speed in tried
     ]
     steps = "".join(f"H{x(at)}V{y(speed)}" for at, speed in best)
-    parts.append(f'<path d="M{x(0)} {y(best[0][1])}{steps}"/>')
+    parts.append(f'<path d="M{x(best[0][0])} {y(best[0][1])}{steps}"/>')
     return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img">{"".join(parts)}</svg>'
 
 
