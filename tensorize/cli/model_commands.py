@@ -1,6 +1,7 @@
 """The commands that tune a workload, compile it and run it."""
 
 from pathlib import Path
+from time import monotonic
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -36,6 +37,7 @@ def tune(
     json: flags.Json = False,
 ) -> Result:
     """Search for faster kernels, and store them for `compile`."""
+    started = monotonic()
     from tensorize import api
     from tensorize.cli.files import check_writable
     from tensorize.errors import TensorizeError
@@ -48,6 +50,8 @@ def tune(
             raise TensorizeError(f"{html} is also the tuning database. Write to another file.")
         check_writable(html, workload, db or default_path())
     options = flags.options(shape, size, dtype, precision, keep_precision, instruction)
+    if time is not None and time > 0:  # the imports above are a tenth of a short budget
+        time = max(time / 2, time - (monotonic() - started))
     budget: dict[str, Any] = {"trials": trials, "time": time, "seed": seed}
     tuning = api.tune(workload, target, db=db, runner=runner, threads=threads, **budget, **options)
     if html is not None:
