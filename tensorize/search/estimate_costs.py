@@ -98,8 +98,8 @@ class _Step(NamedTuple):
 
     @property
     def bound(self) -> float:
-        """A spilt sum comes back through memory, which doubles its latency."""
-        latency = LATENCY * (2 if self.stores else 1)
+        """A spilt sum comes back through memory, which takes about four times as long."""
+        latency = LATENCY * (4 if self.stores else 1)
         return max(self.products / 2, self.loads / 2, self.stores, latency)
 
 
