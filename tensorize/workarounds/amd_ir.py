@@ -3,9 +3,10 @@
 import re
 from collections.abc import Mapping
 
-# Prefixes for the names of what TensorIR cannot say. A loop that LLVM must unroll; a call
-# `MOVE_BYTES_*(to, source)`; a call of an intrinsic whose vectors of i16 are bfloat.
-UNROLLED, MOVE, BFLOAT = "unrolled", "tensorize_move", "tensorize_bfloat."
+# Prefixes for the names of what TensorIR cannot say. A loop that LLVM must unroll, or must not; a
+# call `MOVE_BYTES_*(to, source)`; a call of an intrinsic whose vectors of i16 are bfloat.
+UNROLLED, ROLLED = "unrolled", "rolled"
+MOVE, BFLOAT = "tensorize_move", "tensorize_bfloat."
 FENCE = '  fence syncscope("workgroup")'
 POINTER = r"ptr addrspace\(\d\) (?:[%@][\w.]+|getelementptr .*?@[^)]*\))"
 # Version 6, the default, needs ROCm 6.4.
@@ -13,6 +14,7 @@ METADATA = """
 !llvm.module.flags = !{!0}
 !0 = !{i32 1, !"amdhsa_code_object_version", i32 500}
 !1 = !{!"llvm.loop.unroll.full"}
+!2 = !{!"llvm.loop.unroll.disable"}
 """
 
 
@@ -84,8 +86,9 @@ def _unrolling(ir: str) -> str:
     loops: list[str] = []
 
     def mark(latch: re.Match[str]) -> str:
-        number = len(loops) + 2
-        loops.append(f"!{number} = distinct !{{!{number}, !1}}\n")
+        number = len(loops) + 3
+        loops.append(f"!{number} = distinct !{{!{number}, !{1 if latch[1] == UNROLLED else 2}}}\n")
         return f"{latch[0]}, !llvm.loop !{number}"
 
-    return re.sub(rf"^for_next_{UNROLLED}\w*:\n.*\n  br .*", mark, ir, flags=re.M) + "".join(loops)
+    latch = rf"^for_next_({UNROLLED}|{ROLLED})_\w*:\n.*\n  br .*"
+    return re.sub(latch, mark, ir, flags=re.M) + "".join(loops)

@@ -26,6 +26,8 @@ class Generation(NamedTuple):
     granule: int
     # Multiply-accumulates of 16-bit floats that a processor does in a cycle.
     matrix_rate: int
+    # Whether to pin the pipeline's order. Where not, that costs copies or occupancy.
+    keeps_order: bool = True
 
     def occupancy(self, threads: int, shared_bytes: int, registers: int = 1) -> int:
         """The most waves of a kernel that one SIMD holds."""
@@ -36,11 +38,11 @@ class Generation(NamedTuple):
 
 
 # CDNA 1 has as many registers again, but only for sums.
-CDNA1 = Generation("cdna1+ cdna1-2", 64, 64, 64, 10, 256, 256, 4, 512)
+CDNA1 = Generation("cdna1+ cdna1-2", 64, 64, 64, 10, 256, 256, 4, 512, keeps_order=False)
 CDNA2 = Generation("cdna1+ cdna1-2 cdna2+", 64, 64, 64, 8, 512, 512, 8, 512)
 CDNA3 = Generation("cdna1+ cdna2+ cdna3 cdna3+", 64, 64, 64, 8, 512, 512, 8, 1024)
 CDNA4 = Generation("cdna1+ cdna2+ cdna3+ cdna4+", 64, 160, 160, 8, 512, 512, 8, 2048)
-RDNA3 = Generation("rdna3", 32, 64, 128, 16, 1536, 256, 24, 512)
+RDNA3 = Generation("rdna3", 32, 64, 128, 16, 1536, 256, 24, 512, keeps_order=False)
 RDNA4 = Generation("rdna4", 32, 64, 128, 16, 1536, 256, 24, 1024)
 
 

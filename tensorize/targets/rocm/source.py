@@ -10,15 +10,24 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, TensorLoad
 
-from tensorize.graph.expressions import COMPARISONS, call_name, cast, constant, dtype_of, substitute
+from tensorize.graph.expressions import (
+    COMPARISONS,
+    call_name,
+    cast,
+    collect,
+    constant,
+    dtype_of,
+    substitute,
+)
 from tensorize.runtime.memory import ceil_div
 from tensorize.targets.rocm.chips import SIMDS, Architecture
 from tensorize.targets.rocm.dialect import shuffle
 from tensorize.targets.rocm.functions import with_definitions, without_library_calls
 from tensorize.targets.simt.lowering import DeviceFunction, device_function
-from tensorize.workarounds.amd_ir import BFLOAT, UNROLLED, repaired
+from tensorize.workarounds.amd_ir import BFLOAT, ROLLED, UNROLLED, repaired
 from tensorize.workarounds.llvm_process import run_llvm
 
+SHORT_LOOP = 8
 # The lane that each of TVM's shuffles reads, within a group of `width`.
 SHUFFLES: dict[str | None, Callable[..., Any]] = {
     "tvm_warp_shuffle": lambda own, n, width: own // width * width + n % width,
@@ -48,9 +57,11 @@ def lower(symbol: str, function: Any, chip: Architecture) -> DeviceFunction:
     numbers = count()
 
     def named(loop: Any) -> Any:
-        if loop.kind != tirx.ForKind.UNROLLED:
+        is_unrolled = loop.kind == tirx.ForKind.UNROLLED
+        if not is_unrolled and not _is_short_main_loop(loop):
             return loop
-        counter = tirx.Var(f"{UNROLLED}_{next(numbers)}", loop.loop_var.ty)
+        name = f"{UNROLLED if is_unrolled else ROLLED}_{next(numbers)}"
+        counter = tirx.Var(name, loop.loop_var.ty)
         body = substitute(loop.body, {loop.loop_var: counter})
         return tirx.For(counter, loop.min, loop.extent, tirx.ForKind.SERIAL, body, step=loop.step)
 
@@ -70,6 +81,12 @@ def lower(symbol: str, function: Any, chip: Architecture) -> DeviceFunction:
     ):
         module = step(module)
     return replace(launch, function=module[symbol])
+
+
+def _is_short_main_loop(loop: Any) -> bool:
+    """LLVM would unroll it, and then run out of registers."""
+    is_short = isinstance(loop.extent, tirx.IntImm) and int(loop.extent) < SHORT_LOOP
+    return is_short and "tvm_storage_sync" in map(call_name, collect(loop.body, Call))
 
 
 def _in_one_access(access: Any) -> Any:

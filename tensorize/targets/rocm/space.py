@@ -7,6 +7,7 @@ from tensorize.kernels.kernel import Config
 from tensorize.kernels.simt.space import TilingSpace
 from tensorize.kernels.simt.tiling import Tiling
 from tensorize.runtime.memory import ceil_div
+from tensorize.targets.rocm.source import SHORT_LOOP
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,8 +15,9 @@ class RocmTiling(Tiling):
     @cached_property
     def registers(self) -> int:
         words = super().registers
-        # It puts ordinary multiplications off until all of a tile's fragments are loaded.
-        if self.problem.record.family == "plain":
+        # It may put the products off until all of a tile's fragments are loaded.
+        record, is_short = self.problem.record, self.counts.k < SHORT_LOOP
+        if record.family == "plain" or ("rdna3" in record.needs and (self.steps > 2 or is_short)):
             words += (self.steps - 1) * self._fragment_bytes // (4 * self.problem.device.lanes)
         # Each 4-bit element waits in a register of its own, and has an address.
         for matrix, _, loads in self._accesses:

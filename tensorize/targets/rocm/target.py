@@ -65,7 +65,7 @@ class RocmTarget:
             least_stages=1,
             joins_instructions=True,
             turns_operands=True,
-            order_fence=order_fence,
+            order_fence=order_fence if facts.keeps_order else None,
         )
 
     def space(self, kernel: Kernel) -> RocmSpace:
