@@ -23,14 +23,18 @@ from tensorize.graph.lift import lift
 from tensorize.graph.narrow import narrow
 from tensorize.graph.scales import scale_on_load
 from tensorize.kernels.grouping import group
-from tensorize.kernels.kernel import Code, Config, Kernel, Scratch
+from tensorize.kernels.kernel import Code, Config, Kernel, Scratch, Sizes
 from tensorize.kernels.key import Signature, contraction_key
+from tensorize.kernels.sized import at_typical_sizes, with_sizes
 from tensorize.planner import Need, plan_memory
 from tensorize.rules.contraction import normalise
 from tensorize.rules.mapping import Decision
 from tensorize.rules.matcher import match
 from tensorize.rules.policy import Policy
-from tensorize.runtime.artifact import Artifact, Guard, Place, Plan, Step
+from tensorize.runtime.arena import laid_out
+from tensorize.runtime.artifact import Artifact, Guard, Place, Plan, Step, Variation
+from tensorize.sizes import NotFixedError, is_fixed, symbols_in
+from tensorize.sizes.requirement import Requirement
 from tensorize.targets.directives import decide_directives, with_directives_built
 from tensorize.targets.target import Target
 from tensorize.tensors import TensorSpec
@@ -49,6 +53,7 @@ class Program:
     kernels: Sequence[Kernel | Opaque]
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    requirements: tuple[Requirement, ...] = ()
 
 
 def analyse(
@@ -87,7 +92,7 @@ def prepare(workload: Workload, target: Target, policy: Policy) -> Program:
     graph, decisions = analyse(workload, target, policy)
     outputs = tuple(TensorSpec(name, shape_of(b), dtype_of(b)) for name, b in graph.outputs.items())
     inputs = tuple(replace(x, index_limit=_index_limit(x, graph)) for x in workload.inputs)
-    return Program(target, *cut(graph, decisions), inputs, outputs)
+    return Program(target, *cut(graph, decisions), inputs, outputs, workload.requirements)
 
 
 def cut(graph: Graph, decisions: Mapping[Var, Decision]) -> tuple[Graph, list[Kernel | Opaque]]:
@@ -102,6 +107,7 @@ def cut(graph: Graph, decisions: Mapping[Var, Decision]) -> tuple[Graph, list[Ke
 
 def _index_limit(spec: TensorSpec, graph: Graph) -> int | None:
     limits = [x.limit for x in graph.checks if x.limit and spec.name in x.inputs]
+    limits = [x if is_fixed(x) else 1 for x in limits]
     return min(limits) if limits and "int" in spec.dtype else spec.index_limit
 
 
@@ -109,7 +115,7 @@ def choose_config(target: Target, kernel: Kernel, configs: Configs) -> Config | 
     """The best record that is valid for this kernel, or else the default."""
     if kernel.mapping is None:
         return None
-    space = target.space(kernel)
+    space = target.space(at_typical_sizes(kernel))
     key = contraction_key(kernel)
     for config in configs.get(key, ()):
         with suppress(KeyError, TypeError, ValueError):
@@ -131,6 +137,7 @@ def build(
     functions: dict[str, Any] = {}
     made: dict[Hashable, tuple[str, Code, Kernel | Opaque]] = {}
     symbols, needs, records = [], [], []
+    sizes = tuple(sorted(symbols_in(n for x in program.inputs for n in x.shape), key=str))
     for kernel in program.kernels:
         signature = kernel if isinstance(kernel, Opaque) else Signature(kernel)
         if signature not in made:
@@ -139,7 +146,12 @@ def build(
                 code, kind = target.generate_opaque(node), "function"
                 records += directed
             else:
-                code = target.generate(kernel, choose_config(target, kernel, configs))
+                try:
+                    code = target.generate(kernel, choose_config(target, kernel, configs))
+                except NotFixedError as error:
+                    what = f"On {target.chip.name}, {_source(kernel)}"
+                    raise NotFixedError(error.size, what) from error
+                code = with_sizes(code, sizes) if sizes else code
                 kind = "contraction" if kernel.mapping else "loops"
             symbol = f"{kind}_{len(functions)}"
             functions[symbol], made[signature] = code.function, (symbol, code, kernel)
@@ -148,7 +160,8 @@ def build(
         needs.append(_needs(symbol, code, _buffers(template), _buffers(kernel), graph))
     fixed = {b: Place("input", at, bytes_of(b)) for at, b in enumerate(graph.inputs.values())}
     fixed |= {b: Place("output", at, bytes_of(b)) for at, b in enumerate(graph.outputs.values())}
-    memory = plan_memory(needs, fixed, {check.result for check in graph.checks})
+    fixed[Sizes()] = Place("input", len(graph.inputs), 4 * len(sizes))
+    memory = plan_memory(needs, fixed)
     steps = tuple(
         Step(symbol, tuple(memory.places[need.name] for need in arguments), _source(kernel))
         for symbol, arguments, kernel in zip(symbols, needs, program.kernels, strict=True)
@@ -161,7 +174,7 @@ def build(
         executor=target.executor,
         inputs=program.inputs,
         outputs=program.outputs,
-        arena_bytes=memory.arena_bytes,
+        arena_bytes=0,
         steps=steps,
         guards=tuple(
             Guard(memory.places[x.result].at, x.source, x.limit, x.inputs) for x in graph.checks
@@ -169,6 +182,9 @@ def build(
         instructions=tuple(sorted({record.name for record in records})),
         facts=built.facts,
     )
+    blocks = {symbol: code.blocks for symbol, code, _ in made.values() if code.blocks}
+    variation = Variation(sizes, program.requirements, blocks)
+    plan = replace(plan, variation=variation) if sizes else laid_out(plan)
     artifact = Artifact(plan, memory.weights, built.files)
     return artifact, {**built.listings, **built.exports(artifact)}
 
@@ -191,6 +207,8 @@ def _needs(
     for at, argument in enumerate(code.arguments):
         if isinstance(argument, Scratch):
             needs.append(Need(object(), argument.nbytes))
+        elif isinstance(argument, Sizes):
+            needs.append(Need(argument, 0))
         elif isinstance(argument, int):
             buffer = buffers[argument]
             array = graph.constants.get(buffer)

@@ -11,6 +11,7 @@ from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.cpu import LIBRARY, CpuExecutor, open_library, runs_here
 from tensorize.runtime.executor import Executor
 from tensorize.runtime.model import Model
+from tensorize.runtime.variable import VariableModel
 
 VECTOR_BITS = (128, 256, 512, 1024, 2048)
 
@@ -26,7 +27,7 @@ def model_of(
     if vector_bits is not None:
         _check_vector_bits(artifact, vector_bits)
     starter = functools.partial(start, threads=threads, emulate=emulate, vector_bits=vector_bits)
-    return Model(artifact, starter)
+    return (VariableModel if artifact.plan.variation else Model)(artifact, starter)
 
 
 def start(

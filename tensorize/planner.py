@@ -1,4 +1,4 @@
-"""Give every buffer a place, reusing memory that is no longer needed."""
+"""Give every constant its offset in the weights, and every other buffer a number."""
 
 from __future__ import annotations
 
@@ -24,44 +24,26 @@ class Need:
 @dataclass(frozen=True)
 class MemoryPlan:
     places: Mapping[Hashable, Place]
-    arena_bytes: int
     weights: np.ndarray
 
 
-def plan_memory(
-    steps: Sequence[Sequence[Need]], fixed: Mapping[Hashable, Place], kept: set[Hashable]
-) -> MemoryPlan:
-    """`fixed` are the inputs and outputs; `kept` are read after the last step."""
+def plan_memory(steps: Sequence[Sequence[Need]], fixed: Mapping[Hashable, Place]) -> MemoryPlan:
+    """`fixed` are the inputs and outputs. `runtime.arena` turns the numbers into offsets."""
     places = dict(fixed)
-    last_use = {need.name: at for at, needs in enumerate(steps) for need in needs}
     constants: list[Need] = []
-    live: dict[Hashable, Place] = {}
-    arena_bytes = weight_bytes = 0
-    for at, needs in enumerate(steps):
-        for need in needs:
-            if need.name in places:
-                continue
-            if need.fill:
-                places[need.name] = Place("weights", weight_bytes, need.nbytes)
-                weight_bytes += round_up(need.nbytes)
-                constants.append(need)
-            else:
-                start = _first_gap(list(live.values()), need.nbytes)
-                places[need.name] = live[need.name] = Place("arena", start, need.nbytes)
-                arena_bytes = max(arena_bytes, round_up(start + need.nbytes))
-        live = {name: x for name, x in live.items() if last_use[name] > at or name in kept}
+    weight_bytes = 0
+    for need in (need for needs in steps for need in needs):
+        if need.name in places:
+            continue
+        if need.fill:
+            places[need.name] = Place("weights", weight_bytes, need.nbytes)
+            weight_bytes += round_up(need.nbytes)
+            constants.append(need)
+        else:
+            places[need.name] = Place("arena", len(places), need.nbytes)
     weights = aligned_bytes(weight_bytes)
     for need in constants:
         assert need.fill is not None
         start = places[need.name].at
         need.fill(weights[start : start + need.nbytes])
-    return MemoryPlan(places, arena_bytes, weights)
-
-
-def _first_gap(taken: list[Place], nbytes: int) -> int:
-    start = 0
-    for place in sorted(taken):
-        if start + nbytes <= place.at:
-            break
-        start = max(start, round_up(place.at + place.nbytes))
-    return start
+    return MemoryPlan(places, weights)

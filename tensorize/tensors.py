@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import ml_dtypes  # noqa: F401  (gives NumPy the names "bfloat16", "float8_e4m3fn" and their kin)
 import numpy as np
 
+from tensorize.sizes import Extent
+
 
 @dataclass(frozen=True)
 class TensorSpec:
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Extent, ...]
     dtype: str
     # For an input whose values index a table: the number of rows of the smallest such table.
     index_limit: int | None = None

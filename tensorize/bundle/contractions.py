@@ -28,7 +28,7 @@ from tensorize.graph.expressions import (
     shape_of,
 )
 from tensorize.graph.ir import Stage
-from tensorize.kernels.kernel import Code, Config, Kernel, Scratch
+from tensorize.kernels.kernel import Code, Config, Kernel, Scratch, Sizes
 from tensorize.kernels.key import contraction_key
 from tensorize.runtime.artifact import Place, Step
 from tensorize.runtime.cuda.cublas import TYPES, Gemm
@@ -143,6 +143,7 @@ def _arguments(
             arguments.append(Place("arena", arena_bytes, argument.nbytes))
             arena_bytes += round_up(argument.nbytes)
         else:
+            assert not isinstance(argument, Sizes), "a bundle's sizes are fixed"
             packed = np.zeros(round_up(argument.nbytes), np.uint8)
             argument.pack(arrays, packed[: argument.nbytes])
             arguments.append(Place("weights", weights.size, argument.nbytes))

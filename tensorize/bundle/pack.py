@@ -44,7 +44,7 @@ def pack(
 ) -> dict[str, Any]:
     """Candidates for the workload's contractions, and what `bundle pack --json` says of them."""
     chosen, database = _gpu_target(target), _known(db)
-    members = load_workloads(workload, **loading)
+    members = load_workloads(workload, fixed=True, **loading)
     programs = {x.name: prepare(x, chosen, policy or Policy()) for x in members}
     contractions = _with_candidates(programs, database, candidates, seed)
     if not contractions:

@@ -94,9 +94,17 @@ def compile(
         data["source_only"] = why
         lines.append(f"It holds source only, for the GPU's driver to build: {why}.")
     for role, specs in ("input", model.inputs), ("output", model.outputs):
-        data[f"{role}s"] = [{"name": x.name, "shape": x.shape, "dtype": x.dtype} for x in specs]
-        lines += [f"  {role:8}{visible(x.name)}: {x.dtype}{list(x.shape)}" for x in specs]
+        data[f"{role}s"] = [
+            {"name": x.name, "shape": _spelled(x.shape), "dtype": x.dtype} for x in specs
+        ]
+        lines += [
+            f"  {role:8}{visible(x.name)}: {x.dtype}{visible(str(list(x.shape)))}" for x in specs
+        ]
     return Result(data, "\n".join(lines))
+
+
+def _spelled(shape: tuple[Any, ...]) -> list[int | str]:
+    return [n if isinstance(n, int) else str(n) for n in shape]
 
 
 def run(

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tensorize.errors import TensorizeError
+from tensorize.frontend.dimensions import Dimensions
 from tensorize.frontend.options import did_you_mean
 from tensorize.frontend.shapes import ShapeBindings
+from tensorize.sizes import Extent
 
 # For each input, its extents: a number, a symbol's name, or None. None again for unknown rank.
 Declared = Mapping[str, tuple[int | str | None, ...] | None]
@@ -21,7 +23,7 @@ def with_fallbacks(
 ) -> ShapeBindings:
     """Bind what is still unbound from the shapes of the user's arrays, else from defaults."""
     given = dict(shapes.given)
-    bound = set(given).union(*(declared.get(name) or () for name in given))
+    bound = set(given).union(shapes.ranges, *(declared.get(name) or () for name in given))
     for name, shape in arrays.items():
         if name not in declared:
             raise TensorizeError(
@@ -49,10 +51,10 @@ def with_fallbacks(
 
 def resolve(
     shapes: ShapeBindings, declared: Declared, symbols: list[str]
-) -> tuple[dict[str, tuple[int, ...]], dict[str, int], dict[str, int]]:
+) -> tuple[dict[str, tuple[int, ...]], dict[str, Extent], dict[str, int]]:
     """The whole shapes that were given, the size of every symbol, and the sizes assumed."""
     whole: dict[str, tuple[int, ...]] = {}
-    sizes: dict[str, int] = {}
+    sizes: dict[str, Extent] = {}
     for name, value in shapes.given.items():
         if name in symbols and isinstance(value, int):
             sizes[name] = value
@@ -82,6 +84,19 @@ def resolve(
         for name in symbols
         if name not in sizes
     }
+    if not shapes.assume:
+        varying, read = (
+            Dimensions(shapes),
+            {str(x) for each in declared.values() for x in each or ()},
+        )
+        sizes |= {
+            name: varying.size(name, assumed.pop(name)) for name in read.intersection(assumed)
+        }
+        for name in set(shapes.ranges) - {name for name in read if name not in shapes.given}:
+            raise TensorizeError(
+                f"--shape gives a range for {name}, which is no unbound dimension of an input."
+                f"{did_you_mean(name, symbols)} Give it one size, or remove it."
+            )
     if assumed and not shapes.assume:
         flags = " ".join(f"--shape {name}={size}" for name, size in assumed.items())
         raise TensorizeError(

@@ -7,6 +7,7 @@ import numpy as np
 
 import tensorize.tensors  # noqa: F401  (names the types that NumPy lacks)
 from tensorize.errors import TensorizeError
+from tensorize.sizes import typical
 
 MOST_DIMENSIONS = 32
 MOST_TENSOR_BYTES = 1 << 40
@@ -48,7 +49,7 @@ def _bytes(shape: Sequence[int], dtype: str) -> int:
         size = np.dtype(dtype).itemsize
     except TypeError:  # one of TVM's vector types
         size = 1
-    return math.prod(max(1, extent) for extent in shape) * size
+    return math.prod(max(1, typical(extent)) for extent in shape) * size
 
 
 def check_nodes(what: str, count: int) -> None:

@@ -18,6 +18,7 @@ from tensorize.frontend.options import (
 )
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.frontend.workload import Workload
+from tensorize.sizes import is_fixed, typical
 from tensorize.workloads import catalog
 
 _TVM_SUFFIXES = (".py", ".json")
@@ -35,7 +36,11 @@ class _Options:
     arrays: Mapping[str, tuple[int, ...]]
 
     def allow_only(self, flags: str, form: str, advice: str) -> None:
-        given = {"--shape": self.shapes.given, "--size": self.sizes, "--dtype": self.dtype}
+        given = {
+            "--shape": {**self.shapes.given, **self.shapes.ranges},
+            "--size": self.sizes,
+            "--dtype": self.dtype,
+        }
         for flag, value in given.items():
             if value not in (None, {}, [], ()) and flag not in flags.split():
                 raise TensorizeError(f"{flag} does not apply to {form}. {advice}")
@@ -48,20 +53,24 @@ def load_workloads(
     sizes: Assignments | None = None,
     dtype: Any = None,
     assume: bool = False,
+    fixed: bool = False,
     input_shapes: Mapping[str, tuple[int, ...]] | None = None,
 ) -> list[Workload]:
     """The workload, or every member of a suite.
 
-    With `assume`, sizes left unbound are assumed and a range stands for its upper bound.
+    Sizes that are left unbound or given a range vary. With `fixed` they take their typical
+    values. With `assume` they are assumed, and a range stands for its upper bound.
     `input_shapes`, those of the user's own arrays, bind what `shapes` leaves unbound.
     """
-    given, upper_bounds = parse_shapes(shapes, allow_ranges=assume)
-    bindings = ShapeBindings(given, assume)
+    given, ranges = parse_shapes(shapes)
+    upper_bounds = {name: high for name, (_, high) in ranges.items() if assume and high is not None}
+    bindings = ShapeBindings(given | upper_bounds, assume, {} if assume else ranges)
     options = _Options(bindings, parse_sizes(sizes), dtype, input_shapes or {})
-    return [
-        dataclasses.replace(member, assumed={**upper_bounds, **member.assumed})
-        for member in _load(workload, options)
-    ]
+    members = list(_load(workload, options))
+    if fixed and any(not is_fixed(*spec.shape) for spec in members[0].inputs):
+        usual = {spec.name: tuple(map(typical, spec.shape)) for spec in members[0].inputs}
+        members = list(_load(workload, dataclasses.replace(options, shapes=ShapeBindings(usual))))
+    return [dataclasses.replace(x, assumed={**upper_bounds, **x.assumed}) for x in members]
 
 
 def load_workload(workload: Any, **options: Any) -> Workload:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tensorize.errors import TensorizeError
+from tensorize.frontend.shapes import Range
+from tensorize.sizes import LARGEST
 
 # A mapping, "a=1,b=2", or several such strings, as a repeated flag gives.
 Assignments = Mapping[str, Any] | str | Sequence[str]
@@ -74,25 +76,15 @@ def parse_sizes(sizes: Assignments | None) -> dict[str, int]:
     }
 
 
-def parse_shapes(
-    shapes: Assignments | None, *, allow_ranges: bool
-) -> tuple[dict[str, Shape], dict[str, int]]:
-    """The bindings, and those of them that are the upper bound of a range."""
+def parse_shapes(shapes: Assignments | None) -> tuple[dict[str, Shape], dict[str, Range]]:
+    """The bindings, and the ranges."""
     bindings: dict[str, Shape] = {}
-    upper_bounds: dict[str, int] = {}
+    ranges: dict[str, Range] = {}
     for name, value in _assignments(shapes, "--shape", "input_ids=1x128").items():
         flag, example = f"--shape {name}={value}", f"{name}=128, or {name}=1x128 for a whole shape"
         value = as_typed(value) if isinstance(value, str) else value
         if isinstance(value, str) and ".." in value:
-            low, high = (_size(end, flag, f"{name}=1..512") for end in value.split("..", 1))
-            if low > high:
-                raise TensorizeError(f"{flag} is an empty range. Write {name}={high}..{low}.")
-            if not allow_ranges:
-                raise TensorizeError(
-                    f"{flag} is a range, which only `check` takes: compiled models have fixed "
-                    f"shapes. Give one size, such as --shape {name}={high}."
-                )
-            bindings[name] = upper_bounds[name] = high
+            ranges[name] = _range(name, value, flag)
             continue
         if isinstance(value, str) and not value.isdecimal():
             value = _extents(value)
@@ -104,7 +96,20 @@ def parse_shapes(
             bindings[name] = tuple(_size(extent, flag, example) for extent in value)
         else:
             bindings[name] = _size(value, flag, example)
-    return bindings, upper_bounds
+    return bindings, ranges
+
+
+def _range(name: str, text: str, flag: str) -> Range:
+    ends = text.split("..", 1)
+    low, high = (
+        0 if end.strip() == "0" else _size(end, flag, f"{name}=1..512") if end.strip() else None
+        for end in ends
+    )
+    if max(low or 0, high or 0) > LARGEST:
+        raise TensorizeError(f"{flag} is beyond {LARGEST}. Leave the bound out, as in {name}=1..")
+    if high is not None and (1 if low is None else low) > high:
+        raise TensorizeError(f"{flag} is an empty range. Write {name}={high}..{low or 1}.")
+    return low, high
 
 
 def _extents(text: str) -> list[str]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tensorize.sizes.requirement import Requirement
 from tensorize.tensors import TensorSpec
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class NotImported:
 
 @dataclass(frozen=True)
 class Workload:
-    """A Relax module with static shapes, and the names that its user knows.
+    """A Relax module whose extents are numbers or sizes, and the names that its user knows.
 
     The parameters of `main` are the inputs, then the weights, in order. It returns a tensor, or
     a flat tuple of tensors, one for each name in `outputs`. Weights stay NumPy arrays so that
@@ -52,6 +53,8 @@ class Workload:
     assumed: Mapping[str, int] = field(default_factory=dict)
     # Tuned configurations that `pipeline` left in the module, by contraction key.
     configs: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    # What its nodes need of the sizes that vary.
+    requirements: tuple[Requirement, ...] = ()
     # The same computation in other forms, for references and peers.
     onnx_model: Path | onnx.ModelProto | None = None
     numpy_function: Callable[[Arrays], Arrays] | None = None

@@ -31,6 +31,7 @@ from tensorize.graph.expressions import (
 )
 from tensorize.graph.ir import Check, Combiner, Graph, Node, Reduction, Stage
 from tensorize.runtime.artifact import NO_FAULT
+from tensorize.sizes import Extent, NotFixedError, proven
 
 DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 
@@ -67,7 +68,7 @@ class _Guard:
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
         self.bounds = Bounds(stage.all_axes)
-        self.finders: list[tuple[Stage, int | None]] = []
+        self.finders: list[tuple[Stage, Extent | None]] = []
         self.terms: list[Expr] = []
 
     def secure(self, expr: Expr, conditions: tuple[Expr, ...] = ()) -> Expr:
@@ -85,12 +86,13 @@ class _Guard:
             return self._divide(expr, parts[0], parts[1], conditions)
         return rebuild(expr, parts)
 
-    def _clamp(self, position: Expr, extent: int, conditions: tuple[Expr, ...]) -> Expr:
+    def _clamp(self, position: Expr, extent: Extent, conditions: tuple[Expr, ...]) -> Expr:
         if not loads_in(position):
             return position
-        reach = self.bounds.analyzer.const_int_bound(position)
-        if reach.min_value >= 0 and reach.max_value < extent:
+        if self.bounds.is_within(position, extent):
             return position
+        if not proven(extent - 1):  # an empty table has no element to clamp to
+            raise NotFixedError(extent, self.stage.source)
         outside = tirx.Or(tirx.LT(position, index(0)), tirx.GE(position, index(extent)))
         self._find(tirx.Max(position, index(NO_FAULT + 1)), (*conditions, outside), extent)
         return tirx.Max(tirx.Min(position, index(extent - 1)), index(0))

@@ -14,6 +14,8 @@ from tvm import tirx
 from tvm.ir import Call, Range, TensorLoad
 
 import tensorize.tensors  # noqa: F401  (names the types that NumPy lacks)
+from tensorize.sizes import Extent, Size, Symbol, is_fixed, proven
+from tensorize.sizes.tir import SYMBOLS, Indices, to_expression, to_extent
 from tensorize.workarounds.walk import collect, mapped
 
 Expr: TypeAlias = Any
@@ -26,10 +28,10 @@ COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
 @dataclass(frozen=True, eq=False)
 class Axis:
     var: Var
-    extent: int
+    extent: Extent
 
     @staticmethod
-    def new(name: str, extent: int) -> Axis:
+    def new(name: str, extent: Extent) -> Axis:
         return Axis(tirx.Var(name, "int64"), extent)
 
     @property
@@ -38,10 +40,12 @@ class Axis:
 
 
 def index(value: int | Expr) -> Expr:
-    return tirx.IntImm("int64", int(value)) if isinstance(value, int | np.integer) else value
+    if isinstance(value, int | np.integer):
+        return tirx.IntImm("int64", int(value))
+    return to_expression(value) if isinstance(value, Size) else value
 
 
-def new_buffer(shape: Iterable[int], dtype: str, name: str) -> Buffer:
+def new_buffer(shape: Iterable[Extent], dtype: str, name: str) -> Buffer:
     # Callers' arrays are aligned to their elements only.
     alignment = np.dtype(dtype).itemsize
     extents = [index(n) for n in shape]
@@ -49,15 +53,15 @@ def new_buffer(shape: Iterable[int], dtype: str, name: str) -> Buffer:
 
 
 @functools.lru_cache(maxsize=1024)
-def shape_of(buffer: Buffer) -> tuple[int, ...]:
-    return tuple(int(n) for n in buffer.ty.shape)
+def shape_of(buffer: Buffer) -> tuple[Extent, ...]:
+    return tuple(map(to_extent, buffer.ty.shape))
 
 
-def size_of(buffer: Buffer) -> int:
+def size_of(buffer: Buffer) -> Extent:
     return math.prod(shape_of(buffer))
 
 
-def bytes_of(buffer: Buffer) -> int:
+def bytes_of(buffer: Buffer) -> Extent:
     return size_of(buffer) * np.dtype(dtype_of(buffer)).itemsize
 
 
@@ -69,7 +73,7 @@ def is_float(dtype: str) -> bool:
     return "float" in dtype
 
 
-def extent_of(axes: Iterable[Axis]) -> int:
+def extent_of(axes: Iterable[Axis]) -> Extent:
     return math.prod(axis.extent for axis in axes)
 
 
@@ -81,7 +85,9 @@ def cast(dtype: str, value: Expr) -> Expr:
     return value if dtype_of(value) == dtype else tirx.Cast(dtype, value)
 
 
-def constant(value: float, dtype: str) -> Expr:
+def constant(value: float | Size, dtype: str) -> Expr:
+    if isinstance(value, Size):
+        return cast(dtype, index(value))
     return tirx.FloatImm(dtype, value) if is_float(dtype) else tirx.const(value, dtype)
 
 
@@ -169,8 +175,13 @@ def node_count(node: Any) -> int:
 
 
 def vars_in(node: Any) -> set[Var]:
-    """The variables, buffers included."""
-    return set(collect(node, tirx.Var))
+    """The variables, buffers included. A size is none: it holds for a whole run."""
+    return {var for var in collect(node, tirx.Var) if var not in SYMBOLS}
+
+
+def sizes_in(node: Any) -> list[Symbol]:
+    """In the order of their uses."""
+    return [SYMBOLS[var] for var in collect(node, tirx.Var) if var in SYMBOLS] if SYMBOLS else []
 
 
 def substitute(node: Any, values: Mapping[Var, int | Expr]) -> Any:
@@ -192,7 +203,7 @@ def unravel(flat: int | Expr, axes: Sequence[Axis]) -> dict[Var, Expr]:
     return values | {axis.var: rest for axis in axes[:1]}
 
 
-def linear_form(expr: Expr, axes: Sequence[Axis]) -> tuple[list[int], Expr] | None:
+def linear_form(expr: Expr, axes: Sequence[Axis]) -> tuple[list[Extent], Expr] | None:
     """Constant strides and a base with `expr == sum(stride * axis) + base`, if there are any."""
     if not axes:
         return [], expr
@@ -200,9 +211,8 @@ def linear_form(expr: Expr, axes: Sequence[Axis]) -> tuple[list[int], Expr] | No
     if any(vars_in(x) & used for x in loads_in(expr)):
         return None
     terms = list(tvm.sym.detect_linear_equation(expr, [axis.var for axis in axes]))
-    if not terms or not all(isinstance(term, tirx.IntImm) for term in terms[:-1]):
-        return None
-    return [int(term) for term in terms[:-1]], terms[-1]
+    strides = [to_extent(term) for term in terms[:-1]]
+    return None if not terms or None in strides else (strides, terms[-1])
 
 
 class Bounds:
@@ -213,17 +223,44 @@ class Bounds:
 
     def __init__(self, axes: Iterable[Axis] = ()) -> None:
         self.analyzer = tvm.sym.Analyzer()
+        self._extents: dict[Var, Extent] = {}
+        self._indices = Indices(self._extents)
+        self._sizes: set[Symbol] = set()
         for axis in axes:
             self.add(axis)
 
     def add(self, axis: Axis) -> None:
-        self.analyzer.bind(axis.var, Range(index(0), index(axis.extent)))
+        self._extents[axis.var], extent = axis.extent, index(axis.extent)
+        if not is_fixed(axis.extent):
+            self._varies(extent)
+        self.analyzer.bind(axis.var, Range(index(0), extent))
+
+    def _varies(self, expr: Expr) -> bool:
+        for symbol in set(sizes_in(expr)) - self._sizes:
+            self._sizes.add(symbol)
+            self.analyzer.bind(index(symbol.size), Range(index(symbol.low), index(symbol.high + 1)))
+        return bool(self._sizes)
 
     def simplify_index(self, expr: int | Expr) -> Expr:
+        """An index, or a condition on indices."""
         expr = index(expr)
-        if isinstance(expr, tirx.IntImm) or loads_in(expr):
+        if isinstance(expr, tirx.IntImm):
             return expr
-        return self.analyzer.simplify(expr)
+        expr = self._indices.simplified(expr) if self._varies(expr) else expr
+        return expr if loads_in(expr) else self.analyzer.simplify(expr)
+
+    def are_equal(self, a: Expr, b: Expr) -> bool:
+        if self._varies([a, b]):
+            return self._indices.read(a - b) == 0
+        return bool(self.analyzer.can_prove_equal(a, b))
+
+    def is_within(self, position: Expr, extent: Extent) -> bool:
+        """Whether it is known to be from 0 to just under the extent."""
+        reach = self.analyzer.const_int_bound(position)
+        if reach.min_value >= 0 and proven(extent - 1 - reach.max_value):
+            return True
+        value = self._indices.read(position) if self._varies([position, index(extent)]) else -1
+        return proven(value) and proven(extent - 1 - value)
 
     def simplify(self, value: Expr) -> Expr:
         """Simplify the indices of loads and the conditions on axes, and drop dead branches."""
@@ -235,7 +272,7 @@ class Bounds:
             choice = as_choice(node)
             if choice is None or not is_index_condition(choice[0]):
                 return node
-            condition = self.analyzer.simplify(choice[0])
+            condition = self.simplify_index(choice[0])
             if isinstance(condition, tirx.IntImm):
                 return choice[1] if condition.value else choice[2]
             build = tirx.Select if isinstance(node, tirx.Select) else tirx.if_then_else

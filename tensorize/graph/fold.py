@@ -23,11 +23,13 @@ from tensorize.graph.expressions import (
     loads_in,
     node_count,
     rewrite,
+    sizes_in,
     substitute,
     vars_in,
 )
 from tensorize.graph.ir import Graph, Node, Recipe, Stage
 from tensorize.runtime.artifact import NO_FAULT
+from tensorize.sizes import is_fixed
 
 # NumPy holds every term of a reduction at once, so larger ones are left for run time.
 LARGEST_FOLDED_REDUCTION = 1 << 24
@@ -115,9 +117,12 @@ def _is_view(value: Expr) -> bool:
 
 
 def can_fold(stage: Stage, graph: Graph) -> bool:
+    if not all(buffer in graph.constants for buffer in stage.reads):
+        return False
+    if not is_fixed(stage.points) or sizes_in(stage.expressions):
+        return False
     small = stage.reduction is None or stage.points <= LARGEST_FOLDED_REDUCTION
-    small = small and bytes_of(stage.output) <= MOST_COMPUTED_BYTES
-    return small and all(buffer in graph.constants for buffer in stage.reads)
+    return small and bytes_of(stage.output) <= MOST_COMPUTED_BYTES
 
 
 def _always_passes(check: Stage, graph: Graph) -> bool:

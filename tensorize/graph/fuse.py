@@ -22,6 +22,8 @@ from tensorize.graph.expressions import (
 )
 from tensorize.graph.fold import inline
 from tensorize.graph.ir import Graph, Node, Stage
+from tensorize.sizes import typical
+from tensorize.sizes.tir import to_extent
 
 # An inlined value is repeated for each use, so a chain could otherwise double at every step.
 MOST_NODES = 600
@@ -76,7 +78,8 @@ def _computes_once(producer: Stage, reader: Stage) -> bool:
         return False
     if not all(isinstance(at, tirx.Var | tirx.IntImm) for at in producer.indices):
         return False  # an axis was split, so a reader's indices do not give the axes' values
-    return reader.points <= producer.points and _at_one_place(_reads_of(reader, producer))
+    is_broadcast = typical(reader.points) > typical(producer.points)
+    return not is_broadcast and _at_one_place(_reads_of(reader, producer))
 
 
 def _fuse_epilogues(graph: Graph) -> None:
@@ -128,10 +131,10 @@ def _reading_point(producer: Stage, reader: Stage, read: list[Expr]) -> dict[Var
 
     def stride(var: Var) -> int:
         step = bounds.simplify_index(substitute(flat, origin | {var: index(1)}))
-        return int(step) if isinstance(step, tirx.IntImm) else 0
+        return typical(to_extent(step) or 0)
 
     order = sorted(reader.axes, key=lambda axis: -stride(axis.var))
     counted = ravel([axis.var for axis in order], [axis.extent for axis in order])
-    if not bounds.analyzer.can_prove_equal(flat, counted):
+    if not bounds.are_equal(flat, counted):
         return None
     return unravel(ravel(producer.indices, shape), order)

@@ -96,8 +96,8 @@ class Stage:
     def over(output: Buffer, value: Callable[[list[Expr]], Expr], source: str) -> Stage:
         """A stage with one axis for each dimension of its output."""
         every = [Axis.new(f"i{d}", n) for d, n in enumerate(shape_of(output))]
-        indices = [axis.var if axis.extent > 1 else index(0) for axis in every]
-        axes = tuple(axis for axis in every if axis.extent > 1)
+        indices = [axis.var if axis.extent not in (0, 1) else index(0) for axis in every]
+        axes = tuple(axis for axis in every if axis.extent not in (0, 1))
         return Stage(output, tuple(indices), axes, value(indices), source)
 
     @staticmethod

@@ -30,6 +30,7 @@ from tensorize.graph.expressions import (
 )
 from tensorize.graph.ir import Graph, Node, Opaque, Stage
 from tensorize.graph.storage import in_storage_types, storage_type, stored
+from tensorize.sizes import typical
 
 
 def choose_layouts(graph: Graph, columns: Mapping[Var, Sequence[Axis]]) -> dict[Buffer, int]:
@@ -65,12 +66,12 @@ def _move_last(
     innermost: dict[Buffer, int], buffer: Buffer, indices: Sequence[Expr], lanes: set[Var]
 ) -> None:
     using = [d for d, position in enumerate(indices) if vars_in(position) & lanes]
-    if using and any(n > 1 for n in shape_of(buffer)[using[-1] + 1 :]):
+    if using and any(n != 1 for n in shape_of(buffer)[using[-1] + 1 :]):
         innermost[buffer] = using[-1]
 
 
 def _innermost_index(read: Expr, innermost: Mapping[Buffer, int]) -> Expr | None:
-    long = [d for d, n in enumerate(shape_of(read.source)) if n > 1]
+    long = [d for d, n in enumerate(shape_of(read.source)) if n != 1]
     return read.indices[innermost.get(read.source, long[-1])] if long else None
 
 
@@ -79,7 +80,7 @@ def _contiguous_axes(stage: Stage, graph: Graph, innermost: Mapping[Buffer, int]
     reads = [x for x in loads_in(stage.expressions) if x.source not in graph.constants]
     if not reads:
         return set()
-    main = max(reads, key=lambda x: (size_of(x.source), x.source in innermost))
+    main = max(reads, key=lambda x: (typical(size_of(x.source)), x.source in innermost))
     return vars_in(_innermost_index(main, innermost)) if main.source in innermost else set()
 
 
@@ -101,10 +102,14 @@ def _with_gather_transposed(
         for d, position in enumerate(read.indices)
         if vars_in(position) and vars_in(position) <= reducing
     ]
-    if not channels or gathered < 2 * size_of(read.source) or vars_in(last) <= reducing:
+    if (
+        not channels
+        or typical(gathered - 2 * size_of(read.source)) < 0
+        or vars_in(last) <= reducing
+    ):
         return stage
     copy = Stage.copy(read.source, read.source.name, stage.source)
-    innermost[copy.output] = max(channels, key=lambda d: shape_of(read.source)[d])
+    innermost[copy.output] = max(channels, key=lambda d: typical(shape_of(read.source)[d]))
     nodes.append(copy)
     moved = rewrite(operand, TensorLoad, lambda x: load(copy.output, x.indices))
     term = type(stage.reduction.term)(moved, stage.reduction.term.b)

@@ -9,18 +9,23 @@ import tvm
 from tvm import relax, tirx
 
 from tensorize.errors import TensorizeError
+from tensorize.frontend.tvm_ir.signature import specialized
 from tensorize.frontend.workload import Workload
 from tensorize.graph.expressions import (
     Buffer,
+    cast,
     constant,
     dtype_of,
+    index,
     new_buffer,
     shape_of,
     size_of,
     vars_in,
 )
-from tensorize.graph.ir import Graph, Stage
+from tensorize.graph.ir import Graph, Opaque, Stage
 from tensorize.graph.pieces import nodes_of
+from tensorize.sizes import NotFixedError, is_fixed
+from tensorize.sizes.tir import to_extent
 from tensorize.workarounds.legalize import legalize
 
 Value = Any  # a buffer, or a tuple of values
@@ -80,16 +85,24 @@ class _Lifter:
 
     def _call(self, call: Any, source: str) -> Value:
         function = self.module[call.args[0]]
-        inputs = [_tensor(x, source) for x in self._value(call.args[1], source)]
+        passed = [
+            x if tvm.ir.is_prim_expr(x) else _tensor(self._value(x, source), source)
+            for x in call.args[1].fields
+        ]
+        inputs = list(filter(tirx.is_buffer_var, passed))
         is_tuple = isinstance(call.ty, tvm.ir.TupleType)
         types = list(call.ty.fields) if is_tuple else [call.ty]
         places = [int(i) for i in getattr(call.attrs, "inplace_indices", [-1] * len(types))]
         fresh = [_declared(ty, source) for ty, at in zip(types, places, strict=True) if at < 0]
+        function = _with_our_sizes(function, passed + fresh)
         _check_fit(function, inputs + fresh, source)
         later = iter(range(len(inputs), len(function.params)))
         written = [function.params[next(later) if at < 0 else at] for at in places]
         given = dict(zip(function.params, inputs, strict=False))
         nodes, holds = nodes_of(function, given, written, source)
+        for extent in (n for x in function.params for n in shape_of(x)):
+            if not is_fixed(extent) and any(isinstance(node, Opaque) for node in nodes):
+                raise NotFixedError(extent, source)
         self.graph.nodes += nodes
         results = [holds[x] if x in holds else self._unwritten(x, source) for x in written]
         return tuple(results) if is_tuple else results[0]
@@ -130,12 +143,29 @@ def _tensor(value: Value, source: str) -> Buffer:
 
 def _declared(ty: Any, source: str) -> Buffer:
     extents = getattr(getattr(ty, "shape", None), "values", None)
-    if extents is None or not all(isinstance(n, tirx.IntImm) for n in extents):
+    if extents is None or None in (shape := list(map(to_extent, extents))):
         raise TensorizeError(
             f"The shape of {source} is not known at compile time. Bind the model's symbolic "
             "sizes with --shape; shapes that depend on the data are not supported."
         )
-    return new_buffer(map(int, extents), str(ty.dtype), source)
+    return new_buffer(shape, str(ty.dtype), source)
+
+
+def _with_our_sizes(function: Any, passed: list[Any]) -> Any:
+    """A function has its own variables for the sizes that vary, and takes some as scalars."""
+    pairs: list[tuple[Any, Any]] = []
+    for parameter, argument in zip(function.params, passed, strict=False):
+        if tirx.is_buffer_var(parameter) and tirx.is_buffer_var(argument):
+            pairs += zip(parameter.ty.shape, argument.ty.shape, strict=False)
+        elif not tirx.is_buffer_var(parameter) and not tirx.is_buffer_var(argument):
+            pairs.append((parameter, argument))
+    extents = {var: to_extent(x) for var, x in reversed(pairs) if isinstance(var, tirx.Var)}
+    values = {var: cast(dtype_of(var), index(x)) for var, x in extents.items() if x is not None}
+    result = specialized(function, {var: x for var, x in values.items() if not var.same_as(x)})
+    if len(result.params) > sum(map(tirx.is_buffer_var, result.params)):
+        kept = [x for x in result.params if x not in values]
+        result = tirx.PrimFunc(kept, result.body, attrs=result.attrs)
+    return result
 
 
 def _check_fit(function: Any, arguments: list[Buffer], source: str) -> None:

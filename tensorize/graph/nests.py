@@ -12,6 +12,8 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from tensorize.graph.expressions import Expr, Var, loads_in, substitute, vars_in
+from tensorize.sizes import Extent
+from tensorize.sizes.tir import to_extent
 
 
 class IrregularError(Exception):
@@ -21,8 +23,8 @@ class IrregularError(Exception):
 @dataclass(frozen=True, eq=False)
 class Span:
     var: Var
-    start: int
-    extent: int
+    start: Extent
+    extent: Extent
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,10 +71,10 @@ def _leaves(statement: Any, loops: tuple[Any, ...]) -> Iterator[tuple[tuple[Any,
         raise IrregularError("it holds statements other than loops and stores")
 
 
-def _number(expr: Expr) -> int:
-    if not isinstance(expr, tirx.IntImm):
+def _number(expr: Expr) -> Extent:
+    if (number := to_extent(expr)) is None:
         raise IrregularError("a loop's bounds are not constant")
-    return int(expr)
+    return number
 
 
 def _iterator(var: Var, start: Expr, extent: Expr) -> Span:
@@ -103,7 +105,9 @@ def _check_separable(leaves: list[tuple[tuple[Any, ...], Any]]) -> None:
         for (other_loops, _), other in zip(leaves, stores, strict=True):
             uses = [x.indices for x in loads_in(other) if x.source.same_as(store.buffer)]
             uses += [other.indices] if other.buffer.same_as(store.buffer) else []
-            common = {x.loop_var for x in loops if x in other_loops and _number(x.extent) > 1}
+            common = {
+                x.loop_var for x in loops if x in other_loops and _number(x.extent) not in (0, 1)
+            }
             if other is store or not uses:
                 continue
             same_element = all(tvm_ffi.structural_equal(use, store.indices) for use in uses)

@@ -39,6 +39,7 @@ from tensorize.graph.expressions import (
 )
 from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
 from tensorize.graph.nests import IrregularError, Nest, read_nests
+from tensorize.sizes.tir import SYMBOLS
 
 COMBINERS = {
     tirx.Add: Combiner.SUM,
@@ -145,6 +146,8 @@ class _NestReader:
         if isinstance(expr, tirx.IntImm):
             return index(int(expr))
         if isinstance(expr, tirx.Var):
+            if expr in SYMBOLS:
+                return expr
             if expr not in self.values:
                 raise IrregularError(f"it uses the variable {expr.name}, which no loop defines")
             return self.values[expr]

@@ -74,8 +74,8 @@ class Routine:
     # The arrangement of the accumulators' tiles.
     rows: int
     columns: int
-    # Words along k.
-    steps: int
+    # Words along k. If None, they are the last argument, and `unroll` is 1.
+    steps: int | None
     transpose: Transpose
     unroll: int = 1
     way_out: tuple[Operation, ...] = ()
@@ -94,9 +94,8 @@ class Routine:
         return Tiles(accumulators, transposing)
 
     @property
-    def workspace_bytes(self) -> int:
-        ahead = self.transpose is Transpose.AHEAD
-        return self.steps * self.rows * LONGEST_VECTOR_BYTES if ahead else 0
+    def workspace_bytes_per_step(self) -> int:
+        return self.rows * LONGEST_VECTOR_BYTES if self.transpose is Transpose.AHEAD else 0
 
     @property
     def symbol(self) -> str:

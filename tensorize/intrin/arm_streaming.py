@@ -94,10 +94,16 @@ class _RoutineWriter(Assembly):
                 ldr x9, {at("n")}
                 cmp {PANEL_START}, x9""")
 
+    def _count_steps(self) -> None:
+        if self.routine.steps is None:
+            self(f"ldr {STEPS_LEFT}, {self.argument(2 * len(self.routine.way_out))}")
+        else:
+            self.set_to(STEPS_LEFT, self.routine.steps)
+
     @contextmanager
     def _transposed_steps(self) -> Iterator[None]:
         """A loop over k, in which the transposing tiles' column w12 holds the step's A."""
-        self.set_to(STEPS_LEFT, self.routine.steps)
+        self._count_steps()
         self(f"mov {A_CHUNK}, {A_STRIP}")
         with self.repeated("gt"):
             self(f"whilelt p7.{self.word}, xzr, {STEPS_LEFT}")
@@ -130,6 +136,14 @@ class _RoutineWriter(Assembly):
             return
         ahead = routine.transpose is Transpose.AHEAD
         self(f"ldr {A_AT}, {self.argument('workspace')}" if ahead else f"mov {A_AT}, {A_STRIP}")
+        if routine.steps is None:
+            self._count_steps()
+            self(f"cbz {STEPS_LEFT}, {(done := self.new_label())}_none")
+            with self.repeated("ne"):
+                self._steps(1)
+                self(f"subs {STEPS_LEFT}, {STEPS_LEFT}, #1")
+            self(f"{done}_none:")
+            return
         passes, rest = divmod(routine.steps, routine.unroll)
         if passes:
             self.set_to(STEPS_LEFT, passes)

@@ -21,8 +21,10 @@ from tensorize.graph.expressions import (
     new_buffer,
     rewrite,
     shape_of,
+    sizes_in,
     substitute,
 )
+from tensorize.sizes import Extent, is_fixed
 
 SERIAL, PARALLEL = tirx.ForKind.SERIAL, tirx.ForKind.PARALLEL
 UNROLLED, VECTORIZED = tirx.ForKind.UNROLLED, tirx.ForKind.VECTORIZED
@@ -44,10 +46,14 @@ class Writer:
         value = rewrite(self.bounds.simplify(value), tirx.Let, _renamed)
         self.emit(tirx.BufferStore(buffer, value, at))
 
-    def allocate(self, shape: Sequence[int], dtype: str, name: str, on_stack: bool) -> Buffer:
+    def allocate(self, shape: Sequence[Extent], dtype: str, name: str, on_stack: bool) -> Buffer:
         """A buffer on the stack whose indices are all constant ends up in registers."""
         buffer = new_buffer(shape, dtype, name)
-        pinned = {"disable_lower_builtin": tirx.const(True, "bool")} if on_stack else {}
+        pinned = (
+            {"disable_lower_builtin": tirx.const(True, "bool")}
+            if on_stack and is_fixed(*shape)
+            else {}
+        )
         self.emit(tirx.AllocBuffer(buffer, annotations=pinned))
         return buffer
 
@@ -58,13 +64,18 @@ class Writer:
         self._scopes.pop()
 
     @contextmanager
-    def loop(self, extent: int, kind: Any = SERIAL, name: str = "i") -> Iterator[Expr]:
+    def loop(self, extent: Extent, kind: Any = SERIAL, name: str = "i") -> Iterator[Expr]:
         with self.span(0, extent, extent, kind, name) as position:
             yield position
 
     @contextmanager
     def span(
-        self, start: int | Expr, stop: int | Expr, limit: int, kind: Any = SERIAL, name: str = "i"
+        self,
+        start: int | Expr,
+        stop: int | Expr,
+        limit: Extent,
+        kind: Any = SERIAL,
+        name: str = "i",
     ) -> Iterator[Expr]:
         """A loop from `start` to `stop`, which is at most `limit`. A single pass needs none."""
         start = self.bounds.simplify_index(start)
@@ -72,6 +83,8 @@ class Writer:
         if isinstance(count, tirx.IntImm) and int(count) == 1:
             yield start
             return
+        if kind in (UNROLLED, VECTORIZED) and sizes_in(count):
+            kind = SERIAL
         axis = Axis.new(name, limit)
         self.bounds.add(axis)
         with self._scope() as body:
@@ -92,7 +105,7 @@ class Writer:
 
     def either(self, condition: Expr) -> Iterator[bool]:
         """Run the caller's loop body once for each side of a branch that can be taken."""
-        condition = self.bounds.analyzer.simplify(condition)
+        condition = self.bounds.simplify_index(condition)
         if isinstance(condition, tirx.IntImm):
             yield bool(condition.value)
             return

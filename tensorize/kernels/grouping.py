@@ -29,6 +29,7 @@ from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.strides import by_stride, stride_in
 from tensorize.rules.contraction import operands
 from tensorize.rules.mapping import Decision, Mapping, Roles
+from tensorize.sizes import typical
 
 # A row's work, in elements: enough to fill vectors, and little enough to stay in the cache.
 SHORTEST_ROW, LONGEST_ROW = 8, 1 << 14
@@ -138,7 +139,7 @@ def _depth_with(run: list[Stage], depth: int, stage: Stage) -> int:
         extents = {tuple(axis.extent for axis in member.axes[:count]) for member in stages}
         if len(extents) > 1:
             continue
-        work = max(member.points for member in stages) // extent_of(stage.axes[:count])
+        work = max(typical(member.points // extent_of(stage.axes[:count])) for member in stages)
         if SHORTEST_ROW <= work <= LONGEST_ROW and all(
             _stays_in_row(member, count, made) for member in stages
         ):
@@ -156,8 +157,7 @@ def _stays_in_row(stage: Stage, depth: int, made: set[Buffer]) -> bool:
             return False  # its vectors run across the rows
         if access.source in made or access.source.same_as(stage.output):
             offset = bounds.simplify_index(position - _row_start(access.source, rows))
-            reach = bounds.analyzer.const_int_bound(offset)
             length = size_of(access.source) // extent_of(rows)
-            if vars_in(offset) & row_vars or reach.min_value < 0 or reach.max_value >= length:
+            if vars_in(offset) & row_vars or not bounds.is_within(offset, length):
                 return False
     return True

@@ -11,6 +11,7 @@ import numpy as np
 from tensorize.graph.expressions import Axis, Buffer
 from tensorize.graph.ir import Stage
 from tensorize.rules.mapping import Mapping
+from tensorize.sizes import Size
 
 # The decisions that make one kernel out of a mapping. It is stored as JSON.
 Config = ReadOnlyDict[str, int | str]
@@ -51,8 +52,13 @@ class Scratch:
     nbytes: int
 
 
-# A position in `Kernel.parameters`, a packed constant, or scratch memory.
-Argument = int | Packer | Scratch
+@dataclass(frozen=True)
+class Sizes:
+    """The value of each symbol in this run."""
+
+
+# A position in `Kernel.parameters`, a packed constant, scratch memory, or the sizes.
+Argument = int | Packer | Scratch | Sizes
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +67,8 @@ class Code:
 
     function: Any
     arguments: tuple[Argument, ...]
+    # For a GPU, where the grid varies. The function declares the largest, and skips the rest.
+    blocks: Size | None = None
 
 
 class Space(Protocol):

@@ -10,6 +10,7 @@ from tvm.ir import TensorLoad
 
 from tensorize.graph.expressions import Axis, Expr, as_choice, dtype_of, load, loads_in
 from tensorize.kernels.kernel import Kernel
+from tensorize.kernels.sized import at_typical_sizes, symbols_of
 from tensorize.kernels.strides import IRREGULAR, stride_in
 from tensorize.rules.contraction import operands
 
@@ -19,6 +20,7 @@ def contraction_key(kernel: Kernel) -> str:
 
     Databases store it, so its spelling must not change.
     """
+    kernel = at_typical_sizes(kernel)
     assert kernel.mapping is not None
     (stage,), roles, record = kernel.stages, kernel.mapping.roles, kernel.mapping.instruction
     a, b = operands(stage)
@@ -53,7 +55,7 @@ class Signature:
 
     def __init__(self, kernel: Kernel) -> None:
         def axes(among: Sequence[Axis]) -> list[Any]:
-            return [[axis.var, axis.extent] for axis in among]
+            return [[axis.var, str(axis.extent)] for axis in among]
 
         parts: list[Any] = [list(kernel.parameters), list(kernel.temporaries), axes(kernel.rows)]
         parts.append([buffer in kernel.constants for buffer in kernel.parameters])
@@ -66,6 +68,7 @@ class Signature:
             roles = mapping.roles
             parts += [axes(x) for x in (roles.batch, roles.m, roles.n, roles.k)]
             parts.append(mapping.instruction.name if mapping.instruction else "")
+        parts += [symbol.key for symbol in symbols_of(kernel)]  # TVM would take any for another
         # TVM compares the types of free variables, and so the buffers' shapes.
         self._parts = tvm_ffi.Array(parts)
         self._hash = int(tvm_ffi.structural_hash(self._parts, map_free_vars=True))

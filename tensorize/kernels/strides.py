@@ -5,7 +5,17 @@ from collections.abc import Iterable
 import numpy as np
 
 from tensorize.graph.evaluate import evaluate
-from tensorize.graph.expressions import Axis, Expr, dtype_of, linear_form, loads_in, vars_in
+from tensorize.graph.expressions import (
+    Axis,
+    Expr,
+    dtype_of,
+    index,
+    linear_form,
+    loads_in,
+    sizes_in,
+    substitute,
+    vars_in,
+)
 
 IRREGULAR = 1 << 40
 
@@ -15,6 +25,9 @@ def stride_in(address: Expr, axis: Axis) -> int:
     used = vars_in(address)
     if axis.var not in used:
         return 0
+    if sizes := sizes_in(address):
+        # With a size of 1, a stride that varies would pass for a neighbour's.
+        address = substitute(address, {index(x.size): max(x.typical, 2) for x in sizes})
     if linear := linear_form(address, [axis]):
         return abs(linear[0][0]) or IRREGULAR
     reads = loads_in(address)

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -10,6 +11,7 @@ import numpy as np
 from tensorize.errors import TensorizeError
 from tensorize.frontend.workload import Arrays
 from tensorize.runtime.memory import aligned_bytes, check_room
+from tensorize.sizes import typical
 from tensorize.tensors import TensorSpec
 
 # Wide integers are usually counts or lengths, so they stay small.
@@ -18,7 +20,7 @@ _SMALL = 8
 
 def made_up_inputs(specs: Iterable[TensorSpec], *, positive: bool = False) -> dict[str, np.ndarray]:
     """`positive` suits a model that takes roots or logarithms of its inputs."""
-    specs = list(specs)
+    specs = [replace(spec, shape=tuple(map(typical, spec.shape))) for spec in specs]
     check_room(sum(spec.nbytes for spec in specs))
     return {spec.name: aligned(_values(spec, positive), spec.dtype) for spec in specs}
 

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from tensorize.errors import TensorizeError
@@ -12,6 +12,9 @@ from tensorize.measure.compare import Difference, compare, default_tolerance, is
 from tensorize.measure.inputs import from_carriers, made_up_inputs
 from tensorize.measure.reference import Answer, reference_answer
 from tensorize.runtime.model import Model
+from tensorize.sizes import symbols_in, value_of
+from tensorize.sizes.requirement import Requirement
+from tensorize.tensors import TensorSpec
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,13 @@ def verify_model(
     if inputs is not None:
         answer, differences = attempt(from_carriers(inputs, model.inputs))
     else:
-        answer, differences = attempt(made_up_inputs(model.inputs))
-        # Agreeing on NaN shows little, and usually comes from the root of a negative input.
-        if all(difference.ok for difference in differences) and not is_finite(answer.outputs):
-            answer, differences = attempt(made_up_inputs(model.inputs, positive=True))
+        differences = []
+        for specs in _sizes_to_try(model.inputs, workload.requirements):
+            answer, found = attempt(made_up_inputs(specs))
+            # Agreeing on NaN shows little, and usually comes from the root of a negative input.
+            if all(difference.ok for difference in found) and not is_finite(answer.outputs):
+                answer, found = attempt(made_up_inputs(specs, positive=True))
+            differences += found
     return Verification(
         workload=workload.name,
         ok=all(difference.ok for difference in differences),
@@ -73,6 +79,24 @@ def verify_model(
         tolerance=tolerance,
         notes=tuple(filter(None, [*(x.detail for x in differences), answer.note])),
     )
+
+
+def _sizes_to_try(
+    specs: Sequence[TensorSpec], requirements: Sequence[Requirement]
+) -> list[tuple[TensorSpec, ...]]:
+    """The typical sizes, the least, and some that fit no tile."""
+    symbols = sorted(symbols_in(n for spec in specs for n in spec.shape), key=str)
+    choices = [
+        {x: x.typical for x in symbols},
+        {x: x.low for x in symbols},
+        {x: min(x.high, x.low + (2 if x.typical < 8 else 36)) for x in symbols},
+    ]
+    allowed = [sizes for sizes in choices if all(x.holds(sizes) for x in requirements)]
+    shaped = (
+        tuple(replace(x, shape=tuple(value_of(n, sizes) for n in x.shape)) for x in specs)
+        for sizes in allowed or choices
+    )
+    return list(dict.fromkeys(shaped))
 
 
 def of_suite(name: str, members: Sequence[Verification]) -> Verification:

@@ -58,7 +58,7 @@ def _split_groups(stage: Stage) -> Stage:
             for division in collect(operands(stage), tirx.FloorDiv)
             if division.a.same_as(axis.var) and isinstance(division.b, tirx.IntImm)
         }
-        for size in sorted(d for d in divisors if 1 < d < axis.extent and axis.extent % d == 0):
+        for size in sorted(d for d in divisors if 1 < d != axis.extent and axis.extent % d == 0):
             group = Axis.new(f"{axis.name}_group", axis.extent // size)
             member = Axis.new(axis.name, size)
             axes = tuple(y for x in stage.axes for y in ((group, member) if x is axis else (x,)))

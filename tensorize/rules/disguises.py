@@ -27,6 +27,7 @@ from tensorize.graph.ir import Combiner, Graph, Node, Origin, Stage
 from tensorize.rules.lookalikes import look_alike
 from tensorize.rules.order import Tree, best_order
 from tensorize.rules.products import Producers, Product, TermReader
+from tensorize.sizes import typical
 
 
 def unmask(graph: Graph) -> None:
@@ -98,6 +99,9 @@ class _Writer:
         used = dict.fromkeys(collect(list(values), tirx.Var))
         return [self.axis_of[var] for var in used if var in self.axis_of]
 
+    def _points(self, *values: Expr) -> int:
+        return typical(extent_of(self._axes(*values)))
+
     def _sum(self, product: Product) -> Expr:
         reduced, dtype = self.reader.reduced, self.reader.dtype
         inside = [x for x in product.factors if vars_in(x) & reduced]
@@ -113,7 +117,7 @@ class _Writer:
     def _divided(self, factors: list[Expr], divisor: Expr) -> list[Expr]:
         """A reciprocal would round twice, so the factor that grows least is divided."""
         factors = factors or [constant(1, self.reader.dtype)]
-        at = min(range(len(factors)), key=lambda i: extent_of(self._axes(factors[i], divisor)))
+        at = min(range(len(factors)), key=lambda i: self._points(factors[i], divisor))
         return [*factors[:at], tirx.Div(factors[at], divisor), *factors[at + 1 :]]
 
     def _contracted(self, factors: list[Expr]) -> Expr:
@@ -125,7 +129,7 @@ class _Writer:
         def value(tree: Tree) -> Expr:
             others = [x for at, x in enumerate(factors) if at not in leaves(tree)]
             parts = [factors[tree]] if isinstance(tree, int) else list(map(value, tree))
-            axes = self._axes(*sorted(parts, key=lambda x: -extent_of(self._axes(x))))
+            axes = self._axes(*sorted(parts, key=lambda x: -self._points(x)))
             needed = free.union(self._axes(*others))
             summed = [axis for axis in axes if axis not in needed]
             if len(parts) == 1 and not summed:

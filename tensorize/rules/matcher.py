@@ -28,6 +28,7 @@ from tensorize.rules.contraction import classify, operands, with_operands
 from tensorize.rules.lookalikes import LookAlike
 from tensorize.rules.mapping import Decision, Mapping, Refusal, Roles, Status
 from tensorize.rules.policy import PRECISIONS, Policy
+from tensorize.sizes import is_fixed, typical
 
 # Rough costs in cycles, which only have to rank the two operand orders.
 PLAIN_LANES = 8
@@ -68,13 +69,14 @@ class _Form:
         )
 
     def cycles(self, instruction: Instruction | None) -> float:
-        m, n, k = self.roles.shape
+        m, n, k = map(typical, self.roles.shape)
         if instruction is None:
             work = float(m * -(-n // PLAIN_LANES) * k)
         else:
             per_cycle = instruction.shape.n * instruction.shape.k
             per_cycle = MATRIX_MACS_PER_CYCLE if instruction.unit is Unit.MATRIX else per_cycle
-            work = Mapping(self.roles, instruction).issued_macs / self.roles.batches / per_cycle
+            issued = typical(Mapping(self.roles, instruction).issued_macs)
+            work = issued / typical(self.roles.batches) / per_cycle
         if self.b.is_constant:
             return work * CONSTANT_B_DISCOUNT
         columns = {axis.var for axis in self.roles.n}
@@ -142,7 +144,7 @@ def _forms(stage: Stage, constants: Container[Buffer]) -> list[_Form]:
     def factor(value: Expr) -> _Factor:
         reads = loads_in(value)
         lasts = [
-            [at for at, n in zip(read.indices, shape_of(read.source), strict=True) if n > 1][-1:]
+            [at for at, n in zip(read.indices, shape_of(read.source), strict=True) if n != 1][-1:]
             for read in reads
         ]
         return _Factor(
@@ -169,9 +171,10 @@ class _Matcher:
         self.graph, self.chip, self.forced = graph, chip, forced
         self.forms, self.names = _forms(stage, graph.constants.keys()), _names(stage)
         self.strongest = chip.strongest_unit
-        narrowest = min(self.forms[0].roles.shape[:2])
-        self.is_thin = narrowest == 1
-        self.filter = Filter(stage, graph, chip) if narrowest <= MOST_FILTERS else None
+        shape = self.forms[0].roles.shape
+        self.is_thin = 1 in shape[:2]
+        is_filter = is_fixed(stage.points) and min(shape[:2]) <= MOST_FILTERS
+        self.filter = Filter(stage, graph, chip) if is_filter else None
 
     def decide(self, policy: Policy) -> tuple[list[Stage], Decision]:
         lowered, mapping = policy.lowered_type(*self.names), None
@@ -233,7 +236,7 @@ class _Matcher:
             # Matrix instructions of one type run at one rate, so their table's order decides.
             order = kinds.index((record.family, record.a.staged_bytes, record.shape))
             table = (widened, order) if record.unit is Unit.MATRIX else (0, 0)
-            issued = Mapping(form.roles, record).issued_macs
+            issued = typical(Mapping(form.roles, record).issued_macs)
             return -record.unit.strength, *table, form.cycles(record), widened, issued
 
         fitting = [(form, r) for r in records for form in forms if form.fits(r, lowered)]
@@ -296,4 +299,4 @@ def _streams_along_n(form: _Form) -> bool:
     m, n, _ = form.roles.shape
     along_n = bool(form.b.contiguous & {axis.var for axis in form.roles.n})
     along_n &= not any(loads_in(read.indices) for read in loads_in(form.b.value))
-    return m == 1 and n > 1 and (form.b.is_constant or (along_n and not form.b.is_window))
+    return m == 1 and n != 1 and (form.b.is_constant or (along_n and not form.b.is_window))

@@ -9,6 +9,7 @@ from collections.abc import Set as ReadOnlySet
 from typing import TypeAlias
 
 from tensorize.graph.expressions import Axis, extent_of
+from tensorize.sizes import typical
 
 # Reading or writing an element takes about as long as this many multiply-accumulates in a tile.
 ELEMENT_COST = 8
@@ -33,7 +34,7 @@ def best_order(tensors: Sequence[ReadOnlySet[Axis]], result: ReadOnlySet[Axis]) 
 
     def step(a: Group, b: Group) -> int:
         moved = sum(extent_of(kept(x)) for x in (a, b, a | b))
-        return extent_of(kept(a) | kept(b)) + ELEMENT_COST * moved
+        return typical(extent_of(kept(a) | kept(b)) + ELEMENT_COST * moved)
 
     def splits(group: Group) -> Iterator[tuple[Group, Group]]:
         first, *others = sorted(group)

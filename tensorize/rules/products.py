@@ -29,6 +29,7 @@ from tensorize.graph.expressions import (
 )
 from tensorize.graph.fold import inline_in
 from tensorize.graph.ir import Graph, Stage
+from tensorize.sizes import typical
 
 # These bound what a long chain of broadcasts, or a product of sums, can grow to.
 MOST_NODES, DEEPEST, MOST_PRODUCTS = 600, 16, 16
@@ -60,11 +61,11 @@ class Producers:
         for node in graph.nodes:
             if isinstance(node, Stage) and not node.reduction and node.reads:
                 self.stages[node.output] = node
-                size = size_of(node.output)
                 root, *others = {self.roots.get(x, x) for x in node.reads}
-                if not others and size_of(root) == size:
+                if not others and size_of(root) == size_of(node.output):
                     self.roots[node.output] = root
-                if all(x in self.virtual or size_of(x) < size for x in node.reads) or (
+                size = typical(size_of(node.output))
+                if all(x in self.virtual or typical(size_of(x)) < size for x in node.reads) or (
                     isinstance(node.value, TensorLoad) and len(node.reads) > 1
                 ):
                     self.virtual[node.output] = node

@@ -7,7 +7,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -17,9 +17,13 @@ from tensorize.errors import TensorizeError
 from tensorize.file_kinds import refuse_pointer
 from tensorize.files import replacing
 from tensorize.runtime.memory import aligned_bytes
+from tensorize.sizes import Extent, Symbol
+from tensorize.sizes.requirement import Requirement
+from tensorize.sizes.stored import decode, encode
 from tensorize.tensors import TensorSpec
 
-FORMAT_VERSION = 1
+# Version 2 adds sizes that vary. What has none is still written as version 1.
+FORMAT_VERSION = 2
 MANIFEST, WEIGHTS, FILES = "manifest.json", "weights.bin", "files/"
 CHUNK = 1 << 22
 # What a check's result holds when all is well.
@@ -51,6 +55,17 @@ class Guard(NamedTuple):
     inputs: tuple[str, ...]
 
 
+class Variation(NamedTuple):
+    """With one, a plan's extents and byte counts may be sizes, its arena places and guards hold
+    the numbers of buffers, and the input after its last is the value of each symbol.
+    """
+
+    symbols: tuple[Symbol, ...]
+    requirements: tuple[Requirement, ...]
+    # For each GPU kernel whose grid varies.
+    blocks: Mapping[str, Extent]
+
+
 @dataclass(frozen=True)
 class Plan:
     target: str
@@ -64,12 +79,23 @@ class Plan:
     instructions: tuple[str, ...]
     # What the executor must know besides; each executor defines its own.
     facts: Mapping[str, Any]
+    variation: Variation | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        data = asdict(replace(self, variation=None)) | {"variation": self.variation}
+        return {key: value for key, value in data.items() if value is not None}
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> Plan:
         def specs(key: str) -> tuple[TensorSpec, ...]:
             return tuple(TensorSpec(**(x | {"shape": tuple(x["shape"])})) for x in data[key])
 
+        variation = None
+        if data.get("variation"):
+            symbols, requirements, blocks = data["variation"]
+            variation = Variation(
+                tuple(symbols), tuple(Requirement(*x) for x in requirements), blocks
+            )
         return Plan(
             target=data["target"],
             executor=data["executor"],
@@ -85,6 +111,7 @@ class Plan:
             ),
             instructions=tuple(data["instructions"]),
             facts=data["facts"],
+            variation=variation,
         )
 
 
@@ -95,9 +122,10 @@ class Artifact:
     files: Mapping[str, bytes]
 
     def save(self, path: str | Path) -> None:
-        manifest = {"format": "tensorize", "version": FORMAT_VERSION, **asdict(self.plan)}
+        version = FORMAT_VERSION if self.plan.variation else 1
+        manifest = {"format": "tensorize", "version": version, **self.plan.to_json()}
         with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
-            archive.writestr(MANIFEST, json.dumps(manifest), zipfile.ZIP_DEFLATED)
+            archive.writestr(MANIFEST, json.dumps(manifest, default=encode), zipfile.ZIP_DEFLATED)
             for name, content in self.files.items():
                 archive.writestr(FILES + name, content, zipfile.ZIP_DEFLATED)
             with archive.open(WEIGHTS, "w", force_zip64=True) as stream:
@@ -131,7 +159,7 @@ def _damaged(path: str | Path, error: Exception) -> TensorizeError:
 
 
 def _read(archive: zipfile.ZipFile, path: str | Path) -> Artifact:
-    manifest = json.loads(archive.read(MANIFEST))
+    manifest = json.loads(archive.read(MANIFEST), object_hook=decode)
     if manifest["version"] > FORMAT_VERSION:
         raise TensorizeError(
             f"{path} has format version {manifest['version']}, and this tensorize reads up to "

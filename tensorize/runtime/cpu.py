@@ -6,6 +6,7 @@ outputs in one table of addresses, and calls every step's kernel on its part of 
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import functools
 import importlib.util
@@ -63,6 +64,11 @@ class CpuExecutor:
         library.tensorize_use_offsets(TUPLE_ITEMS, ARRAY_DATA)
         self._run = library.tensorize_run
         self._run.argtypes = [ctypes.c_void_p, ctypes.py_object, ctypes.py_object]
+
+    def replanned(self, plan: Plan) -> CpuExecutor:
+        other = copy.copy(self)
+        other._plan, other._idle = plan, []
+        return other
 
     def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         try:

@@ -9,6 +9,8 @@ from tensorize.errors import TensorizeError
 from tensorize.runtime.artifact import NO_FAULT, Guard, Plan
 
 Evidence = Literal["hardware", "emulated"]
+# In place of the length of a table, where that varies.
+UNKNOWN_LIMIT = -1
 
 
 class Executor(Protocol):
@@ -21,7 +23,8 @@ class Executor(Protocol):
         """Fill the outputs. Each input is a checked, contiguous NumPy array.
 
         An executor with a `from_device(value, spec)` method also gets what that made of a
-        DLPack tensor on another device.
+        DLPack tensor on another device. One with a `replanned(plan)` method, which gives
+        another for the same steps at other places, also takes arrays smaller than the plan's.
         """
 
 
@@ -39,6 +42,8 @@ def raise_fault(guard: Guard, value: int) -> None:
         raise TensorizeError(f"{guard.source} divides an integer by zero. Correct {where}.")
     # A negative index may have been wrapped once already, so its value would mislead.
     found = f"the index {value}, past the end" if value >= 0 else "an index before the start"
+    if guard.limit == UNKNOWN_LIMIT:
+        raise TensorizeError(f"{guard.source} was given {found} of its table. Correct {where}.")
     raise TensorizeError(
         f"{guard.source} was given {found} of its table of {guard.limit} entries. "
         f"Correct {where}, so that each index is from 0 to {guard.limit - 1}."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -27,7 +28,10 @@ class Model:
         self._started: Executor | None = None
         self._starting = threading.Lock()
         self._expected = [(x, x.name, x.shape, np.dtype(x.dtype)) for x in self.inputs]
-        self._produced = [(x.name, empty_array(x.shape, x.dtype)) for x in self.outputs]
+
+    @functools.cached_property
+    def _produced(self) -> list[tuple[str, Callable[[], np.ndarray]]]:
+        return [(x.name, empty_array(x.shape, x.dtype)) for x in self.outputs]
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -63,8 +67,11 @@ class Model:
     @property
     def _executor(self) -> Executor:
         with self._starting:
-            self._started = self._started or self._start(self._artifact)
+            self._started = self._started or self._first_executor()
         return self._started
+
+    def _first_executor(self) -> Executor:
+        return self._start(self._artifact)
 
     def save(self, path: str | Path) -> None:
         self._artifact.save(path)
@@ -101,7 +108,7 @@ class Model:
             from_device = getattr(self._executor, "from_device", None)
             if from_device and value.__dlpack_device__()[0] != DLPACK_CPU:
                 return from_device(value, spec)
-        array, wanted = _as_array(value, spec), np.dtype(spec.dtype)
+        array, wanted = as_array(value, spec), np.dtype(spec.dtype)
         if array.shape != spec.shape:
             raise TensorizeError(
                 f"The input '{spec.name}' has the shape {list(array.shape)}, and the model was "
@@ -119,7 +126,7 @@ def executor_of(model: Model) -> Executor:
     return model._executor
 
 
-def _as_array(value: Any, spec: TensorSpec) -> np.ndarray:
+def as_array(value: Any, spec: TensorSpec) -> np.ndarray:
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
             return np.from_dlpack(value)

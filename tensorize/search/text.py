@@ -93,8 +93,9 @@ def _read_line(line: str, export: Export, path: Path) -> None:
 def _record(values: dict[str, Any]) -> Record:
     if missing := _REQUIRED - set(values):
         raise ValueError(f"it lacks {', '.join(sorted(missing))}")
-    known = {name: values[name] for name in _NAMES if name in values}
+    known: dict[str, Any] = {name: values[name] for name in _NAMES if name in values}
     try:
-        return Record(**known | {"features": tuple(known.get("features", ()))})
+        known["features"] = tuple(known.get("features", ()))
+        return Record(**known)
     except (TypeError, OverflowError, TensorizeError) as error:
         raise ValueError(str(error).rstrip(".")) from None

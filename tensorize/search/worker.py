@@ -32,7 +32,11 @@ def work(job: Job, folder: Path, say: Callable[[str], None]) -> Tuning:
         tvm_ffi.register_error(error.__name__, error)
     target = parse_target(job.target)
     is_loaded = isinstance(job.workload, Workload)
-    loaded = [job.workload] if is_loaded else load_workloads(job.workload, **job.workload_options)
+    loaded = (
+        [job.workload]
+        if is_loaded
+        else load_workloads(job.workload, fixed=True, **job.workload_options)
+    )
     programs = [prepare(x, target, job.policy) for x in loaded]
     if job.runner == "estimate":
         return run_estimate(job, programs, folder, say)

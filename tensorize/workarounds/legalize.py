@@ -8,7 +8,7 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import relax, te, topi
+from tvm import relax, te, tirx, topi
 
 from tensorize.errors import TensorizeError
 from tensorize.workarounds.walk import collect
@@ -65,7 +65,7 @@ def _remembering(module: Any, own: dict[str, Any]) -> dict[str, Any]:
 def _normalized(x: Any, axes: Sequence[int], epsilon: float) -> Any:
     """In two passes. TVM takes the variance as E[x^2] - E[x]^2, which a large mean wipes out."""
     wide = "float64" if str(x.dtype) == "float64" else "float32"
-    count = te.const(math.prod(int(x.shape[axis]) for axis in axes), wide)
+    count = tirx.Cast(wide, math.prod(x.shape[axis] for axis in axes))
     x = topi.cast(x, wide)
     centred = x - topi.sum(x, axes, keepdims=True) / count
     variance = topi.sum(centred * centred, axes, keepdims=True) / count
@@ -109,7 +109,7 @@ def _group_norm(builder: Any, call: Any) -> Any:
     axes = [channel + 1] + [axis + (axis > channel) for axis in _positive(call, call.attrs.axes)]
 
     def normalize(x: Any) -> Any:
-        shape = [int(n) for n in x.shape]
+        shape = list(x.shape)
         split = [*shape[:channel], groups, shape[channel] // groups, *shape[channel + 1 :]]
         return topi.reshape(_normalized(topi.reshape(x, split), axes, call.attrs.epsilon), shape)
 
@@ -124,7 +124,7 @@ def _take(builder: Any, call: Any) -> Any:
 
     def take(x: Any, at: Any) -> Any:
         if call.attrs.axis is None:
-            x = topi.reshape(x, [math.prod(int(n) for n in x.shape)])
+            x = topi.reshape(x, [math.prod(x.shape)])
         axis = int(call.attrs.axis or 0) % len(x.shape)
         end = axis + len(at.shape)
         shape = [*x.shape[:axis], *at.shape, *x.shape[axis + 1 :]]

@@ -16,6 +16,7 @@ from tensorize.workarounds.onnx_node import (
     Node,
     Unsupported,
     Value,
+    broadcast_shapes,
     reduce_axes,
     scalar,
     shape_of,
@@ -47,10 +48,8 @@ def gemm(node: Node) -> Expr:
     result = node.emit(scaled(product, node.attribute("alpha")))
     addend, beta = node.value(2), node.attribute("beta")
     if addend is not None and beta != 0:
-        try:
-            np.broadcast_to(np.empty(node.shape(2), bool), shape_of(result))
-        except ValueError:
-            raise Invalid(f"C does not broadcast to the product, {shape_of(result)}") from None
+        if broadcast_shapes(node.shape(2), shape_of(result)) != shape_of(result):
+            raise Invalid(f"C does not broadcast to the product, {shape_of(result)}")
         result = relax.op.add(result, scaled(node.cast(addend, work), beta))
     return node.cast(result, dtype)
 

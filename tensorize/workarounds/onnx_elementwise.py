@@ -15,6 +15,7 @@ from tensorize.workarounds.onnx_node import (
     Node,
     Unsupported,
     Value,
+    broadcast_shapes,
     dtype_of,
     scalar,
     wide_type,
@@ -57,7 +58,7 @@ def power(node: Node) -> Expr:
         number = float(exponent.reshape(()))
         is_multiplied = number in range(1, _LARGEST_MULTIPLIED_POWER + 1)
         result = raised(node, node.tensor(0, wide_type(dtype) if is_multiplied else work), number)
-        shape = np.broadcast_shapes(node.shape(0), exponent.shape)
+        shape = broadcast_shapes(node.shape(0), exponent.shape)
         return node.reshape(node.cast(result, dtype), shape)
     return node.cast(node.elementwise(tirx.pow, node.tensor(0, work), node.tensor(1, work)), dtype)
 

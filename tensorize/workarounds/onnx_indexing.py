@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx
 
+from tensorize.sizes import is_fixed
 from tensorize.workarounds.onnx_node import (
     Converter,
     Expr,
@@ -30,17 +31,20 @@ from tensorize.workarounds.onnx_scatter_kernel import scatter_kernel
 
 def _wrapped(node: Node, indices: Value, extents: int | Sequence[int]) -> Value:
     """`indices` in int64, counted from the start. Several extents go along the last axis."""
-    limits = np.array(extents, "int64")
-    if isinstance(indices, np.ndarray):
+    is_known = is_fixed(*np.array(extents, object).flat)
+    if isinstance(indices, np.ndarray) and not is_known and (indices >= 0).all():
+        return indices.astype("int64")
+    if isinstance(indices, np.ndarray) and is_known:
+        limits = np.array(extents, "int64")
         outside = (indices < -limits) | (indices >= limits)
         if outside.any():
             raise Invalid(f"its index {indices[outside][0]} is out of range for {extents} entries")
         return np.where(indices < 0, indices + limits, indices).astype("int64")
-    if not limits.all():
+    if 0 in np.array(extents, object).flat:
         raise Invalid("it indexes an empty axis")
     indices = node.cast(indices, "int64")
     negative = relax.op.less(indices, relax.const(0, "int64"))
-    return node.emit(relax.op.where(negative, indices + node.emit(limits), indices))
+    return node.emit(relax.op.where(negative, indices + node.extents(extents), indices))
 
 
 def gather(node: Node) -> Expr:

@@ -23,19 +23,22 @@ from tensorize.workarounds.onnx_node import (
 
 def sliced(node: Node, x: Value, ranges: Mapping[int, range]) -> Value:
     """`x`, with only the positions in `ranges` on the axes that it names."""
-    whole = [range(extent) for extent in shape_of(x)]
-    kept = [ranges.get(axis, positions) for axis, positions in enumerate(whole)]
-    shape = [len(positions) for positions in kept]
-    if kept == whole:
+    extents = shape_of(x)
+    cut = {a: r for a, r in ranges.items() if (r.start, len(r), r.step) != (0, extents[a], 1)}
+    shape = [len(cut[axis]) if axis in cut else extent for axis, extent in enumerate(extents)]
+    if not cut:
         return x
     if 0 in shape:
         return np.empty(shape, dtype_of(x))
     if isinstance(x, np.ndarray):
+        kept = [cut.get(axis, range(extent)) for axis, extent in enumerate(extents)]
         return x[tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in kept)]
 
     def element(index: Sequence[Any], source: Any) -> Any:
-        pairs = zip(index, kept, strict=True)
-        return source(*(i * r.step + r.start if len(r) > 1 else r.start for i, r in pairs))
+        at = list(index)
+        for axis, r in cut.items():
+            at[axis] = at[axis] * r.step + r.start if len(r) > 1 else r.start
+        return source(*at)
 
     return node.compute(shape, element, x)
 

@@ -6,14 +6,17 @@ converter reads, so that the importer can refuse the node when something was lef
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 from tvm import relax, te, tirx
 
-Shape = tuple[int, ...]
+from tensorize.sizes import Extent, is_fixed
+from tensorize.sizes.tir import to_expression, to_extent
+
+Shape = tuple[Extent, ...]
 Expr = Any  # a Relax expression
 Value = Any  # a Relax variable, a NumPy array for a constant, or a list of these for a sequence
 Converter = Callable[["Node"], Any]  # gives a value or an expression, or a tuple of them
@@ -46,7 +49,22 @@ class Emitter(Protocol):
 def shape_of(value: Value) -> Shape:
     if isinstance(value, np.ndarray):
         return value.shape
-    return tuple(int(extent) for extent in value.ty.shape.values)
+    shape = tuple(map(to_extent, value.ty.shape.values))
+    if None in shape:
+        raise Unsupported("the shape of its result cannot be worked out")
+    return shape
+
+
+def broadcast_shapes(*shapes: Sequence[Extent]) -> Shape:
+    extents = []
+    for back in range(max(map(len, shapes)), 0, -1):
+        long = {shape[-back] for shape in shapes if len(shape) >= back} - {1}
+        if len(long) > 1:
+            raise Invalid(
+                f"the shapes {' and '.join(str(list(x)) for x in shapes)} do not broadcast"
+            )
+        extents.append(long.pop() if long else 1)
+    return tuple(extents)
 
 
 def dtype_of(value: Value) -> str:
@@ -137,17 +155,35 @@ class Node:
     def emit(self, value: Expr | np.ndarray) -> Expr:
         return self.emitter.emit(value)
 
+    def extents(self, extents: Extent | Sequence[Extent], dtype: str = "int64") -> Expr:
+        """A tensor of one extent, or a few."""
+        elements = np.array(extents, object)
+        if is_fixed(*elements.flat):
+            return self.emit(elements.astype(dtype))
+        *others, last = map(to_expression, elements.flat)
+
+        def element(index: Sequence[Any]) -> Any:
+            at, result = to_expression(0), last
+            for i, extent in zip(index, elements.shape, strict=True):
+                at = at * extent + i
+            for number, other in enumerate(others):
+                result = tirx.Select(at == number, other, result)
+            return result.astype(dtype)
+
+        return self.compute(elements.shape, element)
+
     def cast(self, value: Expr | np.ndarray, dtype: str) -> Expr:
         value = self.emit(value)
         return value if dtype_of(value) == dtype else self.emit(relax.op.astype(value, dtype))
 
-    def reshape(self, value: Expr | np.ndarray, shape: Sequence[int]) -> Expr:
+    def reshape(self, value: Expr | np.ndarray, shape: Iterable[Extent]) -> Expr:
+        shape = tuple(shape)
         if isinstance(value, np.ndarray):
             return self.emit(value.reshape(shape))
         value = self.emit(value)
-        if shape_of(value) == tuple(shape):
+        if shape_of(value) == shape:
             return value
-        return self.emit(relax.op.reshape(value, relax.ShapeExpr(list(shape))))
+        return self.emit(relax.op.reshape(value, relax.ShapeExpr(list(map(to_expression, shape)))))
 
     def call(self, build: Callable[..., te.Tensor], *operands: Expr | np.ndarray) -> Expr:
         """Emits the tensor expression that `build` makes of the operands."""
@@ -159,7 +195,7 @@ class Node:
         self, shape: Sequence[int], element: Callable[..., Any], *operands: Expr | np.ndarray
     ) -> Expr:
         """Emits the tensor whose element at `index` is `element(index, *operands)`."""
-        extents = [tirx.const(int(extent), "int64") for extent in shape]
+        extents = [to_expression(extent) for extent in shape]
 
         def build(*tensors: te.Tensor) -> te.Tensor:
             name = self.operator.lower()
@@ -176,7 +212,7 @@ class Node:
             pairs = zip(tensors, shapes, strict=True)
             return function(*(tensor(*broadcast_index(index, shape)) for tensor, shape in pairs))
 
-        return self.compute(np.broadcast_shapes(*shapes), element, *emitted)
+        return self.compute(broadcast_shapes(*shapes), element, *emitted)
 
     def unread(self) -> list[str]:
         """What the node gives, beyond the defaults, that its converter did not look at."""
@@ -201,6 +237,6 @@ def broadcast_index(index: Sequence[Any], shape: Shape) -> list[Any]:
 def reduce_axes(extents: Sequence[int]) -> list[Any]:
     zero = tirx.const(0, "int64")
     return [
-        te.reduce_axis((zero, tirx.const(int(extent), "int64")), f"k{number}")
+        te.reduce_axis((zero, to_expression(extent)), f"k{number}")
         for number, extent in enumerate(extents)
     ]

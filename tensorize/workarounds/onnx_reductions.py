@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx, topi
 
+from tensorize.sizes.tir import to_expression
 from tensorize.workarounds.onnx_node import (
     FLOAT_TYPES,
     Converter,
@@ -87,7 +88,7 @@ def _mean(node: Node, x: Expr, axes: Sequence[int]) -> Expr:
         return relax.op.mean(x, list(axes), keepdims=True) if axes else x
     work = "uint64" if dtype_of(x).startswith("u") else "int64"
     count = math.prod(shape_of(x)[axis] for axis in axes)
-    return relax.op.divide(reduced(node, te.sum, x, axes, work), scalar(count, work))
+    return relax.op.divide(reduced(node, te.sum, x, axes, work), node.extents(count, work))
 
 
 _REDUCTIONS: dict[str, Callable[[Node, Expr, Sequence[int]], Expr]] = {
@@ -131,7 +132,7 @@ def _positions(node: Node, shape: Sequence[int], axis: int) -> Expr:
 def _arg_extreme(node: Node, reducer: Callable[..., Any], x: Expr, axis: int, last: bool) -> Expr:
     """The first or the last position of the extreme, or of a NaN, along a kept axis."""
     shape, is_float = shape_of(x), dtype_of(x) in FLOAT_TYPES
-    elsewhere = tirx.const(-1 if last else shape[axis], "int64")
+    elsewhere = to_expression(-1 if last else shape[axis])
 
     def position(value: Any, best: Any, at: Any) -> Any:
         found = tirx.any(value == best, tirx.isnan(value)) if is_float else value == best

@@ -29,5 +29,22 @@ def collect(node: Any, kind: Any) -> list[Any]:
 
 def mapped(node: Any, *changes: tuple[Any, Callable[[Any], Any]]) -> Any:
     """Apply each change to every node of its kind, innermost first."""
-    callbacks = [(number, change) for kind, change in changes for number in _type_numbers(kind)]
-    return _ffi_api.StructuralMap(node, callbacks, [], _INNERMOST_FIRST)
+    raised: list[BaseException] = []
+
+    def guarded(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """An exception that passes through TVM's map can corrupt the heap."""
+
+        def call(old: Any) -> Any:
+            try:
+                return old if raised else change(old)
+            except BaseException as error:
+                raised.append(error)
+                return old
+
+        return call
+
+    callbacks = [(n, guarded(change)) for kind, change in changes for n in _type_numbers(kind)]
+    result = _ffi_api.StructuralMap(node, callbacks, [], _INNERMOST_FIRST)
+    if raised:
+        raise raised[0]
+    return result

@@ -94,8 +94,7 @@ def test_ways_to_bind_a_size():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "--shape n=128"),
-        ({"shapes": "n=1..9"}, "only `check` takes"),
+        ({"shapes": "m=1..9"}, "no unbound dimension"),
         ({"shapes": "N=2"}, "Did you mean n"),
         ({"shapes": "x=2x5"}, "2x5 does not fit the input x"),
         ({"shapes": "x=2"}, "declared as nx4"),

@@ -26,3 +26,13 @@ def test_it_still_runs(name, emulate):
     )
     with pytest.raises(tensorize.TensorizeError, match="index 10"):
         model.run({"ids": ids + 1})
+
+
+@pytest.mark.parametrize("name", ["v2-avx2.tzm", "v2-sm_80.tzm"])
+def test_its_sizes_still_vary(name):
+    model = tensorize.load(Path(__file__).with_name("stored") / name)
+    for ids in (np.arange(count) % 10 for count in (1, 20, 100)):
+        expected = np.maximum(TABLE[ids] @ WEIGHT, 0)
+        np.testing.assert_array_equal(model.run({"ids": ids})["out"], expected)
+    with pytest.raises(tensorize.TensorizeError, match="count 101"):
+        model.run({"ids": np.zeros(101, "int64")})

@@ -12,6 +12,8 @@ import tvm
 from tvm import relax
 
 from tensorize.frontend.limits import check_tensor
+from tensorize.sizes import is_fixed
+from tensorize.sizes.tir import to_expression
 from tensorize.tensors import TensorSpec
 from tensorize.workarounds.onnx_node import RUN_TIME_TYPES, Expr, Unsupported, Value, dtype_of
 
@@ -41,10 +43,11 @@ class Builder:
 
     def add_input(self, spec: TensorSpec) -> Value:
         check_tensor(f"The input '{spec.name}'", spec.shape, spec.dtype)
-        ty = relax.TensorType(spec.shape, spec.dtype)
+        ty = relax.TensorType(list(map(to_expression, spec.shape)), spec.dtype)
         parameter = relax.Var(f"input{len(self.inputs)}", ty)
         self.inputs[parameter] = spec
-        return np.empty(spec.shape, spec.dtype) if 0 in spec.shape else parameter
+        is_empty = 0 in spec.shape and is_fixed(*spec.shape)
+        return np.empty(spec.shape, spec.dtype) if is_empty else parameter
 
     def emit(self, value: Expr | np.ndarray) -> Expr:
         if isinstance(value, np.ndarray):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorize.errors import TensorizeError
+from tensorize.frontend.dimensions import Learned
 from tensorize.frontend.onnx import einsum, operators, quantized, recurrent, sequences, stock
 from tensorize.frontend.onnx.inference import TensorType, describe, first_line
 from tensorize.workarounds import (
@@ -81,14 +82,14 @@ def no_converter(operator: str) -> Unsupported:
     return Unsupported(f"the operator {operator} is not supported")
 
 
-def convert(node: Node) -> list[Value]:
+def convert(node: Node, converter: Converter | None = None) -> list[Value]:
     try:
-        results = CONVERTERS[node.operator](node)
+        results = (converter or CONVERTERS[node.operator])(node)
         values = [
             result if isinstance(result, np.ndarray | list) else node.emit(result)
             for result in (results if isinstance(results, tuple) else (results,))
         ]
-    except (Unsupported, Invalid, TensorizeError):
+    except (Unsupported, Invalid, Learned, TensorizeError):
         raise
     except Exception as error:
         raise Unsupported(f"its conversion failed ({first_line(error)})") from None

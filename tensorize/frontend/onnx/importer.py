@@ -7,6 +7,7 @@ from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -28,7 +29,10 @@ from tensorize.frontend.onnx.inference import (
 from tensorize.frontend.onnx.inputs import BoundInputs
 from tensorize.frontend.onnx.names import domain_of, module_path, node_name
 from tensorize.frontend.onnx.order import needed_in_order, reads
-from tensorize.workarounds.onnx_node import Invalid, Node, Unsupported, Value
+from tensorize.frontend.onnx.size_values import Sizes, worked_out
+from tensorize.frontend.onnx.varying import Varying, varies
+from tensorize.sizes import NotFixedError, Size
+from tensorize.workarounds.onnx_node import Invalid, Node, Unsupported, Value, shape_of
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,9 @@ class Importer:
         """The values of the model's outputs."""
         values = {spec.name: self.builder.add_input(spec) for spec in self.inputs.specs}
         opsets = {domain_of(opset): opset.version for opset in self.model.opset_import}
-        return self._graph(self.model.graph, _Scope(values, opsets))
+        results = self._graph(self.model.graph, _Scope(values, opsets))
+        maker = Node("Shape", 1, [], [], [], {}, {}, self.builder)
+        return [maker.extents(x.elements, x.dtype) if isinstance(x, Sizes) else x for x in results]
 
     def _graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Value]:
         own: dict[str, Value] = {t.name: read_tensor(t, self.path) for t in graph.initializer}
@@ -83,9 +89,15 @@ class Importer:
         inferred: list[TensorType | None] = []
         try:
             return self._evaluate(node, inputs, scope, inferred)
+        except NotFixedError as error:
+            raise NotFixedError(error.size, label(node, source)) from error
         except (Unsupported, Invalid) as problem:
             if scope.is_standard:
                 raise
+            if extents := [
+                n for x in inputs if varies(x) for n in _extents(x) if isinstance(n, Size)
+            ]:
+                raise NotFixedError(math.prod(extents), label(node, source)) from problem
             if isinstance(problem, Unsupported):
                 why = problem
             elif self.gaps.first_guess:
@@ -127,6 +139,10 @@ class Importer:
         if proto.op_type == "If":
             return self._graph(_branch(proto, inputs), scope)
         proto = with_inputs(proto, inputs)
+        if any(map(varies, inputs)):
+            view = _view(proto, schema, inputs, self.builder)
+            if results := self._varying(view, proto, scope.opsets["ai.onnx"]):
+                return results
         inferred += infer(schema, proto, inputs, {"": scope.opsets["ai.onnx"]})
         node = _view(proto, schema, inputs, self.builder)
         _check_limits(node, inferred, label(proto, self.builder.source))
@@ -134,6 +150,20 @@ class Importer:
         results = _empty_results(inferred) or self._standard(node, proto, schema, scope, inferred)
         converters.check_results(node, results, inferred)
         return results
+
+    def _varying(self, node: Node, proto: onnx.NodeProto, opset: int) -> Sequence[Value] | None:
+        """None if the usual converter serves. Sizes among its inputs have then become tensors."""
+        if results := worked_out(node, proto, opset):
+            return results
+        varying = Varying(node, self.inputs.varying, label(proto, self.builder.source))
+        converter = varying.converter()
+        for at, value in enumerate(node.inputs):
+            if isinstance(value, Sizes) and not (converter and varying.takes_sizes(at)):
+                node.inputs[at] = node.extents(value.elements, value.dtype)
+        if converter:
+            return converters.convert(node, lambda _: converter())
+        varying.match_shapes()
+        return None
 
     def _standard(
         self,
@@ -195,6 +225,10 @@ class Importer:
         return np.array(
             value, "float32" if "float" in name else "int64" if "int" in name else object
         )
+
+
+def _extents(value: Value) -> list[Any]:
+    return list(value.elements.flat if isinstance(value, Sizes) else shape_of(value))
 
 
 def _schema(node: onnx.NodeProto, opsets: Mapping[str, int]) -> onnx.defs.OpSchema:

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from tensorize.sizes import is_fixed
 from tensorize.workarounds.onnx_node import Invalid, Shape, Value, dtype_of, shape_of
 
 Dimension = int | str | None
@@ -57,7 +58,8 @@ def type_proto(value: Value | None) -> onnx.TypeProto:
     if isinstance(value, list):
         return helper.make_sequence_type_proto(type_proto(value[0] if value else None))
     dtype = value.dtype if isinstance(value, np.ndarray) else np.dtype(dtype_of(value))
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape_of(value))
+    shape = [n if is_fixed(n) else None for n in shape_of(value)]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
 
 
 def describe(value: Value) -> str:

@@ -1,4 +1,4 @@
-"""Give every input of a model a static shape."""
+"""Give every input of a model its shape."""
 
 from __future__ import annotations
 
@@ -10,22 +10,23 @@ from dataclasses import dataclass
 import onnx
 
 from tensorize.errors import TensorizeError
+from tensorize.frontend.dimensions import Dimensions, usual_size
 from tensorize.frontend.onnx.inference import Dimension, TensorType, tensor_type
-from tensorize.frontend.shapes import ShapeBindings
+from tensorize.sizes import Extent, is_fixed
 from tensorize.tensors import TensorSpec
 from tensorize.workarounds.onnx_node import RUN_TIME_TYPES, Shape
-
-_SEQUENCE, _IMAGE_SIDE, _IMAGE_CHANNELS = 128, 224, 3
 
 
 @dataclass(frozen=True)
 class BoundInputs:
     specs: tuple[TensorSpec, ...]
-    dimensions: Mapping[str, int]
+    dimensions: Mapping[str, Extent]
     assumed: Mapping[str, int]
+    varying: Dimensions
 
 
-def bind_inputs(graph: onnx.GraphProto, shapes: ShapeBindings) -> BoundInputs:
+def bind_inputs(graph: onnx.GraphProto, varying: Dimensions) -> BoundInputs:
+    shapes = varying.shapes
     # An input that has an initializer is a weight.
     weights = {t.name for t in graph.initializer} | {
         t.values.name for t in graph.sparse_initializer
@@ -42,34 +43,46 @@ def bind_inputs(graph: onnx.GraphProto, shapes: ShapeBindings) -> BoundInputs:
     ]
     # Sums such as "past + sequence" go last, to follow their terms.
     for name, axis, dimension in sorted(unbound, key=lambda entry: "+" in str(entry[2])):
-        if shapes.assume and size_of(dimension, sizes) is None:
-            key = str(dimension or f"{name}[{axis}]")
-            sizes[key] = assumed[key] = _assumption(str(dimension), axis, len(ranked[name]))
-    flags: dict[str, None] = {}
+        key = str(dimension or f"{name}[{axis}]")
+        usual = usual_size(str(dimension), axis, len(ranked[name]))
+        # Exporters call a mask's length "past + 1" whatever the sequence's is.
+        is_misnamed = re.search(r"\+\s*\d", key) and not is_fixed(size_of(dimension, sizes))
+        if size_of(dimension, sizes) is not None and not is_misnamed:
+            continue
+        if shapes.assume:
+            # An empty cache agrees with a mask that is as long as the sequence.
+            sizes[key] = assumed[key] = 0 if re.match("past", key.lower()) else usual
+        else:
+            sizes[key] = varying.size(key, usual, _is_only_joined(graph, ranked, dimension))
+    for name in set(shapes.ranges) - {str(d or f"{x}[{axis}]") for x, axis, d in unbound}:
+        raise TensorizeError(
+            f"--shape gives a range for '{name}', which is no unbound dimension. The inputs are "
+            f"{', '.join(f'{key} {_shown(ty.shape)}' for key, ty in declared.items())}."
+        )
     specs = []
     for name, ty in declared.items():
-        shape = whole.get(name)
-        if shape is None and name in ranked:
-            named = [f"{name}[{axis}]" if d is None else d for axis, d in enumerate(ranked[name])]
-            found = [size_of(dimension, sizes) for dimension in named]
-            shape = tuple(size for size in found if size is not None)
-            missing = [d for d, size in zip(ranked[name], found, strict=True) if size is None]
-            if None in missing:
-                flags[name + "=" + "x".join("N" if n is None else str(n) for n in found)] = None
-            else:
-                flags.update(dict.fromkeys(f"{dimension}=N" for dimension in missing))
-        elif shape is None:
-            flags[f"{name}=NxN..."], shape = None, ()
+        if name not in whole and name not in ranked:
+            flag = shlex.quote(f"{name}=NxN...")
+            raise TensorizeError(f"The input '{name}' has no rank. Add --shape {flag}.")
+        named = (f"{name}[{axis}]" if d is None else d for axis, d in enumerate(ty.shape or ()))
+        shape = whole[name] if name in whole else tuple(size_of(d, sizes) for d in named)
         specs.append(TensorSpec(name, shape, ty.dtype))
-    if flags:
-        listed = " ".join(f"--shape {shlex.quote(flag)}" for flag in flags)
-        raise TensorizeError(
-            f"The model's inputs have unbound dimensions. Add {listed}, with a size for each N."
-        )
-    return BoundInputs(tuple(specs), sizes, assumed)
+    return BoundInputs(tuple(specs), sizes, assumed, varying)
 
 
-def size_of(dimension: Dimension, sizes: Mapping[str, int]) -> int | None:
+def _is_only_joined(
+    graph: onnx.GraphProto, shapes: Mapping[str, Sequence[Dimension]], dimension: Dimension
+) -> bool:
+    """Such a dimension, as that of a decoder's cache, may be empty."""
+    having = {name for name, shape in shapes.items() if dimension and dimension in shape}
+    uses = {
+        (x.op_type, at) for x in graph.node for at, name in enumerate(x.input) if name in having
+    }
+    joins = {x for x in uses if x[0] == "Concat" or x in (("Attention", 4), ("Attention", 5))}
+    return bool(joins) and all(x[0] == "Shape" for x in uses - joins)
+
+
+def size_of(dimension: Dimension, sizes: Mapping[str, Extent]) -> Extent | None:
     if not isinstance(dimension, str):
         return dimension
     if dimension in sizes:
@@ -95,11 +108,11 @@ def _declared(value: onnx.ValueInfoProto) -> TensorType:
 
 def _given(
     declared: Mapping[str, TensorType], given: Mapping[str, int | Shape]
-) -> tuple[dict[str, Shape], dict[str, int]]:
+) -> tuple[dict[str, Shape], dict[str, Extent]]:
     """The shapes given for inputs, and the sizes of named dimensions that follow from all."""
     names = [d for ty in declared.values() for d in ty.shape or () if isinstance(d, str)]
     whole: dict[str, Shape] = {}
-    sizes: dict[str, int] = {}
+    sizes: dict[str, Extent] = {}
     origins: dict[str, str] = {}
     for name, value in given.items():
         shape = tuple(map(int, value)) if isinstance(value, Sequence) else (int(value),)
@@ -146,20 +159,3 @@ def _shown(shape: Sequence[Dimension] | None) -> str:
     if shape is None:
         return "[of any rank]"
     return "[" + ", ".join("?" if d is None else str(d) for d in shape) + "]"
-
-
-def _assumption(name: str, axis: int, rank: int) -> int:
-    for pattern, size in (
-        ("batch", 1),
-        ("^past", 0),  # an empty cache agrees with a mask that is as long as the sequence
-        ("seq|len|token|time", _SEQUENCE),
-        ("height|width", _IMAGE_SIDE),
-        ("channel", _IMAGE_CHANNELS),
-    ):
-        if re.search(pattern, name.lower()):
-            return size
-    if axis == 0:
-        return 1
-    if rank == 4:
-        return _IMAGE_CHANNELS if axis == 1 else _IMAGE_SIDE
-    return _SEQUENCE

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 from tensorize.errors import TensorizeError
+from tensorize.frontend.dimensions import Dimensions, Learned
 from tensorize.frontend.onnx.files import check_complete, read_model
 from tensorize.frontend.onnx.functions import check_size
 from tensorize.frontend.onnx.gaps import Unknown
@@ -17,6 +20,7 @@ from tensorize.frontend.onnx.inference import describe, tensor_type
 from tensorize.frontend.onnx.inputs import bind_inputs
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.frontend.workload import Workload
+from tensorize.sizes import NotFixedError
 from tensorize.workarounds.onnx_node import RUN_TIME_TYPES, Value, dtype_of
 
 
@@ -28,7 +32,28 @@ def load_onnx(source: Path | onnx.ModelProto, shapes: ShapeBindings) -> Workload
         model, path, name = read_model(source), source, source.stem
         check_complete(model, str(source))
     check_size(model)
-    inputs = bind_inputs(model.graph, shapes)
+    try:
+        workload = _learning(model, path, Dimensions(shapes))
+    except NotFixedError as error:
+        # Fixed sizes are no remedy for a node that cannot be imported at all.
+        try:
+            workload = _imported(model, path, Dimensions(replace(shapes, assume=True, ranges={})))
+        except TensorizeError:
+            raise error from None
+        if not workload.not_imported:
+            raise
+    return replace(workload, name=name, onnx_model=source)
+
+
+def _learning(model: onnx.ModelProto, path: Path | None, varying: Dimensions) -> Workload:
+    while True:
+        varying.requirements.clear()
+        with suppress(Learned):
+            return _imported(model, path, varying)
+
+
+def _imported(model: onnx.ModelProto, path: Path | None, varying: Dimensions) -> Workload:
+    inputs = bind_inputs(model.graph, varying)
     importer = Importer(model, path, inputs)
     builder = importer.builder
     # Folding may overflow or divide by zero, just as the model would when it runs.
@@ -43,7 +68,7 @@ def load_onnx(source: Path | onnx.ModelProto, shapes: ShapeBindings) -> Workload
             outputs[f"operand {number} of the nodes not imported"] = operand
     module, weights = builder.finish(list(outputs.values()))
     return Workload(
-        name=name,
+        name="",
         module=module,
         inputs=tuple(builder.inputs.values()),
         outputs=tuple(outputs),
@@ -51,7 +76,7 @@ def load_onnx(source: Path | onnx.ModelProto, shapes: ShapeBindings) -> Workload
         sources=builder.sources,
         not_imported=tuple(importer.gaps.nodes),
         assumed=inputs.assumed,
-        onnx_model=source,
+        requirements=varying.all_requirements(),
     )
 
 

@@ -10,6 +10,8 @@ from tvm import tirx
 
 from tensorize.frontend import binding
 from tensorize.frontend.shapes import ShapeBindings
+from tensorize.sizes import Extent
+from tensorize.sizes.tir import to_expression, to_extent
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,9 @@ def substitute(node: Any, values: Mapping[Any, Any]) -> Any:
     return tvm_ffi.structural_map(node, (tvm.ir.Var, lambda var: values.get(var, var)))
 
 
-def evaluate(extents: Sequence[Any], values: Mapping[Any, Any]) -> tuple[int, ...]:
+def evaluate(extents: Sequence[Any], values: Mapping[Any, Any]) -> tuple[Extent, ...]:
     analyzer = tvm.sym.Analyzer()
-    return tuple(int(analyzer.simplify(substitute(extent, values))) for extent in extents)
+    return tuple(to_extent(analyzer.simplify(substitute(extent, values))) for extent in extents)
 
 
 def specialized(function: tirx.PrimFunc, values: Mapping[Any, Any]) -> tirx.PrimFunc:
@@ -65,7 +67,7 @@ def bind(
     symbols = list(dict.fromkeys(str(var.name) for var in variables))
     shapes = binding.with_fallbacks(shapes, declared, arrays, {})
     whole, sizes, assumed = binding.resolve(shapes, declared, symbols)
-    values = {var: tirx.const(sizes[var.name], str(var.ty.dtype)) for var in variables}
+    values = {var: _as_value(sizes[var.name], str(var.ty.dtype)) for var in variables}
     bound = {}
     for name, extents in inputs.items():
         if not isinstance(extents, int):
@@ -78,6 +80,10 @@ def bind(
         if whole.get(name, bound[name]) != bound[name]:
             raise binding.misfit(name, whole[name], bound[name])
     return Signature(bound, values, assumed)
+
+
+def _as_value(size: Extent, dtype: str) -> Any:
+    return tirx.const(size, dtype) if isinstance(size, int) else to_expression(size).astype(dtype)
 
 
 def _declaration(extents: Sequence[Any] | int) -> tuple[int | str | None, ...] | None:

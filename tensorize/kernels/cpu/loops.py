@@ -27,6 +27,7 @@ from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.vectors import CpuWriter, regular_axes
 from tensorize.kernels.kernel import Code, Kernel
 from tensorize.kernels.strides import by_stride, stride_in
+from tensorize.sizes import typical
 
 # Below this many elements, waking a thread costs more than it saves.
 LEAST_PARALLEL_POINTS = 1 << 14
@@ -38,7 +39,7 @@ CHAINS = 4
 def generate(kernel: Kernel, machine: Machine) -> Code:
     writer = CpuWriter()
     points = extent_of(kernel.rows) * sum(stage.points for stage in kernel.stages)
-    parallel = points >= LEAST_PARALLEL_POINTS
+    parallel = typical(points) >= LEAST_PARALLEL_POINTS
     for row in writer.points(kernel.rows, parallel):
         local = {
             old: writer.allocate(shape_of(old), dtype_of(old), old.name, on_stack=True)
@@ -51,10 +52,14 @@ def generate(kernel: Kernel, machine: Machine) -> Code:
     return Code(writer.finish(kernel.parameters), tuple(range(len(kernel.parameters))))
 
 
+def _length(axis: Axis) -> int:
+    return max(1, typical(axis.extent))
+
+
 def _main_address(stage: Stage) -> Expr:
     assert stage.reduction is not None
     reads = loads_in(stage.reduction.term)
-    return max(reads, key=lambda x: size_of(x.source)).indices[0] if reads else index(0)
+    return max(reads, key=lambda x: typical(size_of(x.source))).indices[0] if reads else index(0)
 
 
 def _regular(stage: Stage, rows: Sequence[Axis]) -> Stage:
@@ -99,7 +104,7 @@ class _StageWriter:
     def _runs(self, width: int) -> Iterator[tuple[dict[Var, Expr], int]]:
         """The first point and the length of each run of up to `width` along the last axis."""
         outer, last = self.stage.axes[:-1], self.last
-        split_last = extent_of(outer) < FEWEST_OUTER_TASKS <= last.extent // width
+        split_last = typical(extent_of(outer)) < FEWEST_OUTER_TASKS <= typical(last.extent) // width
         inner_kind = PARALLEL if self.parallel and split_last else SERIAL
         for point in self.writer.points(outer, self.parallel and not split_last):
             for start, count in self.writer.chunks(last.extent, width, inner_kind):
@@ -114,8 +119,8 @@ class _StageWriter:
         if not stage.reduction.axes or not stage.axes:
             return bool(stage.reduction.axes)
         address, last = _main_address(stage), stage.reduction.axes[-1]
-        across = stride_in(address, stage.axes[-1]) == 1 and stage.axes[-1].extent >= 4
-        return stride_in(address, last) == 1 and last.extent >= 4 and not across
+        across = stride_in(address, stage.axes[-1]) == 1 and _length(stage.axes[-1]) >= 4
+        return stride_in(address, last) == 1 and _length(last) >= 4 and not across
 
     def _partials(self, count: int) -> Buffer:
         reduction = self.stage.reduction
@@ -169,8 +174,8 @@ class _StageWriter:
         writer, reduction = self.writer, self.stage.reduction
         assert reduction is not None
         *outer, last = reduction.axes
-        longest = self.lanes * (CHAINS if last.extent >= 4 * CHAINS * self.lanes else CHAINS // 2)
-        width = min(longest, 1 << last.extent.bit_length() - 1)
+        longest = self.lanes * (CHAINS if _length(last) >= 4 * CHAINS * self.lanes else CHAINS // 2)
+        width = min(longest, 1 << _length(last).bit_length() - 1)
         for point in writer.points(self.stage.axes, self.parallel):
             partials = self._partials(width)
             with writer.loops(outer) as step:

@@ -15,6 +15,7 @@ from tensorize.kernels.cpu import k_lanes
 from tensorize.kernels.cpu.operands import Corner, OperandA, OperandB
 from tensorize.kernels.cpu.place import Place
 from tensorize.kernels.cpu.windows import Windows
+from tensorize.sizes import is_fixed
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,11 @@ class MainLoop:
     def write(self) -> None:
         place, tiling, problem = self.place, self.a.tiling, self.a.problem
         if problem.instruction and problem.in_memory:
-            intrinsic = register_with_tvm(problem.instruction, self.count._replace(k=tiling.steps))
-            corners = [operand.at(place, index(0), index(0)) for operand in (self.a, self.b)]
-            self.a.writer.tile(intrinsic, [*corners, (self.totals, [index(0), index(0)])])
+            at_once = tiling.steps if is_fixed(tiling.steps) else 1
+            intrinsic = register_with_tvm(problem.instruction, self.count._replace(k=at_once))
+            with self.a.writer.loop(tiling.steps // at_once, name="k") as step:
+                corners = [operand.at(place, index(0), step) for operand in (self.a, self.b)]
+                self.a.writer.tile(intrinsic, [*corners, (self.totals, [index(0), index(0)])])
         elif problem.windows:
             self._taps(problem.windows)
         else:

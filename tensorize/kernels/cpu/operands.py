@@ -19,7 +19,8 @@ from tensorize.kernels.cpu.staging import PackedA, PackedB, pack_panel, stage_ro
 from tensorize.kernels.cpu.tiling import Staging, Tiling
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.kernels.kernel import Argument, Scratch
-from tensorize.runtime.memory import ALIGNMENT, ceil_div
+from tensorize.runtime.memory import ALIGNMENT
+from tensorize.sizes import Extent, is_fixed
 
 # A buffer, and the first element of a region of it.
 Corner = tuple[Buffer, list[Expr]]
@@ -55,7 +56,7 @@ class OperandA(_Operand):
         shape = [tiling.task_row_tiles * tiling.tile_m, tiling.a_row_length]
         self.staged = writer.allocate(shape, dtype_of(problem.a), "staged_a", on_stack=False)
         first, end = (tile * tiling.tile_m for tile in place.row_tiles)
-        with writer.span(first, tirx.min(end, problem.m), problem.m, name="row") as row:
+        with writer.span(first, tirx.min(end, index(problem.m)), problem.m, name="row") as row:
             point = unravel(place.batch, self.roles.batch) | unravel(row, self.roles.m)
             stage_row(writer, problem, self.staged, row - first, point)
 
@@ -87,7 +88,7 @@ class OperandA(_Operand):
             point = place.point(i, 0) | unravel(0, self.roles.k)
             row_start = substitute(problem.a.indices[0], point)
             return problem.a.source, [row_start + k * problem.a_stride]
-        row = place.row_tile * tiling.tile_m + i
+        row = place.row(i)
         if tiling.a_staging is Staging.ON_THE_WAY:
             return self.staged, [row - place.row_tiles[0] * tiling.tile_m, k]
         return self.staged, [place.batch * tiling.a_rows + row, k]
@@ -124,7 +125,7 @@ class OperandB(_Operand):
         return {self.staged: Scratch(bytes_of(self.staged))}
 
     def _pack(
-        self, first_row: Expr, batch: Expr, panel: Expr, count: int, groups: tuple[Expr, Expr]
+        self, first_row: Expr, batch: Expr, panel: Expr, count: Extent, groups: tuple[Expr, Expr]
     ) -> None:
         pack_panel(
             self.writer,
@@ -175,14 +176,18 @@ class OperandB(_Operand):
         tiling, problem = self.tiling, self.problem
         per_step, line = tiling.tile_n * problem.depth, ALIGNMENT // problem.element_bytes
         tiles, tile = tiling.row_tiles // tiling.row_blocks, place.row_tile - place.row_tiles[0]
+        varies = not is_fixed(tiles)
+        tiles = tirx.max(index(tiles), index(1)) if varies else tiles
         if tiling.b_staging in (Staging.CONSTANT, Staging.AHEAD):  # blocks follow one another
             first, end = place.steps
-            share = ceil_div(per_step, tiles)
+            whole, share = per_step, (per_step + tiles - 1) // tiles
             buffer, (block_end, *_) = self.at(place, index(0), end)
             start = block_end * per_step + (tile * tiling.block_steps + step - first) * share
         else:  # a row of the next block, which need not start on a line
-            share, buffer = ceil_div(per_step + line, tiles), problem.b.source
+            whole, buffer = per_step + line, problem.b.source
+            share = (whole + tiles - 1) // tiles
             beside, below = (per_step, 0) if tiling.b_moves_along_n else (0, tiling.block_steps)
             start = self._row_in_place(place, step + below) + beside + tile * share
-        for extra in range(0, share, line):
-            self.writer.prefetch(buffer, start + extra)
+        # Where the tiles vary, there are fetches enough for a lone one, spread over the share.
+        for extra in range(0, whole if varies else share, line):
+            self.writer.prefetch(buffer, start + (extra * share // whole if varies else extra))

@@ -17,6 +17,7 @@ from tensorize.graph.expressions import (
     linear_form,
     load,
     loads_in,
+    sizes_in,
     substitute,
     unravel,
 )
@@ -29,6 +30,7 @@ from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.strides import stride_in
 from tensorize.rules.contraction import operands
 from tensorize.runtime.memory import round_up
+from tensorize.sizes import Extent, is_fixed, typical
 
 # Below this many instructions, waking a thread costs more than it saves.
 LEAST_PARALLEL_STEPS = 3 << 14
@@ -78,13 +80,18 @@ class Problem:
         self.in_memory = bool(record and isinstance(record.c, InMemory))
         self.grid = record.emit if record and isinstance(record.emit, GridEmitter) else None
         self.a_is_constant, self.b_is_constant = (
-            all(read.source in kernel.constants for read in loads_in(x)) for x in (a, b)
+            all(read.source in kernel.constants for read in loads_in(x))
+            and is_fixed(self.batches, rows, self.k)
+            and not sizes_in(x)
+            for x, rows in ((a, self.m), (b, self.n))
         )
 
     @property
     def steps_over_least_parallel(self) -> float:
         vectors = -(-self.n * self.view.k_lanes // self.machine.lanes)
-        return self.batches * self.m * vectors * self.k / (LEAST_PARALLEL_STEPS * self.depth)
+        return typical(self.batches * self.m * vectors * self.k) / (
+            LEAST_PARALLEL_STEPS * self.depth
+        )
 
     @property
     def is_worth_threads(self) -> bool:
@@ -100,7 +107,7 @@ class Problem:
             return None
         return found
 
-    def _stride_along(self, operand: Expr, axes: tuple[Axis, ...], extent: int) -> int | None:
+    def _stride_along(self, operand: Expr, axes: tuple[Axis, ...], extent: Extent) -> int | None:
         """The constant step in memory along a class of axes, for an operand that is a bare load."""
         if not isinstance(operand, TensorLoad):
             return None
@@ -133,7 +140,7 @@ class Problem:
 
     @cached_property
     def b_fits_in_place(self) -> bool:
-        if self.b_is_constant or self.n < self.step.n:
+        if self.b_is_constant or not is_fixed(self.n) or self.n < self.step.n:
             return False
         # Schedule.tensorize cannot bind two operands to one buffer, as `x @ x` would need.
         if {x.source for x in loads_in(self.a)} & {x.source for x in loads_in(self.b)}:
@@ -157,7 +164,7 @@ class Problem:
         return [
             access
             for access in {x.source: x for x in accesses}.values()
-            if bytes_of(access.source) > self.machine.l2_bytes // 2
+            if typical(bytes_of(access.source)) > self.machine.l2_bytes // 2
             and self._stride_along(access, self.roles.n, self.n) == 1
             and not loads_in(access.indices)
         ]

@@ -40,6 +40,7 @@ from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.tiling import Tiling
 from tensorize.kernels.cpu.vectors import CpuWriter, regular_axes
 from tensorize.runtime.memory import round_up
+from tensorize.sizes import Extent, is_fixed, typical
 
 
 def stage_row(
@@ -101,7 +102,7 @@ def pack_panel(
     first_row: Expr,
     *,
     batch: dict[Var, Expr],
-    columns: tuple[Expr, int],
+    columns: tuple[Expr, Extent],
     groups: tuple[Expr, Expr],
 ) -> None:
     """Pack `columns` (first, count) of B, for the `groups` (first, end) of `depth` k each."""
@@ -116,10 +117,16 @@ def pack_panel(
         target = new_buffer([size_of(packed) // depth // width, width], whole, "words")
         writer.emit(tirx.DeclBuffer(target, data=packed.data))
 
+    is_ragged = not is_fixed(count)
+    count = int(packed.shape[1]) if is_ragged else count
+
     def element(k: Expr, column: Expr) -> Expr:
-        point = batch | unravel(k, roles.k) | unravel(first_column + column, roles.n)
+        column += first_column
+        if is_ragged:  # the last column stands in for those beyond it, whose sums are dropped
+            column = tirx.min(column, index(problem.n - 1))
+        point = batch | unravel(k, roles.k) | unravel(column, roles.n)
         value = substitute(problem.b, point)
-        if problem.k < problem.padded_k:
+        if problem.k != problem.padded_k:
             value = tirx.if_then_else(k < problem.k, value, constant(0, dtype_of(value)))
         return value
 
@@ -135,7 +142,7 @@ def pack_panel(
 
     lanes = problem.step.n
     first, end = groups
-    if depth == 1 and problem.b_runs_along_k and problem.k >= lanes:
+    if depth == 1 and problem.b_runs_along_k and typical(problem.k) >= lanes:
         squares = (end - first) // lanes
         for start, rows in writer.chunks(count, lanes):
             with writer.span(0, squares, problem.k // lanes, name="square") as square:

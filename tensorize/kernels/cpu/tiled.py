@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from tvm import tirx
@@ -32,11 +33,12 @@ from tensorize.kernels.cpu import k_lanes
 from tensorize.kernels.cpu.functions import lower_functions
 from tensorize.kernels.cpu.main_loop import MainLoop
 from tensorize.kernels.cpu.operands import OperandA, OperandB
-from tensorize.kernels.cpu.place import Place, edges
+from tensorize.kernels.cpu.place import Place, edges, pieces
 from tensorize.kernels.cpu.tiling import Tiling
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.kernels.kernel import Argument, Code, Scratch
 from tensorize.runtime.memory import ALIGNMENT, ceil_div
+from tensorize.sizes import Extent, is_fixed, largest, typical
 
 # A longer epilogue is a loop over the stored tile, and not a copy for each accumulator.
 LONGEST_UNROLLED_EPILOGUE = 100
@@ -117,7 +119,8 @@ class TiledKernel:
                 self.b.start_block(place)
             with writer.span(*place.row_tiles, tiling.row_tiles, name="row_tile") as at:
                 for tile, rows in edges(writer, at, tiling.tile_m, problem.m):
-                    self._sweep(order[1:], replace(place, row_tile=tile, rows=rows))
+                    for skip, count in pieces(writer, rows, self.step.m):
+                        self._sweep(order[1:], replace(place, row_tile=tile, rows=count, skip=skip))
 
     def _tile(self, place: Place) -> None:
         """One tile of accumulators through one block of k."""
@@ -126,12 +129,12 @@ class TiledKernel:
         slot = place.row_tile - place.row_tiles[0]
         if tiling.order == "knm":
             slot += (place.panel - place.panels[0]) * tiling.task_row_tiles
-        zero, kept_at = constant(0, self.problem.total_type), slot * tiling.tile_m
+        zero, kept_at = constant(0, self.problem.total_type), slot * tiling.tile_m + place.skip
         for is_first in writer.either(tirx.EQ(place.k_block, index(0))):
             for i, j in self._elements(shape):
                 start = zero if is_first else load(self.partials, [kept_at + i, j])
                 writer.store(totals, [i, j], start)
-        if tiling.k_blocks * tiling.k_parts == 1 and tiling.steps >= SHORTEST_HIDING_LOOP:
+        if tiling.k_blocks * tiling.k_parts == 1 and typical(tiling.steps) >= SHORTEST_HIDING_LOOP:
             self._prefetch_epilogue(place)
         elif tiling.prefetch_c:
             with writer.only_if(tirx.EQ(place.k_block, index(tiling.k_blocks - 1))):
@@ -147,7 +150,8 @@ class TiledKernel:
 
     def _accumulators(self, place: Place) -> tuple[Buffer, Shape, list[int]]:
         """The buffer, and its extents in instructions and in elements."""
-        count = Shape(ceil_div(place.rows, self.step.m), ceil_div(place.columns, self.step.n), 1)
+        columns = place.columns if is_fixed(place.columns) else self.tiling.tile_n
+        count = Shape(ceil_div(place.rows, self.step.m), ceil_div(columns, self.step.n), 1)
         shape = [count.m * self.step.m, count.n * self.problem.lanes]
         totals = self.writer.allocate(shape, self.problem.total_type, "totals", on_stack=True)
         return totals, count, shape
@@ -177,10 +181,16 @@ class TiledKernel:
                             writer.store(totals, [i, j], value)
                     self._epilogue(place, totals)
 
-    def _elements(self, shape: list[int], unrolled: bool = True) -> Iterator[tuple[Expr, Expr]]:
+    def _elements(
+        self, shape: list[Extent], unrolled: bool = True, rows: Expr = None
+    ) -> Iterator[tuple[Expr, Expr]]:
+        """Of the first `rows` rows only, where that is an expression."""
         kind = UNROLLED if unrolled and not self.problem.in_memory else SERIAL
         lanes = self.problem.machine.lanes if self.problem.in_memory else self.problem.lanes
-        with self.writer.loop(shape[0], kind, "row") as i:
+        with (
+            self.writer.loop(shape[0], kind, "row") as i,
+            self.writer.only_if(*([] if isinstance(rows, int | None) else [i < rows])),
+        ):
             for j in self.writer.lanes(shape[1], lanes, kind):
                 yield i, j
 
@@ -189,7 +199,7 @@ class TiledKernel:
             line = ALIGNMENT // np.dtype(dtype_of(access)).itemsize
             with self.writer.loop(place.rows, UNROLLED, "row") as i:
                 start = substitute(access.indices[0], place.point(i, 0))
-                for column in range(0, place.columns, line):
+                for column in range(0, largest(place.columns), line):
                     self.writer.prefetch(access.source, start + column)
 
     def _epilogue(self, place: Place, totals: Buffer) -> None:
@@ -198,13 +208,17 @@ class TiledKernel:
         totals = k_lanes.added_up(writer, totals, self.problem.view.k_lanes, self.problem.lanes)
         size = node_count(lower_functions(stage.value))
         unrolled = size <= LONGEST_UNROLLED_EPILOGUE and self.problem.stores_vectors
+        unrolled = unrolled and is_fixed(place.columns)
         if not unrolled and not self.problem.in_memory:
             registers, shape = totals, list(shape_of(totals))
             totals = writer.allocate(shape, self.problem.total_type, "tile", on_stack=True)
             for i, j in self._elements(shape):
                 writer.store(totals, [i, j], load(registers, [i, j]))
         last_vector, overlap = place.columns // self.step.n * self.step.n, self.b.overlap(place)
-        for i, j in self._elements([place.rows, place.columns], unrolled):
+        rows: Any = place.rows
+        if self.step.m > 1 and not is_fixed(self.problem.m):  # the last instruction may be ragged
+            rows = tirx.Min(index(rows), self.problem.m - place.row(0))
+        for i, j in self._elements([place.rows, place.columns], unrolled, rows):
             held_at = j + tirx.Select(j >= last_vector, index(overlap), index(0))
             point = place.point(i, j) | {stage.reduction.total: load(totals, [i, held_at])}
             at = [substitute(position, point) for position in stage.indices]

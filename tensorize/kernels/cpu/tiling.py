@@ -7,6 +7,7 @@ from enum import Enum, auto
 
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.runtime.memory import ALIGNMENT, ceil_div, round_up
+from tensorize.sizes import typical
 
 ORDERS = ("nkm", "mnk", "knm")
 # A staged ahead is shared by the tasks of one row block, as long as it stays in the cache.
@@ -99,7 +100,7 @@ class Tiling:
     def a_row_length(self) -> int:
         """Of staged A. An odd number of cache lines keeps a tile's rows in different sets."""
         line = ALIGNMENT // self.problem.element_bytes
-        return (round_up(self.problem.padded_k, line) // line | 1) * line
+        return (ceil_div(self.problem.padded_k, line) // 2 * 2 + 1) * line
 
     @property
     def a_rows(self) -> int:
@@ -114,7 +115,7 @@ class Tiling:
         if not self.stage_a:
             return Staging.IN_PLACE
         size = problem.batches * self.a_rows * self.a_row_length * problem.element_bytes
-        shared = self.column_blocks * self.k_parts > 1 and size <= LARGEST_SHARED_A
+        shared = self.column_blocks * self.k_parts != 1 and typical(size) <= LARGEST_SHARED_A
         return Staging.AHEAD if shared else Staging.ON_THE_WAY
 
     @property
@@ -123,7 +124,7 @@ class Tiling:
             return Staging.CONSTANT
         if not self.pack_b:
             return Staging.IN_PLACE
-        reused = self.row_blocks > 1 or self.order == "mnk"
+        reused = self.row_blocks != 1 or self.order == "mnk"
         return Staging.AHEAD if reused else Staging.ON_THE_WAY
 
     @property

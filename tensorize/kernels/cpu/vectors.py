@@ -17,12 +17,14 @@ from tensorize.graph.expressions import (
     collect,
     dtype_of,
     extent_of,
+    index,
     substitute,
     unravel,
     vars_in,
 )
 from tensorize.kernels.code import PARALLEL, SERIAL, VECTORIZED, Writer
 from tensorize.kernels.cpu.functions import lower_functions
+from tensorize.sizes import Extent, is_fixed, typical
 
 # This many passes keep any likely number of threads evenly busy.
 ENOUGH_TASKS = 256
@@ -48,16 +50,21 @@ class CpuWriter(Writer):
             tirx.IfThenElse(tirx.all(*conditions), statement, None) if conditions else statement
         )
 
-    def chunks(self, extent: int, width: int, kind: object = SERIAL) -> Iterator[tuple[Expr, int]]:
-        """The start and the length of each chunk. The caller's body is written for both lengths."""
+    def chunks(
+        self, extent: Extent, width: int, kind: object = SERIAL
+    ) -> Iterator[tuple[Expr, int]]:
+        """The start and the length of each chunk. The caller's body is written for each length."""
         full, rest = divmod(extent, width)
         if full:
             with self.loop(full, kind, "chunk") as chunk:
                 yield chunk * width, width
-        if rest:
-            yield tirx.IntImm("int64", full * width), rest
+        if rest and is_fixed(rest):
+            yield index(full * width), rest
+        elif rest:  # its length must be a number, so ever shorter chunks take the rest
+            for start, count in self.chunks(rest, max(1, width // 4)):
+                yield full * width + start, count
 
-    def lanes(self, extent: int, width: int, kind: object = SERIAL) -> Iterator[Expr]:
+    def lanes(self, extent: Extent, width: int, kind: object = SERIAL) -> Iterator[Expr]:
         """Each position below `extent`, a vector at a time."""
         for start, count in self.chunks(extent, width, kind):
             with self.loop(count, VECTORIZED, "lane") as lane:
@@ -66,7 +73,7 @@ class CpuWriter(Writer):
     def points(self, axes: Sequence[Axis], parallel: bool) -> Iterator[dict[Var, Expr]]:
         """Loops over the axes. The leading ones are shared between threads, if `parallel`."""
         lead = 0
-        while parallel and lead < len(axes) and extent_of(axes[:lead]) < ENOUGH_TASKS:
+        while parallel and lead < len(axes) and typical(extent_of(axes[:lead])) < ENOUGH_TASKS:
             lead += 1
         with (
             self.loop(extent_of(axes[:lead]), PARALLEL, "task") as task,
@@ -115,4 +122,4 @@ def _divisor(axis: Axis, expressions: Sequence[Expr]) -> int | None:
         for x in _divisions(expressions)
         if x.a.same_as(axis.var) and isinstance(x.b, tirx.IntImm)
     ]
-    return min((n for n in sizes if 1 < n < axis.extent and axis.extent % n == 0), default=None)
+    return min((n for n in sizes if 1 < n != axis.extent and axis.extent % n == 0), default=None)

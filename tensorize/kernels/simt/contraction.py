@@ -27,6 +27,7 @@ from tensorize.graph.expressions import (
     new_buffer,
     ravel,
     size_of,
+    sizes_in,
     substitute,
     unravel,
 )
@@ -41,6 +42,7 @@ from tensorize.kernels.simt.runs import Run, item_bytes, main_address
 from tensorize.kernels.simt.scaled import codes_of
 from tensorize.kernels.strides import stride_in
 from tensorize.runtime.memory import ceil_div
+from tensorize.sizes import is_fixed, typical
 
 # A packed row is a whole number of memory sectors.
 SECTOR_BYTES = 32
@@ -127,7 +129,7 @@ class Contraction:
         self.record = mapping.instruction or plain_instruction(dtype_of(term), device.lanes)
         self.instruction = self.record
         if device.joins_instructions:
-            self.instruction = joined(self.record, extent_of(roles.k))
+            self.instruction = joined(self.record, typical(extent_of(roles.k)))
         self.arguments: dict[Buffer, Argument] = {x: i for i, x in enumerate(kernel.parameters)}
 
         groups = {name: getattr(roles, name) for name in ("batch", "m", "n", "k")}
@@ -193,6 +195,8 @@ class Contraction:
 
 def _is_worth_packing(value: Expr, axes: tuple[Axis, ...], kernel: Kernel) -> bool:
     sources = {read.source for read in loads_in(value)}
+    if not is_fixed(extent_of(axes)) or sizes_in(value):
+        return False
     return sources <= kernel.constants and extent_of(axes) <= MOST_GROWTH * sum(
         map(size_of, sources)
     )

@@ -27,7 +27,7 @@ class _PipelineSpace(TilingSpace):
         return {}
 
     def _sizes(self, config: Config) -> dict[str, int]:
-        return {name: int(config[name]) for name in self.knobs if name != "producers"}
+        return {name: int(x) for name, x in config.items() if name not in ("loop", "producers")}
 
     def tiling(self, config: Config) -> Tiling:
         return Tiling(self.problem, **self._sizes(config))

@@ -20,6 +20,9 @@ from tensorize.graph.expressions import (
 from tensorize.kernels.code import UNROLLED, Writer
 from tensorize.kernels.kernel import Argument, Code
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
+from tensorize.sizes import Extent, is_fixed, largest
+
+MOST_BLOCKS = 2**31 - 1
 
 
 def power_of_two_over(count: int) -> int:
@@ -30,7 +33,7 @@ def power_of_two_over(count: int) -> int:
 class Program(Writer):
     """A one-dimensional grid of one-dimensional blocks."""
 
-    def __init__(self, device: Device, blocks: int, threads: int) -> None:
+    def __init__(self, device: Device, blocks: Extent, threads: int) -> None:
         super().__init__()
         self.device, self.dialect, self.threads = device, device.dialect, threads
         self._launch = {"blockIdx.x": Axis.new("block", blocks)}
@@ -85,13 +88,18 @@ class Program(Writer):
 
     def code(self, arguments: Mapping[Buffer, Argument], reads_own_output: bool = False) -> Code:
         """The tensorized function, with those of the arguments that it uses."""
-        body = tirx.stmt_seq(*map(tirx.AllocBuffer, self._arrays), *self._scopes[0])
+        body = tirx.stmt_seq(*self._scopes[0])
+        blocks = self._launch["blockIdx.x"].extent
+        if not is_fixed(blocks):  # a launch may have more
+            body = tirx.IfThenElse(self.block < blocks, body, None)
+        body = tirx.stmt_seq(*map(tirx.AllocBuffer, self._arrays), body)
         if self._tiles:
             body = self.dialect.with_all_registers(body)
         for tag, axis in reversed(self._launch.items()):
             thread = tirx.IterVar(None, tirx.Var(tag, "int64"), tirx.IterVar.ThreadIndex, tag)
             kind = tirx.ForKind.THREAD_BINDING
-            body = tirx.For(axis.var, index(0), index(axis.extent), kind, body, thread)
+            extent = min(largest(axis.extent), MOST_BLOCKS)
+            body = tirx.For(axis.var, index(0), index(extent), kind, body, thread)
         used = vars_in(body)
         parameters = [buffer for buffer in arguments if buffer in used]
         # An expression that is written twice defines its variables twice.
@@ -99,4 +107,5 @@ class Program(Writer):
         self._scopes[0] = [s_tir.transform.ConvertSSA()(module)["main"].body]
         # A compiler may move a load of a restricted pointer across a barrier.
         function = self.finish(parameters).with_attr("tirx.noalias", not reads_own_output)
-        return Code(function, tuple(arguments[buffer] for buffer in parameters))
+        taken = tuple(arguments[buffer] for buffer in parameters)
+        return Code(function, taken, None if is_fixed(blocks) else blocks)

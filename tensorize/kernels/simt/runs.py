@@ -29,6 +29,7 @@ from tensorize.graph.expressions import (
 )
 from tensorize.kernels.simt.device import VECTOR_BYTES
 from tensorize.kernels.simt.program import Program
+from tensorize.sizes import typical
 
 Point = Mapping[Var, Expr]
 # The registers that hold what each load has read.
@@ -42,7 +43,7 @@ def item_bytes(value: Expr | Buffer) -> int:
 def main_address(value: Expr) -> Expr:
     """Where a value reads its largest tensor."""
     reads = loads_in(value)
-    return max(reads, key=lambda x: size_of(x.source)).indices[0] if reads else index(0)
+    return max(reads, key=lambda x: typical(size_of(x.source))).indices[0] if reads else index(0)
 
 
 class Run:
@@ -52,7 +53,8 @@ class Run:
         self.axis, self.width = axis, width
         self._known = {other.var for other in axes}
         self._first, self._step = Axis.new("run", axis.extent // width), Axis.new("step", width)
-        self._analyzer = Bounds([*axes, self._first, self._step]).analyzer
+        self._bounds = Bounds([*axes, self._first, self._step])
+        self._analyzer = self._bounds.analyzer
 
     @staticmethod
     def widest(axes: Sequence[Axis], axis: Axis, most: int, fits: Callable[[Run], bool]) -> Run:
@@ -64,7 +66,7 @@ class Run:
 
     def _at(self, expr: Expr, step: Expr) -> Expr:
         inside = {self.axis.var: self._first.var * self.width + step}
-        return self._analyzer.simplify(substitute(expr, inside))
+        return self._analyzer.simplify(self._bounds.simplify_index(substitute(expr, inside)))
 
     def is_uniform(self, condition: Expr) -> bool:
         if not vars_in(condition) <= self._known:
@@ -80,7 +82,7 @@ class Run:
         rest = self._analyzer.simplify(self._at(position, self._step.var) - self._step.var)
         residue = self._analyzer.modular_set(first)
         is_aligned = residue.coeff % self.width == 0 and residue.base % self.width == 0
-        return is_aligned and bool(self._analyzer.can_prove_equal(first, rest))
+        return is_aligned and self._bounds.are_equal(first, rest)
 
     def vector_reads(self, value: Expr) -> dict[Expr, tuple[Expr, ...]]:
         """The loads that one access can serve for the whole run, each with its conditions."""

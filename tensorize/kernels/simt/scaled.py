@@ -34,6 +34,7 @@ from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.simt.device import VECTOR_BYTES
 from tensorize.kernels.simt.runs import item_bytes
 from tensorize.runtime.memory import ceil_div, round_up
+from tensorize.sizes import is_fixed
 
 Groups = tuple[tuple[Axis, ...], tuple[Axis, ...], tuple[Axis, ...]]
 
@@ -85,6 +86,8 @@ def codes_of(value: Expr, operand: InWarp, groups: Groups, kernel: Kernel) -> Pa
     """For a constant operand that is made from narrower codes, one for each of its elements."""
     reads = loads_in(value)
     if not reads or not {x.source for x in reads} <= kernel.constants:
+        return None
+    if not is_fixed(*map(extent_of, groups)):
         return None
     read = max(reads, key=lambda x: size_of(x.source))
     uses = [x for x in reads if x.source.same_as(read.source)]

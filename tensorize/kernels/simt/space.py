@@ -45,7 +45,7 @@ class TilingSpace:
         return min(valid, key=lambda pair: (pair[1].cycles, pair[1].shared_bytes))[0]
 
     def tiling(self, config: Config) -> Tiling:
-        return Tiling(self.problem, **{name: int(config[name]) for name in self.knobs})
+        return Tiling(self.problem, **{name: int(value) for name, value in config.items()})
 
     def normalise(self, config: Config) -> Config | None:
         if any(config.get(name) not in values for name, values in self.knobs.items()):

@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from tensorize.graph.expressions import Bounds, linear_form, load, loads_in, size_of
+from tensorize.graph.expressions import Bounds, linear_form, load, loads_in, size_of, sizes_in
 from tensorize.kernels.simt.contraction import Matrix
 from tensorize.kernels.simt.device import Surface
 from tensorize.kernels.simt.runs import item_bytes
+from tensorize.sizes import is_fixed
 
 # A surface's measures are 32-bit numbers.
 LARGEST = 2**31 - 1
@@ -22,8 +23,12 @@ class Footprint:
 
 
 def footprint_of(matrix: Matrix) -> Footprint | None:
-    """Of the matrix's largest tensor. None for a gather, or for a window over padding."""
+    """Of the matrix's largest tensor. None for a gather, or for a window over padding,
+    and where the sizes vary.
+    """
     batch, row, k = matrix.axes
+    if not is_fixed(batch.extent * row.extent * k.extent) or sizes_in(matrix.value):
+        return None
     read = max(loads_in(matrix.value), key=lambda x: size_of(x.source), default=None)
     linear = None if read is None else linear_form(read.indices[0], [row, k])
     if read is None or linear is None:

@@ -13,6 +13,7 @@ from tensorize.kernels.simt.program import Program
 from tensorize.kernels.simt.tiles import SharedTile
 from tensorize.kernels.simt.tiling import Tiling
 from tensorize.kernels.simt.turning import staging_for
+from tensorize.sizes import is_fixed
 
 # Blocks that run together take this many rows of tiles, so that they share operands in the cache.
 BAND = 8
@@ -42,7 +43,7 @@ class BlockWriter:
     def _position(self) -> Position:
         tiling, program = self.tiling, self.program
         rows, columns, _ = tiling.counts
-        band = min(rows & -rows, BAND)
+        band = min(rows & -rows, BAND) if is_fixed(rows) else 1
         tile = program.block % (rows * columns)
         warp = program.thread // program.device.lanes
         values = [

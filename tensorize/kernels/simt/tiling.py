@@ -14,6 +14,7 @@ from tensorize.kernels.simt.staging import is_asynchronous
 from tensorize.kernels.simt.tiles import BANK_BYTES, Layout, Padded, Panels, Swizzled
 from tensorize.kernels.simt.turning import rows_turned
 from tensorize.runtime.memory import ceil_div
+from tensorize.sizes import largest
 
 # Extra sums at the end of each row in shared memory, so that rows start in different banks.
 SUMS_PADDING = 8
@@ -69,7 +70,7 @@ class Tiling:
 
     @property
     def slots(self) -> int:
-        return min(self.stages, self.counts.k)
+        return min(self.stages, largest(self.counts.k))
 
     @cached_property
     def layouts(self) -> tuple[Layout, Layout]:

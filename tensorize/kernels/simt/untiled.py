@@ -1,6 +1,6 @@
 """Kernels without a mapping: elementwise stages, reductions, and chains of them over rows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tvm import tirx
@@ -31,6 +31,7 @@ from tensorize.kernels.simt.program import Program, power_of_two_over
 from tensorize.kernels.simt.runs import Run, item_bytes, main_address
 from tensorize.kernels.strides import by_stride, stride_in
 from tensorize.runtime.memory import ceil_div
+from tensorize.sizes import largest, typical
 
 THREADS = 128
 COMBINE = {
@@ -44,8 +45,8 @@ COMBINE = {
 def untiled_kernel(kernel: Kernel, device: Device) -> Code:
     arguments: dict[Buffer, Argument] = {x: i for i, x in enumerate(kernel.parameters)}
     if len(kernel.stages) > 1 or kernel.temporaries:
-        work = max(stage.points for stage in kernel.stages)
-        team = _team_size(extent_of(kernel.rows), work, THREADS, device)
+        work = max(typical(stage.points) for stage in kernel.stages)
+        team = _team_size(_count(kernel.rows), work, THREADS, device)
         return _Teams(kernel, team, device, arguments).write()
     (stage,) = kernel.stages
     axes = kernel.rows + stage.axes
@@ -53,11 +54,15 @@ def untiled_kernel(kernel: Kernel, device: Device) -> Code:
         return _elementwise(stage, axes, device).code(arguments)
     # A warp shares a sum whose terms are neighbours. Else neighbouring sums read neighbours.
     address, summed = main_address(stage.reduction.term), stage.reduction.axes
-    is_dense = any(axis.extent >= 8 and stride_in(address, axis) == 1 for axis in summed)
-    team = _team_size(extent_of(axes), extent_of(summed), device.lanes if is_dense else 1, device)
+    is_dense = any(typical(axis.extent) >= 8 and stride_in(address, axis) == 1 for axis in summed)
+    team = _team_size(_count(axes), _count(summed), device.lanes if is_dense else 1, device)
     team = team if stage.reduction.only_if is None else 1
     by_point = replace(kernel, stages=(replace(stage, axes=()),), rows=axes)
     return _Teams(by_point, team, device, arguments).write()
+
+
+def _count(axes: Iterable[Axis]) -> int:
+    return typical(extent_of(axes))
 
 
 def _team_size(rows: int, work: int, usual: int, device: Device) -> int:
@@ -78,7 +83,7 @@ def _elementwise(stage: Stage, axes: tuple[Axis, ...], device: Device) -> Progra
     most = min(8, VECTOR_BYTES // max(map(item_bytes, [element, *loads_in(value)])))
     run = Run.widest([flat], flat, most, lambda run: run.is_vector(element.indices[0]))
     runs = flat.extent // run.width
-    threads = min(2 * THREADS, ceil_div(runs, device.lanes) * device.lanes)
+    threads = min(2 * THREADS, ceil_div(largest(runs), device.lanes) * device.lanes)
     program = Program(device, ceil_div(runs, threads), threads)
     number = program.block * threads + program.thread
     with program.when(number < runs):
@@ -103,12 +108,12 @@ class _Teams:
         # Temporaries live in shared memory while half of it lasts, then in scratch memory.
         self.homes: dict[Buffer, tuple[Buffer, Expr]] = {}
         room = device.static_shared_bytes // 2
-        for buffer in sorted(kernel.temporaries, key=bytes_of):
+        for buffer in sorted(kernel.temporaries, key=lambda x: largest(bytes_of(x))):
             size, dtype = size_of(buffer), dtype_of(buffer)
-            room -= teams * bytes_of(buffer) + VECTOR_BYTES
+            room -= teams * largest(bytes_of(buffer)) + VECTOR_BYTES
             if room >= 0:
                 self.homes[buffer] = (
-                    program.array("row", teams * size, dtype, "shared"),
+                    program.array("row", teams * largest(size), dtype, "shared"),
                     number * size,
                 )
             else:
@@ -135,7 +140,7 @@ class _Teams:
     def _stage(self, stage: Stage) -> None:
         program, points = self.program, extent_of(stage.axes)
         # The threads that share one point. If there are several, one turn reaches all points.
-        group = max(1, self.team // power_of_two_over(points)) if stage.reduction else 1
+        group = max(1, self.team // power_of_two_over(largest(points))) if stage.reduction else 1
         groups = self.team // group
         with program.loop(ceil_div(points, groups), name="turn") as turn:
             number = turn * groups + self.member // group

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tvm import s_tir, tirx
@@ -27,6 +27,7 @@ from tensorize.intrin.arm_tensorir import call_routine
 from tensorize.intrin.description import operand_buffer
 from tensorize.intrin.operands import Operand
 from tensorize.kernels.sme.plan import Plan
+from tensorize.sizes import Extent, is_fixed
 
 
 class Point(NamedTuple):
@@ -151,9 +152,15 @@ def _nest(point: Point, extents: Point, written: Expr, value: Expr) -> Any:
 
 
 def _call(plan: Plan, m: int, n: int, buffers: Mapping[str, Buffer]) -> Any:
+    return block_call(plan, m, n, [load(buffer, [0]) for buffer in buffers.values()])
+
+
+def block_call(plan: Plan, m: Extent, n: Extent, corners: Sequence[Expr]) -> Any:
+    """What the intrinsic stands for. `corners` are the first elements of its parameters."""
     problem, routine, word_bytes = plan.problem, plan.routine, plan.problem.word_bytes
-    addresses = {key: tirx.address_of(load(buffer, [0])) for key, buffer in buffers.items()}
-    workspace = new_buffer([routine.workspace_bytes], "uint8", "transposed_a")
+    addresses = dict(zip(_accesses(plan), map(tirx.address_of, corners), strict=True))
+    workspace_bytes = routine.workspace_bytes_per_step * problem.words
+    workspace = new_buffer([workspace_bytes], "uint8", "transposed_a")
     arguments = Arguments(
         a=addresses["A"],
         a_stride=plan.a_strides[problem.a_lies_in_columns] * problem.element_bytes,
@@ -165,12 +172,13 @@ def _call(plan: Plan, m: int, n: int, buffers: Mapping[str, Buffer]) -> Any:
         n=n,
         panel_columns=plan.panel if plan.pack_b else n,
         panel_stride=problem.words * plan.b_stride * word_bytes,
-        workspace=tirx.address_of(load(workspace, [0])) if routine.workspace_bytes else 0,
+        workspace=tirx.address_of(load(workspace, [0])) if workspace_bytes else 0,
     )
     operands = [
         x
         for at, step in enumerate(plan.epilogue.steps)
         for x in (addresses.get(f"operand{at}", 0), step.row_stride * word_bytes)
     ]
+    operands += [] if is_fixed(problem.words) else [problem.words]
     call = call_routine(routine, arguments, operands)
-    return tirx.stmt_seq(tirx.AllocBuffer(workspace), call) if routine.workspace_bytes else call
+    return tirx.stmt_seq(tirx.AllocBuffer(workspace), call) if workspace_bytes else call

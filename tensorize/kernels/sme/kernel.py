@@ -27,7 +27,8 @@ from tensorize.kernels.cpu.place import Place, edges
 from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.kernels.kernel import Argument, Code
-from tensorize.kernels.sme.intrinsic import register_block
+from tensorize.kernels.sized import symbols_of
+from tensorize.kernels.sme.intrinsic import block_call, register_block
 from tensorize.kernels.sme.plan import Plan
 from tensorize.kernels.sme.way_out import Step
 
@@ -65,7 +66,7 @@ class SmeKernel:
     def _task(self, batch: Expr, down: Expr, across: Expr) -> None:
         writer, plan, tiling, problem = self.writer, self.plan, self.tiling, self.problem
         top, left, zero = down * tiling.task_row_tiles, across * tiling.task_panels, index(0)
-        panels = left, tirx.min(left + tiling.task_panels, tiling.panels)
+        panels = left, tirx.min(left + tiling.task_panels, index(tiling.panels))
         # It is at the task's first row and column.
         place = Place(tiling, batch, (top, top + tiling.task_row_tiles), panels, zero, top, left)
         self.a.start_task(place)
@@ -78,11 +79,18 @@ class SmeKernel:
         operands = [self._operand(x, place) for x in plan.epilogue.steps if x.operand is not None]
         corners = [self.a.at(place, zero, zero), self.b.at(place, zero, zero), *operands, c]
         flat = [self._flat(*corner) for corner in corners]
-        for _, rows in edges(writer, down, plan.task_rows, problem.m):
-            for _, columns in edges(writer, across, plan.task_columns, problem.n):
-                writer.tile(register_block(plan, rows, columns), flat)
+        rows = tirx.min(index(plan.task_rows), problem.m - down * plan.task_rows)
+        if symbols_of(problem.kernel):  # an intrinsic's description would need fixed extents
+            columns = tirx.min(index(plan.task_columns), problem.n - across * plan.task_columns)
+            firsts = [load(x, map(writer.bounds.simplify_index, at)) for x, at in flat]
+            with writer.only_if(rows > 0, columns > 0):
+                writer.emit(block_call(plan, rows, columns, firsts))
+        else:
+            for _, m in edges(writer, down, plan.task_rows, problem.m):
+                for _, n in edges(writer, across, plan.task_columns, problem.n):
+                    writer.tile(register_block(plan, m, n), flat)
         if plan.output_stride is None:
-            self._finish(place, c[0], tirx.min(plan.task_rows, problem.m - down * plan.task_rows))
+            self._finish(place, c[0], rows)
 
     def _flat(self, buffer: Buffer, corner: list[Expr]) -> Corner:
         """Under a name of its own, since Schedule.tensorize binds no two operands to one buffer."""

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tensorize.intrin.arm_emitters import OuterProduct
-from tensorize.intrin.arm_routine import Routine, Transpose
+from tensorize.intrin.arm_routine import MOST_OPERATIONS, Routine, Transpose
 from tensorize.kernels.cpu.tiling import Tiling
+from tensorize.kernels.cpu.varying import blocks_for
 from tensorize.kernels.sme.problem import SmeProblem
-from tensorize.kernels.sme.way_out import Epilogue
+from tensorize.kernels.sme.way_out import Epilogue, split_epilogue
+from tensorize.sizes import Extent, is_fixed
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,11 @@ class Plan:
 
     @property
     def task_rows(self) -> int:
-        return min(self.problem.m, self.tiling.task_row_tiles * self.tiling.tile_m)
+        return _at_most(self.problem.m, self.tiling.task_row_tiles * self.tiling.tile_m)
 
     @property
     def task_columns(self) -> int:
-        return min(self.problem.n, self.tiling.task_panels * self.panel)
+        return _at_most(self.problem.n, self.tiling.task_panels * self.panel)
 
     @property
     def a_strides(self) -> tuple[int, int]:
@@ -94,8 +96,31 @@ class Plan:
             problem.extensions,
             self.rows,
             self.columns,
-            problem.words,
+            problem.words if is_fixed(problem.words) else None,
             Transpose(self.transpose),
             self.unroll,
             tuple(step.operation for step in self.epilogue.steps),
         )
+
+
+def _at_most(extent: Extent, share: Extent) -> Extent:
+    return min(extent, share) if is_fixed(extent) else share
+
+
+def stretched(usual: Plan, problem: SmeProblem) -> Plan:
+    """The plan for extents that vary, from the one that was chosen for their typical sizes."""
+    # At a typical size of 1, rows may seem to lie as columns do.
+    transpose = Transpose.AHEAD if usual.transpose == Transpose.NONE else usual.transpose
+    plan = replace(
+        usual,
+        problem=problem,
+        epilogues=(split_epilogue(problem, 0), split_epilogue(problem, MOST_OPERATIONS)),
+        transpose=str(Transpose.NONE if problem.a_lies_in_columns else transpose),
+        unroll=usual.unroll if is_fixed(problem.words) else 1,
+        pack_b=int(usual.pack_b or problem.b_stride is None),
+    )
+    return replace(
+        plan,
+        row_blocks=blocks_for(plan.tiling.row_tiles, usual.row_blocks, usual.tiling.row_tiles),
+        column_blocks=blocks_for(plan.tiling.panels, usual.column_blocks, usual.tiling.panels),
+    )

@@ -11,6 +11,7 @@ from tensorize.intrin.arm_routine import LONGEST_VECTOR_BYTES
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.kernel import Kernel
+from tensorize.sizes import typical
 
 # Below this many products of words, waking a thread costs more than it saves.
 LEAST_PARALLEL_PRODUCTS = 1 << 21
@@ -32,7 +33,7 @@ class SmeProblem(Problem):
 
     @property
     def steps_over_least_parallel(self) -> float:
-        return self.roles.macs / self.depth / LEAST_PARALLEL_PRODUCTS
+        return typical(self.roles.macs) / self.depth / LEAST_PARALLEL_PRODUCTS
 
     def row_stride(self, access: Expr) -> int | None:
         return _forwards(self._stride_along(access, self.roles.m, self.m))

@@ -12,7 +12,9 @@ from typing import Any
 from tensorize.emulate import qemu_tools
 from tensorize.intrin.arm_emitters import OuterProduct
 from tensorize.kernels.kernel import Code, Config, Kernel, Space
+from tensorize.kernels.sized import at_typical_sizes
 from tensorize.kernels.sme.kernel import SmeKernel
+from tensorize.kernels.sme.plan import stretched
 from tensorize.kernels.sme.problem import SmeProblem
 from tensorize.kernels.sme.space import SmeSpace
 from tensorize.runtime.artifact import Step
@@ -35,11 +37,18 @@ class ArmTarget(CpuTarget):
         record = kernel.mapping and kernel.mapping.instruction
         if not (record and isinstance(record.emit, OuterProduct)):
             return super().space(kernel)
-        return SmeSpace(SmeProblem(kernel, self.machine, self.chip.features, self.streaming_bytes))
+        return SmeSpace(self._sme_problem(kernel))
+
+    def _sme_problem(self, kernel: Kernel) -> SmeProblem:
+        return SmeProblem(kernel, self.machine, self.chip.features, self.streaming_bytes)
 
     def _contraction(self, kernel: Kernel, config: Config) -> Code:
-        if isinstance(space := self.space(kernel), SmeSpace):
-            return SmeKernel(space.plan(config)).generate()
+        likeness = at_typical_sizes(kernel)
+        if isinstance(space := self.space(likeness), SmeSpace):
+            plan = space.plan(config)
+            if likeness is not kernel:
+                plan = stretched(plan, self._sme_problem(kernel))
+            return SmeKernel(plan).generate()
         return super()._contraction(kernel, config)
 
     def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:

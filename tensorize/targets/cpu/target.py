@@ -22,6 +22,7 @@ from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.space import CpuSpace
 from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE, TiledKernel
+from tensorize.kernels.cpu.varying import tiling_of
 from tensorize.kernels.kernel import Code, Config, Kernel, Space
 from tensorize.rules.chip import Chip
 from tensorize.runtime import host
@@ -58,7 +59,7 @@ class CpuTarget:
         return self._contraction(kernel, config)
 
     def _contraction(self, kernel: Kernel, config: Config) -> Code:
-        return TiledKernel(CpuSpace(Problem(kernel, self.machine)).tiling(config)).generate()
+        return TiledKernel(tiling_of(kernel, self.machine, config)).generate()
 
     def generate_opaque(self, node: Opaque) -> Code:
         _refuse_fp8(list(node.function.params), node.source)

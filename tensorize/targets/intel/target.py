@@ -18,6 +18,7 @@ from tensorize.kernels.simt.contraction import Contraction
 from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.loops import SPACES, LoopSpace
 from tensorize.kernels.simt.untiled import untiled_kernel
+from tensorize.kernels.sized import at_typical_sizes
 from tensorize.rules.chip import Chip
 from tensorize.runtime import host
 from tensorize.runtime.artifact import Step
@@ -101,6 +102,9 @@ class IntelTarget:
     def generate(self, kernel: Kernel, config: Config | None) -> Code:
         if config is None:
             return untiled_kernel(kernel, self.plain_device)
+        if config["loop"] == "direct" and (likeness := at_typical_sizes(kernel)) is not kernel:
+            # Block loads need a surface of fixed measures, and without them staging pays.
+            config = self.space(likeness).default_of("pipeline")
         return self.space(kernel).code(config)
 
     def generate_opaque(self, node: Opaque) -> Code:

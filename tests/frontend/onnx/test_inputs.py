@@ -43,7 +43,6 @@ def test_one_number_binds_a_vector_and_a_sum_follows_its_terms():
         ({"batch": 4, "ids": (1, 2)}, "makes 'batch' 1, but --shape batch=4 makes it 4"),
         ({"batch": (1, 2)}, "'batch' is a dimension"),
         ({"batch": -1}, "negative"),
-        ({"batch": 1}, "Add --shape sequence=N --shape table=Nx8,"),
     ],
 )
 def test_bad_bindings(given, message):

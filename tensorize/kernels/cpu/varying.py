@@ -1,0 +1,39 @@
+"""The tiling of a contraction whose extents vary, from the one chosen for its typical sizes."""
+
+from dataclasses import replace
+
+from tensorize.kernels.cpu.machine import Machine
+from tensorize.kernels.cpu.problem import AS_MAPPED, Problem
+from tensorize.kernels.cpu.space import CpuSpace
+from tensorize.kernels.cpu.tiling import Tiling
+from tensorize.kernels.kernel import Config, Kernel
+from tensorize.kernels.sized import at_typical_sizes
+from tensorize.runtime.memory import ceil_div
+from tensorize.sizes import Extent, is_fixed
+
+
+def tiling_of(kernel: Kernel, machine: Machine, config: Config) -> Tiling:
+    likeness = at_typical_sizes(kernel)
+    space = CpuSpace(Problem(likeness, machine))
+    if likeness is kernel:
+        return space.tiling(config)
+    usual, problem = space.tiling(config), Problem(kernel, machine)
+    if usual.problem.view != AS_MAPPED:
+        usual = space.tiling(space.default)
+    t = replace(usual, problem=problem, k_parts=1, prefetch_a=0)
+    if not is_fixed(problem.k):
+        t = replace(t, k_blocks=1, order=t.order.replace("knm", "nkm"), prefetch=0)
+    packs_b = t.pack_b or not problem.b_fits_in_place
+    return replace(
+        t,
+        row_blocks=blocks_for(t.row_tiles, usual.row_blocks, usual.row_tiles),
+        column_blocks=blocks_for(t.panels, usual.column_blocks, usual.panels),
+        stage_a=int(t.stage_a or problem.a_stride is None),
+        pack_b=int(packs_b),
+        prefetch=int(t.prefetch and (problem.b_is_constant or problem.b_fits_in_place)),
+    )
+
+
+def blocks_for(tiles: Extent, usual_blocks: int, usual_tiles: int) -> Extent:
+    """More of them as the extent grows, so that a block stays in the cache. Some may be empty."""
+    return usual_blocks if is_fixed(tiles) else usual_blocks * ceil_div(tiles, max(usual_tiles, 8))

@@ -1,0 +1,23 @@
+"""A condition that a model puts on its sizes."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tensorize.sizes.size import Extent, Symbol, value_of
+
+
+class Requirement(NamedTuple):
+    """`less <= more`."""
+
+    less: Extent
+    more: Extent
+    # The node or the flag that asks for it.
+    source: str
+
+    def holds(self, values: Mapping[Symbol, int]) -> bool:
+        return value_of(self.less, values) <= value_of(self.more, values)
+
+    def __str__(self) -> str:
+        if isinstance(self.less, int):
+            return f"{self.source} needs {self.more} to be {self.less} or more"
+        return f"{self.source} needs {self.less} to be {self.more} or less"
