@@ -1,10 +1,12 @@
 """Map the contractions of a model on matrix instructions."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from tensorize.errors import TensorizeError
 
 if TYPE_CHECKING:
+    from tensorize import backend
     from tensorize.api import (
         Instruction,
         check,
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Instruction",
     "TensorizeError",
+    "backend",
     "check",
     "compile",
     "instruction",
@@ -37,6 +40,8 @@ def __getattr__(name: str) -> Any:
     """The functions load on first use, so that `tensorize --help` waits for none of them."""
     if name not in __all__:
         raise AttributeError(f"module 'tensorize' has no attribute '{name}'")
+    if name == "backend":
+        return importlib.import_module("tensorize.backend")
     from tensorize import api
 
     return getattr(api, name)

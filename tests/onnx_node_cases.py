@@ -10,18 +10,10 @@ from onnx.backend.test.loader import load_model_tests
 from onnx_graphs import by_onnxruntime
 
 import tensorize
+from tensorize.frontend.onnx.deciding import deciding_inputs
 
 # Its answer counts positions past the padding, which neither ONNX Runtime nor PyTorch does.
 DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
-
-# The inputs of each operator that decide a shape, by position.
-SHAPE_INPUTS = {
-    **dict.fromkeys(("AffineGrid", "CenterCropPad", "CumProd", "CumSum", "Expand", "OneHot"), (1,)),
-    **dict.fromkeys(("Reshape", "Split", "Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"), (1,)),
-    **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"), (0,)),
-    **{"Dropout": (1, 2), "If": (0,), "Pad": (1, 3), "Range": (0, 1, 2)},
-    **{"Resize": (1, 2, 3), "Slice": (1, 2, 3, 4), "SplitToSequence": (1,)},
-}
 
 
 @functools.cache
@@ -43,9 +35,7 @@ def prepared(case, all_constant=False):
     proto.CopyFrom(case.model)
     given, answers = case.data_sets[0]
     inputs = {x.name: _array(value) for x, value in zip(proto.graph.input, given, strict=True)}
-    first = proto.graph.node[0]
-    positions = (1,) if first.op_type.startswith("Reduce") else SHAPE_INPUTS.get(first.op_type, ())
-    fixed = [name for position, name in enumerate(first.input) if position in positions]
+    fixed = deciding_inputs(proto.graph)
     for name in list(inputs):
         if (all_constant or name in fixed) and isinstance(inputs[name], np.ndarray):
             proto.graph.initializer.append(numpy_helper.from_array(inputs.pop(name), name))

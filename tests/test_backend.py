@@ -1,0 +1,72 @@
+import re
+import unittest
+import warnings
+from collections import Counter
+
+import numpy as np
+import onnx.backend.test
+import pytest
+from onnx_graphs import model, node
+from onnx_node_cases import DISPUTED
+
+import tensorize
+from tensorize import TensorizeError
+
+CONTRACTIONS = re.compile(r"conv(?!ert)|gemm|matmul|einsum|test_attention")
+
+
+def test_a_shape_may_come_from_an_input():
+    inputs = {"x": [2, 6], "shape": np.array([0, 0])}
+    prepared = tensorize.backend.prepare(model([node("Reshape", "x shape")], inputs))
+    x = np.arange(12, dtype="float32").reshape(2, 6)
+    for shape in ([3, 4], [12, 1], [3, 4]):
+        np.testing.assert_array_equal(prepared.run([x, np.array(shape)])["Y"], x.reshape(shape))
+    with pytest.raises(TensorizeError, match="each input: x, shape"):
+        prepared.run([x])
+
+
+def test_a_model_that_needs_fixed_sizes_is_compiled_for_each():
+    prepared = tensorize.backend.prepare(model([node("Squeeze", "x")], {"x": ["a", "b"]}))
+    assert [prepared.run(np.ones(x, "f4"))[0].shape for x in [(1, 3), (2, 3)]] == [(3,), (2, 3)]
+
+
+def test_one_node_runs_or_is_refused_by_name():
+    x = np.array([-1, 2], "float32")
+    np.testing.assert_array_equal(tensorize.backend.run_node(node("Relu", "x"), [x])[0], [0, 2])
+    with pytest.raises(TensorizeError, match="NonZero"):
+        tensorize.backend.run_node(node("NonZero", "x"), [x])
+    assert not tensorize.backend.is_compatible(model([node("NonZero", "x")], {"x": x}))
+    assert not tensorize.backend.supports_device("CUDA")
+
+
+class Unfiltered:
+    """With no `is_compatible`, so that the runner skips nothing."""
+
+    prepare = staticmethod(tensorize.backend.prepare)
+    supports_device = staticmethod(tensorize.backend.supports_device)
+
+
+def outcomes(wanted):
+    """Under ONNX's own runner and tolerances. Its real models would be downloaded."""
+    with warnings.catch_warnings(action="ignore"):
+        classes = onnx.backend.test.BackendTest(Unfiltered, __name__).test_cases
+    found = {}
+    for kind, tests in classes.items():
+        for name in unittest.defaultTestLoader.getTestCaseNames(tests):
+            if "Real" not in kind and name.endswith("_cpu") and wanted(name):
+                try:
+                    getattr(tests(name), name)()
+                    found[name] = "passed"
+                except TensorizeError:
+                    found[name] = "refused"
+                except AssertionError as error:
+                    found[name] = " ".join(str(error).split())[:300]
+    return found
+
+
+@pytest.mark.slow
+def test_onnxs_own_suite():
+    found = outcomes(lambda name: name.removesuffix("_cpu") not in DISPUTED)
+    print(Counter(found.values()))
+    assert {name: x for name, x in found.items() if x not in ("passed", "refused")} == {}
+    assert [name for name in found if CONTRACTIONS.search(name) and found[name] != "passed"] == []
