@@ -133,12 +133,16 @@ def verify(
     check_tolerance(tolerance)
     parse_target(target)
     policy, arrays = Policy.parse(precision, keep_precision, instruction), as_arrays(inputs)
+
+    def compiler(source: Any, given: Any) -> Model:
+        return compile(source, target, db=db, shapes=shapes_of(given), **asdict(policy))
+
     results = []
     for member in _members(
         workload, shapes=shapes, sizes=sizes, dtype=dtype, input_shapes=shapes_of(arrays)
     ):
         model = compile(member, target, db=db, **asdict(policy))
-        results.append(verify_model(member, model, policy.precision, arrays, tolerance))
+        results.append(verify_model(member, model, policy.precision, arrays, tolerance, compiler))
     return results[0] if len(results) == 1 else of_suite(str(workload), results)
 
 

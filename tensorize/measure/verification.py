@@ -10,11 +10,15 @@ from tensorize.errors import TensorizeError
 from tensorize.frontend.workload import Arrays, Workload
 from tensorize.measure.compare import Difference, compare, default_tolerance, is_finite
 from tensorize.measure.inputs import from_carriers, made_up_inputs
+from tensorize.measure.nodes import Compiler, Nodes
 from tensorize.measure.reference import Answer, reference_answer
 from tensorize.runtime.model import Model
 from tensorize.sizes import symbols_in, value_of
 from tensorize.sizes.requirement import Requirement
 from tensorize.tensors import TensorSpec
+
+# A quantised model that is further from its reference has a fault, whatever its parts show.
+MOST_DRIFT = 0.25
 
 
 @dataclass(frozen=True)
@@ -50,15 +54,39 @@ def check_tolerance(tolerance: float | None) -> None:
 
 
 def verify_model(
-    workload: Workload, model: Model, precision: str, inputs: Arrays | None, tolerance: float | None
+    workload: Workload,
+    model: Model,
+    precision: str,
+    inputs: Arrays | None,
+    tolerance: float | None,
+    compiler: Compiler | None = None,
 ) -> Verification:
+    """With a `compiler`, a mismatch is looked into node by node."""
+    is_given = tolerance is not None
     if tolerance is None:
         tolerance = default_tolerance(workload, precision)
+
+    notes: list[str] = []
 
     def attempt(arrays: Arrays) -> tuple[Answer, list[Difference]]:
         outputs = model.run(arrays)  # first, because it is what checks the inputs
         answer = reference_answer(workload, arrays)
-        return answer, compare(outputs, answer.outputs, tolerance)
+        differences = compare(outputs, answer.outputs, tolerance)
+        if compiler is None or all(x.ok for x in differences):
+            return answer, differences
+        if (nodes := Nodes.of(workload, arrays, compiler, tolerance)) is None:
+            return answer, differences
+        drift = largest_error(differences)
+        if nodes.is_quantised and not is_given and drift <= MOST_DRIFT:
+            pieces = nodes.between_quantisers()
+            if all(x.ok for x in pieces):
+                notes.append(
+                    "It quantises as it runs, so each part was checked on the reference's inputs. "
+                    f"From end to end, steps that round the other way add up to {drift:.2g}."
+                )
+                return answer, pieces
+        notes.append(nodes.first_that_differs())
+        return answer, differences
 
     if inputs is not None:
         answer, differences = attempt(from_carriers(inputs, model.inputs))
@@ -70,6 +98,8 @@ def verify_model(
             if all(difference.ok for difference in found) and not is_finite(answer.outputs):
                 answer, found = attempt(made_up_inputs(specs, positive=True))
             differences += found
+            if not all(difference.ok for difference in found):
+                break
     return Verification(
         workload=workload.name,
         ok=all(difference.ok for difference in differences),
@@ -77,7 +107,7 @@ def verify_model(
         reference=answer.reference,
         max_error=largest_error(differences),
         tolerance=tolerance,
-        notes=tuple(filter(None, [*(x.detail for x in differences), answer.note])),
+        notes=tuple(filter(None, [*notes, *(x.detail for x in differences), answer.note])),
     )
 
 

@@ -1,0 +1,134 @@
+"""Compare an ONNX model with its reference node by node, on a copy with more outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from tensorize.errors import TensorizeError
+from tensorize.frontend.onnx.names import module_path, node_name
+from tensorize.frontend.onnx.order import needed_in_order, reads
+from tensorize.frontend.workload import Arrays, Workload
+from tensorize.measure.compare import Difference, compare
+from tensorize.measure.reference import reference_answer
+from tensorize.runtime.model import Model
+
+# Compiles a model, for the shapes of these inputs, as the workload was compiled.
+Compiler = Callable[[onnx.ModelProto, Arrays], Model]
+# What these round can land a whole step away for a difference in the last bit.
+_QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"}
+_STEPS = 255
+_GIVEN = " of the reference"
+
+
+@dataclass(frozen=True)
+class Nodes:
+    workload: Workload
+    model: onnx.ModelProto
+    inputs: Arrays
+    compiler: Compiler
+    tolerance: float
+
+    @staticmethod
+    def of(
+        workload: Workload, inputs: Arrays, compiler: Compiler, tolerance: float
+    ) -> Nodes | None:
+        """None for another kind of workload, and for a model too large to copy."""
+        model = workload.onnx_model
+        if (
+            model is None
+            or sum(x.nbytes for x in workload.weights) > onnx.checker.MAXIMUM_PROTOBUF // 2
+        ):
+            return None
+        if isinstance(model, Path):
+            try:
+                model = onnx.load(model, format="protobuf")
+            except onnx.checker.ValidationError:  # its weights are behind a link
+                return None
+        return Nodes(workload, model, inputs, compiler, tolerance)
+
+    def _varying(self) -> Iterator[onnx.NodeProto]:
+        """The nodes that depend on the inputs' values, in order."""
+        graph, depends = self.model.graph, set(self.inputs)
+        known = dict.fromkeys([*depends, *(x.name for x in graph.initializer)])
+        for node in needed_in_order(graph.node, [x.name for x in graph.output], known):
+            if depends.intersection(reads(node)) and node.op_type not in ("Shape", "Size"):
+                depends.update(node.output)
+                yield node
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(node.op_type in _QUANTISERS for node in self._varying())
+
+    def between_quantisers(self) -> list[Difference]:
+        """Whatever reads a quantised tensor gets the reference's, so no step's error spreads."""
+        cuts = {x: n for n in self._varying() if n.op_type in _QUANTISERS for x in n.output if x}
+        return self._differences(cuts, cut=set(cuts))
+
+    def first_that_differs(self) -> str:
+        """A sentence for the notes."""
+        makers = {
+            x: n for n in self._varying() if "Sequence" not in n.op_type for x in n.output if x
+        }
+        cut = {name for name, node in makers.items() if node.op_type in _QUANTISERS}
+        try:
+            differences = self._differences(makers, cut)
+        except TensorizeError as error:
+            return f"The nodes could not be compared one by one: {error}"
+        first = next((x for x in differences if not x.ok), None)
+        return (
+            f"The first node that differs is {first.detail}"
+            if first
+            else (
+                "No node differs while every result is kept, so the difference comes from fusing them."
+            )
+        )
+
+    def _differences(self, makers: dict[str, onnx.NodeProto], cut: set[str]) -> list[Difference]:
+        """For the tensors of `makers` in order, then for the model's other outputs."""
+        model = onnx.ModelProto()
+        model.CopyFrom(self.model)
+        graph, outputs = model.graph, [x.name for x in model.graph.output]
+        graph.output.extend(onnx.ValueInfoProto(name=x) for x in makers if x not in outputs)
+        names = tuple(dict.fromkeys([*makers, *outputs]))
+        wider = replace(self.workload, onnx_model=model, outputs=names, numpy_function=None)
+        expected = reference_answer(wider, self.inputs).outputs
+        given = {**self.inputs, **{name + _GIVEN: expected[name] for name in cut}}
+        for node in graph.node:
+            node.input[:] = [name + _GIVEN * (name in cut) for name in node.input]
+        for name in sorted(cut):
+            kind, shape = (
+                onnx.helper.np_dtype_to_tensor_dtype(expected[name].dtype),
+                expected[name].shape,
+            )
+            graph.input.append(onnx.helper.make_tensor_value_info(name + _GIVEN, kind, shape))
+        results, differences = self.compiler(model, given).run(given), []
+        for name in names:
+            got, wanted = results[name], np.asarray(expected[name])
+            (found,) = compare({name: got}, {name: wanted}, self.tolerance)
+            if (
+                name in cut
+                and not found.ok
+                and got.dtype.kind in "iu"
+                and got.shape == wanted.shape
+            ):
+                steps, node = got.astype("int64") - wanted, makers[name]
+                # Where its zero point rounds the other way, all its values move with that.
+                if node.op_type == "DynamicQuantizeLinear" and name == node.output[0]:
+                    steps -= sum(int(results[x]) - int(expected[x]) for x in node.output[2:] if x)
+                found = Difference(name, True, 0.0) if self._is_rounding(np.abs(steps)) else found
+            if name in makers and not found.ok:
+                node = makers[name]
+                where = f"{module_path(node) or node_name(node)} ({node.op_type})"
+                found = replace(found, detail=f"{where}: {found.detail}")
+            differences.append(found)
+        return differences
+
+    def _is_rounding(self, steps: np.ndarray) -> bool:
+        """Only values within the tolerance of a step's edge may fall on its other side."""
+        slack = self.tolerance * _STEPS
+        return bool(steps.max() <= 1 + slack and np.count_nonzero(steps) <= 1 + slack * steps.size)
