@@ -84,7 +84,7 @@ class Nodes:
             f"The first node that differs is {first.detail}"
             if first
             else (
-                "No node differs while every result is kept, so the difference comes from fusing them."
+                "No node differs while every result is kept, so fusing them is at fault."
             )
         )
 

@@ -40,7 +40,9 @@ def parse_target(target: Any = "host") -> Target:
         return found
     description = _tvm_description(text or target) if is_plain else {}
     for family in FAMILIES.values():
-        if str(description.get("kind")) == family.tvm_kind and (found := family.from_tvm(description)):
+        if str(description.get("kind")) == family.tvm_kind and (
+            found := family.from_tvm(description)
+        ):
             return found
     known = ["host", *(f"{name}:{chip}" for name, x in FAMILIES.items() for chip in x.chips)]
     close = difflib.get_close_matches(text, known, 1, 0.75)
