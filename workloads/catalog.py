@@ -46,13 +46,7 @@ class OnnxModel:
 @functools.cache
 def entries() -> dict[str, Einsum | OnnxModel | Program]:
     """Every single workload, the members of suites included, by name."""
-    tokens = {"batch_size": 1, "sequence_length": 128}
-    found: dict[str, Einsum | OnnxModel | Program] = {
-        "resnet50": OnnxModel(_later("resnet", "resnet50"), {"batch_size": 1}),
-        "minilm": OnnxModel(_later("bert", "minilm"), tokens),
-        "resnet50-published": OnnxModel(_later("published", "resnet50")),
-        "minilm-published": OnnxModel(_later("published", "minilm"), tokens),
-    }
+    found: dict[str, Einsum | OnnxModel | Program] = dict(_models())
     for m, k, n in _GEMM20:
         found[f"gemm20/m{m}_n{n}_k{k}"] = Einsum("mk,kn->mn", {"m": m, "n": n, "k": k})
     for row in _table("deepbench_gemm.csv"):
@@ -70,6 +64,29 @@ def entries() -> dict[str, Einsum | OnnxModel | Program]:
     return found | {f"programs/{name}": program for name, program in PROGRAMS.items()}
 
 
+def _models() -> dict[str, OnnxModel]:
+    batch, tokens = {"batch_size": 1}, {"batch_size": 1, "sequence_length": 128}
+    found = {
+        "resnet50": OnnxModel(_later("resnet", "resnet50"), batch),
+        "minilm": OnnxModel(_later("bert", "minilm"), tokens),
+        "mobilenet-v2": OnnxModel(_later("mobilenet", "mobilenet_v2"), batch),
+    }
+    for name, file in ("minilm-published", "model"), ("minilm-int8", "model_quantized"):
+        source = name, "Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"
+        found[name] = OnnxModel(_later("published", "fetched", *source), tokens)
+    for name, repository, kind, sizes in (
+        ("bert-base", "google-bert/bert-base-uncased", "text_encoder", tokens),
+        ("distilgpt2", "distilbert/distilgpt2", "decoder", tokens | {"past_sequence_length": 0}),
+        ("vit-base", "google/vit-base-patch16-224", "classifier", {}),
+        ("whisper-tiny-encoder", "openai/whisper-tiny", "speech_encoder", {}),
+        ("resnet18", "microsoft/resnet-18", "classifier", {}),
+        ("resnet50-published", "microsoft/resnet-50", "classifier", {}),
+    ):
+        found[name] = OnnxModel(_later("published", "exported", name, repository, kind), sizes)
+    quantized = _later("published", "quantized", "resnet50-int8", found["resnet50-published"].build)
+    return found | {"resnet50-int8": OnnxModel(quantized)}
+
+
 def names() -> list[str]:
     """The models and the suites."""
     return [*(name for name in entries() if "/" not in name), *SUITES]
@@ -81,9 +98,10 @@ def members(suite: str) -> list[str]:
     return [name for name in entries() if name.startswith(f"{suite}/")] if suite in SUITES else []
 
 
-def _later(module: str, function: str, **arguments: int) -> Callable[[], Any]:
+def _later(module: str, function: str, *given: Any, **named: int) -> Callable[[], Any]:
     def build() -> Any:
-        return getattr(importlib.import_module(f"{__package__}.{module}"), function)(**arguments)
+        builders = importlib.import_module(f"{__package__}.{module}")
+        return getattr(builders, function)(*given, **named)
 
     return build
 

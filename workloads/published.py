@@ -13,30 +13,45 @@ import platformdirs
 
 from tensorize.errors import MissingToolError
 
-_MINILM, _RESNET50 = "Xenova/all-MiniLM-L6-v2", "microsoft/resnet-50"
 
-
-def minilm() -> Path:
+def fetched(name: str, repository: str, file: str) -> Path:
     def fetch(path: Path) -> None:
         from huggingface_hub import hf_hub_download
 
         try:
-            shutil.copyfile(hf_hub_download(_MINILM, "onnx/model.onnx"), path)
+            shutil.copyfile(hf_hub_download(repository, file), path)
         except Exception as error:  # the client has no one class for its network errors
-            raise _unavailable(_MINILM, str(error)) from error
+            raise _unavailable(repository, str(error)) from error
 
-    return _cached("minilm-published", ["huggingface_hub"], fetch)
+    return _cached(name, ["huggingface_hub"], fetch)
 
 
-def resnet50() -> Path:
+def exported(name: str, repository: str, kind: str) -> Path:
+    """`kind` is a function of exports.py."""
+
     def export(path: Path) -> None:
-        # In a process of its own, so that PyTorch's memory and threads go when it is done.
-        command = [sys.executable, "-P", __file__, str(path)]
-        done = subprocess.run(command, capture_output=True, text=True)
+        done = _run_script("exports.py", kind, repository, str(path))
         if done.returncode:
-            raise _unavailable(_RESNET50, done.stderr)
+            raise _unavailable(repository, done.stderr)
 
-    return _cached("resnet50-published", ["torch", "transformers", "onnxscript"], export)
+    return _cached(name, ["torch", "transformers", "onnxscript"], export)
+
+
+def quantized(name: str, source: Callable[[], Path]) -> Path:
+    def quantize(path: Path) -> None:
+        done = _run_script("quantize.py", str(source()), str(path))
+        if done.returncode:
+            raise MissingToolError(
+                f"ONNX Runtime could not quantise {name}: {_last_line(done.stderr)}. "
+                f"Run: {sys.executable} -m pip install --upgrade onnxruntime"
+            )
+
+    return _cached(name, ["onnxruntime"], quantize)
+
+
+def _run_script(script: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-P", str(Path(__file__).with_name(script)), *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
 
 
 def _cached(name: str, packages: list[str], make: Callable[[Path], None]) -> Path:
@@ -60,22 +75,11 @@ def _cached(name: str, packages: list[str], make: Callable[[Path], None]) -> Pat
 
 
 def _unavailable(repository: str, log: str) -> MissingToolError:
-    cause = log.strip().rpartition("\n")[2].rstrip(".")
     return MissingToolError(
-        f"Could not get {repository} from Hugging Face: {cause}. Check the network and try "
-        "again, or use the catalog's model with seeded weights, whose name lacks -published."
+        f"Could not get {repository} from Hugging Face: {_last_line(log)}. Check the network and "
+        "try again, or use a model with seeded weights: minilm, resnet50 or mobilenet-v2."
     )
 
 
-def _export_resnet50(path: str) -> None:
-    import torch
-    from transformers import AutoModelForImageClassification
-
-    model = AutoModelForImageClassification.from_pretrained(_RESNET50).eval()
-    example = (torch.zeros(1, 3, 224, 224),)
-    names = {"input_names": ["pixel_values"], "output_names": ["logits"]}
-    torch.onnx.export(model, example, path, external_data=True, verbose=False, **names)
-
-
-if __name__ == "__main__":
-    _export_resnet50(sys.argv[1])
+def _last_line(log: str) -> str:
+    return log.strip().rpartition("\n")[2].rstrip(".")
