@@ -89,7 +89,8 @@ class VariableModel(Model):
                 bounds = "up" if symbol.high == LARGEST else f"to {symbol.high}"
                 raise TensorizeError(
                     f"The inputs make {symbol} {size}, and the model takes from {symbol.low} "
-                    f"{bounds}. Change the inputs, or compile again with --shape {symbol}=LOW..HIGH."
+                    f"{bounds}. Change the inputs, or compile again with "
+                    f"--shape {symbol}=LOW..HIGH."
                 )
         for requirement in self._variation.requirements:
             if not requirement.holds(sizes):
