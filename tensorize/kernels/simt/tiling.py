@@ -143,7 +143,10 @@ class Tiling:
             if not is_asynchronous(matrix, device):
                 pieces = ceil_div(size, self.staging_threads * VECTOR_BYTES)
                 words += int(pieces * matrix.growth * VECTOR_BYTES / 4)
-        return words
+        # Few lanes that gather bytes can overflow even the smallest tile. It must do, and spills.
+        shape = self.problem.instruction.shape
+        is_smallest = self.warps == 1 and self.block[:2] == (shape.m, shape.n) and self.steps <= 2
+        return min(words, device.thread_registers) if is_smallest else words
 
     @cached_property
     def resident(self) -> int:
