@@ -20,6 +20,10 @@ from tensorize.targets.simt.lowering import DeviceFunction, device_function
 from tensorize.workarounds.opencl_printer import printed
 
 HALF = "#pragma OPENCL EXTENSION cl_khr_fp16 : enable\n"
+FEW_THREADS = """\
+#ifndef POCL_DEVICE_ADDRESS_BITS  // PoCL crashes on an annotated kernel
+__attribute__((annotate("num-thread-per-eu 4")))
+#endif"""
 SUB_GROUPS = """\
 #if defined(cl_intel_subgroups) && defined(cl_intel_required_subgroup_size)
 #define HAS_SUB_GROUPS
@@ -75,7 +79,7 @@ def lower(symbol: str, function: Any) -> OpenClKernel:
         if launch.block[0] == math.prod(launch.block):
             body = body.replace("get_local_id(0)", f"WORK_ITEM({lanes})")
     if any(x.attr_key == LARGE_REGISTER_FILE for x in collect(kernel.body, tirx.AttrStmt)):
-        attributes.append('__attribute__((annotate("num-thread-per-eu 4")))')
+        attributes.append(FEW_THREADS)
     if "exchange" in definitions:
         body = f"  EXCHANGE_MEMORY({launch.block[0]})\n{body}"
     if not function.attrs.get("tirx.noalias"):  # it may read what it wrote, across a barrier
