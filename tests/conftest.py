@@ -18,7 +18,8 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True, scope="session")
 def private_database(tmp_path_factory):
-    """No test reads or writes the user's own tuning records."""
+    """No test reads or writes the user's own tuning records, or gets what another compiled."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENSORIZE_DB", str(tmp_path_factory.mktemp("db") / "default.db"))
+        patch.setenv("TENSORIZE_NO_CACHE", "1")
         yield
