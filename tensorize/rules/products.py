@@ -139,7 +139,8 @@ class TermReader:
             return []
         is_broadcast = read.source in producers.virtual and (every or not self.stage.origin)
         # Any other product is left to its own stage unless this sum alone reads it, and once.
-        is_own = producers.reader_count[read.source] == 1 and self.stage.points <= stage.points
+        is_once = typical(self.stage.points) <= typical(stage.points)
+        is_own = producers.reader_count[read.source] == 1 and is_once
         if is_broadcast or (depth > 0 and (every or is_own)):
             return [self._opened(read, {read.source: stage})]
         return []
