@@ -119,7 +119,12 @@ class _StageWriter:
         if not stage.reduction.axes or not stage.axes:
             return bool(stage.reduction.axes)
         address, last = _main_address(stage), stage.reduction.axes[-1]
-        across = stride_in(address, stage.axes[-1]) == 1 and _length(stage.axes[-1]) >= 4
+        # In `min(a[i, k] + b[k, j])`, vectors along k would gather b, and along j nothing.
+        reads = [read.indices[0] for read in loads_in(stage.reduction.term)]
+        suits_all = max((stride_in(x, stage.axes[-1]) for x in reads), default=0) == 1
+        suits_all &= any(stride_in(x, last) > 1 for x in reads)
+        across = suits_all or stride_in(address, stage.axes[-1]) == 1
+        across &= _length(stage.axes[-1]) >= 4
         return stride_in(address, last) == 1 and _length(last) >= 4 and not across
 
     def _partials(self, count: int) -> Buffer:
