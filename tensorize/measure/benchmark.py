@@ -46,7 +46,7 @@ def race(
         raise MissingToolError(
             f"This machine is no {model.target}, and the time of emulated code means nothing. "
             "Run `bench` on that chip, or for --target host; `verify` checks the answers here, "
-            "and `bundle pack` takes CUDA kernels to a GPU machine."
+            "and `bundle pack` takes kernels to a GPU machine."
         )
     inputs = made_up_inputs(model.inputs) if inputs is None else from_carriers(inputs, model.inputs)
     run = partial(model.run, inputs)
