@@ -12,6 +12,7 @@ from tensorize.runtime.cpu import LIBRARY, CpuExecutor, open_library, runs_here
 from tensorize.runtime.executor import Executor
 from tensorize.runtime.model import Model
 from tensorize.runtime.variable import VariableModel
+from tensorize.tensors import name_narrow_types
 
 VECTOR_BITS = (128, 256, 512, 1024, 2048)
 
@@ -37,6 +38,7 @@ def start(
     vector_bits: int | None = None,
 ) -> Executor:
     """A vector length asks for emulation, since a chip has only its own."""
+    name_narrow_types()
     if artifact.plan.executor not in _STARTERS:
         raise TensorizeError(
             f"This artifact is for {artifact.plan.target}, which this tensorize cannot run. "

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-import ml_dtypes  # noqa: F401  (gives NumPy the names "bfloat16", "float8_e4m3fn" and their kin)
 import numpy as np
 
 from tensorize.sizes import Extent
@@ -17,6 +16,15 @@ class TensorSpec:
     # For an input whose values index a table: the number of rows of the smallest such table.
     index_limit: int | None = None
 
+    def __post_init__(self) -> None:
+        if self.dtype not in np.sctypeDict:
+            name_narrow_types()
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+def name_narrow_types() -> None:
+    """Give NumPy "bfloat16" and its kin. That takes as long as all the rest of a cached compile."""
+    import ml_dtypes  # noqa: F401
