@@ -27,7 +27,7 @@ from tensorize.targets.simt.lowering import DeviceFunction, device_function
 from tensorize.workarounds.amd_ir import BFLOAT, ROLLED, UNROLLED, repaired
 from tensorize.workarounds.llvm_process import run_llvm
 
-SHORT_LOOP = 8
+SHORT_LOOP = 12
 # The lane that each of TVM's shuffles reads, within a group of `width`.
 SHUFFLES: dict[str | None, Callable[..., Any]] = {
     "tvm_warp_shuffle": lambda own, n, width: own // width * width + n % width,

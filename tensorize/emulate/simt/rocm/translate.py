@@ -96,7 +96,7 @@ class _Kernel:
         for number, name in enumerate(self.parameters):
             place = self._hoist(f"getelementptr ptr, ptr %simt.arguments, i32 {number}")
             self._entry.append(f"{name} = load ptr, ptr {place}")
-        code = []
+        code: list[str] = []
         for at, line in enumerate(body):
             around = "".join(body[max(at - 1, 0) : at + 2])
             code += self._instruction(self._with_shared_arrays(line), first_line + at, around)
@@ -140,7 +140,8 @@ class _Kernel:
             return
         if found := INTRINSIC.match(line):
             if found[3].startswith(("amdgcn.", "trap", *ROUGH)):
-                yield from self._intrinsic(*found.groups(), number, around)
+                result, kind, name, arguments = found.groups()
+                yield from self._intrinsic(result, kind, name, arguments, number, around)
                 return
         elif found := ACCESS.match(line):
             verb, kind, pointer, alignment = found.groups()
