@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+import ml_dtypes  # noqa: F401  (names the types that NumPy lacks)
 import numpy as np
 
-import tensorize.tensors  # noqa: F401  (names the types that NumPy lacks)
 from tensorize.errors import TensorizeError
 
 
