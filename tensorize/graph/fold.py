@@ -19,10 +19,12 @@ from tensorize.graph.expressions import (
     cast,
     constant,
     dtype_of,
+    is_float,
     is_index_condition,
     loads_in,
     node_count,
     rewrite,
+    size_of,
     sizes_in,
     substitute,
     vars_in,
@@ -45,7 +47,8 @@ def fold(graph: Graph, keep_unused: bool = False) -> None:
         if isinstance(node, Stage):
             node = _with_scalars_in_place(inline(node, views), graph).simplified()
             if node.output not in results:
-                if not node.reduction and _is_view(node.value) and _is_short(node.value):
+                is_view = not node.reduction and _is_view(node.value) and _is_short(node.value)
+                if is_view and not _quantises(node, graph):
                     views[node.output] = node
                 elif can_fold(node, graph):
                     fold_stage(node, graph)
@@ -116,12 +119,21 @@ def _is_view(value: Expr) -> bool:
     return isinstance(value, tirx.IntImm | tirx.FloatImm)
 
 
+def _quantises(stage: Stage, graph: Graph) -> bool:
+    """Whether it makes bytes of computed floats. As a view, it would leave those in memory."""
+    computed = [x for x in stage.reads if x not in graph.inputs.values()]
+    is_bytes = dtype_of(stage.output) in ("int8", "uint8")
+    return is_bytes and any(is_float(dtype_of(x)) for x in computed)
+
+
 def can_fold(stage: Stage, graph: Graph) -> bool:
     if not all(buffer in graph.constants for buffer in stage.reads):
         return False
     if not is_fixed(stage.points) or sizes_in(stage.expressions):
         return False
     small = stage.reduction is None or stage.points <= LARGEST_FOLDED_REDUCTION
+    # The sums that zero points need are no larger than the weights, however large those are.
+    small |= any(is_quantised(dtype_of(x)) and stage.points <= size_of(x) for x in stage.reads)
     return small and bytes_of(stage.output) <= MOST_COMPUTED_BYTES
 
 

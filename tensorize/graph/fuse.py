@@ -22,6 +22,7 @@ from tensorize.graph.expressions import (
 )
 from tensorize.graph.fold import inline
 from tensorize.graph.ir import Graph, Node, Stage
+from tensorize.graph.parameters import name_parameters
 from tensorize.sizes import typical
 from tensorize.sizes.tir import to_extent
 
@@ -32,6 +33,7 @@ MOST_NODES = 600
 def fuse(graph: Graph) -> None:
     _inline_elementwise(graph)
     _fuse_epilogues(graph)
+    name_parameters(graph)
 
 
 def _inline_elementwise(graph: Graph) -> None:

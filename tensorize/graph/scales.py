@@ -45,13 +45,13 @@ def scale_on_load(graph: Graph, totals: Container[Var]) -> None:
         if not isinstance(node, Stage):
             continue
         if node.reduction is None and _may_scale(node, scalings):
-            if _is_scaling(opened := inline(node, scalings)):
+            if is_scaling(opened := inline(node, scalings)):
                 scalings[node.output] = opened
         elif node.reduction and node.reduction.total in totals:
             read = {x.source for x in loads_in(node.reduction.term)}
             for buffer in read & graph.recipes.keys() - scalings.keys():
                 recipe = _narrowed(graph.recipes[buffer])
-                if _is_scaling(recipe.stage):
+                if is_scaling(recipe.stage):
                     scalings[buffer] = recipe.stage
                     graph.constants |= recipe.constants
             if read & scalings.keys():
@@ -94,7 +94,7 @@ def _may_scale(stage: Stage, scalings: Container[Buffer]) -> bool:
     return is_plain and any(x in scalings or is_quantised(dtype_of(x)) for x in stage.reads)
 
 
-def _is_scaling(stage: Stage) -> bool:
+def is_scaling(stage: Stage) -> bool:
     """Whether it widens one tensor of codes, with scales and zero points that are far fewer."""
     reads: list[Buffer] = sorted({x.source for x in loads_in(stage.value)}, key=size_of)
     if not reads or is_quantised(dtype_of(stage.output)) or not _is_arithmetic(stage.value):

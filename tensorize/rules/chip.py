@@ -15,6 +15,8 @@ class Chip:
     features: frozenset[str]
     # Whether its contractions dequantise their operands as they load them.
     scales_on_load: bool = False
+    # Whether its contractions expand quantised weights as they pack them.
+    expands_weights: bool = False
 
     @property
     def instructions(self) -> list[Instruction]:

@@ -18,6 +18,7 @@ from tensorize.graph.expressions import (
     vars_in,
 )
 from tensorize.graph.ir import Graph, Node, Stage
+from tensorize.graph.packed_weights import pack_weights
 from tensorize.intrin import registry
 from tensorize.intrin.instruction import Instruction, Unit
 from tensorize.rules.band_costs import MATRIX_MACS_PER_CYCLE
@@ -28,6 +29,7 @@ from tensorize.rules.contraction import classify, operands, with_operands
 from tensorize.rules.lookalikes import LookAlike
 from tensorize.rules.mapping import Decision, Mapping, Refusal, Roles, Status
 from tensorize.rules.policy import PRECISIONS, Policy
+from tensorize.rules.signs import align_signs
 from tensorize.sizes import is_fixed, typical
 
 # Rough costs in cycles, which only have to rank the two operand orders.
@@ -93,6 +95,8 @@ def match(graph: Graph, chip: Chip, policy: Policy) -> dict[Var, Decision]:
     policy.check_exemptions(
         [name for x in graph.nodes if isinstance(x, Stage) for name in _names(x)]
     )
+    if forced is None:
+        align_signs(graph, chip.instructions)
     decisions = {}
     nodes: list[Node] = []
     for node in graph.nodes:
@@ -113,6 +117,10 @@ def match(graph: Graph, chip: Chip, policy: Policy) -> dict[Var, Decision]:
                 stage = replace(stage, reduction=replace(stage.reduction, is_tiled=is_tiled))
             nodes.append(stage)
     graph.nodes = nodes
+    if chip.expands_weights:
+        tiled = {total: x.mapping.roles for total, x in decisions.items() if x.mapping}
+        matrices = {t: (x.k[0], x.n[0]) for t, x in tiled.items() if len(x.k) == len(x.n) == 1}
+        pack_weights(graph, matrices)
     return decisions
 
 

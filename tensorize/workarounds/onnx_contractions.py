@@ -30,8 +30,6 @@ _CONVOLUTIONS = {1: relax.op.nn.conv1d, 2: relax.op.nn.conv2d, 3: relax.op.nn.co
 
 def gemm(node: Node) -> Expr:
     """TVM scales A, not the product, which overflows float16; and it sums float16 in float16."""
-    dtype = node.dtype(0)
-    work = wide_type(dtype)
 
     def operand(index: int, flag: str) -> Expr:
         rank = len(node.shape(index))
@@ -39,12 +37,20 @@ def gemm(node: Node) -> Expr:
             return node.tensor(index)
         return relax.op.permute_dims(node.tensor(index), [*range(rank - 2), rank - 1, rank - 2])
 
+    work = wide_type(node.dtype(0))
+    product = relax.op.matmul(operand(0, "transA"), operand(1, "transB"), out_dtype=work)
+    return gemm_result(node, product)
+
+
+def gemm_result(node: Node, product: Expr) -> Expr:
+    dtype = node.dtype(0)
+    work = wide_type(dtype)
+
     def scaled(x: Expr, factor: float) -> Expr:
         if dtype not in FLOAT_TYPES and factor != int(factor):
             raise Unsupported(f"it scales integers by {factor}", "Cast its operands to a float")
         return x if factor == 1 else relax.op.multiply(x, scalar(factor, work))
 
-    product = relax.op.matmul(operand(0, "transA"), operand(1, "transB"), out_dtype=work)
     result = node.emit(scaled(product, node.attribute("alpha")))
     addend, beta = node.value(2), node.attribute("beta")
     if addend is not None and beta != 0:
@@ -87,7 +93,7 @@ def per_channel(node: Node, value: Value, channels: int) -> Expr:
     return node.reshape(value, (1, channels) + (1,) * (len(node.shape(0)) - 2))
 
 
-def _with_bias(node: Node, result: Expr, channels: int) -> Expr:
+def with_bias(node: Node, result: Expr, channels: int) -> Expr:
     dtype = node.dtype(0)
     if node.has(2):
         bias = per_channel(node, node.value(2), channels)
@@ -100,7 +106,7 @@ def conv(node: Node) -> Expr:
     window = conv_window(node, 1)
     pads = [slide.before for slide in window] + [slide.after for slide in window]
     result = convolve(node, node.tensor(0), node.tensor(1), window, pads, wide_type(node.dtype(0)))
-    return _with_bias(node, result, node.shape(1)[0])
+    return with_bias(node, result, node.shape(1)[0])
 
 
 def _transposed_slides(node: Node) -> list[Slide]:
@@ -168,7 +174,7 @@ def conv_transpose(node: Node) -> Expr:
         shape = (x[0], filters * groups, *(slide.steps for slide in window))
         return te.compute(shape, lambda *i: element(i, a, b), name="conv_transpose")
 
-    return _with_bias(node, node.call(build, node.tensor(0), node.tensor(1)), filters * groups)
+    return with_bias(node, node.call(build, node.tensor(0), node.tensor(1)), filters * groups)
 
 
 def zero_point(node: Node, index: int) -> Value | None:

@@ -14,7 +14,7 @@ import onnx
 
 from tensorize.errors import TensorizeError
 from tensorize.frontend import limits
-from tensorize.frontend.onnx import converters, folding
+from tensorize.frontend.onnx import converters, folding, microsoft
 from tensorize.frontend.onnx.builder import Builder
 from tensorize.frontend.onnx.files import read_tensor
 from tensorize.frontend.onnx.functions import has_body, standard_body, with_arguments, with_inputs
@@ -29,6 +29,7 @@ from tensorize.frontend.onnx.inference import (
 from tensorize.frontend.onnx.inputs import BoundInputs
 from tensorize.frontend.onnx.names import domain_of, module_path, node_name
 from tensorize.frontend.onnx.order import needed_in_order, reads
+from tensorize.frontend.onnx.qdq import Dequantised
 from tensorize.frontend.onnx.size_values import Sizes, worked_out
 from tensorize.frontend.onnx.varying import Varying, varies
 from tensorize.sizes import NotFixedError, Size
@@ -50,6 +51,7 @@ class Importer:
     def __init__(self, model: onnx.ModelProto, path: Path | None, inputs: BoundInputs) -> None:
         self.model, self.path, self.inputs = model, path, inputs
         self.builder = Builder()
+        self.dequantised = Dequantised()
         self.gaps = Gaps(self.builder, model.graph, inputs.dimensions)
         self.functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
 
@@ -126,6 +128,13 @@ class Importer:
         if function := self.functions.get((domain_of(proto), proto.op_type, proto.overload)):
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             return self._call(function, proto, inputs, defaults, scope)
+        if proto.domain == microsoft.DOMAIN and proto.op_type in microsoft.OPERATORS:
+            if unknown := [value for value in inputs if isinstance(value, Unknown)]:
+                raise unreachable(unknown[0].cause)
+            body = microsoft.Body(proto, inputs)
+            return self._call(
+                body.function, proto, body.values, {}, replace(scope, is_standard=True)
+            )
         schema = _schema(proto, scope.opsets)
         for value in inputs:
             if isinstance(value, Unknown):
@@ -178,8 +187,9 @@ class Importer:
             return folding.fold(node, proto, opset)
         failure = None
         if node.operator in converters.CONVERTERS:
+            usual = converters.CONVERTERS[node.operator]
             try:
-                return converters.convert(node)
+                return converters.convert(node, self.dequantised.converter(node, usual))
             except Unsupported as why:
                 failure = why
         if body := standard_body(schema, proto, node.inputs):

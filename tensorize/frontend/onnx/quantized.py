@@ -22,6 +22,7 @@ from tensorize.workarounds.onnx_node import (
     Expr,
     Node,
     Unsupported,
+    Value,
     reduce_axes,
     scalar,
     shape_of,
@@ -47,11 +48,18 @@ def _window_sums(node: Node, x: Expr, window: Sequence[Slide], filters: int) -> 
     )
 
 
-def _integer_convolution(node: Node, weight: int, input_zero: int, weight_zero: int) -> Expr:
+def _convolution_of(node: Node, weight: int, input_zero: int, weight_zero: int) -> Expr:
     """The arguments are the numbers of the node's inputs."""
+    zeros = zero_point(node, input_zero), zero_point(node, weight_zero)
+    return integer_convolution(node, weight, node.tensor(0), node.tensor(weight), *zeros)
+
+
+def integer_convolution(
+    node: Node, weight: int, x: Expr, w: Expr, x_zero: Value | None, w_zero: Value | None
+) -> Expr:
+    """The sums in int32. `w` has the shape of the node's input number `weight`."""
     window, shape = conv_window(node, weight), node.shape(weight)
-    x, w, filters = node.tensor(0), node.tensor(weight), shape[0]
-    x_zero, w_zero = zero_point(node, input_zero), zero_point(node, weight_zero)
+    filters = shape[0]
     # The padding is the real number 0, which is stored as the zero point.
     x = padded(node, x, window, 0 if x_zero is None else node.reshape(x_zero, ()))
     result = node.emit(convolve(node, x, w, window, [0] * 2 * len(window), "int32"))
@@ -75,7 +83,7 @@ def _requantized(node: Node, sums: Expr, left_scale: Expr, right_scale: Expr) ->
 
 
 def _qlinear_conv(node: Node) -> Expr:
-    sums, filters = _integer_convolution(node, 3, 2, 5), node.shape(3)[0]
+    sums, filters = _convolution_of(node, 3, 2, 5), node.shape(3)[0]
     if node.has(8):
         sums = relax.op.add(sums, per_channel(node, node.value(8), filters))
     scales = node.reshape(node.value(1), ()), per_channel(node, node.value(4), filters)
@@ -92,7 +100,7 @@ def _qlinear_matmul(node: Node) -> Expr:
 
 
 CONVERTERS: dict[str, Converter] = {
-    "ConvInteger": lambda node: _integer_convolution(node, 1, 2, 3),
+    "ConvInteger": lambda node: _convolution_of(node, 1, 2, 3),
     "QLinearConv": _qlinear_conv,
     "QLinearMatMul": _qlinear_matmul,
 }

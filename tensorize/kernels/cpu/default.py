@@ -17,6 +17,8 @@ ALIASING_BYTES, FREE_WAYS = 2048, 7
 # Tiles this close to the best are told apart by how evenly they share out between threads.
 NEAR_BEST = 1.04
 TASKS_PER_CORE = 8
+# For so few rows, weights are expanded in blocks that stay in the L1 cache.
+FEW_ROWS, EXPANDED_BLOCK_BYTES = 32, 16 << 10
 
 
 def tile_cycles(problem: Problem, rows: int, columns: int) -> float:
@@ -76,6 +78,8 @@ def _blocked(problem: Problem, rows: int, columns: int) -> Tiling:
     along_k = problem.step.k > 1
     if problem.b_fits_in_place and (1 in (t.row_tiles, t.panels) or b_bytes <= l2 // 16 or along_k):
         t = replace(t, pack_b=0)
+    if problem.b_is_expanded and problem.m <= FEW_ROWS:
+        return replace(t, k_blocks=ceil_div(row_bytes * t.tile_n, EXPANDED_BLOCK_BYTES))
     if t.row_tiles == 1:
         if t.pack_b or along_k or b_bytes <= l2 // 2:
             return t

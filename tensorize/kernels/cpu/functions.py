@@ -150,6 +150,8 @@ def _lower_call(call: Expr) -> Expr:
     if name == "sigmoid":
         one = constant(1, dtype_of(call))
         return tirx.Div(one, one + _call("exp", -arguments[0]))
+    if name == "nearbyint":  # TVM would take the whole statement lane by lane
+        return tirx.call_llvm_pure_intrin(dtype_of(call), "llvm.nearbyint", arguments[0])
     if name == "round":
         return tirx.nearbyint(arguments[0])
     return _call(name, *arguments) if name in LIBM and is_float(dtype_of(call)) else call

@@ -21,6 +21,7 @@ from tensorize.graph.expressions import (
     substitute,
     unravel,
 )
+from tensorize.graph.packed_weights import is_expanded
 from tensorize.graph.storage import storage_type, stored
 from tensorize.intrin.instruction import GridEmitter, Shape
 from tensorize.intrin.operands import InMemory
@@ -83,8 +84,10 @@ class Problem:
             all(read.source in kernel.constants for read in loads_in(x))
             and is_fixed(self.batches, rows, self.k)
             and not sizes_in(x)
+            and not is_expanded(x, kernel.constants)
             for x, rows in ((a, self.m), (b, self.n))
         )
+        self.b_is_expanded = is_expanded(b, kernel.constants)
 
     @property
     def steps_over_least_parallel(self) -> float:

@@ -1,0 +1,179 @@
+"""The operators that ONNX Runtime's quantisers write, defined by standard ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from tensorize.frontend.onnx.inference import attribute_value
+from tensorize.workarounds.onnx_node import Invalid, Unsupported, Value, dtype_of, shape_of
+
+DOMAIN = "com.microsoft"
+_OPSET = 21
+
+
+class Body:
+    """A function of standard nodes that stands for one node, and the values to call it on."""
+
+    def __init__(self, node: onnx.NodeProto, inputs: Sequence[Value | None]) -> None:
+        self.values, self._given = list(inputs), list(inputs)
+        self.attributes = {x.name: attribute_value(x) for x in node.attribute}
+        self._nodes: list[onnx.NodeProto] = []
+        if len(node.output) != 1:
+            raise Invalid("it should have one output")
+        result = OPERATORS[node.op_type](self)
+        if self.attributes:
+            raise Unsupported(f"the attribute {next(iter(self.attributes))} is not supported")
+        names = [f"input{at}" for at in range(len(self.values))]
+        opsets = [helper.make_opsetid("", _OPSET)]
+        self.function = helper.make_function("", node.op_type, names, [result], self._nodes, opsets)
+
+    def __len__(self) -> int:
+        return len(self._given)
+
+    def has(self, index: int) -> bool:
+        return index < len(self._given) and self._given[index] is not None
+
+    def value(self, index: int) -> Value:
+        if not self.has(index):
+            raise Invalid(f"its input number {index} is missing")
+        return self._given[index]
+
+    def constant(self, index: int) -> np.ndarray:
+        if not isinstance(value := self.value(index), np.ndarray):
+            raise Unsupported(
+                f"its input number {index} is known only at run time", "Make it an initializer"
+            )
+        return value
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        if default is None and name not in self.attributes:
+            raise Invalid(f"it lacks the attribute {name}")
+        return self.attributes.pop(name, default)
+
+    def others(self) -> dict[str, Any]:
+        """The attributes that were not asked for, to be handed to a standard node."""
+        others, self.attributes = self.attributes, {}
+        return others
+
+    def add(self, operator: str, *inputs: int | str | np.ndarray, **attributes: Any) -> str:
+        """An input is the number of one of the node's own, an earlier result, or a constant."""
+        names = [self._name(x) for x in inputs]
+        result = f"result{len(self._nodes)}"
+        self._nodes.append(helper.make_node(operator, names, [result], **attributes))
+        return result
+
+    def _name(self, value: int | str | np.ndarray) -> str:
+        if isinstance(value, np.ndarray):
+            self.values.append(value)
+            return f"input{len(self.values) - 1}"
+        if isinstance(value, int):
+            return f"input{value}" if self.has(value) else ""
+        return value
+
+    def real(self, codes: int, axis: int = 0) -> str:
+        """An input that its scale and its zero point follow."""
+        return self.add("DequantizeLinear", codes, codes + 1, codes + 2, axis=axis)
+
+    def quantised(self, real: str, scale: int, like: int) -> str:
+        zero = scale + 1 if self.has(scale + 1) else np.zeros((), dtype_of(self.value(like)))
+        return self.add("QuantizeLinear", real, scale, zero)
+
+
+def _unary(operator: str) -> Callable[[Body], str]:
+    return lambda body: body.quantised(body.add(operator, body.real(0), **body.others()), 3, 0)
+
+
+def _binary(operator: str) -> Callable[[Body], str]:
+    return lambda body: body.quantised(body.add(operator, body.real(0), body.real(3)), 6, 0)
+
+
+def _pool(operator: str) -> Callable[[Body], str]:
+    def define(body: Body) -> str:
+        if body.attribute("channels_last", 0):
+            raise Unsupported(
+                "channels_last=1 is not supported", "Use the model as it was before optimisation"
+            )
+        return _unary(operator)(body)
+
+    return define
+
+
+def _concat(body: Body) -> str:
+    parts = [body.real(at) for at in range(2, len(body), 3)]
+    return body.quantised(body.add("Concat", *parts, axis=body.attribute("axis")), 0, 2)
+
+
+def _softmax(body: Body) -> str:
+    rank, axis = len(shape_of(body.value(0))), body.attribute("axis", -1)
+    if body.attribute("opset") < 13 and axis not in (-1, rank - 1):
+        raise Unsupported("it spans several axes", "Export the model for opset 13 or later")
+    return body.quantised(body.add("Softmax", body.real(0), axis=axis), 3, 0)
+
+
+def _gemm(body: Body) -> str:
+    alpha, turn_a, turn_b = (
+        body.attribute("alpha", 1.0),
+        body.attribute("transA", 0),
+        body.attribute("transB", 0),
+    )
+    operands = [body.real(0), body.real(3, axis=0 if turn_b else 1)]
+    if body.has(6):
+        bias = body.add("Cast", 6, to=onnx.TensorProto.FLOAT)
+        operands.append(body.add("Mul", bias, body.add("Mul", 1, 4)))
+    result = body.add("Gemm", *operands, alpha=alpha, beta=alpha, transA=turn_a, transB=turn_b)
+    return body.quantised(result, 7, 0) if body.has(7) else result
+
+
+def _unpacked(packed: np.ndarray, bits: int, rows: int, count: int) -> np.ndarray:
+    """The first `count` codes of each row, as columns. A byte's lowest bits come first."""
+    if packed.dtype != np.uint8 or packed.size != rows * -(-count * bits // 8):
+        raise Invalid(f"it should have {rows} rows of {count} codes of {bits} bits, in bytes")
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    codes = packed.reshape(rows, -1, 1) >> shifts & np.uint8(2**bits - 1)
+    return codes.reshape(rows, -1)[:, :count].T
+
+
+def _matmul_n_bits(body: Body) -> str:
+    k, n, block = (body.attribute(name) for name in ("K", "N", "block_size"))
+    bits = body.attribute("bits", 4)
+    body.attribute("accuracy_level", 0)  # it only permits a less accurate product
+    if bits not in (2, 4, 8) or body.has(4):
+        raise Unsupported("it has a g_idx" if body.has(4) else f"its codes have {bits} bits")
+    if min(k, n, block) < 1:
+        raise Invalid("K, N and block_size should be positive")
+    blocks = -(-k // block)
+
+    def by_block(index: int) -> np.ndarray:
+        if body.constant(index).size != n * blocks:
+            raise Invalid(f"its input number {index} should have {n * blocks} values")
+        return body.constant(index).reshape(n, blocks).T
+
+    codes, scales = _unpacked(body.constant(1), bits, n, blocks * block)[:k], by_block(2)
+    if body.has(3) and dtype_of(body.value(3)) != "uint8":  # they need not be whole numbers
+        steps = codes.astype(scales.dtype) - by_block(3).repeat(block, 0)[:k]
+        weight: str | np.ndarray = steps * scales.repeat(block, 0)[:k]
+    else:
+        zeros = np.full(scales.shape, 2 ** (bits - 1), np.uint8)
+        zeros = _unpacked(body.constant(3), bits, n, blocks) if body.has(3) else zeros
+        weight = body.add("DequantizeLinear", codes, scales, zeros, axis=0, block_size=block)
+    product = body.add("MatMul", 0, weight)
+    return body.add("Add", product, 5) if body.has(5) else product
+
+
+OPERATORS: dict[str, Callable[[Body], str]] = {
+    "MatMulNBits": _matmul_n_bits,
+    "QGemm": _gemm,
+    "QLinearAdd": _binary("Add"),
+    "QLinearAveragePool": _pool("AveragePool"),
+    "QLinearConcat": _concat,
+    "QLinearGlobalAveragePool": _pool("GlobalAveragePool"),
+    "QLinearLeakyRelu": _unary("LeakyRelu"),
+    "QLinearMul": _binary("Mul"),
+    "QLinearSigmoid": _unary("Sigmoid"),
+    "QLinearSoftmax": _softmax,
+}

@@ -1,0 +1,99 @@
+"""Quantised models against ONNX Runtime, with its sums set not to saturate and as it comes."""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+import tensorize
+from tensorize.frontend.load import load_workload
+from tensorize.frontend.workload import Workload
+from tensorize.measure.inputs import made_up_inputs
+from tensorize.measure.peers import onnxruntime_session
+from tensorize.workloads.benchmarks import driver
+
+# A stack of 4-bit layers whose weights, as floats, would fit no cache.
+LAYERS, WIDTH, BLOCK = 4, 2048, 32
+
+
+def four_bit_layers(rows: int) -> onnx.ModelProto:
+    random, nodes, weights = np.random.default_rng(0), [], {}
+    for at in range(LAYERS):
+        weights[f"codes{at}"] = random.integers(0, 256, (WIDTH, WIDTH // BLOCK, BLOCK // 2), "u1")
+        weights[f"scales{at}"] = random.uniform(-0.01, 0.01, WIDTH * WIDTH // BLOCK).astype("f4")
+        inputs, sizes = [f"x{at}", f"codes{at}", f"scales{at}"], {"K": WIDTH, "N": WIDTH}
+        nodes.append(helper.make_node("MatMulNBits", inputs, [f"x{at + 1}"], bits=4, **sizes))
+        nodes[-1].attribute.append(helper.make_attribute("block_size", BLOCK))
+        nodes[-1].domain = "com.microsoft"
+    first, last = (
+        helper.make_tensor_value_info(f"x{at}", onnx.TensorProto.FLOAT, [rows, WIDTH])
+        for at in (0, LAYERS)
+    )
+    tensors = [numpy_helper.from_array(x, name) for name, x in weights.items()]
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    graph = helper.make_graph(nodes, "four_bit_layers", [first], [last], tensors)
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
+def _workload(name: str) -> Workload:
+    kind, _, rows = name.partition(":")
+    return load_workload(four_bit_layers(int(rows)) if kind == "4-bit" else name)
+
+
+def _as_it_comes(model: Any, threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, threads
+    source = str(model) if isinstance(model, Path) else model.SerializeToString()
+    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+
+
+def _timed(name: str, db: Path, threads: int, seconds: float) -> dict[str, Any]:
+    start = time.process_time()
+    workload = _workload(name)
+    model = tensorize.compile(workload, db=db, threads=threads)
+    compiling = time.process_time() - start
+    inputs = made_up_inputs(model.inputs)
+    exact = onnxruntime_session(workload.onnx_model, threads=threads)
+    engines: dict[str, Callable[[], Any]] = {
+        "tensorize": partial(model.run, inputs),
+        "onnxruntime": partial(exact.run, None, inputs),
+        "onnxruntime_default": partial(
+            _as_it_comes(workload.onnx_model, threads).run, None, inputs
+        ),
+    }
+    got, expected = next(iter(model.run(inputs).values())), exact.run(None, inputs)[0]
+    times = driver.median_ms(engines, threads, seconds)
+    return {
+        "model": Path(name).name,
+        "threads": threads,
+        "compile_cpu_seconds": compiling,
+        "difference": float(np.abs(got - expected).max() / np.abs(expected).max()),
+        "median_ms": times,
+        "speed": {peer: times[peer] / times["tensorize"] for peer in list(engines)[1:]},
+    }
+
+
+def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        tuned, db = max(driver.databases(arguments, Path(scratch)).items())
+        runs = [
+            _timed(name, db, threads, arguments.seconds)
+            for name in arguments.models
+            for threads in driver.thread_counts(arguments)
+        ]
+    return {"tuned": tuned, "models": runs}
+
+
+if __name__ == "__main__":
+    flags = driver.parser(__doc__)
+    flags.add_argument("models", nargs="+", help="a catalog model, an ONNX file, or 4-bit:ROWS")
+    flags.add_argument("--seconds", type=float, default=1.5, help="for each engine on each model")
+    driver.drive("quantised", flags, measure)
