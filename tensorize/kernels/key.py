@@ -9,6 +9,7 @@ import tvm_ffi
 from tvm.ir import TensorLoad
 
 from tensorize.graph.expressions import Axis, Expr, as_choice, dtype_of, load, loads_in
+from tensorize.graph.packed_weights import is_expanded
 from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.sized import at_typical_sizes, symbols_of
 from tensorize.kernels.strides import IRREGULAR, stride_in
@@ -32,7 +33,7 @@ def contraction_key(kernel: Kernel) -> str:
     def operand(value: Expr, axes: Sequence[Axis]) -> str:
         reads = loads_in(value)
         if all(read.source in kernel.constants for read in reads):
-            return "constant"
+            return "quantised" if is_expanded(value, kernel.constants) else "constant"
         form = (
             "" if isinstance(value, TensorLoad) else "padded:" if as_choice(value) else "computed:"
         )

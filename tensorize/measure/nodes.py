@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from tensorize.errors import TensorizeError
+from tensorize.frontend.onnx import microsoft
 from tensorize.frontend.onnx.names import module_path, node_name
 from tensorize.frontend.onnx.order import needed_in_order, reads
 from tensorize.frontend.workload import Arrays, Workload
@@ -21,6 +22,7 @@ from tensorize.runtime.model import Model
 Compiler = Callable[[onnx.ModelProto, Arrays], Model]
 # What these round can land a whole step away for a difference in the last bit.
 _QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"}
+_QUANTISERS |= {name for name in microsoft.OPERATORS if name.startswith("Q")}
 _STEPS = 255
 _GIVEN = " of the reference"
 

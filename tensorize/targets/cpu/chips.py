@@ -49,12 +49,12 @@ def host_target() -> CpuTarget:
     if architecture == "aarch64":
         return arm_target("host", Facts(features, *sizes, host.streaming_vector_bytes()), identity)
     machine = _machine(architecture, features, *sizes)
-    return CpuTarget(Chip("host", identity, features), architecture, machine)
+    return CpuTarget(Chip("host", identity, features, expands_weights=True), architecture, machine)
 
 
 def x86_target(name: str, features: frozenset[str]) -> CpuTarget:
     machine = _machine("x86_64", features, TYPICAL_CORES, TYPICAL_L2_BYTES)
-    return CpuTarget(Chip(name, name, features), "x86_64", machine)
+    return CpuTarget(Chip(name, name, features, expands_weights=True), "x86_64", machine)
 
 
 def x86_features(cpu: str) -> frozenset[str] | None:
