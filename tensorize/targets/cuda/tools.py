@@ -9,11 +9,11 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from tensorize import packages
 from tensorize.errors import MissingToolError
+from tensorize.packages import Tool as Tool
 
 REMEDY = "Run `tensorize doctor --install cuda`, or set CUDA_HOME to a CUDA toolkit."
 OLDEST = (11, 8)
@@ -29,16 +29,6 @@ WHEELS = {
     "nvdisasm": ("nvidia-cuda-nvdisasm==13.2.86",),
 }
 STANDARD_TOOLKIT = Path("/usr/local/cuda")
-
-
-@dataclass(frozen=True)
-class Tool:
-    path: Path
-    version: tuple[int, ...]
-
-    @property
-    def version_text(self) -> str:
-        return ".".join(map(str, self.version))
 
 
 def nvcc(at_least: tuple[int, int] = OLDEST, purpose: str = "tensorize") -> Tool:

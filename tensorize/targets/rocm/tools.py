@@ -8,7 +8,6 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from tensorize import packages
@@ -21,15 +20,7 @@ PACKAGE = f"llvm-{RELEASE}"
 STANDARD_ROCM = Path("/opt/rocm")
 
 
-@dataclass(frozen=True)
-class Tool:
-    path: Path
-    version: tuple[int, ...]
-
-    @property
-    def version_text(self) -> str:
-        return ".".join(map(str, self.version))
-
+class Tool(packages.Tool):
     @property
     def environment(self) -> Mapping[str, str] | None:
         return _environment(self.path)
