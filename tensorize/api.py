@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorize.executors import model_of
 from tensorize.files import write_files
-from tensorize.intrin.instruction import Instruction as Instruction
-from tensorize.intrin.registry import instruction as instruction
-from tensorize.intrin.registry import register as register
+from tensorize.reuse.store import reused
 from tensorize.rules.policy import Policy
 from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.model import Model
+from tensorize.search.database import best_configs
 
 if TYPE_CHECKING:
+    from tensorize.driver import Configs
     from tensorize.frontend.workload import Workload
+    from tensorize.intrin.instruction import Instruction as Instruction
+    from tensorize.intrin.registry import instruction as instruction
+    from tensorize.intrin.registry import register as register
     from tensorize.measure.verification import Verification
     from tensorize.report.report import Report
     from tensorize.search.result import Tuning
+
+
+def __getattr__(name: str) -> Any:
+    """The instructions are slow to load, and a compile that is cached has no need of them."""
+    if name not in ("Instruction", "instruction", "register"):
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    from tensorize.intrin import registry
+
+    return getattr(registry, name)
 
 
 def check(
@@ -58,18 +71,27 @@ def compile(
     emulate: bool = False,
 ) -> Model:
     """Compile with the database's best configurations, and with defaults where it has none."""
-    from tensorize.driver import build, prepare
-    from tensorize.search.database import best_configs
-    from tensorize.targets.parse import parse_target
+    policy = Policy.parse(precision, keep_precision, instruction)
+    options = {"shapes": shapes, "sizes": sizes, "dtype": dtype}
 
-    chosen, policy = parse_target(target), Policy.parse(precision, keep_precision, instruction)
-    configs = best_configs(db, chosen.chip.identity)
-    loaded = _loaded(workload, shapes=shapes, sizes=sizes, dtype=dtype)
-    program = prepare(loaded, chosen, policy)
-    configs = ChainMap(dict(loaded.configs), configs)  # type: ignore[arg-type]
-    artifact, listings = build(program, configs, emit is not None)
-    if emit is not None:
-        write_files(emit, listings)
+    def compiler(records: Callable[[str], Configs]) -> Artifact:
+        from tensorize.driver import build, prepare
+        from tensorize.targets.parse import parse_target
+
+        chosen = parse_target(target)
+        configs = records(chosen.chip.identity)
+        loaded = _loaded(workload, **options)
+        program = prepare(loaded, chosen, policy)
+        configs = ChainMap(dict(loaded.configs), configs)  # type: ignore[arg-type]
+        artifact, listings = build(program, configs, emit is not None)
+        if emit is not None:
+            write_files(emit, listings)
+        return artifact
+
+    if emit is None:
+        artifact = reused(workload, (target, asdict(policy), options), db, compiler)
+    else:
+        artifact = compiler(functools.partial(best_configs, db))
     return model_of(artifact, threads, emulate)
 
 
@@ -167,7 +189,6 @@ def tensor_core(
 def pipeline(target: Any = "host", db: str | Path | None = None, *, precision: str = "keep") -> Any:
     """A Relax pass that tensorizes the contractions that have no schedule yet."""
     from tensorize.interop.relax_pass import relax_pass
-    from tensorize.search.database import best_configs
     from tensorize.targets.parse import parse_target
 
     chosen = parse_target(target)

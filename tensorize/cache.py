@@ -2,20 +2,22 @@
 
 import atexit
 import contextlib
+import errno
 import functools
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 
 import platformdirs
 
-from tensorize.errors import TensorizeError
+from tensorize.errors import MissingToolError, TensorizeError
 
 # For each kind.
 CACHE_BYTES = 512 << 20
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 
 
 def cached(kind: str, key: str, product: str, build: Callable[[Path], None]) -> Path:
@@ -25,24 +27,39 @@ def cached(kind: str, key: str, product: str, build: Callable[[Path], None]) -> 
         with contextlib.suppress(OSError):
             os.utime(final)
         return final
-    try:
-        with tempfile.TemporaryDirectory(dir=final.parent, prefix=".partial-") as scratch:
-            partial = Path(scratch, key)
+    with _writing(final.parent):
+        final.parent.mkdir(parents=True, exist_ok=True)  # the user may have emptied the cache
+        scratch = tempfile.TemporaryDirectory(dir=final.parent, prefix=".partial-")
+    with scratch:
+        partial = Path(scratch.name, key)
+        with _writing(final.parent):
             partial.mkdir()
+        with _writing(final.parent, only=_NO_ROOM):
             build(partial)
-            if final.exists() and not (final / product).exists():
-                shutil.rmtree(final, ignore_errors=True)
+        if final.exists() and not (final / product).exists():
+            shutil.rmtree(final, ignore_errors=True)
+        with _writing(final.parent):
             try:
                 partial.rename(final)
             except OSError:
                 if not (final / product).exists():  # otherwise another process was quicker
                     raise
+    return final
+
+
+@contextlib.contextmanager
+def _writing(folder: Path, only: Container[int | None] | None = None) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
+        if only is not None and error.errno not in only:
+            raise MissingToolError(
+                f"A build failed: {error}. `tensorize doctor` shows whether its tools are whole."
+            ) from None
         raise TensorizeError(
-            f"Cannot write to {final.parent}: {error.strerror}. Make room there, or set "
+            f"Cannot write to {folder}: {error.strerror}. Make room there, or set "
             "XDG_CACHE_HOME to another folder."
         ) from None
-    return final
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorize import notes
 from tensorize.errors import TensorizeError
 from tensorize.frontend.workload import Workload
 from tensorize.graph.checks import add_checks
@@ -121,10 +121,9 @@ def choose_config(target: Target, kernel: Kernel, configs: Configs) -> Config | 
         with suppress(KeyError, TypeError, ValueError):
             if valid := space.normalise(config):
                 return valid
-        warnings.warn(
+        notes.warn(
             f"Skipped the tuning record {dict(config)} for {key}: it does not apply to "
-            f"{kernel.stages[-1].source}. Tune again to replace it.",
-            stacklevel=2,
+            f"{kernel.stages[-1].source}. Tune again to replace it."
         )
     return space.default
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
+import ml_dtypes  # noqa: F401  (names the types that NumPy lacks)
 import numpy as np
 
-import tensorize.tensors  # noqa: F401  (names the types that NumPy lacks)
 from tensorize.errors import TensorizeError
 from tensorize.sizes import typical
 

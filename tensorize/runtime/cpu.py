@@ -16,7 +16,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import tvm_ffi
 
 from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.runtime import host
@@ -55,6 +54,8 @@ class CpuExecutor:
     executed: dict[str, int] | None = None
 
     def __init__(self, artifact: Artifact, library: ctypes.CDLL, threads: int | None) -> None:
+        import tvm_ffi  # slow to load, and a compile that is cached has no need of it
+
         self._plan, self._weights, self._library = artifact.plan, artifact.weights, library
         self._idle: list[_Workspace] = []
         # Loading it as a module gives it TVM's allocator, and TVM's functions by name.
@@ -123,6 +124,7 @@ class _Workspace:
 @functools.cache
 def _load_tvm_runtime() -> None:
     """Without the second that importing TVM's compiler takes."""
+    importlib.import_module("tvm_ffi")  # these libraries link with its own
     package = importlib.util.find_spec("tvm")
     assert package is not None and package.origin is not None
     folder = Path(package.origin).with_name("lib")

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from tensorize import notes
 from tensorize.errors import TensorizeError
 from tensorize.file_kinds import refuse_other_kinds, refuse_pointer
 from tensorize.frontend.limits import check_computed, check_tensor
@@ -24,6 +25,7 @@ def read_model(path: Path) -> onnx.ModelProto:
     """The model in the file, without its external data."""
     refuse_other_kinds(path)
     try:
+        notes.reading(path)
         with path.open("rb") as file:
             if os.fstat(file.fileno()).st_size >= _LARGEST_PROTOBUF:
                 raise TensorizeError(
@@ -136,6 +138,7 @@ def _read_bytes(path: Path, offset: int, length: int) -> np.ndarray:
     try:
         if path.exists() and not path.is_file():  # opening a pipe would wait for ever
             raise OSError(0, "it is no regular file")
+        notes.reading(path)
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             if size < offset + max(length, 0):

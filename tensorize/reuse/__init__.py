@@ -1,0 +1,1 @@
+"""Reuse the artifact of an earlier, identical compilation. It imports no compiler."""
