@@ -1,0 +1,77 @@
+"""What a server needs of a loaded model: calls from many threads, in memory that stays level."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from onnx_graphs import model, node
+from small_models import small_integers
+
+import tensorize
+
+TABLE, W = small_integers((50, 128)), small_integers((128, 128), seed=1)
+SHAPES = {"fixed": [(2, 48)], "varying": [(1, 1), (3, 7), (40, 1), (1, 300), (2, 48), (5, 33)]}
+
+
+@pytest.fixture(scope="module", params=SHAPES)
+def served(request, tmp_path_factory):
+    nodes = [node("Gather", "table ids", "x"), node("MatMul", "x w", "a")]
+    nodes += [node("Relu", "a", "b"), node("MatMul", "b w")]
+    proto = model(nodes, {"ids": np.zeros((2, 48), "int64")}, {"table": TABLE, "w": W})
+    if request.param == "varying":
+        batch, length = proto.graph.input[0].type.tensor_type.shape.dim
+        batch.dim_param, length.dim_param = "batch", "length"
+    path = tmp_path_factory.mktemp("served") / "model.tzm"
+    tensorize.compile(proto).save(path)
+    return path, SHAPES[request.param]
+
+
+def test_each_thread_gets_its_own_answer_or_its_own_error(served):
+    path, shapes = served
+    rows = np.maximum(TABLE @ W, 0) @ W
+
+    def call(loaded, number):
+        ids = np.random.default_rng(number).integers(0, 50, shapes[number % len(shapes)])
+        if number % 7:
+            return np.array_equal(loaded.run({"ids": ids})["Y"], rows[ids])
+        ids[0, 0] = 100 + number
+        with pytest.raises(tensorize.TensorizeError, match=f"index {100 + number},"):
+            loaded.run({"ids": ids})
+        return True
+
+    for _ in range(3):  # the first calls race to load the code, and to make room
+        with ThreadPoolExecutor(8) as pool:
+            assert all(pool.map(call, [tensorize.load(path, threads=2)] * 200, range(200)))
+
+
+# Each round has new threads, and calls that fail. What malloc has lent counts memory untouched too.
+LEVELS = """if True:
+    import ast, ctypes, gc, sys, numpy as np, tensorize
+    from concurrent.futures import ThreadPoolExecutor
+    from contextlib import suppress
+    class Usage(ctypes.Structure):
+        _fields_ = [(name, ctypes.c_size_t) for name in "a b c d mapped e f lent g h".split()]
+    (usage := ctypes.CDLL(None).mallinfo2).restype = Usage
+    loaded, shapes = tensorize.load(sys.argv[1], threads=1), ast.literal_eval(sys.argv[2])
+    def call(number):
+        batch, length = shapes[number % len(shapes)]
+        length -= number % length if len(shapes) > 1 else 0
+        with suppress(tensorize.TensorizeError):
+            loaded.run({"ids": np.full((batch, length), number % 55)})
+    for start in range(0, 1800, 300):
+        with ThreadPoolExecutor(1) as pool:
+            list(pool.map(call, range(start, start + 300)))
+            list(pool.map(call, range(len(shapes))))
+        gc.collect()
+        print(usage().mapped + usage().lent, sys.getallocatedblocks())
+"""
+
+
+def test_memory_does_not_grow_from_call_to_call(served):
+    command = [sys.executable, "-c", LEVELS, *map(str, served)]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    levels = np.array([line.split() for line in lines], int)
+    bytes_added, objects_added = levels[-1] - levels[1]
+    assert bytes_added < 1200 * 32 and objects_added < 1200 / 2, levels
