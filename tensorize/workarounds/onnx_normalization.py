@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tvm import relax
+from tvm import relax, tirx
 
 from tensorize.workarounds.onnx_node import (
     Converter,
@@ -86,8 +86,32 @@ def batch_normalization(node: Node) -> Expr:
     return node.cast(node.tensor(0, work) * factor + shift, dtype)
 
 
+def log_softmax(node: Node) -> Expr:
+    """TVM's sum starts from the largest term, 1, so the log of a share near 1 has no digits."""
+    work, axis = wide_type(node.dtype(0)), node.axis()
+    axes = [axis] if node.version >= 13 else list(range(axis, len(node.shape(0))))
+    x, zero, one = node.tensor(0, work), scalar(0, work), scalar(1, work)
+    below = node.emit(x - relax.op.max(x, axes, keepdims=True))
+    is_largest = node.emit(relax.op.equal(below, zero))
+    ties, others = (
+        relax.op.sum(relax.op.where(is_largest, *terms), axes, keepdims=True)
+        for terms in ((one, zero), (zero, relax.op.exp(below)))
+    )
+    return node.cast(below - node.elementwise(_log1p, others + (ties - one)), node.dtype(0))
+
+
+def _log1p(x: Expr) -> Expr:
+    """For x from 0 up. Not every target has a function for it."""
+    one = tirx.const(1, x.ty.dtype)
+    half = x / (x + 2 * one)
+    square = half * half
+    series = 2 * half * (one + square * (one / 3 + square * (one / 5 + square / 7)))
+    return tirx.Select(x < one / 64, series, tirx.log(one + x))
+
+
 CONVERTERS: dict[str, Converter] = {
     "BatchNormalization": batch_normalization,
     "GroupNormalization": group_normalization,
     "LayerNormalization": layer_normalization,
+    "LogSoftmax": log_softmax,
 }

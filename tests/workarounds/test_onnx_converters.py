@@ -126,7 +126,7 @@ def answer(operator, proto, inputs):
 
 
 def test_every_replaced_converter_has_a_case():
-    assert sorted([*WRONG, *UNUSABLE, *ACCEPTED, "GridSample"]) == sorted(REPLACED)
+    assert sorted([*WRONG, *UNUSABLE, *ACCEPTED, "GridSample", "LogSoftmax"]) == sorted(REPLACED)
 
 
 @pytest.mark.parametrize("operator", WRONG)
@@ -160,3 +160,9 @@ def test_tvm_spells_out_a_huge_grid_sample():
     modules = imported_by_tvm(proto), load_onnx(proto, ShapeBindings()).module
     theirs, own = (len(relax.transform.LegalizeOps()(module).script()) for module in modules)
     assert theirs > 10 * own
+
+
+def test_tvm_loses_a_small_log_probability():
+    case = single("LogSoftmax", f32(0, -18))
+    np.testing.assert_allclose(ours(*case)[0], [-np.log1p(np.exp(-18)), -18], 1e-5)
+    assert by_tvm(*case)[0][0] == 0

@@ -61,7 +61,7 @@ _RANDOM = {
     *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"),
     "RandomUniformLike",
 }
-_CONTROL_FLOW = {"Loop", "Scan", "SequenceMap"}
+_CONTROL_FLOW = {"Loop", "SequenceMap"}
 _DATA_DEPENDENT = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 # ONNX's shape inference contradicts these operators' definitions in corner cases.
 _MISINFERRED = {"AveragePool", "ConvTranspose", "LpPool", "MaxPool", "Resize", "Upsample"}

@@ -29,7 +29,7 @@ _PLAIN = (
 _WIDENED = (
     *("Acos", "Acosh", "AffineGrid", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh"),
     *("Elu", "Erf", "Exp", "Floor", "Gelu", "GlobalAveragePool"),
-    *("HardSigmoid", "HardSwish", "InstanceNormalization", "LeakyRelu", "Log", "LogSoftmax"),
+    *("HardSigmoid", "HardSwish", "InstanceNormalization", "LeakyRelu", "Log"),
     *("Mish", "PRelu", "Reciprocal", "ReduceProd", "ReduceSum", "Round", "Selu"),
     *("Sigmoid", "Sign", "Sin", "Sinh", "Softmax", "Softplus", "Softsign", "Sqrt", "Tan", "Tanh"),
 )
@@ -121,7 +121,6 @@ CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(_PLAIN + _WIDENED, convert),
     "Concat": _concat,
     "Div": _div,
-    "LogSoftmax": _softmax,
     "MatMul": _matmul,
     "PRelu": _prelu,
     "Sign": _sign,
