@@ -12,7 +12,6 @@ import numpy as np
 from tensorize.errors import TensorizeError
 from tensorize.file_kinds import refuse_pointer
 from tensorize.files import replacing
-from tensorize.measure.inputs import carrier_type
 
 _HOW_TO_SAVE = 'Write it with numpy.savez("in.npz", NAME=array, ...), one array for each input.'
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OSError, RuntimeError)
@@ -75,6 +74,8 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """As numpy.savez, which keeps some names for its own arguments and adds a suffix."""
+    from tensorize.measure.inputs import carrier_type
+
     with (
         replacing(path) as partial,
         partial.open("wb") as file,
