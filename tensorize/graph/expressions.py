@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import ml_dtypes  # noqa: F401  (names the types that NumPy lacks)
 import numpy as np
 import tvm
 from tvm import tirx
 from tvm.ir import Call, Range, TensorLoad
 
-import tensorize.tensors  # noqa: F401  (names the types that NumPy lacks)
 from tensorize.sizes import Extent, Size, Symbol, is_fixed, proven
 from tensorize.sizes.tir import SYMBOLS, Indices, to_expression, to_extent
 from tensorize.workarounds.walk import collect, mapped

@@ -15,6 +15,7 @@ import onnx
 from tensorize.errors import TensorizeError
 from tensorize.frontend import limits
 from tensorize.frontend.onnx import converters, folding, microsoft
+from tensorize.frontend.onnx.attention import Softmaxes
 from tensorize.frontend.onnx.builder import Builder
 from tensorize.frontend.onnx.files import read_tensor
 from tensorize.frontend.onnx.functions import has_body, standard_body, with_arguments, with_inputs
@@ -30,10 +31,14 @@ from tensorize.frontend.onnx.inputs import BoundInputs
 from tensorize.frontend.onnx.names import domain_of, module_path, node_name
 from tensorize.frontend.onnx.order import needed_in_order, reads
 from tensorize.frontend.onnx.qdq import Dequantised
+from tensorize.frontend.onnx.scan import Unroller
 from tensorize.frontend.onnx.size_values import Sizes, worked_out
 from tensorize.frontend.onnx.varying import Varying, varies
 from tensorize.sizes import NotFixedError, Size
 from tensorize.workarounds.onnx_node import Invalid, Node, Unsupported, Value, shape_of
+
+# Its operators, such as FlexAttention, are defined by standard ones.
+_PREVIEW = "ai.onnx.preview"
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,8 @@ class Importer:
         self.model, self.path, self.inputs = model, path, inputs
         self.builder = Builder()
         self.dequantised = Dequantised()
+        self.softmaxes = Softmaxes()
+        self.unroller = Unroller()
         self.gaps = Gaps(self.builder, model.graph, inputs.dimensions)
         self.functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
 
@@ -138,7 +145,7 @@ class Importer:
         schema = _schema(proto, scope.opsets)
         for value in inputs:
             if isinstance(value, Unknown):
-                is_known = proto.op_type in ("If", *converters.CONVERTERS) or has_body(schema)
+                is_known = proto.op_type in ("If", "Scan", *converters.CONVERTERS) or has_body(schema)
                 raise (
                     unreachable(value.cause) if is_known else converters.no_converter(proto.op_type)
                 )
@@ -147,6 +154,10 @@ class Importer:
             return [self._constant(proto)]
         if proto.op_type == "If":
             return self._graph(_branch(proto, inputs), scope)
+        if proto.op_type == "Scan":
+            return self._scan(_view(proto, schema, inputs, self.builder), scope)
+        if schema.domain:
+            return self._preview(schema, proto, inputs, scope)
         proto = with_inputs(proto, inputs)
         if any(map(varies, inputs)):
             view = _view(proto, schema, inputs, self.builder)
@@ -159,6 +170,24 @@ class Importer:
         results = _empty_results(inferred) or self._standard(node, proto, schema, scope, inferred)
         converters.check_results(node, results, inferred)
         return results
+
+    def _scan(self, node: Node, scope: _Scope) -> Sequence[Value]:
+        """A failure in its body is its own, and not one for each step."""
+        inner = replace(scope, caller=self.builder.source, is_standard=True)
+
+        def step(body: onnx.GraphProto, inputs: Mapping[str, Value]) -> list[Value]:
+            return self._graph(body, replace(inner, values=ChainMap(dict(inputs), scope.values)))
+
+        return self.unroller.scan(node, step)
+
+    def _preview(
+        self, schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: list[Value], scope: _Scope
+    ) -> Sequence[Value]:
+        if not (body := standard_body(schema, node, inputs)):
+            raise converters.no_converter(node.op_type)
+        opsets = {"ai.onnx": onnx.defs.onnx_opset_version(), **scope.opsets}
+        inner = replace(scope, opsets=opsets, is_standard=True)
+        return self._call(body, node, inputs, attribute_defaults(schema), inner)
 
     def _varying(self, node: Node, proto: onnx.NodeProto, opset: int) -> Sequence[Value] | None:
         """None if the usual converter serves. Sizes among its inputs have then become tensors."""
@@ -187,7 +216,7 @@ class Importer:
             return folding.fold(node, proto, opset)
         failure = None
         if node.operator in converters.CONVERTERS:
-            usual = converters.CONVERTERS[node.operator]
+            usual = self.softmaxes.converter(node, converters.CONVERTERS[node.operator])
             try:
                 return converters.convert(node, self.dequantised.converter(node, usual))
             except Unsupported as why:
@@ -242,6 +271,9 @@ def _extents(value: Value) -> list[Any]:
 
 
 def _schema(node: onnx.NodeProto, opsets: Mapping[str, int]) -> onnx.defs.OpSchema:
+    preview = str(node.op_type), opsets.get(_PREVIEW, 0), _PREVIEW
+    if node.domain == _PREVIEW and onnx.defs.has(*preview):
+        return onnx.defs.get_schema(*preview)
     if domain_of(node) != "ai.onnx":
         raise Unsupported(
             "only standard ONNX operators and the model's own functions are supported",
