@@ -10,6 +10,7 @@ from tensorize.graph.expressions import (
     Bounds,
     Expr,
     Var,
+    dtype_of,
     index,
     loads_in,
     node_count,
@@ -40,7 +41,7 @@ def _inline_elementwise(graph: Graph) -> None:
     """Last to first, so that the branches of a diamond have joined when its head is reached."""
     nodes: dict[int, Node] = dict(enumerate(graph.nodes))
     readers = _reader_positions(graph)
-    results = graph.results
+    results, tiles = graph.results, _last_tiles(graph)
     for at, producer in reversed(list(nodes.items())):
         if not isinstance(producer, Stage) or producer.reduction or producer.output in results:
             continue
@@ -50,6 +51,9 @@ def _inline_elementwise(graph: Graph) -> None:
         reader = nodes[reader_at]
         if not isinstance(reader, Stage) or not _computes_once(producer, reader):
             continue
+        is_codes = dtype_of(producer.output) in ("int8", "uint8") and producer.output in tiles
+        if is_codes and any(tiles.get(x, 0) > tiles[producer.output] for x in reader.reads):
+            continue  # a later product takes the reader, and this one would store its wide sums
         merged = inline(reader, {producer.output: producer})
         if node_count(merged.expressions) > MOST_NODES:
             continue
@@ -60,6 +64,19 @@ def _inline_elementwise(graph: Graph) -> None:
             readers[buffer] = readers[buffer] - {at} | {reader_at}
     graph.nodes = list(nodes.values())
     graph.remove_unused()
+
+
+def _last_tiles(graph: Graph) -> dict[Var, int]:
+    """For each tensor, the position of the last tiled product that it follows elementwise."""
+    tiles: dict[Var, int] = {}
+    for at, node in enumerate(graph.nodes):
+        if not isinstance(node, Stage):
+            continue
+        if node.reduction and node.reduction.is_tiled:
+            tiles[node.output] = at
+        elif not node.reduction and (earlier := [tiles[x] for x in node.reads if x in tiles]):
+            tiles[node.output] = max(earlier)
+    return tiles
 
 
 def _reader_positions(graph: Graph) -> dict[Var, set[int]]:
