@@ -26,12 +26,11 @@ from tensorize.workarounds.nan import keep_nan
 from tensorize.workarounds.vector_let import with_safe_lets
 
 EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.04166839, 0.008368736, 0.0013814558)
+# x * P(x^2) near 0. Beyond, 1 - Q(|x|)^16: GELU adds 1 to it, which leaves only the last digits.
+ERF_NEAR = (1.1283791, -0.3761248, 0.11282194, -0.026804904, 0.0051099774, -7.42598e-4, 6.202178e-5)
+ERF_FAR = (0.9997781, -0.06990816, -0.037822552, -0.0037717728, 0.00281991, -0.00026558855)
+ERF_SPLIT, ERF_END = 1.25, 4.0
 # x * P(x^2) / Q(x^2), up to the point where the function is 1 in float32.
-ERF = (
-    (1.1283791, 0.19354524, 0.053101774, 0.0038833532, 0.00028456637, 1.9867844e-06),
-    (1.0, 0.50485754, 0.115350075, 0.015207268, 0.0011855739, 3.742022e-05),
-    4.0,
-)
 TANH = (
     (1.0, 0.13381028, 0.003495591, 2.0609126e-05, 1.3354717e-08),
     (1.0, 0.46714345, 0.025876993, 0.00032856394, 7.776582e-07),
@@ -97,6 +96,22 @@ def _saturating(above: Sequence[float], below: Sequence[float], end: float) -> C
     return lambda x: _clamp(shared(_clamp(x, -end, end), ratio), -1, 1)
 
 
+def _erf(x: Expr) -> Expr:
+    def both(x: Expr, size: Expr) -> Expr:
+        rest = shared(tirx.Min(_f(ERF_END), size), lambda t: _polynomial(ERF_FAR, t))
+        for _ in range(4):
+            rest = shared(rest, lambda t: t * t)
+        far = tirx.reinterpret("float32", _bits(_f(1) - rest) | (_bits(x) ^ _bits(size)))
+        near = x * shared(x * x, lambda t: _polynomial(ERF_NEAR, t))
+        return tirx.Select(size > _f(ERF_SPLIT), far, near)
+
+    def of(x: Expr) -> Expr:
+        size = tirx.reinterpret("float32", _bits(x) & _i(0x7FFFFFFF))
+        return shared(size, lambda size: both(x, size))
+
+    return shared(x, of)
+
+
 def _log(x: Expr) -> Expr:
     """n ln 2 + 2 atanh((m - 1) / (m + 1)), for x = 2^n m with m within a factor of sqrt 2 of 1."""
 
@@ -122,7 +137,7 @@ def _log(x: Expr) -> Expr:
 
 VECTORISED: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
-    "erf": _saturating(*ERF),
+    "erf": _erf,
     "tanh": _saturating(*TANH),
     "log": _log,
 }

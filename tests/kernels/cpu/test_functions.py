@@ -40,6 +40,12 @@ def test_accuracy_over_the_whole_range(name, dtype, error):
     np.testing.assert_allclose(got, wanted, rtol=error, atol=np.finfo(dtype).tiny)
 
 
+def test_erf_keeps_the_last_digits_which_gelu_needs():
+    x = np.linspace(-4.5, -2.5, 10_000, dtype="float32")
+    error = run(lambda _, x: op.erf(x), {"x": x}) - FUNCTIONS["erf"][1](x.astype("float64"))
+    assert np.abs(error).max() < 0.7 * 2**-24
+
+
 @pytest.mark.parametrize("call", [op.erf, op.tanh])
 def test_saturation_is_exact(call):
     x = np.array([-1e9, -10, 10, np.inf], "float32")
