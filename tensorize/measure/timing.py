@@ -31,9 +31,10 @@ class Timings:
 def interleave(
     engines: Mapping[str, Callable[[], object]],
     seconds: float,
-    clock: Callable[[], float] = time.perf_counter,
+    clock: Callable[[], float] | None = None,
 ) -> Timings:
     """Give each engine about `seconds` in all. On one thread, its own clock ignores the load."""
+    clock = clock or time.perf_counter
     samples: dict[str, list[float]] = {name: [] for name in engines}
     names, quiet, rounds, spent = list(engines), True, 0, 0.0
     while rounds < _FEWEST_ROUNDS or spent < seconds * len(names):
