@@ -42,8 +42,12 @@ def bind_inputs(graph: onnx.GraphProto, varying: Dimensions) -> BoundInputs:
         for axis, dimension in enumerate(shape)
     ]
     # Sums such as "past + sequence" go last, to follow their terms.
-    for name, axis, dimension in sorted(unbound, key=lambda entry: "+" in str(entry[2])):
+    totals = _totals([d for shape in ranked.values() for d in shape if isinstance(d, str)])
+    for name, axis, dimension in sorted(unbound, key=lambda x: "+" in str(x[2]) or x[2] in totals):
         key = str(dimension or f"{name}[{axis}]")
+        if key in totals and key not in sizes and key not in shapes.ranges:
+            sizes[key] = size_of(totals[key], sizes)
+            continue
         usual = usual_size(str(dimension), axis, len(ranked[name]))
         # Exporters call a mask's length "past + 1" whatever the sequence's is.
         is_misnamed = re.search(r"\+\s*\d", key) and not is_fixed(size_of(dimension, sizes))
@@ -68,6 +72,17 @@ def bind_inputs(graph: onnx.GraphProto, varying: Dimensions) -> BoundInputs:
         shape = whole[name] if name in whole else tuple(size_of(d, sizes) for d in named)
         specs.append(TensorSpec(name, shape, ty.dtype))
     return BoundInputs(tuple(specs), sizes, assumed, varying)
+
+
+def _totals(names: Sequence[str]) -> dict[str, str]:
+    """The names for the length of a decoder's mask, and the sum that they stand for.
+
+    The graph need not show it: a mask may be read by index, which any longer one would allow.
+    """
+    terms = "past_sequence_length", "sequence_length"
+    if not set(terms) <= set(names):
+        return {}
+    return dict.fromkeys(("total_sequence_length", "past_sequence_length + 1"), " + ".join(terms))
 
 
 def _is_only_joined(
