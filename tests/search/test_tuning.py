@@ -1,10 +1,14 @@
 import itertools
 import json
+import os
+import re
+import signal
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from command_line import COMMAND
 from onnx import TensorProto, helper, numpy_helper
 
 import tensorize
@@ -109,6 +113,16 @@ def test_a_killed_run_keeps_what_it_measured(db, in_worker):
     with pytest.raises(TensorizeError, match=r"ended early \(Killed\)"):
         tensorize.tune(**PRODUCT, db=db, trials=50)
     assert len(Database(db).records()) == 2
+
+
+def test_ctrl_c_keeps_every_trial_that_was_reported(db):
+    command = [*COMMAND, "tune", PRODUCT["workload"], "--size", PRODUCT["sizes"], "--db", db]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as tune:
+        reported = next(line for line in tune.stderr if line.startswith("Trial"))
+        os.killpg(tune.pid, signal.SIGINT)
+        assert "Traceback" not in tune.stderr.read()
+    assert tune.returncode == 130
+    assert len(Database(db).records()) >= int(re.search(r"\d+", reported)[0]) > 0
 
 
 def test_a_candidate_that_the_deadline_cuts_short_is_no_failure(db, in_worker):

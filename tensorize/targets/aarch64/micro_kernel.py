@@ -60,6 +60,8 @@ def is_single(steps: Sequence[Step]) -> bool:
 
 
 def files(objects: Mapping[str, bytes], artifact: Artifact) -> dict[str, bytes]:
+    if artifact.plan.variation:  # a micro-kernel's sizes are fixed
+        return dict(objects)
     compiler, header = qemu_tools.compiler(), _header(artifact.plan).encode()
     sources = {HEADER: header, "entry.c": _source(artifact.plan).encode(), **objects}
     with tempfile.TemporaryDirectory(prefix="tensorize-") as name:

@@ -9,6 +9,7 @@ from arm_code import instructions_in, listing, main_loop, mnemonics, run_at
 from command_line import refusal, run_json
 from small_models import floats, only_block, prepare, relax_model, small_integers
 from tvm import relax
+from variable_models import Script
 
 import tensorize
 from tensorize import driver
@@ -163,3 +164,10 @@ def test_the_published_models_agree_with_onnx_runtime(name, shapes):
     assert tensorize.check(name, "aarch64:sme2", shapes=shapes).coverage >= 0.99
     result = tensorize.verify(name, "aarch64:sme2", shapes=shapes)
     assert result.reference == "onnxruntime" and result.max_error < 1e-4
+
+
+def test_sizes_that_vary_give_listings_and_no_micro_kernel(tmp_path):
+    s = Script(x=["rows", 16])
+    tensorize.compile(s.model(s.MatMul("x", s.weight(16, 8))), "aarch64:sme2", emit=tmp_path)
+    assert "fmopa" in (tmp_path / "contraction_0.s").read_text()
+    assert not (tmp_path / "kernel.h").exists()
