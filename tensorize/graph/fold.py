@@ -21,6 +21,7 @@ from tensorize.graph.expressions import (
     dtype_of,
     is_float,
     is_index_condition,
+    is_zero,
     loads_in,
     node_count,
     rewrite,
@@ -112,7 +113,11 @@ def _is_view(value: Expr) -> bool:
         return _is_view(value.value)
     if choice := as_choice(value):
         condition, *branches = choice
-        pads = any(not vars_in(branch) for branch in branches)
+        fills = [branch for branch in branches if not vars_in(branch)]
+        # Kernels read zeros for nothing. Codes that are padded with a zero point are worth a copy,
+        # whose windows can be read where they lie; nvcc 13.0 also crashes on the other form.
+        is_codes = dtype_of(value) in ("int8", "uint8")
+        pads = bool(fills) and (not is_codes or all(map(is_zero, fills)))
         return pads and is_index_condition(condition) and all(map(_is_view, branches))
     if isinstance(value, TensorLoad):
         return not loads_in(value.indices)

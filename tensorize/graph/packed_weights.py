@@ -77,6 +77,8 @@ def _from_codes(b: Expr, k: Axis, n: Axis, graph: Graph) -> Expr | None:
             return _in_strips(matrix, k.var, n.var, graph)
         order = sorted(range(len(read.indices)), key=lambda d: n.var in vars_in(read.indices[d]))
         array = recipe.constants[read.source].transpose(order)
+        if array.dtype.kind in "iu" and (array == array.flat[0]).all():
+            return constant(array.flat[0].item(), dtype_of(read))
         return load(_constant(array, graph), [read.indices[d] for d in order])
 
     opened = Bounds([k, n]).simplify(inline_in(b, {reads[0].source: recipe.stage}))
