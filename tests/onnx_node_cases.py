@@ -1,6 +1,7 @@
 """ONNX's own conformance cases for single operators."""
 
 import functools
+import re
 import warnings
 
 import numpy as np
@@ -10,10 +11,33 @@ from onnx.backend.test.loader import load_model_tests
 from onnx_graphs import by_onnxruntime
 
 import tensorize
+from tensorize.frontend.onnx.converters import CONVERTERS
 from tensorize.frontend.onnx.deciding import deciding_inputs
 
 # Its answer counts positions past the padding, which neither ONNX Runtime nor PyTorch does.
 DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
+# What may be refused though its operator has a converter.
+EXOTIC = re.compile(
+    r"string|float8|float4|float6|int4|int2|e4m3|e5m2|sequence|optional|identity_opt|training|"
+    r"reduction='mean'|peepholes|complex",
+    re.IGNORECASE,
+)
+
+
+def operators(graph):
+    for node in graph.node:
+        yield node.op_type
+        for attribute in node.attribute:
+            yield from operators(attribute.g)
+
+
+def check_refusal(name, model, message):
+    """It must name its cause, and the cause must be no ordinary use of a supported operator."""
+    graph = model.graph
+    names = [*operators(graph), *(f"'{x.name}'" for x in (*graph.input, *graph.output))]
+    assert any(x in message for x in names) and "conversion" not in message, message
+    if len(graph.node) == 1 and graph.node[0].op_type in CONVERTERS:
+        assert EXOTIC.search(name + message), message
 
 
 @functools.cache

@@ -7,12 +7,12 @@ import numpy as np
 import onnx.backend.test
 import pytest
 from onnx_graphs import model, node
-from onnx_node_cases import DISPUTED
+from onnx_node_cases import DISPUTED, check_refusal
 
 import tensorize
 from tensorize import TensorizeError
 
-CONTRACTIONS = re.compile(r"conv(?!ert)|gemm|matmul|einsum|test_attention")
+CONTRACTIONS = re.compile(r"(?<!deform_)conv(?!ert)|gemm|matmul|einsum|attention", re.IGNORECASE)
 
 
 def test_a_shape_may_come_from_an_input():
@@ -42,23 +42,32 @@ def test_one_node_runs_or_is_refused_by_name():
 class Unfiltered:
     """With no `is_compatible`, so that the runner skips nothing."""
 
-    prepare = staticmethod(tensorize.backend.prepare)
     supports_device = staticmethod(tensorize.backend.supports_device)
+
+    def prepare(self, model, *arguments, **options):
+        self.model = model
+        return tensorize.backend.prepare(model, *arguments, **options)
 
 
 def outcomes(wanted):
     """Under ONNX's own runner and tolerances. Its real models would be downloaded."""
+    backend, found = Unfiltered(), {}
     with warnings.catch_warnings(action="ignore"):
-        classes = onnx.backend.test.BackendTest(Unfiltered, __name__).test_cases
-    found = {}
+        classes = onnx.backend.test.BackendTest(backend, __name__).test_cases
+
+    def outcome(tests, name):
+        try:
+            getattr(tests(name), name)()
+        except TensorizeError as error:
+            check_refusal(name, backend.model, str(error))
+            return "refused"
+        return "passed"
+
     for kind, tests in classes.items():
         for name in unittest.defaultTestLoader.getTestCaseNames(tests):
             if "Real" not in kind and name.endswith("_cpu") and wanted(name):
                 try:
-                    getattr(tests(name), name)()
-                    found[name] = "passed"
-                except TensorizeError:
-                    found[name] = "refused"
+                    found[name] = outcome(tests, name)
                 except AssertionError as error:
                     found[name] = " ".join(str(error).split())[:300]
     return found
@@ -66,7 +75,9 @@ def outcomes(wanted):
 
 @pytest.mark.slow
 def test_onnxs_own_suite():
+    """The disputed cases are held against ONNX Runtime, in test_conformance.py."""
     found = outcomes(lambda name: name.removesuffix("_cpu") not in DISPUTED)
     print(Counter(found.values()))
+    assert len(found) > 2000
     assert {name: x for name, x in found.items() if x not in ("passed", "refused")} == {}
     assert [name for name in found if CONTRACTIONS.search(name) and found[name] != "passed"] == []
