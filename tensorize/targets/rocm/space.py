@@ -28,4 +28,4 @@ class RocmTiling(Tiling):
 
 class RocmSpace(TilingSpace):
     def tiling(self, config: Config) -> Tiling:
-        return RocmTiling(self.problem, **{name: int(config[name]) for name in self.knobs})
+        return RocmTiling(self.problem, **{name: int(value) for name, value in config.items()})
