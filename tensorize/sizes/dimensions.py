@@ -18,7 +18,8 @@ def lone_symbol(extent: Extent) -> tuple[Symbol, int, int] | None:
 def solve(pairs: Sequence[tuple[Extent, int]]) -> dict[Symbol, int]:
     """Each pair is a declared extent and the real one. The caller checks that all then agree."""
     sizes: dict[Symbol, int] = {}
-    pending = [pair for pair in pairs if isinstance(pair[0], Size)]
+    # Sums go last, so that a mask of the wrong length is blamed, and not the cache.
+    pending = sorted((x for x in pairs if isinstance(x[0], Size)), key=lambda x: len(x[0].terms))
     while pending:
         left = []
         for extent, number in pending:
