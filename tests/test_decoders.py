@@ -68,3 +68,10 @@ def test_a_mask_that_is_read_by_index_covers_the_past_and_the_sequence(total):
     assert length(past_sequence_length=5, sequence_length=3) == "8"
     assert length(past_sequence_length=5, sequence_length=3, **{total: 64}) == "64"
     assert length(**{total: "1..64"}) == total
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cuda:sm_80", "rocm:gfx942", "intel:pvc", "aarch64:sme2"])
+def test_a_step_takes_any_past_on_every_family(target):
+    shapes = {"batch_size": 1, "sequence_length": 1, "past_sequence_length": "0..40"}
+    assert tensorize.verify(exported("llama-dynamo"), target, shapes=shapes).max_error < 1e-5
