@@ -29,9 +29,9 @@ def four_bit_layers(rows: int) -> onnx.ModelProto:
     for at in range(LAYERS):
         weights[f"codes{at}"] = random.integers(0, 256, (WIDTH, WIDTH // BLOCK, BLOCK // 2), "u1")
         weights[f"scales{at}"] = random.uniform(-0.01, 0.01, WIDTH * WIDTH // BLOCK).astype("f4")
-        inputs, sizes = [f"x{at}", f"codes{at}", f"scales{at}"], {"K": WIDTH, "N": WIDTH}
+        inputs = [f"x{at}", f"codes{at}", f"scales{at}"]
+        sizes: dict[str, Any] = {"K": WIDTH, "N": WIDTH, "block_size": BLOCK}
         nodes.append(helper.make_node("MatMulNBits", inputs, [f"x{at + 1}"], bits=4, **sizes))
-        nodes[-1].attribute.append(helper.make_attribute("block_size", BLOCK))
         nodes[-1].domain = "com.microsoft"
     first, last = (
         helper.make_tensor_value_info(f"x{at}", onnx.TensorProto.FLOAT, [rows, WIDTH])

@@ -88,7 +88,7 @@ class Dequantised:
             return usual
 
         def convert(node: Node) -> Value:
-            result = on_codes(node, *known)
+            result = on_codes(node, *filter(None, known))
             if result is None:
                 return usual(node)
             node.read_inputs.update(range(len(known)))
@@ -167,7 +167,7 @@ def _quantize(node: Node, x: _Quantised) -> Expr | None:
     """With the scale and the zero point that it had, a tensor gets its codes back."""
     pairs = (x.scale, node.value(1)), (x.zero, zero_point(node, 2))
     is_same = all(
-        old is new or (isinstance(old, np.ndarray) and np.array_equal(old, new))
+        old is new or (isinstance(old, np.ndarray) and new is not None and np.array_equal(old, new))
         for old, new in pairs
     )
     is_plain = node.has(2) and node.dtype(1) == "float32" and set(node.attributes) <= {"axis"}
