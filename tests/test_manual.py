@@ -1,0 +1,98 @@
+"""The manual's examples. Blocks marked `sh` or `python` are run, and other commands are parsed."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import typer
+from command_line import run
+from onnx_graphs import model, node
+
+from tensorize.cli.app import app
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+ALWAYS_RUN = ("first-steps.md", "python.md")
+
+
+def blocks(name):
+    return re.findall(r"^```(\w*)\n(.*?)^```", PAGES[name].read_text(), re.M | re.S)
+
+
+def commands(text):
+    """Those of tensorize, as they would be typed, each with the variables set before it."""
+    for line in text.replace("\\\n", " ").splitlines():
+        found = re.match(r"(?:\$ )?((?:\w+=(?:\"[^\"]*\"|\S+) )*)tensorize (.*)", line)
+        if found and not re.search(r"\[--|\.\.\.$", found[2]):
+            yield shlex.split(found[1]), shlex.split(found[2], comments=True)
+
+
+def leaves(command, path=()):
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from leaves(inner, (*path, name))
+    if not hasattr(command, "commands"):
+        yield path, command
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_every_command_parses_and_every_link_leads_somewhere(name):
+    known = dict(leaves(typer.main.get_command(app)))
+    for _, words in (x for _, text in blocks(name) for x in commands(text)):
+        (path,) = (path for path in known if tuple(words[: len(path)]) == path)
+        known[path].make_context(path[-1], words[len(path) :])
+    for file, heading in re.findall(r"\]\(([^)#:]*)#?([^)/]*)\)", PAGES[name].read_text()):
+        page = PAGES[name].parent / file if file else PAGES[name]
+        assert page.exists(), file
+        if heading:
+            titles = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+            assert heading in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles]
+
+
+def test_every_flag_and_page_is_in_the_manual():
+    manual = "".join(path.read_text() for path in PAGES.values())
+    for path, command in leaves(typer.main.get_command(app)):
+        for option in command.params:
+            flags = [flag for flag in option.opts if flag.startswith("-")]
+            assert not flags or any(flag in manual for flag in flags), (path, flags)
+    assert [x for x in PAGES if f"docs/{x}" not in PAGES["README.md"].read_text()] == ["README.md"]
+
+
+def runnable(name):
+    return [(kind, text) for kind, text in blocks(name) if kind in ("sh", "python")]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in ALWAYS_RUN else pytest.mark.slow)
+        for name in PAGES
+        if runnable(name)
+    ],
+)
+def test_the_examples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TENSORIZE_DB", str(tmp_path / "default.db"))
+    nodes = [node("MatMul", "x w", "y"), node("Relu", "y", "Y")]
+    weight = np.random.default_rng(0).normal(size=(64, 48)).astype("float32")
+    onnx.save(model(nodes, {"x": ["batch_size", 64]}, {"w": weight}), "model.onnx")
+    np.savez("in.npz", x=np.ones((3, 64), "float32"))
+    script = ""
+    for kind, text in runnable(name):
+        text = re.sub(r"(--|, )time([ =])\d+", r"\1trials\g<2>2", text)  # or it would take minutes
+        if kind == "python":
+            script += text  # a block may go on from those before it
+            continue
+        for variables, words in commands(text):
+            with monkeypatch.context() as patch:
+                for variable in variables:
+                    patch.setenv(*variable.split("=", 1))
+                outcome = run(*words)
+            assert outcome.status == 0, (words, outcome)
+    if script:
+        done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
