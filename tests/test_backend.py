@@ -6,13 +6,16 @@ from collections import Counter
 import numpy as np
 import onnx.backend.test
 import pytest
-from onnx_graphs import model, node
+from onnx.backend.test.loader import load_model_tests
+from onnx_graphs import by_reference, model, node
 from onnx_node_cases import DISPUTED, check_refusal
 
 import tensorize
 from tensorize import TensorizeError
 
 CONTRACTIONS = re.compile(r"(?<!deform_)conv(?!ert)|gemm|matmul|einsum|attention", re.IGNORECASE)
+# The answer is LogSoftmax's, but the graph is its older definition, whose sum rounds to 1.
+MISEXPANDED = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?")
 
 
 def test_a_shape_may_come_from_an_input():
@@ -65,7 +68,7 @@ def outcomes(wanted):
 
     for kind, tests in classes.items():
         for name in unittest.defaultTestLoader.getTestCaseNames(tests):
-            if "Real" not in kind and name.endswith("_cpu") and wanted(name):
+            if "Real" not in kind and name.endswith("_cpu") and wanted(name.removesuffix("_cpu")):
                 try:
                     found[name] = outcome(tests, name)
                 except AssertionError as error:
@@ -74,9 +77,21 @@ def outcomes(wanted):
 
 
 @pytest.mark.slow
+def test_where_onnxs_reference_misses_the_stored_answer_we_give_the_references():
+    with warnings.catch_warnings(action="ignore"):
+        cases = [x for x in load_model_tests(kind="node") if MISEXPANDED.fullmatch(x.name)]
+    assert cases
+    for case in cases:
+        (x,), (stored,) = case.data_sets[0]
+        (computed,) = by_reference(case.model, {"x": x})
+        assert not np.allclose(computed, stored, case.rtol, case.atol)
+        np.testing.assert_array_equal(tensorize.backend.run_model(case.model, [x])[0], computed)
+
+
+@pytest.mark.slow
 def test_onnxs_own_suite():
     """The disputed cases are held against ONNX Runtime, in test_conformance.py."""
-    found = outcomes(lambda name: name.removesuffix("_cpu") not in DISPUTED)
+    found = outcomes(lambda name: name not in DISPUTED and not MISEXPANDED.fullmatch(name))
     print(Counter(found.values()))
     assert len(found) > 2000
     assert {name: x for name, x in found.items() if x not in ("passed", "refused")} == {}
