@@ -155,6 +155,6 @@ def _describe(output: Path, target: Target, writer: Writer) -> dict[str, Any]:
         "bundle": str(output),
         "target": target.chip.name,
         "cases": len(writer.cases),
-        "candidates": sum(len(case["variants"]) - 1 for case in writer.cases),
+        "candidates": sum("label" not in x for case in writer.cases for x in case["variants"][1:]),
         "bytes": output.stat().st_size,
     }

@@ -18,6 +18,7 @@ from tensorize.graph.expressions import (
     Var,
     call_name,
     children,
+    constant,
     dtype_of,
     index,
     load,
@@ -114,6 +115,9 @@ class Run:
     def fetch(self, program: Program, value: Expr, point: Point, held: Held, first: Expr) -> None:
         """Do the vector loads of the run at `point`, each into its array from `first` on."""
         for read, guards in self.vector_reads(value).items():
+            if guards and item_bytes(read) == 1:  # nvcc 13.0 can crash on bytes that may be unset
+                with program.unrolled("step", self.width) as step:
+                    program.assign(load(held[read], [first + step]), constant(0, dtype_of(read)))
             with program.when(*(substitute(guard, point) for guard in guards)):
                 self._move(program, load(held[read], [first]), program.at(read, point))
 

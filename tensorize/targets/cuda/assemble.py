@@ -58,6 +58,11 @@ def _run(tool: Tool, arguments: list[str], folder: str) -> subprocess.CompletedP
             f"{tool.path.name} refused the generated code ({cause}). If the model holds TensorIR "
             "of your own, check it against the chip's limits; otherwise report this as a bug."
         )
+    if done.returncode < 0 or "Segmentation fault" in cause:
+        raise MissingToolError(
+            f"{tool.path} (release {tool.version_text}) crashed on the generated code ({cause}). "
+            "Try again, or set CUDA_HOME to another release of the toolkit."
+        )
     raise MissingToolError(
         f"{tool.path} (release {tool.version_text}) does not work here: {cause}. It needs its "
         "toolkit's headers and a g++ that it supports on PATH. `tensorize doctor` shows what "

@@ -6,6 +6,7 @@ import tvm
 from small_models import only_block, prepare, relax_model, run_program, small_integers
 from tvm import relax
 from tvm.relax import op
+from variable_models import Script
 
 import tensorize
 from tensorize.errors import MissingToolError, TensorizeError
@@ -163,3 +164,13 @@ def test_whole_models_run_on_tensor_cores(name, shapes):
     for chip in ("sm_75", "sm_80", "sm_90"):
         assert tensorize.check(name, chip, **options).coverage >= 0.99
     assert tensorize.verify(name, "sm_80", tolerance=1e-2, **options).ok
+
+
+def test_bytes_may_be_padded_with_any_value():
+    s = Script(x=[1, 32, 9, 9])
+    codes = s.Transpose(
+        s.Cast(s.Mul(s.Transpose("x", perm=[0, 2, 3, 1]), 9.0), to=3), perm=[0, 3, 1, 2]
+    )
+    padded = s.Pad(codes, [0, 0, 1, 1] * 2, np.int8(7))
+    weight = s.rng.integers(-9, 9, (16, 32, 3, 3)).astype("int8")
+    assert tensorize.verify(s.model(s.ConvInteger(padded, weight)), "cuda:sm_80").ok
