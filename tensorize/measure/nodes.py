@@ -85,9 +85,7 @@ class Nodes:
         return (
             f"The first node that differs is {first.detail}"
             if first
-            else (
-                "No node differs while every result is kept, so fusing them is at fault."
-            )
+            else "No node differs while every result is kept, so fusing them is at fault."
         )
 
     def _differences(self, makers: dict[str, onnx.NodeProto], cut: set[str]) -> list[Difference]:

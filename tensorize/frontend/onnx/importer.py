@@ -145,7 +145,8 @@ class Importer:
         schema = _schema(proto, scope.opsets)
         for value in inputs:
             if isinstance(value, Unknown):
-                is_known = proto.op_type in ("If", "Scan", *converters.CONVERTERS) or has_body(schema)
+                names = ("If", "Scan", *converters.CONVERTERS)
+                is_known = proto.op_type in names or has_body(schema)
                 raise (
                     unreachable(value.cause) if is_known else converters.no_converter(proto.op_type)
                 )
