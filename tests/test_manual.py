@@ -45,7 +45,8 @@ def test_every_command_parses_and_every_link_leads_somewhere(name):
     for _, words in (x for _, text in blocks(name) for x in commands(text)):
         (path,) = (path for path in known if tuple(words[: len(path)]) == path)
         known[path].make_context(path[-1], words[len(path) :])
-    for file, heading in re.findall(r"\]\(([^)#:]*)#?([^)/]*)\)", PAGES[name].read_text()):
+    prose = re.sub(r"^```.*?^```", "", PAGES[name].read_text(), flags=re.M | re.S)
+    for file, heading in re.findall(r"\]\(([^)#:]*)#?([^)/]*)\)", prose):
         page = PAGES[name].parent / file if file else PAGES[name]
         assert page.exists(), file
         if heading:

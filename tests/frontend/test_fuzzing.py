@@ -107,7 +107,7 @@ def test_values_of_other_types():
     named = [{"X": value} for value in ODD_VALUES] + [{"X": [value]} for value in ODD_VALUES]
     for function in (
         parse_sizes,
-        lambda value: parse_shapes(value, allow_ranges=True),
+        parse_shapes,
         lambda value: parse_dtypes(value, "X"),
         load_workload,
         Policy.parse,

@@ -43,7 +43,7 @@ def test_shapes(shape, tmp_path):
 
 
 def test_names_that_look_like_parts_of_a_shape():
-    given, _ = parse_shapes(["0=1,2,1=3", "past + 1=5", "input:0=()", "x=(7,)"], allow_ranges=False)
+    given, _ = parse_shapes(["0=1,2,1=3", "past + 1=5", "input:0=()", "x=(7,)"])
     assert given == {"0": (1, 2), "1": 3, "past + 1": 5, "input:0": (), "x": (7,)}
 
 

@@ -163,7 +163,7 @@ def test_the_database_chooses_the_kernels(target, monkeypatch, tmp_path):
     tuned = next(x for x in map(space.normalise, changes) if x and x != space.default)
     stored, used, generate = {contraction_key(kernel): [tuned]}, [], type(chosen).generate
     monkeypatch.setattr(
-        "tensorize.search.database.best_configs", lambda db, _: stored if db == tmp_path else {}
+        "tensorize.api.best_configs", lambda db, _: stored if db == tmp_path else {}
     )
     monkeypatch.setattr(
         type(chosen), "generate", lambda *given: used.append(given[2]) or generate(*given)

@@ -10,6 +10,7 @@ from tensorize.graph.expressions import cast, constant, load, new_buffer
 from tensorize.graph.ir import Stage
 from tensorize.kernels.kernel import Kernel
 from tensorize.targets.cuda import source
+from tensorize.targets.simt import lowering
 
 CASES = {
     "a small float64": (np.ones(2), lambda x: x * constant(1e-20, "float64"), [1e-20] * 2),
@@ -51,6 +52,6 @@ def test_the_bits_of_a_literal(monkeypatch):
 
 def test_names(monkeypatch):
     assert list(computed(np.int32([1, 2]), lambda x: x, "1 b/c")) == [1, 2]
-    monkeypatch.setattr(source, "with_plain_names", lambda function: function)
+    monkeypatch.setattr(lowering, "with_plain_names", lambda function: function)
     with pytest.raises(TensorizeError):
         computed(np.int32([1, 2]), lambda x: x, "1 b/c")
