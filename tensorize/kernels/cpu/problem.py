@@ -11,6 +11,7 @@ from tvm.ir import TensorLoad
 from tensorize.graph.expressions import (
     Axis,
     Bounds,
+    Buffer,
     Expr,
     bytes_of,
     dtype_of,
@@ -20,6 +21,7 @@ from tensorize.graph.expressions import (
     sizes_in,
     substitute,
     unravel,
+    vars_in,
 )
 from tensorize.graph.packed_weights import is_expanded
 from tensorize.graph.storage import storage_type, stored
@@ -27,7 +29,7 @@ from tensorize.intrin.instruction import GridEmitter, Shape
 from tensorize.intrin.operands import InMemory
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.windows import Windows
-from tensorize.kernels.kernel import Kernel
+from tensorize.kernels.kernel import Argument, Kernel
 from tensorize.kernels.strides import stride_in
 from tensorize.rules.contraction import operands
 from tensorize.runtime.memory import round_up
@@ -99,6 +101,13 @@ class Problem:
     @property
     def is_worth_threads(self) -> bool:
         return self.steps_over_least_parallel >= 1
+
+    def used_parameters(self) -> dict[Buffer, Argument]:
+        """The kernel's, by position, but for those that only a packed constant is made from."""
+        sides = ((self.a, self.a_is_constant), (self.b, self.b_is_constant))
+        unpacked = [value for value, is_constant in sides if not is_constant]
+        used = vars_in([self.stage.output, self.stage.value, *unpacked])
+        return {buffer: at for at, buffer in enumerate(self.kernel.parameters) if buffer in used}
 
     @cached_property
     def windows(self) -> Windows | None:

@@ -25,7 +25,6 @@ from tensorize.graph.expressions import (
     size_of,
     substitute,
     unravel,
-    vars_in,
 )
 from tensorize.intrin.instruction import Shape
 from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED
@@ -36,7 +35,7 @@ from tensorize.kernels.cpu.operands import OperandA, OperandB
 from tensorize.kernels.cpu.place import Place, edges, pieces
 from tensorize.kernels.cpu.tiling import Tiling
 from tensorize.kernels.cpu.vectors import CpuWriter
-from tensorize.kernels.kernel import Argument, Code, Scratch
+from tensorize.kernels.kernel import Code, Scratch
 from tensorize.runtime.memory import ALIGNMENT, ceil_div
 from tensorize.sizes import Extent, is_fixed, largest, typical
 
@@ -76,13 +75,7 @@ class TiledKernel:
             self._task(Place(tiling, batch, row_tiles, panels, k_part))
         if tiling.k_parts > 1:
             self._join_parts(threads if size_of(self.parts) >= LEAST_PARALLEL_SUMS else SERIAL)
-        operands = ((problem.a, problem.a_is_constant), (problem.b, problem.b_is_constant))
-        unpacked = [value for value, is_constant in operands if not is_constant]
-        used = vars_in([problem.stage.output, problem.stage.value, *unpacked])
-        arguments: dict[Buffer, Argument] = {
-            buffer: at for at, buffer in enumerate(problem.kernel.parameters) if buffer in used
-        }
-        arguments |= staged
+        arguments = problem.used_parameters() | staged
         function = writer.finish(list(arguments))
         if problem.instruction:
             function = function.with_attr(INSTRUCTION_ATTRIBUTE, problem.instruction.name)

@@ -19,14 +19,13 @@ from tensorize.graph.expressions import (
     size_of,
     substitute,
     unravel,
-    vars_in,
 )
 from tensorize.kernels.code import PARALLEL, SERIAL
 from tensorize.kernels.cpu.operands import Corner, OperandA, OperandB
 from tensorize.kernels.cpu.place import Place, edges
 from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE
 from tensorize.kernels.cpu.vectors import CpuWriter
-from tensorize.kernels.kernel import Argument, Code
+from tensorize.kernels.kernel import Code
 from tensorize.kernels.sized import symbols_of
 from tensorize.kernels.sme.intrinsic import block_call, register_block
 from tensorize.kernels.sme.plan import Plan
@@ -52,13 +51,7 @@ class SmeKernel:
         with writer.loop(tiling.tasks, threads, "task") as task:
             batch, across, down = (unravel(task, blocks)[x.var] for x in blocks)
             self._task(batch, down, across)
-        operands = ((problem.a, problem.a_is_constant), (problem.b, problem.b_is_constant))
-        unpacked = [value for value, is_constant in operands if not is_constant]
-        used = vars_in([problem.stage.output, problem.stage.value, *unpacked])
-        arguments: dict[Buffer, Argument] = {
-            buffer: at for at, buffer in enumerate(problem.kernel.parameters) if buffer in used
-        }
-        arguments |= staged
+        arguments = problem.used_parameters() | staged
         function = writer.finish(list(arguments))
         function = function.with_attr(INSTRUCTION_ATTRIBUTE, problem.record.name)
         return Code(function, tuple(arguments.values()))
