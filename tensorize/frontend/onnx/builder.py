@@ -89,5 +89,5 @@ class Builder:
 
 def _check_type(dtype: str) -> None:
     if dtype not in RUN_TIME_TYPES:
-        name = "string" if dtype == "object" or dtype.startswith("str") else dtype
+        name = "string" if dtype == "object" else dtype
         raise Unsupported(f"tensors of type {name} are not supported at run time")

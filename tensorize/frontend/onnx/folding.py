@@ -62,4 +62,6 @@ def fold(node: Node, proto: onnx.NodeProto, opset: int) -> tuple[np.ndarray, ...
     if not all(isinstance(array, np.ndarray | np.generic) for array in arrays):
         raise Unsupported("its result is not a tensor")
     results = dict(zip(wanted, arrays, strict=True))
-    return tuple(np.asarray(results.get(name, 0)) for name in proto.output)
+    folded = (np.asarray(results.get(name, 0)) for name in proto.output)
+    # The reference gives text in NumPy's own type, and the rest of ONNX holds it as objects.
+    return tuple(x.astype(object) if x.dtype.kind == "U" else x for x in folded)

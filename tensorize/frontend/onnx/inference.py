@@ -65,7 +65,8 @@ def type_proto(value: Value | None) -> onnx.TypeProto:
 def describe(value: Value) -> str:
     if isinstance(value, list):
         return "a sequence"
-    return f"{dtype_of(value)}{list(shape_of(value))}"
+    dtype = dtype_of(value)
+    return f"{'string' if dtype == 'object' else dtype}{list(shape_of(value))}"
 
 
 def attribute_value(attribute: onnx.AttributeProto) -> Any:

@@ -17,3 +17,8 @@ def test_the_first_case_of_every_operator(all_constant):
         except Exception as error:
             failures[case.name] = " ".join(str(error).split())[:300]
     assert not failures
+
+
+def test_text_that_is_folded_is_refused_as_text():
+    case = cases()["test_strnormalizer_nostopwords_nochangecase"]
+    assert "string" in refusal(case, all_constant=True)
