@@ -77,3 +77,34 @@ def run_in_tvm(module, target):
     built = tvm.compile(module, target)
     built["main"](*map(tvm.runtime.tensor, arrays), output)
     return built.mod, arrays, output.numpy()
+
+
+def through_shared_memory(record, lanes, index=None, vector=None):
+    """A @ B.T of two tiles in m and in k, on the record's intrinsic."""
+    (m, n, k), narrow, wide = record.shape, record.a.dtype, record.c.dtype
+    rows, columns, depth = (tvm.tirx.const(x, index) if index else x for x in (2 * m, n, 2 * k))
+    a, b = te.placeholder((rows, depth), narrow, "A"), te.placeholder((columns, depth), narrow, "B")
+    r = te.reduce_axis((0, depth))
+    c = te.compute(
+        (rows, columns), lambda i, j: te.sum(a[i, r].astype(wide) * b[j, r].astype(wide), r), "C"
+    )
+    schedule = s_tir.Schedule(te.create_prim_func([a, b, c]))
+    block = schedule.get_sblock("C")
+    i, j, r = schedule.get_loops(block)
+    (outer, i), (step, r) = schedule.split(i, [None, m]), schedule.split(r, [None, k])
+    schedule.reorder(outer, step, i, j, r)
+    schedule.bind(outer, "blockIdx.x")
+    copies = [schedule.cache_read(block, operand, "shared") for operand in range(2)]
+    for copy in copies:
+        schedule.compute_at(copy, step)
+    copies.append(schedule.cache_write(block, 0, "shared"))
+    schedule.reverse_compute_at(copies[-1], outer)
+    copies.append(schedule.decompose_reduction(block, step))
+    for copy in copies:
+        fused = schedule.fuse(*schedule.get_loops(copy)[-2:])
+        loops = schedule.split(fused, [None, lanes, vector] if vector else [None, lanes])
+        schedule.bind(loops[1], "threadIdx.x")
+        if vector:
+            schedule.vectorize(loops[2])
+    schedule.tensorize(i, record.tensor_intrin())
+    return schedule

@@ -3,10 +3,10 @@ import re
 import numpy as np
 import pytest
 import tvm
+from hand_schedules import through_shared_memory
 from intel_kernels import HAS_COMPILER, compiled, dpas, generate, source_of
 from simt_kernels import Product
 from small_models import prepare, run_program, small_integers
-from tvm import s_tir, te
 
 import tensorize
 from tensorize.intrin.intel import INSTRUCTIONS
@@ -55,29 +55,7 @@ def test_a_type_that_the_chip_lacks_falls_back_with_a_reason():
 def test_a_hand_written_schedule_can_use_the_intrinsic(chip, dtype):
     record = dpas(chip, dtype)
     (m, n, k), wide = record.shape, record.c.dtype
-    a, b = te.placeholder((2 * m, 2 * k), dtype, "A"), te.placeholder((n, 2 * k), dtype, "B")
-    r = te.reduce_axis((0, 2 * k))
-    c = te.compute(
-        (2 * m, n), lambda i, j: te.sum(a[i, r].astype(wide) * b[j, r].astype(wide), r), "C"
-    )
-    schedule = s_tir.Schedule(te.create_prim_func([a, b, c]))
-    block = schedule.get_sblock("C")
-    i, j, r = schedule.get_loops(block)
-    (outer, i), (step, r) = schedule.split(i, [None, m]), schedule.split(r, [None, k])
-    schedule.reorder(outer, step, i, j, r)
-    schedule.bind(outer, "blockIdx.x")
-    copies = [schedule.cache_read(block, operand, "shared") for operand in range(2)]
-    for copy in copies:
-        schedule.compute_at(copy, step)
-    copies.append(schedule.cache_write(block, 0, "shared"))
-    schedule.reverse_compute_at(copies[-1], outer)
-    copies.append(schedule.decompose_reduction(block, step))
-    for copy in copies:
-        fused = schedule.fuse(*schedule.get_loops(copy)[-2:])
-        _, lane, vector = schedule.split(fused, [None, n, 4])
-        schedule.bind(lane, "threadIdx.x")
-        schedule.vectorize(vector)
-    schedule.tensorize(i, record.tensor_intrin())
+    schedule = through_shared_memory(record, n, vector=4)
 
     program = prepare(tvm.IRModule({"main": schedule.mod["main"]}), chip)
     x, y = small_integers((2 * m, 2 * k), dtype), small_integers((n, 2 * k), dtype, seed=1)

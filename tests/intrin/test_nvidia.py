@@ -3,9 +3,10 @@ import re
 import numpy as np
 import pytest
 import tvm
+from hand_schedules import through_shared_memory
 from simt_kernels import Product, generate, target
 from small_models import prepare, run_program, small_integers
-from tvm import s_tir, te
+from tvm import s_tir
 
 from tensorize.intrin.nvidia import INSTRUCTIONS
 from tensorize.intrin.registry import instruction
@@ -60,28 +61,7 @@ def test_every_record_has_a_tensor_intrin():
 def test_a_hand_written_schedule_can_use_the_intrinsic(name, index):
     record = instruction(name)
     (m, n, k), narrow, wide = record.shape, record.a.dtype, record.c.dtype
-    rows, columns, depth = (tvm.tirx.const(x, index) for x in (2 * m, n, 2 * k))
-    a, b = te.placeholder((rows, depth), narrow, "A"), te.placeholder((columns, depth), narrow, "B")
-    r = te.reduce_axis((0, depth))
-    c = te.compute(
-        (rows, columns), lambda i, j: te.sum(a[i, r].astype(wide) * b[j, r].astype(wide), r), "C"
-    )
-    schedule = s_tir.Schedule(te.create_prim_func([a, b, c]))
-    block = schedule.get_sblock("C")
-    i, j, r = schedule.get_loops(block)
-    (outer, i), (step, r) = schedule.split(i, [None, m]), schedule.split(r, [None, k])
-    schedule.reorder(outer, step, i, j, r)
-    schedule.bind(outer, "blockIdx.x")
-    copies = [schedule.cache_read(block, operand, "shared") for operand in range(2)]
-    for copy in copies:
-        schedule.compute_at(copy, step)
-    copies.append(schedule.cache_write(block, 0, "shared"))
-    schedule.reverse_compute_at(copies[-1], outer)
-    copies.append(schedule.decompose_reduction(block, step))
-    for copy in copies:
-        _, lane = schedule.split(schedule.fuse(*schedule.get_loops(copy)[-2:]), [None, 32])
-        schedule.bind(lane, "threadIdx.x")
-    schedule.tensorize(i, record.tensor_intrin())
+    schedule = through_shared_memory(record, 32, index)
 
     program = prepare(tvm.IRModule({"main": schedule.mod["main"]}), "cuda:sm_80")
     x, y = small_integers((2 * m, 2 * k), narrow), small_integers((n, 2 * k), narrow, seed=1)
