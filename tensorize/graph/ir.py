@@ -75,6 +75,48 @@ class Reduction:
     # A rare condition on the stage's axes. Elsewhere `value` does not use `total`, and a kernel
     # should skip the reduction.
     only_if: Expr | None = None
+    # Set for fused attention: `term` is then `Mul(softmax.share, v)`, summed over the keys.
+    softmax: Softmax | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Causal:
+    """A query sees the keys up to `query + offset`. The score says so too; this is for speed."""
+
+    # Over sizes alone. It may be negative.
+    offset: Expr
+    # The score where every key is in sight, for tiles that the diagonal does not cross.
+    score: Expr
+    # Later keys may be skipped once the row's largest score is above this. Where it is -inf they
+    # always may. Otherwise the mask is finite, and a row that is all masked averages them too.
+    floor: float
+
+
+@dataclass(frozen=True, eq=False)
+class Softmax:
+    """Shares that are never stored: the softmax over the keys of a function of a product."""
+
+    share: Var
+    # Two of the stage's axes. With a single query, its axis is one that nothing uses.
+    query: Axis
+    value: Axis
+    # The sum of `Mul(q, k)` over one axis, and that product's name in the model.
+    product: Reduction
+    source: str
+    # Over `product.total`.
+    score: Expr
+    zeroes_nan_rows: bool
+    causal: Causal | None = None
+
+    @property
+    def expressions(self) -> list[Expr]:
+        causal = [self.causal.offset, self.causal.score] if self.causal else []
+        return [self.product.term, self.score, *causal]
+
+    def map(self, change: Callable[[Expr], Expr]) -> Softmax:
+        causal = self.causal and replace(self.causal, score=change(self.causal.score))
+        product = replace(self.product, term=change(self.product.term))
+        return replace(self, product=product, score=change(self.score), causal=causal)
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +166,12 @@ class Stage:
 
     @property
     def all_axes(self) -> tuple[Axis, ...]:
-        return self.axes + (self.reduction.axes if self.reduction else ())
+        inner = self.softmax.product.axes if self.softmax else ()
+        return self.axes + (self.reduction.axes if self.reduction else ()) + inner
+
+    @property
+    def softmax(self) -> Softmax | None:
+        return self.reduction.softmax if self.reduction else None
 
     @property
     def points(self) -> int:
@@ -139,7 +186,8 @@ class Stage:
         if self.reduction is None:
             return [self.value]
         condition = [] if self.reduction.only_if is None else [self.reduction.only_if]
-        return [self.reduction.term, self.value, *condition]
+        scores = self.softmax.expressions if self.softmax else []
+        return [self.reduction.term, self.value, *condition, *scores]
 
     @cached_property
     def reads(self) -> list[Buffer]:
@@ -154,6 +202,8 @@ class Stage:
         reduction = self.reduction and replace(self.reduction, term=change(self.reduction.term))
         if reduction and reduction.only_if is not None:
             reduction = replace(reduction, only_if=change(reduction.only_if))
+        if reduction and reduction.softmax:
+            reduction = replace(reduction, softmax=reduction.softmax.map(change))
         return replace(self, value=change(self.value), reduction=reduction)
 
     def substituted(self, values: Mapping[Var, int | Expr]) -> Stage:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping as ReadOnlyDict
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from tensorize.graph.expressions import Axis, Buffer
 from tensorize.graph.ir import Stage
+from tensorize.kernels.attention import Attention, Instructions
 from tensorize.rules.mapping import Mapping
 from tensorize.sizes import Size
 
@@ -33,6 +34,15 @@ class Kernel:
     rows: tuple[Axis, ...] = ()
     # Buffers that live for one point of `rows`.
     temporaries: tuple[Buffer, ...] = ()
+    # For the one stage of a fused attention, which has no `mapping` and no configuration.
+    attention: Attention | None = None
+
+    @property
+    def mappings(self) -> tuple[Mapping, ...]:
+        """Of every product that it tiles."""
+        if self.attention:
+            return self.attention.mappings
+        return (self.mapping,) if self.mapping else ()
 
 
 class Packer(Protocol):
@@ -69,6 +79,21 @@ class Code:
     arguments: tuple[Argument, ...]
     # For a GPU, where the grid varies. The function declares the largest, and skips the rest.
     blocks: Size | None = None
+
+
+@runtime_checkable
+class FusesAttention(Protocol):
+    """A target with these two methods is offered each attention that is recognised."""
+
+    def attention_instructions(self, attention: Attention) -> Instructions | None:
+        """Those that its fused kernel would use, or None to leave this attention unfused.
+
+        `attention.instructions` are the matcher's choice. Others must take the same types, and
+        are turned down if the user forced an instruction. It may be asked more than once.
+        """
+
+    def generate_attention(self, attention: Attention) -> Code:
+        """For an attention that it accepted, whose `instructions` are those that it named."""
 
 
 class Space(Protocol):

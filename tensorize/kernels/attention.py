@@ -1,0 +1,96 @@
+"""A fused attention kernel as a target's generator receives it, whatever the target."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorize.graph.expressions import Axis, Buffer, Expr, Var, extent_of
+from tensorize.graph.ir import Causal, Stage
+from tensorize.intrin.instruction import Instruction
+from tensorize.rules.mapping import Mapping, Roles
+from tensorize.sizes import Extent
+
+# For the product of Q and K, and for that of the shares and V. None stands for plain code.
+Instructions = tuple[Instruction | None, Instruction | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """At each point of `batch`, `query` and `value`:
+
+        product = sum over depth of q * k, for each key
+        total   = sum over key of softmax(score) * v
+        output[address] = result
+
+    Buffers are one-dimensional and in their storage types, as in any kernel. `q`, `k`, `v`,
+    `product`, `score` and `total` are float32, and a kernel converts the operands and the
+    exponentials to its instructions' types. Any extent may vary, and `query`'s may be 1.
+    Expressions may be evaluated only within the extents.
+    """
+
+    # Heads are among them. With grouped queries, `k` and `v` do not use them all.
+    batch: tuple[Axis, ...]
+    query: Axis
+    key: Axis
+    depth: Axis
+    value: Axis
+    # Over batch, query and depth. Most often a load, widened if need be, as are the next two.
+    q: Expr
+    # Over batch, key and depth.
+    k: Expr
+    # Over batch, key and value.
+    v: Expr
+    product: Var
+    # Over `product`, batch, query and key: every scale, mask and bias. It may be -inf.
+    score: Expr
+    causal: Causal | None
+    # A row's softmax is NaN if all its scores are -inf, or any is NaN or +inf. Its `total` is
+    # then 0 where this is set, and otherwise NaN.
+    zeroes_nan_rows: bool
+    total: Var
+    # Over `total`, batch, query and value, in the output's storage type.
+    result: Expr
+    output: Buffer
+    address: Expr
+    instructions: Instructions
+    # What a `Code`'s arguments are positions in.
+    parameters: tuple[Buffer, ...]
+
+    @staticmethod
+    def of(stage: Stage, instructions: Instructions, parameters: tuple[Buffer, ...]) -> Attention:
+        """From a flattened stage whose reduction has a softmax."""
+        assert stage.reduction and (softmax := stage.reduction.softmax)
+        inner, own = softmax.product, (softmax.query.var, softmax.value.var)
+        return Attention(
+            batch=tuple(x for x in stage.axes if not any(map(x.var.same_as, own))),
+            query=softmax.query,
+            key=stage.reduction.axes[0],
+            depth=inner.axes[0],
+            value=softmax.value,
+            q=inner.term.a,
+            k=inner.term.b,
+            v=stage.reduction.term.b,
+            product=inner.total,
+            score=softmax.score,
+            causal=softmax.causal,
+            zeroes_nan_rows=softmax.zeroes_nan_rows,
+            total=stage.reduction.total,
+            result=stage.value,
+            output=stage.output,
+            address=stage.indices[0],
+            instructions=instructions,
+            parameters=parameters,
+        )
+
+    @property
+    def batches(self) -> Extent:
+        return extent_of(self.batch)
+
+    @property
+    def mappings(self) -> tuple[Mapping, Mapping]:
+        """The two products, with the queries as m. A kernel may compute their transposes."""
+        query, key = (self.query,), (self.key,)
+        return (
+            Mapping(Roles(self.batch, query, key, (self.depth,)), self.instructions[0]),
+            Mapping(Roles(self.batch, query, (self.value,), key), self.instructions[1]),
+        )
