@@ -1,0 +1,81 @@
+"""What one launch computes and moves. An artifact records it, for `bench --profile`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import tvm_ffi
+
+from tensorize.graph.expressions import (
+    Axis,
+    Buffer,
+    Expr,
+    bytes_of,
+    dtype_of,
+    extent_of,
+    loads_in,
+    size_of,
+    vars_in,
+)
+from tensorize.graph.ir import Opaque
+from tensorize.kernels.kernel import Code, Kernel
+from tensorize.rules.contraction import operands
+from tensorize.sizes import Extent, typical
+
+
+def work_of(kernel: Kernel | Opaque, code: Code) -> dict[str, Any]:
+    """As JSON, with sizes where they vary. What is not known is left out."""
+    moved, weights = bytes_moved(kernel)
+    work: dict[str, Any] = {"bytes": moved, "weight_bytes": weights}
+    if isinstance(kernel, Opaque):
+        return work if kernel.products else work | {"macs": 0}
+    work["macs"] = _macs(kernel) if code.macs is None else code.macs
+    if totals := [x.reduction.total for x in kernel.stages if x.reduction and x.origin]:
+        work["summed_in"] = dtype_of(totals[0])
+    if mapping := kernel.mapping:
+        work["shape"] = [mapping.roles.batches, *mapping.roles.shape]
+        work["instruction"] = mapping.instruction and mapping.instruction.name
+    return work
+
+
+def _macs(kernel: Kernel) -> Extent:
+    """Without the zeros that fill a ragged tile."""
+    if kernel.mapping:
+        return kernel.mapping.roles.macs
+    return extent_of(kernel.rows) * sum(x.points for x in kernel.stages if x.origin)
+
+
+def bytes_moved(kernel: Kernel | Opaque) -> tuple[int, int]:
+    """In all, and of constants. An element counts once, and only if the kernel touches it."""
+    if isinstance(kernel, Opaque):
+        return sum(map(bytes_of, set(kernel.arguments))), 0
+    touched: Counter[Buffer] = Counter()
+    packed = 0
+    for stage in kernel.stages:
+        axes, expressions = kernel.rows + stage.all_axes, stage.expressions
+        if kernel.mapping and (record := kernel.mapping.instruction):
+            expressions = [stage.value]
+            for value, operand in zip(operands(stage), (record.a, record.b), strict=True):
+                if all(read.source in kernel.constants for read in loads_in(value)):
+                    # It is stored in the instruction's type.
+                    bits = getattr(operand, "bits", 8 * operand.staged_bytes)
+                    packed += _points(value, axes) * bits // 8
+                else:
+                    expressions.append(value)
+        for read in {tvm_ffi.structural_hash(x): x for x in loads_in(expressions)}.values():
+            touched[read.source] += _points(read, axes)
+        touched[stage.output] = size_of(stage.output)
+    moved = {buffer: _bytes_among(buffer, touched[buffer]) for buffer in kernel.parameters}
+    return packed + sum(moved.values()), packed + sum(moved[x] for x in kernel.constants)
+
+
+def _bytes_among(buffer: Buffer, count: Extent) -> Extent:
+    if typical(count) >= typical(size_of(buffer)):
+        return bytes_of(buffer)
+    return count * typical(bytes_of(buffer)) // typical(size_of(buffer))
+
+
+def _points(value: Expr, axes: tuple[Axis, ...]) -> int:
+    used = vars_in(value)
+    return extent_of(axis for axis in axes if axis.var in used)
