@@ -1,0 +1,124 @@
+"""Compute only the part of a tensor that is read.
+
+A classifier reads one token of its last layer, and a decoder often the last. That layer's other
+rows, and whatever only they need, are then dead.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
+
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import TensorLoad
+
+from tensorize.graph.expressions import (
+    Axis,
+    Bounds,
+    Buffer,
+    Expr,
+    dtype_of,
+    index,
+    load,
+    loads_in,
+    new_buffer,
+    rewrite,
+    shape_of,
+    vars_in,
+)
+from tensorize.graph.ir import Graph, Node, Stage
+from tensorize.sizes import Extent, is_fixed
+
+# A smaller saving is not worth an extent that tiles may divide less well.
+LARGEST_SHARE_KEPT = 0.75
+
+
+class _Part(NamedTuple):
+    first: Expr
+    count: int
+
+
+def crop(graph: Graph) -> None:
+    """Last to first, so that a stage that shrinks lets those before it shrink too."""
+    nodes, results = list(graph.nodes), graph.results
+    readers: dict[Buffer, list[int]] = defaultdict(list)
+    for at, node in enumerate(nodes):
+        for buffer in node.reads:
+            readers[buffer].append(at)
+    for at in reversed(range(len(nodes))):
+        stage = nodes[at]
+        if not isinstance(stage, Stage) or stage.output in results:
+            continue
+        if parts := _parts_read(stage, [nodes[x] for x in readers[stage.output]]):
+            nodes[at] = cropped = _cropped(stage, parts)
+            for reader in readers[stage.output]:
+                nodes[reader] = _reading(nodes[reader], stage.output, cropped.output, parts)
+    graph.nodes = nodes
+
+
+def _parts_read(stage: Stage, readers: list[Node]) -> dict[int, _Part]:
+    """By dimension, for those of which little is read."""
+    stages = [x for x in readers if isinstance(x, Stage)]
+    if len(stages) < len(readers) or (stage.origin and stage.origin.macs is not None):
+        return {}
+    if not all(isinstance(at, tirx.Var | tirx.IntImm) for at in stage.indices):
+        return {}
+    reads = [
+        (read, reader)
+        for reader in stages
+        for read in loads_in(reader.expressions)
+        if read.source.same_as(stage.output)
+    ]
+    parts = {
+        d: _part([(read.indices[d], reader) for read, reader in reads], extent)
+        for d, extent in enumerate(shape_of(stage.output))
+        if reads and isinstance(stage.indices[d], tirx.Var)
+    }
+    return {d: part for d, part in parts.items() if part}
+
+
+def _part(uses: list[tuple[Expr, Stage]], extent: Extent) -> _Part | None:
+    first = uses[0][0]
+    if not vars_in(first) and all(tvm_ffi.structural_equal(first, at) for at, _ in uses):
+        return _Part(first, 1) if Bounds().is_within(first, extent) else None
+    if not is_fixed(extent):
+        return None
+    low, high = extent, 0
+    for at, reader in uses:
+        if any(x.var.same_as(at) and x.extent == extent for x in reader.all_axes):
+            return None  # the usual case, which needs no analysis
+        reach = Bounds(reader.all_axes).analyzer.const_int_bound(at)
+        low, high = min(low, reach.min_value), max(high, reach.max_value)
+    # A read that leaves the tensor is guarded, and later passes hold its guard against the shape.
+    is_little = 0 <= low <= high < extent and high - low + 1 <= LARGEST_SHARE_KEPT * extent
+    return _Part(index(low), high - low + 1) if is_little else None
+
+
+def _cropped(stage: Stage, parts: dict[int, _Part]) -> Stage:
+    new = {stage.indices[d]: Axis.new(stage.indices[d].name, x.count) for d, x in parts.items()}
+    indices, values = list(stage.indices), {}
+    for d, part in parts.items():
+        indices[d] = new[stage.indices[d]].var if part.count > 1 else index(0)
+        values[stage.indices[d]] = part.first + indices[d]
+    shape = [parts[d].count if d in parts else n for d, n in enumerate(shape_of(stage.output))]
+    axes = (new.get(axis.var, axis) for axis in stage.axes)
+    return replace(
+        stage.substituted(values),
+        output=new_buffer(shape, dtype_of(stage.output), stage.output.name),
+        indices=tuple(indices),
+        axes=tuple(axis for axis in axes if axis.extent != 1),
+    ).simplified()
+
+
+def _reading(reader: Node, old: Buffer, new: Buffer, parts: dict[int, _Part]) -> Stage:
+    assert isinstance(reader, Stage)
+
+    def moved(read: Expr) -> Expr:
+        if not read.source.same_as(old):
+            return read
+        indices = list(read.indices)
+        for d, part in parts.items():
+            indices[d] = indices[d] - part.first if part.count > 1 else index(0)
+        return load(new, indices)
+
+    return reader.map(lambda expr: rewrite(expr, TensorLoad, moved)).simplified()
