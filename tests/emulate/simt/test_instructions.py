@@ -173,6 +173,13 @@ extern "C" __global__ void narrow(float* in, half* h, nv_bfloat16* b, unsigned* 
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(t[i]) : "f"(in[i]));
   back[i] = (float)(h[i] * h[i]);
 }
+extern "C" __global__ void pairs_of_powers(float* x, unsigned* h, unsigned* b) {
+  float low = x[0];
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x[threadIdx.x + 1]));
+  if (threadIdx.x) return;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(*h) : "f"(x[1]), "f"(low));
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(*b) : "f"(x[1]), "f"(low));
+}
 extern "C" __global__ void copies(unsigned* in, unsigned* out) {
   __shared__ alignas(16) unsigned s[128];
   int t = threadIdx.x;
@@ -339,6 +346,14 @@ def test_narrowing_rounds_as_numpy_does(program):
     fraction, exponent = np.frexp(x.astype("float64"))
     away = np.copysign(np.floor(abs(fraction) * 2048 + 0.5), x)
     np.testing.assert_array_equal(t, np.ldexp(away, exponent - 11))
+
+
+def test_exp2_flushes_and_a_pair_has_its_first_source_on_top(program):
+    x = np.float32([0.1, 3, -126, -127, -np.inf])
+    h, b = np.zeros(2, "float16"), np.zeros(2, ml_dtypes.bfloat16)
+    program.launch("pairs_of_powers", [1], [4], 0, [x, h, b])
+    assert list(x[1:]) == [8, 2.0**-126, 0, 0]
+    assert [h.tobytes(), b.tobytes()] == [x[:2].astype(y.dtype).tobytes() for y in (h, b)]
 
 
 def test_a_short_copy_fills_with_zeros(program):

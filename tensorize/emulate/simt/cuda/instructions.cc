@@ -159,4 +159,14 @@ uint32_t to_tf32(uint32_t bits) {
   return std::isnan(__builtin_bit_cast(float, bits)) ? 0x7fffe000 : (bits + 0x1000) & ~0x1fffu;
 }
 
+uint32_t pair(uint16_t (*narrow)(double), uint32_t upper, uint32_t lower) {
+  return uint32_t(narrow(__builtin_bit_cast(float, upper))) << 16 |
+         narrow(__builtin_bit_cast(float, lower));
+}
+
+uint32_t exp2_flushed(uint32_t bits) {
+  float power = std::exp2(__builtin_bit_cast(float, bits));
+  return power < 0x1p-126f ? 0 : __builtin_bit_cast(uint32_t, power);
+}
+
 }  // namespace ptx

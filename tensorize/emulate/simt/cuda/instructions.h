@@ -63,6 +63,9 @@ __attribute__((const)) uint16_t to_f16(double value);
 __attribute__((const)) uint16_t to_bf16(double value);
 // To nearest, ties away from zero.
 __attribute__((const)) uint32_t to_tf32(uint32_t bits);
+// These take the bits of floats.
+uint32_t pair(uint16_t (*narrow)(double), uint32_t upper, uint32_t lower);
+uint32_t exp2_flushed(uint32_t bits);
 
 }  // namespace ptx
 #pragma GCC visibility pop

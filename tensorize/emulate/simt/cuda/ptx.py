@@ -50,8 +50,8 @@ def _compare(test: str, kind: str, bits: str) -> Meaning:
     return Meaning(f"o[0] = {cast}(o[1]) {COMPARISONS[test]} {cast}(o[2])", (3,), 1)
 
 
-def _computes(value: str) -> Callable[[], Meaning]:
-    return lambda: Meaning(f"o[0] = {value}", (2,), 1)
+def _computes(value: str, sources: int = 1) -> Callable[[], Meaning]:
+    return lambda: Meaning(f"o[0] = {value}", (1 + sources,), 1)
 
 
 OPCODES: dict[str, Callable[..., Meaning | None]] = {
@@ -68,6 +68,9 @@ OPCODES: dict[str, Callable[..., Meaning | None]] = {
     r"mov\.[busf](?:16|32|64)": _computes("o[1]"),
     r"cvt\.u32\.u64": _computes("uint32_t(o[1])"),
     r"cvt\.rna\.tf32\.f32": _computes("ptx::to_tf32(o[1])"),
+    r"cvt\.rn\.f16x2\.f32": _computes("ptx::pair(ptx::to_f16, o[1], o[2])", 2),
+    r"cvt\.rn\.bf16x2\.f32": _computes("ptx::pair(ptx::to_bf16, o[1], o[2])", 2),
+    r"ex2\.approx\.ftz\.f32": _computes("ptx::exp2_flushed(o[1])"),
     r"cvta\.to\.shared\.u64": _computes("__cvta_generic_to_shared((void*)o[1])"),
 }
 

@@ -67,6 +67,7 @@ SIMT_FUNCTION(hypot)
 SIMT_FUNCTION(ldexp)
 SIMT_FUNCTION(nextafter)
 SIMT_FUNCTION(remainder)
+SIMT_INLINE float native_exp2(float x) { return exp2(x); }
 template <class T> SIMT_INLINE T rsqrt(T x) { return 1 / sqrt(x); }
 template <class T> SIMT_INLINE int isnan(T x) { return x != x; }
 template <class T> SIMT_INLINE int isinf(T x) { return __builtin_isinf(double(x)) != 0; }

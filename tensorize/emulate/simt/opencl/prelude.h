@@ -33,6 +33,7 @@ SIMT_VECTORS(ushort)
 SIMT_VECTORS(int)
 SIMT_VECTORS(uint)
 SIMT_VECTORS(float)
+SIMT_VECTORS(half)
 
 namespace cl {
 

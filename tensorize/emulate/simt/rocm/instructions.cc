@@ -1,6 +1,7 @@
 // All but the matrix instructions.
 #include "instructions.h"
 
+#include <cmath>
 #include <cstring>
 
 using amd::at_line;
@@ -43,6 +44,21 @@ AMD_EXPORT uint32_t amd_bpermute(uint32_t address, uint32_t value, uint32_t lane
   amd::Permutation own{address, value, 0, lanes};
   simt_collective(amd::permute, &own, ~0ull >> (64 - lanes), at_line(line));
   return own.result;
+}
+
+// V_PERMLANEX16_B32: each lane reads from the other row of 16, where its four bits of the two
+// selectors say.
+AMD_EXPORT uint32_t amd_permlanex16(uint32_t value, uint32_t low, uint32_t high, int64_t line) {
+  unsigned lane = simt_here.lane, chosen = (uint64_t(high) << 32 | low) >> lane % 16 * 4 & 15;
+  amd::Permutation own{4 * (~lane & 16 | chosen), value, 0, 32};
+  simt_aligned_collective(amd::permute, &own, at_line(line));
+  return own.result;
+}
+
+// V_EXP_F32 has no subnormal results.
+AMD_EXPORT float amd_exp2(float x) {
+  float power = std::exp2(x);
+  return power < 0x1p-126f ? 0 : power;
 }
 
 AMD_EXPORT void amd_access(const void* address, int64_t bytes, int64_t alignment, int is_write,

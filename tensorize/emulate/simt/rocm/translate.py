@@ -14,6 +14,8 @@ declare i32 @amd_workitem(i32)
 declare i32 @amd_workgroup(i32)
 declare i32 @amd_mbcnt(i32, i32, i32)
 declare i32 @amd_bpermute(i32, i32, i32, i64)
+declare i32 @amd_permlanex16(i32, i32, i32, i64)
+declare float @amd_exp2(float)
 declare void @amd_barrier(i32, i64)
 declare void @amd_access(ptr, i64, i64, i32, i64)
 declare void @amd_private_access(ptr, i64, i64, ptr, i64, i64)
@@ -175,6 +177,10 @@ class _Kernel:
             yield f"{result} = call i32 @amd_mbcnt(i32 {int(name == 'mbcnt.hi')}, {text})"
         elif name == "ds.bpermute":
             yield f"{result} = call i32 @amd_bpermute({text}, i32 {wave_size(self.chip)}, {line})"
+        elif name == "permlanex16.i32" and wave_size(self.chip) == 32:
+            yield f"{result} = call i32 @amd_permlanex16({', '.join(arguments[1:4])}, {line})"
+        elif name == "exp2.f32":
+            yield f"{result} = call float @amd_exp2({text})"
         elif name == "s.barrier":
             is_fenced = re.match(r"  fence .*release  call .*  fence .*acquire", around)
             yield f"call void @amd_barrier(i32 {int(bool(is_fenced))}, {line})"

@@ -172,3 +172,17 @@ def test_a_launch_beyond_the_kernels_or_the_chips_limits_is_refused(launch, size
 def test_damaged_ir_gives_an_error():
     with pytest.raises(TensorizeError, match="cannot compile"):
         RocmProgram(kernel("k", [], "  %x = nonsense"), "gfx942")
+
+
+def test_lanes_swap_rows_of_sixteen_and_exp2_flushes():
+    body = """  %at = getelementptr i32, ptr addrspace(1) %x, i32 %t
+  %own = load i32, ptr addrspace(1) %at, align 4
+  %bits = call i32 @llvm.amdgcn.permlanex16.i32(i32 0, i32 %own, i32 1985229313, i32 -19088744, \
+i1 false, i1 false)
+  %other = bitcast i32 %bits to float
+  %power = call float @llvm.amdgcn.exp2.f32(float %other)
+  store float %power, ptr addrspace(1) %at, align 4"""
+    x = np.arange(-130, -98, dtype=np.float32)
+    swapped = x.reshape(2, 16)[::-1, [1, 0, *range(2, 16)]].reshape(-1)
+    RocmProgram(kernel("k", "x", body), "gfx1100").launch("k", [1], [32], 0, [x])
+    np.testing.assert_array_equal(x, np.exp2(swapped) * (swapped >= -126))
