@@ -14,6 +14,7 @@ from tensorize import notes
 from tensorize.errors import TensorizeError
 from tensorize.frontend.workload import Workload
 from tensorize.graph.checks import add_checks
+from tensorize.graph.crop import crop
 from tensorize.graph.expressions import Buffer, Var, bytes_of, dtype_of, shape_of
 from tensorize.graph.fold import fold
 from tensorize.graph.fuse import fuse
@@ -69,6 +70,8 @@ def graph_of(workload: Workload) -> Graph:
         graph.remove_unused()
     add_checks(graph)
     fold(graph, keep_unused=bool(workload.not_imported))
+    if not workload.not_imported:
+        crop(graph)
     normalise(graph)
     return graph
 
