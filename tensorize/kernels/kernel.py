@@ -12,7 +12,7 @@ from tensorize.graph.expressions import Axis, Buffer
 from tensorize.graph.ir import Stage
 from tensorize.kernels.attention import Attention, Instructions
 from tensorize.rules.mapping import Mapping
-from tensorize.sizes import Size
+from tensorize.sizes import Extent, Size
 
 # The decisions that make one kernel out of a mapping. It is stored as JSON.
 Config = ReadOnlyDict[str, int | str]
@@ -79,6 +79,8 @@ class Code:
     arguments: tuple[Argument, ...]
     # For a GPU, where the grid varies. The function declares the largest, and skips the rest.
     blocks: Size | None = None
+    # The multiply-accumulates that it really does, where its stages' extents give another count.
+    macs: Extent | None = None
 
 
 @runtime_checkable
