@@ -27,6 +27,7 @@ from tensorize.kernels.grouping import group
 from tensorize.kernels.kernel import Code, Config, Kernel, Scratch, Sizes
 from tensorize.kernels.key import Signature, contraction_key
 from tensorize.kernels.sized import at_typical_sizes, with_sizes
+from tensorize.kernels.work import work_of
 from tensorize.planner import Need, plan_memory
 from tensorize.rules.contraction import normalise
 from tensorize.rules.mapping import Decision
@@ -171,6 +172,7 @@ def build(
     built = target.build(functions, steps, emit)
     mappings = [x.mapping for x in program.kernels if isinstance(x, Kernel) and x.mapping]
     records += [x.instruction for x in mappings if x.instruction]
+    work = {symbol: work_of(kernel, code) for symbol, code, kernel in made.values()}
     plan = Plan(
         target=target.chip.name,
         executor=target.executor,
@@ -182,7 +184,7 @@ def build(
             Guard(memory.places[x.result].at, x.source, x.limit, x.inputs) for x in graph.checks
         ),
         instructions=tuple(sorted({record.name for record in records})),
-        facts=built.facts,
+        facts={**built.facts, "work": work},
     )
     blocks = {symbol: code.blocks for symbol, code, _ in made.values() if code.blocks}
     variation = Variation(sizes, program.requirements, blocks)

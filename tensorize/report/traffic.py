@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
-import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad
 
 from tensorize.graph.expressions import (
-    Axis,
     Buffer,
     Expr,
     as_choice,
-    bytes_of,
     dtype_of,
     extent_of,
     loads_in,
-    size_of,
-    vars_in,
 )
 from tensorize.graph.ir import Opaque
 from tensorize.kernels.kernel import Kernel
+from tensorize.kernels.work import bytes_moved
 from tensorize.report.roofline import Roofline
-from tensorize.rules.contraction import operands
 from tensorize.rules.mapping import Decision
 
 
@@ -44,7 +38,7 @@ def demand_of(
     kernel: Kernel | Opaque, decisions: Mapping[Any, Decision], roofline: Roofline | None
 ) -> Demand:
     return Demand(
-        *_bytes_moved(kernel), _arithmetic(kernel, decisions, roofline) if roofline else 0
+        *bytes_moved(kernel), _arithmetic(kernel, decisions, roofline) if roofline else 0
     )
 
 
@@ -68,38 +62,6 @@ def _arithmetic(
         / roofline.macs_per_byte(mapping.instruction if mapping else None, dtype)
         for mapping, terms, dtype in sums
     )
-
-
-def _bytes_moved(kernel: Kernel | Opaque) -> tuple[int, int]:
-    """In all, and of constants. An element counts once, and only if the kernel touches it."""
-    if isinstance(kernel, Opaque):
-        return sum(map(bytes_of, set(kernel.arguments))), 0
-    touched: Counter[Buffer] = Counter()
-    packed = 0
-    for stage in kernel.stages:
-        axes, expressions = kernel.rows + stage.all_axes, stage.expressions
-        if kernel.mapping and (record := kernel.mapping.instruction):
-            expressions = [stage.value]
-            for value, operand in zip(operands(stage), (record.a, record.b), strict=True):
-                if all(read.source in kernel.constants for read in loads_in(value)):
-                    # It is stored in the instruction's type.
-                    bits = getattr(operand, "bits", 8 * operand.staged_bytes)
-                    packed += _points(value, axes) * bits // 8
-                else:
-                    expressions.append(value)
-        for read in {tvm_ffi.structural_hash(x): x for x in loads_in(expressions)}.values():
-            touched[read.source] += _points(read, axes)
-        touched[stage.output] = size_of(stage.output)
-    moved = {
-        buffer: bytes_of(buffer) * min(touched[buffer], size_of(buffer)) // max(size_of(buffer), 1)
-        for buffer in kernel.parameters
-    }
-    return packed + sum(moved.values()), packed + sum(moved[x] for x in kernel.constants)
-
-
-def _points(value: Expr, axes: tuple[Axis, ...]) -> int:
-    used = vars_in(value)
-    return extent_of(axis for axis in axes if axis.var in used)
 
 
 def kind_of(kernel: Kernel | Opaque, checks: Container[Buffer]) -> str:
