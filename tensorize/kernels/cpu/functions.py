@@ -26,10 +26,12 @@ from tensorize.workarounds.nan import keep_nan
 from tensorize.workarounds.vector_let import with_safe_lets
 
 EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.04166839, 0.008368736, 0.0013814558)
-# x * P(x^2) near 0. Beyond, 1 - Q(|x|)^16: GELU adds 1 to it, which leaves only the last digits.
-ERF_NEAR = (1.1283791, -0.3761248, 0.11282194, -0.026804904, 0.0051099774, -7.42598e-4, 6.202178e-5)
-ERF_FAR = (0.9997781, -0.06990816, -0.037822552, -0.0037717728, 0.00281991, -0.00026558855)
-ERF_SPLIT, ERF_END = 1.25, 4.0
+# 1 - (1 + |x| P(|x|))^8, up to the point where that is 1 in float32.
+ERF = (
+    *(-0.14104739, -0.06963037, -0.0020890413, 0.0065892623),
+    *(0.00018650023, -0.00051284063, 8.8873676e-05, -4.8005304e-06),
+)
+ERF_END = 4.0
 # x * P(x^2) / Q(x^2), up to the point where the function is 1 in float32.
 TANH = (
     (1.0, 0.13381028, 0.003495591, 2.0609126e-05, 1.3354717e-08),
@@ -97,18 +99,20 @@ def _saturating(above: Sequence[float], below: Sequence[float], end: float) -> C
 
 
 def _erf(x: Expr) -> Expr:
-    def both(x: Expr, size: Expr) -> Expr:
-        rest = shared(tirx.Min(_f(ERF_END), size), lambda t: _polynomial(ERF_FAR, t))
-        for _ in range(4):
-            rest = shared(rest, lambda t: t * t)
-        far = tirx.reinterpret("float32", _bits(_f(1) - rest) | (_bits(x) ^ _bits(size)))
-        near = x * shared(x * x, lambda t: _polynomial(ERF_NEAR, t))
-        return tirx.Select(size > _f(ERF_SPLIT), far, near)
+    """Squares are taken of 1 + u without forming it, which keeps the last digits at both ends."""
+
+    def size_bits(value: Expr) -> Expr:
+        return _bits(value) & _i(0x7FFFFFFF)
 
     def of(x: Expr) -> Expr:
-        size = tirx.reinterpret("float32", _bits(x) & _i(0x7FFFFFFF))
-        return shared(size, lambda size: both(x, size))
+        size = tirx.Min(_f(ERF_END), tirx.reinterpret("float32", size_bits(x)))
+        u = shared(size, lambda t: t * _polynomial(ERF, t))
+        for _ in range(3):
+            u = shared(u, lambda u: tirx.Add(u * u, u + u))
+        return tirx.reinterpret("float32", size_bits(u) | (_bits(x) & _i(-(1 << 31))))
 
+    if isinstance(x, tirx.Div) and isinstance(x.b, tirx.FloatImm) and 2**-8 < x.b.value < 2**8:
+        x = x.a * _f(1 / x.b.value)  # as in GELU; the product errs by less than the fit does
     return shared(x, of)
 
 

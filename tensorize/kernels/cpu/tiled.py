@@ -41,6 +41,8 @@ from tensorize.sizes import Extent, is_fixed, largest, typical
 
 # A longer epilogue is a loop over the stored tile, and not a copy for each accumulator.
 LONGEST_UNROLLED_EPILOGUE = 100
+# Its operations wait on one another, so it takes up to this many vectors through them together.
+INTERLEAVED_VECTORS = 4
 # Steps of k that take as long as a fetch from memory.
 SHORTEST_HIDING_LOOP = 32
 # Adding up fewer partial sums than this is not worth a second round of threads.
@@ -175,7 +177,7 @@ class TiledKernel:
                     self._epilogue(place, totals)
 
     def _elements(
-        self, shape: list[Extent], unrolled: bool = True, rows: Expr = None
+        self, shape: list[Extent], unrolled: bool = True, rows: Expr = None, vectors: int = 1
     ) -> Iterator[tuple[Expr, Expr]]:
         """Of the first `rows` rows only, where that is an expression."""
         kind = UNROLLED if unrolled and not self.problem.in_memory else SERIAL
@@ -184,7 +186,7 @@ class TiledKernel:
             self.writer.loop(shape[0], kind, "row") as i,
             self.writer.only_if(*([] if isinstance(rows, int | None) else [i < rows])),
         ):
-            for j in self.writer.lanes(shape[1], lanes, kind):
+            for j in self.writer.lanes(shape[1], vectors * lanes, kind):
                 yield i, j
 
     def _prefetch_epilogue(self, place: Place) -> None:
@@ -211,7 +213,9 @@ class TiledKernel:
         rows: Any = place.rows
         if self.step.m > 1 and not is_fixed(self.problem.m):  # the last instruction may be ragged
             rows = tirx.Min(index(rows), self.problem.m - place.row(0))
-        for i, j in self._elements([place.rows, place.columns], unrolled, rows):
+        is_plain = self.problem.stores_vectors and is_fixed(place.columns) and not overlap
+        vectors = INTERLEAVED_VECTORS if is_plain and not unrolled else 1
+        for i, j in self._elements([place.rows, place.columns], unrolled, rows, vectors):
             held_at = j + tirx.Select(j >= last_vector, index(overlap), index(0))
             point = place.point(i, j) | {stage.reduction.total: load(totals, [i, held_at])}
             at = [substitute(position, point) for position in stage.indices]

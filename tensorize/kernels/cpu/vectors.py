@@ -24,6 +24,7 @@ from tensorize.graph.expressions import (
 )
 from tensorize.kernels.code import PARALLEL, SERIAL, VECTORIZED, Writer
 from tensorize.kernels.cpu.functions import lower_functions
+from tensorize.runtime.memory import ALIGNMENT
 from tensorize.sizes import Extent, is_fixed, typical
 
 # This many passes keep any likely number of threads evenly busy.
@@ -31,6 +32,8 @@ ENOUGH_TASKS = 256
 
 
 class CpuWriter(Writer):
+    stack_alignment = ALIGNMENT  # so that no vector straddles two lines
+
     def store(self, buffer: Buffer, indices: Sequence[int | Expr], value: Expr) -> None:
         super().store(buffer, indices, lower_functions(value))
 
