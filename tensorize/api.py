@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tensorize.errors import TensorizeError
 from tensorize.executors import model_of
 from tensorize.files import write_files
 from tensorize.reuse.store import reused
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from tensorize.intrin.registry import instruction as instruction
     from tensorize.intrin.registry import register as register
     from tensorize.measure.verification import Verification
+    from tensorize.report.profile import Profile
     from tensorize.report.report import Report
     from tensorize.search.result import Tuning
 
@@ -166,6 +168,19 @@ def verify(
         model = compile(member, target, db=db, **asdict(policy))
         results.append(verify_model(member, model, policy.precision, arrays, tolerance, compiler))
     return results[0] if len(results) == 1 else of_suite(str(workload), results)
+
+
+def profile(model: Model, inputs: Mapping[str, Any] | None = None) -> Profile:
+    """Time each kernel inside a compiled model, against the peaks of this machine."""
+    from tensorize.measure.inputs import as_arrays
+    from tensorize.measure.profile import profile
+    from tensorize.report.profile import Profile
+
+    if not isinstance(model, Model):
+        raise TensorizeError(
+            f"A {type(model).__name__} cannot be profiled. Give what `compile` or `load` returns."
+        )
+    return Profile(profile(model, as_arrays(inputs)))
 
 
 def tensor_core(

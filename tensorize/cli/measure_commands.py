@@ -5,6 +5,7 @@ import statistics
 import sys
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +14,7 @@ from typer import Argument, Option
 from tensorize.cli import flags
 from tensorize.cli.flags import Result, text_width
 from tensorize.errors import TensorizeError
+from tensorize.report.profile import render as render_profile
 from tensorize.report.terminal import table, wrap
 
 if TYPE_CHECKING:
@@ -72,6 +74,9 @@ def bench(
         list[str] | None,
         Option(metavar="ENGINE,...", help="Also time onnxruntime, openvino or numpy."),
     ] = None,
+    profile: Annotated[
+        bool, Option("--profile", help="Also time each kernel, against the machine's peaks.")
+    ] = False,
     shape: flags.Shapes = None,
     size: flags.Sizes = None,
     dtype: flags.Dtypes = None,
@@ -92,7 +97,7 @@ def bench(
     options = flags.options(shape, size, dtype, precision, keep_precision, instruction)
     if not _is_artifact(workload):
         compiling = {"target": target or "host", "db": db, "threads": threads}
-        return _bench_result(dict(_races(workload, peers, arrays, options, compiling)))
+        return _bench_result(dict(_races(workload, peers, arrays, options, compiling, profile)))
     for flag, value in {
         **{"--against": against, "--target": target, "--db": db, "--shape": shape, "--size": size},
         **{"--dtype": dtype, "--precision": precision != "keep", "--instruction": instruction},
@@ -103,7 +108,15 @@ def bench(
                 f"{flag} does not apply to {workload}, which is compiled already. "
                 "Remove it, or name the workload in place of the artifact."
             )
-    return _bench_result({workload: race(api.load(workload, threads=threads), inputs=arrays)})
+    model = api.load(workload, threads=threads)
+    timed = race(model, inputs=arrays)
+    return _bench_result({workload: _profiled(timed, model, arrays) if profile else timed})
+
+
+def _profiled(timed: "Race", model: Any, arrays: Any, seconds: float | None = None) -> "Race":
+    from tensorize.measure.profile import profile
+
+    return timed if timed.disagreements else replace(timed, profile=profile(model, arrays, seconds))
 
 
 def _is_artifact(name: str) -> bool:
@@ -113,7 +126,12 @@ def _is_artifact(name: str) -> bool:
 
 
 def _races(
-    workload: str, peers: Sequence[str], arrays: Any, options: dict[str, Any], compiling: Any
+    workload: str,
+    peers: Sequence[str],
+    arrays: Any,
+    options: dict[str, Any],
+    compiling: Any,
+    profile: bool,
 ) -> "Iterator[tuple[str, Race]]":
     from tensorize import api
     from tensorize.frontend.load import load_workloads
@@ -132,10 +150,8 @@ def _races(
             print(f"[{number}/{len(members)}] {member.name}", file=sys.stderr)
         model = api.compile(member, **compiling, **options)
         seconds = None if len(members) == 1 else 0.3
-        yield (
-            member.name,
-            race(model, member, peers, precision=precision, inputs=arrays, seconds=seconds),
-        )
+        timed = race(model, member, peers, precision=precision, inputs=arrays, seconds=seconds)
+        yield member.name, _profiled(timed, model, arrays, seconds) if profile else timed
 
 
 def _bench_result(races: "dict[str, Race]") -> Result:
@@ -155,6 +171,10 @@ def _bench_result(races: "dict[str, Race]") -> Result:
     lines = [f"{data['cpu']}, {threads} thread{'s' * (threads > 1)}"]
     if timed:
         lines += _engine_table(*timed.values()) if len(races) == 1 else _suite_table(timed)
+    if profiles := {name: race.profile for name, race in races.items() if race.profile}:
+        data["profiles"] = [{"workload": name, **x} for name, x in profiles.items()]
+    for name, profile in profiles.items():
+        lines += ["", *[name] * (len(races) > 1), *render_profile(profile, text_width())]
     if not data["quiet"]:
         lines.append("Other threads of this process were busy, so these times are too high.")
     if faults:

@@ -27,6 +27,8 @@ class Race:
     disagreements: list[str]
     # Whether every turn began with no other thread of the process running.
     quiet: bool = True
+    # As JSON, where it was asked for.
+    profile: dict[str, Any] | None = None
 
     def median_ms(self, engine: str) -> float:
         return next(float(x["median_ms"]) for x in self.results if x["engine"] == engine)
@@ -42,13 +44,8 @@ def race(
     seconds: float | None = None,
 ) -> Race:
     """Peers need the workload, and get as many threads as the model has."""
-    if model.evidence != "hardware":
-        raise MissingToolError(
-            f"This machine is no {model.target}, and the time of emulated code means nothing. "
-            "Run `bench` on that chip, or for --target host; `verify` checks the answers here, "
-            "and `bundle pack` takes kernels to a GPU machine."
-        )
-    inputs = made_up_inputs(model.inputs) if inputs is None else from_carriers(inputs, model.inputs)
+    require_hardware(model)
+    inputs = inputs_for(model, inputs)
     run = partial(model.run, inputs)
     engines = {OURS: Engine(metadata.version("tensorize"), run(), run)}
     with ExitStack() as stack:
@@ -72,6 +69,19 @@ def race(
         for name, samples in timings.samples.items()
     ]
     return Race(model.threads, results, [], timings.quiet)
+
+
+def require_hardware(model: Model) -> None:
+    if model.evidence != "hardware":
+        raise MissingToolError(
+            f"This machine is no {model.target}, and the time of emulated code means nothing. "
+            "Run `bench` on that chip, or for --target host; `verify` checks the answers here, "
+            "and `bundle pack` takes kernels to a GPU machine."
+        )
+
+
+def inputs_for(model: Model, given: Arrays | None) -> Arrays:
+    return made_up_inputs(model.inputs) if given is None else from_carriers(given, model.inputs)
 
 
 def _faults(workload: Workload, precision: str, ours: Arrays, theirs: Arrays) -> list[str]:

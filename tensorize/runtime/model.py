@@ -6,7 +6,7 @@ import functools
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -15,9 +15,18 @@ from tensorize.errors import TensorizeError
 from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.executor import Evidence, Executor
 from tensorize.runtime.memory import empty_array
+from tensorize.sizes import Symbol
 from tensorize.tensors import TensorSpec
 
 DLPACK_CPU = 1
+
+
+class Launch(NamedTuple):
+    """One run, ready to be repeated."""
+
+    # Gives the seconds of each step.
+    time_steps: Callable[[], list[float]]
+    sizes: Mapping[Symbol, int]
 
 
 class Model:
@@ -94,6 +103,12 @@ class Model:
         (self._started or self._executor).run(arrays, tuple(outputs.values()))
         return outputs
 
+    def _launch(self, inputs: Mapping[str, Any]) -> Launch:
+        arrays = [self._converted(inputs[spec.name], spec) for spec in self.inputs]
+        executor: Any = self._executor
+        outputs = [make() for _, make in self._produced]
+        return Launch(functools.partial(executor.time_steps, arrays, outputs), {})
+
     def _wrong_names(self, inputs: Any) -> TensorizeError:
         names = [spec.name for spec in self.inputs]
         takes = ", ".join(f"{x.name} ({x.dtype}{list(x.shape)})" for x in self.inputs) or "nothing"
@@ -124,6 +139,15 @@ class Model:
 
 def executor_of(model: Model) -> Executor:
     return model._executor
+
+
+def artifact_of(model: Model) -> Artifact:
+    return model._artifact
+
+
+def launch_of(model: Model, inputs: Mapping[str, Any]) -> Launch:
+    """For a model on hardware, and inputs that its `run` has taken."""
+    return model._launch(inputs)
 
 
 def as_array(value: Any, spec: TensorSpec) -> np.ndarray:

@@ -18,8 +18,8 @@ from tensorize.errors import TensorizeError
 from tensorize.runtime.arena import laid_out
 from tensorize.runtime.artifact import Artifact, Plan
 from tensorize.runtime.executor import UNKNOWN_LIMIT, Executor
-from tensorize.runtime.memory import empty_array
-from tensorize.runtime.model import Model, as_array
+from tensorize.runtime.memory import aligned_bytes, empty_array
+from tensorize.runtime.model import Launch, Model, as_array
 from tensorize.sizes import LARGEST, Extent, Symbol, is_fixed, largest, value_of
 from tensorize.sizes.dimensions import solve
 from tensorize.tensors import TensorSpec
@@ -47,6 +47,27 @@ class VariableModel(Model):
         return self._start(replace(self._artifact, plan=self._current))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        sizes, arrays, outputs = self._tensors(inputs)
+        executor, plan = self._with_room_for(sizes)
+        if hasattr(executor, "replanned"):
+            executor.run(arrays, tuple(outputs.values()))
+            return outputs
+        given, made = _padded(plan, arrays)
+        executor.run(given, made)
+        for padded, array in zip(made, outputs.values(), strict=True):
+            array.reshape(-1)[:] = padded[: array.size]
+        return outputs
+
+    def _launch(self, inputs: Mapping[str, Any]) -> Launch:
+        sizes, arrays, _ = self._tensors(inputs)
+        executor: Any
+        executor, plan = self._with_room_for(sizes)
+        return Launch(functools.partial(executor.time_steps, *_padded(plan, arrays)), sizes)
+
+    def _tensors(
+        self, inputs: Mapping[str, Any]
+    ) -> tuple[Sizes, list[np.ndarray], dict[str, np.ndarray]]:
+        """The sizes, the checked inputs with the sizes after them, and outputs to fill."""
         if not isinstance(inputs, Mapping) or set(inputs) != {x.name for x in self.inputs}:
             raise self._wrong_names(inputs)
         arrays = [as_array(inputs[spec.name], spec) for spec in self.inputs]
@@ -65,12 +86,7 @@ class VariableModel(Model):
         arrays.append(np.array([sizes[x] for x in self._variation.symbols], SIZE_TYPE))
         pairs = zip(self.outputs, self._kinds[1], strict=True)
         outputs = {spec.name: empty_array(shapes[kind], spec.dtype)() for spec, kind in pairs}
-        executor, plan = self._with_room_for(sizes)
-        if hasattr(executor, "replanned"):
-            executor.run(arrays, tuple(outputs.values()))
-        else:
-            _run_padded(executor, plan, arrays, list(outputs.values()))
-        return outputs
+        return sizes, arrays, outputs
 
     def _sizes_of(self, arrays: Sequence[np.ndarray]) -> Sizes:
         pairs: dict[int, list[tuple[Extent, int]]] = {}
@@ -152,18 +168,15 @@ def fixed_plan(plan: Plan, room: Sizes) -> Plan:
     return laid_out(numbered)
 
 
-def _run_padded(
-    executor: Executor, plan: Plan, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]
-) -> None:
-    """For an executor that copies whole tensors to a device, and back."""
+def _padded(plan: Plan, inputs: Sequence[np.ndarray]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Inputs and outputs of the plan's sizes, as an executor that copies whole tensors needs."""
     given, made = (
-        [np.zeros(x.shape, x.dtype) for x in side] for side in (plan.inputs, plan.outputs)
+        [aligned_bytes(x.nbytes).view(x.dtype) for x in side]
+        for side in (plan.inputs, plan.outputs)
     )
     for padded, array in zip(given, inputs, strict=True):
         padded[: array.size] = array.reshape(-1)
-    executor.run(given, made)
-    for padded, array in zip(made, outputs, strict=True):
-        array.reshape(-1)[:] = padded[: array.size]
+    return given, made
 
 
 def _spelled(sizes: Sizes) -> str:
