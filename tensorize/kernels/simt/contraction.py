@@ -32,6 +32,7 @@ from tensorize.graph.expressions import (
     unravel,
 )
 from tensorize.graph.storage import stored
+from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.lanes import InWarp, operand_of
 from tensorize.kernels.kernel import Argument, Kernel
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
@@ -156,7 +157,8 @@ class Contraction:
             value, k = self._fuse(value), self.k
             if operand.per_carrier > 1:
                 value, k = _paired(value, k)
-            return self._matrix(name, value, (self.batch, fused[row], k), operand.dtype == "tf32")
+            axes = self.batch, fused[row], k
+            return matrix_of(self.instruction, name, device, value, axes, operand.dtype == "tf32")
 
         self.a, self.b = matrix("a", "m"), matrix("b", "n")
 
@@ -168,29 +170,35 @@ class Contraction:
         self.arguments[buffer] = packer
         axes = (self.batch, row, Axis.new("k", packer.shape[-1]))
         value = load(buffer, [ravel([axis.var for axis in axes], packer.shape)])
-        return replace(self._matrix(name, value, axes, needs_rounding=False), packer=packer)
+        matrix = matrix_of(self.instruction, name, self.device, value, axes, needs_rounding=False)
+        return replace(matrix, packer=packer)
 
-    def _matrix(
-        self, name: str, value: Expr, axes: tuple[Axis, Axis, Axis], needs_rounding: bool
-    ) -> Matrix:
-        operand = operand_of(self.instruction, name)
-        _, row, k = axes
-        most = VECTOR_BYTES // operand.staged_bytes
-        along_k, along_rows = (
-            Run.widest(axes, axis, most, lambda run: bool(run.vector_reads(value)))
-            for axis in (k, row)
-        )
-        across = along_rows.width > along_k.width
-        across = across and can_transpose(self.instruction, name, self.device)
-        run = along_rows if across else along_k
-        row_step, k_step = (stride_in(main_address(value), axis) for axis in (row, k))
-        is_strided = not across and along_k.width == 1 and 0 < row_step < max(k_step, 3)
-        verbatim = None if needs_rounding else _as_copy(value, run)
-        turns = self.device.turns_operands and not across and along_k.width == 1
-        row_width = along_rows.width if turns else 1
-        return Matrix(
-            operand, axes, value, needs_rounding, across, run, is_strided, verbatim, row_width
-        )
+
+def matrix_of(
+    instruction: Instruction,
+    name: str,
+    device: Device,
+    value: Expr,
+    axes: tuple[Axis, Axis, Axis],
+    needs_rounding: bool,
+) -> Matrix:
+    """The operand "a" or "b", with the widest accesses that its value allows."""
+    operand = operand_of(instruction, name)
+    _, row, k = axes
+    most = VECTOR_BYTES // operand.staged_bytes
+    along_k, along_rows = (
+        Run.widest(axes, axis, most, lambda run: bool(run.vector_reads(value))) for axis in (k, row)
+    )
+    across = along_rows.width > along_k.width and can_transpose(instruction, name, device)
+    run = along_rows if across else along_k
+    row_step, k_step = (stride_in(main_address(value), axis) for axis in (row, k))
+    is_strided = not across and along_k.width == 1 and 0 < row_step < max(k_step, 3)
+    verbatim = None if needs_rounding else _as_copy(value, run)
+    turns = device.turns_operands and not across and along_k.width == 1
+    row_width = along_rows.width if turns else 1
+    return Matrix(
+        operand, axes, value, needs_rounding, across, run, is_strided, verbatim, row_width
+    )
 
 
 def _is_worth_packing(value: Expr, axes: tuple[Axis, ...], kernel: Kernel) -> bool:

@@ -1,5 +1,7 @@
 """Fill a warp's fragments from shared memory. Every address comes from the operand's layout."""
 
+import math
+
 from tensorize.graph.expressions import Buffer, Expr, index, load, shape_of
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.lanes import AXES, FragmentEmitter, InLanes, InWarp, operand_of
@@ -46,6 +48,7 @@ def load_fragments(
     fragments: Buffer,
     tile: SharedTile,
     origin: tuple[Expr, Expr, Expr],
+    column: int | Expr = 0,
 ) -> None:
     """Fill a column of fragments from the tile at `origin`: a slot, a row and a k."""
     operand, axis = operand_of(instruction, name), AXES[name][0]
@@ -58,7 +61,7 @@ def load_fragments(
 
     def target(number: Expr, register: int | Expr) -> Expr:
         carrier = program.simplified(index(register) // operand.per_carrier)
-        return load(fragments, [program.simplified(number), 0, carrier])
+        return load(fragments, [program.simplified(number), column, carrier])
 
     if isinstance(instruction.emit, FragmentEmitter):
         assert isinstance(tile.layout, Padded)
@@ -81,7 +84,7 @@ def load_fragments(
     if _suits_matrix_loads(instruction, name, program.device):
         packed = 32 // operand.bits
         words = operand.registers // packed
-        at_once = min(4, count * words)
+        at_once = math.gcd(4, count * words)
         with program.unrolled("matrices", count * words // at_once) as group:
             word = group * at_once + lane // 8 % at_once
             row, k = (operand.position(x, 0, word % words * packed) for x in (axis, "k"))

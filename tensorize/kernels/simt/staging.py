@@ -22,11 +22,12 @@ class Staging:
 
     What needs no arithmetic is copied asynchronously where the chip can. The rest waits in
     registers from `fetch` to `deliver`, so that the products in between hide its latency.
-    Any `threads` consecutive threads of the block may do the work.
+    Any `threads` consecutive threads of the block may do the work. Tiles are numbered along k,
+    from `first_row`. Where that is None they hold all of k, and are numbered along the rows.
     """
 
     def __init__(
-        self, matrix: Matrix, tile: SharedTile, batch: Expr, first_row: Expr, threads: int
+        self, matrix: Matrix, tile: SharedTile, batch: Expr, first_row: Expr | None, threads: int
     ) -> None:
         self.matrix, self.tile, self.program = matrix, tile, tile.program
         self.batch, self.first_row, self.threads = batch, first_row, threads
@@ -67,11 +68,15 @@ class Staging:
         """Where a carrier of tile `number` lies in the matrix, and the conditions that it does."""
         layout = self.tile.layout
         row, k = (along, line) if self.matrix.across else (line, along)
-        depth = layout.lines if self.matrix.across else layout.line_bytes // self.item_bytes
-        values = [self.batch, self.first_row + row, number * depth + k]
+        sides = layout.lines, layout.line_bytes // self.item_bytes
+        rows, depth = sides[::-1] if self.matrix.across else sides
+        if self.first_row is None:
+            values, walked, step = [self.batch, number * rows + row, k], 1, rows
+        else:
+            values, walked, step = [self.batch, self.first_row + row, number * depth + k], 2, depth
         pairs = list(zip(self.matrix.axes, map(self.program.simplified, values), strict=True))
-        # Only a tile that exists is fetched, so whole tiles along k need no test.
-        edges = pairs[1:] if self.matrix.axes[2].extent % depth else pairs[1:2]
+        # Only a tile that exists is fetched, so a series of whole tiles needs no test.
+        edges = pairs[1:] if self.matrix.axes[walked].extent % step else [pairs[3 - walked]]
         return {axis.var: x for axis, x in pairs}, [x < axis.extent for axis, x in edges]
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import reduce
 
@@ -9,7 +10,7 @@ from tvm import tirx
 
 from tensorize.graph.expressions import Buffer, Expr, cast, constant, load
 from tensorize.kernels.simt.device import VECTOR_BYTES
-from tensorize.kernels.simt.program import Program
+from tensorize.kernels.simt.program import Program, power_of_two_over
 from tensorize.runtime.memory import ceil_div
 
 # The banks of shared memory serve this many bytes at once.
@@ -31,11 +32,14 @@ class Swizzled:
 
     def offset(self, program: Program, line: Expr, byte: Expr) -> Expr:
         pieces = self.line_bytes // VECTOR_BYTES
-        keys = [line // max(BANK_BYTES // self.line_bytes, 1), *[line // 8] * self.is_turned]
-        parts = byte // VECTOR_BYTES, *(key % min(pieces, 8) for key in keys)
+        # Pieces trade places within aligned groups. Lines of an odd number of groups shift too.
+        group = math.gcd(pieces, BANK_BYTES // VECTOR_BYTES)
+        keys = [line // (8 // group), *[line // 8] * self.is_turned]
+        parts = byte // VECTOR_BYTES, *(key % group for key in keys)
         # TVM knows no bounds for an XOR, and would keep all that feeds one in 64 bits.
         mixed = reduce(tirx.BitwiseXor, (cast("int32", program.simplified(x)) for x in parts))
-        piece = cast("int64", tirx.BitwiseAnd(mixed, constant(pieces - 1, "int32")))
+        mask = constant(power_of_two_over(pieces) - 1, "int32")
+        piece = cast("int64", tirx.BitwiseAnd(mixed, mask))
         straight = program.simplified(line * self.line_bytes + byte % VECTOR_BYTES)
         return straight + piece * VECTOR_BYTES
 
@@ -77,7 +81,7 @@ class Panels:
     @property
     def panel_bytes(self) -> int:
         """Padded, so that the pieces of one line fall in different banks."""
-        panels = self.line_bytes // self.step_bytes
+        panels = power_of_two_over(self.line_bytes // self.step_bytes)
         return self.lines * self.step_bytes + max(BANK_BYTES // panels, self.step_bytes)
 
     @property

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from tensorize.intrin.instruction import Shape
-from tensorize.intrin.lanes import FragmentEmitter, InLanes
+from tensorize.intrin.instruction import Instruction, Shape
+from tensorize.intrin.lanes import AXES, FragmentEmitter, InLanes
 from tensorize.kernels.simt.contraction import Contraction, Matrix
-from tensorize.kernels.simt.device import VECTOR_BYTES
+from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.fragments import block_word_bytes
 from tensorize.kernels.simt.staging import is_asynchronous
 from tensorize.kernels.simt.tiles import BANK_BYTES, Layout, Padded, Panels, Swizzled
@@ -20,6 +20,43 @@ from tensorize.sizes import largest
 SUMS_PADDING = 8
 # Round figures for the estimate, in cycles of one processor.
 LATENCY, BARRIER, GLOBAL_BYTES_PER_CYCLE, PLAIN_RATE, SCHEDULERS = 600, 40, 32, 64, 4
+
+
+def layout_for(
+    matrix: Matrix,
+    name: str,
+    instruction: Instruction,
+    device: Device,
+    tile: tuple[int, int],
+    threads: int,
+) -> Layout:
+    """For a tile of so many rows and k of the operand "a" or "b", which `threads` stage."""
+    lines, along = tile[::-1] if matrix.across else tile
+    bits, shape = matrix.operand.bits, instruction.shape
+    line_bytes = along * bits // 8
+    if device.warp_loads and block_word_bytes(matrix.operand) and not matrix.across:
+        return Panels(lines, line_bytes, shape.k * bits // 8)
+    if not isinstance(instruction.emit, FragmentEmitter):
+        turned = rows_turned(matrix, lines, line_bytes, threads)
+        return Swizzled(lines, line_bytes, is_turned=turned > 1)
+    step = getattr(shape, AXES[name][0]) if matrix.across else shape.k
+    return Padded(lines, line_bytes, step * bits // 8)
+
+
+def loads_for(matrix: Matrix, layout: Layout, threads: int) -> int:
+    """The loads from global memory that fetch a tile."""
+    rows = rows_turned(matrix, layout.lines, layout.line_bytes, threads)
+    width = matrix.run.width * rows
+    return layout.lines * layout.line_bytes // (width * matrix.operand.staged_bytes)
+
+
+def staging_registers(matrix: Matrix, layout: Layout, device: Device, threads: int) -> int:
+    """For each thread: the addresses, and what waits to be delivered."""
+    words = ceil_div(loads_for(matrix, layout, threads), threads)
+    if is_asynchronous(matrix, device):
+        return words
+    pieces = ceil_div(layout.lines * layout.line_bytes, threads * VECTOR_BYTES)
+    return words + int(pieces * matrix.growth * VECTOR_BYTES / 4)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,23 +111,10 @@ class Tiling:
 
     @cached_property
     def layouts(self) -> tuple[Layout, Layout]:
-        instruction = self.problem.instruction
-
-        def layout(matrix: Matrix, rows: int, step: int) -> Layout:
-            lines, along = (self.block.k, rows) if matrix.across else (rows, self.block.k)
-            line_bytes = along * matrix.operand.bits // 8
-            in_blocks = self.problem.device.warp_loads and block_word_bytes(matrix.operand)
-            if in_blocks and not matrix.across:
-                return Panels(lines, line_bytes, instruction.shape.k * matrix.operand.bits // 8)
-            if not isinstance(instruction.emit, FragmentEmitter):
-                turned = rows_turned(matrix, lines, line_bytes, self.staging_threads)
-                return Swizzled(lines, line_bytes, is_turned=turned > 1)
-            step = step if matrix.across else instruction.shape.k
-            return Padded(lines, line_bytes, step * matrix.operand.bits // 8)
-
+        problem, (m, n, k), threads = self.problem, self.block, self.staging_threads
         return (
-            layout(self.problem.a, self.block.m, instruction.shape.m),
-            layout(self.problem.b, self.block.n, instruction.shape.n),
+            layout_for(problem.a, "a", problem.instruction, problem.device, (m, k), threads),
+            layout_for(problem.b, "b", problem.instruction, problem.device, (n, k), threads),
         )
 
     @property
@@ -124,13 +148,10 @@ class Tiling:
     @cached_property
     def _accesses(self) -> list[tuple[Matrix, int, int]]:
         """For each operand, a tile's bytes and the loads that fetch them."""
-        accesses = []
-        for matrix, layout in zip((self.problem.a, self.problem.b), self.layouts, strict=True):
-            size = layout.lines * layout.line_bytes
-            rows = rows_turned(matrix, layout.lines, layout.line_bytes, self.staging_threads)
-            width = matrix.run.width * rows
-            accesses.append((matrix, size, size // (width * matrix.operand.staged_bytes)))
-        return accesses
+        return [
+            (matrix, x.lines * x.line_bytes, loads_for(matrix, x, self.staging_threads))
+            for matrix, x in zip((self.problem.a, self.problem.b), self.layouts, strict=True)
+        ]
 
     @cached_property
     def registers(self) -> int:
@@ -138,11 +159,8 @@ class Tiling:
         device = self.problem.device
         sums = self.tile_m * self.tile_n * self.problem.instruction.c.staged_bytes
         words = (sums + 2 * self._fragment_bytes) // (4 * device.lanes) + device.spare_registers
-        for matrix, size, loads in self._accesses:
-            words += ceil_div(loads, self.staging_threads)
-            if not is_asynchronous(matrix, device):
-                pieces = ceil_div(size, self.staging_threads * VECTOR_BYTES)
-                words += int(pieces * matrix.growth * VECTOR_BYTES / 4)
+        for matrix, layout in zip((self.problem.a, self.problem.b), self.layouts, strict=True):
+            words += staging_registers(matrix, layout, device, self.staging_threads)
         # Few lanes that gather bytes can overflow even the smallest tile. It must do, and spills.
         shape = self.problem.instruction.shape
         is_smallest = self.warps == 1 and self.block[:2] == (shape.m, shape.n) and self.steps <= 2

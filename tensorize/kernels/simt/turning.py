@@ -20,7 +20,7 @@ def rows_turned(matrix: Matrix, lines: int, line_bytes: int, threads: int) -> in
 
 
 def staging_for(
-    matrix: Matrix, tile: SharedTile, batch: Expr, first_row: Expr, threads: int
+    matrix: Matrix, tile: SharedTile, batch: Expr, first_row: Expr | None, threads: int
 ) -> Staging:
     is_turned = rows_turned(matrix, tile.layout.lines, tile.layout.line_bytes, threads) > 1
     is_copied = tile.program.device.copies_runs and matrix.verbatim is not None
