@@ -4,13 +4,13 @@ A classifier reads one token of its last layer, and a decoder often the last. Th
 rows, and whatever only they need, are then dead.
 """
 
+import functools
 from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
 import tvm_ffi
 from tvm import tirx
-from tvm.ir import TensorLoad
 
 from tensorize.graph.expressions import (
     Axis,
@@ -20,13 +20,12 @@ from tensorize.graph.expressions import (
     dtype_of,
     index,
     load,
-    loads_in,
     new_buffer,
-    rewrite,
     shape_of,
     vars_in,
 )
 from tensorize.graph.ir import Graph, Node, Stage
+from tensorize.graph.reads import reads_of, redirected
 from tensorize.sizes import Extent, is_fixed
 
 # A smaller saving is not worth an extent that tiles may divide less well.
@@ -51,8 +50,9 @@ def crop(graph: Graph) -> None:
             continue
         if parts := _parts_read(stage, [nodes[x] for x in readers[stage.output]]):
             nodes[at] = cropped = _cropped(stage, parts)
+            element = functools.partial(_element, cropped.output, parts)
             for reader in readers[stage.output]:
-                nodes[reader] = _reading(nodes[reader], stage.output, cropped.output, parts)
+                nodes[reader] = redirected(nodes[reader], stage.output, element)
     graph.nodes = nodes
 
 
@@ -63,12 +63,7 @@ def _parts_read(stage: Stage, readers: list[Node]) -> dict[int, _Part]:
         return {}
     if not all(isinstance(at, tirx.Var | tirx.IntImm) for at in stage.indices):
         return {}
-    reads = [
-        (read, reader)
-        for reader in stages
-        for read in loads_in(reader.expressions)
-        if read.source.same_as(stage.output)
-    ]
+    reads = [(read, reader) for reader in stages for read in reads_of(reader, stage.output)]
     parts = {
         d: _part([(read.indices[d], reader) for read, reader in reads], extent)
         for d, extent in enumerate(shape_of(stage.output))
@@ -110,15 +105,7 @@ def _cropped(stage: Stage, parts: dict[int, _Part]) -> Stage:
     ).simplified()
 
 
-def _reading(reader: Node, old: Buffer, new: Buffer, parts: dict[int, _Part]) -> Stage:
-    assert isinstance(reader, Stage)
-
-    def moved(read: Expr) -> Expr:
-        if not read.source.same_as(old):
-            return read
-        indices = list(read.indices)
-        for d, part in parts.items():
-            indices[d] = indices[d] - part.first if part.count > 1 else index(0)
-        return load(new, indices)
-
-    return reader.map(lambda expr: rewrite(expr, TensorLoad, moved)).simplified()
+def _element(cropped: Buffer, parts: dict[int, _Part], indices: list[Expr]) -> Expr:
+    for d, part in parts.items():
+        indices[d] = indices[d] - part.first if part.count > 1 else index(0)
+    return load(cropped, indices)

@@ -24,6 +24,7 @@ from tensorize.graph.expressions import (
 from tensorize.graph.fold import inline
 from tensorize.graph.ir import Graph, Node, Stage
 from tensorize.graph.parameters import name_parameters
+from tensorize.graph.reads import reads_of
 from tensorize.sizes import typical
 from tensorize.sizes.tir import to_extent
 
@@ -84,10 +85,6 @@ def _reader_positions(graph: Graph) -> dict[Var, set[int]]:
     return {b: {position[node] for node in nodes} for b, nodes in graph.readers().items()}
 
 
-def _reads_of(stage: Stage, producer: Stage) -> list[Expr]:
-    return [x for x in loads_in(stage.expressions) if x.source.same_as(producer.output)]
-
-
 def _at_one_place(reads: list[Expr]) -> bool:
     return all(tvm_ffi.structural_equal(read, reads[0]) for read in reads)
 
@@ -98,7 +95,7 @@ def _computes_once(producer: Stage, reader: Stage) -> bool:
     if not all(isinstance(at, tirx.Var | tirx.IntImm) for at in producer.indices):
         return False  # an axis was split, so a reader's indices do not give the axes' values
     is_broadcast = typical(reader.points) > typical(producer.points)
-    return not is_broadcast and _at_one_place(_reads_of(reader, producer))
+    return not is_broadcast and _at_one_place(reads_of(reader, producer.output))
 
 
 def _fuse_epilogues(graph: Graph) -> None:
@@ -121,7 +118,7 @@ def _fuse_epilogues(graph: Graph) -> None:
 
 
 def _with_epilogue(producer: Stage, epilogue: Stage) -> Stage | None:
-    reads = _reads_of(epilogue, producer)
+    reads = reads_of(epilogue, producer.output)
     if epilogue.points != size_of(producer.output) or not _at_one_place(reads):
         return None
     point = _reading_point(producer, epilogue, list(reads[0].indices))

@@ -1,0 +1,145 @@
+"""Merge products of one tensor with weights of one shape, such as attention's Q, K and V.
+
+They become one batched product: one launch, with tasks enough for more threads or blocks.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from tvm.ir import TensorLoad
+
+from tensorize.graph.expressions import (
+    Axis,
+    Bounds,
+    Buffer,
+    Expr,
+    Var,
+    dtype_of,
+    index,
+    load,
+    new_buffer,
+    shape_of,
+    substitute,
+    uncast,
+    vars_in,
+)
+from tensorize.graph.ir import Graph, Node, Stage
+from tensorize.graph.reads import redirected
+from tensorize.graph.unify import Unifier, UnlikeError
+from tensorize.rules.mapping import Decision
+from tensorize.sizes import Extent, is_fixed
+
+
+def merge_siblings(graph: Graph, decisions: Mapping[Var, Decision]) -> dict[Var, Decision]:
+    """Gives the decisions again, with a batch axis added to each merged product's."""
+    nodes: dict[int, Node] = dict(enumerate(graph.nodes))
+    position = {node: at for at, node in nodes.items()}
+    readers = {b: [position[x] for x in some] for b, some in graph.readers().items()}
+    merged = dict(decisions)
+    for family in _families(graph, decisions):
+        stages = [x for at in family if isinstance(x := nodes[at], Stage)]
+        if not all(isinstance(nodes[at], Stage) for x in stages for at in readers[x.output]):
+            continue
+        try:
+            stage = _merged(stages, graph)
+            steps = [_steps(x) for x in stages]
+        except UnlikeError:
+            continue
+        for number, old in enumerate(stages):
+            element = functools.partial(_element, stage.output, number, steps[number])
+            for at in readers[old.output]:
+                nodes[at] = redirected(nodes[at], old.output, element)
+        for at in family[1:]:
+            del nodes[at]
+        nodes[family[0]] = stage
+        for tensor in stage.reads:
+            readers[tensor] = [at for at in readers.get(tensor, ()) if at not in family[1:]]
+        assert stage.reduction is not None
+        merged[stage.reduction.total] = _batched(decisions[stage.reduction.total], stage.axes[0])
+    graph.nodes = list(nodes.values())
+    graph.remove_unused()
+    return merged
+
+
+def _batched(decision: Decision, member: Axis) -> Decision:
+    assert decision.mapping is not None
+    roles = replace(decision.mapping.roles, batch=(member,))
+    return replace(decision, roles=roles, mapping=replace(decision.mapping, roles=roles))
+
+
+def _families(graph: Graph, decisions: Mapping[Var, Decision]) -> list[list[int]]:
+    """The positions of projections that read the same tensor, and otherwise only constants."""
+    families: dict[Hashable, list[int]] = defaultdict(list)
+    results = graph.results
+    for at, node in enumerate(graph.nodes):
+        if not isinstance(node, Stage) or not node.reduction or node.output in results:
+            continue
+        decision = decisions.get(node.reduction.total)
+        mapping = decision.mapping if decision and not node.softmax else None
+        if mapping is None or mapping.roles.batch or len(mapping.roles.k) != 1:
+            continue
+        a, b = uncast(node.reduction.term.a), uncast(node.reduction.term.b)
+        computed = [x for x in node.reads if x not in graph.constants]
+        is_plain = isinstance(a, TensorLoad) and isinstance(b, TensorLoad)
+        if is_plain and len(computed) == 1 and b.source in graph.constants:
+            extents = tuple(axis.extent for axis in node.all_axes)
+            name = mapping.instruction and mapping.instruction.name
+            families[computed[0], extents, name].append(at)
+    return [family for family in families.values() if len(family) > 1]
+
+
+def _merged(stages: Sequence[Stage], graph: Graph) -> Stage:
+    first, member = stages[0], Axis.new("member", len(stages))
+    assert first.reduction is not None
+    if len({dtype_of(stage.output) for stage in stages}) > 1:
+        raise UnlikeError
+    terms, values, origins = [], [], []
+    for stage in stages:
+        assert stage.reduction is not None
+        same = {x.var: y.var for x, y in zip(stage.all_axes, first.all_axes, strict=True)}
+        terms.append(substitute(stage.reduction.term, same))
+        values.append(
+            substitute(stage.value, same | {stage.reduction.total: first.reduction.total})
+        )
+        origins += [stage.origin] if stage.origin else []
+    stacked: dict[Buffer, np.ndarray] = {}
+    term, value = (Unifier(graph, member, stacked).unified(x) for x in (terms, values))
+    if member.var in vars_in(term.a) or member.var not in vars_in(term.b):
+        raise UnlikeError
+    graph.constants.update(stacked)
+    axes = (member, *first.axes)
+    output = new_buffer([x.extent for x in axes], dtype_of(first.output), first.output.name)
+    reduction = replace(first.reduction, term=term, siblings=tuple(origins[1:]))
+    return Stage(output, tuple(x.var for x in axes), axes, value, first.source, reduction)
+
+
+def _steps(stage: Stage) -> list[dict[int, Extent]]:
+    """For each axis, how far it moves with each dimension of the output, as heads split it."""
+    bounds, shape, steps = Bounds(stage.axes), shape_of(stage.output), []
+    for axis in stage.axes:
+        own: dict[int, Extent] = {}
+        step: Extent = 1
+        for d in reversed(range(len(shape))):
+            if axis.var in vars_in(stage.indices[d]):
+                own[d], step = step, step * shape[d]
+        if len(own) > 1 and not is_fixed(step):
+            raise UnlikeError
+        if not bounds.are_equal(_along(own, stage.indices), axis.var):
+            raise UnlikeError
+        steps.append(own)
+    return steps
+
+
+def _along(steps: Mapping[int, Extent], indices: Sequence[Expr]) -> Expr:
+    return sum((indices[d] * index(step) for d, step in steps.items()), index(0))
+
+
+def _element(
+    merged: Buffer, number: int, steps: Sequence[Mapping[int, Extent]], indices: Sequence[Expr]
+) -> Expr:
+    return load(merged, [number, *(_along(own, indices) for own in steps)])
