@@ -18,13 +18,14 @@ from tensorize.graph.crop import crop
 from tensorize.graph.expressions import Buffer, Var, bytes_of, dtype_of, shape_of
 from tensorize.graph.fold import fold
 from tensorize.graph.fuse import fuse
+from tensorize.graph.heads import join_heads
 from tensorize.graph.ir import Graph, Opaque
 from tensorize.graph.layout import choose_layouts, flatten
 from tensorize.graph.lift import lift
 from tensorize.graph.narrow import narrow
 from tensorize.graph.scales import scale_on_load
 from tensorize.kernels.grouping import group
-from tensorize.kernels.kernel import Code, Config, Kernel, Scratch, Sizes
+from tensorize.kernels.kernel import Code, Config, FusesAttention, Kernel, Scratch, Sizes
 from tensorize.kernels.key import Signature, contraction_key
 from tensorize.kernels.sized import at_typical_sizes, with_sizes
 from tensorize.kernels.work import work_of
@@ -37,6 +38,7 @@ from tensorize.runtime.arena import laid_out
 from tensorize.runtime.artifact import Artifact, Guard, Place, Plan, Step, Variation
 from tensorize.sizes import NotFixedError, is_fixed, symbols_in
 from tensorize.sizes.requirement import Requirement
+from tensorize.targets.attention import decide_attention
 from tensorize.targets.directives import decide_directives, with_directives_built
 from tensorize.targets.target import Target
 from tensorize.tensors import TensorSpec
@@ -85,6 +87,7 @@ def decide(graph: Graph, target: Target, policy: Policy) -> tuple[Graph, dict[Va
     decisions = match(graph, target.chip, policy)
     if target.chip.scales_on_load:
         scale_on_load(graph, {total for total, x in decisions.items() if x.mapping})
+    decisions |= decide_attention(graph, decisions, target, policy)
     return graph, decisions | decide_directives(graph, target.chip, policy)
 
 
@@ -102,6 +105,7 @@ def prepare(workload: Workload, target: Target, policy: Policy) -> Program:
 def cut(graph: Graph, decisions: Mapping[Var, Decision]) -> tuple[Graph, list[Kernel | Opaque]]:
     """The flattened graph, and its kernels in the order of their launches."""
     fuse(graph)
+    join_heads(graph)
     tiles = {total: x.mapping.instruction for total, x in decisions.items() if x.mapping}
     narrow(graph, {total: (x.a.dtype, x.b.dtype) for total, x in tiles.items() if x})
     columns = {total: x.mapping.roles.n for total, x in decisions.items() if x.mapping}
@@ -132,6 +136,13 @@ def choose_config(target: Target, kernel: Kernel, configs: Configs) -> Config | 
     return space.default
 
 
+def generate(target: Target, kernel: Kernel, configs: Configs) -> Code:
+    if kernel.attention:
+        assert isinstance(target, FusesAttention)
+        return target.generate_attention(kernel.attention)
+    return target.generate(kernel, choose_config(target, kernel, configs))
+
+
 def build(
     program: Program, configs: Configs, emit: bool = False
 ) -> tuple[Artifact, Mapping[str, bytes]]:
@@ -150,12 +161,12 @@ def build(
                 records += directed
             else:
                 try:
-                    code = target.generate(kernel, choose_config(target, kernel, configs))
+                    code = generate(target, kernel, configs)
                 except NotFixedError as error:
                     what = f"On {target.chip.name}, {_source(kernel)}"
                     raise NotFixedError(error.size, what) from error
                 code = with_sizes(code, sizes) if sizes else code
-                kind = "contraction" if kernel.mapping else "loops"
+                kind = kernel.kind
             symbol = f"{kind}_{len(functions)}"
             functions[symbol], made[signature] = code.function, (symbol, code, kernel)
         symbol, code, template = made[signature]
@@ -170,7 +181,7 @@ def build(
         for symbol, arguments, kernel in zip(symbols, needs, program.kernels, strict=True)
     )
     built = target.build(functions, steps, emit)
-    mappings = [x.mapping for x in program.kernels if isinstance(x, Kernel) and x.mapping]
+    mappings = [y for x in program.kernels if isinstance(x, Kernel) for y in x.mappings]
     records += [x.instruction for x in mappings if x.instruction]
     work = {symbol: work_of(kernel, code) for symbol, code, kernel in made.values()}
     plan = Plan(

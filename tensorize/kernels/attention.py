@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping as ReadOnlyDict
 from dataclasses import dataclass
 
 from tensorize.graph.expressions import Axis, Buffer, Expr, Var, extent_of
 from tensorize.graph.ir import Causal, Stage
 from tensorize.intrin.instruction import Instruction
-from tensorize.rules.mapping import Mapping, Roles
+from tensorize.rules.mapping import Decision, Mapping, Roles
 from tensorize.sizes import Extent
 
 # For the product of Q and K, and for that of the shares and V. None stands for plain code.
 Instructions = tuple[Instruction | None, Instruction | None]
+
+
+def instructions_of(stage: Stage, decisions: ReadOnlyDict[Var, Decision]) -> Instructions:
+    assert stage.reduction and stage.softmax
+    first, second = (decisions[x.total].mapping for x in (stage.softmax.product, stage.reduction))
+    return first.instruction if first else None, second.instruction if second else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +92,10 @@ class Attention:
     @property
     def batches(self) -> Extent:
         return extent_of(self.batch)
+
+    @property
+    def macs(self) -> Extent:
+        return sum(mapping.roles.macs for mapping in self.mappings)
 
     @property
     def mappings(self) -> tuple[Mapping, Mapping]:

@@ -25,6 +25,7 @@ from tensorize.graph.expressions import (
     vars_in,
 )
 from tensorize.graph.ir import Graph, Opaque, Stage
+from tensorize.kernels.attention import Attention, instructions_of
 from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.strides import by_stride, stride_in
 from tensorize.rules.contraction import operands
@@ -67,6 +68,9 @@ class _Grouper:
                     if size_of(updated):
                         yield self._kernel([replace(copy, output=updated)])
                 yield node
+            elif node.softmax:
+                kernel, records = self._kernel([node]), instructions_of(node, self.decisions)
+                yield replace(kernel, attention=Attention.of(node, records, kernel.parameters))
             elif mapping:
                 yield self._kernel([node], mapping=_in_memory_order(mapping, node))
             else:

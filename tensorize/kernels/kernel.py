@@ -38,6 +38,11 @@ class Kernel:
     attention: Attention | None = None
 
     @property
+    def kind(self) -> str:
+        """What its symbol starts with."""
+        return "attention" if self.attention else "contraction" if self.mapping else "loops"
+
+    @property
     def mappings(self) -> tuple[Mapping, ...]:
         """Of every product that it tiles."""
         if self.attention:
@@ -91,7 +96,8 @@ class FusesAttention(Protocol):
         """Those that its fused kernel would use, or None to leave this attention unfused.
 
         `attention.instructions` are the matcher's choice. Others must take the same types, and
-        are turned down if the user forced an instruction. It may be asked more than once.
+        are turned down if their unit is weaker or the user forced an instruction. Layouts, the
+        epilogue and the types in memory are not final yet, so the answer must not need them.
         """
 
     def generate_attention(self, attention: Attention) -> Code:

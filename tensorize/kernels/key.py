@@ -64,8 +64,12 @@ class Signature:
             parts += [axes(stage.axes), stage.output, list(stage.indices)]
             if reduction := stage.reduction:
                 parts += [str(reduction.combiner), axes(reduction.axes), reduction.total]
+            if softmax := stage.softmax:
+                parts += [axes([softmax.query, softmax.value, *softmax.product.axes])]
+                parts += [softmax.share, softmax.product.total, softmax.zeroes_nan_rows]
+                parts.append(str(softmax.causal and softmax.causal.floor))
             parts.append(stage.expressions)
-        if mapping := kernel.mapping:
+        for mapping in kernel.mappings:
             roles = mapping.roles
             parts += [axes(x) for x in (roles.batch, roles.m, roles.n, roles.k)]
             parts.append(mapping.instruction.name if mapping.instruction else "")

@@ -33,7 +33,7 @@ def work_of(kernel: Kernel | Opaque, code: Code) -> dict[str, Any]:
     work["macs"] = _macs(kernel) if code.macs is None else code.macs
     if totals := [x.reduction.total for x in kernel.stages if x.reduction and x.origin]:
         work["summed_in"] = dtype_of(totals[0])
-    if mapping := kernel.mapping:
+    for mapping in kernel.mappings[:1]:
         work["shape"] = [mapping.roles.batches, *mapping.roles.shape]
         work["instruction"] = mapping.instruction and mapping.instruction.name
     return work
@@ -41,8 +41,8 @@ def work_of(kernel: Kernel | Opaque, code: Code) -> dict[str, Any]:
 
 def _macs(kernel: Kernel) -> Extent:
     """Without the zeros that fill a ragged tile."""
-    if kernel.mapping:
-        return kernel.mapping.roles.macs
+    if kernel.mappings:
+        return sum(mapping.roles.macs for mapping in kernel.mappings)
     return extent_of(kernel.rows) * sum(x.points for x in kernel.stages if x.origin)
 
 

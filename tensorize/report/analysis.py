@@ -82,7 +82,8 @@ def _parts(
             source, origins = kernel.source, list(kernel.products)
         else:
             source = kernel.stages[-1].source
-            origins = [stage.origin for stage in kernel.stages if stage.origin]
+            products = [x.softmax.product for x in kernel.stages if x.softmax]
+            origins = [x.origin for x in (*products, *kernel.stages) if x.origin]
         if not origins:
             yield Operator(source, kind_of(kernel, checks), demand.bytes, demand.cost)
         for at, origin in enumerate(origins):  # plain loops may hold several

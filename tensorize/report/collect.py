@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
 from tensorize.graph.expressions import Var
 from tensorize.graph.ir import Graph, Node, Opaque, Origin
@@ -14,11 +15,17 @@ from tensorize.rules.mapping import Decision, Status
 def blocks_of(graph: Graph, decisions: Mapping[Var, Decision]) -> dict[Origin, Block]:
     parts: dict[Origin, list[Decision]] = defaultdict(list)
     nodes: dict[Origin, Node] = {}
+    sources: dict[Origin, str] = {}
+    partners: dict[Origin, Origin] = {}
     for node in graph.nodes:
         if isinstance(node, Opaque):
             nodes |= dict.fromkeys(node.products, node)
             parts |= {x: [decisions[x]] for x in node.products if x in decisions}  # by tensor_core
         elif node.reduction and node.origin:
+            if node.softmax and (first := node.softmax.product.origin):
+                nodes[first], sources[first] = node, node.softmax.source
+                parts[first].append(decisions[node.softmax.product.total])
+                partners |= {first: node.origin, node.origin: first}
             nodes[node.origin] = node
             parts[node.origin].append(decisions[node.reduction.total])
     blocks = {}
@@ -31,8 +38,8 @@ def blocks_of(graph: Graph, decisions: Mapping[Var, Decision]) -> dict[Origin, B
             macs, status = origin.macs or 0, str(Status.UNMATCHED)
             blocks[origin] = Block(name, node.source, macs, status, None, None, None, [], reason)
         else:
-            blocks[origin] = _block(name, node.source, origin, parts[origin])
-    return blocks
+            blocks[origin] = _block(name, sources.get(origin, node.source), origin, parts[origin])
+    return blocks | {x: replace(blocks[x], fused_with=blocks[y].name) for x, y in partners.items()}
 
 
 def _block(name: str, source: str, origin: Origin, parts: list[Decision]) -> Block:

@@ -23,7 +23,7 @@ def blocks(report: View) -> Markup:
             **{role: _loops(block, role) for role in (ROLES if has_batch else ROLES[1:])},
             "instruction": [
                 tag("span.name", view.runs_on(block)),
-                block["rewrite"] and [" ", tag("small.quiet", block["rewrite"])],
+                view.treatment(block) and [" ", tag("small.quiet", view.treatment(block))],
             ],
             "filled": _filled(block),
             "traffic": size(group.total("bytes")),

@@ -51,6 +51,8 @@ class Block:
     estimated_bound: str | None = None
     # Its share of the whole workload's cost.
     estimated_cost: float | None = None
+    # In attention, the name of the other product, which runs in the same kernel.
+    fused_with: str | None = None
 
 
 @dataclass(frozen=True)

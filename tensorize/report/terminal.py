@@ -77,7 +77,7 @@ def _block_table(
     def row(group: Group) -> Row:
         block, runs_on = group.first, view.runs_on(group.first)
         exception = view.on(runs_on) if lift and runs_on != main else ""
-        marks = "" if common else report.status(block), block["rewrite"], exception
+        marks = "" if common else report.status(block), view.treatment(block), exception
         loops = [view.loops(block, role) for role in roles]
         return Row(
             (report.share(group), report.cost(group)),

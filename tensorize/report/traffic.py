@@ -37,9 +37,7 @@ class Demand(NamedTuple):
 def demand_of(
     kernel: Kernel | Opaque, decisions: Mapping[Any, Decision], roofline: Roofline | None
 ) -> Demand:
-    return Demand(
-        *bytes_moved(kernel), _arithmetic(kernel, decisions, roofline) if roofline else 0
-    )
+    return Demand(*bytes_moved(kernel), _arithmetic(kernel, decisions, roofline) if roofline else 0)
 
 
 def _arithmetic(
@@ -51,6 +49,8 @@ def _arithmetic(
             (decisions[x].mapping if x in decisions else None, x.macs or 0, "float32")
             for x in kernel.products
         ]
+    elif kernel.attention:
+        sums = [(mapping, 0, "float32") for mapping in kernel.mappings]
     else:
         sums = [
             (kernel.mapping, x.points * extent_of(kernel.rows), dtype_of(x.reduction.total))

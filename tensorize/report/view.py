@@ -164,12 +164,13 @@ def _by_source(kernels: Sequence[Json]) -> Iterator[Json]:
 
 
 def block_facts(block: Json) -> str:
-    return repr(
-        [
-            block[key]
-            for key in ("loops", "macs", "instruction", "rewrite", "reason", "estimated_bound")
-        ]
-    )
+    keys = "loops", "macs", "instruction", "reason", "estimated_bound"
+    return repr([treatment(block), *(block[key] for key in keys)])
+
+
+def treatment(block: Json) -> str | None:
+    marks = block["rewrite"], block.get("fused_with") and "fused attention"
+    return ", ".join(filter(None, marks)) or None
 
 
 def by_work(groups: Sequence[Group]) -> list[Group]:

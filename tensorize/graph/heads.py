@@ -1,0 +1,48 @@
+"""Store attention's result with its heads side by side, where its reader joins them."""
+
+from dataclasses import replace
+
+from tvm.ir import TensorLoad
+
+from tensorize.graph.expressions import (
+    Buffer,
+    Expr,
+    dtype_of,
+    load,
+    loads_in,
+    new_buffer,
+    rewrite,
+    shape_of,
+    vars_in,
+)
+from tensorize.graph.ir import Graph, Stage
+
+
+def join_heads(graph: Graph) -> None:
+    """The projection that follows then reads its rows where they lie."""
+    readers, results = graph.readers(), graph.results
+    moved: dict[Buffer, tuple[Buffer, list[int]]] = {}
+    for node in graph.nodes:
+        if not (isinstance(node, Stage) and node.softmax) or node.output in results:
+            continue
+        stages = [x for x in readers[node.output] if isinstance(x, Stage)]
+        if not stages or len(stages) < len(readers[node.output]):
+            continue
+        read = next(x for x in loads_in(stages[0].expressions) if x.source.same_as(node.output))
+        columns = vars_in(read.indices[-1])
+        joined = [bool(vars_in(at) & columns) for at in read.indices]
+        order, shape = sorted(range(len(joined)), key=joined.__getitem__), shape_of(node.output)
+        buffer = new_buffer([shape[d] for d in order], dtype_of(node.output), node.output.name)
+        moved[node.output] = buffer, order
+
+    def access(read: Expr) -> Expr:
+        if read.source not in moved:
+            return read
+        buffer, order = moved[read.source]
+        return load(buffer, [read.indices[d] for d in order])
+
+    for at, node in enumerate(graph.nodes):
+        if isinstance(node, Stage) and moved.keys() & {node.output, *node.reads}:
+            written = access(load(node.output, node.indices))
+            stage = node.map(lambda expr: rewrite(expr, TensorLoad, access))
+            graph.nodes[at] = replace(stage, output=written.source, indices=tuple(written.indices))

@@ -1,0 +1,50 @@
+"""Fuse the attention that a target has a kernel for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tensorize.graph.expressions import Var
+from tensorize.graph.ir import Graph, Stage
+from tensorize.graph.layout import flatten
+from tensorize.intrin.instruction import Instruction, Unit
+from tensorize.kernels.attention import Attention, instructions_of
+from tensorize.kernels.kernel import FusesAttention
+from tensorize.rules.attention import fuse_attention
+from tensorize.rules.mapping import Decision, Status
+from tensorize.rules.policy import Policy
+from tensorize.targets.target import Target
+
+
+def decide_attention(
+    graph: Graph, decisions: Mapping[Var, Decision], target: Target, policy: Policy
+) -> dict[Var, Decision]:
+    """Change the graph, and give new decisions for the products that were fused."""
+    if not isinstance(target, FusesAttention):
+        return {}
+    fused: dict[Var, Decision] = {}
+
+    def is_wanted(stage: Stage) -> bool:
+        (flat,) = flatten(Graph({}, {}, {}, [stage]), {}).nodes
+        assert isinstance(flat, Stage)
+        matched = instructions_of(stage, decisions)
+        offer = Attention.of(flat, matched, tuple(dict.fromkeys([*flat.reads, flat.output])))
+        chosen = target.attention_instructions(offer)
+        if chosen is None or (policy.instruction and chosen != matched):
+            return False
+        if any(_strength(new) < _strength(old) for new, old in zip(chosen, matched, strict=True)):
+            return False
+        mappings = replace(offer, instructions=chosen).mappings
+        for total, mapping in zip((offer.product, offer.total), mappings, strict=True):
+            fused[total] = replace(decisions[total], roles=mapping.roles, mapping=mapping)
+            if mapping.instruction and mapping.instruction.unit is target.chip.strongest_unit:
+                fused[total] = Decision(mapping.roles, mapping, Status.MATCHED)
+        return True
+
+    fuse_attention(graph, is_wanted)
+    return fused
+
+
+def _strength(record: Instruction | None) -> int:
+    return record.unit.strength if record else -len(Unit)
