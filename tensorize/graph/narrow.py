@@ -63,8 +63,13 @@ def _uses(
     if not isinstance(node, Stage) or reduction is None or reduction.total not in operand_types:
         return [(buffer, None) for buffer in node.reads]
     uses: list[tuple[Buffer, str | None]] = [(x.source, None) for x in loads_in(node.value)]
-    operands = reduction.term.a, reduction.term.b
-    for operand, dtype in zip(operands, operand_types[reduction.total], strict=True):
+    operands: list[Expr] = [reduction.term.a, reduction.term.b]
+    types: list[str | None] = [*operand_types[reduction.total]]
+    if softmax := reduction.softmax:
+        uses += [(x.source, None) for x in loads_in(softmax.score)]
+        operands += [softmax.product.term.a, softmax.product.term.b]
+        types += operand_types.get(softmax.product.total, (None, None))
+    for operand, dtype in zip(operands, types, strict=True):
         reads = loads_in(operand)
         is_plain = len(reads) == 1 and isinstance(_unpadded(operand), TensorLoad)
         uses += [(read.source, dtype if is_plain else None) for read in reads]
