@@ -1,5 +1,6 @@
 """Store a float32 tensor in 16 bits where all its readers would round it to that type anyway."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,16 +22,15 @@ from tensorize.graph.expressions import (
     shape_of,
 )
 from tensorize.graph.ir import Graph, Node, Stage
+from tensorize.graph.reads import redirected
 
 NARROW_TYPES = ({"float16"}, {"bfloat16"})
 
 
 def narrow(graph: Graph, operand_types: Mapping[Var, tuple[str, str]]) -> None:
     """`operand_types` gives the types that each instruction takes, by its reduction's `total`."""
-    wanted: dict[Buffer, set[str | None]] = defaultdict(set)
-    for node in graph.nodes:
-        for buffer, dtype in _uses(node, operand_types):
-            wanted[buffer].add(dtype)
+    _copy_for_tiles(graph, operand_types)
+    wanted = _wanted(graph, operand_types)
     made = {node.output for node in graph.nodes if isinstance(node, Stage)} - graph.results
     narrowed = {
         buffer: new_buffer(shape_of(buffer), str(*types), buffer.name)
@@ -53,6 +53,42 @@ def narrow(graph: Graph, operand_types: Mapping[Var, tuple[str, str]]) -> None:
 
     if narrowed:
         graph.nodes = [changed(node) for node in graph.nodes]
+
+
+def _wanted(
+    graph: Graph, operand_types: Mapping[Var, tuple[str, str]]
+) -> dict[Buffer, set[str | None]]:
+    wanted: dict[Buffer, set[str | None]] = defaultdict(set)
+    for node in graph.nodes:
+        for buffer, dtype in _uses(node, operand_types):
+            wanted[buffer].add(dtype)
+    return wanted
+
+
+def _copy_for_tiles(graph: Graph, operand_types: Mapping[Var, tuple[str, str]]) -> None:
+    """A layer norm's result feeds a residual too. Its kernel writes both forms, row by row."""
+    wanted, results = _wanted(graph, operand_types), graph.results
+    statistics = {
+        x.output
+        for x in graph.nodes
+        if isinstance(x, Stage) and x.reduction and not x.reduction.is_tiled
+    }
+    nodes: list[Node] = []
+    copies: dict[Buffer, Buffer] = {}
+    for node in graph.nodes:
+        uses = set(_uses(node, operand_types))
+        for buffer in copies.keys() & {b for b, dtype in uses if dtype and (b, None) not in uses}:
+            node = redirected(node, buffer, functools.partial(load, copies[buffer]))
+        nodes.append(node)
+        if not isinstance(node, Stage) or node.reduction or dtype_of(node.output) != "float32":
+            continue
+        types = wanted[node.output] | ({None} if node.output in results else set())
+        if None in types and types - {None} in NARROW_TYPES and statistics.intersection(node.reads):
+            nodes.append(copy := Stage.copy(node.output, node.output.name, node.source))
+            copies[node.output] = copy.output
+    if copies:
+        graph.nodes = nodes
+        graph.remove_unused()
 
 
 def _uses(
