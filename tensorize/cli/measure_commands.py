@@ -189,22 +189,32 @@ def _engine_table(race: "Race") -> list[str]:
     ours, *peers = race.results
     speeds = ["", *(f"{x['median_ms'] / ours['median_ms']:.2f}x" for x in peers)]
     rows = [
-        (x["engine"], _milliseconds(x["median_ms"]), _milliseconds(x["min_ms"]), speed)
+        (_label(x, ours), _milliseconds(x["median_ms"]), _milliseconds(x["min_ms"]), speed)
         for x, speed in zip(race.results, speeds, strict=True)
     ]
     headings = ("engine", "median ms", "fastest ms", "speed of tensorize" if peers else "")
     return table([headings, *rows], right=(1, 2, 3))
 
 
+def _label(result: dict[str, Any], ours: dict[str, Any]) -> str:
+    differs = result["precision"] != ours["precision"]
+    return f"{result['engine']}{' (fp32)' * differs}"
+
+
 def _suite_table(races: "dict[str, Race]") -> list[str]:
-    engines = [x["engine"] for x in next(iter(races.values())).results]
+    first = next(iter(races.values())).results
+    engines = [x["engine"] for x in first]
 
     def row(name: str, times: Iterable[float]) -> list[str]:
         return [name.rpartition("/")[2], *map(_milliseconds, times)]
 
     means = (statistics.geometric_mean(x.median_ms(e) for x in races.values()) for e in engines)
     rows = [row(name, map(race.median_ms, engines)) for name, race in races.items()]
-    rows = [["median ms", *engines], *rows, row("geometric mean", means)]
+    rows = [
+        ["median ms", *(_label(x, first[0]) for x in first)],
+        *rows,
+        row("geometric mean", means),
+    ]
     return table(rows, right=range(1, len(engines) + 1))
 
 

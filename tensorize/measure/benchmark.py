@@ -47,12 +47,13 @@ def race(
     require_hardware(model)
     inputs = inputs_for(model, inputs)
     run = partial(model.run, inputs)
-    engines = {OURS: Engine(metadata.version("tensorize"), run(), run)}
+    engines = {OURS: Engine(metadata.version("tensorize"), run(), run, precision)}
     with ExitStack() as stack:
         disagreements = []
         for name in peers:
             assert workload
-            engines[name] = stack.enter_context(start_peer(name, workload, inputs, model.threads))
+            peer = start_peer(name, workload, inputs, model.threads, precision)
+            engines[name] = stack.enter_context(peer)
             faults = _faults(workload, precision, engines[OURS].outputs, engines[name].outputs)
             disagreements += [f"{fault} as in {name}" for fault in faults]
         if disagreements:
@@ -62,6 +63,7 @@ def race(
         {
             "engine": name,
             "version": engines[name].version,
+            "precision": engines[name].precision if workload else None,
             "median_ms": 1e3 * statistics.median(samples),
             "min_ms": 1e3 * min(samples),
             "samples": len(samples),
@@ -84,8 +86,15 @@ def inputs_for(model: Model, given: Arrays | None) -> Arrays:
     return made_up_inputs(model.inputs) if given is None else from_carriers(given, model.inputs)
 
 
-def _faults(workload: Workload, precision: str, ours: Arrays, theirs: Arrays) -> list[str]:
-    from tensorize.measure.compare import compare, default_tolerance  # an artifact needs no TVM
+def tolerance_between_engines(workload: Workload, precision: str) -> float:
+    from tensorize.measure.compare import default_tolerance
+    from tensorize.measure.nodes import MOST_DRIFT, quantises
 
-    differences = compare(ours, theirs, default_tolerance(workload, precision))
+    return max(default_tolerance(workload, precision), MOST_DRIFT * quantises(workload))
+
+
+def _faults(workload: Workload, precision: str, ours: Arrays, theirs: Arrays) -> list[str]:
+    from tensorize.measure.compare import compare  # an artifact needs no TVM
+
+    differences = compare(ours, theirs, tolerance_between_engines(workload, precision))
     return [difference.detail for difference in differences if not difference.ok]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -25,6 +25,27 @@ _QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinea
 _QUANTISERS |= {name for name in microsoft.OPERATORS if name.startswith("Q")}
 _STEPS = 255
 _GIVEN = " of the reference"
+# A quantised model that is further from its reference has a fault, whatever its parts show.
+MOST_DRIFT = 0.25
+
+
+def quantises(workload: Workload) -> bool:
+    """Whether it rounds activations to codes as it runs."""
+    model = workload.onnx_model
+    if isinstance(model, Path):
+        model = onnx.load(model, format="protobuf", load_external_data=False)
+    inputs = [spec.name for spec in workload.inputs]
+    return model is not None and any(x.op_type in _QUANTISERS for x in _varying(model, inputs))
+
+
+def _varying(model: onnx.ModelProto, inputs: Iterable[str]) -> Iterator[onnx.NodeProto]:
+    """The nodes that depend on the inputs' values, in order."""
+    graph, depends = model.graph, set(inputs)
+    known = dict.fromkeys([*depends, *(x.name for x in graph.initializer)])
+    for node in needed_in_order(graph.node, [x.name for x in graph.output], known):
+        if depends.intersection(reads(node)) and node.op_type not in ("Shape", "Size"):
+            depends.update(node.output)
+            yield node
 
 
 @dataclass(frozen=True)
@@ -54,13 +75,7 @@ class Nodes:
         return Nodes(workload, model, inputs, compiler, tolerance)
 
     def _varying(self) -> Iterator[onnx.NodeProto]:
-        """The nodes that depend on the inputs' values, in order."""
-        graph, depends = self.model.graph, set(self.inputs)
-        known = dict.fromkeys([*depends, *(x.name for x in graph.initializer)])
-        for node in needed_in_order(graph.node, [x.name for x in graph.output], known):
-            if depends.intersection(reads(node)) and node.op_type not in ("Shape", "Size"):
-                depends.update(node.output)
-                yield node
+        return _varying(self.model, self.inputs)
 
     @property
     def is_quantised(self) -> bool:

@@ -15,6 +15,10 @@ import numpy as np
 from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.frontend.options import did_you_mean
 from tensorize.frontend.workload import Arrays, Workload
+from tensorize.runtime import host
+
+# By --precision: OpenVINO's name for the processor's ability, and for the type.
+_OPENVINO_TYPES = {"bf16": ("BF16", "bf16"), "fp16": ("FP16", "f16")}
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,8 @@ class Engine:
     outputs: Arrays
     # One more run on the same inputs.
     run: Callable[[], object]
+    # What its float32 operands are converted to, as --precision names it.
+    precision: str = "keep"
 
 
 def peer_names(against: str | Iterable[str]) -> list[str]:
@@ -51,10 +57,13 @@ def check_can_run(name: str, workload: Workload) -> None:
 
 
 @contextmanager
-def start_peer(name: str, workload: Workload, inputs: Arrays, threads: int) -> Iterator[Engine]:
+def start_peer(
+    name: str, workload: Workload, inputs: Arrays, threads: int, precision: str = "keep"
+) -> Iterator[Engine]:
+    """At that precision if it can, and otherwise at the workload's own."""
     with ExitStack() as stack:
         try:
-            engine = stack.enter_context(_PEERS[name](workload, inputs, threads))
+            engine = stack.enter_context(_PEERS[name](workload, inputs, threads, precision))
         except Exception as error:  # engines' errors share no narrower base
             raise TensorizeError(
                 f"{name} cannot run {workload.name}: {first_line(error)}. Remove it from --against."
@@ -76,8 +85,9 @@ def onnxruntime_session(model: Any, *, threads: int = 0, as_written: bool = Fals
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = threads
-    # Without this, 8-bit products saturate on x86 processors that lack VNNI.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    # Without this, 8-bit products saturate on x86 processors that lack VNNI. It slows the others.
+    if as_written or not host.features() & {"avx512vnni", "avxvnni"}:
+        options.add_session_config_entry("session.x64quantprecision", "1")
     if as_written:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(_path_or_bytes(model), options, ["CPUExecutionProvider"])
@@ -88,7 +98,9 @@ def _path_or_bytes(model: Any) -> str | bytes:
 
 
 @contextmanager
-def _onnxruntime(workload: Workload, inputs: Arrays, threads: int) -> Iterator[Engine]:
+def _onnxruntime(
+    workload: Workload, inputs: Arrays, threads: int, precision: str
+) -> Iterator[Engine]:
     import onnxruntime
 
     session = onnxruntime_session(workload.onnx_model, threads=threads)
@@ -98,7 +110,7 @@ def _onnxruntime(workload: Workload, inputs: Arrays, threads: int) -> Iterator[E
 
 
 @contextmanager
-def _numpy(workload: Workload, inputs: Arrays, threads: int) -> Iterator[Engine]:
+def _numpy(workload: Workload, inputs: Arrays, threads: int, precision: str) -> Iterator[Engine]:
     from threadpoolctl import threadpool_limits
 
     assert workload.numpy_peer
@@ -108,16 +120,20 @@ def _numpy(workload: Workload, inputs: Arrays, threads: int) -> Iterator[Engine]
 
 
 @contextmanager
-def _openvino(workload: Workload, inputs: Arrays, threads: int) -> Iterator[Engine]:
+def _openvino(workload: Workload, inputs: Arrays, threads: int, precision: str) -> Iterator[Engine]:
     with _environment("CI", "true"):  # turns off the usage report that importing it sends
         import openvino
 
     core = openvino.Core()
     model = core.read_model(_path_or_bytes(workload.onnx_model))
     model.reshape({name: list(array.shape) for name, array in inputs.items()})
+    ability, hint = _OPENVINO_TYPES.get(precision, ("", ""))
+    if ability not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        precision, hint = "keep", "f32"
     options = {
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": hint,
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # or it rounds what meets quantised weights to bytes
         "PERFORMANCE_HINT": "LATENCY",
         "ENABLE_HYPER_THREADING": True,  # or it may use fewer threads than it is given
         "ENABLE_CPU_PINNING": False,  # a pin on the calling thread would outlast its turn
@@ -125,7 +141,8 @@ def _openvino(workload: Workload, inputs: Arrays, threads: int) -> Iterator[Engi
     request = core.compile_model(model, "CPU", options).create_infer_request()
     run = partial(request.infer, dict(inputs), share_inputs=True)
     results = run()
-    yield Engine(openvino.__version__, {name: results[name] for name in workload.outputs}, run)
+    outputs = {name: results[name] for name in workload.outputs}
+    yield Engine(openvino.__version__, outputs, run, precision)
 
 
 @contextmanager
@@ -139,7 +156,7 @@ def _environment(name: str, value: str) -> Iterator[None]:
         os.environ.update({} if before is None else {name: before})
 
 
-_PEERS: dict[str, Callable[[Workload, Arrays, int], AbstractContextManager[Engine]]] = {
+_PEERS: dict[str, Callable[[Workload, Arrays, int, str], AbstractContextManager[Engine]]] = {
     "onnxruntime": _onnxruntime,
     "openvino": _openvino,
     "numpy": _numpy,

@@ -10,15 +10,12 @@ from tensorize.errors import TensorizeError
 from tensorize.frontend.workload import Arrays, Workload
 from tensorize.measure.compare import Difference, compare, default_tolerance, is_finite
 from tensorize.measure.inputs import from_carriers, made_up_inputs
-from tensorize.measure.nodes import Compiler, Nodes
+from tensorize.measure.nodes import MOST_DRIFT, Compiler, Nodes
 from tensorize.measure.reference import Answer, reference_answer
 from tensorize.runtime.model import Model
 from tensorize.sizes import symbols_in, value_of
 from tensorize.sizes.requirement import Requirement
 from tensorize.tensors import TensorSpec
-
-# A quantised model that is further from its reference has a fault, whatever its parts show.
-MOST_DRIFT = 0.25
 
 
 @dataclass(frozen=True)
