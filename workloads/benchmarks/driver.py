@@ -77,6 +77,26 @@ def median_ms(
     }
 
 
+def recorded(name: str, results: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "command": shlex.join(["python", "-m", f"{__package__}.{name}", *sys.argv[1:]]),
+        "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "cpu": host.processor(),
+        "cores": host.cores(),
+        "evidence": "hardware",
+        "versions": {package: metadata.version(package) for package in _PACKAGES},
+    } | results
+
+
+def write(path: Path | None, record: dict[str, Any]) -> None:
+    text = json.dumps(record, indent=1) + "\n"
+    if path:
+        with replacing(path) as partial:
+            partial.write_text(text)
+    else:
+        sys.stdout.write(text)
+
+
 def drive(
     name: str,
     flags: argparse.ArgumentParser,
@@ -86,21 +106,7 @@ def drive(
     try:
         if arguments.output:
             check_writable(arguments.output, arguments.db)
-        results = measure(arguments)
-        record = {
-            "command": shlex.join(["python", "-m", f"{__package__}.{name}", *sys.argv[1:]]),
-            "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            "cpu": host.processor(),
-            "cores": host.cores(),
-            "evidence": "hardware",
-            "versions": {package: metadata.version(package) for package in _PACKAGES},
-        }
-        text = json.dumps(record | results, indent=1) + "\n"
-        if arguments.output:
-            with replacing(arguments.output) as partial:
-                partial.write_text(text)
-        else:
-            sys.stdout.write(text)
+        write(arguments.output, recorded(name, measure(arguments)))
     except TensorizeError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

@@ -1,0 +1,142 @@
+"""The manual's tables for a log of `against_peers`."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tensorize.errors import TensorizeError
+from tensorize.files import replacing
+
+Json = dict[str, Any]
+BEGIN, END = "<!-- against_peers: begin -->\n", "<!-- against_peers: end -->\n"
+PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+# The least geometric mean, and the least speed of any model.
+TARGETS = {"untuned": (1.0, 0.85), "tuned": (1.1, 0.95)}
+GEMM_TARGET = 0.9
+
+
+def check_markers(page: Path) -> None:
+    text = page.read_text() if page.is_file() else ""
+    if text.count(BEGIN) != 1 or END not in text.partition(BEGIN)[2]:
+        raise TensorizeError(
+            f"{page} has no place for the tables. Add the lines {BEGIN.strip()} and {END.strip()}."
+        )
+
+
+def with_tables(text: str, log: Json) -> str:
+    before, _, rest = text.partition(BEGIN)
+    return before + BEGIN + "\n\n".join(_sections(log)) + "\n" + END + rest.partition(END)[2]
+
+
+def write(page: Path, log: Json) -> None:
+    text = with_tables(page.read_text(), log)
+    with replacing(page) as partial:
+        partial.write_text(text)
+
+
+def progress(case: Json) -> str:
+    cells = _model_row(case) if "model" in case else _gemm_row(case)
+    return " | ".join([*cells, f"took {case['seconds']:.0f} s", *_remarks(case)])
+
+
+def speed(case: Json, build: str) -> float | None:
+    """Against the faster peer. Where tuning changed no kernel, the two builds are one."""
+    if "failure" in case or (build == "tuned" and "tuning_seconds" not in case):
+        return None
+    times = case["median_ms"]
+    return float(min(times[x] for x in PEERS if x in times) / times.get(build, times["untuned"]))
+
+
+def _sections(log: Json) -> Iterator[str]:
+    cases, threads = log["models"], log["threads"]
+    versions = {
+        f"{PEERS[name]} {peer['version'].partition('-')[0]}"
+        for case in cases
+        for name, peer in case.get("peers", {}).items()
+        if "version" in peer
+    }
+    yield f"```text\n{log['command']}\n```"
+    facts = [log["cpu"], f"{threads} thread{'s' * (threads > 1)}", *sorted(versions)]
+    yield f"Measured on hardware on {log['date'][:10]}: {', '.join(facts)}."
+    if cases:
+        headings = ["Type", "Build", "Models", "Geometric mean", "Target", "Worst", "Target"]
+        yield _table(headings, list(_summary(cases)))
+        headings = ["Model", "Type", *(f"{name}, ms" for name in PEERS.values())]
+        headings += ["Untuned, ms", "Speed", "Tuned, ms", "Speed", "Tuning, s"]
+        yield _table(headings, [_model_row(case) for case in cases])
+    if log["gemms"]:
+        headings = ["GEMM, m x n x k", "Type", "Gop/s", "Peak", f"Share (target {GEMM_TARGET:.0%})"]
+        yield _table(headings, [_gemm_row(case) for case in log["gemms"]])
+    if remarks := [
+        f"- {_name(case)} in {case['type']}: {remark}."
+        for case in (*cases, *log["gemms"])
+        for remark in _remarks(case)
+    ]:
+        yield "\n".join(remarks)
+
+
+def _summary(cases: Sequence[Json]) -> Iterator[list[str]]:
+    for name in dict.fromkeys(case["type"] for case in cases):
+        among = [case for case in cases if case["type"] == name]
+        for build, (least_mean, least) in TARGETS.items():
+            if speeds := {x["model"]: found for x in among if (found := speed(x, build))}:
+                mean, worst = statistics.geometric_mean(speeds.values()), min(speeds.values())
+                model = min(speeds, key=speeds.__getitem__)
+                yield [
+                    *(name, build, f"{len(speeds)} of {len(among)}"),
+                    *(f"{mean:.2f}", _verdict(mean, least_mean)),
+                    *(f"{worst:.2f}, `{model}`", _verdict(worst, least)),
+                ]
+
+
+def _verdict(value: float, target: float) -> str:
+    return f"{target:.2f}, {'met' if value >= target else '**missed**'}"
+
+
+def _name(case: Json) -> str:
+    return f"`{case['model']}`" if "model" in case else " x ".join(map(str, case["shape"]))
+
+
+def _model_row(case: Json) -> list[str]:
+    times, cells = case.get("median_ms", {}), [_name(case), case["type"]]
+    for name in PEERS:
+        in_fp32 = name in times and case["type"] == "bf16" != case["peers"][name]["precision"]
+        cells.append(_milliseconds(times.get(name)) + " (fp32)" * in_fp32)
+    for build in TARGETS:
+        found = speed(case, build)
+        cells.append(_milliseconds(found and times.get(build, times["untuned"])))
+        cells.append(f"{found:.2f}" if found else "")
+    return [*cells, f"{case['tuning_seconds']:.0f}" if "tuning_seconds" in case else ""]
+
+
+def _gemm_row(case: Json) -> list[str]:
+    if "failure" in case:
+        return [_name(case), case["type"], "", "", ""]
+    rate, peak = case["gop_per_s"], case["peak"]["gop_per_s"]
+    share = f"{rate / peak:.0%}" + ", **missed**" * (rate < GEMM_TARGET * peak)
+    return [_name(case), case["type"], f"{rate:.0f}", f"{peak:.0f}", share]
+
+
+def _remarks(case: Json) -> Iterator[str]:
+    if "failure" in case:
+        yield f"**failed**: {case['failure']}"
+    if not case.get("quiet", True):
+        yield "an engine's threads did not go to sleep between turns"
+    for name, peer in case.get("peers", {}).items():
+        if "failure" in peer:
+            yield peer["failure"].rstrip(".")
+        elif peer["difference"] > case["tolerance"]:
+            yield (
+                f"the outputs differ from {PEERS[name]}'s by {peer['difference']:.2g} of the "
+                f"largest, and the tolerance is {case['tolerance']:g}"
+            )
+
+
+def _milliseconds(value: float | None) -> str:
+    return "" if value is None else f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
+
+
+def _table(headings: list[str], rows: list[list[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (headings, *rows)]
+    return "\n".join([lines[0], "|---" * len(headings) + "|", *lines[1:]])
