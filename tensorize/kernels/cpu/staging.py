@@ -47,7 +47,7 @@ def stage_row(
     writer: CpuWriter, problem: Problem, staged: Buffer, row: Expr, point: dict[Var, Expr]
 ) -> None:
     """Copy the row of A at a point of its batch and m axes."""
-    interior = _interior(problem.a, problem.roles.k)
+    interior = interior_of(problem.a, problem.roles.k)
     if interior is None:
         _copy_row(writer, problem, problem.a, staged, row, point)
     else:
@@ -76,7 +76,7 @@ def _copy_row(
             writer.store(staged, [row, start + at], substitute(value, step | {last.var: at}))
 
 
-def _interior(value: Expr, axes: Sequence[Axis]) -> Expr | None:
+def interior_of(value: Expr, axes: Sequence[Axis]) -> Expr | None:
     """A condition under which a padded value's guard holds at every point of the axes."""
     choice = as_choice(value)
     if choice is None or not is_index_condition(choice[0]):

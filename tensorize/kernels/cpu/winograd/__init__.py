@@ -1,0 +1,1 @@
+"""Winograd's convolution on a CPU. `rules.winograd` chooses where it is used."""

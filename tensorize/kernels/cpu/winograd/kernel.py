@@ -1,0 +1,139 @@
+"""Transform a block of tiles, multiply at each point, and transform back, all within the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from tvm import tirx
+
+from tensorize.graph.expressions import Buffer, Expr, bytes_of, index, load, new_buffer, vars_in
+from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED
+from tensorize.kernels.cpu.place import edges
+from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE
+from tensorize.kernels.cpu.vectors import CpuWriter
+from tensorize.kernels.cpu.winograd.plan import LINE, Plan, phases_at
+from tensorize.kernels.cpu.winograd.transforms import ZERO, FromPoints, ToPoints
+from tensorize.kernels.cpu.winograd.weights import TransformedWeights, WeightsAsWritten
+from tensorize.kernels.kernel import Argument, Code, Scratch
+from tensorize.runtime.memory import ceil_div
+
+# Weights are fetched at least so many elements before they are used.
+LEAST_LEAD = 2048
+
+
+class WinogradKernel:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.problem, self.tiled = plan, plan.problem, plan.convolution
+        self.writer, self.data = CpuWriter(), None
+        transformed, as_written = TransformedWeights(plan), WeightsAsWritten(plan)
+        self.weights = new_buffer([transformed.nbytes // 4], "float32", "weights")
+        self.as_written = new_buffer([self.problem.k, as_written.row], "float32", "as_written")
+        stage, parameters = self.problem.stage, self.problem.kernel.parameters
+        used = vars_in([stage.output, stage.value, self.problem.a])
+        self.arguments: dict[Buffer, Argument] = {
+            **{buffer: at for at, buffer in enumerate(parameters) if buffer in used},
+            self.weights: transformed,
+            self.as_written: as_written,
+        }
+
+    def generate(self) -> Code:
+        threads = PARALLEL if self.problem.is_worth_threads else SERIAL
+        (self._with_shared_data if self.plan.shared else self._with_own_data)(threads)
+        assert self.problem.instruction is not None
+        function = self.writer.finish(list(self.arguments))
+        function = function.with_attr(INSTRUCTION_ATTRIBUTE, self.problem.instruction.name)
+        macs = self.tiled.tiles * self.tiled.steps * self.problem.n
+        return Code(function, tuple(self.arguments.values()), macs=macs)
+
+    def _with_shared_data(self, threads: Any) -> None:
+        writer, plan = self.writer, self.plan
+        self.data = new_buffer([plan.row_blocks * plan.data_block], "float32", "data")
+        self.arguments[self.data] = Scratch(bytes_of(self.data))
+        with writer.loop(plan.groups * plan.rows, threads, "tile") as tile:
+            start = tile // plan.block_rows * plan.data_block
+            self._transform(tile, start + tile % plan.block_rows * plan.data_row)
+        with writer.loop(plan.tasks, threads, "task") as task:
+            row_block = task % plan.row_blocks
+            self._block(row_block, task // plan.row_blocks, row_block * plan.data_block)
+
+    def _with_own_data(self, threads: Any) -> None:
+        writer, plan = self.writer, self.plan
+        with writer.loop(plan.row_blocks, threads, "task") as row_block:
+            self.data = writer.allocate([plan.data_block], "float32", "data", on_stack=False)
+            with writer.span(0, self._groups(row_block) * plan.rows, plan.block_rows) as row:
+                self._transform(row_block * plan.block_rows + row, row * plan.data_row)
+            with writer.loop(plan.column_blocks, name="column_block") as column_block:
+                self._block(row_block, column_block, index(0))
+
+    def _groups(self, row_block: Expr) -> Expr:
+        left = index(self.plan.groups) - row_block * self.plan.block_groups
+        return tirx.min(index(self.plan.block_groups), left)
+
+    def _transform(self, tile: Expr, start: Expr) -> None:
+        """The last tile stands in for those that fill up its group, whose sums are dropped."""
+        tile = tirx.min(tile, index(self.tiled.tiles - 1))
+        ToPoints(self.writer, self.plan).write(tile, self.data, start)
+
+    def _block(self, row_block: Expr, column_block: Expr, data: Expr) -> None:
+        writer, plan, y, x = self.writer, self.plan, self.tiled.y, self.tiled.x
+        sums = writer.allocate([plan.sums_block], "float32", "sums", on_stack=False)
+        first = plan.first_panel(column_block)
+        panels = plan.first_panel(column_block + 1) - first
+        with (
+            writer.loop(y.points, name="down") as i,
+            writer.loop(x.points, name="across") as j,
+            writer.span(0, panels, plan.block_panels, name="panel") as panel,
+            writer.span(0, self._groups(row_block), plan.block_groups, name="group") as group,
+        ):
+            point, row = i * x.points + j, group * plan.rows
+            steps = phases_at(y, i) * phases_at(x, j) * plan.channels
+            earlier = (i * y.phases * x.products + phases_at(y, i) * j * x.phases) * plan.channels
+            weights = (first * self.tiled.steps + earlier * panels + panel * steps) * plan.width
+            totals = self._product(
+                data + point * plan.data_point + row * plan.data_row, weights, steps, group
+            )
+            start = point * plan.sums_point + row * plan.sums_row + panel * plan.width
+            for r, c in self._accumulators():
+                writer.store(sums, [start + r * plan.sums_row + c], load(totals, [r, c]))
+        self._finish(sums, row_block * plan.block_rows, first * plan.columns, panels * plan.columns)
+
+    def _accumulators(self) -> Iterator[tuple[Expr, Expr]]:
+        with self.writer.loop(self.plan.rows, UNROLLED, "row") as row:
+            for column in self.writer.lanes(self.plan.width, self.tiled.lanes, UNROLLED):
+                yield row, column
+
+    def _product(self, data: Expr, weights: Expr, steps: Expr, group: Expr) -> Buffer:
+        writer, plan, lanes = self.writer, self.plan, self.tiled.lanes
+        assert self.problem.instruction is not None
+        totals = writer.allocate([plan.rows, plan.width], "float32", "totals", on_stack=True)
+        for at in self._accumulators():
+            writer.store(totals, at, ZERO)
+        with writer.span(0, steps, plan.longest_k, name="k") as k:
+            if plan.prefetch:  # each group fetches its share of the next panel
+                share = ceil_div(plan.width, plan.block_groups)
+                ahead = weights + max(LEAST_LEAD, plan.longest_k * plan.width)
+                for line in range(0, share, LINE):
+                    writer.prefetch(self.weights, ahead + (group * steps + k) * share + line)
+            with (
+                writer.loop(plan.rows, UNROLLED, "i") as i,
+                writer.loop(plan.columns, UNROLLED, "j") as j,
+            ):
+                a = self.data, [data + i * plan.data_row + k]
+                b = self.weights, [weights + k * plan.width + j * lanes]
+                intrinsic = self.problem.instruction.tensor_intrin()
+                writer.tile(intrinsic, [a, b, (totals, [i, j * lanes])])
+        return totals
+
+    def _finish(self, sums: Buffer, first_tile: Expr, first_vector: Expr, vectors: Expr) -> None:
+        writer, plan, tiled = self.writer, self.plan, self.tiled
+        rows = tirx.min(index(plan.block_rows), index(tiled.tiles) - first_tile)
+        vectors = tirx.min(vectors, tiled.vectors - first_vector)
+        back = FromPoints(writer, plan, self.as_written)
+        with (
+            writer.span(0, rows, plan.block_rows, name="row") as row,
+            writer.span(0, vectors, plan.block_panels * plan.columns, name="vector") as at,
+        ):
+            start = row * plan.sums_row + at * tiled.lanes
+            for vector, count in edges(writer, first_vector + at, tiled.lanes, self.problem.n):
+                back.write(first_tile + row, sums, start, vector * tiled.lanes, count)

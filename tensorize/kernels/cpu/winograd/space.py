@@ -1,0 +1,193 @@
+"""The configurations of the Winograd kernel, and the analytic default among them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import fields, replace
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
+
+from tensorize.kernels.cpu.machine import Machine
+from tensorize.kernels.cpu.problem import Problem
+from tensorize.kernels.cpu.winograd.kernel import WinogradKernel
+from tensorize.kernels.cpu.winograd.plan import Plan
+from tensorize.kernels.kernel import Code, Config, Kernel
+from tensorize.rules.winograd import BYTES_PER_MAC, Convolution
+from tensorize.runtime.memory import ceil_div
+from tensorize.sizes import typical
+
+KNOBS = [field.name for field in fields(Plan) if field.name not in ("problem", "convolution")]
+MOST_ROWS, MOST_COLUMNS = 14, 6
+# Accumulators that are needed to cover the latency of the instruction.
+FEWEST_CHAINS = 8
+BLOCK_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+# The cache that the cores share is so many times as fast as memory.
+SHARED_CACHE_GAIN = 2.5
+# In the time of one instruction: starting a product, and a round of threads.
+VISIT, WAKING = 20, 3000
+# Image tiles that are estimated to be this much slower than the best are not searched.
+MOST_LOSS = 1.5
+
+
+class Costs(NamedTuple):
+    """Of one launch, in the time of one instruction."""
+
+    products: float
+    transforms: float
+    weights: float
+    # Of the transformed data and the sums, where they do not stay in a core's own cache.
+    spills: float
+
+    @property
+    def total(self) -> float:
+        return float(
+            (self.products**3 + self.weights**3) ** (1 / 3) + self.transforms + self.spills
+        )
+
+
+def _products(plan: Plan) -> float:
+    tiled, rows, columns = plan.convolution, plan.rows, plan.columns
+    step = max(rows * columns, rows + columns, FEWEST_CHAINS) + (rows + 3 * columns) / 8
+    visit = VISIT + rows * columns
+    return typical(plan.groups) * plan.panels * (tiled.steps * step + tiled.points * visit)
+
+
+def costs_of(plan: Plan) -> Costs:
+    tiled, cache, blocks = plan.convolution, plan.problem.machine.l2_bytes, typical(plan.row_blocks)
+    weights, data, sums = (
+        4 * n for n in (tiled.steps * plan.panels * plan.width, plan.data_block, plan.sums_block)
+    )
+    far = BYTES_PER_MAC * tiled.lanes
+    near = far * SHARED_CACHE_GAIN
+    # The share of a block that has left the cache, with the weights streaming through it.
+    evicted = min(1, max(0, (data + sums + weights / plan.column_blocks) / cache - 0.75))
+    passes = 1 + plan.column_blocks
+    spilled = blocks * (data * passes + 2 * sums * plan.column_blocks) * evicted
+    spilled += blocks * data * plan.shared
+    return Costs(
+        _products(plan),
+        tiled.transforms,
+        weights / far + (blocks - 1) * weights * evicted / near,
+        spilled / near / 4,
+    )
+
+
+def _working(plan: Plan, threads: int) -> float:
+    """How many threads are busy, on average."""
+    if not plan.problem.is_worth_threads:
+        return 1
+    shares = plan.column_blocks if plan.shared else 1
+    largest = plan.block_groups * ceil_div(plan.panels, shares)
+    busiest = ceil_div(typical(plan.tasks), threads) * largest
+    return max(1, typical(plan.groups) * plan.panels / busiest)
+
+
+def time_of(plan: Plan, threads: int) -> float:
+    return costs_of(plan).total / _working(plan, threads) + WAKING * (1 + plan.shared)
+
+
+def _config_of(plan: Plan) -> Config:
+    tile = {"down": plan.convolution.y.outputs, "across": plan.convolution.x.outputs}
+    return tile | {name: getattr(plan, name) for name in KNOBS}
+
+
+class WinogradSpace:
+    def __init__(self, kernel: Kernel, machine: Machine, threads: int | None = None) -> None:
+        self.problem = problem = Problem(kernel, machine)
+        self.machine, self.threads = machine, threads or machine.cores
+        self.convolution = Convolution.of(problem.a, problem.roles, problem.lanes)
+
+    def on_threads(self, threads: int) -> WinogradSpace:
+        """The same configurations and default, with features for so many threads."""
+        return WinogradSpace(self.problem.kernel, self.machine, threads)
+
+    def plan(self, config: Config) -> Plan:
+        tiled = self.convolution.with_tile(int(config["down"]), int(config["across"]))
+        return Plan(self.problem, tiled, **{name: int(config[name]) for name in KNOBS})
+
+    def _fits(self, rows: int, columns: int) -> bool:
+        return rows * columns + columns + 1 <= self.machine.vector_registers
+
+    def _analytic(self, tiled: Convolution) -> Plan:
+        tiles = product(range(1, MOST_ROWS + 1), range(1, MOST_COLUMNS + 1))
+        plans = (Plan(self.problem, tiled, *x, 1, 1, 0, 1) for x in tiles if self._fits(*x))
+        options = (
+            replace(plan, block_groups=groups, column_blocks=blocks, shared=shared)
+            for plan in sorted(plans, key=_products)[:4]
+            for groups in {_evened(typical(plan.groups), n) for n in BLOCK_COUNTS}
+            for blocks in {min(plan.panels, n) for n in BLOCK_COUNTS}
+            for shared in (0, 1)
+        )
+        return min(options, key=lambda plan: time_of(plan, self.machine.cores))
+
+    @cached_property
+    def default(self) -> Config:
+        return _config_of(self._analytic(self.convolution))
+
+    @cached_property
+    def starts(self) -> list[Config]:
+        """The analytic choice for each other tile of the image, the most promising first."""
+        usual = self.convolution
+        others = (usual.with_tile(*x) for x in product(usual.y.choices, usual.x.choices))
+        near = sorted((x for x in others if x.cost < MOST_LOSS * usual.cost), key=lambda x: x.cost)
+        return [x for x in map(_config_of, map(self._analytic, near)) if x != self.default]
+
+    @cached_property
+    def knobs(self) -> dict[str, tuple[int | str, ...]]:
+        tiled = self.convolution
+        usual = {
+            "rows": range(2, MOST_ROWS + 1),
+            "columns": range(1, min(MOST_COLUMNS, tiled.vectors) + 1),
+            "block_groups": [n for n in BLOCK_COUNTS if 2 * n <= typical(tiled.tiles)],
+            "column_blocks": [n for n in BLOCK_COUNTS if n <= tiled.vectors],
+            "shared": (0, 1),
+            "prefetch": (0, 1),
+        }
+        started = [self.default, *self.starts]
+        return {
+            name: tuple(sorted({*usual.get(name, ()), *(int(x[name]) for x in started)}))
+            for name in self.default
+        }
+
+    def normalise(self, config: Config) -> Config | None:
+        if config.keys() != {"down", "across", *KNOBS}:
+            return None
+        for name, value in config.items():
+            is_switch = name in ("shared", "prefetch")
+            if not isinstance(value, int) or (value not in (0, 1) if is_switch else value < 1):
+                return None
+        plan, usual = self.plan(config), self.convolution
+        if config["down"] not in usual.y.choices or config["across"] not in usual.x.choices:
+            return None
+        rows = min(plan.rows, typical(plan.convolution.tiles))
+        plan = replace(plan, rows=rows, columns=min(plan.columns, usual.vectors))
+        plan = replace(
+            plan,
+            block_groups=min(plan.block_groups, typical(plan.groups)),
+            column_blocks=min(plan.column_blocks, plan.panels),
+        )
+        return _config_of(plan) if self._fits(plan.rows, plan.columns) else None
+
+    def features(self, config: Config) -> list[float]:
+        plan = self.plan(config)
+        tiled, costs, ideal = plan.convolution, costs_of(plan), self.convolution.cost
+        sizes = (typical(tiled.tiles), plan.channels, tiled.vectors, plan.block_rows)
+        return [
+            *map(math.log2, (*sizes, plan.data_block, plan.sums_block, typical(plan.tasks))),
+            tiled.points,
+            *(int(config[name]) for name in KNOBS),
+            _working(plan, self.threads) / self.threads,
+            *(cost / ideal for cost in costs),
+            ideal / self.threads / time_of(plan, self.threads),
+        ]
+
+
+def _evened(total: int, most: int) -> int:
+    """The length of each of the fewest pieces that have at most so many."""
+    return ceil_div(total, ceil_div(total, most))
+
+
+def generate(kernel: Kernel, machine: Machine, config: Config) -> Code:
+    """The configuration is one for the kernel's typical sizes, and serves for all others."""
+    return WinogradKernel(WinogradSpace(kernel, machine).plan(config)).generate()

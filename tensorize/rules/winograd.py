@@ -1,0 +1,268 @@
+"""Which convolutions gain from Winograd's form, and with how many results to a tile."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from collections.abc import Mapping as ReadOnlyDict
+from dataclasses import dataclass, replace
+
+import numpy as np
+from tvm import tirx
+from tvm.ir import TensorLoad
+
+from tensorize.graph.dtypes import exact_type
+from tensorize.graph.evaluate import evaluate
+from tensorize.graph.expressions import (
+    COMPARISONS,
+    Axis,
+    Expr,
+    Var,
+    children,
+    dtype_of,
+    extent_of,
+    is_float,
+    linear_form,
+    loads_in,
+    sizes_in,
+    vars_in,
+)
+from tensorize.graph.ir import Graph, Stage
+from tensorize.graph.packed_weights import is_expanded
+from tensorize.intrin.instruction import Instruction
+from tensorize.intrin.operands import InVector
+from tensorize.rules.contraction import operands
+from tensorize.rules.mapping import Decision, Mapping, Roles
+from tensorize.rules.policy import Policy
+from tensorize.rules.toom_cook import MOST_POINTS
+from tensorize.runtime.memory import ceil_div
+from tensorize.sizes import Extent, is_fixed, typical
+
+# Costs are in the time of one instruction, fitted on Zen 4. These are for one vector at one point.
+TO_POINTS, FROM_POINTS = 6, 6
+LAUNCH = 4000
+# What memory delivers in the time of one multiply-accumulate.
+BYTES_PER_MAC = 0.45
+# The estimates are rough, and the form as written is more accurate and has smaller weights.
+LEAST_GAIN = 1.15
+# Beyond these, transformed weights could overflow or lose their digits.
+SMALLEST_SCALE, LARGEST_SCALE = 1e-30, 1e30
+
+
+@dataclass(frozen=True, eq=False)
+class Slide:
+    """A dimension along which the data is read at `stride * position + tap`.
+
+    With a stride, every so-many taps make a phase: a dense filter over data of its own. Phases
+    count as further channels. With one result to a tile nothing is transformed, and each tap is
+    a phase.
+    """
+
+    position: Axis
+    tap: Axis
+    stride: int
+    # The results in a tile.
+    outputs: int = 1
+
+    @property
+    def phases(self) -> int:
+        return self.tap.extent if self.outputs == 1 else self.stride
+
+    @property
+    def taps(self) -> int:
+        """Of the longest phase."""
+        return ceil_div(self.tap.extent, self.phases)
+
+    @property
+    def points(self) -> int:
+        return self.outputs + self.taps - 1
+
+    @property
+    def long_phases(self) -> int:
+        """The others lack the last tap, which is the filter's value at the last point."""
+        return self.tap.extent - (self.taps - 1) * self.phases
+
+    @property
+    def products(self) -> int:
+        """For one tile: its pairs of a point and a phase."""
+        return (self.points - 1) * self.phases + self.long_phases
+
+    @property
+    def tiles(self) -> Extent:
+        return ceil_div(self.position.extent, self.outputs)
+
+    @property
+    def choices(self) -> list[int]:
+        most = MOST_POINTS + 1 - ceil_div(self.tap.extent, self.stride)
+        return [1, *range(2, min(most, typical(self.position.extent)) + 1)]
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """A contraction whose A slides along one or two dimensions, cut into tiles of results."""
+
+    roles: Roles
+    lanes: int
+    # Where it lacks one, that has extents of 1.
+    y: Slide
+    x: Slide
+
+    @staticmethod
+    def of(data: Expr, roles: Roles, lanes: int) -> Convolution:
+        """With the tile that is estimated to be fastest."""
+        absent = (Slide(Axis.new("position", 1), Axis.new("tap", 1), 1) for _ in "yx")
+        *_, y, x = *absent, *_slides(data, roles)
+        whole = Convolution(roles, lanes, y, x)
+        tiled = itertools.starmap(whole.with_tile, itertools.product(y.choices, x.choices))
+        return min(tiled, key=lambda option: option.cost)
+
+    def with_tile(self, down: int, across: int) -> Convolution:
+        return replace(self, y=replace(self.y, outputs=down), x=replace(self.x, outputs=across))
+
+    @property
+    def images(self) -> list[Axis]:
+        """The axes of m along which nothing slides."""
+        return [axis for axis in self.roles.m if axis not in (self.y.position, self.x.position)]
+
+    @property
+    def channels(self) -> list[Axis]:
+        return [axis for axis in self.roles.k if axis not in (self.y.tap, self.x.tap)]
+
+    @property
+    def tiles(self) -> Extent:
+        return extent_of(self.images) * self.y.tiles * self.x.tiles
+
+    @property
+    def points(self) -> int:
+        return self.y.points * self.x.points
+
+    @property
+    def vectors(self) -> int:
+        """Of filters."""
+        return ceil_div(self.roles.shape.n, self.lanes)
+
+    @property
+    def steps(self) -> int:
+        """The products of one tile with one filter."""
+        return self.y.products * self.x.products * extent_of(self.channels)
+
+    @property
+    def transforms(self) -> float:
+        """The cost of taking the data to the points, and the results back."""
+        run = max((axis.extent for axis in self.channels), default=1)
+        read = extent_of(self.channels) // run * ceil_div(run, self.lanes)
+        each = TO_POINTS * read * self.y.phases * self.x.phases + FROM_POINTS * self.vectors
+        return float(typical(self.tiles) * self.points * each)
+
+    @property
+    def cost(self) -> float:
+        return self._streaming(self.tiles, self.steps) + self.transforms + LAUNCH
+
+    @property
+    def cost_as_written(self) -> float:
+        return self._streaming(self.roles.shape.m, self.roles.shape.k)
+
+    def _streaming(self, rows: Extent, steps: int) -> float:
+        """A vector of weights is fetched once and used for each row. The two overlap, in part."""
+        return float(
+            steps * self.vectors * (typical(rows) ** 3 + (4 / BYTES_PER_MAC) ** 3) ** (1 / 3)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Winograd(Mapping):
+    """The instruction multiplies transformed tiles. The roles are those of the sum as written."""
+
+    convolution: Convolution
+
+    @property
+    def issued_macs(self) -> int:
+        tiled = self.convolution
+        return tiled.tiles * tiled.steps * tiled.vectors * tiled.lanes
+
+    @property
+    def filled(self) -> float:
+        """The share of the tiles' results that exist."""
+        tiled, (m, n, _) = self.convolution, self.roles.shape
+        made = tiled.tiles * tiled.y.outputs * tiled.x.outputs * tiled.vectors * tiled.lanes
+        return typical(m) * n / typical(made)
+
+
+def with_winograd(
+    graph: Graph, decisions: ReadOnlyDict[Var, Decision], policy: Policy
+) -> dict[Var, Decision]:
+    changed = dict(decisions)
+    for stage in graph.nodes:
+        if not (isinstance(stage, Stage) and stage.reduction and stage.origin):
+            continue
+        decision = decisions[stage.reduction.total]
+        if decision.mapping is None or stage.origin.rewrite == "banded":
+            continue
+        if policy.exempts(stage.source, stage.origin.within or stage.source):
+            continue
+        if mapping := _mapped(stage, decision.mapping, graph):
+            changed[stage.reduction.total] = replace(decision, mapping=mapping)
+    return changed
+
+
+def _mapped(stage: Stage, mapping: Mapping, graph: Graph) -> Winograd | None:
+    (data, weights), roles, record = operands(stage), mapping.roles, mapping.instruction
+    if record is None or not _is_float32_vector(record) or roles.batch or len(roles.k) < 2:
+        return None
+    if not is_fixed(*roles.shape[1:]) or not is_float(exact_type(data)) or not typical(roles.macs):
+        return None
+    is_constant = all(read.source in graph.constants for read in loads_in(weights))
+    if not is_constant or sizes_in(weights) or is_expanded(weights, graph.constants):
+        return None
+    tiled = Convolution.of(data, roles, record.shape.n)
+    if tiled.cost * LEAST_GAIN > tiled.cost_as_written:
+        return None
+    values = evaluate(weights, roles.n + roles.k, graph.constants)
+    # Whole weights count things, as they do for a mask, and such sums are expected to be exact.
+    if (
+        not SMALLEST_SCALE < np.abs(values).max() < LARGEST_SCALE
+        or (values == values.round()).all()
+    ):
+        return None
+    return Winograd(roles, record, tiled)
+
+
+def _is_float32_vector(record: Instruction) -> bool:
+    operands = record.a, record.b, record.c
+    return all(isinstance(x, InVector) and x.dtype == "float32" for x in operands)
+
+
+def _slides(data: Expr, roles: Roles) -> Iterator[Slide]:
+    free = list(roles.k)
+    for position in (axis for axis in roles.m if typical(axis.extent) > 1):
+        for tap in free:
+            if stride := _stride(data, position, tap):
+                free.remove(tap)
+                yield Slide(position, tap, stride)
+                break
+
+
+def _stride(data: Expr, position: Axis, tap: Axis) -> int | None:
+    """The stride, if windows overlap and the data depends on both axes through one place alone."""
+    steps = []
+    for place in _places(data, {position.var, tap.var}):
+        if place is None or (form := linear_form(place, [position, tap])) is None:
+            return None
+        steps.append(form[0])
+    strides = (n for n in range(1, tap.extent) if all(a == n * b for a, b in steps))
+    return next(strides, None) if any(b != 0 for _, b in steps) else None
+
+
+def _places(value: Expr, axes: set[Var]) -> Iterator[Expr | None]:
+    """The indices and the bounds that use the axes, and None for any other use."""
+    if not vars_in(value) & axes:
+        return
+    if isinstance(value, TensorLoad):
+        yield from value.indices
+    elif isinstance(value, COMPARISONS) and dtype_of(value.a) == "int64":
+        yield value.a - value.b
+    elif isinstance(value, tirx.Var):
+        yield None
+    else:
+        for part in children(value):
+            yield from _places(part, axes)
