@@ -12,7 +12,7 @@ import numpy as np
 import tvm
 from tvm import IRModule, relax, s_tir, tirx
 
-from tensorize.driver import Configs, Program, choose_config
+from tensorize.driver import Configs, Program, generate
 from tensorize.graph.expressions import Buffer, bytes_of, dtype_of, shape_of
 from tensorize.kernels.directive.cpu import with_permission
 from tensorize.kernels.kernel import Argument, Code, Kernel, Scratch
@@ -97,11 +97,11 @@ class Library:
         """Equal kernels share one function, which takes what it writes last."""
         signature = Signature(kernel)
         if signature not in self._made:
-            code = self.target.generate(kernel, choose_config(self.target, kernel, self.configs))
-            kind = "contraction" if kernel.mapping else "loops"
-            symbol = f"{self.prefix}_{kind}_{len(self._functions)}"
-            function, mapping = code.function, kernel.mapping
-            body = with_permission(function.body, mapping.instruction if mapping else None)
+            code = generate(self.target, kernel, self.configs)
+            symbol = f"{self.prefix}_{kernel.kind}_{len(self._functions)}"
+            function, body = code.function, code.function.body
+            for mapping in kernel.mappings:
+                body = with_permission(body, mapping.instruction)
             pairs = zip(code.arguments, function.params, strict=True)
             ordered = [x for _, x in sorted(pairs, key=lambda pair: _is_written(pair[0], kernel))]
             function = tirx.PrimFunc(ordered, body, attrs=function.attrs)

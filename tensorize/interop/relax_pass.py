@@ -86,7 +86,7 @@ class _Rewriter:
         region = region_of(run, used, self.module)
         program = region and self._program(region)
         if region and program:
-            if any(isinstance(x, Kernel) and x.mapping for x in program.kernels):
+            if any(isinstance(x, Kernel) and x.mappings for x in program.kernels):
                 yield from self._call(region, program, is_dataflow)
             else:
                 yield from run
