@@ -3,7 +3,7 @@
 from tvm import tirx
 
 from tensorize.graph.expressions import Expr, cast, dtype_of
-from tensorize.intrin.nvidia_emitters import device_call
+from tensorize.intrin.nvidia_emitters import PTX_TYPES, device_call
 from tensorize.kernels.simt.device import Statement
 
 WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
@@ -34,6 +34,29 @@ class CudaDialect:
         )
         bits = device_call("round_to_tf32", body, "uint32", value=("float", value))
         return tirx.reinterpret("float32", bits)
+
+    def larger(self, a: Expr, b: Expr) -> Expr:
+        return tirx.call_pure_extern("float32", "fmaxf", a, b)
+
+    def rough_exp2(self, value: Expr) -> Expr:
+        body = (
+            "  float power;\n"
+            '  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value));\n'
+            "  return power;"
+        )
+        return device_call("rough_exp2", body, "float32", value=("float", value))
+
+    def paired(self, low: Expr, high: Expr, dtype: str) -> Expr:
+        kind = PTX_TYPES[dtype]
+        body = (
+            "  unsigned bits;\n"
+            f'  asm("cvt.rn.{kind}x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));\n'
+            "  return bits;"
+        )
+        if dtype == "float16":  # sm_75 has no such instruction
+            body = "  half2 both = __floats2half2_rn(low, high);\n  return *(unsigned*)&both;"
+        ends = {"low": ("float", low), "high": ("float", high)}
+        return device_call(f"paired_{kind}", body, "uint32", **ends)
 
     def copy_async(self, to: Expr, source: Expr, nbytes: int, is_valid: Expr | None) -> Statement:
         # Only 16 bytes may bypass the first-level cache.
