@@ -78,4 +78,4 @@ def _variant(writer: Writer, artifact: Artifact) -> Json:
 
 
 def _macs(program: Program) -> int:
-    return sum(x.mapping.roles.macs for x in program.kernels if isinstance(x, Kernel) and x.mapping)
+    return sum(y.roles.macs for x in program.kernels if isinstance(x, Kernel) for y in x.mappings)
