@@ -6,7 +6,7 @@ import threading
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 from tensorize.errors import TensorizeError
 from tensorize.intrin.operands import Operand
@@ -75,6 +75,13 @@ class Instruction:
     source: str
     # For an x86 instruction from outside: C that does for the emulator what its intrinsics do.
     semantics: str = field(default="", kw_only=True)
+    # Whether the matcher leaves it alone unless it is named. Its kernels may then still hand a
+    # contraction back to an ordinary instruction of the same types.
+    on_request: ClassVar[bool] = False
+
+    @property
+    def types(self) -> tuple[str, str, str]:
+        return self.a.dtype, self.b.dtype, self.c.dtype
 
     def __post_init__(self) -> None:
         from tensorize.intrin.outside import completed  # its operand kinds need this module

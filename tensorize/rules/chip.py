@@ -20,7 +20,12 @@ class Chip:
 
     @property
     def instructions(self) -> list[Instruction]:
-        return registry.available(self.features)
+        """Those that the matcher chooses among by itself."""
+        return [record for record in registry.available(self.features) if not record.on_request]
+
+    @property
+    def on_request(self) -> list[Instruction]:
+        return [record for record in registry.available(self.features) if record.on_request]
 
     @property
     def strongest_unit(self) -> Unit | None:

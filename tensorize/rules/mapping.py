@@ -58,6 +58,10 @@ class Mapping:
 
     roles: Roles
     instruction: Instruction | None
+    # Instructions that are only used on request, and that the user named. Once the layouts are
+    # known, the target makes one of them the instruction, or drops them all and says why.
+    requested: tuple[Instruction, ...] = ()
+    declined: Refusal | None = None
 
     @property
     def issued_macs(self) -> int:

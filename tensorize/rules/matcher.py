@@ -91,7 +91,9 @@ class _Form:
 
 def match(graph: Graph, chip: Chip, policy: Policy) -> dict[Var, Decision]:
     """Decide for each contraction, by its reduction's `total`, and put its operands in order."""
-    forced = _forced(chip, policy)
+    forced, requested = _forced(chip, policy), []
+    if forced and all(record.on_request for record in forced):
+        forced, requested = None, forced
     policy.check_exemptions(
         [name for x in graph.nodes if isinstance(x, Stage) for name in _names(x)]
     )
@@ -109,7 +111,7 @@ def match(graph: Graph, chip: Chip, policy: Policy) -> dict[Var, Decision]:
                 Decision(origin.roles, None, Status.UNMATCHED, origin.refusal),
             )
         else:
-            stages, decision = _Matcher(node, graph, chip, forced).decide(policy)
+            stages, decision = _Matcher(node, graph, chip, forced, requested).decide(policy)
         for stage in stages:
             if stage.reduction and stage.origin:
                 decisions[stage.reduction.total] = decision
@@ -135,7 +137,7 @@ def _forced(chip: Chip, policy: Policy) -> list[Instruction] | None:
     if policy.instruction == "none":
         return []
     named = registry.select(policy.instruction)
-    present = [record for record in named if record in chip.instructions]
+    present = [record for record in named if record.needs <= chip.features]
     if not present:
         raise TensorizeError(
             f"The target {chip.name} has no {policy.instruction}, which needs "
@@ -174,9 +176,14 @@ def _forms(stage: Stage, constants: Container[Buffer]) -> list[_Form]:
 
 class _Matcher:
     def __init__(
-        self, stage: Stage, graph: Graph, chip: Chip, forced: list[Instruction] | None
+        self,
+        stage: Stage,
+        graph: Graph,
+        chip: Chip,
+        forced: list[Instruction] | None,
+        requested: list[Instruction],
     ) -> None:
-        self.graph, self.chip, self.forced = graph, chip, forced
+        self.graph, self.chip, self.forced, self.requested = graph, chip, forced, requested
         self.forms, self.names = _forms(stage, graph.constants.keys()), _names(stage)
         self.strongest = chip.strongest_unit
         shape = self.forms[0].roles.shape
@@ -191,9 +198,19 @@ class _Matcher:
         else:
             form, mapping = self._map(lowered)
             stages, roles = [form.stage], form.roles
+        if mapping and self.requested and self._is_strongest(mapping):
+            mapping = self._with_request(mapping, policy)
         if self._is_strongest(mapping):
             return stages, Decision(roles, mapping, Status.MATCHED)
         return stages, Decision(roles, mapping, *self._explain(policy, lowered))
+
+    def _with_request(self, mapping: Mapping, policy: Policy) -> Mapping:
+        assert mapping.instruction is not None
+        types = mapping.instruction.types
+        if requested := tuple(record for record in self.requested if record.types == types):
+            return replace(mapping, requested=requested)
+        message = f"{policy.instruction} does not multiply {types[0]} by {types[1]}."
+        return replace(mapping, declined=Refusal("fallback", message))
 
     def _band(self, lowered: str | None) -> Band | None:
         """The fastest band: on a forced instruction, or else if it pays."""
@@ -227,8 +244,10 @@ class _Matcher:
         if self.is_thin:
             forms = [form for form in forms if _streams_along_n(form)]
             records = [record for record in records if record.unit is not Unit.MATRIX]
-        if choice := self._best(forms, records, lowered):
-            return choice
+        wanted = {record.types for record in self.requested}
+        for among in ([record for record in records if record.types in wanted], records):
+            if choice := self._best(forms, among, lowered):
+                return choice
         if self.is_thin:
             return self.forms[0], None
         form = min(forms, key=lambda form: form.cycles(None))
