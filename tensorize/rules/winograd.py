@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from collections.abc import Mapping as ReadOnlyDict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from tvm import tirx
@@ -173,7 +173,7 @@ class Convolution:
 class Winograd(Mapping):
     """The instruction multiplies transformed tiles. The roles are those of the sum as written."""
 
-    convolution: Convolution
+    convolution: Convolution = field(kw_only=True)
 
     @property
     def issued_macs(self) -> int:
@@ -224,7 +224,7 @@ def _mapped(stage: Stage, mapping: Mapping, graph: Graph) -> Winograd | None:
         or (values == values.round()).all()
     ):
         return None
-    return Winograd(roles, record, tiled)
+    return Winograd(roles, record, convolution=tiled)
 
 
 def _is_float32_vector(record: Instruction) -> bool:
