@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tensorize.graph.expressions import Buffer, Expr, cast, dtype_of, index, load, substitute
 from tensorize.intrin.lanes import FragmentEmitter, InLanes
+from tensorize.kernels.simt.contraction import Contraction
 from tensorize.kernels.simt.device import VECTOR_BYTES
 from tensorize.kernels.simt.program import Program
 from tensorize.kernels.simt.runs import Run
@@ -104,19 +105,30 @@ class Epilogue:
 
     def _finish(self, m: Expr, n: Expr, count: int, total: Callable[[Expr], Expr]) -> None:
         """Store the results for `count` sums that start at (m, n) in the block."""
-        program, problem, position = self.program, self.problem, self.position
-        run = Run.widest(
-            self.axes, problem.n, count, lambda run: run.is_vector(problem.element.indices[0])
-        )
-        with program.unrolled("part", count // run.width) as part:
-            first = part * run.width
-            values = position.batch, position.block_m + m, position.block_n + n + first
-            point = {x.var: program.simplified(v) for x, v in zip(self.axes, values, strict=True)}
-            with program.when(*(point[x.var] < x.extent for x in (problem.m, problem.n))):
-                value_at = run.read(program, problem.epilogue, point)
+        at = self.position
+        first = at.batch, at.block_m + m, at.block_n + n
+        store_results(self.program, self.problem, first, count, total)
 
-                def result(step: Expr) -> Expr:
-                    found = cast(dtype_of(problem.total), total(first + step))
-                    return substitute(value_at(step), {problem.total: found})
 
-                run.write(program, problem.element, point, result)
+def store_results(
+    program: Program,
+    problem: Contraction,
+    first: tuple[Expr, Expr, Expr],
+    count: int,
+    total: Callable[[Expr], Expr],
+) -> None:
+    """For `count` sums along n, from the given batch, m and n, which is a multiple of `count`."""
+    axes, (batch, m, n) = (problem.batch, problem.m, problem.n), first
+    run = Run.widest(axes, problem.n, count, lambda run: run.is_vector(problem.element.indices[0]))
+    with program.unrolled("part", count // run.width) as part:
+        start = part * run.width
+        values = batch, m, n + start
+        point = {x.var: program.simplified(v) for x, v in zip(axes, values, strict=True)}
+        with program.when(*(point[x.var] < x.extent for x in (problem.m, problem.n))):
+            value_at = run.read(program, problem.epilogue, point)
+
+            def result(step: Expr) -> Expr:
+                found = cast(dtype_of(problem.total), total(start + step))
+                return substitute(value_at(step), {problem.total: found})
+
+            run.write(program, problem.element, point, result)
