@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from tensorize.kernels.cpu.default import LATENCY
 from tensorize.kernels.cpu.features import costs_of, cycles_of
 from tensorize.kernels.cpu.space import CpuSpace
+from tensorize.kernels.cpu.winograd.space import WinogradSpace, time_of
 from tensorize.kernels.kernel import Config, Kernel
 from tensorize.kernels.sme import costs as sme_costs
 from tensorize.kernels.sme.space import SmeSpace
@@ -129,6 +130,11 @@ def _cpu_cost(space: CpuSpace, config: Config, compiled: Compiled | None = None)
         from_afar=costs.from_afar * UNHIDDEN_TRAFFIC,
     )
     return cycles_of(t, space.threads, costs)
+
+
+@cost.register
+def _winograd_cost(space: WinogradSpace, config: Config, compiled: Compiled | None = None) -> float:
+    return time_of(space.plan(config), space.threads)
 
 
 @cost.register
