@@ -34,6 +34,7 @@ from tensorize.rules.contraction import normalise
 from tensorize.rules.mapping import Decision
 from tensorize.rules.matcher import match
 from tensorize.rules.policy import Policy
+from tensorize.rules.siblings import merge_siblings
 from tensorize.runtime.arena import laid_out
 from tensorize.runtime.artifact import Artifact, Guard, Place, Plan, Step, Variation
 from tensorize.sizes import NotFixedError, is_fixed, symbols_in
@@ -106,6 +107,7 @@ def cut(graph: Graph, decisions: Mapping[Var, Decision]) -> tuple[Graph, list[Ke
     """The flattened graph, and its kernels in the order of their launches."""
     fuse(graph)
     join_heads(graph)
+    decisions = merge_siblings(graph, decisions)
     tiles = {total: x.mapping.instruction for total, x in decisions.items() if x.mapping}
     narrow(graph, {total: (x.a.dtype, x.b.dtype) for total, x in tiles.items() if x})
     columns = {total: x.mapping.roles.n for total, x in decisions.items() if x.mapping}

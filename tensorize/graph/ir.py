@@ -77,6 +77,8 @@ class Reduction:
     only_if: Expr | None = None
     # Set for fused attention: `term` is then `Mul(softmax.share, v)`, summed over the keys.
     softmax: Softmax | None = None
+    # The further products that were merged into this one, along its first axis.
+    siblings: tuple[Origin, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
