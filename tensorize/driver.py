@@ -34,6 +34,7 @@ from tensorize.rules.contraction import normalise
 from tensorize.rules.mapping import Decision
 from tensorize.rules.matcher import match
 from tensorize.rules.policy import Policy
+from tensorize.rules.winograd import with_winograd
 from tensorize.rules.siblings import merge_siblings
 from tensorize.runtime.arena import laid_out
 from tensorize.runtime.artifact import Artifact, Guard, Place, Plan, Step, Variation
@@ -85,7 +86,7 @@ def decide(graph: Graph, target: Target, policy: Policy) -> tuple[Graph, dict[Va
     graph = replace(
         graph, nodes=list(graph.nodes), constants=dict(graph.constants), checks=list(graph.checks)
     )
-    decisions = match(graph, target.chip, policy)
+    decisions = with_winograd(graph, match(graph, target.chip, policy), policy)
     if target.chip.scales_on_load:
         scale_on_load(graph, {total for total, x in decisions.items() if x.mapping})
     decisions |= decide_attention(graph, decisions, target, policy)

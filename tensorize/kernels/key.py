@@ -14,6 +14,7 @@ from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.sized import at_typical_sizes, symbols_of
 from tensorize.kernels.strides import IRREGULAR, stride_in
 from tensorize.rules.contraction import operands
+from tensorize.rules.winograd import Winograd
 
 
 def contraction_key(kernel: Kernel) -> str:
@@ -40,7 +41,9 @@ def contraction_key(kernel: Kernel) -> str:
         return f"{form}{dtype_of(reads[-1])}[{strides(reads[-1], axes)}]"
 
     classes = {"batch": roles.batch, "m": roles.m, "n": roles.n, "k": roles.k}
-    return " ".join(
+    # Its configurations are of another kind, and so must be its records.
+    method = "winograd." if isinstance(kernel.mapping, Winograd) else ""
+    return method + " ".join(
         [
             record.name if record else f"plain.{dtype_of(a)}",
             *(f"{x}={'x'.join(str(i.extent) for i in axes) or 1}" for x, axes in classes.items()),
@@ -73,6 +76,7 @@ class Signature:
             roles = mapping.roles
             parts += [axes(x) for x in (roles.batch, roles.m, roles.n, roles.k)]
             parts.append(mapping.instruction.name if mapping.instruction else "")
+            parts.append(isinstance(mapping, Winograd))
         parts += [symbol.key for symbol in symbols_of(kernel)]  # TVM would take any for another
         # TVM compares the types of free variables, and so the buffers' shapes.
         self._parts = tvm_ffi.Array(parts)

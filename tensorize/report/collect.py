@@ -10,6 +10,7 @@ from tensorize.graph.expressions import Var
 from tensorize.graph.ir import Graph, Node, Opaque, Origin
 from tensorize.report.report import Block, Loop, Reason
 from tensorize.rules.mapping import Decision, Status
+from tensorize.rules.winograd import Winograd
 
 
 def blocks_of(graph: Graph, decisions: Mapping[Var, Decision]) -> dict[Origin, Block]:
@@ -52,7 +53,10 @@ def _block(name: str, source: str, origin: Origin, parts: list[Decision]) -> Blo
     if record:
         steps = zip("mnk", main.roles.shape, record.shape, strict=True)
         padded = {role: extent + -extent % step for role, extent, step in steps}
-    refusal = main.refusal
+    refusal, rewrite = main.refusal, origin.rewrite or None
+    utilization = macs / issued if record else None
+    if tiled := [part.mapping for part in parts if isinstance(part.mapping, Winograd)]:
+        rewrite, utilization = "winograd", tiled[0].filled
     return Block(
         name=name,
         source=source,
@@ -60,13 +64,14 @@ def _block(name: str, source: str, origin: Origin, parts: list[Decision]) -> Blo
         status=str(main.status),
         instruction=record.name if record else None,
         unit=str(record.unit) if record else None,
-        utilization=macs / issued if record else None,
+        utilization=utilization,
         loops=[
             Loop(axis.name, axis.extent, role)
             for role in ("batch", "m", "n", "k")
             for axis in getattr(main.roles, role)
         ],
         reason=Reason(refusal.code, refusal.message, refusal.fix) if refusal else None,
-        rewrite=origin.rewrite or None,
+        rewrite=rewrite,
         padded=padded,
+        issued_macs=issued,
     )

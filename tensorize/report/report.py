@@ -53,6 +53,8 @@ class Block:
     estimated_cost: float | None = None
     # In attention, the name of the other product, which runs in the same kernel.
     fused_with: str | None = None
+    # Those that the chip does: more with padding, and fewer in Winograd's form.
+    issued_macs: int | None = None
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,10 @@ from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.space import CpuSpace
 from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE, TiledKernel
 from tensorize.kernels.cpu.varying import tiling_of
+from tensorize.kernels.cpu.winograd import space as winograd
 from tensorize.kernels.kernel import Code, Config, Kernel, Space
 from tensorize.rules.chip import Chip
+from tensorize.rules.winograd import Winograd
 from tensorize.runtime import host
 from tensorize.runtime.artifact import Step
 from tensorize.runtime.cpu import LIBRARY
@@ -49,6 +51,8 @@ class CpuTarget:
     executor: str = "cpu"
 
     def space(self, kernel: Kernel) -> Space:
+        if isinstance(kernel.mapping, Winograd):
+            return winograd.WinogradSpace(kernel, self.machine)
         return CpuSpace(Problem(kernel, self.machine))
 
     def generate(self, kernel: Kernel, config: Config | None) -> Code:
@@ -59,6 +63,8 @@ class CpuTarget:
         return self._contraction(kernel, config)
 
     def _contraction(self, kernel: Kernel, config: Config) -> Code:
+        if isinstance(kernel.mapping, Winograd):
+            return winograd.generate(kernel, self.machine, config)
         return TiledKernel(tiling_of(kernel, self.machine, config)).generate()
 
     def generate_opaque(self, node: Opaque) -> Code:
