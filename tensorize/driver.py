@@ -42,6 +42,7 @@ from tensorize.sizes import NotFixedError, is_fixed, symbols_in
 from tensorize.sizes.requirement import Requirement
 from tensorize.targets.attention import decide_attention
 from tensorize.targets.directives import decide_directives, with_directives_built
+from tensorize.targets.requests import settle
 from tensorize.targets.target import Target
 from tensorize.tensors import TensorSpec
 
@@ -101,7 +102,8 @@ def prepare(workload: Workload, target: Target, policy: Policy) -> Program:
     graph, decisions = analyse(workload, target, policy)
     outputs = tuple(TensorSpec(name, shape_of(b), dtype_of(b)) for name, b in graph.outputs.items())
     inputs = tuple(replace(x, index_limit=_index_limit(x, graph)) for x in workload.inputs)
-    return Program(target, *cut(graph, decisions), inputs, outputs, workload.requirements)
+    graph, kernels = cut(graph, decisions)
+    return Program(target, graph, settle(kernels, target), inputs, outputs, workload.requirements)
 
 
 def cut(graph: Graph, decisions: Mapping[Var, Decision]) -> tuple[Graph, list[Kernel | Opaque]]:
@@ -184,8 +186,9 @@ def build(
         for symbol, arguments, kernel in zip(symbols, needs, program.kernels, strict=True)
     )
     built = target.build(functions, steps, emit)
-    mappings = [y for x in program.kernels if isinstance(x, Kernel) for y in x.mappings]
-    records += [x.instruction for x in mappings if x.instruction]
+    for _, code, kernel in made.values():
+        mappings = kernel.mappings if isinstance(kernel, Kernel) else ()
+        records += [code.instruction or x.instruction for x in mappings if x.instruction]
     work = {symbol: work_of(kernel, code) for symbol, code, kernel in made.values()}
     plan = Plan(
         target=target.chip.name,

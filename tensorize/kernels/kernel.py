@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorize.graph.expressions import Axis, Buffer
 from tensorize.graph.ir import Stage
+from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.attention import Attention, Instructions
 from tensorize.rules.mapping import Mapping
 from tensorize.sizes import Extent, Size
@@ -84,6 +85,8 @@ class Code:
     arguments: tuple[Argument, ...]
     # For a GPU, where the grid varies. The function declares the largest, and skips the rest.
     blocks: Size | None = None
+    # Where the configuration chose another than the mapping's.
+    instruction: Instruction | None = None
     # The multiply-accumulates that it really does, where its stages' extents give another count.
     macs: Extent | None = None
 

@@ -25,6 +25,8 @@ def contraction_key(kernel: Kernel) -> str:
     kernel = at_typical_sizes(kernel)
     assert kernel.mapping is not None
     (stage,), roles, record = kernel.stages, kernel.mapping.roles, kernel.mapping.instruction
+    # Among several that were requested, the choice is a configuration's.
+    record = next(iter(kernel.mapping.requested), record)
     a, b = operands(stage)
 
     def strides(read: Expr, axes: Sequence[Axis]) -> str:

@@ -17,6 +17,7 @@ from tensorize.report.roofline import Roofline, as_issued, roofline_of
 from tensorize.report.traffic import Demand, demand_of, kind_of
 from tensorize.rules.policy import PRECISIONS, Policy
 from tensorize.targets.parse import parse_target
+from tensorize.targets.requests import settle, with_outcomes
 from tensorize.targets.target import Target
 
 # Trying a fix takes one more pass of the matcher.
@@ -72,8 +73,11 @@ def _parts(
         if (mapping := decision.mapping) and mapping.instruction:
             mapping = replace(mapping, instruction=records[mapping.instruction.name])
             decisions[key] = replace(decision, mapping=mapping)
-    blocks = blocks_of(graph, decisions)
+    whole = replace(graph, nodes=list(graph.nodes))
     graph, kernels = driver.cut(graph, decisions)
+    kernels = settle(kernels, target)
+    decisions = with_outcomes(decisions, kernels)
+    blocks = blocks_of(whole, decisions)
     checks = {check.result for check in graph.checks}
     demands: dict[Origin, list[Demand]] = defaultdict(list)
     for kernel in kernels:
