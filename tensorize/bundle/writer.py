@@ -20,7 +20,7 @@ from tensorize.runtime.artifact import Step
 CARRIED = (
     *("errors", "files"),
     *(f"runtime/gpu/{name}" for name in ("context", "streams", "plan")),
-    *(f"runtime/cuda/{name}" for name in ("driver", "context", "cublas")),
+    *(f"runtime/cuda/{name}" for name in ("driver", "tensor_maps", "context", "cublas")),
     *(f"runtime/hip/{name}" for name in ("driver", "context")),
     *(f"runtime/opencl/{name}" for name in ("driver", "devices", "context")),
     *(f"bundle/{name}" for name in ("format", "checks", "devices", "worker", "summary", "runner")),

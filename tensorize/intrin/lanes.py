@@ -161,6 +161,24 @@ class InFragment(InWarp):
         return sum(position.values()) % self.registers  # no layout is promised, so any will do
 
 
+@dataclass(frozen=True)
+class InShared(InWarp):
+    """The instruction reads it from shared memory by itself, so no lane holds any of it."""
+
+    group: int
+
+    @property
+    def lanes(self) -> int:
+        return self.group
+
+    @property
+    def registers(self) -> int:
+        return 0
+
+    def register_of(self, position: Mapping[str, Any]) -> Any:
+        raise TypeError("an operand in shared memory has no registers")
+
+
 AXES = {"a": ("m", "k"), "b": ("n", "k"), "c": ("m", "n")}
 
 
@@ -187,6 +205,14 @@ class WarpEmitter(ABC):
         if repeat is None:
             return lanes_tir.on_tiles(instruction, self)
         return lanes_tir.on_fragments(instruction, self, repeat)
+
+
+class SharedEmitter(WarpEmitter):
+    """For a B that is `InShared`, which `multiply` takes as a load of its first element."""
+
+    @abstractmethod
+    def multiply_tile(self, instruction: Instruction, a: Any, tile: Any, pitch: Any, c: Any) -> Any:
+        """All of `c += a * b` for a B in plain rows, which are `pitch` elements apart."""
 
 
 class FragmentEmitter(WarpEmitter):

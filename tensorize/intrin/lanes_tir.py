@@ -1,6 +1,6 @@
 """The TensorIR description and implementation of a warp's instruction, from its record."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -9,7 +9,15 @@ from tvm import s_tir, tirx
 from tvm.ir import Range, TensorLoad
 
 from tensorize.intrin.instruction import Instruction, Shape
-from tensorize.intrin.lanes import AXES, FragmentEmitter, InLanes, InWarp, WarpEmitter, operand_of
+from tensorize.intrin.lanes import (
+    AXES,
+    FragmentEmitter,
+    InLanes,
+    InWarp,
+    SharedEmitter,
+    WarpEmitter,
+    operand_of,
+)
 
 
 def _index(value: Any) -> Any:
@@ -131,6 +139,35 @@ def on_fragments(instruction: Instruction, emitter: WarpEmitter, repeat: Shape) 
     )
 
 
+def in_place(
+    instruction: Instruction, emitter: WarpEmitter, offsets: Mapping[str, Callable[..., Any]]
+) -> tuple[Any, Any]:
+    """One instruction that reads some operands where they lie, in a flat shared array.
+
+    For each of those, `offsets` gives an element's index from its row, its k and its size.
+    """
+
+    def place(name: str, point: Mapping[str, Any]) -> list[Any]:
+        operand, inside = operand_of(instruction, name), {x: point[x] for x in AXES[name]}
+        if name in offsets:
+            return [offsets[name](*inside.values(), operand.staged_bytes)]
+        return [0, 0, operand.register_of(inside)]
+
+    def parameter(name: str) -> Any:
+        if name not in offsets:
+            return fragments(instruction, name, Shape(1, 1, 1), 1)
+        (last,) = place(name, {x: n - 1 for x, n in instruction.shape._asdict().items()})
+        carrier = operand_of(instruction, name).carrier
+        return _buffer(name, [last + 1], carrier, "shared.dyn", data_alignment=16, offset_factor=1)
+
+    described, given = ([parameter(x) for x in "abc"] for _ in range(2))
+    firsts = (_at(buffer, *[0] * len(buffer.ty.shape)) for buffer in given)
+    return (
+        _function(described, _product(instruction, described, instruction.shape, place)),
+        _function(given, emitter.multiply(instruction, *firsts)),
+    )
+
+
 def _tile(instruction: Instruction, name: str) -> Any:
     operand = operand_of(instruction, name)
     rows, columns = (getattr(instruction.shape, axis) for axis in AXES[name])
@@ -177,8 +214,14 @@ def on_tiles(instruction: Instruction, emitter: WarpEmitter) -> tuple[Any, Any]:
 
         return _loops([operand.carriers], tirx.ForKind.UNROLLED, one)
 
-    multiply = emitter.multiply(instruction, *(_at(fragment, 0, 0, 0) for fragment in held))
-    steps = [*map(tirx.AllocBuffer, held), *map(copy, "abc"), multiply, copy("c", is_store=True)]
+    a, b, c = (_at(fragment, 0, 0, 0) for fragment in held)
+    if isinstance(emitter, SharedEmitter):
+        start, pitch = tiles[1].access_ptr("r"), tiles[1].ty.strides[0]
+        names, multiply = "ac", emitter.multiply_tile(instruction, a, start, pitch, c)
+    else:
+        names, multiply = "abc", emitter.multiply(instruction, a, b, c)
+    steps = [tirx.AllocBuffer(held["abc".index(name)]) for name in names]
+    steps += [*map(copy, names), multiply, copy("c", is_store=True)]
     lanes = _index(operand_of(instruction, "c").lanes)
     thread = tirx.IterVar(None, tirx.Var("x", "int64"), tirx.IterVar.ThreadIndex, "threadIdx.x")
     body = tirx.For(

@@ -28,16 +28,18 @@ class TensorCoreInstruction(Instruction):
 
 def toolkit_for(source: str) -> tuple[tuple[int, int], str]:
     """The first CUDA release that knows the instructions in some source, and what needs it."""
+    if "wgmma." in source:
+        return (12, 4), "wgmma"
     has_fp8 = any(f".{PTX_TYPES[dtype]}." in source for dtype in FP8)
     return ((12, 4), "mma.sync on fp8") if has_fp8 else ((11, 0), "mma.sync")
 
 
-def _name(family: str, shape: Shape, a: str, b: str, c: str) -> str:
+def name_of(family: str, shape: Shape, a: str, b: str, c: str) -> str:
     inputs = PTX_TYPES[a] + (PTX_TYPES[b] if a in BYTES + NIBBLES + FP8 else "")
     return f"{family}.m{shape.m}n{shape.n}k{shape.k}.{inputs}.{PTX_TYPES[c]}"
 
 
-def _patterns(mnemonics: dict[int, str], a: str, b: str) -> tuple[tuple[int, str], ...]:
+def mnemonic_patterns(mnemonics: dict[int, str], a: str, b: str) -> tuple[tuple[int, str], ...]:
     types = {"a": PTX_TYPES[a].upper(), "b": PTX_TYPES[b].upper()}
     signs = {"a8": types["a"][0] + "8", "b8": types["b"][0] + "8"}
     return tuple(
@@ -46,7 +48,7 @@ def _patterns(mnemonics: dict[int, str], a: str, b: str) -> tuple[tuple[int, str
     )
 
 
-def _fragment(dtype: str, axis: str, rows: int, k: int) -> InLanes:
+def fragment_of(dtype: str, axis: str, rows: int, k: int) -> InLanes:
     """Four lanes share a row, a register each; further registers move 8 rows, then along k."""
     packed = PACKED[dtype]
     registers = [f"k{1 << bit}" for bit in range(packed.bit_length() - 1)]
@@ -59,14 +61,14 @@ def _mma(
     shape: Shape, types: tuple[str, ...], c: str, mnemonics: dict[int, str]
 ) -> Iterator[Instruction]:
     for a, b in product(types, repeat=2):
-        patterns = _patterns(mnemonics, a, b)
+        patterns = mnemonic_patterns(mnemonics, a, b)
         yield TensorCoreInstruction(
-            name=_name("mma", shape, a, b, c),
+            name=name_of("mma", shape, a, b, c),
             family="mma",
             unit=Unit.MATRIX,
             shape=shape,
-            a=_fragment(a, "m", shape.m, shape.k),
-            b=_fragment(b, "n", shape.n, shape.k),
+            a=fragment_of(a, "m", shape.m, shape.k),
+            b=fragment_of(b, "n", shape.n, shape.k),
             c=InLanes(c, lane="n2 n4 m1 m2 m4", register="n1 m8" if shape.m > 8 else "n1"),
             needs=frozenset({f"sm_{min(mnemonics)}"}),
             emit=MmaSync(),
@@ -80,9 +82,9 @@ def _wmma(
     shapes: list[Shape], types: tuple[str, ...], c: str, mnemonics: dict[int, str]
 ) -> Iterator[Instruction]:
     for shape, dtype in product(shapes, types):
-        patterns = _patterns(mnemonics, dtype, dtype)
+        patterns = mnemonic_patterns(mnemonics, dtype, dtype)
         yield TensorCoreInstruction(
-            name=_name("wmma", shape, dtype, dtype, c),
+            name=name_of("wmma", shape, dtype, dtype, c),
             family="wmma",
             unit=Unit.MATRIX,
             shape=shape,

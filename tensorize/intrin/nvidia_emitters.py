@@ -70,7 +70,7 @@ class MmaSync(WarpEmitter):
     def multiply(self, instruction: Instruction, a: Any, b: Any, c: Any) -> Any:
         numbers = count()
         (sums, outputs), (left, a_inputs), (right, b_inputs) = (
-            _asm_operands(instruction, name, numbers) for name in "cab"
+            asm_operands(instruction, name, numbers) for name in "cab"
         )
         types = ".".join(PTX_TYPES[getattr(instruction, name).dtype] for name in "cabc")
         opcode = "mma.sync.aligned.m{}n{}k{}.row.col.".format(*instruction.shape) + types
@@ -81,7 +81,7 @@ class MmaSync(WarpEmitter):
         return device_call(instruction.name, body, c=("void*", c), a=("void*", a), b=("void*", b))
 
 
-def _asm_operands(instruction: Instruction, name: str, numbers: Iterator[int]) -> tuple[str, str]:
+def asm_operands(instruction: Instruction, name: str, numbers: Iterator[int]) -> tuple[str, str]:
     operand = operand_of(instruction, name)
     kind, constraint = REGISTERS.get(operand.dtype, ("unsigned", "r"))
     words = range(operand.registers * operand.bits // max(operand.bits, 32))

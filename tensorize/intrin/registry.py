@@ -6,13 +6,13 @@ import threading
 from collections.abc import Mapping
 
 from tensorize.errors import TensorizeError
-from tensorize.intrin import amd, arm, intel, nvidia, x86
+from tensorize.intrin import amd, arm, hopper, intel, nvidia, x86
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.lanes import InWarp
 from tensorize.intrin.outside import load_plug_ins
 
 # Within a unit, the matcher prefers earlier records where nothing else separates two.
-_TABLES = tuple(vendor.INSTRUCTIONS for vendor in (x86, nvidia, amd, intel, arm))
+_TABLES = tuple(vendor.INSTRUCTIONS for vendor in (x86, nvidia, hopper, amd, intel, arm))
 _BY_NAME = {record.name: record for table in _TABLES for record in table}
 _from_plug_ins: dict[str, Instruction] | None = None
 _registered: dict[str, Instruction] = {}

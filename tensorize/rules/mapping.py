@@ -62,6 +62,8 @@ class Mapping:
     # known, the target makes one of them the instruction, or drops them all and says why.
     requested: tuple[Instruction, ...] = ()
     declined: Refusal | None = None
+    # Whether the user named the instruction, so that no tuning record may choose another.
+    is_forced: bool = False
 
     @property
     def issued_macs(self) -> int:

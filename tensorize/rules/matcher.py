@@ -37,6 +37,7 @@ PLAIN_LANES = 8
 CONTIGUOUS_COPY, WINDOW_COPY = 0.125, 4
 # A constant B is packed ahead and lets the result take its best layout.
 CONSTANT_B_DISCOUNT = 0.25
+HALVES = ("float16", "bfloat16")
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,6 +201,8 @@ class _Matcher:
             stages, roles = [form.stage], form.roles
         if mapping and self.requested and self._is_strongest(mapping):
             mapping = self._with_request(mapping, policy)
+        elif mapping and self.forced:
+            mapping = replace(mapping, is_forced=mapping.instruction in self.forced)
         if self._is_strongest(mapping):
             return stages, Decision(roles, mapping, Status.MATCHED)
         return stages, Decision(roles, mapping, *self._explain(policy, lowered))
@@ -245,8 +248,10 @@ class _Matcher:
             forms = [form for form in forms if _streams_along_n(form)]
             records = [record for record in records if record.unit is not Unit.MATRIX]
         wanted = {record.types for record in self.requested}
-        for among in ([record for record in records if record.types in wanted], records):
-            if choice := self._best(forms, among, lowered):
+        alike = [record for record in records if record.types in wanted]
+        in_place = [form for form in forms if self.requested and _has_b_in_place(form, lowered)]
+        for some, among in ((in_place, alike), (forms, alike), (forms, records)):
+            if choice := self._best(some, among, lowered):
                 return choice
         if self.is_thin:
             return self.forms[0], None
@@ -319,6 +324,12 @@ class _Matcher:
             why = "It is too thin to gain" if self.is_thin else "--instruction keeps it"
             return Refusal("dtype", f"{message} {why} from --precision {name}.")
         return Refusal("dtype", message)
+
+
+def _has_b_in_place(form: _Form, lowered: str | None) -> bool:
+    """Whether an instruction could read B as it lies. Only 16-bit elements can be transposed."""
+    is_along_k = bool(form.b.contiguous & {axis.var for axis in form.roles.k})
+    return form.b.is_constant or is_along_k or lowered in HALVES or form.b.dtype in HALVES
 
 
 def _streams_along_n(form: _Form) -> bool:

@@ -86,6 +86,8 @@ class _Run:
         self.deadline = job.started + (USUAL_SECONDS if unbounded else job.seconds or math.inf)
         self.threads = 0
         for task in self.kernels:
+            # Only a measurement may choose an instruction that the user did not ask for.
+            task.space = getattr(task.space, "without_requests", task.space)
             if on_threads := getattr(task.space, "on_threads", None):
                 task.space = space = on_threads(job.threads)
                 self.threads = space.threads

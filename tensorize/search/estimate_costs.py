@@ -16,6 +16,7 @@ from tensorize.kernels.cpu.default import LATENCY
 from tensorize.kernels.cpu.features import costs_of, cycles_of
 from tensorize.kernels.cpu.space import CpuSpace
 from tensorize.kernels.cpu.winograd.space import WinogradSpace, time_of
+from tensorize.kernels.hopper.tiling import GroupTiling
 from tensorize.kernels.kernel import Config, Kernel
 from tensorize.kernels.sme import costs as sme_costs
 from tensorize.kernels.sme.space import SmeSpace
@@ -59,6 +60,8 @@ def cost(space: Any, config: Config, compiled: Compiled | None = None) -> float:
     tiling = space.tiling(config)
     if compiled is None:
         return tiling.cycles
+    if isinstance(tiling, GroupTiling):  # a few instructions do all its work, so they say little
+        return tiling.cycles * (1 + compiled.spill_bytes / SPILL_BYTES_PER_CYCLE)
     device, (products, shared, memory) = space.problem.device, tiling.tile_cycles
     issue = _instructions_of_a_warp(tiling, compiled.code) * tiling.threads / ISSUED_LANES
     spills = 2 * compiled.spill_bytes * tiling.threads / SPILL_BYTES_PER_CYCLE

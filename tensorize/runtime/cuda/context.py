@@ -8,9 +8,11 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_int, c_uint64, c_void_p
+from typing import Any
 
 from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.runtime.cuda.driver import CONSTANTS, Driver, Gpu
+from tensorize.runtime.cuda.tensor_maps import encode
 from tensorize.runtime.gpu.context import DriverError, Enqueue, Facts, Owned
 from tensorize.runtime.gpu.streams import Functions, StreamContext
 
@@ -54,13 +56,15 @@ def image_kind(gpu: Gpu, facts: Facts) -> str:
     shared = max((kernel["shared_bytes"] for kernel in facts["kernels"].values()), default=0)
     if gpu.capability < built:
         why = "is older"
+    elif gpu.capability > built and facts["chip"].endswith("a"):
+        why = "lacks instructions that only that chip has"
     elif shared > gpu.shared_bytes:
         why = f"has {gpu.shared_bytes} bytes of shared memory, where {shared} are needed"
     else:
         return "cubin" if gpu.capability // 10 == built // 10 else "ptx"
     raise TensorizeError(
-        f"These kernels were built for sm_{built}, and the {gpu.name} (sm_{gpu.capability}) {why}. "
-        f"Build them with --target cuda:sm_{gpu.capability}, or run with --emulate."
+        f"These kernels were built for {facts['chip']}, and the {gpu.name} (sm_{gpu.capability}) "
+        f"{why}. Build them with --target cuda:sm_{gpu.capability}, or run with --emulate."
     )
 
 
@@ -126,7 +130,18 @@ class CudaContext(StreamContext):
         if kernel["shared_bytes"]:
             limit = CONSTANTS["CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES"]
             self.driver.call("cuFuncSetAttribute", function, limit, kernel["shared_bytes"])
+        if kernel.get("persistent"):  # its blocks share the tiles, however many there are
+            kernel = {**kernel, "grid": [min(kernel["grid"][0], self._processors())]}
         return self._launcher(function, kernel)
+
+    def _processors(self) -> int:
+        device = self.driver.get(c_int, "cuDeviceGet", self.gpu.ordinal)
+        attribute = CONSTANTS["CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT"]
+        return int(self.driver.get(c_int, "cuDeviceGetAttribute", attribute, device))
+
+    def _parameters(self, kernel: Facts, addresses: Sequence[int]) -> list[Any]:
+        maps = [encode(self.driver, x, addresses) for x in kernel.get("tensor_maps", ())]
+        return [*super()._parameters(kernel, addresses), *maps]
 
     def seconds_of_each(self, jobs: Sequence[Enqueue]) -> list[float]:
         """In a graph, since Python takes longer to launch a small kernel than it takes to run."""

@@ -98,12 +98,15 @@ class StreamContext(Context):
     def synchronize(self) -> None:
         self.driver.call(self.functions.synchronize, self.stream)
 
+    def _parameters(self, kernel: Facts, addresses: Sequence[int]) -> list[Any]:
+        return [ctypes.c_uint64(address) for address in addresses]
+
     def _launcher(self, function: int, kernel: Facts) -> Callable[[Sequence[int]], None]:
         sizes = [n for key in ("grid", "block") for n in (*kernel[key], 1, 1)[:3]]
         sizes.append(kernel["shared_bytes"])
 
         def launch(addresses: Sequence[int]) -> None:
-            values = [ctypes.c_uint64(address) for address in addresses]
+            values = self._parameters(kernel, addresses)
             pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
             self.driver.call(self.functions.launch, function, *sizes, self.stream, pointers, None)
 

@@ -12,6 +12,7 @@ from tensorize.targets.cuda.tools import Tool
 USAGE = re.compile(
     r"Compiling entry function '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL
 )
+SLOWED = re.compile(r"Potential Performance Loss: (.*)")
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Binary:
     cubin: bytes
     # For each kernel, its "registers" and "spill_bytes".
     usage: dict[str, dict[str, int]]
+    # Where ptxas serialised `wgmma`, or ignored `setmaxnreg`, in its own words.
+    slowed: tuple[str, ...] = ()
 
 
 def assemble(source: str, chip: str, nvcc: Tool) -> Binary:
@@ -32,7 +35,7 @@ def assemble(source: str, chip: str, nvcc: Tool) -> Binary:
             for symbol, spills, registers in USAGE.findall(log)
         }
         ptx, cubin = (Path(folder, f"unit.{kind}").read_bytes() for kind in ("ptx", "cubin"))
-        return Binary(ptx, cubin, usage)
+        return Binary(ptx, cubin, usage, tuple(SLOWED.findall(log)))
 
 
 def disassemble(cubin: bytes, nvdisasm: Tool) -> str:

@@ -1,14 +1,25 @@
 """From scheduled TensorIR to CUDA source."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
 from tvm import tirx
 
+from tensorize.targets.cuda import tensor_maps
 from tensorize.targets.simt.lowering import DeviceFunction, device_function
 from tensorize.workarounds.cuda_printer import printable
+
+
+@dataclass(frozen=True, eq=False)
+class FedFunction(DeviceFunction):
+    """One of Hopper's. Any smaller grid does the same work."""
+
+    tensor_maps: list[dict[str, Any]]
+
+    def facts(self, unit: str) -> dict[str, Any]:
+        return super().facts(unit) | {"tensor_maps": self.tensor_maps, "persistent": True}
 
 
 def tvm_target(chip: str) -> Any:
@@ -16,10 +27,14 @@ def tvm_target(chip: str) -> Any:
 
 
 def lower(symbol: str, function: Any, chip: str) -> DeviceFunction:
+    function, maps = tensor_maps.numbered(function)
     launch = device_function(symbol, function, tvm_target(chip))
     module = tvm.IRModule({symbol: printable(launch.function)})
     module = tirx.transform.LowerIntrin()(tirx.transform.BF16StorageLegalize()(module))
-    return replace(launch, function=module[symbol])
+    if not maps:
+        return replace(launch, function=module[symbol])
+    function = tensor_maps.with_parameters(module[symbol], len(maps))
+    return FedFunction(**vars(launch) | {"function": function}, tensor_maps=maps)
 
 
 def cuda_source(functions: Sequence[DeviceFunction], chip: str) -> str:

@@ -6,17 +6,26 @@ import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+from tensorize import notes
+from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.graph.ir import Opaque
+from tensorize.intrin.hopper import FEATURE
+from tensorize.intrin.hopper_emitters import GROUP
+from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.nvidia import toolkit_for
+from tensorize.kernels.hopper.kernel import group_kernel
+from tensorize.kernels.hopper.space import LOOP, BothSpace, GroupSpace, group_space
+from tensorize.kernels.hopper.tiling import ENTRY_REGISTERS, GroupTiling
 from tensorize.kernels.kernel import Code, Config, Kernel
 from tensorize.kernels.simt.contraction import Contraction
 from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.space import TilingSpace
 from tensorize.kernels.simt.tiled import tiled_kernel
 from tensorize.kernels.simt.untiled import untiled_kernel
+from tensorize.kernels.sized import at_typical_sizes, symbols_of
 from tensorize.rules.chip import Chip
 from tensorize.runtime.artifact import Step
 from tensorize.targets.cuda import tools
@@ -30,6 +39,7 @@ from tensorize.targets.target import Built
 # nvcc takes about a second to start, so kernels share files. The split does not depend on the
 # machine, so that an artifact does not either.
 KERNELS_PER_UNIT = 8
+HOPPER = 90
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,7 @@ class CudaTarget:
     def chip(self) -> Chip:
         name, capability = f"cuda:{self.architecture.name}", self.architecture.capability
         features = frozenset(x.name for x in ARCHITECTURES if x.capability <= capability)
-        return Chip(name, name, features)
+        return Chip(name, name, features | ({FEATURE} if capability == HOPPER else set()))
 
     @cached_property
     def device(self) -> Device:
@@ -62,13 +72,37 @@ class CudaTarget:
             has_matrix_loads=True,
         )
 
-    def space(self, kernel: Kernel) -> TilingSpace:
-        return TilingSpace(Contraction(kernel, self.device))
+    def space(self, kernel: Kernel) -> TilingSpace | GroupSpace | BothSpace:
+        assert kernel.mapping is not None
+        record, groups = kernel.mapping.instruction, partial(self._groups, kernel)
+        if record and record.on_request:
+            if isinstance(space := groups(), str):
+                raise TensorizeError(f"{record.name} cannot compute this product. {space}")
+            return space
+        ordinary = TilingSpace(Contraction(kernel, self.device))
+        is_open = record and record.family == "mma" and not kernel.mapping.is_forced
+        return (
+            BothSpace(ordinary, groups) if is_open and FEATURE in self.chip.features else ordinary
+        )
+
+    def _groups(self, kernel: Kernel) -> GroupSpace | str:
+        return group_space(kernel, self.chip, self.device)
+
+    def requested_for(self, kernel: Kernel) -> Instruction | str:
+        if isinstance(space := self._groups(kernel), str):
+            return f"It runs on mma.sync, since wgmma cannot take it. {space}"
+        return space.tiling(space.default).record
 
     def generate(self, kernel: Kernel, config: Config | None) -> Code:
         if config is None:
             return untiled_kernel(kernel, self.device)
-        return tiled_kernel(self.space(kernel).tiling(config))
+        if config.get("loop") == LOOP and symbols_of(kernel):  # recorded for one of its sizes
+            notes.warn(
+                f"Skipped a tuning record for wgmma: the sizes of {kernel.stages[-1].source} vary."
+            )
+            config = self.space(at_typical_sizes(kernel)).default
+        tiling = self.space(kernel).tiling(config)
+        return group_kernel(tiling) if isinstance(tiling, GroupTiling) else tiled_kernel(tiling)
 
     def generate_opaque(self, node: Opaque) -> Code:
         chip = self.architecture.name
@@ -88,7 +122,7 @@ class CudaTarget:
         def finish(unit: str, source: str) -> tuple[str, str, Binary, str]:
             needed, purpose = max((self.architecture.toolkit, chip), toolkit_for(source))
             compiler = nvcc if nvcc.version >= needed else tools.nvcc(needed, purpose)
-            binary = assemble(source, chip, compiler)
+            binary = assemble(source, FEATURE if "wgmma." in source else chip, compiler)
             return unit, source, binary, disassemble(binary.cubin, nvdisasm) if nvdisasm else ""
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -104,4 +138,21 @@ class CudaTarget:
                 listings |= made | {f"{unit}.s": machine_code.encode()} if emit else {}
                 for symbol, usage in binary.usage.items():
                     kernels[symbol] |= usage
+                _check_groups(binary, kernels)
+        if any(b"wgmma." in text for name, text in files.items() if name.endswith(".cu")):
+            chip = FEATURE
         return Built(files, {"chip": chip, "kernels": kernels}, listings)
+
+
+def _check_groups(binary: Binary, kernels: Mapping[str, Mapping[str, Any]]) -> None:
+    for why in binary.slowed:
+        notes.warn(f"A kernel on wgmma will be slow, since ptxas says: {why}")
+    for symbol, usage in binary.usage.items():
+        # Consumers wait for the registers that the producer gives up, so those must exist.
+        trades = "tensor_maps" in kernels[symbol] and kernels[symbol]["block"][0] > 2 * GROUP
+        if trades and usage["registers"] != ENTRY_REGISTERS and not binary.slowed:
+            raise MissingToolError(
+                f"nvcc gave a kernel on wgmma {usage['registers']} registers, where it needs "
+                f"{ENTRY_REGISTERS}. Run `tensorize doctor --install cuda` and unset CUDA_HOME, "
+                "or compile with --instruction mma."
+            )

@@ -1,0 +1,40 @@
+"""Load A into registers, where it must be converted or turned on its way to the instruction."""
+
+from tvm import tirx
+from tvm.ir import TensorLoad
+
+from tensorize.graph.expressions import Buffer, Expr, dtype_of, load, rewrite, shape_of
+from tensorize.intrin.hopper import ROWS
+from tensorize.intrin.hopper_emitters import CHUNK_BYTES, GROUP
+from tensorize.intrin.lanes import InLanes
+from tensorize.kernels.hopper.tiling import WIDEST_LINE, GroupTiling
+from tensorize.kernels.simt.program import Program
+
+
+def load_fragments(
+    program: Program, tiling: GroupTiling, held: Buffer, view: Buffer, start: Expr, first_row: Expr
+) -> None:
+    """From the tile that begins at `start` in `view`, as TMA left it."""
+    operand, layout, access = tiling.record.a, tiling.layouts[0], tiling.problem.a.access
+    assert isinstance(operand, InLanes)
+    size, lane = access.item_bytes, program.thread % GROUP
+    count = 1 if layout.across else min(operand.run_along("k"), CHUNK_BYTES // size)
+    raw = program.array("raw", count, dtype_of(view))
+    rows, steps, registers = shape_of(held)
+    with (
+        program.unrolled("step", steps) as step,
+        program.unrolled("i", rows) as i,
+        program.unrolled("run", registers // count) as run,
+    ):
+        row = first_row + i * ROWS + operand.position("m", lane, run * count)
+        k = step * tiling.record.shape.k + operand.position("k", lane, run * count)
+        plain, chunk = program.simplified(layout.offset(row, k, size)), CHUNK_BYTES // size
+        # The swizzle moves a chunk within its line, by the low bits of its 128 bytes' number.
+        moved = plain // (WIDEST_LINE // size) % (layout.line_bytes // CHUNK_BYTES) * chunk
+        at = program.simplified(start) + tirx.BitwiseXor(plain, program.simplified(moved))
+        program.emit(program.dialect.move(load(raw, [0]), load(view, [at]), count * size))
+        with program.unrolled("part", count) as part:
+            value = rewrite(access.value, TensorLoad, lambda _: load(raw, [part]))
+            if tiling.problem.contraction.a.needs_rounding:
+                value = program.dialect.round_to_tf32(value)
+            program.store(held, [i, step, run * count + part], value)

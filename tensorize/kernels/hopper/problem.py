@@ -1,0 +1,110 @@
+"""A contraction as Hopper's main loop sees it: two feeds, and the instructions that may be used."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensorize.graph.expressions import Axis, Expr, extent_of, load, ravel
+from tensorize.graph.storage import stored
+from tensorize.intrin.instruction import Instruction
+from tensorize.kernels.hopper.feeds import Access, Feed, UnfedError, box_feed, split_k
+from tensorize.kernels.hopper.im2col import image_feed
+from tensorize.kernels.kernel import Kernel
+from tensorize.kernels.simt.contraction import Contraction, Matrix
+from tensorize.kernels.simt.device import Device
+from tensorize.kernels.simt.runs import item_bytes
+from tensorize.kernels.sized import symbols_of
+from tensorize.kernels.strides import stride_in
+
+# The k of one instruction, in bytes.
+STEP_BYTES = 32
+NAMES = {"a": "The operand along m", "b": "The operand along n"}
+
+
+class FedContraction:
+    """Raises `UnfedError`, with a whole sentence, if TMA cannot feed it.
+
+    `ordinary` is the `mma.sync` of the same types, for which constants are packed alike.
+    """
+
+    def __init__(
+        self, kernel: Kernel, device: Device, ordinary: Instruction, records: Sequence[Instruction]
+    ) -> None:
+        assert kernel.mapping is not None
+        self.roles = roles = kernel.mapping.roles
+        if symbols_of(kernel):
+            raise UnfedError("Its sizes vary, and a tensor map is made for one size.")
+        if not roles.macs:
+            raise UnfedError("It is empty.")
+        self.records = {record.shape.n: record for record in records}
+        self.item_bytes = ordinary.a.staged_bytes
+        mapping = replace(kernel.mapping, instruction=ordinary)
+        self.contraction = Contraction(replace(kernel, mapping=mapping), device)
+        self.device, rows = device, {"a": roles.m, "b": roles.n}
+        name = "a"
+        try:
+            accesses, feeds = {}, {}
+            for name in rows:
+                value = self._value(kernel, name, rows[name])
+                accesses[name] = Access.of(value, roles.batch + rows[name] + roles.k)
+            # Tiles step through the inner part of k for each point of the outer.
+            self.outer_k, self.inner_k = split_k(list(accesses.values()), roles.k)
+            for name in rows:
+                feeds[name] = self._feed(accesses[name], rows[name])
+            self.a, self.b = feeds["a"], feeds["b"]
+            if why := self._why_in_registers(self.b):
+                raise UnfedError(f"{why}, and wgmma takes it only as it lies in memory")
+            if not any(self.can_cut(self.b, n) for n in self.records):
+                raise UnfedError(f"has its rows in runs of {self.b.period}, which no tile divides")
+            name = "a"
+            if not self.can_cut(self.a, records[0].shape.m):
+                raise UnfedError(f"has its rows in runs of {self.a.period}, which no tile divides")
+        except UnfedError as error:
+            raise UnfedError(f"{NAMES[name]} {error}.") from None
+        self.a_in_registers = bool(self._why_in_registers(self.a))
+        # The chip adds fp8 products with too few bits, so each tile's sum is added to another.
+        self.promotes = ordinary.a.dtype.startswith("float8")
+        element = self.contraction.element
+        self.result_bytes = item_bytes(element)
+        self.is_row_major = stride_in(element.indices[0], self.contraction.n) == 1
+
+    def _value(self, kernel: Kernel, name: str, rows: Sequence[Axis]) -> Expr:
+        matrix: Matrix = getattr(self.contraction, name)
+        if matrix.packer is None:
+            reduction = kernel.stages[0].reduction
+            assert reduction is not None
+            return stored(getattr(reduction.term, name), matrix.operand.staged_dtype)
+        groups = self.roles.batch, rows, self.roles.k
+        fused = [ravel([x.var for x in axes], [x.extent for x in axes]) for axes in groups]
+        return load(matrix.value.source, [ravel(fused, matrix.packer.shape)])
+
+    def _feed(self, access: Access, rows: Sequence[Axis]) -> Feed:
+        arguments = access, self.roles.batch, rows, (self.outer_k, self.inner_k)
+        try:
+            feed = box_feed(*arguments)
+        except UnfedError:
+            is_an_image = access.conditions or self.outer_k or len(access.merged(rows)) > 1
+            if not is_an_image:
+                raise
+            return image_feed(*arguments)
+        if feed.period and not feed.across:  # im2col goes on past the end of a run of rows
+            try:
+                return image_feed(*arguments)
+            except UnfedError:
+                return feed
+        return feed
+
+    def _why_in_registers(self, feed: Feed) -> str:
+        if not feed.access.value.same_as(feed.access.read):
+            return "must be converted"
+        return "lies across k, but is not of 16 bits" * (feed.across and self.item_bytes != 2)
+
+    @staticmethod
+    def can_cut(feed: Feed, rows: int) -> bool:
+        """Whether no tile of so many rows straddles two runs of the feed's."""
+        return feed.period % rows == 0
+
+    @property
+    def depth(self) -> int:
+        return extent_of(self.inner_k)

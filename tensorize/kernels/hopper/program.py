@@ -1,0 +1,49 @@
+"""What Hopper's kernel needs of a program besides what all GPUs' do."""
+
+from collections.abc import Mapping, Sequence
+
+from tvm import tirx
+
+from tensorize.graph.expressions import Axis, Buffer, Expr, Var, bytes_of, cast, index, substitute
+from tensorize.kernels.kernel import Argument, Code
+from tensorize.kernels.simt.device import Device
+from tensorize.kernels.simt.program import Program, power_of_two_over
+from tensorize.kernels.simt.runs import item_bytes
+
+
+class GroupProgram(Program):
+    def __init__(self, device: Device, blocks: int, threads: int) -> None:
+        super().__init__(device, blocks, threads)
+        self._named: dict[Var, Expr] = {}
+
+    def shared(self, nbytes: int, alignment: int) -> Buffer:
+        return self.declare(_shared("ring", [nbytes], "uint8", alignment))
+
+    def view(self, memory: Buffer, dtype: str) -> Buffer:
+        """The same bytes as another type."""
+        count = bytes_of(memory) // item_bytes(tirx.Var("item", dtype))
+        buffer = _shared("tiles", [count], dtype, 16)
+        self.emit(tirx.DeclBuffer(buffer, data=memory.data))
+        return buffer
+
+    def named(self, name: str, value: Expr, extent: int) -> Expr:
+        """A value that is computed once, and that the caller knows to be under `extent`."""
+        if extent == 1:
+            return index(0)
+        axis, held = Axis.new(name, extent), tirx.Var(name, "int32")
+        self.bounds.add(axis)
+        self.emit(tirx.Bind(held, cast("int32", value)))
+        # The lowering narrows an index to 32 bits only if each use shows the value's range.
+        self._named[axis.var] = cast("int64", held) % power_of_two_over(extent)
+        return axis.var
+
+    def code(self, arguments: Mapping[Buffer, Argument], reads_own_output: bool = False) -> Code:
+        self._scopes[0] = [substitute(x, self._named) for x in self._scopes[0]]
+        return super().code(arguments, reads_own_output)
+
+
+def _shared(name: str, shape: Sequence[int], dtype: str, alignment: int) -> Buffer:
+    extents = [index(n) for n in shape]
+    return tirx.decl_buffer(
+        extents, dtype, name, scope="shared.dyn", data_alignment=alignment, layout=None
+    )

@@ -1,0 +1,129 @@
+"""Hopper's barriers, bulk copies and fences. An address is a load of its element."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tvm import tirx
+
+from tensorize.graph.expressions import Buffer, Expr, cast, dtype_of, load
+from tensorize.intrin import hopper_emitters as text
+from tensorize.intrin.nvidia_emitters import device_call
+from tensorize.kernels.simt.device import Statement
+
+# The call that stands for a tensor map until the lowering makes it a parameter.
+TENSOR_MAP = "tensorize_tensor_map"
+SHARED = '"r"((unsigned)__cvta_generic_to_shared({}))'
+BARRIER = SHARED.format("barrier")
+
+
+def _asm(instruction: str, *inputs: str) -> str:
+    return f'  asm volatile("{instruction};"\n    :: {", ".join(inputs)} : "memory");'
+
+
+def _number(value: Expr | int, kind: str = "int") -> tuple[str, Expr]:
+    return kind, tirx.const(value, "int32") if isinstance(value, int) else cast("int32", value)
+
+
+def blocks_launched() -> Expr:
+    return device_call("blocks_launched", "  return gridDim.x;", "int32")
+
+
+def uniform(value: Expr) -> Expr:
+    """A value that a warp's lanes share, such that the compiler knows it."""
+    body = "  return __shfl_sync(0xFFFFFFFF, value, 0);"
+    return device_call("uniform", body, "int32", value=_number(value))
+
+
+def require_alignment(memory: Expr, nbytes: int) -> Statement:
+    body = f"  if ((unsigned)__cvta_generic_to_shared(memory) % {nbytes}) __trap();"
+    return device_call(f"require_alignment_{nbytes}", body, memory=("void*", memory))
+
+
+def warp_barrier() -> Statement:
+    return device_call("warp_barrier", "  __syncwarp();")
+
+
+def set_registers(direction: str, count: int) -> Statement:
+    body = f'  asm volatile("setmaxnreg.{direction}.sync.aligned.u32 {count};");'
+    return device_call(f"registers_{direction}_{count}", body)
+
+
+def initialise(barrier: Expr, arrivals: int) -> Statement:
+    body = _asm("mbarrier.init.shared::cta.b64 [%0], %1", BARRIER, '"r"(arrivals)')
+    return device_call("initialise", body, barrier=("void*", barrier), arrivals=_number(arrivals))
+
+
+def publish_barriers() -> Statement:
+    """The copy engine completes on them, and it sees memory through the asynchronous proxy."""
+    body = "\n".join([text.volatile("fence.mbarrier_init.release.cluster"), text.TO_ASYNC_PROXY])
+    return device_call("publish_barriers", body)
+
+
+def arrive(barrier: Expr) -> Statement:
+    body = _asm("mbarrier.arrive.shared::cta.b64 _, [%0]", BARRIER)
+    return device_call("arrive", body, barrier=("void*", barrier))
+
+
+def arrive_expecting(barrier: Expr, nbytes: int) -> Statement:
+    body = _asm("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1", BARRIER, '"r"(bytes)')
+    return device_call("arrive_expecting", body, barrier=("void*", barrier), bytes=_number(nbytes))
+
+
+def await_phase(barrier: Expr, parity: Expr) -> Statement:
+    """A new barrier counts as having completed a phase of parity 1."""
+    body = (
+        "  unsigned done;\n  do {\n"
+        '    asm volatile("{\\n.reg .pred p;\\n"\n'
+        '      "mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\\n"\n'
+        '      "selp.u32 %0, 1, 0, p;\\n}"\n'
+        f'      : "=r"(done) : {BARRIER}, "r"(parity) : "memory");\n'
+        "  } while (!done);"
+    )
+    return device_call("await_phase", body, barrier=("void*", barrier), parity=_number(parity))
+
+
+def tensor_map(tensor: Buffer, fields: Mapping[str, Any]) -> Expr:
+    return tirx.call_extern("uint64", TENSOR_MAP, load(tensor, [0]), json.dumps(fields))
+
+
+def prefetch(address: Expr) -> Statement:
+    body = _asm("prefetch.tensormap [%0]", '"l"(map)')
+    return device_call("prefetch_map", body, map=("unsigned long long", address))
+
+
+def copy_box(
+    to: Expr, address: Expr, barrier: Expr, corner: Sequence[Expr], taps: Sequence[Expr]
+) -> Statement:
+    """With `taps`, the filter's offset in each spatial dimension, the map is one for im2col."""
+    numbers = {f"x{at}": _number(x) for at, x in enumerate(corner)}
+    numbers |= {f"tap{at}": _number(x, "unsigned short") for at, x in enumerate(taps)}
+    places = [f"%{3 + at}" for at in range(len(numbers))]
+    form = f"{len(corner)}d.shared::cluster.global.{'im2col' if taps else 'tile'}"
+    instruction = (
+        f"cp.async.bulk.tensor.{form}.mbarrier::complete_tx::bytes "
+        f"[%0], [%1, {{{', '.join(places[: len(corner)])}}}], [%2]"
+    ) + f", {{{', '.join(places[len(corner) :])}}}" * bool(taps)
+    inputs = [f'"{"r" if kind == "int" else "h"}"({name})' for name, (kind, _) in numbers.items()]
+    body = _asm(instruction, SHARED.format("to"), '"l"(map)', BARRIER, *inputs)
+    ends = {"to": ("void*", to), "map": ("unsigned long long", address)}
+    name = f"copy_{'im2col' if taps else 'box'}_{len(corner)}d"
+    return device_call(name, body, "void", **ends, barrier=("void*", barrier), **numbers)
+
+
+def begin_products() -> Statement:
+    return device_call("begin_products", text.FENCE)
+
+
+def commit_products() -> Statement:
+    return device_call("commit_products", text.COMMIT)
+
+
+def await_products(pending: int) -> Statement:
+    return device_call(f"await_products_{pending}", text.awaiting(pending))
+
+
+def pin(first: Expr, words: int) -> Statement:
+    dtype = dtype_of(first)
+    body = text.pinning("registers", dtype, words)
+    return device_call(f"pin_{words}_{dtype}", body, registers=("void*", first))

@@ -1,0 +1,184 @@
+"""One way to cut a contraction into tiles for warp groups, and what it costs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from tensorize.graph.expressions import extent_of
+from tensorize.intrin.hopper import ROWS
+from tensorize.intrin.hopper_emitters import ATOM_LINES, GROUP, Panels
+from tensorize.intrin.instruction import Instruction, Shape
+from tensorize.kernels.hopper.feeds import Feed
+from tensorize.kernels.hopper.problem import STEP_BYTES, FedContraction
+from tensorize.runtime.memory import ceil_div, round_up
+
+WIDEST_LINE, LONGEST_BOX, BARRIER_BYTES = 128, 256, 8
+# A tile starts where the swizzle's pattern does.
+TILE_ALIGNMENT = ATOM_LINES * WIDEST_LINE
+# With two consumers, the three groups start with a third of the registers each, and the producer
+# gives most of its own away.
+ENTRY_REGISTERS, PRODUCER_REGISTERS, CONSUMER_REGISTERS = 168, 40, 232
+# What a consumer needs besides its sums and its fragments.
+SPARE_REGISTERS = 56
+# A warp passes sums through shared memory in pieces of 8 rows by up to 64 columns, with padding.
+RELAY_ROWS, RELAY_PADDING = 8, 8
+# Round figures for the estimate: what one processor does in a cycle, and then times in cycles.
+MATRIX_RATE, SHARED_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE, ALONE_BYTES_PER_CYCLE = 2048, 128, 44, 64
+LATENCY, HANDOVER, COPY = 900, 60, 12
+
+
+@dataclass(frozen=True, eq=False)
+class GroupTiling:
+    problem: FedContraction
+    # A consumer's sums. The columns are its instruction's n.
+    rows: int
+    columns: int
+    consumers: int
+    # Whether each consumer has tiles of its own, and finishes one while the other multiplies.
+    # If not, they share each tile, one above the other.
+    alternate: int
+    # The instructions along k for each slot, and the slots of the ring.
+    depth: int
+    slots: int
+    # Whether sums pass through shared memory, so that a warp's stores cover whole lines.
+    relay: int
+
+    @property
+    def record(self) -> Instruction:
+        return self.problem.records[self.columns]
+
+    @property
+    def sharers(self) -> int:
+        """The consumers that read each slot."""
+        return 1 if self.alternate else self.consumers
+
+    @property
+    def threads(self) -> int:
+        return (1 + self.consumers) * GROUP
+
+    @cached_property
+    def block(self) -> Shape:
+        return Shape(self.sharers * self.rows, self.columns, self.depth * self.record.shape.k)
+
+    @cached_property
+    def inner_count(self) -> int:
+        return ceil_div(self.problem.depth, self.block.k)
+
+    @cached_property
+    def counts(self) -> Shape:
+        m, n, _ = self.problem.roles.shape
+        along_k = extent_of(self.problem.outer_k) * self.inner_count
+        return Shape(ceil_div(m, self.block.m), ceil_div(n, self.block.n), along_k)
+
+    @property
+    def tiles(self) -> int:
+        return self.problem.roles.batches * self.counts.m * self.counts.n
+
+    @property
+    def blocks(self) -> int:
+        return min(self.tiles, self.problem.device.processors)
+
+    @cached_property
+    def band(self) -> int:
+        """The rows of tiles that are taken together, so that a wave covers about a square."""
+        square = math.sqrt(self.blocks * self.block.n / self.block.m)
+        return min(self.counts.m, 1 << round(math.log2(max(square, 1))))
+
+    @cached_property
+    def layouts(self) -> tuple[Panels, Panels]:
+        def layout(feed: Feed, rows: int, least: int) -> Panels:
+            along, lines = (least, self.block.k) if feed.across else (self.block.k, rows)
+            width = math.gcd(along * feed.access.item_bytes, WIDEST_LINE)
+            return Panels(feed.across, width, lines)
+
+        problem = self.problem
+        return layout(problem.a, self.block.m, ROWS), layout(problem.b, self.columns, self.columns)
+
+    @cached_property
+    def loaded_bytes(self) -> tuple[int, int]:
+        a, b = (feed.access.item_bytes * self.block.k for feed in (self.problem.a, self.problem.b))
+        return a * self.block.m, b * self.block.n
+
+    @cached_property
+    def tile_bytes(self) -> tuple[int, int]:
+        a, b = (round_up(nbytes, TILE_ALIGNMENT) for nbytes in self.loaded_bytes)
+        return a, b
+
+    @property
+    def relay_columns(self) -> int:
+        return math.gcd(self.columns, 64)
+
+    @property
+    def can_relay(self) -> bool:
+        return self.problem.is_row_major and self.relay_columns >= 32
+
+    @property
+    def relay_bytes(self) -> int:
+        """For each warp."""
+        return self.relay * RELAY_ROWS * (self.relay_columns + RELAY_PADDING) * 4
+
+    @property
+    def relay_start(self) -> int:
+        return self.slots * sum(self.tile_bytes)
+
+    @property
+    def barriers_start(self) -> int:
+        return self.relay_start + 4 * self.consumers * self.relay_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        """A full and an empty barrier for each slot, and one for each consumer's turn."""
+        return self.barriers_start + (2 * self.slots + self.consumers) * BARRIER_BYTES
+
+    @cached_property
+    def registers(self) -> int:
+        """An estimate, for each of a consumer's threads."""
+        sums = self.rows * self.columns // GROUP * (2 if self.problem.promotes else 1)
+        fragments = self.rows * self.depth * STEP_BYTES // (4 * GROUP)
+        return sums + 2 * fragments * self.problem.a_in_registers + SPARE_REGISTERS
+
+    @property
+    def fits(self) -> bool:
+        problem = self.problem
+        return (
+            self.registers <= CONSUMER_REGISTERS
+            and self.shared_bytes <= problem.device.shared_bytes
+            and max(self.block) <= LONGEST_BOX
+            and all(layout.line_bytes >= 16 for layout in self.layouts)
+            and problem.can_cut(problem.a, self.block.m)
+            and problem.can_cut(problem.b, self.block.n)
+        )
+
+    @cached_property
+    def tile_cycles(self) -> tuple[float, float, float]:
+        """What one slot takes of the multipliers, shared memory and global memory."""
+        problem, (a, b) = self.problem, self.loaded_bytes
+        products = math.prod(self.block) * problem.item_bytes / 2 / MATRIX_RATE
+        # Every instruction reads all of its B, and lanes that load their own A meet in the banks.
+        shared = a * (3 if problem.a_in_registers else 2) + b * (1 + self.block.m // ROWS)
+        rate = L2_BYTES_PER_CYCLE * problem.device.processors / self.blocks
+        sides = list(zip((a, b), self.layouts, strict=True))
+        moved = sum(nbytes * max(1, 64 / layout.line_bytes) for nbytes, layout in sides)
+        copies = sum(nbytes // layout.panel_bytes for nbytes, layout in sides)
+        memory = moved / min(rate, ALONE_BYTES_PER_CYCLE) + copies * COPY
+        return products, shared / SHARED_BYTES_PER_CYCLE, memory
+
+    @cached_property
+    def cycles(self) -> float:
+        """An estimate that serves to rank tilings. It is no prediction of time."""
+        problem, (products, shared, memory) = self.problem, self.tile_cycles
+        # A consumer that waits for each slot's products leaves a gap, which only another can fill.
+        drains = (problem.a_in_registers or problem.promotes) and self.sharers == 1
+        busy = max(products + (shared / 2 + 2 * HANDOVER) * drains, shared, memory)
+        # The slot that is being multiplied cannot be filled.
+        is_whole = self.slots >= self.counts.k * ceil_div(self.tiles, self.blocks)
+        wait = 0 if is_whole else (LATENCY + memory) / (self.slots - 1)
+        slot = max(busy, wait) + (products + shared + memory + wait) / 16 + HANDOVER
+        # A store costs each line that it touches, and lanes that hold their sums touch eight.
+        each = 1 / 48 + problem.result_bytes / 96 if self.relay else 1 / 8
+        finish = self.block.m * self.block.n * each + LATENCY / 4
+        tiles, loop = ceil_div(self.tiles, self.blocks), self.counts.k * slot
+        steady = max(loop, (loop + finish) / 2) if self.alternate else loop + finish
+        return LATENCY + (tiles - 1) * steady + loop + finish
