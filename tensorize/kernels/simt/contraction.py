@@ -71,6 +71,8 @@ class Matrix:
     row_width: int
     # What makes it, if it is a constant.
     packer: PackedMatrix | None = None
+    # The fewest rows to transpose at once, even if that leaves some threads without work.
+    least_turned: int = 1
 
     @cached_property
     def vector_reads(self) -> list[Expr]:

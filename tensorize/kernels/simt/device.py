@@ -30,6 +30,15 @@ class Dialect(Protocol):
 
     def round_to_tf32(self, value: Expr) -> Expr: ...
 
+    def larger(self, a: Expr, b: Expr) -> Expr:
+        """The larger float32, in one instruction. It passes over a NaN."""
+
+    def rough_exp2(self, value: Expr) -> Expr:
+        """The chip's own float32 instruction: a few units off, and 0 for a subnormal result."""
+
+    def paired(self, low: Expr, high: Expr, dtype: str) -> Expr:
+        """Two float32 from 0 to 1, each rounded to a nearest 16-bit float, in one uint32."""
+
     def copy_async(self, to: Expr, source: Expr, nbytes: int, is_valid: Expr | None) -> Statement:
         """Start a copy of 4, 8 or 16 bytes to shared memory, or of zeros if it is not valid."""
 

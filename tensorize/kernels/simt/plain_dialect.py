@@ -4,7 +4,7 @@ from typing import NoReturn
 
 from tvm import tirx
 
-from tensorize.graph.expressions import Expr, constant, shared
+from tensorize.graph.expressions import Expr, cast, constant, shared
 from tensorize.kernels.simt.device import Statement
 
 
@@ -26,6 +26,15 @@ class PlainDialect:
             return tirx.Select(tirx.EQ(x, x), nearest, constant(float("nan"), "float32"))
 
         return shared(value, rounded)
+
+    def paired(self, low: Expr, high: Expr, dtype: str) -> Expr:
+        def bits(x: Expr) -> Expr:
+            if dtype == "float16":
+                return cast("uint32", tirx.reinterpret("uint16", cast(dtype, x)))
+            return tirx.reinterpret("uint32", x) + constant(0x8000, "uint32") >> sixteen
+
+        sixteen = constant(16, "uint32")
+        return bits(low) | bits(high) << sixteen
 
     def _lacks(self, *_: object, **__: object) -> NoReturn:
         raise AssertionError("The device has no asynchronous copies and no matrix loads.")

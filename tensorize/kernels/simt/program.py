@@ -23,6 +23,8 @@ from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.sizes import Extent, is_fixed, largest
 
 MOST_BLOCKS = 2**31 - 1
+# A loop's annotation, by the name that TVM's CUDA printer knows.
+STAYS_ROLLED = "disable_unroll"
 
 
 def power_of_two_over(count: int) -> int:
@@ -75,6 +77,15 @@ class Program(Writer):
     def unrolled(self, name: str, extent: int) -> AbstractContextManager[Expr]:
         """A loop that may index registers."""
         return self.loop(extent, UNROLLED, name)
+
+    @contextmanager
+    def rolled(self, name: str, count: int | Expr, limit: Extent) -> Iterator[Expr]:
+        """A loop whose body leaves no registers for a second copy of it."""
+        with self.span(0, count, limit, name=name) as position:
+            yield position
+        if isinstance(position, tirx.Var):
+            loop, marks = self._scopes[-1].pop(), {STAYS_ROLLED: tirx.const(True, "bool")}
+            self.emit(tirx.For(position, loop.min, loop.extent, loop.kind, loop.body, None, marks))
 
     @contextmanager
     def when(self, *conditions: Expr) -> Iterator[None]:

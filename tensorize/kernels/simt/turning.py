@@ -16,7 +16,7 @@ from tensorize.runtime.memory import ceil_div
 def rows_turned(matrix: Matrix, lines: int, line_bytes: int, threads: int) -> int:
     """How many rows a thread transposes at once, if all are to have work. 1 is no transposition."""
     pieces = lines * line_bytes // VECTOR_BYTES // threads
-    return min(matrix.row_width, lines, 1 << max(pieces, 1).bit_length() - 1)
+    return min(matrix.row_width, lines, 1 << max(pieces, matrix.least_turned).bit_length() - 1)
 
 
 def staging_for(

@@ -31,6 +31,15 @@ ulong exchange_through(__local ulong* memory, ulong bits, uint distance) {
 }
 #endif
 """
+PAIRED = """\
+static inline __attribute__((always_inline))
+uint paired(half low, half high) {
+  half2 both;
+  both.x = low;
+  both.y = high;
+  return as_uint(both);
+}
+"""
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,17 @@ class OpenClDialect(PlainDialect):
         bits = tirx.reinterpret(word, value)
         other = defined_call("exchange", EXCHANGE, self.lanes, "uint64", bits, distance)
         return tirx.reinterpret(dtype_of(value), cast(word, other))
+
+    def larger(self, a: Expr, b: Expr) -> Expr:
+        return tirx.call_pure_extern("float32", "fmax", a, b)
+
+    def rough_exp2(self, value: Expr) -> Expr:
+        return tirx.call_pure_extern("float32", "native_exp2", value)
+
+    def paired(self, low: Expr, high: Expr, dtype: str) -> Expr:
+        if dtype != "float16":
+            return super().paired(low, high, dtype)
+        return defined_call("paired", PAIRED, 0, "uint32", cast(dtype, low), cast(dtype, high))
 
     def with_all_registers(self, body: Statement) -> Statement:
         return tirx.AttrStmt(0, LARGE_REGISTER_FILE, tirx.const(1, "int32"), body)

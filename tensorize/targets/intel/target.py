@@ -13,7 +13,9 @@ from tvm import tirx
 from tensorize.errors import TensorizeError
 from tensorize.graph.expressions import rewrite
 from tensorize.graph.ir import Opaque
+from tensorize.kernels.attention import Attention, Instructions
 from tensorize.kernels.kernel import Code, Config, Kernel
+from tensorize.kernels.simt.attention import offer
 from tensorize.kernels.simt.contraction import Contraction
 from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.loops import SPACES, LoopSpace
@@ -106,6 +108,15 @@ class IntelTarget:
             # Block loads need a surface of fixed measures, and without them staging pays.
             config = self.space(likeness).default_of("pipeline")
         return self.space(kernel).code(config)
+
+    def attention_instructions(self, attention: Attention) -> Instructions | None:
+        return offer.attention_instructions(attention, self._device_for(attention))
+
+    def generate_attention(self, attention: Attention) -> Code:
+        return offer.attention_kernel(attention, self._device_for(attention))
+
+    def _device_for(self, attention: Attention) -> Device:
+        return self.device if any(attention.instructions) else self.plain_device
 
     def generate_opaque(self, node: Opaque) -> Code:
         body = rewrite(node.function.body, tirx.For, _in_scalars)

@@ -1,6 +1,7 @@
 """AMD's spelling of vector accesses and exchanges between lanes."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import reduce
 
 from tvm import tirx
@@ -32,6 +33,14 @@ def shuffle(value: Expr, source: Callable[[Expr], Expr]) -> Expr:
     return tirx.reinterpret(dtype, shared(tirx.reinterpret(f"uint{bits}", value), by_words))
 
 
+def _from_other_row(value: Expr) -> Expr:
+    """RDNA swaps the halves of a wave without going through the LDS."""
+    word, off = tirx.reinterpret("int32", value), constant(False, "bool")
+    in_order = (constant(x, "int32") for x in (0x76543210, 0xFEDCBA98 - (1 << 32)))
+    swapped = intrinsic("int32", "amdgcn.permlanex16", word, word, *in_order, off, off)
+    return tirx.reinterpret(dtype_of(value), swapped)
+
+
 def order_fence() -> Statement:
     """LLVM would wait for a tile as soon as it has asked for it."""
     nothing_crosses = constant(0, "int32")
@@ -40,7 +49,10 @@ def order_fence() -> Statement:
     )
 
 
+@dataclass(frozen=True)
 class RocmDialect(PlainDialect):
+    lanes: int
+
     def move(self, to: Expr, source: Expr, nbytes: int) -> Statement:
         # LLVM's pointers have a type for each address space.
         spaces = (x.source.scope().partition(".")[0] for x in (to, source))
@@ -48,4 +60,12 @@ class RocmDialect(PlainDialect):
         return tirx.Evaluate(tirx.call_extern("void", name, *map(tirx.address_of, (to, source))))
 
     def exchange(self, value: Expr, distance: int) -> Expr:
+        if self.lanes == 2 * distance == 32 and item_bytes(value) == 4:
+            return shared(value, _from_other_row)
         return shuffle(value, lambda lane: lane ^ distance)
+
+    def larger(self, a: Expr, b: Expr) -> Expr:
+        return intrinsic("float32", "maxnum", a, b)
+
+    def rough_exp2(self, value: Expr) -> Expr:
+        return intrinsic("float32", "amdgcn.exp2", value)

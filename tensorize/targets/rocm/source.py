@@ -19,6 +19,7 @@ from tensorize.graph.expressions import (
     dtype_of,
     substitute,
 )
+from tensorize.kernels.simt.program import STAYS_ROLLED
 from tensorize.runtime.memory import ceil_div
 from tensorize.targets.rocm.chips import SIMDS, Architecture
 from tensorize.targets.rocm.dialect import shuffle
@@ -58,7 +59,7 @@ def lower(symbol: str, function: Any, chip: Architecture) -> DeviceFunction:
 
     def named(loop: Any) -> Any:
         is_unrolled = loop.kind == tirx.ForKind.UNROLLED
-        if not is_unrolled and not _is_short_main_loop(loop):
+        if not (is_unrolled or STAYS_ROLLED in loop.annotations or _is_short_main_loop(loop)):
             return loop
         name = f"{UNROLLED if is_unrolled else ROLLED}_{next(numbers)}"
         counter = tirx.Var(name, loop.loop_var.ty)

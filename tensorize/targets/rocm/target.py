@@ -11,7 +11,9 @@ from typing import Any
 
 from tensorize.errors import TensorizeError
 from tensorize.graph.ir import Opaque
+from tensorize.kernels.attention import Attention, Instructions
 from tensorize.kernels.kernel import Code, Config, Kernel
+from tensorize.kernels.simt.attention import offer
 from tensorize.kernels.simt.contraction import Contraction
 from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.tiled import tiled_kernel
@@ -49,7 +51,7 @@ class RocmTarget:
     def device(self) -> Device:
         facts = self.architecture.generation
         return Device(
-            RocmDialect(),
+            RocmDialect(facts.lanes),
             lanes=facts.lanes,
             processors=self.architecture.processors,
             shared_bytes=facts.shared_kilobytes << 10,
@@ -75,6 +77,12 @@ class RocmTarget:
         if config is None:
             return untiled_kernel(kernel, self.device)
         return tiled_kernel(self.space(kernel).tiling(config))
+
+    def attention_instructions(self, attention: Attention) -> Instructions | None:
+        return offer.attention_instructions(attention, self.device)
+
+    def generate_attention(self, attention: Attention) -> Code:
+        return offer.attention_kernel(attention, self.device)
 
     def generate_opaque(self, node: Opaque) -> Code:
         chip = self.architecture
