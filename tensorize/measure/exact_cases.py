@@ -11,6 +11,7 @@ from tvm import relax, te
 
 from tensorize.frontend.workload import Workload
 from tensorize.intrin.instruction import Instruction
+from tensorize.intrin.lanes import InShared
 from tensorize.tensors import TensorSpec
 
 # The type of tensor that feeds an operand, where no tensor has the operand's own.
@@ -40,6 +41,15 @@ class ExactModel:
 def cases(instruction: Instruction) -> list[Case]:
     """Each is several instructions long on every side, whichever way round it is mapped."""
     side, k = max(16, *instruction.shape[:2]), max(8, instruction.shape.k)
+    if isinstance(instruction.b, InShared):
+        # Rows must be whole multiples of 16 bytes apart, and only a 16-bit B may lie across k.
+        side, along_k = side + -side % 16, instruction.b.bits != 16
+        return [
+            Case("aligned", 2 * side, 2 * side, 4 * k, transposed=along_k),
+            Case("ragged", side + 16, 2 * side + 48, 5 * k + 16, transposed=along_k),
+            Case("transposed", side + 48, side + 16, 3 * k + 16, transposed=True),
+            Case("constant", 2 * side + 1, 2 * side - 3, 9 * k + 16, constant_b=True),
+        ]
     return [
         Case("aligned", 2 * side, 4 * side, 4 * k),
         Case("ragged", 2 * side + 5, 3 * side + 7, 2 * k + 3),
