@@ -76,12 +76,18 @@ def _innermost_index(read: Expr, innermost: Mapping[Buffer, int]) -> Expr | None
 
 
 def _contiguous_axes(stage: Stage, graph: Graph, innermost: Mapping[Buffer, int]) -> set[Var]:
-    """The axes along which the largest input is contiguous, if its layout was changed."""
+    """The axes along which the largest input is contiguous, if its layout was changed.
+
+    A window also follows an input that was written channels-last and is read through a view.
+    """
     reads = [x for x in loads_in(stage.expressions) if x.source not in graph.constants]
     if not reads:
         return set()
     main = max(reads, key=lambda x: (typical(size_of(x.source)), x.source in innermost))
-    return vars_in(_innermost_index(main, innermost)) if main.source in innermost else set()
+    last = set() if (at := _innermost_index(main, innermost)) is None else vars_in(at)
+    reducing = {axis.var for axis in stage.reduction.axes} if stage.reduction else set()
+    slides = any(vars_in(at) & reducing and vars_in(at) - reducing for at in main.indices)
+    return last if main.source in innermost or (slides and not last & reducing) else set()
 
 
 def _with_gather_transposed(
