@@ -45,9 +45,9 @@ def index(value: int | Expr) -> Expr:
     return to_expression(value) if isinstance(value, Size) else value
 
 
-def new_buffer(shape: Iterable[Extent], dtype: str, name: str, alignment: int = 0) -> Buffer:
+def new_buffer(shape: Iterable[Extent], dtype: str, name: str) -> Buffer:
     # Callers' arrays are aligned to their elements only.
-    alignment = alignment or np.dtype(dtype).itemsize
+    alignment = np.dtype(dtype).itemsize
     extents = [index(n) for n in shape]
     return tirx.decl_buffer(extents, dtype, name, data_alignment=alignment, layout=None)
 

@@ -31,9 +31,6 @@ UNROLLED, VECTORIZED = tirx.ForKind.UNROLLED, tirx.ForKind.VECTORIZED
 
 
 class Writer:
-    # Of buffers on the stack, in bytes; 0 for that of their elements.
-    stack_alignment = 0
-
     def __init__(self) -> None:
         self.bounds = Bounds()
         self._scopes: list[list[Any]] = [[]]
@@ -52,7 +49,7 @@ class Writer:
     def allocate(self, shape: Sequence[Extent], dtype: str, name: str, on_stack: bool) -> Buffer:
         """A buffer on the stack whose indices are all constant ends up in registers."""
         on_stack = on_stack and is_fixed(*shape)
-        buffer = new_buffer(shape, dtype, name, self.stack_alignment if on_stack else 0)
+        buffer = new_buffer(shape, dtype, name)
         pinned = {"disable_lower_builtin": tirx.const(True, "bool")} if on_stack else {}
         self.emit(tirx.AllocBuffer(buffer, annotations=pinned))
         return buffer

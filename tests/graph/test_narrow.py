@@ -46,3 +46,23 @@ def test_a_tensor_with_another_use_keeps_its_precision():
 def test_nothing_is_narrowed_unless_it_is_asked_for():
     model = two_layers(lambda result, hidden: result)
     assert hidden_type(prepare(model, "cuda:sm_80")) == "float32"
+
+
+@pytest.mark.parametrize(("target", "precision"), TARGETS)
+def test_a_layer_norm_writes_the_products_type_beside_the_residuals(target, precision, monkeypatch):
+    inputs = {"x": floats(24, 32)}
+
+    def body(builder, x):
+        scale, shift = (relax.const(floats(32, seed=seed)) for seed in (1, 2))
+        normed = builder.emit(op.nn.layer_norm(x, scale, shift, -1))
+        hidden = op.nn.relu(op.matmul(normed, relax.const(floats(32, 64))))
+        return op.add(op.matmul(hidden, relax.const(floats(64, 32))), normed)
+
+    both = prepare(relax_model(body, inputs), target, Policy(precision))
+    norm, first, _ = both.kernels
+    written = [dtype_of(x.output) for x in norm.stages if x.output in norm.parameters]
+    assert written == ["float32", {"fp16": "float16", "bf16": "uint16"}[precision]]
+    assert norm.stages[-1].output in first.parameters
+    monkeypatch.setattr(driver, "narrow", lambda *_: None)
+    wide = prepare(relax_model(body, inputs), target, Policy(precision))
+    np.testing.assert_allclose(*(run_program(x, inputs) for x in (both, wide)), atol=1e-4)

@@ -17,6 +17,9 @@ ALIASING_BYTES, FREE_WAYS = 2048, 7
 # Tiles this close to the best are told apart by how evenly they share out between threads.
 NEAR_BEST = 1.04
 TASKS_PER_CORE = 8
+# A thread that keeps its rows from kernel to kernel finds them in its own cache. Otherwise an
+# element of A or of the result costs as much as this many products.
+CROSSING = 8
 # For so few rows, weights are expanded in blocks that stay in the L1 cache.
 FEW_ROWS, EXPANDED_BLOCK_BYTES = 32, 16 << 10
 
@@ -59,10 +62,15 @@ def _finer(t: Tiling) -> Tiling:
         return t
     wanted = ceil_div(TASKS_PER_CORE * t.problem.machine.cores, t.tasks)
     if t.order == "mnk":
-        return replace(t, row_blocks=min(t.row_tiles, t.row_blocks * wanted))
+        return replace(t, row_blocks=_evenly(t.row_tiles, t.row_blocks * wanted))
     if t.order == "nkm" and t.a_staging is not Staging.ON_THE_WAY:
-        return replace(t, column_blocks=min(t.panels, t.column_blocks * wanted))
+        return replace(t, column_blocks=_evenly(t.panels, t.column_blocks * wanted))
     return t
+
+
+def _evenly(tiles: int, blocks: int) -> int:
+    """At least so many blocks, unless that leaves some empty, and none twice as long as another."""
+    return tiles if tiles < 2 * blocks else blocks
 
 
 def _blocked(problem: Problem, rows: int, columns: int) -> Tiling:
@@ -92,8 +100,9 @@ def _blocked(problem: Problem, rows: int, columns: int) -> Tiling:
         t = replace(t, order="mnk")
     else:
         # A block of B stays in the cache while every row tile of the task passes over it.
-        block_bytes = l2 // (8 if problem.b_is_constant else 16)
         block_rows = max(128 if problem.b_is_constant else 256, l2 // 4 // row_bytes)
+        is_packed_ahead = problem.b_is_constant or (t.pack_b and problem.m > 2 * block_rows)
+        block_bytes = l2 // (4 if is_packed_ahead else 16)
         t = replace(t, k_blocks=ceil_div(row_bytes * t.tile_n, block_bytes), prefetch=1)
     return replace(t, row_blocks=min(t.row_tiles, max(1, round(problem.m / block_rows))))
 
@@ -134,4 +143,8 @@ def _overhead(t: Tiling) -> float:
     problem = t.problem
     packed_ahead = not problem.b_is_constant and t.pack_b and t.row_blocks > 1
     b_reads = t.row_blocks + (4 if packed_ahead else 0)
-    return imbalance(t) + 2 * (t.column_blocks / problem.n + b_reads / problem.m)
+    keeps_rows = t.row_blocks % problem.machine.cores == 0 or not t.is_threaded
+    crossing = (
+        0 if keeps_rows or problem.batches > 1 else CROSSING / problem.n + CROSSING / problem.k
+    )
+    return imbalance(t) + 2 * (t.column_blocks / problem.n + b_reads / problem.m) + crossing

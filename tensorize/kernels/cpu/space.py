@@ -75,7 +75,8 @@ class CpuSpace:
             for problem in problems
             if problem and self._may_gain(problem) and (tiles := tiles_of(problem))
         ]
-        least = LEAST_PROMISE * self._promise(self.tiling(self.default))
+        least = LEAST_PROMISE * self._promise(self.tiling(self.default_as_mapped))
+        tilings += [self.tiling(self.default)] * (self.default != self.default_as_mapped)
         return sorted((t for t in tilings if self._promise(t) >= least), key=self._promise)[::-1]
 
     @property
@@ -162,6 +163,21 @@ class CpuSpace:
 
     @cached_property
     def default(self) -> Config:
+        direct = self._seen(View(direct=1)) if self.problem.b_is_constant else None
+        if direct is None or not self._may_gain(direct):
+            return self.default_as_mapped
+        # Tiles that line up with the image need less code, and taller ones fewer loads.
+        tiles = tiles_of(direct)
+        choices = [x for x in (aligned(direct, tiles), tiles) if x]
+        tilings = [canonical(default_tiling(direct, x)) for x in choices]
+        plain = self.tiling(self.default_as_mapped)
+        cores = self.machine.cores  # whatever `threads` is
+        return _config_of(
+            max([plain, *filter(is_valid, tilings)], key=lambda t: features.describe(t, cores)[-1])
+        )
+
+    @cached_property
+    def default_as_mapped(self) -> Config:
         config = self.normalise(_config_of(default_tiling(self.problem, tiles_of(self.problem))))
         assert config is not None
         return config

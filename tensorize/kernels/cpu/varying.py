@@ -19,7 +19,7 @@ def tiling_of(kernel: Kernel, machine: Machine, config: Config) -> Tiling:
         return space.tiling(config)
     usual, problem = space.tiling(config), Problem(kernel, machine)
     if usual.problem.view != AS_MAPPED:
-        usual = space.tiling(space.default)
+        usual = space.tiling(space.default_as_mapped)
     t = replace(usual, problem=problem, k_parts=1, prefetch_a=0)
     if not is_fixed(problem.k):
         t = replace(t, k_blocks=1, order=t.order.replace("knm", "nkm"), prefetch=0)
