@@ -25,6 +25,7 @@ from tensorize.graph.fold import inline
 from tensorize.graph.ir import Graph, Node, Stage
 from tensorize.graph.parameters import name_parameters
 from tensorize.graph.reads import reads_of
+from tensorize.graph.requantise import fold_requantisation
 from tensorize.sizes import typical
 from tensorize.sizes.tir import to_extent
 
@@ -35,6 +36,7 @@ MOST_NODES = 600
 def fuse(graph: Graph) -> None:
     _inline_elementwise(graph)
     _fuse_epilogues(graph)
+    fold_requantisation(graph)
     name_parameters(graph)
 
 

@@ -176,5 +176,14 @@ def _lower_call(call: Expr) -> Expr:
     return _call(name, *arguments) if name in LIBM and is_float(dtype_of(call)) else call
 
 
+def _round_as_converted(value: Expr) -> Expr:
+    """One instruction rounds and converts, and LLVM does not join the two."""
+    types = dtype_of(value.value), dtype_of(value)
+    if types == ("float32", "int32") and call_name(value.value) == "nearbyint":
+        return tirx.call_llvm_pure_intrin("int32", "llvm.lrint", value.value.args[0])
+    return value
+
+
 def lower_functions(value: Expr) -> Expr:
+    value = rewrite(value, tirx.Cast, _round_as_converted)
     return with_safe_lets(rewrite(keep_nan(value), Call, _lower_call))
