@@ -16,10 +16,12 @@ from tensorize.intrin.hopper import FEATURE
 from tensorize.intrin.hopper_emitters import GROUP
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.nvidia import toolkit_for
+from tensorize.kernels.attention import Attention, Instructions
 from tensorize.kernels.hopper.kernel import group_kernel
 from tensorize.kernels.hopper.space import LOOP, BothSpace, GroupSpace, group_space
 from tensorize.kernels.hopper.tiling import ENTRY_REGISTERS, GroupTiling
 from tensorize.kernels.kernel import Code, Config, Kernel
+from tensorize.kernels.simt.attention import offer
 from tensorize.kernels.simt.contraction import Contraction
 from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.space import TilingSpace
@@ -103,6 +105,12 @@ class CudaTarget:
             config = self.space(at_typical_sizes(kernel)).default
         tiling = self.space(kernel).tiling(config)
         return group_kernel(tiling) if isinstance(tiling, GroupTiling) else tiled_kernel(tiling)
+
+    def attention_instructions(self, attention: Attention) -> Instructions | None:
+        return offer.attention_instructions(attention, self.device)
+
+    def generate_attention(self, attention: Attention) -> Code:
+        return offer.attention_kernel(attention, self.device)
 
     def generate_opaque(self, node: Opaque) -> Code:
         chip = self.architecture.name
