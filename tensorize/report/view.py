@@ -122,7 +122,7 @@ class View:
             block = group.first
             if block["status"] == "unprofitable":
                 forgiven[self.notes.mark(block, self.target)] += group.total("macs")
-            elif block["reason"] and not block["reason"]["fix"]:
+            elif block["status"] == "unmatched" and not (block["reason"] or {}).get("fix"):
                 stuck[self.notes.mark(block, self.target)] += group.total("macs")
         for macs, words in (stuck, "No further flag helps {}"), (forgiven, "{} would not gain"):
             if macs.total() > _NOTABLE_WORK * self.target["macs"]:
