@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from tvm import relax, te, tirx
 
+from tensorize.sizes import typical
 from tensorize.workarounds.onnx_contractions import zero_point
 from tensorize.workarounds.onnx_node import (
     FLOAT_TYPES,
@@ -27,6 +28,8 @@ from tensorize.workarounds.onnx_node import (
     wide_type,
 )
 from tensorize.workarounds.onnx_reductions import reduced
+
+_SHORTEST_ROW = 128
 
 
 def _type_attribute(node: Node, name: str) -> str | None:
@@ -101,9 +104,14 @@ def dequantize_linear(node: Node) -> Expr:
 
 def dynamic_quantize_linear(node: Node) -> tuple[Expr, Expr, Expr]:
     """On a tensor of zeros, TVM's scale is 0 and it divides by that."""
-    x, axes, zero = node.tensor(0), range(len(node.shape(0))), scalar(0, "float32")
-    low = node.reshape(relax.op.minimum(reduced(node, te.min, x, axes), zero), ())
-    high = node.reshape(relax.op.maximum(reduced(node, te.max, x, axes), zero), ())
+    x, shape, zero = node.tensor(0), node.shape(0), scalar(0, "float32")
+    lows, highs, axes = x, x, range(len(shape))
+    if len(shape) > 1 and typical(shape[-1]) >= _SHORTEST_ROW:
+        # Row by row first: threads can share that, and it joins a layer norm that made the rows.
+        lows, highs = (reduced(node, extreme, x, axes[-1:]) for extreme in (te.min, te.max))
+        highs = node.emit(relax.op.maximum(highs, lows))  # no change, but the two become one pass
+    low = node.reshape(relax.op.minimum(reduced(node, te.min, lows, axes), zero), ())
+    high = node.reshape(relax.op.maximum(reduced(node, te.max, highs, axes), zero), ())
     scale = (high - low) / scalar(255, "float32")
     scale = node.emit(relax.op.where(relax.op.equal(high, low), scalar(1, "float32"), scale))
     point = saturated(node, relax.op.negative(low) / scale, None, "uint8")

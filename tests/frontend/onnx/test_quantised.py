@@ -218,3 +218,12 @@ def test_a_length_that_varies():
     compiled = tensorize.compile(proto, shapes={"rows": "1..64"})
     for inputs in ({"X": floats(rows, 40)} for rows in (1, 37)):
         np.testing.assert_array_equal(compiled.run(inputs)["Y"], by_onnxruntime(proto, inputs)[0])
+
+
+@pytest.mark.parametrize("shift", [-2, 0, 2])
+def test_dynamic_quantisation_finds_the_range_row_by_row(shift):
+    proto = model([node("DynamicQuantizeLinear", "X", "Y s z")], {"X": ("rows", 131)}, {}, "Y s z")
+    inputs = {"X": floats(37, 131) + shift}
+    for rows in (37, "1..64"):
+        results = tensorize.compile(proto, shapes={"rows": rows}).run(inputs)
+        assert_same(list(results.values()), by_onnxruntime(proto, inputs))
