@@ -76,7 +76,7 @@ def _parts(
     whole = replace(graph, nodes=list(graph.nodes))
     graph, kernels = driver.cut(graph, decisions)
     kernels = settle(kernels, target)
-    decisions = with_outcomes(decisions, kernels)
+    decisions = with_outcomes(decisions, kernels, whole)
     blocks = blocks_of(whole, decisions)
     checks = {check.result for check in graph.checks}
     demands: dict[Origin, list[Demand]] = defaultdict(list)

@@ -37,6 +37,8 @@ def decide_attention(
             return False
         mappings = replace(offer, instructions=chosen).mappings
         for total, mapping in zip((offer.product, offer.total), mappings, strict=True):
+            if before := decisions[total].mapping:  # so that `check` says what became of them
+                mapping = replace(mapping, requested=before.requested)
             fused[total] = replace(decisions[total], roles=mapping.roles, mapping=mapping)
             if mapping.instruction and mapping.instruction.unit is target.chip.strongest_unit:
                 fused[total] = Decision(mapping.roles, mapping, Status.MATCHED)
