@@ -66,7 +66,8 @@ class Attention:
     @staticmethod
     def of(stage: Stage, instructions: Instructions, parameters: tuple[Buffer, ...]) -> Attention:
         """From a flattened stage whose reduction has a softmax."""
-        assert stage.reduction and (softmax := stage.reduction.softmax)
+        softmax = stage.softmax
+        assert stage.reduction and softmax
         inner, own = softmax.product, (softmax.query.var, softmax.value.var)
         return Attention(
             batch=tuple(x for x in stage.axes if not any(map(x.var.same_as, own))),

@@ -17,7 +17,10 @@ from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.graph.expressions import call_name, collect, dtype_of
 from tensorize.graph.ir import Opaque
 from tensorize.intrin import registry
+from tensorize.kernels.attention import Attention, Instructions
 from tensorize.kernels.cpu import loops
+from tensorize.kernels.cpu.attention.kernel import attention_kernel
+from tensorize.kernels.cpu.attention.plan import plan_for
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.space import CpuSpace
@@ -66,6 +69,16 @@ class CpuTarget:
         if isinstance(kernel.mapping, Winograd):
             return winograd.generate(kernel, self.machine, config)
         return TiledKernel(tiling_of(kernel, self.machine, config)).generate()
+
+    def attention_instructions(self, attention: Attention) -> Instructions | None:
+        return attention.instructions if plan_for(attention, self.machine) else None
+
+    def generate_attention(self, attention: Attention) -> Code:
+        parts = attention.q, attention.k, attention.v, attention.score, attention.result
+        _refuse_fp8(list(parts), "Attention")
+        plan = plan_for(attention, self.machine)
+        assert plan is not None
+        return attention_kernel(plan)
 
     def generate_opaque(self, node: Opaque) -> Code:
         _refuse_fp8(list(node.function.params), node.source)

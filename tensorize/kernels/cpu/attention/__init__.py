@@ -1,0 +1,1 @@
+"""Fused attention on a CPU."""

@@ -1,0 +1,141 @@
+"""One of attention's two products, as tiles with the queries along the lanes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tensorize.graph.expressions import (
+    Buffer,
+    Expr,
+    cast,
+    constant,
+    index,
+    new_buffer,
+    shape_of,
+)
+from tensorize.graph.storage import storage_type, stored
+from tensorize.intrin.instruction import GridEmitter, Instruction, Shape, register_with_tvm
+from tensorize.kernels.code import SERIAL, UNROLLED, VECTORIZED
+from tensorize.kernels.cpu.vectors import CpuWriter
+
+# More rows only save loads of B, which a tile this tall no longer waits for.
+MOST_ROWS = 8
+MOST_VECTORS = 4
+STEPS_AT_ONCE = 4
+
+
+@dataclass(frozen=True)
+class Product:
+    """A is staged as rows, `[m, k]`, and B as a panel, `[k // word, n, word]`."""
+
+    record: Instruction
+    lanes: int
+    registers: int
+
+    @property
+    def grid(self) -> GridEmitter | None:
+        return self.record.emit if isinstance(self.record.emit, GridEmitter) else None
+
+    @property
+    def word(self) -> int:
+        return self.record.b.word_bytes // self.record.b.staged_bytes
+
+    @property
+    def dtype(self) -> str:
+        return storage_type(self.record.a.staged_dtype)
+
+    @property
+    def vectors(self) -> int:
+        """The width of the tile that has the most sums, and is the widest among those."""
+        widths = range(1, MOST_VECTORS + 1)
+        fitting = [n for n in widths if self.rows(n) >= 4]
+        return max(fitting, key=lambda n: (n * self.rows(n), n))
+
+    def rows(self, vectors: int) -> int:
+        """A power of two, so that tiles fill a block of keys. 0 if none fits the registers."""
+        m, n, _ = self.record.shape
+        for count in (MOST_ROWS, MOST_ROWS // 2, 2, 1):
+            if self.grid:
+                fits = count <= 2 * vectors and self.grid.holds(count, vectors * self.lanes // n)
+            else:
+                fits = (count + 1) * vectors + 1 <= self.registers and count * vectors <= 16
+            if fits:
+                return count * m
+        return 0
+
+    def staged(self, value: Expr) -> Expr:
+        return stored(value, self.record.a.staged_dtype)
+
+    def panel(self, writer: CpuWriter, k: int, n: int, name: str) -> tuple[Buffer, Buffer]:
+        """A buffer for B, and a view of it that has one element for each word."""
+        if self.word == 1:
+            return (buffer := writer.allocate([k, n], self.dtype, name, on_stack=False)), buffer
+        buffer = writer.allocate([k // self.word, n, self.word], self.dtype, name, on_stack=False)
+        words = new_buffer(shape_of(buffer)[:2], f"uint{8 * self.record.b.word_bytes}", name)
+        writer.emit(tirx.DeclBuffer(words, data=buffer.data))
+        return buffer, words
+
+    def joined(self, elements: Sequence[Expr]) -> Expr:
+        """The word that holds these staged elements."""
+        if self.word == 1:
+            return elements[0]
+        whole, bits = f"uint{8 * self.record.b.word_bytes}", 8 * self.record.b.staged_bytes
+        parts = (cast(whole, x) << constant(at * bits, whole) for at, x in enumerate(elements))
+        return functools.reduce(tirx.BitwiseOr, parts)
+
+    def elements(self, writer: CpuWriter, totals: Buffer) -> Iterator[tuple[Expr, Expr]]:
+        rows, columns = shape_of(totals)
+        with (
+            writer.loop(columns // self.lanes, UNROLLED, "vector") as vector,
+            writer.loop(rows, SERIAL if self.grid else UNROLLED, "row") as row,
+            writer.loop(self.lanes, VECTORIZED, "lane") as lane,
+        ):
+            yield row, vector * self.lanes + lane
+
+    def tile(
+        self,
+        writer: CpuWriter,
+        vectors: int,
+        start: Callable[[Expr, Expr], Expr],
+        a: tuple[Buffer, Expr],
+        b: tuple[Buffer, Expr, Expr],
+        k: int | Expr,
+    ) -> Buffer:
+        """Sums over the first `k`, from A's given row and from B's given k and column.
+
+        `k` is a multiple of the instruction's. One that is no number is so of `STEPS_AT_ONCE`
+        instructions', and is not for a grid.
+        """
+        shape, step = [self.rows(vectors), vectors * self.lanes], self.record.shape
+        totals = writer.allocate(shape, "float32", "totals", on_stack=True)
+        for i, j in self.elements(writer, totals):
+            writer.store(totals, [i, j], start(i, j))
+
+        def multiply(intrinsic: str, row: Expr, column: Expr, at: Expr) -> None:
+            in_b = [b[1] // self.word + at * (step.k // self.word), b[2] + column, 0]
+            corners = (a[0], [a[1] + row, at * step.k]), (b[0], in_b[: len(b[0].shape)])
+            writer.tile(intrinsic, [*corners, (totals, [row, column])])
+
+        if self.grid:
+            repeat = Shape(shape[0] // step.m, shape[1] // step.n, int(k) // step.k)
+            multiply(register_with_tvm(self.record, repeat), index(0), index(0), index(0))
+            return totals
+        steps = writer.bounds.simplify_index(index(k) // step.k)
+        run = (
+            math.gcd(int(steps), 2 * STEPS_AT_ONCE)
+            if isinstance(steps, tirx.IntImm)
+            else STEPS_AT_ONCE
+        )
+        with (
+            writer.span(0, steps // run, shape_of(a[0])[1] // step.k, name="k") as at,
+            writer.loop(run, UNROLLED, "step") as within,
+            writer.loop(shape[0], UNROLLED, "i") as i,
+            writer.loop(vectors, UNROLLED, "j") as j,
+        ):
+            multiply(self.record.tensor_intrin(), i, j * self.lanes, at * run + within)
+        return totals

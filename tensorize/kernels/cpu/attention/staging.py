@@ -1,0 +1,210 @@
+"""A task's way in and out: its copies of Q, K, V and the masks, and its results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+from tvm import tirx
+
+from tensorize.graph.expressions import Buffer, Expr, Var, index, load, substitute
+from tensorize.kernels.code import VECTORIZED
+from tensorize.kernels.cpu.attention.plan import BLOCK_KEYS, Plan
+from tensorize.kernels.cpu.attention.scores import Scores, number
+from tensorize.kernels.cpu.staging import _transpose as transpose
+from tensorize.kernels.cpu.vectors import CpuWriter
+from tensorize.runtime.memory import round_up
+from tensorize.sizes import Extent, is_fixed
+
+
+def in_steps(count: Expr, step: int) -> Expr:
+    return (count + (step - 1)) // step
+
+
+class Staging:
+    """The last query and the last key stand in for those beyond them. Other padding is zero."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        writer: CpuWriter,
+        scores: Scores,
+        head: dict[Var, Expr],
+        first_query: Expr,
+        count: Expr,
+    ) -> None:
+        self.plan, self.writer, self.attention, self.scores = plan, writer, plan.attention, scores
+        self.head, self.first_query = head, first_query
+        self.query_vectors = in_steps(count, plan.lanes)
+        self.depth = round_up(plan.depth, math.lcm(plan.lanes, plan.scores.word))
+        self.queries, self.query_words = plan.scores.panel(
+            writer, plan.task_panels * self.depth, plan.panel, "queries"
+        )
+        self.keys = writer.allocate([BLOCK_KEYS, plan.depth], plan.scores.dtype, "keys", False)
+        self.values = writer.allocate([plan.width, BLOCK_KEYS], plan.values.dtype, "values", False)
+        self.terms = {
+            name: writer.allocate([BLOCK_KEYS, plan.panel], "float32", "term", on_stack=False)
+            for name in scores.terms
+        }
+
+    def clamped_key(self, key: Expr) -> Expr:
+        return _clamped(key, self.attention.key.extent, self.plan.staged_step)
+
+    def _clamped_query(self, query: Expr) -> Expr:
+        return _clamped(query, self.attention.query.extent, self.plan.lanes)
+
+    def _vectors(self) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """The panel, the column and the first query of each vector of queries."""
+        plan = self.plan
+        with self.writer.span(0, self.query_vectors, plan.task_panels * plan.vectors) as at:
+            yield (
+                at // plan.vectors,
+                at % plan.vectors * plan.lanes,
+                self.first_query + at * plan.lanes,
+            )
+
+    def _turned(
+        self,
+        value: Callable[[Expr, Expr], Expr],
+        first: Expr,
+        end: Extent,
+        span: Extent,
+        repeats: bool = False,
+    ) -> Buffer:
+        """The transpose of the square whose rows are `value(row, first + lane)`.
+
+        Squares cover `span` columns. Those from `end` on are zero, or repeat the last.
+        """
+        writer, lanes = self.writer, self.plan.lanes
+        square = writer.allocate([lanes * lanes], "float32", "square", on_stack=True)
+        turned = writer.allocate([lanes, lanes], "float32", "turned", on_stack=True)
+        is_even = is_fixed(end) and end == span
+        for is_whole in [True] if is_even else writer.either(first + lanes <= index(end)):
+            with writer.loop(lanes, name="row") as row:
+                if is_whole:
+                    with writer.loop(lanes, VECTORIZED, "lane") as lane:
+                        writer.store(square, [row * lanes + lane], value(row, first + lane))
+                    continue
+                with writer.loop(lanes, name="lane") as lane:
+                    element = value(row, tirx.min(first + lane, index(end - 1)))
+                    inside = tirx.Select(first + lane < index(end), element, number(0))
+                    writer.store(square, [row * lanes + lane], element if repeats else inside)
+        rows = [load(square, [row * lanes]) for row in range(lanes)]
+        transpose(writer, rows, turned, (index(0), index(0)), lanes)
+        return turned
+
+    def stage_queries(self) -> None:
+        writer, plan, attention, product = self.writer, self.plan, self.attention, self.plan.scores
+        scale, word = self.scores.q_scale, product.word
+        q = attention.q if scale == 1 else attention.q * number(scale)
+        for panel, column, first in self._vectors():
+
+            def value(row: Expr, depth: Expr, first: Expr = first) -> Expr:
+                at = {attention.query.var: self._clamped_query(first + row)}
+                return substitute(q, self.head | at | {attention.depth.var: depth})
+
+            with writer.loop(self.depth // plan.lanes, name="square") as square:
+                end = attention.depth.extent
+                turned = self._turned(value, square * plan.lanes, end, span=self.depth)
+                start = (panel * self.depth + square * plan.lanes) // word
+                with (
+                    writer.loop(plan.lanes // word, name="row") as row,
+                    writer.loop(plan.lanes, VECTORIZED, "lane") as lane,
+                ):
+                    parts = [load(turned, [row * word + at, lane]) for at in range(word)]
+                    joined = product.joined([product.staged(x) for x in parts])
+                    writer.store(self.query_words, [start + row, column + lane], joined)
+
+    def stage_keys(self, first: Expr, count: Expr) -> None:
+        """K as it is, and V transposed."""
+        writer, plan, attention = self.writer, self.plan, self.attention
+        count = in_steps(count, plan.staged_step) * plan.staged_step
+        depth = attention.depth.extent
+        with writer.span(0, count, BLOCK_KEYS, name="key") as row:
+            point = self.head | {attention.key.var: self.clamped_key(first + row)}
+            for at in writer.lanes(depth, plan.lanes):
+                element = substitute(attention.k, point | {attention.depth.var: at})
+                writer.store(self.keys, [row, at], plan.scores.staged(element))
+            for at in writer.lanes(plan.depth - depth, plan.lanes):
+                writer.store(self.keys, [row, depth + at], plan.scores.staged(number(0)))
+        with (
+            writer.span(0, count // plan.lanes, BLOCK_KEYS // plan.lanes, name="keys") as down,
+            writer.loop(plan.width // plan.lanes, name="square") as across,
+        ):
+
+            def value(row: Expr, column: Expr) -> Expr:
+                key = self.clamped_key(first + down * plan.lanes + row)
+                point = {attention.key.var: key, attention.value.var: column}
+                return substitute(attention.v, self.head | point)
+
+            end = attention.value.extent
+            turned = self._turned(value, across * plan.lanes, end, span=plan.width)
+            for row, lane in self._square():
+                place = [across * plan.lanes + row, down * plan.lanes + lane]
+                writer.store(self.values, place, plan.values.staged(load(turned, [row, lane])))
+
+    def stage_terms(self, first_query: Expr, vectors: int, first_key: Expr, count: Expr) -> None:
+        writer, plan, attention, lanes = self.writer, self.plan, self.attention, self.plan.lanes
+        step = math.lcm(lanes, plan.scores.rows(vectors))
+        squares = in_steps(count, step) * (step // lanes)
+        for name, term in self.scores.terms.items():
+            with (
+                writer.loop(vectors, name="vector") as across,
+                writer.span(0, squares, BLOCK_KEYS // lanes, name="keys") as down,
+            ):
+
+                def value(row: Expr, key: Expr, term: Expr = term) -> Expr:
+                    query = self._clamped_query(first_query + across * lanes + row)
+                    point = {attention.query.var: query, attention.key.var: key}
+                    return substitute(term, self.head | point)
+
+                keys = attention.key.extent
+                span = round_up(keys, step)
+                turned = self._turned(value, first_key + down * lanes, keys, span, repeats=True)
+                for row, lane in self._square():
+                    place = [down * lanes + row, across * lanes + lane]
+                    writer.store(self.terms[name], place, load(turned, [row, lane]))
+
+    def store_results(self, totals: Buffer, sums: Buffer) -> None:
+        writer, plan, attention, lanes = self.writer, self.plan, self.attention, self.plan.lanes
+        for panel, column, first in self._vectors():
+            factor = writer.allocate([lanes], "float32", "factor", on_stack=True)
+            with writer.loop(lanes, VECTORIZED, "lane") as lane:
+                writer.store(
+                    factor, [lane], tirx.Div(number(1), load(sums, [panel, column + lane]))
+                )
+            for start, count in writer.chunks(attention.value.extent, lanes):
+                corner = panel * plan.width + start, column
+
+                def mean(row: Expr, lane: Expr, at: Expr = corner, factor: Buffer = factor) -> Expr:
+                    value = load(totals, [at[0] + row, at[1] + lane]) * load(factor, [lane])
+                    if not attention.zeroes_nan_rows:
+                        return value
+                    # The sum is 0 for a row that is all -inf, and otherwise at least 1, or NaN.
+                    return tirx.Select(load(factor, [lane]) < number(math.inf), value, number(0))
+
+                turned = self._turned(mean, index(0), lanes, span=lanes)
+                queries = attention.query.extent
+                is_even = is_fixed(queries) and queries % lanes == 0
+                rows = lanes if is_even else tirx.min(queries - first, lanes)
+                with (
+                    writer.span(0, rows, lanes, name="row") as row,
+                    writer.loop(count, VECTORIZED, "lane") as lane,
+                ):
+                    point = {attention.query.var: first + row, attention.value.var: start + lane}
+                    point |= self.head | {attention.total: load(turned, [row, lane])}
+                    at = substitute(attention.address, point)
+                    writer.store(attention.output, [at], substitute(attention.result, point))
+
+    def _square(self) -> Iterator[tuple[Expr, Expr]]:
+        with (
+            self.writer.loop(self.plan.lanes, name="row") as row,
+            self.writer.loop(self.plan.lanes, VECTORIZED, "lane") as lane,
+        ):
+            yield row, lane
+
+
+def _clamped(position: Expr, extent: Extent, step: int) -> Expr:
+    """For a position that is less than the extent rounded up to whole steps."""
+    is_even = is_fixed(extent) and extent % step == 0
+    return position if is_even else tirx.min(position, index(extent - 1))
