@@ -81,7 +81,10 @@ class TiledKernel:
         function = writer.finish(list(arguments))
         if problem.instruction:
             function = function.with_attr(INSTRUCTION_ATTRIBUTE, problem.instruction.name)
-        return Code(function, tuple(arguments.values()))
+        macs = None
+        if problem.windows and is_fixed(problem.roles.macs):  # taps on the padding are skipped
+            macs = round(problem.roles.macs * problem.windows.share_inside)
+        return Code(function, tuple(arguments.values()), macs=macs)
 
     def _task(self, place: Place) -> None:
         writer, tiling, problem = self.writer, self.tiling, self.problem
