@@ -52,7 +52,7 @@ def choose_layouts(graph: Graph, columns: Mapping[Var, Sequence[Axis]]) -> dict[
                 lanes = {axis.var for axis in tiled}
             if node.output not in fixed:
                 _move_last(innermost, node.output, node.indices, lanes)
-            if tiled is None and node.output in innermost:
+            if tiled is None and (node.output in innermost or _has_window(node)):
                 for read in loads_in(node.expressions):
                     if read.source in graph.constants and read.source not in fixed:
                         _move_last(innermost, read.source, read.indices, lanes)
@@ -85,9 +85,21 @@ def _contiguous_axes(stage: Stage, graph: Graph, innermost: Mapping[Buffer, int]
         return set()
     main = max(reads, key=lambda x: (typical(size_of(x.source)), x.source in innermost))
     last = set() if (at := _innermost_index(main, innermost)) is None else vars_in(at)
-    reducing = {axis.var for axis in stage.reduction.axes} if stage.reduction else set()
-    slides = any(vars_in(at) & reducing and vars_in(at) - reducing for at in main.indices)
-    return last if main.source in innermost or (slides and not last & reducing) else set()
+    follows = main.source in innermost or (_has_window(stage) and not last & _reducing(stage))
+    return last if follows else set()
+
+
+def _reducing(stage: Stage) -> set[Var]:
+    return {axis.var for axis in stage.reduction.axes} if stage.reduction else set()
+
+
+def _has_window(stage: Stage) -> bool:
+    """Whether some index joins a reduced axis to one of the result's."""
+    if stage.reduction is None:
+        return False
+    indices = (at for read in loads_in(stage.reduction.term) for at in read.indices)
+    kept, reducing = {axis.var for axis in stage.axes}, _reducing(stage)
+    return any(used & kept and used & reducing for used in map(vars_in, indices))
 
 
 def _with_gather_transposed(
@@ -100,7 +112,7 @@ def _with_gather_transposed(
     if len(reads) != 1 or reads[0].source in graph.constants:
         return stage
     (read,) = reads
-    reducing = {axis.var for axis in stage.reduction.axes}
+    reducing = _reducing(stage)
     gathered = extent_of(axis for axis in stage.all_axes if axis.var in vars_in(operand))
     last = _innermost_index(read, innermost)
     channels = [

@@ -16,8 +16,7 @@ MOST_TAPS, LONGEST_TERM = 16, 150
 
 @dataclass(frozen=True, eq=False)
 class Sliding:
-    """A flattened stage whose axes are in the order of their strides."""
-
+    # Flattened.
     stage: Stage
     # The result's axis along a row, and the window's.
     column: Axis
@@ -35,10 +34,11 @@ class Sliding:
             or not stage.axes[1:]
         ):
             return None
-        reads, (column, channel) = loads_in(reduction.term), stage.axes[-2:]
+        reads = loads_in(reduction.term)
         if not reads or node_count(reduction.term) > LONGEST_TERM:
             return None
-        data = max(reads, key=lambda x: (column.var in vars_in(x), typical(size_of(x.source))))
+        data = max(reads, key=lambda x: (len(vars_in(x)), typical(size_of(x.source))))
+        column, channel = by_stride(stage.axes, data.indices[0])[-2:]
         tap = by_stride(reduction.axes, data.indices[0])[-1]
         if not is_fixed(column.extent, tap.extent, channel.extent) or not column.extent:
             return None

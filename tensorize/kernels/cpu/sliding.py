@@ -64,7 +64,8 @@ class SlidingWriter:
         self.column_tests = [x for x in tests if vars_in(x) <= in_row and not sizes_in(x)]
 
     def write(self, parallel: bool) -> None:
-        for row in self.writer.points(self.stage.axes[:-2], parallel):
+        rows = [axis for axis in self.stage.axes if axis not in (self.column, self.channel)]
+        for row in self.writer.points(rows, parallel):
             for first, count, is_inside in self._blocks():
                 for channel, lanes in self.writer.chunks(self.channel.extent, self.lanes):
                     corner = row | {self.column.var: first, self.channel.var: channel}
