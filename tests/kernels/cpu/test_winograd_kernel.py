@@ -1,0 +1,157 @@
+"""The Winograd kernel against sums in float64."""
+
+import random
+
+import numpy as np
+import pytest
+from guard_pages import in_child, run_between_guard_pages
+from onnx_graphs import Fixed, assert_same, by_onnxruntime, single
+from small_models import floats, prepare, run_program
+from variable_models import Script
+
+import tensorize
+from tensorize.rules import winograd
+from tensorize.rules.winograd import Winograd
+from tensorize.search.database import Database
+
+
+@pytest.fixture(autouse=True)
+def _wherever_it_applies(monkeypatch):
+    """So that small cases reach it."""
+    monkeypatch.setattr(winograd, "LEAST_GAIN", 0)
+    monkeypatch.setenv("TENSORIZE_NO_CACHE", "1")
+
+
+def exactly(x, w, strides=None, pads=None):
+    rank = x.ndim - 2
+    strides, pads = strides or [1] * rank, pads or [0] * 2 * rank
+    x = np.pad(x.astype(float), [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)])
+    windows = np.lib.stride_tricks.sliding_window_view(x, w.shape[2:], range(2, x.ndim))
+    windows = windows[(slice(None), slice(None), *(slice(None, None, n) for n in strides))]
+    places, taps = "zyx"[-rank:], "qrs"[-rank:]
+    return np.einsum(f"nc{places}{taps},fc{taps}->nf{places}", windows, w.astype(float))
+
+
+def program_of(workload, target="host"):
+    program = prepare(workload, target)
+    (kernel,) = (x for x in program.kernels if isinstance(x.mapping, Winograd))
+    return program, program.target.space(kernel)
+
+
+def assert_close(got, expected):
+    np.testing.assert_allclose(got, expected, rtol=0, atol=4e-6 * abs(expected).max())
+
+
+CASES = {
+    "ragged everywhere": ((2, 19, 11, 13), (37, 19, 3, 3), {"pads": [1] * 4}, (4, 4)),
+    "small tiles": ((1, 16, 7, 7), (16, 16, 3, 3), {"pads": [1] * 4}, (2, 2)),
+    "no padding": ((1, 8, 12, 9), (20, 8, 3, 3), {}, (3, 4)),
+    "wide padding": ((1, 8, 5, 6), (16, 8, 3, 3), {"pads": [3, 0, 1, 4]}, (4, 1)),
+    "strided": ((1, 20, 15, 18), (24, 20, 3, 3), {"pads": [1] * 4, "strides": [2, 2]}, (5, 4)),
+    "stem": ((1, 3, 30, 29), (32, 3, 7, 7), {"pads": [3] * 4, "strides": [2, 2]}, (3, 3)),
+    "unlike sides": ((1, 6, 14, 25), (9, 6, 5, 4), {"pads": [2] * 4, "strides": [1, 3]}, (2, 2)),
+    "one dimension": ((3, 24, 21), (16, 24, 3), {"pads": [1, 1]}, (1, 4)),
+    "three dimensions": ((1, 5, 4, 6, 7), (16, 5, 3, 3, 3), {"pads": [1] * 6}, (2, 4)),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_shapes(case):
+    data, weights, attributes, (down, across) = CASES[case]
+    x, w = floats(*data), floats(*weights)
+    workload, inputs = single("Conv", x, Fixed(w), **attributes)
+    program, space = program_of(workload)
+    config = space.normalise({**space.default, "down": down, "across": across})
+    assert config
+    assert_close(run_program(program, inputs, config), exactly(x, w, **attributes))
+
+
+@pytest.mark.parametrize("count", [4, pytest.param(40, marks=pytest.mark.slow)])
+def test_random_configurations(count):
+    x, w, attributes = floats(2, 18, 17, 14), floats(83, 18, 3, 3), {"pads": [1] * 4}
+    rng = random.Random(count)
+    for strides in ([1, 1], [2, 2]):
+        workload, inputs = single("Conv", x, Fixed(w), strides=strides, **attributes)
+        (program, space), expected = program_of(workload), exactly(x, w, strides, **attributes)
+        assert all(space.normalise(start) == start for start in [space.default, *space.starts])
+        drawn = ({name: rng.choice(x) for name, x in space.knobs.items()} for _ in range(1000))
+        for config in list(filter(None, map(space.normalise, drawn)))[: count // 2]:
+            assert space.normalise(config) == config
+            assert np.isfinite(space.features(config)).all()
+            assert_close(run_program(program, inputs, config), expected)
+
+
+@pytest.mark.parametrize(
+    "change", [{"down": 5}, {"rows": 0}, {"rows": 14, "columns": 3}, {"shared": 2}, {"k_blocks": 1}]
+)
+def test_a_configuration_that_cannot_be_built_is_refused(change):
+    _, space = program_of(single("Conv", floats(1, 8, 20, 20), Fixed(floats(64, 8, 3, 3)))[0])
+    assert space.normalise({**space.default, **change}) is None
+
+
+@pytest.mark.parametrize("strides", [[1, 1], [2, 2]])
+def test_what_is_not_finite_reaches_only_its_own_windows(strides):
+    x, w = floats(1, 16, 24, 24), floats(21, 16, 3, 3) / 64
+    x[0, 3, 5, 6], x[0, 0, 0, 23], x[0, 9, 16, 9] = np.inf, -np.inf, np.nan
+    x[0, 2, 20:22, 18:22] = 3e38  # which only the transform overflows on
+    workload, inputs = single("Conv", x, Fixed(w), pads=[1] * 4, strides=strides)
+    got, expected = run_program(program_of(workload)[0], inputs), exactly(x, w, strides, [1] * 4)
+    np.testing.assert_array_equal(np.nan_to_num(got, nan=7) == 7, np.isnan(expected))
+    np.testing.assert_array_equal(got[np.isinf(expected)], expected[np.isinf(expected)])
+    np.testing.assert_array_equal(np.isfinite(got), np.isfinite(expected))
+    near = np.isfinite(expected) & (np.arange(got.shape[3]) < 12 // strides[1])
+    assert_close(got[near], expected[near])
+
+
+def test_keep_precision_keeps_small_results_beside_large_ones():
+    x, w = floats(1, 16, 12, 12), floats(16, 16, 3, 3)
+    x[:, :, :, 0] *= 1e8
+    workload, inputs = single("Conv", x, Fixed(w))
+    (got,) = tensorize.compile(workload, keep_precision="*").run(inputs).values()
+    assert_close(got[..., 1:], exactly(x, w)[..., 1:])
+
+
+def block(shape):
+    s = Script(x=shape)
+    x = s.Relu(s.Conv("x", s.weight(20, 8, 3, 3), s.weight(20), pads=[1] * 4))
+    y = s.Conv(x, s.weight(20, 20, 3, 3) / 4, s.weight(20), pads=[1] * 4)
+    y = s.Tanh(
+        s.Conv(s.Relu(s.Add(x, y)), s.weight(16, 20, 3, 3) / 9, strides=[2, 2], pads=[1] * 4)
+    )
+    return s.model(s.Conv(y, s.weight(5, 16, 1, 1)))
+
+
+@pytest.mark.parametrize("target", ["host", "x86:avx2", "aarch64:neoverse-v1"])
+def test_epilogues(target):
+    workload, inputs = block([1, 8, 10, 15]), {"x": floats(1, 8, 10, 15)}
+    assert [x.rewrite for x in tensorize.check(workload, target).blocks].count("winograd") == 3
+    got = tensorize.compile(workload, target).run(inputs)
+    assert_same(got.values(), by_onnxruntime(workload, inputs))
+
+
+@pytest.mark.parametrize(
+    ("shape", "runs"),
+    [
+        (["batch", 8, 10, 9], [(1, 8, 10, 9), (5, 8, 10, 9)]),
+        ([2, 8, "height", "width"], [(2, 8, 1, 1), (2, 8, 9, 14), (2, 8, 40, 3)]),
+    ],
+)
+def test_sizes_that_vary(shape, runs):
+    workload = block(shape)
+    assert any(isinstance(x.mapping, Winograd) for x in prepare(workload).kernels)
+    compiled = tensorize.compile(workload, threads=1)
+    for inputs in ({"x": floats(*run)} for run in runs):
+        assert_same(compiled.run(inputs).values(), by_onnxruntime(workload, inputs))
+        in_child(run_between_guard_pages, compiled, inputs)
+
+
+@pytest.mark.slow
+def test_tuning_checks_and_keeps_its_candidates(tmp_path):
+    x, w = floats(1, 64, 28, 28), floats(64, 64, 3, 3)
+    workload, inputs = single("Conv", x, Fixed(w), pads=[1] * 4)
+    tensorize.tune(workload, db=tmp_path / "tuning.db", trials=4, threads=1)
+    records = list(Database(tmp_path / "tuning.db").records())
+    assert records
+    assert all(x.key.startswith("winograd.") and x.failure is None for x in records)
+    (got,) = tensorize.compile(workload, db=tmp_path / "tuning.db").run(inputs).values()
+    assert_close(got, exactly(x, w, pads=[1] * 4))
