@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstring>
 #include <fstream>
 #include <functional>
@@ -13,7 +14,8 @@
 #include <utility>
 #include <vector>
 
-#include "simt.h"
+#include "cuda/tensor_map.h"
+#include "native/simt.h"
 
 #undef cuEventElapsedTime  // drivers export the first version too, and old ones only that
 
@@ -35,6 +37,7 @@ struct CUevent_st {
 struct CUfunc_st {
   void *entry, *run;
   unsigned parameters, lanes;
+  uint64_t tensor_maps;  // a bit for each parameter that is one
   int shared_limit = 48 << 10;
 };
 struct CUmod_st {
@@ -97,6 +100,32 @@ static CUresult copy(void* to, const void* from, size_t bytes, CUstream stream) 
   return enqueue(stream, [=] { return memcpy(to, from, bytes), CUDA_SUCCESS; });
 }
 
+// What both kinds of tensor map have.
+static CUresult encode(CUtensorMap* out, ptx::TensorMap map, CUtensorMapDataType type,
+                       unsigned rank, void* address, const cuuint64_t* extents,
+                       const cuuint64_t* strides, const cuuint32_t* steps,
+                       CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                       CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  IN_CONTEXT;
+  NEEDS(capability() >= 90 && interleave == CU_TENSOR_MAP_INTERLEAVE_NONE, NOT_SUPPORTED);
+  NEEDS(out && uintptr_t(out) % 64 == 0 && extents && strides && steps, INVALID_VALUE);
+  NEEDS(rank <= 5 && unsigned(promotion) <= CU_TENSOR_MAP_L2_PROMOTION_L2_256B, INVALID_VALUE);
+  auto narrow = [](unsigned value) { return std::min(value, 255u); };
+  map.address = uint64_t(address), map.type = narrow(type), map.rank = rank;
+  map.swizzle = narrow(swizzle), map.fills_with_nan = narrow(fill), map.seal = map.SEAL;
+  for (unsigned d = 0; d < rank; ++d) {
+    map.extents[d] = extents[d], map.steps[d] = narrow(steps[d]);
+    if (d) map.strides[d - 1] = strides[d - 1];
+  }
+  NEEDS(!map.broken_rule(), INVALID_VALUE);
+  return memcpy(out, &map, sizeof map), CUDA_SUCCESS;
+}
+static uint16_t box_side(unsigned elements) { return std::min(elements, 65535u); }
+static_assert(ptx::TensorMap::F16 == int(CU_TENSOR_MAP_DATA_TYPE_FLOAT16) &&
+              ptx::TensorMap::BF16 == int(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16) &&
+              ptx::TensorMap::TF32 == int(CU_TENSOR_MAP_DATA_TYPE_TFLOAT32) &&
+              CU_TENSOR_MAP_SWIZZLE_128B == 3 && sizeof(CUtensorMap) == sizeof(ptx::TensorMap));
+
 extern "C" {
 CUresult cuInit(unsigned) {
   return (started = setting("MOCK_GPUS", 1)) ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
@@ -114,6 +143,7 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
   NAME(UNSUPPORTED_PTX_VERSION)
   NAME(ILLEGAL_ADDRESS)
   NAME(INVALID_IMAGE)
+  NAME(NOT_SUPPORTED)
   return *name = nullptr, CUDA_ERROR_INVALID_VALUE;
 }
 CUresult cuDeviceGetCount(int* count) {
@@ -134,7 +164,9 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
       return *value = capability() % 10, CUDA_SUCCESS;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
-      return *value = (capability() == 86 ? 99 : 163) << 10, CUDA_SUCCESS;
+      return *value = (capability() == 86 ? 99 : capability() < 90 ? 163 : 227) << 10, CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
+      return *value = setting("MOCK_MULTIPROCESSORS", 132), CUDA_SUCCESS;
     default: return CUDA_ERROR_INVALID_VALUE;
   }
 }
@@ -152,24 +184,28 @@ CUresult cuCtxPopCurrent(CUcontext*) {
 }
 
 // MOCK_KERNELS lists, for each image that it may be given: IMAGE CAPABILITY RUNTIME LIBRARY SYMBOL
-// PARAMETERS LANES. The runtimes have one name, so a process can run only one vendor's kernels.
+// PARAMETERS LANES TENSOR_MAPS. The runtimes have one name, so a process can run only one vendor's
+// kernels. A capability such as 90a is for that chip alone.
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   IN_CONTEXT;
   CUmod_st found;
   bool is_ptx = memcmp(image, "\177ELF", 4);
   std::ifstream index(getenv("MOCK_KERNELS"));
-  std::string path, runtime, library, symbol;
-  for (int built, parameters, lanes;
-       index >> path >> built >> runtime >> library >> symbol >> parameters >> lanes;) {
+  std::string path, chip, runtime, library, symbol;
+  for (uint64_t parameters, lanes, maps;
+       index >> path >> chip >> runtime >> library >> symbol >> parameters >> lanes >> maps;) {
     std::ifstream file(path);
     if (!std::equal(std::istreambuf_iterator<char>(file), {}, (const char*)image)) continue;
+    const int built = std::stoi(chip);
+    NEEDS(chip.back() != 'a' || built == capability(), NO_BINARY_FOR_GPU);
     NEEDS(built <= capability() && (is_ptx || built / 10 == capability() / 10), NO_BINARY_FOR_GPU);
     NEEDS(!is_ptx || !setting("MOCK_OLD_DRIVER", 0), UNSUPPORTED_PTX_VERSION);
     dlopen(runtime.c_str(), RTLD_NOW);
     void* kernels = dlopen(library.c_str(), RTLD_NOW);
     NEEDS(kernels, INVALID_IMAGE);
     found.functions[symbol] = {dlsym(kernels, ("simt_entry_" + symbol).c_str()),
-                               dlsym(kernels, "simt_run"), unsigned(parameters), unsigned(lanes)};
+                               dlsym(kernels, "simt_run"), unsigned(parameters), unsigned(lanes),
+                               maps};
   }
   NEEDS(!found.functions.empty(), INVALID_IMAGE);
   return mock_ptx_loads += is_ptx, create(module, new CUmod_st(found));
@@ -218,6 +254,31 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t bytes, CUstr
   return enqueue(stream, [=] { return memset(target, byte, bytes), CUDA_SUCCESS; });
 }
 
+CUresult cuTensorMapEncodeTiled(CUtensorMap* out, CUtensorMapDataType type, cuuint32_t rank,
+                                void* address, const cuuint64_t* extents, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t* steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  NEEDS(box && rank <= 5, INVALID_VALUE);
+  ptx::TensorMap map{};
+  std::transform(box, box + rank, map.box, box_side);
+  return encode(out, map, type, rank, address, extents, strides, steps, interleave, swizzle,
+                promotion, fill);
+}
+CUresult cuTensorMapEncodeIm2col(CUtensorMap* out, CUtensorMapDataType type, cuuint32_t rank,
+                                 void* address, const cuuint64_t* extents,
+                                 const cuuint64_t* strides, const int* lower, const int* upper,
+                                 cuuint32_t channels, cuuint32_t pixels, const cuuint32_t* steps,
+                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  NEEDS(lower && upper && rank >= 3 && rank <= 5, INVALID_VALUE);
+  ptx::TensorMap map{};
+  map.is_im2col = true, map.box[0] = box_side(channels), map.box[1] = box_side(pixels);
+  std::copy_n(lower, rank - 2, map.lower), std::copy_n(upper, rank - 2, map.upper);
+  return encode(out, map, type, rank, address, extents, strides, steps, interleave, swizzle,
+                promotion, fill);
+}
+
 CUresult cuStreamCreate(CUstream* stream, unsigned) {
   IN_CONTEXT;
   return create(stream, new CUstream_st{});
@@ -257,14 +318,19 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned 
   NEEDS(
       gx && gy && gz && bx * by * bz - 1 < 1024 && int(shared) <= function->shared_limit && !extra,
       INVALID_VALUE);
-  std::vector<CUdeviceptr> addresses;
-  for (unsigned i = 0; i < function->parameters; ++i)
-    addresses.push_back(*(CUdeviceptr*)parameters[i]);
+  // A pointer fills only the address.
+  std::vector<ptx::TensorMap> given(function->parameters);
+  auto is_map = [maps = function->tensor_maps](unsigned i) { return i < 64 && maps >> i & 1; };
+  for (unsigned i = 0; i < given.size(); ++i)
+    memcpy(&given[i], parameters[i], is_map(i) ? sizeof given[i] : sizeof(CUdeviceptr));
   return enqueue(stream, [=, kernel = *function] {
     std::vector<simt_buffer> buffers;
     std::vector<uint64_t> arguments;
-    for (CUdeviceptr address : addresses)
-      arguments.push_back(uint64_t(buffers.emplace_back(buffer_at(address)).begin));
+    std::vector<ptx::TensorMap> maps = given;
+    for (unsigned i = 0; i < maps.size(); ++i) {
+      maps[i].address = uint64_t(buffers.emplace_back(buffer_at(maps[i].address)).begin);
+      arguments.push_back(is_map(i) ? uint64_t(&maps[i]) : maps[i].address);
+    }
     simt_launch launch{(void (*)(const uint64_t*))kernel.entry,
                        arguments.data(),
                        buffers.data(),

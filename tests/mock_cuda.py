@@ -34,7 +34,7 @@ def compile_library(source, name, *options):
 
 @functools.cache
 def library():
-    return compile_library("mock_cuda.cc", "libcuda.so.1", f"-I{build.NATIVE}", "-ldl")
+    return compile_library("mock_cuda.cc", "libcuda.so.1", f"-I{build.NATIVE.parent}", "-ldl")
 
 
 @functools.cache
@@ -62,11 +62,10 @@ class MockGpu:
 
     def teach(self, facts, files):
         """It cannot run machine code, so it is told which source each binary came from."""
-        capability = capability_of(facts)
         for unit in {kernel["file"] for kernel in facts["kernels"].values()}:
-            program = CudaProgram(files[f"{unit}.cu"].decode(), capability)
+            program = CudaProgram(files[f"{unit}.cu"].decode(), capability_of(facts))
             for kind in ("cubin", "ptx"):
-                self.learn(files[f"{unit}.{kind}"], program, capability)
+                self.learn(files[f"{unit}.{kind}"], program, facts["chip"].removeprefix("sm_"))
 
     def learn(self, binary, program, capability=80):
         image = self._folder / str(len(list(self._folder.iterdir())))
@@ -74,5 +73,6 @@ class MockGpu:
         libraries = build.build_runtime(program.front_end) / build.RUNTIME, program.library
         lanes = program.front_end.warp_size
         with self._index.open("a") as index:
-            for symbol, (parameters, *_) in program.kernels.items():
-                print(image, capability, *libraries, symbol, parameters, lanes, file=index)
+            for symbol, signature in program.kernels.items():
+                counts = signature.parameters, lanes, sum(1 << i for i in signature.by_value)
+                print(image, capability, *libraries, symbol, *counts, file=index)

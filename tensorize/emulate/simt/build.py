@@ -34,7 +34,7 @@ MACHINE = {
 KERNEL_FLAGS = (
     *("-Og", "-fno-tree-fre", "-fno-inline", "-fno-exceptions", "-fno-stack-protector", "-g1"),
     *("-fsanitize=thread,bounds,integer-divide-by-zero", "-ftrivial-auto-var-init=pattern"),
-    *("--param=tsan-instrument-func-entry-exit=0", "-fno-builtin", "-pipe"),
+    *("--param=tsan-instrument-func-entry-exit=0", "-fno-builtin", "-fno-thread-jumps", "-pipe"),
 )
 _building_runtime = threading.Lock()
 

@@ -51,19 +51,23 @@ class Signature(NamedTuple):
     max_shared_bytes: int = MAX_SHARED_BYTES
     # Its own, where that is not the front end's.
     warp_size: int = 0
+    # The positions of the parameters that are records, and not pointers.
+    by_value: tuple[int, ...] = ()
 
 
 class Span(NamedTuple):
     offset: int
     nbytes: int
     writable: bool = True
+    # If there is one, the kernel gets this by value. The span's address is added to its first word.
+    record: bytes = b""
 
 
 @dataclass
 class Counts:
-    # Matrix instructions by registry name, once for each warp.
+    # Matrix instructions by registry name, once for each warp or warp group.
     executed: Counter[str] = field(default_factory=Counter)
-    # Extra passes through shared memory, by "load", "store", "copy" and "matrix load".
+    # Extra passes through shared memory, by "load", "store", "copy", "matrix load" and so on.
     conflicts: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -110,7 +114,7 @@ class Launch:
 
 
 class Program:
-    """Kernels that are compiled for the host. Their parameters are all pointers."""
+    """Kernels that are compiled for the host. Their parameters are pointers and records."""
 
     def __init__(
         self, name: str, front_end: FrontEnd, library: Path, kernels: Mapping[str, Signature]
@@ -125,15 +129,20 @@ class Program:
         shared_bytes: int,
         arrays: Sequence[np.ndarray],
         block_limit: int = 0,
+        records: Sequence[tuple[int, bytes]] = (),
     ) -> Counts:
-        """Run one kernel on copies of the arrays, and copy back those that are writeable."""
+        """Run one kernel on copies of the arrays, and copy back those that are writeable.
+
+        The `records` are further arguments, each with the position of the array that it describes.
+        """
         memory = Memory([array.nbytes for array in arrays])
         spans = []
         for span, array in zip(memory.spans, arrays, strict=True):
             memory[span][:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             spans.append(span._replace(writable=array.flags.writeable))
+        arguments = [*spans, *(spans[i]._replace(record=record) for i, record in records)]
         counts = run(
-            memory, [Launch(self, kernel, grid, block, shared_bytes, spans, "", block_limit)]
+            memory, [Launch(self, kernel, grid, block, shared_bytes, arguments, "", block_limit)]
         )
         for span, array in zip(spans, arrays, strict=True):
             if span.writable:
@@ -201,8 +210,12 @@ def _describe(launch: Launch, library: int) -> str:
     if len(launch.arguments) != signature.parameters:
         given = len(launch.arguments)
         raise launch.fault("launch", f"it takes {signature.parameters} arguments, not {given}")
+    if tuple(i for i, span in enumerate(launch.arguments) if span.record) != signature.by_value:
+        raise launch.fault("launch", "it is given a pointer for a tensor map, or the reverse")
     warp_size = signature.warp_size or launch.program.front_end.warp_size
     sizes = (warp_size, launch.shared_bytes, launch.block_limit)
-    spans = [number for span in launch.arguments for number in span]
+    spans = []
+    for offset, nbytes, writable, record in launch.arguments:
+        spans += [offset, nbytes, writable, len(record) // 8, *np.frombuffer(record, np.uint64)]
     numbers = " ".join(str(int(x)) for x in (*grid, *block, *sizes, signature.parameters, *spans))
     return f"{library} {ENTRY_PREFIX}{launch.kernel} {numbers}\n"

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorize.emulate.simt.cuda import CudaProgram
+from tensorize.emulate.simt.cuda.tensor_map import tensor_map
 from tensorize.emulate.simt.device import POISON, Counts, Launch, Memory, Program, Span, run
 from tensorize.runtime import host
 from tensorize.runtime.artifact import Artifact, Place, Step
@@ -57,7 +58,7 @@ class EmulatedPlan:
                 kernel["grid"],
                 kernel["block"],
                 kernel["shared_bytes"],
-                [self._span(Place(*place)) for place in places],
+                self._arguments(kernel, places),
                 source,
             )
             for kernel, (symbol, places, source) in zip(kernels, steps, strict=True)
@@ -76,6 +77,11 @@ class EmulatedPlan:
         for span, array in zip(self._outputs, outputs, strict=True):
             array.reshape(-1).view(np.uint8)[:] = self._memory[span]
         return counts
+
+    def _arguments(self, kernel: Mapping[str, Any], places: Sequence[Place]) -> list[Span]:
+        spans = [self._span(Place(*place)) for place in places]
+        maps = kernel.get("tensor_maps", ())
+        return [*spans, *(spans[x["argument"]]._replace(record=tensor_map(x)) for x in maps)]
 
     def _span(self, place: Place) -> Span:
         if place.region in ("input", "output"):

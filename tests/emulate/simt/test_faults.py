@@ -87,7 +87,7 @@ CASES = {
         "if (t % 32 < 16) out[t] = __shfl_xor_sync(BAD ? ~0u : 0xffff, t, 1); __syncthreads();",
     ),
     "divide_by_zero": ("operand", "out[t] = t / (in[0] + 1 - BAD);"),
-    "unknown_opcode": ("unsupported", 'if (BAD) asm volatile("wgmma.fence.sync.aligned;");'),
+    "unknown_opcode": ("unsupported", 'if (BAD) asm volatile("barrier.cluster.arrive;");'),
 }
 # Extra passes for two warps, by the rules in the CUDA programming guide.
 CONFLICTS = {

@@ -1,8 +1,8 @@
 // Data movement and conversions, from the PTX ISA.
-#include "instructions.h"
-
 #include <cmath>
 #include <cstring>
+
+#include "hopper.h"
 
 namespace ptx {
 
@@ -10,14 +10,14 @@ constexpr int LANES = 32;
 
 static char* shared_pointer(Word address) { return simt_shared_base() + uint32_t(address); }
 
-static char* pointer(Word address, bool shared, simt_site site) {
+char* pointer(Word address, bool shared, simt_site site) {
   char* target = shared ? shared_pointer(address) : (char*)address;
   if (shared && !simt_is_shared(target))
     simt_fault(site, "out-of-bounds", "%#x is not an address in shared memory", uint32_t(address));
   return target;
 }
 
-struct MatrixLoad {
+struct MatrixMove {
   Word* operands;
   simt_site site;
   int matrices;
@@ -27,8 +27,8 @@ struct MatrixLoad {
 // Lane 8m+r gives the address of row r of matrix m, which has 8x8 elements of 16 bits. Lane l gets
 // elements 2(l%4) and 2(l%4)+1 of row l/4, or with .trans of column l/4.
 static void load_matrices(void* const* lanes) {
-  auto operands = [&](int lane) { return ((MatrixLoad*)lanes[lane])->operands; };
-  const MatrixLoad load = *(MatrixLoad*)lanes[0];
+  auto operands = [&](int lane) { return ((MatrixMove*)lanes[lane])->operands; };
+  const MatrixMove load = *(MatrixMove*)lanes[0];
   for (int m = 0; m < load.matrices; ++m) {
     const void* rows[8];
     uint16_t matrix[8][8];
@@ -49,8 +49,32 @@ static void load_matrices(void* const* lanes) {
 }
 
 void ldmatrix(Word* operands, simt_site site, int matrices, bool transposed) {
-  MatrixLoad load{operands, site, matrices, transposed};
+  MatrixMove load{operands, site, matrices, transposed};
   simt_aligned_collective(load_matrices, &load, site);
+}
+
+// The inverse of ldmatrix. The address is the first operand.
+static void store_matrices(void* const* lanes) {
+  auto operands = [&](int lane) { return ((MatrixMove*)lanes[lane])->operands; };
+  const MatrixMove store = *(MatrixMove*)lanes[0];
+  for (int m = 0; m < store.matrices; ++m) {
+    void* rows[8];
+    for (int r = 0; r < 8; ++r) {
+      rows[r] = pointer(operands(8 * m + r)[0], true, store.site);
+      simt_access(rows[r], 16, 16, SIMT_WRITE, store.site);
+      for (int c = 0; c < 8; ++c) {
+        int line = store.transposed ? c : r, along = store.transposed ? r : c;
+        ((uint16_t*)rows[r])[c] = operands(4 * line + along / 2)[1 + m] >> along % 2 * 16;
+      }
+    }
+    if (unsigned extra = simt_bank_conflicts(rows, 8, 16))
+      simt_count("conflicts:matrix store", extra);
+  }
+}
+
+void stmatrix(Word* operands, simt_site site, int matrices, bool transposed) {
+  MatrixMove store{operands, site, matrices, transposed};
+  simt_aligned_collective(store_matrices, &store, site);
 }
 
 void cp_async(Word* operands, simt_site site, bool has_source_size) {

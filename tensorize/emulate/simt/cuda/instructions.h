@@ -33,6 +33,7 @@ struct Product {
 // These take the operands in the order of the instruction's text, and overwrite the results.
 void mma(Word* operands, simt_site site, Product product);
 void ldmatrix(Word* operands, simt_site site, int matrices, bool transposed);
+void stmatrix(Word* operands, simt_site site, int matrices, bool transposed);
 void cp_async(Word* operands, simt_site site, bool has_source_size);
 void ld(Word* operands, simt_site site, bool shared, int count, int bytes);
 void st(Word* operands, simt_site site, bool shared, int count, int bytes);

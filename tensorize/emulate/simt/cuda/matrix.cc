@@ -3,11 +3,11 @@
 #include <cstdio>
 #include <cstring>
 
-#include "instructions.h"
+#include "internal.h"
 
 namespace ptx {
 
-constexpr int MAX_ELEMENTS = 1024, MAX_BYTES = 1024;
+constexpr int MAX_ELEMENTS = 256 * 32, MAX_BYTES = 1024;
 
 static float from_e4m3(uint8_t bits) {
   int exponent = bits >> 3 & 15, fraction = bits & 7;
@@ -112,6 +112,10 @@ static void multiply(const char* family, Product p, const void* a, const void* b
   else if (p.c == Type::s32) accumulate(p, a, b, (uint32_t*)c);
   else accumulate(p, a, b, (double*)c);
   simt_count(name_of(family, p), 1);
+}
+
+void multiply_by_warp_group(Product product, const void* a, const void* b, void* sums) {
+  multiply("wgmma", product, a, b, sums);
 }
 
 struct Mma {

@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "instructions.h"
+#include "hopper.h"
 
 // The emulator's own code, whose accesses are not the kernel's.
 #define SIMT_UNCHECKED __attribute__((no_sanitize_thread, noinline)) static
@@ -48,6 +48,10 @@ SIMT_INLINE uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) {
   return {x, y, z, w};
 }
 
+struct CUtensorMap {
+  uint64_t opaque[16];
+};
+
 namespace ptx {
 
 template <int BYTES>
@@ -59,6 +63,13 @@ template <class T> SIMT_INLINE Word to_word(T value) {
 }
 template <class T> SIMT_INLINE T from_word(Word word) {
   return __builtin_bit_cast(T, Bits<sizeof(T)>(word));
+}
+
+// Where a register lives, if `Declared` is a reference. A parameter that holds a copy does not
+// outlast its function.
+template <class Declared> SIMT_INLINE Word place_of(Declared value) {
+  if constexpr (std::is_reference_v<Declared>) return Word(&value);
+  else return 0;
 }
 
 // One statement of an asm block. Its results replace its first operands.
@@ -74,12 +85,18 @@ SIMT_UNCHECKED Results execute(Meaning meaning, const void* caller, Words... wor
   return {{operands[0], operands[1], operands[2], operands[3]}};
 }
 
+// All that a kernel takes by value are tensor maps. A `__grid_constant__` one is a reference here.
+template <class Parameter> SIMT_UNCHECKED Parameter argument(Word word) {
+  if constexpr (std::is_pointer_v<Parameter>) return Parameter(word);
+  else return *(std::decay_t<Parameter>*)&tensor_map_at(word, {});
+}
+
 template <class... Parameters>
 SIMT_UNCHECKED void call_kernel(void (*kernel)(Parameters...), const uint64_t* arguments) {
   struct InOrder {
     InOrder(void (*kernel)(Parameters...), Parameters... values) { kernel(values...); }
   };
-  InOrder{kernel, from_word<Parameters>(*arguments++)...};
+  InOrder{kernel, argument<Parameters>(*arguments++)...};
 }
 
 template <class T, class Update>

@@ -19,11 +19,11 @@ MACROS = (
     "__noinline__=",
     "__align__(n)=alignas(n)",
 )
+REGISTERS = 64 << 10
 ASM = re.compile(r"\b(?:asm|__asm__)\s*(?:volatile|__volatile__)?\s*\(")
-KERNEL = re.compile(
-    r"__global__\s+void\s+(?:__launch_bounds__\(\s*(\w+)[^)]*\)\s*)?(\w+)\s*\(([^)]*)\)"
-)
+KERNEL = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\(([^)]*)\)\s*)?(\w+)\s*\(([^)]*)\)")
 SHARED = re.compile(r"((?:\b(?:extern|static|volatile)\s+)*)__shared__\s([^;]*);")
+GRID_CONSTANT = re.compile(r"__grid_constant__([\w\s]*\w)\s+(?=\w+\s*[,)])")
 ALIGNAS = re.compile(r"alignas\(([^)]*)\)")
 
 
@@ -33,21 +33,26 @@ def translate(source: str, capability: int) -> tuple[str, dict[str, Signature]]:
     source = re.sub(r"^[ \t]*#[ \t]*(include[ \t]*<|pragma[ \t]+unroll).*", "", source, flags=re.M)
     text = preprocess(source, (*MACROS, f"__CUDA_ARCH__={10 * capability}"))
     text = _replace_shared(_replace_asm(text))
-    kernels = {
-        name: Signature(len(re.findall(r"[^,]*\w[^,]*", parameters)), _limit(bound))
-        for bound, name, parameters in KERNEL.findall(text)
-    }
+    kernels, entries = {}, ""
+    # A kernel may be declared before it is defined.
+    for bound, name, listed in {found[1]: found for found in KERNEL.findall(text)}.values():
+        bounds = [int(x) for x in bound.split(",")] if re.fullmatch(r"[\d\s,]+", bound) else []
+        parameters = re.findall(r"[^,]*\w[^,]*", listed)
+        by_value = tuple(i for i, parameter in enumerate(parameters) if "*" not in parameter)
+        kernels[name] = Signature(len(parameters), (*bounds, 1024)[0], by_value=by_value)
+        start = f"ptx::start_with_registers({_registers(bounds)}); " * ("ptx::setmaxnreg" in text)
+        entries += (
+            f'extern "C" __attribute__((visibility("default"))) void {ENTRY_PREFIX}{name}'
+            f"(const uint64_t* arguments) {{ {start}ptx::call_kernel({name}, arguments); }}\n"
+        )
     text = re.sub(r"\b__global__\b|\b__launch_bounds__\([^)]*\)", "", text)
-    entries = "".join(
-        f'extern "C" __attribute__((visibility("default"))) void {ENTRY_PREFIX}{name}'
-        f"(const uint64_t* arguments) {{ ptx::call_kernel({name}, arguments); }}\n"
-        for name in kernels
-    )
+    text = GRID_CONSTANT.sub(r"\1& ", text)
     return f'{text}\n#line 1 "entries of {SOURCE_NAME}.txt"\n{entries}', kernels
 
 
-def _limit(bound: str) -> int:
-    return int(bound) if bound.isdigit() else 1024
+def _registers(bounds: list[int]) -> int:
+    """What each thread starts with, when the launch bounds share out a multiprocessor's."""
+    return min(256, REGISTERS // (bounds[0] * bounds[1]) // 8 * 8) if len(bounds) > 1 else 0
 
 
 def _replace_asm(text: str) -> str:

@@ -1,4 +1,4 @@
-// Each GPU thread is a fiber. A warp runs until all its lanes reach a barrier, then the next does.
+// Each GPU thread is a fiber. A warp runs until none of its lanes can, then the next does.
 #include <pthread.h>
 
 #include <cstdarg>
@@ -23,7 +23,6 @@ void* reserve(size_t bytes, int protection) {
   return pages;
 }
 
-static bool operator!=(simt_site a, simt_site b) { return a.at != b.at || a.caller != b.caller; }
 static uint64_t first_lanes(unsigned count) { return count < 64 ? (1ull << count) - 1 : ~0ull; }
 static simt_index unflatten(uint64_t flat, const unsigned* size) {
   return {unsigned(flat % size[0]), unsigned(flat / size[0] % size[1]),
@@ -40,18 +39,25 @@ static inline void pass_on(void** save) {
   simt_switch(save, next->stack_pointer);
 }
 
-static inline void wait(decltype(Lane::waits_for) what, simt_site site) {
+static inline void wait(Lane::State what, simt_site site) {
   if (!core->overwrites.empty()) check_overwrites();
   self->waits_for = what, self->site = site;
   pass_on(&self->stack_pointer);
 }
+
+void pause_lane(Lane::State what, simt_site site) { core->has_paused = true, wait(what, site); }
 
 static void lane_body() {
   core->launch->entry(core->launch->arguments);
   wait(Lane::DONE, {});
 }
 
-static void order_warp(void* const*) { advance_clock(), core->warp_time = core->now; }
+static void order_warp(void* const* lanes) {
+  Core& c = *core;
+  const unsigned first = c.warp - c.lanes, size = c.launch->warp_size;
+  advance_clock(), c.warp_time = c.warp_times[first / size] = c.now;
+  if (c.clock_count) share_clocks(first, size, lanes);
+}
 
 // Runs the collectives that all their lanes have reached, and returns those lanes.
 static uint64_t run_collectives(Lane* warp, uint64_t waiting, uint64_t live) {
@@ -69,8 +75,8 @@ static uint64_t run_collectives(Lane* warp, uint64_t waiting, uint64_t live) {
     if (group != (first.aligned ? first.mask : first.mask & live)) continue;
     void* data[MAX_LANES];
     for (unsigned l = 0; l < core->launch->warp_size; ++l)
-      data[l] = group >> l & 1 ? core->data[l] : nullptr;
-    self = &first, core->in_collective = true;
+      data[l] = group >> l & 1 ? warp[l].data : nullptr;
+    self = &first, core->in_collective = true, core->collective_size = core->launch->warp_size;
     first.operation(data);
     core->in_collective = false;
     released |= group;
@@ -78,40 +84,62 @@ static uint64_t run_collectives(Lane* warp, uint64_t waiting, uint64_t live) {
   return released;
 }
 
-static void run_warp(Lane* warp, unsigned lanes) {
+// Returns whether any lane ran.
+static bool run_warp(unsigned number) {
   Core& c = *core;
-  c.warp = warp, c.ready = first_lanes(lanes), c.warp_time = 0;
-  for (;;) {
-    pass_on(&c.scheduler);
-    uint64_t waiting = 0, live = 0;
+  const unsigned size = c.launch->warp_size, lanes = std::min(size, c.threads - number * size);
+  Lane* warp = c.warp = c.lanes + number * size;
+  c.warp_time = c.warp_times[number];
+  for (bool ran = false;; ran = true) {
+    uint64_t waiting = 0, live = 0, ready = 0;
     bool traced = false;
     for (unsigned l = 0; l < lanes; ++l) {
+      const bool woken = warp[l].waits_for == Lane::WORD && *warp[l].word != warp[l].mask;
+      ready |= uint64_t(woken || warp[l].waits_for == Lane::NOTHING) << l;
       waiting |= uint64_t(warp[l].waits_for == Lane::COLLECTIVE) << l;
       live |= uint64_t(warp[l].waits_for != Lane::DONE) << l;
       traced |= !warp[l].trace.empty();
     }
     if (traced) count_traced_conflicts(warp, lanes);
-    if (!waiting) return;
-    c.ready = run_collectives(warp, waiting, live);
-    if (c.ready) continue;
+    c.ready = ready | run_collectives(warp, waiting, live);
+    if (c.ready) {
+      pass_on(&c.scheduler);
+      continue;
+    }
+    if (!waiting || c.has_paused) return run_group_collective(warp) || ran;
     self = warp + __builtin_ctzll(waiting);
     simt_fault(self->site, "divergence",
                "a warp-wide instruction is not reached by all the lanes it needs");
   }
 }
 
-static void run_block(unsigned threads, unsigned warp_size) {
+static void run_to_barrier() {
   Core& c = *core;
+  for (unsigned t = 0; t < c.threads; ++t) c.lanes[t].waits_for = Lane::NOTHING;
+  bool ran;
+  do {
+    ran = false;
+    for (unsigned warp = 0; warp < c.warps; ++warp) ran |= run_warp(warp);
+  } while (ran && c.has_paused);
+  if (c.has_paused) report_stall();
+}
+
+static void run_block() {
+  static std::atomic<uint64_t> serials;
+  Core& c = *core;
+  const unsigned threads = c.threads;
+  c.serial = ++serials, c.clock_count = 0;
   c.arrays.clear(), c.overwrites.clear();
+  std::fill_n(c.warp_times, c.warps, 0);
   c.now = c.barrier_time = c.global_barrier_time = 2 * TICK;
-  c.clock_restarted = c.in_collective = false;
+  c.clock_restarted = c.in_collective = c.has_paused = false;
   for (Lane* lane = c.lanes; lane < c.lanes + threads; ++lane) {
     lane->stack_pointer = new_fiber(lane->stack + STACK_BYTES, lane_body);
-    lane->copy_group = 0, lane->copies.clear(), lane->trace.clear();
+    lane->copy_group = lane->register_fence = 0;
+    lane->copies.clear(), lane->trace.clear(), lane->fences.clear();
   }
   do {
-    for (unsigned first = 0; first < threads; first += warp_size)
-      run_warp(c.lanes + first, std::min(warp_size, threads - first));
+    run_to_barrier();
     for (Lane* lane = c.lanes; lane < c.lanes + threads; ++lane) {
       if (lane->waits_for == c.lanes->waits_for && !(lane->site != c.lanes->site)) continue;
       bool other_waits = c.lanes->waits_for == Lane::DONE;
@@ -121,14 +149,17 @@ static void run_block(unsigned threads, unsigned warp_size) {
     }
     advance_clock(), c.barrier_time = c.now;
     if (c.orders_global) c.global_barrier_time = c.now;
+    if (c.clock_count) share_clocks(0, threads, nullptr);
   } while (c.lanes->waits_for != Lane::DONE && !c.launch->stopped);
+  if (c.clock_count && !c.launch->stopped) check_engines_are_idle();
 }
 
 static void scheduler_body() {
   Core& c = *core;
   Launch& launch = *c.launch;
-  unsigned threads = launch.block[0] * launch.block[1] * launch.block[2];
-  for (unsigned t = 0; t < threads; ++t) {
+  c.threads = launch.block[0] * launch.block[1] * launch.block[2];
+  c.warps = (c.threads + launch.warp_size - 1) / launch.warp_size;
+  for (unsigned t = 0; t < c.threads; ++t) {
     Lane& lane = c.lanes[t];
     lane.stack = c.stacks + (t + 1) * STACK_BYTES;
     lane.index = unflatten(t, launch.block);
@@ -140,7 +171,7 @@ static void scheduler_body() {
   simt_here.grid_size = {launch.grid[0], launch.grid[1], launch.grid[2]};
   while (!launch.stopped && (c.block = launch.next_block++) < launch.block_limit) {
     simt_here.block = unflatten(c.block, launch.grid);
-    run_block(threads, launch.warp_size);
+    run_block();
   }
   simt_switch(&c.scheduler, c.host);
 }
@@ -149,6 +180,7 @@ static void scheduler_body() {
 static void* run_core(void* own) {
   core = (Core*)own;
   simt_switch(&core->host, new_fiber(core->stacks + STACK_BYTES, scheduler_body));
+  free_marks();
   return nullptr;
 }
 
@@ -159,6 +191,7 @@ static Core* prepare_core(unsigned number, Launch& launch) {
     c->shared = (char*)reserve(SHARED_WINDOW);
     c->writer = (Stamp*)reserve(SHARED_WINDOW * sizeof(Stamp));
     c->reader = (Stamp*)reserve(SHARED_WINDOW * sizeof(Stamp));
+    c->warp_reads = (Stamp*)reserve(READING_WARPS * SHARED_WINDOW / SIMT_CHUNK * sizeof(Stamp));
   }
   Core* c = cores[number];
   size_t stacks = launch.block[0] * launch.block[1] * launch.block[2] + 1;
@@ -172,8 +205,7 @@ static Core* prepare_core(unsigned number, Launch& launch) {
 
 static inline void join(simt_operation* operation, void* data, uint64_t mask, bool aligned,
                         simt_site site) {
-  self->operation = operation, self->mask = mask, self->aligned = aligned;
-  core->data[self->number] = data;
+  self->operation = operation, self->mask = mask, self->aligned = aligned, self->data = data;
   wait(Lane::COLLECTIVE, site);
 }
 
@@ -244,7 +276,7 @@ void simt_count(const char* name, uint64_t count) {
 
 void simt_fault(simt_site site, const char* kind, const char* format, ...) {
   Core& c = *core;
-  char what[400];
+  char what[sizeof c.fault_message - 64];
   va_list values;
   va_start(values, format);
   vsnprintf(what, sizeof what, format, values);

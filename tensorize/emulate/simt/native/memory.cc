@@ -23,16 +23,18 @@ static inline View current_view(simt_mode mode) {
   return {who, core->barrier_time, core->warp_time};
 }
 
-struct Name {
-  char text[32];
-};
-static Name name_of(Stamp stamp) {
+Name name_of(Stamp stamp) {
   Name name;
   unsigned warp = (stamp & WARP) >> 7, lane = stamp & WHOLE_WARP;
   if (warp == SEVERAL_WARPS >> 7) snprintf(name.text, sizeof name, "other threads");
   else if (lane == WHOLE_WARP) snprintf(name.text, sizeof name, "warp %u", warp);
   else snprintf(name.text, sizeof name, "thread %u", warp * core->launch->warp_size + lane);
   return name;
+}
+
+static void clear_reads(SharedArray array) {
+  for (unsigned warp = 0; warp < std::min(core->warps, READING_WARPS); ++warp)
+    std::fill(last_read(warp, array.begin), last_read(warp, array.end) + 1, 0);
 }
 
 void advance_clock() {
@@ -45,6 +47,8 @@ void advance_clock() {
       if (c.writer[at] < UNWRITTEN) c.writer[at] = TICK;
       c.reader[at] = 0;
     }
+  for (SharedArray array : c.arrays) clear_reads(array);
+  std::fill_n(c.warp_times, c.warps, 0), forget_times();
   c.now = c.barrier_time = 2 * TICK, c.warp_time = 0, c.clock_restarted = true;
 }
 
@@ -63,6 +67,7 @@ __attribute__((noinline, cold)) static void explain_shared(uint32_t at, size_t b
                                                            simt_mode mode, View view,
                                                            simt_site site) {
   Core& c = *core;
+  Stamp known = 0;
   for (uint32_t byte = at; byte < at + bytes; ++byte) {
     Stamp writer = c.writer[byte], reader = c.reader[byte];
     if (writer == IN_FLIGHT)
@@ -71,10 +76,14 @@ __attribute__((noinline, cold)) static void explain_shared(uint32_t at, size_t b
     if (writer == UNWRITTEN && mode != SIMT_WRITE)
       simt_fault(site, "unwritten", "%s of shared memory that no thread has written yet",
                  VERBS[mode]);
-    if (mode != SIMT_READ && !view.follows(reader))
+    if (Stamp other = mode == SIMT_READ || view.follows(reader) ? 0 : unknown_access(reader, byte))
       simt_fault(site, "race", "race in shared memory: no barrier between a read by %s and this %s",
-                 name_of(reader).text, VERBS[mode]);
-    if (writer == UNWRITTEN || view.follows(writer)) continue;
+                 name_of(other).text, VERBS[mode]);
+    if (writer == UNWRITTEN || writer == known || view.follows(writer)) continue;
+    if (!unknown_access(writer, byte)) {
+      if ((writer & WARP) != SEVERAL_WARPS) known = writer;
+      continue;
+    }
     if (mode != SIMT_WRITE || c.in_collective)
       simt_fault(site, "race",
                  "race in shared memory: no barrier between a write by %s and this %s",
@@ -83,16 +92,22 @@ __attribute__((noinline, cold)) static void explain_shared(uint32_t at, size_t b
   }
 }
 
+static inline void note_read(uint32_t at, size_t bytes, View view) {
+  const unsigned warp = self->who >> 7;
+  if (view.who == ATOMICS) view.who = self->who;
+  for (Stamp* last = last_read(warp, at); last <= last_read(warp, at + bytes - 1); ++last)
+    *last = core->now | view.who | (view.follows(*last) ? 0 : WHOLE_WARP);
+}
+
 // Inlined, so that the loops become vector code where the size is a constant.
 __attribute__((always_inline)) static inline void access_shared(uint32_t at, size_t bytes,
                                                                 simt_mode mode, simt_site site) {
   Core& c = *core;
-  bool inside = false;
-  for (SharedArray array : c.arrays) inside |= at >= array.begin && at + bytes <= array.end;
-  if (!inside) {
+  if (!is_in_array(at, bytes)) {
     simt_fault(site, "out-of-bounds", "%s of %zu bytes outside every shared array", VERBS[mode],
                bytes);
   }
+  if (c.clock_count) check_cells(at, bytes, mode, site);
   const View view = current_view(mode);
   const Stamp now = c.now;
   Stamp* __restrict writer = c.writer + at;
@@ -106,7 +121,7 @@ __attribute__((always_inline)) static inline void access_shared(uint32_t at, siz
       reader[i] = now | (view.follows(reader[i]) ? view.who : with_others);
     }
     if (suspect) explain_shared(at, bytes, mode, view, site);
-    return;
+    return note_read(at, bytes, view);
   }
   const bool may_be_new = mode == SIMT_WRITE;
 #pragma GCC unroll 1
@@ -115,6 +130,7 @@ __attribute__((always_inline)) static inline void access_shared(uint32_t at, siz
                !view.follows(reader[i]);
   if (suspect) explain_shared(at, bytes, mode, view, site);
   for (size_t i = 0; i < bytes; ++i) writer[i] = now | view.who;
+  if (mode == SIMT_ATOMIC) note_read(at, bytes, view);
 }
 
 __attribute__((noinline, cold, noreturn)) static void explain_bounds(const char* address,
@@ -151,7 +167,7 @@ static void order_global(GlobalBuffer& buffer, size_t at, size_t bytes, simt_mod
     if (last >> 36 != block >> 36)
       simt_fault(site, "race", "race in argument %td: block %llu writes what this block reads",
                  &buffer - c.launch->globals, (unsigned long long)(last >> 36) - 1);
-    if (!view.follows(Stamp(last)) && !c.clock_restarted)
+    if (!view.follows(Stamp(last)) && !c.clock_restarted && !is_known(Stamp(last)))
       simt_fault(site, "race",
                  "race in argument %td: no barrier between a write by %s and this read",
                  &buffer - c.launch->globals, name_of(Stamp(last)).text);
@@ -212,7 +228,9 @@ using namespace simt;
 
 void simt_access(const void* address, size_t bytes, size_t alignment, simt_mode mode,
                  simt_site site) {
-  if (bytes == 0 || is_local(address)) return;
+  if (bytes == 0) return;
+  if (is_local(address))
+    return self->register_fence ? touch_registers(address, bytes, mode, site) : void();
   if (bytes == 16 && alignment == 16 && mode == SIMT_READ)
     return access_of_size<16, SIMT_READ>(address, site);
   access(address, bytes, alignment, mode, site, counter_of(mode));
@@ -229,6 +247,8 @@ void* simt_shared(unsigned declaration, size_t bytes, size_t alignment) {
   c.arrays.push_back({declaration, uint32_t(begin), uint32_t(begin + bytes)});
   std::fill_n(c.writer + begin, bytes, UNWRITTEN);
   std::fill_n(c.reader + begin, bytes, 0);
+  clear_reads(c.arrays.back());
+  if (c.clock_count) clear_cells(c.arrays.back());
   return c.shared + begin;
 }
 
@@ -240,6 +260,27 @@ char* simt_shared_base() { return core->shared; }
 
 int simt_is_shared(const void* address) {
   return size_t((const char*)address - core->shared) < SHARED_WINDOW;
+}
+
+unsigned simt_shared_offset(const void* address) {
+  const uint32_t at = (const char*)address - core->shared;
+  for (SharedArray array : core->arrays)
+    if (at >= array.begin && at < array.end) return at - array.begin;
+  return at;
+}
+
+char* simt_shared_modulo(uint32_t low, uint32_t period) {
+  for (SharedArray array : core->arrays)
+    if (uint32_t offset = (low - array.begin) % period; offset < array.end - array.begin)
+      return core->shared + array.begin + offset;
+  return nullptr;
+}
+
+int simt_is_argument(const void* address) {
+  const Launch& launch = *core->launch;
+  for (unsigned i = 0; i < launch.buffer_count; ++i)
+    if (launch.arguments[i] == uintptr_t(address)) return address != launch.buffers[i].begin;
+  return false;
 }
 
 // The bytes move at once: any look at them before the wait is a fault.
@@ -272,13 +313,12 @@ void simt_copy_wait(unsigned groups_left) {
 // access in the unedited source calls one of these.
 #define CALLER \
   simt_site { __builtin_return_address(0), nullptr }
-#define HOOKS(n)                                                \
-  void __tsan_read##n(void* p) {                                \
-    if (!is_local(p)) access_of_size<n, SIMT_READ>(p, CALLER);  \
-  }                                                             \
-  void __tsan_write##n(void* p) {                               \
-    if (!is_local(p)) access_of_size<n, SIMT_WRITE>(p, CALLER); \
+#define HOOK(name, n, mode)                                             \
+  void name(void* p) {                                                  \
+    if (!is_local(p)) access_of_size<n, mode>(p, CALLER);               \
+    else if (self->register_fence) touch_registers(p, n, mode, CALLER); \
   }
+#define HOOKS(n) HOOK(__tsan_read##n, n, SIMT_READ) HOOK(__tsan_write##n, n, SIMT_WRITE)
 
 #pragma GCC visibility push(default)
 extern "C" {

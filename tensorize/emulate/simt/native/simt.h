@@ -18,6 +18,7 @@ typedef struct {
 
 typedef struct {
   void (*entry)(const uint64_t* arguments);
+  /* For each buffer, its address, or that of a record that is passed by value and describes it. */
   const uint64_t* arguments;
   const simt_buffer* buffers; /* all the global memory that the kernel may touch */
   unsigned buffer_count, grid[3], block[3], warp_size, dynamic_shared_bytes, host_threads;

@@ -2,7 +2,9 @@
 //
 // Arguments: the descriptor of the file that is the device's memory, the number of host threads,
 // and the libraries. Each line of input is a launch:
-//   LIBRARY_NUMBER ENTRY GRID*3 BLOCK*3 WARP SHARED BLOCK_LIMIT COUNT (OFFSET BYTES WRITABLE)*COUNT
+//   LIBRARY_NUMBER ENTRY GRID*3 BLOCK*3 WARP SHARED BLOCK_LIMIT COUNT ARGUMENT*COUNT
+// An argument is OFFSET BYTES WRITABLE LENGTH WORD*LENGTH. If it has words, the kernel gets them
+// by value in place of the address, which is added to the first.
 // It is answered by lines `count N NAME`, then `done` or `fault KIND PLACE CALLER MESSAGE`.
 // A place is an address in the library, or `line:NUMBER`.
 #include <dlfcn.h>
@@ -32,6 +34,7 @@ struct Mapping {
   char* pages;
   size_t length;
   simt_buffer buffer;
+  std::vector<uint64_t> record;
 };
 
 static Mapping map_argument(int memory) {
@@ -43,7 +46,10 @@ static Mapping map_argument(int memory) {
   if (bytes && mmap(start, lead + bytes, PROT_READ | (writable ? PROT_WRITE : 0),
                     MAP_SHARED | MAP_FIXED, memory, offset - lead) == MAP_FAILED)
     give_up("cannot map an argument");
-  return {pages, length, {start + lead, bytes, writable}};
+  std::vector<uint64_t> record(read_number());
+  for (uint64_t& word : record) word = read_number();
+  if (!record.empty()) record[0] += uintptr_t(start + lead);
+  return {pages, length, {start + lead, bytes, writable}, record};
 }
 
 // Of the call that returns there, within the kernel's library; 0 if it is elsewhere.
@@ -98,14 +104,16 @@ int simt_serve(int argc, char** argv) {
     std::vector<simt_buffer> buffers;
     std::vector<uint64_t> arguments;
     for (unsigned i = 0; i < launch.buffer_count; ++i) {
-      buffers.push_back(mappings.emplace_back(map_argument(atoi(argv[1]))).buffer);
-      arguments.push_back(uintptr_t(buffers.back().begin));
+      const Mapping& made = mappings.emplace_back(map_argument(atoi(argv[1])));
+      buffers.push_back(made.buffer);
+      const void* given = made.record.empty() ? (void*)made.buffer.begin : made.record.data();
+      arguments.push_back(uintptr_t(given));
     }
     launch.buffers = buffers.data(), launch.arguments = arguments.data();
     const simt_listener listener{entry, print_count, print_fault};
     if (simt_run(&launch, &listener)) break;
     puts("done"), fflush(stdout);
-    for (Mapping mapping : mappings) munmap(mapping.pages, mapping.length);
+    for (const Mapping& mapping : mappings) munmap(mapping.pages, mapping.length);
   }
   return 0;
 }
