@@ -24,8 +24,10 @@ from tensorize.graph.ir import Stage
 from tensorize.graph.stages import OPERATIONS
 from tensorize.kernels.code import PARALLEL, SERIAL, VECTORIZED
 from tensorize.kernels.cpu.machine import Machine
+from tensorize.kernels.cpu.sliding import SlidingWriter
 from tensorize.kernels.cpu.vectors import CpuWriter, regular_axes
 from tensorize.kernels.kernel import Code, Kernel
+from tensorize.kernels.sliding import Sliding
 from tensorize.kernels.strides import by_stride, stride_in
 from tensorize.sizes import typical
 
@@ -46,6 +48,9 @@ def generate(kernel: Kernel, machine: Machine) -> Code:
             for old in kernel.temporaries
         }
         for stage in kernel.stages:
+            if not kernel.rows and (sliding := Sliding.find(stage)):
+                SlidingWriter(writer, sliding, machine).write(parallel)
+                continue
             stage = _regular(stage, kernel.rows).substituted(row | local)
             stage = replace(stage, output=local.get(stage.output, stage.output))
             _StageWriter(writer, stage, machine, parallel and not kernel.rows).write()
