@@ -7,7 +7,7 @@ Padding is zero, and is added after any conversion.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ from tvm import tirx
 from tensorize.graph.evaluate import evaluate
 from tensorize.graph.expressions import (
     Axis,
+    Bounds,
     Buffer,
     Expr,
     Var,
@@ -69,11 +70,25 @@ def _copy_row(
 ) -> None:
     axes, values = regular_axes(problem.roles.k, [value], problem.stage.axes)
     *outer, last = axes or [Axis.new("k", 1)]
-    value = substitute(substitute(value, values), point)
+    # Now, since `k // 3 * 3 + k % 3` is not seen to be contiguous once a number is added to k.
+    value = Bounds([*problem.stage.axes, *axes]).simplify(substitute(value, values))
+    value = substitute(value, point)
     with writer.loops(outer) as step:
         start = ravel(list(step.values()), [axis.extent for axis in outer]) * last.extent
-        for at in writer.lanes(last.extent, problem.machine.lanes):
+        for at in _overlapping(writer, last.extent, problem.machine.lanes):
             writer.store(staged, [row, start + at], substitute(value, step | {last.var: at}))
+
+
+def _overlapping(writer: CpuWriter, extent: Extent, width: int) -> Iterator[Expr]:
+    """Whole vectors only, where the run is long enough: the last one repeats part of another."""
+    if not is_fixed(extent) or extent < 2:
+        yield from writer.lanes(extent, width)
+        return
+    width = min(width, 1 << extent.bit_length() - 1)
+    yield from writer.lanes(extent - extent % width, width)
+    if rest := extent % width:
+        count = 1 << (rest - 1).bit_length()
+        yield from (extent - count + at for at in writer.lanes(count, count))
 
 
 def interior_of(value: Expr, axes: Sequence[Axis]) -> Expr | None:
