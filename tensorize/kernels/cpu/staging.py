@@ -162,7 +162,7 @@ def pack_panel(
         for start, rows in writer.chunks(count, lanes):
             with writer.span(0, squares, problem.k // lanes, name="square") as square:
                 reads = [element(first + square * lanes, start + row) for row in range(rows)]
-                _transpose(writer, reads, target, (first_row + square * lanes, start), lanes)
+                transpose(writer, reads, target, (first_row + square * lanes, start), lanes)
         first = first + squares * lanes
     with writer.span(first, end, problem.padded_k // depth, name="k") as group:
         row = first_row + group - groups[0]
@@ -212,7 +212,7 @@ def _pack_in_lanes(
                 writer.store(packed, [row, count + extra, d], zero)
 
 
-def _transpose(
+def transpose(
     writer: CpuWriter, reads: list[Expr], target: Buffer, corner: tuple[Expr, Expr], lanes: int
 ) -> None:
     """Store the vector that starts at each read as a column of a square; the rest are zero.

@@ -6,12 +6,22 @@ import math
 from collections.abc import Callable, Iterator
 
 from tvm import tirx
+from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import Buffer, Expr, Var, index, load, substitute
+from tensorize.graph.expressions import (
+    Buffer,
+    Expr,
+    Var,
+    constant,
+    dtype_of,
+    index,
+    load,
+    substitute,
+)
 from tensorize.kernels.code import VECTORIZED
 from tensorize.kernels.cpu.attention.plan import BLOCK_KEYS, Plan
-from tensorize.kernels.cpu.attention.scores import Scores, number
-from tensorize.kernels.cpu.staging import _transpose as transpose
+from tensorize.kernels.cpu.attention.scores import Scores, number, upper_half
+from tensorize.kernels.cpu.staging import transpose as transpose
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.runtime.memory import round_up
 from tensorize.sizes import Extent, is_fixed
@@ -42,6 +52,7 @@ class Staging:
         )
         self.keys = writer.allocate([BLOCK_KEYS, plan.depth], plan.scores.dtype, "keys", False)
         self.values = writer.allocate([plan.width, BLOCK_KEYS], plan.values.dtype, "values", False)
+        self.value_words = plan.values.in_words(writer, self.values)
         self.terms = {
             name: writer.allocate([BLOCK_KEYS, plan.panel], "float32", "term", on_stack=False)
             for name in scores.terms
@@ -76,8 +87,9 @@ class Staging:
         Squares cover `span` columns. Those from `end` on are zero, or repeat the last.
         """
         writer, lanes = self.writer, self.plan.lanes
-        square = writer.allocate([lanes * lanes], "float32", "square", on_stack=True)
-        turned = writer.allocate([lanes, lanes], "float32", "turned", on_stack=True)
+        dtype = dtype_of(value(index(0), first))
+        square = writer.allocate([lanes * lanes], dtype, "square", on_stack=True)
+        turned = writer.allocate([lanes, lanes], dtype, "turned", on_stack=True)
         is_even = is_fixed(end) and end == span
         for is_whole in [True] if is_even else writer.either(first + lanes <= index(end)):
             with writer.loop(lanes, name="row") as row:
@@ -87,7 +99,7 @@ class Staging:
                     continue
                 with writer.loop(lanes, name="lane") as lane:
                     element = value(row, tirx.min(first + lane, index(end - 1)))
-                    inside = tirx.Select(first + lane < index(end), element, number(0))
+                    inside = tirx.Select(first + lane < index(end), element, constant(0, dtype))
                     writer.store(square, [row * lanes + lane], element if repeats else inside)
         rows = [load(square, [row * lanes]) for row in range(lanes)]
         transpose(writer, rows, turned, (index(0), index(0)), lanes)
@@ -97,6 +109,9 @@ class Staging:
         writer, plan, attention, product = self.writer, self.plan, self.attention, self.plan.scores
         scale, word = self.scores.q_scale, product.word
         q = attention.q if scale == 1 else attention.q * number(scale)
+        # What was loaded in 16 bits needs no rounding.
+        is_exact = word > 1 and isinstance(product.staged(q), TensorLoad)
+        staged = upper_half if is_exact else product.staged
         for panel, column, first in self._vectors():
 
             def value(row: Expr, depth: Expr, first: Expr = first) -> Expr:
@@ -112,7 +127,7 @@ class Staging:
                     writer.loop(plan.lanes, VECTORIZED, "lane") as lane,
                 ):
                     parts = [load(turned, [row * word + at, lane]) for at in range(word)]
-                    joined = product.joined([product.staged(x) for x in parts])
+                    joined = product.joined([staged(x) for x in parts])
                     writer.store(self.query_words, [start + row, column + lane], joined)
 
     def stage_keys(self, first: Expr, count: Expr) -> None:
@@ -127,21 +142,25 @@ class Staging:
                 writer.store(self.keys, [row, at], plan.scores.staged(element))
             for at in writer.lanes(plan.depth - depth, plan.lanes):
                 writer.store(self.keys, [row, depth + at], plan.scores.staged(number(0)))
+        product, lanes = plan.values, plan.lanes
+        side = lanes * product.word
         with (
-            writer.span(0, count // plan.lanes, BLOCK_KEYS // plan.lanes, name="keys") as down,
-            writer.loop(plan.width // plan.lanes, name="square") as across,
+            writer.span(0, count // side, BLOCK_KEYS // side, name="keys") as down,
+            writer.loop(plan.width // lanes, name="square") as across,
         ):
 
-            def value(row: Expr, column: Expr) -> Expr:
-                key = self.clamped_key(first + down * plan.lanes + row)
-                point = {attention.key.var: key, attention.value.var: column}
-                return substitute(attention.v, self.head | point)
+            def element_at(key: Expr, column: Expr) -> Expr:
+                point = {attention.key.var: self.clamped_key(key), attention.value.var: column}
+                return product.staged(substitute(attention.v, self.head | point))
 
-            end = attention.value.extent
-            turned = self._turned(value, across * plan.lanes, end, span=plan.width)
+            def word(row: Expr, column: Expr) -> Expr:
+                key = first + down * side + row * product.word
+                return product.joined([element_at(key + x, column) for x in range(product.word)])
+
+            turned = self._turned(word, across * lanes, attention.value.extent, plan.width)
             for row, lane in self._square():
-                place = [across * plan.lanes + row, down * plan.lanes + lane]
-                writer.store(self.values, place, plan.values.staged(load(turned, [row, lane])))
+                place = [across * lanes + row, down * lanes + lane]
+                writer.store(self.value_words, place, load(turned, [row, lane]))
 
     def stage_terms(self, first_query: Expr, vectors: int, first_key: Expr, count: Expr) -> None:
         writer, plan, attention, lanes = self.writer, self.plan, self.attention, self.plan.lanes
