@@ -27,6 +27,7 @@ from tensorize.graph.expressions import (
 from tensorize.graph.ir import Graph, Opaque, Stage
 from tensorize.kernels.attention import Attention, instructions_of
 from tensorize.kernels.kernel import Kernel
+from tensorize.kernels.sliding import Sliding
 from tensorize.kernels.strides import by_stride, stride_in
 from tensorize.rules.contraction import operands
 from tensorize.rules.mapping import Decision, Mapping, Roles
@@ -138,6 +139,8 @@ def _depth_with(run: list[Stage], depth: int, stage: Stage) -> int:
     made = {member.output for member in run}
     if not made.intersection(stage.reads) or len(run) >= MOST_STAGES:
         return 0
+    if (sliding := Sliding.find(run[0])) and sliding.overlaps:
+        return 0  # its neighbouring pixels share their loads, which is worth more
     stages = [*run, stage]
     for count in range(min(depth or len(run[0].axes), len(stage.axes)), 0, -1):
         extents = {tuple(axis.extent for axis in member.axes[:count]) for member in stages}
