@@ -13,14 +13,16 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from tensorize.graph.expressions import Buffer, Expr, constant, index, load, substitute, unravel
+from tensorize.graph.expressions import Buffer, Expr, constant, index, load, substitute
 from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED, VECTORIZED
+from tensorize.kernels.cpu.attention.ahead import Ahead, Place
 from tensorize.kernels.cpu.attention.plan import BLOCK_KEYS, Plan
 from tensorize.kernels.cpu.attention.scores import Scores, as_bfloat16, number
 from tensorize.kernels.cpu.attention.staging import Staging, in_steps
 from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.kernels.kernel import Code
+from tensorize.runtime.memory import ceil_div
 from tensorize.sizes import Extent, is_fixed
 
 # The largest score starts here and not at -inf, so that subtracting it from -inf gives no NaN.
@@ -31,9 +33,7 @@ def attention_kernel(plan: Plan) -> Code:
     attention, writer = plan.attention, CpuWriter()
     threads = PARALLEL if plan.is_threaded else SERIAL
     with writer.loop(attention.batches * plan.groups, threads, "task") as task:
-        # Under a causal mask the last queries take longest, so they go first.
-        group = plan.groups - 1 - task % plan.groups
-        _Task(plan, writer, unravel(task // plan.groups, attention.batch), group).write()
+        _Task(plan, writer, task).write()
     records = (x.record for x in (plan.scores, plan.values))
     strongest = max(records, key=lambda record: record.unit.strength)
     function = writer.finish(attention.parameters).with_attr(INSTRUCTION_ATTRIBUTE, strongest.name)
@@ -60,15 +60,17 @@ class _Piece:
     first_query: Expr
     first_key: Expr
     keys: Expr
+    is_last_block: Expr
 
 
 class _Task:
     """One head, for a run of its queries."""
 
-    def __init__(self, plan: Plan, writer: CpuWriter, head: dict[Expr, Expr], group: Expr) -> None:
+    def __init__(self, plan: Plan, writer: CpuWriter, task: Expr) -> None:
         self.plan, self.writer, self.attention = plan, writer, plan.attention
         self.scores = Scores.of(plan.attention, may_scale_q=plan.scores.dtype == "float32")
-        first = group * plan.task_panels * plan.panel
+        own, following = (Place.of(plan, writer, x) for x in (task, task + 1))
+        self.ahead, head, first = Ahead(plan, writer, own, following), own.head, own.first_query
         count = tirx.min(plan.attention.query.extent - first, plan.task_panels * plan.panel)
         self.staging = Staging(plan, writer, self.scores, head, first, count)
         self.head, self.first_query, self.queries = head, first, count
@@ -141,7 +143,10 @@ class _Task:
                 seen = tirx.min(end(first_query + vectors * plan.lanes), last) - first_key
                 seen = writer.bounds.simplify_index(tirx.min(seen, BLOCK_KEYS))
                 with writer.only_if(*([] if reach is None else [seen > 0])):
-                    self._step(_Piece(panel, column, vectors, first_query, first_key, seen))
+                    is_last = first_key + BLOCK_KEYS >= last
+                    self._step(
+                        _Piece(panel, column, vectors, first_query, first_key, seen, is_last)
+                    )
 
     def _pieces(self) -> Iterator[tuple[Expr, Expr, int]]:
         """Whole panels, and then what is left. Each is a panel, a column and a width."""
@@ -236,10 +241,21 @@ class _Task:
             earlier = load(self.sums, place) * load(fading, [lane])
             writer.store(self.sums, place, earlier + load(sums, [lane]))
 
+    def _fetch_ahead(self, piece: _Piece, part: Expr, parts: int) -> None:
+        writer, plan = self.writer, self.plan
+        last_whole = tirx.max(in_steps(self.queries, plan.lanes) // plan.vectors - 1, 0)
+        with writer.only_if(tirx.EQ(piece.panel, last_whole)):
+            self.ahead.keys(piece.first_key, piece.is_last_block, part, parts)
+        with writer.only_if(piece.is_last_block):
+            first = piece.panel * plan.panel + piece.column
+            self.ahead.queries(first, piece.vectors * plan.lanes, part, parts)
+
     def _values(self, piece: _Piece, keys: Expr, fading: Buffer) -> None:
         writer, plan, product = self.writer, self.plan, self.plan.values
         rows = product.rows(piece.vectors)
-        with writer.loop(-(-self.attention.value.extent // rows), name="tile") as tile:
+        tiles = ceil_div(self.attention.value.extent, rows)
+        with writer.loop(tiles, name="tile") as tile:
+            self._fetch_ahead(piece, tile, tiles)
 
             def place(i: Expr, j: Expr) -> list[Expr]:
                 return [piece.panel * plan.width + tile * rows + i, piece.column + j]

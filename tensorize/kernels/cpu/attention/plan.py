@@ -120,4 +120,6 @@ class Plan:
 
     @cached_property
     def staged_step(self) -> int:
-        return math.lcm(self.lanes, self.key_step, *map(self.scores.rows, self.widths))
+        """K and V are staged for a multiple of so many keys."""
+        square = self.lanes * self.values.word
+        return math.lcm(square, self.key_step, *map(self.scores.rows, self.widths))

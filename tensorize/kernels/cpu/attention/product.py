@@ -17,6 +17,7 @@ from tensorize.graph.expressions import (
     index,
     new_buffer,
     shape_of,
+    size_of,
 )
 from tensorize.graph.storage import storage_type, stored
 from tensorize.intrin.instruction import GridEmitter, Instruction, Shape, register_with_tvm
@@ -73,12 +74,18 @@ class Product:
 
     def panel(self, writer: CpuWriter, k: int, n: int, name: str) -> tuple[Buffer, Buffer]:
         """A buffer for B, and a view of it that has one element for each word."""
+        shape = [k, n] if self.word == 1 else [k // self.word, n, self.word]
+        buffer = writer.allocate(shape, self.dtype, name, on_stack=False)
+        return buffer, self.in_words(writer, buffer)
+
+    def in_words(self, writer: CpuWriter, buffer: Buffer) -> Buffer:
         if self.word == 1:
-            return (buffer := writer.allocate([k, n], self.dtype, name, on_stack=False)), buffer
-        buffer = writer.allocate([k // self.word, n, self.word], self.dtype, name, on_stack=False)
-        words = new_buffer(shape_of(buffer)[:2], f"uint{8 * self.record.b.word_bytes}", name)
+            return buffer
+        rows = shape_of(buffer)[0]
+        shape = rows, size_of(buffer) // rows // self.word
+        words = new_buffer(shape, f"uint{8 * self.record.b.word_bytes}", buffer.name)
         writer.emit(tirx.DeclBuffer(words, data=buffer.data))
-        return buffer, words
+        return words
 
     def joined(self, elements: Sequence[Expr]) -> Expr:
         """The word that holds these staged elements."""

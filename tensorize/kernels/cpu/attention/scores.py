@@ -59,10 +59,14 @@ def power_of_two(x: Expr, dtype: str) -> Expr:
     return shared(tirx.Max(number(-127), x), clamped)
 
 
+def upper_half(value: Expr, added: int = 0) -> Expr:
+    bits = tirx.reinterpret("uint32", value) + constant(added, "uint32")
+    return cast("uint16", bits >> constant(16, "uint32"))
+
+
 def as_bfloat16(share: Expr) -> Expr:
     """Halves round up. A NaN may be lost, but the row's sum keeps it."""
-    bits = tirx.reinterpret("uint32", share) + constant(0x8000, "uint32")
-    return cast("uint16", bits >> constant(16, "uint32"))
+    return upper_half(share, added=0x8000)
 
 
 @dataclass(frozen=True, eq=False)

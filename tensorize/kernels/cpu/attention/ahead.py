@@ -1,0 +1,92 @@
+"""Fetch what the next copies will read and write, while the products keep the core busy.
+
+A head's rows lie a whole projection apart, which the processor's own prefetchers do not follow.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from tensorize.graph.expressions import (
+    Axis,
+    Expr,
+    Var,
+    dtype_of,
+    index,
+    load,
+    loads_in,
+    substitute,
+    unravel,
+)
+from tensorize.kernels.cpu.attention.plan import BLOCK_KEYS, Plan
+from tensorize.kernels.cpu.vectors import CpuWriter
+from tensorize.kernels.strides import stride_in
+from tensorize.runtime.memory import ALIGNMENT, ceil_div
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """A task's head, and the first of its queries."""
+
+    head: dict[Var, Expr]
+    first_query: Expr
+
+    @staticmethod
+    def of(plan: Plan, writer: CpuWriter, task: Expr) -> Place:
+        def named(value: Expr) -> Expr:
+            """So that its divisions are done once."""
+            value = writer.bounds.simplify_index(value)
+            if isinstance(value, tirx.Var | tirx.IntImm):
+                return value
+            writer.emit(tirx.Bind(name := tirx.Var("at", "int64"), value))
+            return name
+
+        head = unravel(task // plan.groups, plan.attention.batch)
+        # Under a causal mask the last queries take longest, so they go first.
+        group = named(plan.groups - 1 - task % plan.groups)
+        return Place(
+            {x: named(at) for x, at in head.items()}, group * plan.task_panels * plan.panel
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Ahead:
+    """Each call is one of `parts` that together fetch a block of keys, or a panel of queries."""
+
+    plan: Plan
+    writer: CpuWriter
+    own: Place
+    following: Place
+
+    def keys(self, first: Expr, is_last: Expr, part: Expr, parts: int) -> None:
+        """Those after the block that starts at `first`. After the last come the next task's."""
+        attention, ours, theirs = self.plan.attention, self.own.head, self.following.head
+        head = {x: tirx.Select(is_last, theirs[x], at) for x, at in ours.items()}
+        start = tirx.Select(is_last, index(0), first + BLOCK_KEYS)
+        count = ceil_div(BLOCK_KEYS, parts)
+        with self.writer.loop(count, name="row") as row:
+            point = head | {attention.key.var: start + part * count + row}
+            self._row(attention.k, attention.depth, point)
+            self._row(attention.v, attention.value, point)
+
+    def queries(self, first: Expr, width: int, part: Expr, parts: int) -> None:
+        """This task's results and the next one's Q, counting from each task's first query."""
+        attention, count = self.plan.attention, ceil_div(width, parts)
+        written = load(attention.output, [attention.address])
+        with self.writer.loop(count, name="row") as row:
+            for value, axis, place in (
+                (written, attention.value, self.own),
+                (attention.q, attention.depth, self.following),
+            ):
+                query = place.first_query + first + part * count + row
+                self._row(value, axis, place.head | {attention.query.var: query})
+
+    def _row(self, value: Expr, along: Axis, point: dict[Var, Expr]) -> None:
+        for read in loads_in(value):
+            (address,) = read.indices
+            if stride_in(address, along) == 1 and not loads_in(address):
+                for at in range(0, along.extent, ALIGNMENT // np.dtype(dtype_of(read)).itemsize):
+                    self.writer.prefetch(read.source, substitute(address, point | {along.var: at}))
