@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tvm.ir import Call
+
 from tensorize.graph.expressions import (
     Axis,
     Buffer,
     Expr,
     Var,
+    as_choice,
     cast,
+    collect,
     dtype_of,
     extent_of,
     index,
@@ -19,17 +23,18 @@ from tensorize.graph.expressions import (
     shape_of,
     size_of,
     substitute,
+    vars_in,
 )
 from tensorize.graph.ir import Stage
 from tensorize.graph.stages import OPERATIONS
 from tensorize.kernels.code import PARALLEL, SERIAL, VECTORIZED
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.sliding import SlidingWriter
-from tensorize.kernels.cpu.vectors import CpuWriter, regular_axes
+from tensorize.kernels.cpu.vectors import INTERLEAVED_VECTORS, CpuWriter, is_long, regular_axes
 from tensorize.kernels.kernel import Code, Kernel
 from tensorize.kernels.sliding import Sliding
 from tensorize.kernels.strides import by_stride, stride_in
-from tensorize.sizes import typical
+from tensorize.sizes import is_fixed, typical
 
 # Below this many elements, waking a thread costs more than it saves.
 LEAST_PARALLEL_POINTS = 1 << 14
@@ -90,7 +95,7 @@ class _StageWriter:
     def write(self) -> None:
         stage = self.stage
         if stage.reduction is None:
-            for first, count in self._runs(self.lanes):
+            for first, count in self._runs(self.lanes * self._vectors_at_once()):
                 with self.writer.loop(count, VECTORIZED, "lane") as lane:
                     self._store(self._moved(first, lane))
         elif stage.reduction.only_if is not None:
@@ -100,6 +105,14 @@ class _StageWriter:
         else:
             for first, count in self._runs(self.lanes * CHAINS):
                 self._reduce_across_vectors(first, count)
+
+    def _vectors_at_once(self) -> int:
+        stage, last = self.stage, self.last
+        accesses = [load(stage.output, stage.indices), *loads_in(stage.value)]
+        is_plain = all(stride_in(x.indices[0], last) in (0, 1) for x in accesses)
+        tests = [choice[0] for x in collect(stage.value, Call) if (choice := as_choice(x))]
+        is_plain &= is_fixed(last.extent) and last.var not in vars_in(tests)
+        return INTERLEAVED_VECTORS if is_plain and is_long(stage.value) else 1
 
     def _store(self, point: dict[Var, Expr]) -> None:
         stage = self.stage

@@ -20,7 +20,6 @@ from tensorize.graph.expressions import (
     index,
     load,
     new_buffer,
-    node_count,
     shape_of,
     size_of,
     substitute,
@@ -29,20 +28,15 @@ from tensorize.graph.expressions import (
 from tensorize.intrin.instruction import Shape
 from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED
 from tensorize.kernels.cpu import k_lanes
-from tensorize.kernels.cpu.functions import lower_functions
 from tensorize.kernels.cpu.main_loop import MainLoop
 from tensorize.kernels.cpu.operands import OperandA, OperandB
 from tensorize.kernels.cpu.place import Place, edges, pieces
 from tensorize.kernels.cpu.tiling import Tiling
-from tensorize.kernels.cpu.vectors import CpuWriter
+from tensorize.kernels.cpu.vectors import INTERLEAVED_VECTORS, CpuWriter, is_long
 from tensorize.kernels.kernel import Code, Scratch
 from tensorize.runtime.memory import ALIGNMENT, ceil_div
 from tensorize.sizes import Extent, is_fixed, largest, typical
 
-# A longer epilogue is a loop over the stored tile, and not a copy for each accumulator.
-LONGEST_UNROLLED_EPILOGUE = 100
-# Its operations wait on one another, so it takes up to this many vectors through them together.
-INTERLEAVED_VECTORS = 4
 # Steps of k that take as long as a fetch from memory.
 SHORTEST_HIDING_LOOP = 32
 # Adding up fewer partial sums than this is not worth a second round of threads.
@@ -204,8 +198,8 @@ class TiledKernel:
         writer, stage = self.writer, self.problem.stage
         assert stage.reduction is not None
         totals = k_lanes.added_up(writer, totals, self.problem.view.k_lanes, self.problem.lanes)
-        size = node_count(lower_functions(stage.value))
-        unrolled = size <= LONGEST_UNROLLED_EPILOGUE and self.problem.stores_vectors
+        # A long epilogue is a loop over the stored tile, and not a copy for each accumulator.
+        unrolled = not is_long(stage.value) and self.problem.stores_vectors
         unrolled = unrolled and is_fixed(place.columns)
         if not unrolled and not self.problem.in_memory:
             registers, shape = totals, list(shape_of(totals))

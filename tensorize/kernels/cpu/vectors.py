@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -19,19 +18,25 @@ from tensorize.graph.expressions import (
     dtype_of,
     extent_of,
     index,
-    linear_form,
-    loads_in,
-    rewrite,
+    node_count,
     substitute,
     unravel,
     vars_in,
 )
 from tensorize.kernels.code import PARALLEL, SERIAL, VECTORIZED, Writer
 from tensorize.kernels.cpu.functions import lower_functions
+from tensorize.kernels.cpu.uniform import without_lane
 from tensorize.sizes import Extent, is_fixed, typical
 
 # This many passes keep any likely number of threads evenly busy.
 ENOUGH_TASKS = 256
+LONGEST_SHORT_VALUE = 100
+# A long value's operations wait on one another, so this many vectors go through them together.
+INTERLEAVED_VECTORS = 4
+
+
+def is_long(value: Expr) -> bool:
+    return node_count(lower_functions(value)) > LONGEST_SHORT_VALUE
 
 
 class CpuWriter(Writer):
@@ -48,30 +53,9 @@ class CpuWriter(Writer):
 
     def store(self, buffer: Buffer, indices: Sequence[int | Expr], value: Expr) -> None:
         if self._lane is not None:
-            *indices, value = (self._undivided(index(x), self._lane) for x in (*indices, value))
+            parts = (*indices, value)
+            *indices, value = (without_lane(index(x), self._lane, self.bounds) for x in parts)
         super().store(buffer, indices, lower_functions(value))
-
-    def _undivided(self, expr: Expr, lane: Axis) -> Expr:
-        """Take the lane out of divisions whose quotient is the same in all lanes.
-
-        TVM misses that in `(48 * panel + lane) // 64`, and then accesses the lanes one by one.
-        """
-
-        def moved(division: Expr) -> Expr:
-            is_by_number = isinstance(division.b, tirx.IntImm) and int(division.b) > 0
-            if not is_by_number or lane.var not in vars_in(division.a):
-                return division
-            form = linear_form(division.a, [lane])
-            if form is None or form[0] != [1] or loads_in(division.a):
-                return division
-            known = self.bounds.analyzer.modular_set(form[1])
-            period = math.gcd(int(known.coeff), int(division.b))
-            if known.base % period + lane.extent > period:
-                return division
-            whole = type(division)(form[1], division.b)
-            return whole + lane.var if isinstance(division, tirx.FloorMod) else whole
-
-        return rewrite(expr, (tirx.FloorDiv, tirx.FloorMod), moved)
 
     def prefetch(self, buffer: Buffer, element: Expr) -> None:
         """Start fetching a line into the L2 cache. It may lie outside the buffer."""

@@ -24,9 +24,27 @@ def test_columns_that_are_split_into_heads_land_in_their_places(size):
     np.testing.assert_array_equal(run(by_heads(weights, size), X), expected)
 
 
-def test_heads_of_whole_vectors_are_stored_as_vectors():
-    program = prepare(relax_model(by_heads(small_integers((8, 192)), 64), X), "x86:avx512")
-    files = driver.build(program, {})[0].files
-    (code,) = (text for name, text in files.items() if name.endswith(".ll"))
+def joined(split):
+    def body(_, x):
+        left, right = op.split(x, [split], 1)
+        return op.multiply(op.concat([op.negative(right), left], 1), x)
+
+    return body
+
+
+@pytest.mark.parametrize("split", [1, 15, 16, 17, 31, 32, 48, 63])
+def test_joined_columns_come_from_their_own_parts(split):
+    x = small_integers((5, 64))
+    expected = np.concatenate([-x[:, split:], x[:, :split]], 1) * x
+    np.testing.assert_array_equal(run(joined(split), {"x": x}), expected)
+
+
+@pytest.mark.parametrize(
+    ("body", "x"),
+    [(by_heads(small_integers((8, 192)), 64), X["x"]), (joined(32), small_integers((5, 64)))],
+)
+def test_parts_of_whole_vectors_are_stored_as_vectors(body, x):
+    files = driver.build(prepare(relax_model(body, {"x": x}), "x86:avx512"), {})[0].files
+    code = b"".join(text for name, text in files.items() if name.endswith(".ll"))
     assert b"store <16 x float>" in code
     assert b"store float" not in code
