@@ -29,11 +29,11 @@ from tensorize.graph.expressions import (
 )
 from tensorize.graph.ir import Graph, Stage
 from tensorize.graph.packed_weights import is_expanded
-from tensorize.intrin.instruction import Instruction
+from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.intrin.operands import InVector
 from tensorize.rules.contraction import operands
 from tensorize.rules.mapping import Decision, Mapping, Roles
-from tensorize.rules.policy import Policy
+from tensorize.rules.policy import PRECISIONS, Policy
 from tensorize.rules.toom_cook import MOST_POINTS
 from tensorize.runtime.memory import ceil_div
 from tensorize.sizes import Extent, is_fixed, typical
@@ -45,6 +45,8 @@ LAUNCH = 4000
 BYTES_PER_MAC = 0.45
 # The estimates are rough, and the form as written is more accurate and has smaller weights.
 LEAST_GAIN = 1.15
+# In 16 bits these make the error under twice that of the sum as written. Six would make it ten.
+MOST_NARROW_POINTS = 4
 # Beyond these, transformed weights could overflow or lose their digits.
 SMALLEST_SCALE, LARGEST_SCALE = 1e-30, 1e30
 
@@ -63,6 +65,7 @@ class Slide:
     stride: int
     # The results in a tile.
     outputs: int = 1
+    most_points: int = MOST_POINTS
 
     @property
     def phases(self) -> int:
@@ -93,7 +96,7 @@ class Slide:
 
     @property
     def choices(self) -> list[int]:
-        most = MOST_POINTS + 1 - ceil_div(self.tap.extent, self.stride)
+        most = self.most_points + 1 - ceil_div(self.tap.extent, self.stride)
         return [1, *range(2, min(most, typical(self.position.extent)) + 1)]
 
 
@@ -106,13 +109,17 @@ class Convolution:
     # Where it lacks one, that has extents of 1.
     y: Slide
     x: Slide
+    # The channels that one instruction takes. Several are of 16 bits each.
+    depth: int = 1
 
     @staticmethod
-    def of(data: Expr, roles: Roles, lanes: int) -> Convolution:
+    def of(data: Expr, roles: Roles, step: Shape) -> Convolution:
         """With the tile that is estimated to be fastest."""
         absent = (Slide(Axis.new("position", 1), Axis.new("tap", 1), 1) for _ in "yx")
         *_, y, x = *absent, *_slides(data, roles)
-        whole = Convolution(roles, lanes, y, x)
+        if step.k > 1:
+            y, x = (replace(slide, most_points=MOST_NARROW_POINTS) for slide in (y, x))
+        whole = Convolution(roles, step.n, y, x, step.k)
         tiled = itertools.starmap(whole.with_tile, itertools.product(y.choices, x.choices))
         return min(tiled, key=lambda option: option.cost)
 
@@ -143,8 +150,8 @@ class Convolution:
 
     @property
     def steps(self) -> int:
-        """The products of one tile with one filter."""
-        return self.y.products * self.x.products * extent_of(self.channels)
+        """The instructions for one tile and one vector of filters."""
+        return self.y.products * self.x.products * extent_of(self.channels) // self.depth
 
     @property
     def transforms(self) -> float:
@@ -160,7 +167,7 @@ class Convolution:
 
     @property
     def cost_as_written(self) -> float:
-        return self._streaming(self.roles.shape.m, self.roles.shape.k)
+        return self._streaming(self.roles.shape.m, self.roles.shape.k // self.depth)
 
     def _streaming(self, rows: Extent, steps: int) -> float:
         """A vector of weights is fetched once and used for each row. The two overlap, in part."""
@@ -178,7 +185,7 @@ class Winograd(Mapping):
     @property
     def issued_macs(self) -> int:
         tiled = self.convolution
-        return tiled.tiles * tiled.steps * tiled.vectors * tiled.lanes
+        return tiled.tiles * tiled.steps * tiled.depth * tiled.vectors * tiled.lanes
 
     @property
     def filled(self) -> float:
@@ -200,21 +207,23 @@ def with_winograd(
             continue
         if policy.exempts(stage.source, stage.origin.within or stage.source):
             continue
-        if mapping := _mapped(stage, decision.mapping, graph):
+        if mapping := _mapped(stage, decision.mapping, graph, PRECISIONS[policy.precision]):
             changed[stage.reduction.total] = replace(decision, mapping=mapping)
     return changed
 
 
-def _mapped(stage: Stage, mapping: Mapping, graph: Graph) -> Winograd | None:
+def _mapped(stage: Stage, mapping: Mapping, graph: Graph, lowered: str | None) -> Winograd | None:
     (data, weights), roles, record = operands(stage), mapping.roles, mapping.instruction
-    if record is None or not _is_float32_vector(record) or roles.batch or len(roles.k) < 2:
+    if record is None or not _fits(record, lowered) or roles.batch or len(roles.k) < 2:
         return None
     if not is_fixed(*roles.shape[1:]) or not is_float(exact_type(data)) or not typical(roles.macs):
         return None
     is_constant = all(read.source in graph.constants for read in loads_in(weights))
     if not is_constant or sizes_in(weights) or is_expanded(weights, graph.constants):
         return None
-    tiled = Convolution.of(data, roles, record.shape.n)
+    tiled = Convolution.of(data, roles, record.shape)
+    if extent_of(tiled.channels) % tiled.depth:
+        return None
     if tiled.cost * LEAST_GAIN > tiled.cost_as_written:
         return None
     values = evaluate(weights, roles.n + roles.k, graph.constants)
@@ -227,9 +236,14 @@ def _mapped(stage: Stage, mapping: Mapping, graph: Graph) -> Winograd | None:
     return Winograd(roles, record, convolution=tiled)
 
 
-def _is_float32_vector(record: Instruction) -> bool:
-    operands = record.a, record.b, record.c
-    return all(isinstance(x, InVector) and x.dtype == "float32" for x in operands)
+def _fits(record: Instruction, lowered: str | None) -> bool:
+    """Transformed values are rounded to the instruction's type, which the user must allow."""
+    if not all(isinstance(x, InVector) for x in (record.a, record.b, record.c)):
+        return False
+    types = {record.a.staged_dtype, record.b.staged_dtype}
+    return record.c.dtype == "float32" and (
+        types == {"float32"} or types == {lowered} == {"bfloat16"}
+    )
 
 
 def _slides(data: Expr, roles: Roles) -> Iterator[Slide]:

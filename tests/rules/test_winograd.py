@@ -116,10 +116,21 @@ def test_others_are_summed_as_written(case):
 
 @pytest.mark.parametrize(
     ("target", "precision"),
-    [("x86:znver4", "bf16"), ("cuda:sm_80", "keep"), ("aarch64:sme2", "keep")],
+    [("x86:sapphirerapids", "bf16"), ("cuda:sm_80", "keep"), ("aarch64:sme2", "keep")],
 )
 def test_other_units_keep_their_kernels(target, precision):
     assert only_block(convolution(), target, precision=precision).rewrite is None
+
+
+def test_bfloat16_takes_small_tiles_and_only_with_leave_to_round():
+    block = only_block(convolution(), "x86:znver4", precision="bf16")
+    assert (block.rewrite, block.status, block.unit) == ("winograd", "matched", "dot")
+    assert block.macs / block.issued_macs == 9 / 4
+    odd = convolution(floats(1, 63, 28, 28), floats(64, 63, 3, 3))
+    assert only_block(odd, "x86:znver4", precision="bf16").rewrite is None
+    narrow = convolution(DATA.astype("bfloat16"), WEIGHTS.astype("bfloat16"))
+    narrow.opset_import[0].version = 22
+    assert only_block(narrow, "x86:znver4").rewrite is None
 
 
 def test_an_exempt_layer_shares_neither_code_nor_records_with_its_twin():

@@ -12,6 +12,7 @@ from variable_models import Script
 import tensorize
 from tensorize.rules import winograd
 from tensorize.rules.winograd import Winograd
+from tensorize.runtime import host
 from tensorize.search.database import Database
 
 
@@ -111,6 +112,20 @@ def test_keep_precision_keeps_small_results_beside_large_ones():
     assert_close(got[..., 1:], exactly(x, w)[..., 1:])
 
 
+@pytest.mark.parametrize(("channels", "strides"), [(22, [1, 1]), (32, [2, 2])])
+def test_bfloat16_errs_under_twice_as_much_as_the_sum_as_written(channels, strides):
+    x, w = floats(2, channels, 11, 13), floats(37, channels, 3, 3)
+    x[0, 3, 5, 6] = np.inf
+    workload, inputs = single("Conv", x, Fixed(w), pads=[1] * 4, strides=strides)
+    options = {"target": "x86:znver4", "precision": "bf16"}
+    assert tensorize.check(workload, **options).blocks[0].rewrite == "winograd"
+    (got,) = tensorize.compile(workload, **options).run(inputs).values()
+    expected = exactly(x, w, strides, [1] * 4)
+    rounded = exactly(x.astype("bfloat16"), w.astype("bfloat16"), strides, [1] * 4)
+    np.testing.assert_array_equal(np.isfinite(got), np.isfinite(expected))
+    assert np.std(got[1] - expected[1]) < 2 * np.std(rounded[1] - expected[1])
+
+
 def block(shape):
     s = Script(x=shape)
     x = s.Relu(s.Conv("x", s.weight(20, 8, 3, 3), s.weight(20), pads=[1] * 4))
@@ -143,6 +158,16 @@ def test_sizes_that_vary(shape, runs):
     for inputs in ({"x": floats(*run)} for run in runs):
         assert_same(compiled.run(inputs).values(), by_onnxruntime(workload, inputs))
         in_child(run_between_guard_pages, compiled, inputs)
+
+
+@pytest.mark.slow
+def test_tuning_accepts_the_rounding_of_bfloat16(tmp_path):
+    if host.lacking(["avx512bf16"]):
+        pytest.skip("needs AVX-512 BF16")
+    workload, _ = single("Conv", floats(1, 64, 28, 28), Fixed(floats(64, 64, 3, 3)), pads=[1] * 4)
+    options = {"db": tmp_path / "tuning.db", "precision": "bf16", "trials": 3, "threads": 1}
+    tuned = tensorize.tune(workload, "x86:znver4", **options)
+    assert (tuned.trials, tuned.failed) == (3, 0) and tuned.kernels[0].key.startswith("winograd.")
 
 
 @pytest.mark.slow

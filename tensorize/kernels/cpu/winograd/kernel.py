@@ -8,6 +8,7 @@ from typing import Any
 from tvm import tirx
 
 from tensorize.graph.expressions import Buffer, Expr, bytes_of, index, load, new_buffer, vars_in
+from tensorize.graph.storage import storage_type
 from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED
 from tensorize.kernels.cpu.place import edges
 from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE
@@ -27,7 +28,9 @@ class WinogradKernel:
         self.plan, self.problem, self.tiled = plan, plan.problem, plan.convolution
         self.writer, self.data = CpuWriter(), None
         transformed, as_written = TransformedWeights(plan), WeightsAsWritten(plan)
-        self.weights = new_buffer([transformed.nbytes // 4], "float32", "weights")
+        self.depth, self.storage = self.tiled.depth, storage_type(plan.dtype)
+        self.word = [self.depth] * (self.depth > 1)
+        self.weights = new_buffer([transformed.nbytes // 4, *self.word], self.storage, "weights")
         self.as_written = new_buffer([self.problem.k, as_written.row], "float32", "as_written")
         stage, parameters = self.problem.stage, self.problem.kernel.parameters
         used = vars_in([stage.output, stage.value, self.problem.a])
@@ -43,12 +46,14 @@ class WinogradKernel:
         assert self.problem.instruction is not None
         function = self.writer.finish(list(self.arguments))
         function = function.with_attr(INSTRUCTION_ATTRIBUTE, self.problem.instruction.name)
-        macs = self.tiled.tiles * self.tiled.steps * self.problem.n
+        macs = self.tiled.tiles * self.tiled.steps * self.depth * self.problem.n
         return Code(function, tuple(self.arguments.values()), macs=macs)
 
     def _with_shared_data(self, threads: Any) -> None:
         writer, plan = self.writer, self.plan
-        self.data = new_buffer([plan.row_blocks * plan.data_block], "float32", "data")
+        self.data = new_buffer(
+            [plan.row_blocks * plan.data_block * self.depth], self.storage, "data"
+        )
         self.arguments[self.data] = Scratch(bytes_of(self.data))
         with writer.loop(plan.groups * plan.rows, threads, "tile") as tile:
             start = tile // plan.block_rows * plan.data_block
@@ -60,7 +65,9 @@ class WinogradKernel:
     def _with_own_data(self, threads: Any) -> None:
         writer, plan = self.writer, self.plan
         with writer.loop(plan.row_blocks, threads, "task") as row_block:
-            self.data = writer.allocate([plan.data_block], "float32", "data", on_stack=False)
+            self.data = writer.allocate(
+                [plan.data_block * self.depth], self.storage, "data", on_stack=False
+            )
             with writer.span(0, self._groups(row_block) * plan.rows, plan.block_rows) as row:
                 self._transform(row_block * plan.block_rows + row, row * plan.data_row)
             with writer.loop(plan.column_blocks, name="column_block") as column_block:
@@ -114,13 +121,14 @@ class WinogradKernel:
                 share = ceil_div(plan.width, plan.block_groups)
                 ahead = weights + max(LEAST_LEAD, plan.longest_k * plan.width)
                 for line in range(0, share, LINE):
-                    writer.prefetch(self.weights, ahead + (group * steps + k) * share + line)
+                    word = ahead + (group * steps + k) * share + line
+                    writer.prefetch(self.weights, word * self.depth)
             with (
                 writer.loop(plan.rows, UNROLLED, "i") as i,
                 writer.loop(plan.columns, UNROLLED, "j") as j,
             ):
-                a = self.data, [data + i * plan.data_row + k]
-                b = self.weights, [weights + k * plan.width + j * lanes]
+                a = self.data, [(data + i * plan.data_row + k) * self.depth]
+                b = self.weights, [weights + k * plan.width + j * lanes, *(0 for _ in self.word)]
                 intrinsic = self.problem.instruction.tensor_intrin()
                 writer.tile(intrinsic, [a, b, (totals, [i, j * lanes])])
         return totals

@@ -74,7 +74,14 @@ class Plan:
 
     @cached_property
     def channels(self) -> int:
-        return int(extent_of(self.convolution.channels))
+        """In words of 32 bits, as are all the lengths below."""
+        return int(extent_of(self.convolution.channels)) // self.convolution.depth
+
+    @property
+    def dtype(self) -> str:
+        """Of the transformed data and weights."""
+        assert self.problem.instruction is not None
+        return self.problem.instruction.a.dtype
 
     @property
     def longest_k(self) -> int:

@@ -13,6 +13,7 @@ from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.winograd.kernel import WinogradKernel
 from tensorize.kernels.cpu.winograd.plan import Plan
 from tensorize.kernels.kernel import Code, Config, Kernel
+from tensorize.rules.contraction import operands
 from tensorize.rules.winograd import BYTES_PER_MAC, Convolution
 from tensorize.runtime.memory import ceil_div
 from tensorize.sizes import typical
@@ -96,7 +97,7 @@ class WinogradSpace:
     def __init__(self, kernel: Kernel, machine: Machine, threads: int | None = None) -> None:
         self.problem = problem = Problem(kernel, machine)
         self.machine, self.threads = machine, threads or machine.cores
-        self.convolution = Convolution.of(problem.a, problem.roles, problem.lanes)
+        self.convolution = Convolution.of(operands(problem.stage)[0], problem.roles, problem.step)
 
     def on_threads(self, threads: int) -> WinogradSpace:
         """The same configurations and default, with features for so many threads."""

@@ -23,12 +23,14 @@ from tensorize.graph.expressions import (
     substitute,
     unravel,
 )
+from tensorize.graph.storage import stored
 from tensorize.kernels.code import SERIAL, UNROLLED, VECTORIZED
 from tensorize.kernels.cpu.functions import lower_functions
 from tensorize.kernels.cpu.staging import interior_of
 from tensorize.kernels.cpu.tiled import LONGEST_UNROLLED_EPILOGUE
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.kernels.cpu.winograd.plan import Plan, phases_at
+from tensorize.rules.contraction import operands
 from tensorize.rules.toom_cook import data_at_points, results_from
 
 ZERO = constant(0, "float32")
@@ -38,6 +40,7 @@ class _Transform:
     def __init__(self, writer: CpuWriter, plan: Plan) -> None:
         self.writer, self.plan, self.problem = writer, plan, plan.problem
         self.y, self.x, self.lanes = plan.convolution.y, plan.convolution.x, plan.convolution.lanes
+        self.depth, (self.data, _) = plan.convolution.depth, operands(plan.problem.stage)
 
     def _registers(self, *shape: int) -> Buffer:
         return self.writer.allocate(shape, "float32", "held", on_stack=True)
@@ -95,11 +98,13 @@ class ToPoints(_Transform):
                         return substitute(value, at | phase | step)  # noqa: B023
 
                     held = self._along_rows(element, data_at_points, x.points, count)
-                    self._store(held, count, into, start + run + first, *phase.values())
+                    self._store(
+                        held, count, into, start * self.depth + run + first, *phase.values()
+                    )
 
     def _data(self) -> Expr:
         """Zero beyond the last window, where a ragged tile reaches."""
-        value, tests = self.problem.a, []
+        value, tests = self.data, []
         if (choice := as_choice(value)) and is_zero(choice[2]) and is_index_condition(choice[0]):
             value, tests = choice[1], [choice[0]]
         for slide in (self.y, self.x):
@@ -116,7 +121,7 @@ class ToPoints(_Transform):
             writer.loop(x.points, UNROLLED, "column") as j,
             writer.only_if(writer.bounds.simplify_index(across < phases_at(x, j))),
         ):
-            at = start + j * plan.data_point + (down * phases_at(x, j) + across) * plan.channels
+            at = j * plan.data_point + (down * phases_at(x, j) + across) * plan.channels
             column = self._registers(y.points, lanes)
             with writer.loop(lanes, VECTORIZED, "lane") as lane:
                 for row, value in enumerate(data_at_points(self._column(held, j, lane))):
@@ -126,8 +131,8 @@ class ToPoints(_Transform):
                 writer.only_if(writer.bounds.simplify_index(down < phases_at(y, i))),
                 writer.loop(lanes, VECTORIZED, "lane") as lane,
             ):
-                place = at + i * x.points * plan.data_point + lane
-                writer.store(into, [place], load(column, [i, lane]))
+                place = start + (at + i * x.points * plan.data_point) * self.depth + lane
+                writer.store(into, [place], stored(load(column, [i, lane]), plan.dtype))
 
 
 class FromPoints(_Transform):
@@ -203,7 +208,7 @@ class FromPoints(_Transform):
             writer.store(kept, [at, lane], ZERO)
         data = self._registers(1)
         with writer.loops(k) as step:
-            writer.store(data, [0], substitute(self.problem.a, point | step))
+            writer.store(data, [0], substitute(self.data, point | step))
             row = ravel(list(step.values()), [axis.extent for axis in k])
             with writer.loop(self.lanes, VECTORIZED, "lane") as lane:
                 product = load(data, [0]) * load(self.as_written, [row, column + lane])

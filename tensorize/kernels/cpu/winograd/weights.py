@@ -11,6 +11,7 @@ import numpy as np
 from tensorize.graph.evaluate import evaluate
 from tensorize.graph.expressions import Buffer
 from tensorize.kernels.cpu.winograd.plan import Plan
+from tensorize.rules.contraction import operands
 from tensorize.rules.toom_cook import filter_matrix
 from tensorize.rules.winograd import Slide
 
@@ -24,7 +25,7 @@ def _by_point(slide: Slide) -> list[np.ndarray]:
 
 @dataclass(frozen=True, eq=False)
 class TransformedWeights:
-    """[column block, point, panel, phase, channel, column], which is the order of their use."""
+    """[column block, point, panel, phase, word, column, channel], in the order of use."""
 
     plan: Plan
 
@@ -35,11 +36,14 @@ class TransformedWeights:
     def pack(self, constants: Mapping[Buffer, np.ndarray], into: np.ndarray) -> None:
         plan, tiled = self.plan, self.plan.convolution
         axes = [tiled.y.tap, tiled.x.tap, *tiled.channels, *tiled.roles.n]
-        values = evaluate(plan.problem.b, axes, constants).reshape(-1, plan.problem.n)
+        values = evaluate(operands(plan.problem.stage)[1], axes, constants).reshape(
+            -1, plan.problem.n
+        )
         values = np.pad(values, [(0, 0), (0, plan.panels * plan.width - plan.problem.n)])
-        values = values.reshape(-1, plan.channels, plan.panels, plan.width).transpose(2, 0, 1, 3)
+        values = values.reshape(-1, plan.channels, tiled.depth, plan.panels, plan.width)
+        values = values.transpose(3, 0, 1, 4, 2)
         matrices = [np.kron(*pair) for pair in product(_by_point(tiled.y), _by_point(tiled.x))]
-        rest = into.view("float32")
+        rest = into.view(plan.dtype)
         for block in range(plan.column_blocks):
             own = values[plan.first_panel(block) : plan.first_panel(block + 1)]
             own = np.ascontiguousarray(own, "float64").reshape(*own.shape[:2], -1)
@@ -64,5 +68,5 @@ class WeightsAsWritten:
 
     def pack(self, constants: Mapping[Buffer, np.ndarray], into: np.ndarray) -> None:
         problem = self.plan.problem
-        values = evaluate(problem.b, problem.roles.k + problem.roles.n, constants)
+        values = evaluate(operands(problem.stage)[1], problem.roles.k + problem.roles.n, constants)
         into.view("float32").reshape(-1, self.row)[:, : problem.n] = values.reshape(-1, problem.n)
