@@ -26,7 +26,6 @@ from tensorize.graph.expressions import (
     is_index_condition,
     linear_form,
     load,
-    node_count,
     rewrite,
     sizes_in,
     substitute,
@@ -34,14 +33,11 @@ from tensorize.graph.expressions import (
 )
 from tensorize.graph.stages import OPERATIONS
 from tensorize.kernels.code import SERIAL, UNROLLED, VECTORIZED
-from tensorize.kernels.cpu.functions import lower_functions
 from tensorize.kernels.cpu.machine import Machine
-from tensorize.kernels.cpu.vectors import CpuWriter
+from tensorize.kernels.cpu.vectors import CpuWriter, is_long
 from tensorize.kernels.sliding import Sliding
 from tensorize.runtime.memory import ceil_div
 
-# A longer epilogue is a loop over the stored block.
-LONGEST_EPILOGUE = 100
 # With little to share, it pays more to read memory nearly in order.
 NARROW_BLOCK = 2
 
@@ -128,8 +124,7 @@ class SlidingWriter:
     def _epilogue(self, corner: dict[Var, Expr], totals: Buffer, count: int, lanes: int) -> None:
         writer, stage, kind = self.writer, self.stage, UNROLLED
         written = linear_form(stage.indices[0], [self.channel])
-        is_short = node_count(lower_functions(stage.value)) <= LONGEST_EPILOGUE
-        if not (is_short and written and written[0] == [1]):
+        if is_long(stage.value) or not written or written[0] != [1]:
             registers, kind = totals, SERIAL
             totals = writer.allocate([count, lanes], self.dtype, "block", on_stack=True)
             for place in self._each(count, lanes):

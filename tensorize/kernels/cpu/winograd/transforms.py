@@ -18,17 +18,14 @@ from tensorize.graph.expressions import (
     is_index_condition,
     is_zero,
     load,
-    node_count,
     ravel,
     substitute,
     unravel,
 )
 from tensorize.graph.storage import stored
 from tensorize.kernels.code import SERIAL, UNROLLED, VECTORIZED
-from tensorize.kernels.cpu.functions import lower_functions
 from tensorize.kernels.cpu.staging import interior_of
-from tensorize.kernels.cpu.tiled import LONGEST_UNROLLED_EPILOGUE
-from tensorize.kernels.cpu.vectors import CpuWriter
+from tensorize.kernels.cpu.vectors import CpuWriter, is_long
 from tensorize.kernels.cpu.winograd.plan import Plan, phases_at
 from tensorize.rules.contraction import operands
 from tensorize.rules.toom_cook import data_at_points, results_from
@@ -145,8 +142,7 @@ class FromPoints(_Transform):
         writer, problem, corner = self.writer, self.problem, self.plan.corner(tile)
         results = self._results(sums, start)
         is_finite = self._is_finite(results)
-        is_short = node_count(lower_functions(problem.stage.value)) <= LONGEST_UNROLLED_EPILOGUE
-        unrolls = is_short and problem.stores_vectors
+        unrolls = problem.stores_vectors and not is_long(problem.stage.value)
         for is_usual in writer.either(is_finite if unrolls else tirx.const(False, "bool")):
             if is_usual:
                 for at, point in self._outputs(corner, UNROLLED):
