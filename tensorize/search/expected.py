@@ -14,6 +14,7 @@ from tensorize.graph.expressions import Axis, Buffer, Expr, dtype_of, extent_of,
 from tensorize.kernels.kernel import Kernel
 from tensorize.measure.inputs import aligned, made_up_inputs
 from tensorize.rules.contraction import operands
+from tensorize.rules.winograd import Winograd
 from tensorize.runtime.artifact import Plan
 
 # As shares of the largest value: how far a float sum may be off, and then its stored result.
@@ -58,7 +59,7 @@ def expected_of(program: Program) -> Expected:
     """For a program of one kernel with a mapping. What it does not write stays poisoned."""
     (kernel,), (spec,), graph = program.kernels, program.outputs, program.graph
     assert isinstance(kernel, Kernel) and kernel.mapping
-    (stage,), roles, instruction = kernel.stages, kernel.mapping.roles, kernel.mapping.instruction
+    (stage,), roles = kernel.stages, kernel.mapping.roles
     assert stage.reduction is not None
     inputs = made_up_inputs(program.inputs)
     arrays = {b: inputs[name].view(dtype_of(b)) for name, b in graph.inputs.items()}
@@ -67,8 +68,7 @@ def expected_of(program: Program) -> Expected:
     with np.errstate(all="ignore"):
         sums, slack = _sums(kernel, arrays), 0.0
         if "float" in dtype_of(total):
-            is_tf32 = instruction is not None and instruction.a.dtype == "tf32"
-            slack = _largest(sums) * (TF32_TOLERANCE if is_tf32 else SUM_TOLERANCE)
+            slack = _largest(sums) * _sum_tolerance(kernel)
         else:
             sums = sums.astype("int64")  # and from there it wraps, as the accumulator does
         totals = [sums - slack, sums, sums + slack] if slack else [sums]
@@ -86,6 +86,13 @@ def expected_of(program: Program) -> Expected:
                 [*inputs.values()], np.min(results, 0) - slack, np.max(results, 0) + slack
             )
     return Expected([*inputs.values()], np.min(results, 0), np.max(results, 0))
+
+
+def _sum_tolerance(kernel: Kernel) -> float:
+    record = kernel.mapping.instruction if kernel.mapping else None
+    if isinstance(kernel.mapping, Winograd) and kernel.mapping.convolution.depth > 1:
+        return NARROW_TOLERANCE  # it rounds the transformed operands, and not those as written
+    return TF32_TOLERANCE if record and record.a.dtype == "tf32" else SUM_TOLERANCE
 
 
 def _largest(values: np.ndarray) -> float:
