@@ -26,7 +26,7 @@ def test_columns_that_are_split_into_heads_land_in_their_places(size):
 
 def joined(split):
     def body(_, x):
-        left, right = op.split(x, [split], 1)
+        left, right = (op.strided_slice(x, [1], [a], [b]) for a, b in ((0, split), (split, 64)))
         return op.multiply(op.concat([op.negative(right), left], 1), x)
 
     return body
