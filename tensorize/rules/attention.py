@@ -34,6 +34,7 @@ from tensorize.graph.ir import Combiner, Graph, Node, Reduction, Softmax, Stage
 from tensorize.rules.contraction import operands
 from tensorize.rules.masks import SquareConstants, causal_bound, folded, tidied
 from tensorize.rules.softmax import Tracer, unrounded
+from tensorize.sizes import proven
 
 # A score is followed through at most so many stages.
 MOST_STEPS = 100
@@ -100,7 +101,7 @@ class _Finder:
         values = [x for x in second.axes if x.var not in in_p]
         queries = [x for x in second.axes if x.var not in in_v]
         source = self.stages.get(getattr(unrounded(p), "source", None))
-        if len(values) != 1 or source is None or source.reduction:
+        if len(values) != 1 or source is None or source.reduction or not proven(key.extent - 1):
             return None
         tracer = Tracer(self.stages, self.graph.constants, Bounds(second.all_axes), key)
         if (shares := tracer.shares(p)) is None:

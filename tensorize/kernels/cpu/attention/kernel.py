@@ -14,10 +14,12 @@ import numpy as np
 from tvm import tirx
 
 from tensorize.graph.expressions import Buffer, Expr, constant, index, load, substitute
+from tensorize.kernels.attention import Attention
 from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED, VECTORIZED
 from tensorize.kernels.cpu.attention.ahead import Ahead, Place
-from tensorize.kernels.cpu.attention.plan import BLOCK_KEYS, Plan
-from tensorize.kernels.cpu.attention.scores import Scores, as_bfloat16, number
+from tensorize.kernels.cpu.attention.few import FewQueries
+from tensorize.kernels.cpu.attention.plan import BLOCK_KEYS, Plan, few_queries
+from tensorize.kernels.cpu.attention.scores import LOWEST, Scores, as_bfloat16, larger, number
 from tensorize.kernels.cpu.attention.staging import Staging, in_steps
 from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE
 from tensorize.kernels.cpu.vectors import CpuWriter
@@ -25,24 +27,28 @@ from tensorize.kernels.kernel import Code
 from tensorize.runtime.memory import ceil_div
 from tensorize.sizes import Extent, is_fixed
 
-# The largest score starts here and not at -inf, so that subtracting it from -inf gives no NaN.
-LOWEST = float(np.finfo("float32").min)
 
-
-def attention_kernel(plan: Plan) -> Code:
+def attention_kernel(plan: Plan | FewQueries) -> Code:
     attention, writer = plan.attention, CpuWriter()
-    threads = PARALLEL if plan.is_threaded else SERIAL
-    with writer.loop(attention.batches * plan.groups, threads, "task") as task:
-        _Task(plan, writer, task).write()
-    records = (x.record for x in (plan.scores, plan.values))
-    strongest = max(records, key=lambda record: record.unit.strength)
-    function = writer.finish(attention.parameters).with_attr(INSTRUCTION_ATTRIBUTE, strongest.name)
-    return Code(function, tuple(range(len(attention.parameters))), macs=_macs(plan))
+    if isinstance(plan, FewQueries):
+        plan.write(writer)
+    else:
+        for are_few in writer.either(index(attention.query.extent) <= few_queries(plan.lanes)):
+            if are_few and not is_fixed(attention.query.extent):
+                FewQueries(attention, plan.lanes, None).write(writer)
+                continue
+            threads = PARALLEL if plan.is_threaded else SERIAL
+            with writer.loop(attention.batches * plan.groups, threads, "task") as task:
+                _Task(plan, writer, task).write()
+    function = writer.finish(attention.parameters)
+    if records := [record for record in attention.instructions if record]:
+        strongest = max(records, key=lambda record: record.unit.strength)
+        function = function.with_attr(INSTRUCTION_ATTRIBUTE, strongest.name)
+    return Code(function, tuple(range(len(attention.parameters))), macs=_macs(attention))
 
 
-def _macs(plan: Plan) -> Extent:
+def _macs(attention: Attention) -> Extent:
     """Without the keys that a causal mask hides."""
-    attention = plan.attention
     queries, keys, causal = attention.query.extent, attention.key.extent, attention.causal
     if not (causal and is_fixed(queries, keys) and isinstance(causal.offset, tirx.IntImm)):
         return attention.macs
@@ -210,7 +216,7 @@ class _Task:
             for i, j in product.elements(writer, totals):
                 new, old = load(totals, [i, j]), load(largest, [j])
                 writer.store(self.block, [tile * rows + i, j], new)
-                writer.store(largest, [j], tirx.Select(new > old, new, old))
+                writer.store(largest, [j], larger(new, old))
 
     def _forms(self, piece: _Piece, last_key: Expr) -> Iterator[Expr]:
         if self.scores.in_sight is None or self.attention.causal is None:

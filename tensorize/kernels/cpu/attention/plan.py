@@ -10,6 +10,7 @@ from tensorize.intrin.instruction import GridEmitter, Instruction
 from tensorize.intrin.operands import InVector
 from tensorize.intrin.x86_emitters import Fma
 from tensorize.kernels.attention import Attention
+from tensorize.kernels.cpu.attention.few import FewQueries
 from tensorize.kernels.cpu.attention.product import STEPS_AT_ONCE, Product
 from tensorize.kernels.cpu.attention.scores import Scores, reads_by_query
 from tensorize.kernels.cpu.machine import Machine
@@ -26,19 +27,26 @@ LARGEST_HEAD = 512
 LEAST_THREADED_MACS = 1 << 18
 
 
-def plan_for(attention: Attention, machine: Machine) -> Plan | None:
-    first, second = attention.instructions
-    if not (first and second and _serves(first) and _serves(second)):
-        return None
-    if first is not second and not any(isinstance(x.emit, Fma) for x in (first, second)):
-        return None  # a kernel is built with the features of one instruction
-    widths = {x.shape.n for x in (first, second) if isinstance(x.b, InVector)} or {machine.lanes}
+def few_queries(lanes: int) -> int:
+    """Up to so many are faster one by one than in a vector."""
+    return min(4, lanes // 2)
+
+
+def plan_for(attention: Attention, machine: Machine) -> Plan | FewQueries | None:
+    records = [record for record in attention.instructions if record]
+    widths = {x.shape.n for x in records if isinstance(x.b, InVector)} or {machine.lanes}
     sizes = attention.depth.extent, attention.value.extent
     if len(widths) > 1 or not is_fixed(*sizes) or max(sizes) > LARGEST_HEAD:
         return None
-    (lanes,) = widths
-    if 2 * largest(attention.query.extent) <= lanes:
-        return None  # most lanes would be idle, and the scores are small anyway
+    (lanes,), (first, second) = widths, attention.instructions
+    if not all(map(_serves, records)):
+        return None
+    fmas = [record.emit for record in records if isinstance(record.emit, Fma)]
+    if largest(attention.query.extent) <= few_queries(lanes):
+        is_float32 = len(fmas) == len(records)
+        return FewQueries(attention, lanes, next(iter(fmas), None)) if is_float32 else None
+    if not (first and second) or (first is not second and not fmas):
+        return None  # a kernel is built with the features of one instruction
     if reads_by_query(Scores.of(attention, may_scale_q=False).anywhere, attention):
         return None  # it could not be staged, and lanes beyond the last query would read it
     scores, values = (Product(x, lanes, machine.vector_registers) for x in (first, second))

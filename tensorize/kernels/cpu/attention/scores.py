@@ -31,12 +31,26 @@ EXP2 = {
     "bfloat16": (1.0, 0.69328293, 0.24221097, 0.055008931),
 }
 LOG2_E = math.log2(math.e)
+# The largest score starts here and not at -inf, so that subtracting it from -inf gives no NaN.
+LOWEST = float(np.finfo("float32").min)
 # A factor within this range has a reciprocal, and leaves Q far from the ends of its range.
 LARGEST_FACTOR = 2.0**12
 
 
 def number(value: float) -> Expr:
     return constant(float(np.float32(value)), "float32")
+
+
+def larger(new: Expr, old: Expr) -> Expr:
+    """It may drop a NaN, which reaches the sum all the same."""
+    return tirx.Select(new > old, new, old)
+
+
+def mean(attention: Attention, total: Expr, reciprocal: Expr) -> Expr:
+    """A row's sum of exponentials is 0 if it is all -inf, and otherwise at least 1, or NaN."""
+    if not attention.zeroes_nan_rows:
+        return total * reciprocal
+    return tirx.Select(reciprocal < number(math.inf), total * reciprocal, number(0))
 
 
 def power_of_two(x: Expr, dtype: str) -> Expr:
@@ -85,9 +99,9 @@ class Scores:
     def of(attention: Attention, may_scale_q: bool) -> Scores:
         terms: dict[Var, Expr] = {}
         product = attention.product
-        forms = [_with_terms_named(_without_divisions(attention.score), attention, terms)]
+        forms = [_with_terms_named(without_divisions(attention.score), attention, terms)]
         if attention.causal and not terms:
-            forms.append(_without_divisions(attention.causal.score))
+            forms.append(without_divisions(attention.causal.score))
         scaled = [x for x in collect(forms, tirx.Mul) if x.a.same_as(product) and _is_factor(x.b)]
         uses = sum(x.same_as(product) for x in collect(forms, tirx.Var))
         q_scale, gain = 1.0, LOG2_E
@@ -123,7 +137,7 @@ def _is_bare(score: Expr, product: Var) -> bool:
     return bool(score.same_as(product))
 
 
-def _without_divisions(score: Expr) -> Expr:
+def without_divisions(score: Expr) -> Expr:
     """A division for each score would take longer than its exponential."""
     return rewrite(score, tirx.Div, lambda x: x.a * number(1 / x.b.value) if _is_factor(x.b) else x)
 

@@ -20,8 +20,8 @@ from tensorize.graph.expressions import (
 )
 from tensorize.kernels.code import VECTORIZED
 from tensorize.kernels.cpu.attention.plan import BLOCK_KEYS, Plan
-from tensorize.kernels.cpu.attention.scores import Scores, number, upper_half
-from tensorize.kernels.cpu.staging import transpose as transpose
+from tensorize.kernels.cpu.attention.scores import Scores, mean, number, upper_half
+from tensorize.kernels.cpu.staging import transpose
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.runtime.memory import round_up
 from tensorize.sizes import Extent, is_fixed
@@ -195,14 +195,11 @@ class Staging:
             for start, count in writer.chunks(attention.value.extent, lanes):
                 corner = panel * plan.width + start, column
 
-                def mean(row: Expr, lane: Expr, at: Expr = corner, factor: Buffer = factor) -> Expr:
-                    value = load(totals, [at[0] + row, at[1] + lane]) * load(factor, [lane])
-                    if not attention.zeroes_nan_rows:
-                        return value
-                    # The sum is 0 for a row that is all -inf, and otherwise at least 1, or NaN.
-                    return tirx.Select(load(factor, [lane]) < number(math.inf), value, number(0))
+                def value(row: Expr, lane: Expr, at: Expr = corner, by: Buffer = factor) -> Expr:
+                    total = load(totals, [at[0] + row, at[1] + lane])
+                    return mean(attention, total, load(by, [lane]))
 
-                turned = self._turned(mean, index(0), lanes, span=lanes)
+                turned = self._turned(value, index(0), lanes, span=lanes)
                 queries = attention.query.extent
                 is_even = is_fixed(queries) and queries % lanes == 0
                 rows = lanes if is_even else tirx.min(queries - first, lanes)

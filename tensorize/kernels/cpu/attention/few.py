@@ -1,0 +1,148 @@
+"""Attention for a few queries, as in a decoder's steps: each reads K and V where they lie."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tensorize.graph.expressions import (
+    Buffer,
+    Expr,
+    Var,
+    extent_of,
+    index,
+    load,
+    substitute,
+    unravel,
+)
+from tensorize.intrin.x86_emitters import Fma
+from tensorize.kernels.attention import Attention
+from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED, VECTORIZED
+from tensorize.kernels.cpu.attention.scores import (
+    LOG2_E,
+    LOWEST,
+    larger,
+    mean,
+    number,
+    power_of_two,
+    without_divisions,
+)
+from tensorize.kernels.cpu.staging import transpose
+from tensorize.kernels.cpu.vectors import CpuWriter
+from tensorize.runtime.memory import ceil_div
+from tensorize.sizes import is_fixed
+
+# The vectors of sums that one pass over V keeps in registers.
+PASS_VECTORS = 8
+# Less is not worth waking the other threads for.
+LEAST_THREADED_MACS = 1 << 16
+
+
+@dataclass(frozen=True, eq=False)
+class FewQueries:
+    attention: Attention
+    lanes: int
+    # None for plain code.
+    fma: Fma | None
+
+    def write(self, writer: CpuWriter) -> None:
+        attention = self.attention
+        axes = (*attention.batch, attention.query)
+        is_small = is_fixed(attention.macs) and attention.macs < LEAST_THREADED_MACS
+        with writer.loop(extent_of(axes), SERIAL if is_small else PARALLEL, "task") as task:
+            point, chunks = unravel(task, axes), ceil_div(attention.key.extent, self.lanes)
+            row = writer.allocate([chunks * self.lanes], "float32", "scores", on_stack=False)
+            self._products(writer, point, row)
+            total = self._softmax(writer, point, row)
+            self._values(writer, point, row, total)
+
+    def _added(self, total: Expr, a: Expr, b: Expr) -> Expr:
+        return self.fma.update(a, b, total) if self.fma else total + a * b
+
+    def _vector(self, writer: CpuWriter) -> Iterator[Expr]:
+        with writer.loop(self.lanes, VECTORIZED, "lane") as lane:
+            yield lane
+
+    def _products(self, writer: CpuWriter, point: dict[Var, Expr], row: Buffer) -> None:
+        """Each key gives a vector of partial sums. Transposed, a square of those adds up by rows."""
+        attention, lanes = self.attention, self.lanes
+        depth, keys = attention.depth, attention.key.extent
+        q = writer.allocate([depth.extent], "float32", "q", on_stack=True)
+        for at in writer.lanes(depth.extent, lanes):
+            writer.store(q, [at], substitute(attention.q, point | {depth.var: at}))
+        with writer.loop(ceil_div(keys, lanes), name="keys") as chunk:
+            square = writer.allocate([lanes * lanes], "float32", "square", on_stack=True)
+            turned = writer.allocate([lanes, lanes], "float32", "turned", on_stack=True)
+            with writer.loop(lanes, name="key") as down:
+                key = {attention.key.var: tirx.min(chunk * lanes + down, index(keys - 1))}
+                for lane in self._vector(writer):
+                    writer.store(square, [down * lanes + lane], number(0))
+                for start, count in writer.chunks(depth.extent, lanes, UNROLLED):
+                    with writer.loop(count, VECTORIZED, "lane") as lane:
+                        k = substitute(attention.k, point | key | {depth.var: start + lane})
+                        place = [down * lanes + lane]
+                        value = self._added(load(square, place), load(q, [start + lane]), k)
+                        writer.store(square, place, value)
+            reads = [load(square, [down * lanes]) for down in range(lanes)]
+            transpose(writer, reads, turned, (index(0), index(0)), lanes)
+            for lane in self._vector(writer):
+                parts = [load(turned, [down, lane]) for down in range(lanes)]
+                while parts[1:]:
+                    parts = [a + b for a, b in zip(parts[::2], parts[1::2], strict=True)]
+                writer.store(row, [chunk * lanes + lane], parts[0])
+
+    def _softmax(self, writer: CpuWriter, point: dict[Var, Expr], row: Buffer) -> Buffer:
+        """Turns the products into exponentials, and gives their sum."""
+        attention, keys = self.attention, self.attention.key.extent
+        chunks, score = ceil_div(keys, self.lanes), without_divisions(attention.score)
+        for key in writer.lanes(keys, self.lanes):
+            at = {attention.key.var: key, attention.product: load(row, [key])}
+            writer.store(row, [key], substitute(score, point | at))
+        with writer.span(keys, chunks * self.lanes, keys + self.lanes, name="padding") as key:
+            writer.store(row, [key], number(-math.inf))
+        largest, total = (
+            writer.allocate([self.lanes], "float32", x, True) for x in ("most", "sum")
+        )
+        for lane in self._vector(writer):
+            writer.store(largest, [lane], number(LOWEST))
+            writer.store(total, [lane], number(0))
+        for key, lane in self._keys(writer):
+            writer.store(largest, [lane], larger(load(row, [key]), load(largest, [lane])))
+        with writer.span(1, self.lanes, self.lanes, name="lane") as lane:
+            writer.store(largest, [0], larger(load(largest, [lane]), load(largest, [0])))
+        for key, lane in self._keys(writer):
+            below = load(row, [key]) - load(largest, [0])
+            writer.store(row, [key], power_of_two(below * number(LOG2_E), "float32"))
+            writer.store(total, [lane], load(total, [lane]) + load(row, [key]))
+        with writer.span(1, self.lanes, self.lanes, name="lane") as lane:
+            writer.store(total, [0], load(total, [0]) + load(total, [lane]))
+        return total
+
+    def _keys(self, writer: CpuWriter) -> Iterator[tuple[Expr, Expr]]:
+        with writer.loop(ceil_div(self.attention.key.extent, self.lanes), name="keys") as chunk:
+            for lane in self._vector(writer):
+                yield chunk * self.lanes + lane, lane
+
+    def _values(
+        self, writer: CpuWriter, point: dict[Var, Expr], row: Buffer, total: Buffer
+    ) -> None:
+        attention, lanes = self.attention, self.lanes
+        column = attention.value.var
+        for start, count in writer.chunks(attention.value.extent, PASS_VECTORS * lanes):
+            sums = writer.allocate([count], "float32", "sums", on_stack=True)
+            for at in writer.lanes(count, lanes, UNROLLED):
+                writer.store(sums, [at], number(0))
+            with writer.loop(attention.key.extent, name="key") as key:
+                for at in writer.lanes(count, lanes, UNROLLED):
+                    v = substitute(
+                        attention.v, point | {attention.key.var: key, column: start + at}
+                    )
+                    writer.store(sums, [at], self._added(load(sums, [at]), load(row, [key]), v))
+            for at in writer.lanes(count, lanes, UNROLLED):
+                value = mean(attention, load(sums, [at]), tirx.Div(number(1), load(total, [0])))
+                place = point | {column: start + at, attention.total: value}
+                address = substitute(attention.address, place)
+                writer.store(attention.output, [address], substitute(attention.result, place))
