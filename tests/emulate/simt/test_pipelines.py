@@ -124,7 +124,7 @@ MISTAKES = {
     "one_warp_skips": ("divergence", "threads 256-383 wait for the rest of their warp group"),
     "misaligned_stage": ("misaligned", "a multiple of 128 bytes"),
 }
-# Only ordinary accesses, by three warps. BAD is 1 in the faulty kernel and 0 in its twin.
+# Only ordinary accesses, by single threads and whole warps. BAD is 1 in the faulty kernel and 0 in its twin.
 START = """int t = threadIdx.x, w = t / 32; __shared__ int s[32]; __shared__ u64 b[2];
   if (t < 32) s[t] = 0;
   if (t == 0) { INIT(b, COUNT); INIT(b + 1, 1); }
@@ -152,7 +152,7 @@ ORDERS = {
         "race",
         64,
         "if (w == 2) { WAIT(b, 0); s[t % 32] = 1; }"
-        "else { bool late = BAD && !w; if (late) ARRIVE(b); out[t] = s[0]; if (!late) ARRIVE(b); }",
+        "if (w < 2) { if (BAD && !w) ARRIVE(b); out[t] = s[0]; if (!BAD || w) ARRIVE(b); }",
     ),
     "order_is_passed_on": (
         "race",
@@ -173,12 +173,18 @@ ORDERS = {
         "if (w == 0) { s[t] = 1; BAR(arrive, 3, 64); }"
         "if (w == 1) { if (BAD) BAR(arrive, 3, 64); else BAR(sync, 3, 64); out[t] = s[t % 32]; }",
     ),
-    "counts_differ": ("operand", 1, "BAR(sync, 1, 96 - 32 * BAD * w);"),
+    "counts_differ": ("operand", 1, "BAR(sync, 1, 160 - 32 * BAD * w);"),
     "parity_is_ambiguous": (
         "mbarrier",
         1,
         "if (t == 0) for (int i = 0; i < 3; ++i) { ARRIVE(b); WAIT(b, i % 2); }"
         "if (t == 0) ARRIVE(b + 1); if (t == 32) { if (!BAD) WAIT(b + 1, 0); WAIT(b, 0); }",
+    ),
+    "wait_can_be_overtaken": (
+        "deadlock",
+        1,
+        "if (t == 128) { if (BAD) ARRIVE(b + 1); WAIT(b, 0); if (!BAD) ARRIVE(b + 1); }"
+        "if (t == 0) { ARRIVE(b); WAIT(b + 1, 0); WAIT(b, 0); ARRIVE(b); }",
     ),
     "arrival_while_bytes_are_due": ("mbarrier", 1, "if (t <= BAD) EXPECT(b, 16);"),
     "initialised_twice": (
@@ -198,6 +204,12 @@ ORDERS = {
 SOURCE = HEADER + re.sub(
     r"BAD\((\w+)\)", lambda found: f"(wrong == {list(MISTAKES).index(found[1])})", GEMM
 )
+SOURCE += """
+KERNEL __launch_bounds__(256, 1) registers_to_spare() {
+  if (threadIdx.x < 128) PTX("setmaxnreg.dec.sync.aligned.u32 40");
+  else PTX("setmaxnreg.inc.sync.aligned.u32 232");
+}
+"""
 SOURCE += "".join(
     f"KERNEL {name}{bad}(int* out) {{ {START} {body} }}\n".replace("BAD", bad).replace(
         "COUNT", str(count)
@@ -238,6 +250,10 @@ def test_the_product_is_exact_and_stays_inside_its_tensor(program, m, n, k):
     assert counts.executed == {"wgmma.m64n16k16.f16.f32": 2 * -(-m // 128) * 4 * -(-k // 64)}
 
 
+def test_a_request_may_be_under_what_the_launch_bounds_allow(program):
+    assert not program.launch("registers_to_spare", [1], [256], 0, []).executed
+
+
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_each_mistake_is_named(program, mistake):
     with pytest.raises(KernelFault) as caught:
@@ -250,7 +266,7 @@ def test_each_mistake_is_named(program, mistake):
 
 @pytest.mark.parametrize("name", ORDERS)
 def test_partial_barriers_order_just_what_they_should(program, name):
-    program.launch(f"{name}0", [1], [96], 0, [np.zeros(96, "int32")])
+    program.launch(f"{name}0", [1], [160], 0, [np.zeros(160, "int32")])
     with pytest.raises(KernelFault) as caught:
-        program.launch(f"{name}1", [1], [96], 0, [np.zeros(96, "int32")])
+        program.launch(f"{name}1", [1], [160], 0, [np.zeros(160, "int32")])
     assert caught.value.kind == ORDERS[name][0], caught.value

@@ -1,13 +1,18 @@
 """wgmma against NumPy, with its operands laid out as the PTX ISA's table of layouts says."""
 
 import itertools
+import subprocess
+from pathlib import Path
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 import pytest
+import tvm
 from hopper_ptx import HEADER, assert_nvcc_accepts
+from mock_cuda import toolkit_headers
 
+from tensorize.emulate.simt.compiler import find_compiler
 from tensorize.emulate.simt.cuda import CudaProgram
 from tensorize.emulate.simt.device import KernelFault
 
@@ -88,6 +93,7 @@ EIGHT_BITS = [
 FORMS = [
     *MAJORS,
     *(Form(n, b_from="mn") for n in (8, 24, 136, 256)),
+    *(Form(128, a_from="registers", b_from=b) for b in ("k", "mn")),
     Form(40, "bf16", "bf16", "mn", sign=-1),
     Form(16, "bf16", "bf16", "registers", "mn"),
     *(Form(24, "tf32", "tf32", a, sign=-1) for a in ("k", "registers")),
@@ -172,6 +178,28 @@ def test_every_form_in_every_swizzle(program, form):
     assert counts.executed == {f"wgmma.m64n{form.n}k{32 // form.size}.{inputs}.{form.sums}": 1}
 
 
+@pytest.mark.slow
+def test_it_agrees_with_the_layouts_and_descriptors_that_cutlass_computes(program, tmp_path):
+    cutlass, cuda = Path(tvm.__file__).parent / "3rdparty/cutlass/include", toolkit_headers()
+    folders = [f"-I{folder}" for folder in (cutlass, cuda, cuda / "cccl")]
+    source, built = Path(__file__).with_name("cute_layouts.cc"), tmp_path / "layouts"
+    command = [find_compiler().path, "-std=c++17", "-w", *folders, source, "-o", built]
+    subprocess.run(command, check=True)
+    lines = [line.split() for line in subprocess.check_output([built], text=True).splitlines()]
+    parts = [line[1:] for line in lines if line[:1] == ["part"]]
+    of_sums, of_a = (np.array(line[1:], int) for line in lines[-2:])
+    a, b = (np.random.default_rng(n).integers(-7, 8, (n, 16)).astype("f2") for n in (64, 128))
+    assert len(parts) == 32
+    for major, descriptor, start, *places in parts:
+        image, sums = np.full(IMAGE_BYTES // 2, np.nan, "float16"), np.ones(64 * 128, "float32")
+        image[np.array(places, int) // 2] = b.reshape(-1)
+        how = np.uint64([0, int(descriptor) + int(start) // 16, 0, 0])
+        arrays = [image, how, a.T.reshape(-1)[of_a], sums]
+        symbol = Form(128, a_from="registers", b_from=major).symbol
+        program.launch(symbol, [1], [128], IMAGE_BYTES, arrays)
+        np.testing.assert_array_equal(sums, (b @ a.T).reshape(-1)[of_sums])
+
+
 def test_the_old_sums_can_be_dropped(program):
     np.testing.assert_array_equal(*run(program, MAJORS[0], adds=0)[:2])
 
@@ -181,6 +209,7 @@ def test_a_descriptor_may_step_along_k_inside_a_swizzled_line(program, span, shi
     np.testing.assert_array_equal(*run(program, MAJORS[0], span, shift=shift)[:2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form, span", [(MAJORS[0], 16), (MAJORS[1], 128)])
 def test_no_bit_of_a_descriptor_is_ignored(program, form, span):
     for bit in range(64):

@@ -61,7 +61,7 @@ def _does(code: str, *operands: int, results: int = 0) -> Callable[[], Meaning]:
 
 
 HOPPER_OPCODES: Opcodes = {
-    # The number of operands tells these two apart.
+    # One pattern, spelt twice. The number of operands tells its two meanings apart.
     WGMMA: _wgmma(in_registers=False),
     f"(?:{WGMMA})": _wgmma(in_registers=True),
     r"wgmma\.fence\.sync\.aligned": _does("ptx::wgmma_fence(site)"),

@@ -4,7 +4,7 @@
 
 namespace ptx {
 
-constexpr unsigned WARP_GROUP = 128;
+constexpr unsigned WARP_GROUP = 128, WARP_GROUPS = 8;
 
 // The block's one `State`, which starts as `State{}`.
 template <class State> State& of_block() {

@@ -20,7 +20,9 @@ struct MemoryBarrier {
   // What the arrivals so far knew, and those of the complete phases.
   simt_clock arrived, completed;
   // The threads whose last try failed.
-  std::bitset<1024> retrying;
+  std::bitset<WARP_GROUP * WARP_GROUPS> retrying;
+  // Each warp group's first wait that the last phase has ended. Step 0 stands for none.
+  simt_event passed[WARP_GROUPS];
 };
 using MemoryBarriers = std::map<char*, MemoryBarrier>;
 
@@ -47,6 +49,28 @@ static MemoryBarrier& barrier_to_signal(char* address, const char* signal, simt_
   return barrier;
 }
 
+// Numbers the waits that a warp group gets past, so that others can come to know of them.
+static simt_event pass_wait() {
+  struct Waits {
+    simt_event last[WARP_GROUPS];
+  };
+  simt_event& last = of_block<Waits>().last[simt_thread() / WARP_GROUP];
+  if (!last.engine) last.engine = simt_new_engine("a wait");
+  return ++last.step, last;
+}
+
+// A phase that can complete before a wait for the one before it begins would leave that waiting.
+static void check_no_wait_is_overtaken(MemoryBarrier& barrier, simt_site site) {
+  for (simt_event& wait : barrier.passed) {
+    if (wait.step && !simt_clock_holds(barrier.arrived, wait))
+      simt_fault(site, "deadlock",
+                 "possible deadlock: phase %u of the mbarrier at byte %u can complete before warp "
+                 "group %td starts its wait for the phase before, and so change the parity back",
+                 barrier.phase, barrier.offset, &wait - barrier.passed);
+    wait = {};
+  }
+}
+
 static void count_down(MemoryBarrier& barrier, int64_t arrivals, int64_t bytes, simt_site site) {
   barrier.pending -= arrivals, barrier.bytes -= bytes;
   if (barrier.pending < 0)
@@ -59,6 +83,7 @@ static void count_down(MemoryBarrier& barrier, int64_t arrivals, int64_t bytes, 
   if (barrier.bytes)
     simt_fault(site, "mbarrier", "the mbarrier at byte %u gets %lld bytes more than it expects",
                barrier.offset, (long long)-barrier.bytes);
+  check_no_wait_is_overtaken(barrier, site);
   ++barrier.phase, barrier.pending = barrier.expected;
   simt_merge_clock(barrier.completed, barrier.arrived);
 }
@@ -125,6 +150,9 @@ bool mbarrier_try_wait(char* address, uint32_t parity, simt_site site) {
                "sooner: nothing has told the thread that phase %u is complete",
                barrier.phase - 1, barrier.offset, barrier.phase - 2);
   simt_acquire(barrier.completed), simt_observe({barrier.engine, barrier.phase});
+  simt_event& passed = barrier.passed[simt_thread() / WARP_GROUP];
+  if (!passed.step) passed = pass_wait();
+  simt_observe(passed);
   return true;
 }
 

@@ -1,4 +1,5 @@
 // What gives warps roles of their own: named barriers, elect.sync and setmaxnreg, from the PTX ISA.
+#include <algorithm>
 #include <cstdio>
 
 #include "internal.h"
@@ -86,7 +87,7 @@ void elect(Word* operands, simt_site site) {
 
 struct RegisterPool {
   // For one thread of each warp group. `held` is 0 until it changes.
-  unsigned at_start, spare, held[8];
+  unsigned at_start, spare, held[WARP_GROUPS];
 };
 
 struct RegisterRequest {
@@ -101,7 +102,8 @@ static void move_registers(void* const* threads) {
   RegisterPool& pool = of_block<RegisterPool>();
   const RegisterRequest request = *(RegisterRequest*)threads[0];
   unsigned& held = pool.held[simt_thread() / WARP_GROUP];
-  held = held ? held : pool.at_start;
+  // ptxas starts a kernel with no more than its largest request.
+  if (!held) held = request.increases ? std::min(pool.at_start, request.count) : pool.at_start;
   if (request.increases ? request.count < held : request.count > held)
     simt_fault(request.site, "operand", "setmaxnreg cannot %s %u registers to %u",
                request.increases ? "raise" : "lower", held, request.count);

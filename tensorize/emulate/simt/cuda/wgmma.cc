@@ -41,7 +41,7 @@ struct TensorCores {
 
 static TensorCores& own_cores() {
   struct All {
-    TensorCores of[8];
+    TensorCores of[WARP_GROUPS];
   };
   TensorCores& cores = of_block<All>().of[simt_thread() / WARP_GROUP];
   if (!cores.engine) {

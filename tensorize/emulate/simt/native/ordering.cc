@@ -150,8 +150,12 @@ void simt_observe(simt_event event) {
   }
 }
 
+int simt_clock_holds(simt_clock clock, simt_event event) {
+  return entries_of(clock)[engine_entry(event.engine)] >= event.step;
+}
+
 int simt_has_observed(simt_event event) {
   for (auto [t, end] = callers(); t < end; ++t)
-    if (entries_of(t)[engine_entry(event.engine)] < event.step) return false;
+    if (!simt_clock_holds(t, event)) return false;
   return true;
 }

@@ -55,6 +55,7 @@ unsigned simt_new_engine(const char* name);
 /* The caller learns that the step is complete, and all before it. */
 void simt_observe(simt_event event);
 int simt_has_observed(simt_event event);
+int simt_clock_holds(simt_clock clock, simt_event event);
 
 enum { SIMT_CHUNK = 16 };
 /* The caller starts an access to these chunks of shared memory, which lasts until `end`. A write
