@@ -163,14 +163,19 @@ class CpuSpace:
 
     @cached_property
     def default(self) -> Config:
-        direct = self._seen(View(direct=1)) if self.problem.b_is_constant else None
-        if direct is None or not self._may_gain(direct):
-            return self.default_as_mapped
-        # Tiles that line up with the image need less code, and taller ones fewer loads.
-        tiles = tiles_of(direct)
-        choices = [x for x in (aligned(direct, tiles), tiles) if x]
-        tilings = [canonical(default_tiling(direct, x)) for x in choices]
-        plain = self.tiling(self.default_as_mapped)
+        """Against constant weights, two other views win often enough to need no tuning."""
+        problem, plain = self.problem, self.tiling(self.default_as_mapped)
+        leaves_half_idle = (
+            problem.n < 4 * problem.lanes and 0 < problem.n % problem.lanes <= problem.lanes // 2
+        )
+        views = [View(direct=1), *([View(k_lanes=2)] if leaves_half_idle else [])]
+        tilings = [
+            canonical(default_tiling(seen, choice))
+            for view in (views if problem.b_is_constant else ())
+            if (seen := self._seen(view)) and self._may_gain(seen) and (tiles := tiles_of(seen))
+            # Tiles that line up with the image need less code, and taller ones fewer loads.
+            for choice in (aligned(seen, tiles), tiles)
+        ]
         cores = self.machine.cores  # whatever `threads` is
         return _config_of(
             max([plain, *filter(is_valid, tilings)], key=lambda t: features.describe(t, cores)[-1])

@@ -37,7 +37,6 @@ from tensorize.kernels.kernel import Code, Scratch
 from tensorize.runtime.memory import ALIGNMENT, ceil_div
 from tensorize.sizes import Extent, is_fixed, largest, typical
 
-LONGEST_UNROLLED_EPILOGUE = 100
 # Steps of k that take as long as a fetch from memory.
 SHORTEST_HIDING_LOOP = 32
 # Adding up fewer partial sums than this is not worth a second round of threads.
