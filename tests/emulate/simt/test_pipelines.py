@@ -124,7 +124,7 @@ MISTAKES = {
     "one_warp_skips": ("divergence", "threads 256-383 wait for the rest of their warp group"),
     "misaligned_stage": ("misaligned", "a multiple of 128 bytes"),
 }
-# Only ordinary accesses, by single threads and whole warps. BAD is 1 in the faulty kernel and 0 in its twin.
+# Only ordinary accesses. BAD is 1 in the faulty kernel and 0 in its twin.
 START = """int t = threadIdx.x, w = t / 32; __shared__ int s[32]; __shared__ u64 b[2];
   if (t < 32) s[t] = 0;
   if (t == 0) { INIT(b, COUNT); INIT(b + 1, 1); }
