@@ -22,8 +22,9 @@ from tensorize.sizes.requirement import Requirement
 from tensorize.sizes.stored import decode, encode
 from tensorize.tensors import TensorSpec
 
-# Version 2 adds sizes that vary. What has none is still written as version 1.
-FORMAT_VERSION = 2
+# Version 2 adds sizes that vary, and 3 kernels that take tensor maps. Each artifact is written in
+# the first version that can hold it.
+FORMAT_VERSION = 3
 MANIFEST, WEIGHTS, FILES = "manifest.json", "weights.bin", "files/"
 CHUNK = 1 << 22
 # What a check's result holds when all is well.
@@ -122,7 +123,8 @@ class Artifact:
     files: Mapping[str, bytes]
 
     def save(self, path: str | Path) -> None:
-        version = FORMAT_VERSION if self.plan.variation else 1
+        has_maps = any("tensor_maps" in x for x in self.plan.facts.get("kernels", {}).values())
+        version = 3 if has_maps else 2 if self.plan.variation else 1
         manifest = {"format": "tensorize", "version": version, **self.plan.to_json()}
         with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
             archive.writestr(MANIFEST, json.dumps(manifest, default=encode), zipfile.ZIP_DEFLATED)

@@ -36,3 +36,10 @@ def test_its_sizes_still_vary(name):
         np.testing.assert_array_equal(model.run({"ids": ids})["out"], expected)
     with pytest.raises(tensorize.TensorizeError, match="count 101"):
         model.run({"ids": np.zeros(101, "int64")})
+
+
+def test_its_tensor_maps_still_feed_it():
+    """This one is `relu(rows @ weight)`."""
+    model = tensorize.load(Path(__file__).with_name("stored") / "v3-sm_90.tzm", emulate=True)
+    rows = TABLE[np.arange(20) % 10]
+    np.testing.assert_array_equal(model.run({"rows": rows})["out"], np.maximum(rows @ WEIGHT, 0))
