@@ -1,0 +1,45 @@
+"""Write a result where the caller takes it, even if later stages read it too.
+
+A decoder's key-value cache would otherwise be copied twice for each token.
+"""
+
+import functools
+from dataclasses import replace
+
+import tvm_ffi
+from tvm.ir import TensorLoad
+
+from tensorize.graph.expressions import Buffer, dtype_of, load, shape_of
+from tensorize.graph.ir import Graph, Node, Opaque, Stage
+from tensorize.graph.reads import redirected
+
+
+def drop_final_copies(graph: Graph) -> None:
+    """In a flattened graph, where equal addresses mean equal layouts."""
+    results = graph.results
+    free = {x.output for x in graph.nodes if isinstance(x, Stage)} - results
+    free.difference_update(b for x in graph.nodes if isinstance(x, Opaque) for b in x.reads)
+    places: dict[Buffer, Buffer] = {}
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if isinstance(node, Stage) and node.output in results and (of := _copied(node)) in free:
+            free.remove(of)
+            places[of] = node.output
+        else:
+            nodes.append(node)
+    for at, node in enumerate(nodes):
+        if isinstance(node, Stage) and node.output in places:
+            node = replace(node, output=places[node.output])
+        for tensor in places.keys() & node.reads:
+            node = redirected(node, tensor, functools.partial(load, places[tensor]))
+        nodes[at] = node
+    graph.nodes = nodes
+
+
+def _copied(stage: Stage) -> Buffer | None:
+    read = stage.value
+    if stage.reduction or not isinstance(read, TensorLoad):
+        return None
+    is_alike = all(of(read.source) == of(stage.output) for of in (shape_of, dtype_of))
+    is_in_order = tvm_ffi.structural_equal(read.indices[0], stage.indices[0])
+    return read.source if is_alike and is_in_order else None
