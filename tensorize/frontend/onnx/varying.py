@@ -156,7 +156,7 @@ class Varying:
 
     def _constant_of_shape(self) -> Expr:
         given = self.node.attribute("value")
-        value = np.float32(0) if given is None else read_tensor(given, None)
+        value = np.zeros(1, np.float32) if given is None else read_tensor(given, None)
         return self.node.compute(self._shape(0), lambda _, x: x(), np.reshape(value, ()))
 
     def _range(self) -> Expr:
