@@ -23,6 +23,7 @@ from tensorize.graph.ir import Graph, Opaque
 from tensorize.graph.layout import choose_layouts, flatten
 from tensorize.graph.lift import lift
 from tensorize.graph.narrow import narrow
+from tensorize.graph.results import drop_final_copies
 from tensorize.graph.scales import scale_on_load
 from tensorize.kernels.grouping import group
 from tensorize.kernels.kernel import Code, Config, FusesAttention, Kernel, Scratch, Sizes
@@ -34,8 +35,8 @@ from tensorize.rules.contraction import normalise
 from tensorize.rules.mapping import Decision
 from tensorize.rules.matcher import match
 from tensorize.rules.policy import Policy
-from tensorize.rules.winograd import with_winograd
 from tensorize.rules.siblings import merge_siblings
+from tensorize.rules.winograd import with_winograd
 from tensorize.runtime.arena import laid_out
 from tensorize.runtime.artifact import Artifact, Guard, Place, Plan, Step, Variation
 from tensorize.sizes import NotFixedError, is_fixed, symbols_in
@@ -115,6 +116,7 @@ def cut(graph: Graph, decisions: Mapping[Var, Decision]) -> tuple[Graph, list[Ke
     narrow(graph, {total: (x.a.dtype, x.b.dtype) for total, x in tiles.items() if x})
     columns = {total: x.mapping.roles.n for total, x in decisions.items() if x.mapping}
     graph = flatten(graph, choose_layouts(graph, columns))
+    drop_final_copies(graph)
     return graph, group(graph, decisions)
 
 
