@@ -1,4 +1,4 @@
-// cuBLAS's column-major product for the mock GPU, from float16 to float32 only.
+// cuBLAS's column-major product for the mock GPU, from float16 to float32 or float16 only.
 #include <cuda.h>
 #include <library_types.h>
 
@@ -28,11 +28,12 @@ int cublasGemmStridedBatchedEx(void*, int turn_a, int turn_b, int m, int n, int 
                                CUdeviceptr at_b, int b_type, int ldb, long long b_step, float* beta,
                                CUdeviceptr at_c, int c_type, int ldc, long long c_step, int batch,
                                int compute, int) {
-  if (a_type != CUDA_R_16F || b_type != a_type || c_type != CUDA_R_32F || compute != COMPUTE_32F)
-    return NOT_SUPPORTED;
+  bool is_wide = c_type == CUDA_R_32F;
+  if (a_type != CUDA_R_16F || b_type != a_type || compute != COMPUTE_32F) return NOT_SUPPORTED;
+  if (!is_wide && c_type != a_type) return NOT_SUPPORTED;
   auto a = (Half*)mock_host_address(at_a, 2 * batch * m * k);
   auto b = (Half*)mock_host_address(at_b, 2 * batch * n * k);
-  auto c = (float*)mock_host_address(at_c, 4 * batch * m * n);
+  auto c = mock_host_address(at_c, (is_wide ? 4 : 2) * batch * m * n);
   if (!a || !b || !c || *alpha != 1 || *beta != 0) return INVALID_VALUE;
   if (lda < (turn_a ? k : m) || ldb < (turn_b ? n : k) || ldc < m) return INVALID_VALUE;
   return mock_enqueue(stream, turn_a ? 3 : 5, [=] {
@@ -43,7 +44,9 @@ int cublasGemmStridedBatchedEx(void*, int turn_a, int turn_b, int m, int n, int 
           for (int l = 0; l < k; ++l)
             sum += float(a[z * a_step + (turn_a ? l + i * lda : i + l * lda)]) *
                    float(b[z * b_step + (turn_b ? j + l * ldb : l + j * ldb)]);
-          c[z * c_step + i + j * ldc] = sum;
+          auto at = z * c_step + i + j * ldc;
+          if (is_wide) ((float*)c)[at] = sum;
+          else ((Half*)c)[at] = sum;
         }
   });
 }

@@ -24,8 +24,14 @@ def choose_candidates(
     rng = random.Random(seed)
     chosen: dict[Task, list[Config]] = {task: [] for task in estimates}
     sources = {task: _candidates(task, records, rng) for task, records in estimates.items()}
+
+    def priority(task: Task) -> tuple[bool, float]:
+        """Every task tries its other main loop before any gets more."""
+        lacks_a_loop = not chosen[task] and any(map(task.is_new, _starts(task)[:1]))
+        return lacks_a_loop, math.sqrt(task.macs * task.uses) / (len(chosen[task]) + 1)
+
     while sources and sum(map(len, chosen.values())) < count:
-        task = max(sources, key=lambda x: math.sqrt(x.macs * x.uses) / (len(chosen[x]) + 1))
+        task = max(sources, key=priority)
         if (config := next(sources[task], None)) is None:
             del sources[task]
         else:
@@ -39,16 +45,26 @@ def _candidates(task: Task, estimates: Sequence[Record], rng: random.Random) -> 
     ranked = sorted((x for x in estimates if x.ratio <= limit), key=lambda record: record.ratio)
     # One that did not build for its estimate would not build for the bundle.
     given = {spell(record.config) for record in estimates if record.failure}
-    for config in itertools.chain((record.config for record in ranked), _outwards(task, rng)):
-        if task.is_new(config) and spell(config) not in given:
+    best = task.ranking[0].config if task.best_ratio < 1 else task.default
+    sources = [itertools.chain((record.config for record in ranked), _outwards(task, best, rng))]
+    # Until something has been measured, nothing says which main loop deserves the trials.
+    if starts := _starts(task):
+        neighbours = () if task.best_ratio < 1 else _outwards(task, starts[0], rng)
+        sources.insert(0, itertools.chain(starts, neighbours))
+    for config in itertools.chain.from_iterable(itertools.zip_longest(*sources)):
+        if config and task.is_new(config) and spell(config) not in given:
             given.add(spell(config))
             yield config
 
 
-def _outwards(task: Task, rng: random.Random) -> Iterator[Config]:
-    """Those one step of a knob from the best so far, then two steps, and so on."""
-    knobs, seen = task.space.knobs, set()
-    best = task.ranking[0].config if task.best_ratio < 1 else task.default
+def _starts(task: Task) -> Sequence[Config]:
+    return getattr(task.space, "starts", ())
+
+
+def _outwards(task: Task, best: Config, rng: random.Random) -> Iterator[Config]:
+    """Those one step of a knob from `best`, then two steps, and so on."""
+    # The knobs of another main loop lead nowhere.
+    knobs, seen = {x: values for x, values in task.space.knobs.items() if x in best}, set()
     most_steps = sum(len(values) - 1 for values in knobs.values())
     for steps, _ in itertools.product(range(1, 2 * most_steps + 1), range(TRIES)):
         moved = task.in_full(best)

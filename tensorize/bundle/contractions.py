@@ -51,6 +51,8 @@ class Contraction:
     configs: Sequence[Config]
     constants: Arrays = field(default_factory=dict)
     timed: bool = True
+    # What does its epilogue for cuBLAS, as a case of one variant.
+    after_cublas: Json | None = None
 
 
 def add_contractions(writer: Writer, target: Target, contractions: Sequence[Contraction]) -> None:
@@ -94,6 +96,7 @@ def add_contractions(writer: Writer, target: Target, contractions: Sequence[Cont
             macs=kernel.mapping.roles.macs,
             key=contraction_key(kernel) if contraction.timed else None,
             gemm=_gemm(kernel) if contraction.timed and isinstance(target, CudaTarget) else None,
+            after_cublas=contraction.after_cublas,
         )
 
 

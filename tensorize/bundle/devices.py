@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorize.bundle.format import Bundle, Json
+from tensorize.bundle.pytorch import time_pytorch
 from tensorize.errors import MissingToolError
 from tensorize.runtime.cuda.context import CudaContext
 from tensorize.runtime.cuda.context import open_context as open_cuda
@@ -46,12 +47,12 @@ class OnGpu:
             bundle.array(variant["weights"]),
             self._arena_bytes,
         )
-        self._inputs = [device.holding(bundle.array(blob)) for blob in case["inputs"]]
+        self.inputs = [device.holding(bundle.array(blob)) for blob in case["inputs"]]
         self._sizes = [output["nbytes"] for output in case["outputs"]]
         self._outputs = [context.allocate(size) for size in self._sizes]
 
     def enqueue(self) -> None:
-        self._plan.enqueue([x.handle for x in self._inputs], [x.handle for x in self._outputs])
+        self._plan.enqueue([x.handle for x in self.inputs], [x.handle for x in self._outputs])
 
     def run(self) -> list[np.ndarray]:
         context, results = self._context, [np.empty(size, np.uint8) for size in self._sizes]
@@ -107,8 +108,15 @@ class GpuDevice:
         rounds = [[context.seconds(x) / count for x, count in graphs] for _ in range(ROUNDS)]
         return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
-    def time_cublas(self, gemm: Gemm, ours: OnGpu) -> Json:
-        """With B in whichever layout is faster, once its result is seen to be right."""
+    def time_pytorch(self, model: str, ours: OnGpu) -> Json:
+        assert isinstance(self.context, CudaContext)
+        return time_pytorch(model, self.context.gpu.ordinal, lambda: self.time([ours.enqueue])[0])
+
+    def time_cublas(self, gemm: Gemm, ours: OnGpu, after: Json | None) -> Json:
+        """With B in whichever layout is faster, once its result is seen to be right.
+
+        `after` is a case whose first input is the product, and whose time counts too.
+        """
         assert isinstance(self.context, CudaContext)
         cublas = self._cublas = self._cublas or Cublas(self.context)
         context, (batch, m, n, k, dtype) = self.context, gemm
@@ -116,13 +124,18 @@ class GpuDevice:
         a, b = (
             random.choice(np.array([-3, -2, -1, 1, 2, 3], "int8"), (batch, x, k)) for x in (m, n)
         )
-        c = np.empty((batch, m, n), TYPES[dtype].result_dtype)
-        held = [self.holding(_operand(x, dtype)) for x in (a, b)] + [context.allocate(c.nbytes)]
+        second = self.load(after, after["variants"][0]) if after else None
+        gemm = gemm._replace(dtype=f"{dtype}_to_{dtype}") if second else gemm
+        c = np.empty((batch, m, n), TYPES[gemm.dtype].result_dtype)
+        held = [self.holding(_operand(x, dtype)) for x in (a, b)]
+        held.append(second.inputs[0] if second else context.allocate(c.nbytes))
         jobs, refusal = [], None
         for along_k in (True, False):
 
             def job(along_k: bool = along_k) -> None:
                 cublas.enqueue(gemm, held[0].handle, held[1].handle, held[2].handle, along_k)
+                if second:
+                    second.enqueue()
 
             context.fill(held[2].handle, POISON, c.nbytes)
             try:
@@ -133,7 +146,8 @@ class GpuDevice:
             context.download(c, held[2].handle)
             context.synchronize()
             column = b[-1, -1] if along_k else b[-1].reshape(k, n)[:, -1]
-            if not np.array_equal(c[-1, :, -1], a[-1] @ column.astype("int64")):
+            # float16 holds only the smaller of these sums exactly.
+            if not np.allclose(c[-1, :, -1], a[-1] @ column.astype("int64"), 0, 2 * bool(second)):
                 raise MissingToolError("cuBLAS's result differs from NumPy's")
             jobs.append(job)
         if refusal and not jobs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -24,18 +25,34 @@ MODEL_SAMPLES, PROGRAM_SAMPLES = 8192, 2048
 BASELINE = "--instruction none"
 
 
-def add_model(writer: Writer, name: str, program: Program, configs: Configs) -> None:
-    """Its large weights are replaced by ones that repeat, so the emulator gives the reference."""
-    constants = {x: stand_in(y, at) for at, (x, y) in enumerate(program.graph.constants.items())}
-    artifact, _ = build(
-        replace(program, graph=replace(program.graph, constants=constants)), configs
-    )
+def add_model(
+    writer: Writer,
+    name: str,
+    program: Program,
+    configs: Configs,
+    others: Mapping[str, Program] | None = None,
+    pytorch: str | None = None,
+) -> None:
+    """Its large weights are replaced by ones that repeat, so the emulator gives the reference.
+
+    `others` are the same model under further flags, by those flags.
+    """
+
+    def built(program: Program) -> Artifact:
+        # A weight's stand-in must be the same in every build, whatever their order.
+        constants = {x: stand_in(y, y.size) for x, y in program.graph.constants.items()}
+        graph = replace(program.graph, constants=constants)
+        return build(replace(program, graph=graph), configs)[0]
+
+    artifact = built(program)
     inputs = list(_inputs(artifact.plan).values())
     results = [np.empty(spec.shape, spec.dtype) for spec in artifact.plan.outputs]
     executors.start(artifact, emulate=True).run(inputs, results)
     outputs = [_sampled(writer, result, MODEL_SAMPLES) for result in results]
-    variants = [_variant(writer, artifact)]
-    writer.case(name, "emulator", inputs, outputs, variants, timed=True, macs=_macs(program))
+    variants = [writer.whole(artifact)]
+    variants += [writer.whole(built(x)) | {"label": flags} for flags, x in (others or {}).items()]
+    more = {"macs": _macs(program)} | ({"pytorch_model": pytorch} if pytorch else {})
+    writer.case(name, "emulator", inputs, outputs, variants, timed=True, **more)
 
 
 def add_comparison(writer: Writer, workload: Workload, target: Target, configs: Configs) -> None:
@@ -51,7 +68,7 @@ def add_comparison(writer: Writer, workload: Workload, target: Target, configs: 
         answer.reference,
         list(inputs.values()),
         [_sampled(writer, result, PROGRAM_SAMPLES) for result in results],
-        [_variant(writer, ours), _variant(writer, plain) | {"label": BASELINE}],
+        [writer.whole(ours), writer.whole(plain) | {"label": BASELINE}],
         timed=True,
         macs=_macs(program),
         instructions=list(ours.plan.instructions),
@@ -69,12 +86,6 @@ def _sampled(writer: Writer, result: np.ndarray, most: int) -> Json:
     at = np.sort(np.random.default_rng(0).choice(values.size, min(most, values.size), False))
     sizes = (values.dtype.name, values.nbytes, values.size, at, values[at])
     return writer.output(*sizes, of_largest=TOLERANCE if "float" in values.dtype.name else 0)
-
-
-def _variant(writer: Writer, artifact: Artifact) -> Json:
-    plan = artifact.plan
-    code = writer.code(plan.facts, artifact.files)
-    return writer.variant(code, plan.steps, artifact.weights, plan.arena_bytes)
 
 
 def _macs(program: Program) -> int:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tensorize.bundle import models, suite
+from tensorize.bundle import fused, models, suite
 from tensorize.bundle.candidates import choose_candidates
 from tensorize.bundle.contractions import Contraction, add_contractions
 from tensorize.bundle.devices import OPENERS
@@ -70,14 +71,19 @@ def pack_all(
     chosen, database = _gpu_target(target), _known(db)
     with _writing(output, chosen) as writer:
         tell(f"Compiling checks of {len(chosen.chip.instructions)} instructions")
-        if isinstance(chosen, CudaTarget):
+        if is_nvidia := isinstance(chosen, CudaTarget):
             suite.add_recordings(writer, chosen)
         add_contractions(writer, chosen, list(suite.instruction_checks(chosen)))
         configs = best_configs(db, chosen.chip.identity) if database else {}
         for name in suite.MODELS:
             tell(f"Compiling and emulating {name}")
-            program = prepare(load_workload(name), chosen, Policy(models.PRECISION))
-            models.add_model(writer, f"model/{name}", program, configs)
+            workload, policy = load_workload(name), Policy(models.PRECISION)
+            others = {
+                f"--instruction {x}": prepare(workload, chosen, replace(policy, instruction=x))
+                for x in sorted({record.family for record in chosen.chip.on_request})
+            }
+            program, peer = prepare(workload, chosen, policy), name if is_nvidia else None
+            models.add_model(writer, f"model/{name}", program, configs, others, peer)
         for workload in load_workloads(suite.PROGRAMS):
             tell(f"Compiling {workload.name}, with and without instructions")
             try:
@@ -86,7 +92,15 @@ def pack_all(
                 raise
             except TensorizeError as error:
                 tell(f"warning: {workload.name} is left out: {str(error).rstrip('.')}")
-        products = _with_candidates(suite.benchmark_programs(chosen), database, candidates, seed)
+        layers = {"gelu/m{}_n{}_k{}".format(*x): x for x in fused.SHAPES if is_nvidia}
+        programs = suite.benchmark_programs(chosen)
+        programs |= {name: fused.fused_program(chosen, *x) for name, x in layers.items()}
+        products = [
+            replace(x, after_cublas=fused.second_kernel(writer, chosen, *layers[x.name][:2]))
+            if x.name in layers
+            else x
+            for x in _with_candidates(programs, database, candidates, seed)
+        ]
         tell(f"Compiling {sum(len(x.configs) for x in products)} matrix products")
         add_contractions(writer, chosen, products)
     return _describe(output, chosen, writer)

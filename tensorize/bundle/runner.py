@@ -23,10 +23,10 @@ from tensorize.files import replacing
 
 # For one variant, with room for compute-sanitizer. A kernel that takes longer has hung.
 PATIENCE_SECONDS = 300
-# An item of work is a variant's number, or this.
-CUBLAS = "cublas"
+# An item of work is a variant's number, or a peer. A case has a peer if it has this key.
+PEERS = {"cublas": "gemm", "pytorch": "pytorch_model"}
 # What the results repeat from the manifest.
-CASE_KEYS = ("name", "key", "instruction", "instructions", "macs", "gemm", "reference")
+CASE_KEYS = ("name", "key", "instruction", "instructions", "macs", "reference", *PEERS.values())
 VARIANT_KEYS = ("config", "features", "label", "estimate")
 
 
@@ -104,8 +104,8 @@ class Supervisor:
         for number, case in self._cases.items():
             variants = case["variants"]
             items: list[int | str] = [at for at, x in enumerate(variants) if not has_run(x)]
-            if self._timed and case["gemm"] and CUBLAS not in case:
-                items.append(CUBLAS)
+            if self._timed:
+                items += [peer for peer, key in PEERS.items() if case.get(key) and peer not in case]
             if items:  # after a restart, a default that had passed runs again, for the rest
                 work.append((number, [0, *items] if variants[0].get("ok") else items))
         return work
@@ -142,8 +142,8 @@ class Supervisor:
 
     def _record(self, number: int, item: int | str, result: Json) -> None:
         case = self._cases[number]
-        if item == CUBLAS:
-            case[CUBLAS] = result
+        if isinstance(item, str):
+            case[item] = result
         else:
             known = _kept(case["variants"][item], VARIANT_KEYS)
             verdict = {} if "skipped" in result else {"ok": "failure" not in result}

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from tvm import tirx
 
+from tensorize.bundle import hopper
 from tensorize.bundle.contractions import Contraction
 from tensorize.bundle.recordings import NAME, Probe, source_of
 from tensorize.bundle.writer import Writer
@@ -69,10 +70,13 @@ def add_recordings(writer: Writer, target: CudaTarget) -> None:
 
 
 def instruction_checks(target: Target) -> Iterator[Contraction]:
-    for instruction in target.chip.instructions:
-        for label, form in PRODUCTS.items():
+    for instruction in (*target.chip.instructions, *target.chip.on_request):
+        products = hopper.products_for(instruction) if instruction.on_request else PRODUCTS
+        for label, form in products.items():
             kernel, name = _product(instruction, *form), f"instruction/{instruction.name}/{label}"
             yield Contraction(name, kernel, [target.space(kernel).default], timed=False)
+    if target.chip.on_request:
+        yield from hopper.loop_checks(target)
 
 
 def _product(instruction: Instruction, shape: tuple[int, ...], *orders: Sequence[str]) -> Kernel:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from statistics import geometric_mean
 
 from tensorize.bundle.format import Json
 
 HEADINGS = ("default us", "best us", "TFLOP/s")
-PEER_HEADINGS = ("cuBLAS us", "x cuBLAS")
+PEERS = {"cublas": "cuBLAS", "pytorch": "PyTorch"}
 COMPARISON_HEADINGS = ("default us", "none us", "speedup")
 
 
@@ -30,11 +31,13 @@ def summarise(results: Json) -> str:
     variants = [variant for case in cases for variant in case["variants"]]
     passed = sum(variant.get("ok", False) for variant in variants)
     timed = [case for case in cases if "seconds" in case["variants"][0]]
-    lines = _table([case for case in timed if "instructions" not in case])
+    lines = _table([x for x in timed if not {"instructions", "pytorch_model"} & x.keys()], "cublas")
+    lines += _table([case for case in timed if "pytorch_model" in case], "pytorch")
     lines += _comparisons([case for case in timed if "instructions" in case])
-    reasons = (case.get("cublas", {}) for case in cases)
-    untimed = dict.fromkeys(x.get("skipped") or x.get("failure") for x in reasons)
-    lines += [f"cuBLAS was not timed where {reason}." for reason in untimed if reason]
+    for peer, name in PEERS.items():
+        reasons = (case.get(peer, {}) for case in cases)
+        untimed = dict.fromkeys(x.get("skipped") or x.get("failure") for x in reasons)
+        lines += [f"{name} was not timed where {reason}." for reason in untimed if reason]
     lines += [f"FAILED {failure}" for failure in failed]
     counts = f"{passed} passed, {len(failed)} failed"
     if others := len(variants) - passed - len(failed):
@@ -47,24 +50,42 @@ def _line(cells: Sequence[str], width: int, name: str) -> str:
     return "".join(f"{x:>11}" for x in [*cells, *[""] * width][:width]) + f"  {name}"
 
 
-def _table(cases: Sequence[Json]) -> list[str]:
-    headings = HEADINGS + (PEER_HEADINGS if any("cublas" in case for case in cases) else ())
-    rows = [_line(_cells(case), len(headings), case["name"]) for case in cases]
+def _table(cases: Sequence[Json], peer: str) -> list[str]:
+    """Only times that were taken in turn compare, so each goes by its ratio to the default's."""
+    has_wgmma, name = any(_ratios(case, only_wgmma=True) for case in cases), PEERS[peer]
+    headings = [*HEADINGS, *["wgmma us"] * has_wgmma]
+    headings += [f"{name} us", f"x {name}"] * any(peer in case for case in cases)
+    rows, speedups = [], dict[str, list[float]]()
+    for case in cases:
+        default, theirs = case["variants"][0]["seconds"], case.get(peer, {})
+        best = default * min([1.0, *_ratios(case)])
+        cells = [_micro(default), _micro(best), f"{2 * case['macs'] / best / 1e12:.1f}"]
+        if has_wgmma:
+            ratios = _ratios(case, only_wgmma=True)
+            cells.append(_micro(default * min(ratios)) if ratios else "")
+        if "seconds" in theirs:
+            seconds = default * theirs["seconds"] / theirs["default_seconds"]
+            cells += [_micro(seconds), f"{seconds / best:.2f}"]
+            speedups.setdefault(case["name"].partition("/")[0], []).append(seconds / best)
+        rows.append(_line(cells, len(headings), case["name"]))
+    rows += [
+        f"{group}: {geometric_mean(each):.2f} x {name}, the geometric mean of {len(each)}."
+        for group, each in speedups.items()
+        if group and len(each) > 1
+    ]
     return [_line(headings, len(headings), "case"), *rows] if rows else []
 
 
-def _cells(case: Json) -> list[str]:
-    # Only times that were taken in turn compare, so each goes by its ratio to the default's.
-    default, peer = case["variants"][0]["seconds"], case.get("cublas", {})
-    ratios = [
-        x["seconds"] / x["default_seconds"] for x in case["variants"] if "default_seconds" in x
-    ]
-    best = default * min([1.0, *ratios])
-    cells = [f"{default * 1e6:.1f}", f"{best * 1e6:.1f}", f"{2 * case['macs'] / best / 1e12:.1f}"]
-    if "seconds" in peer:
-        theirs = default * peer["seconds"] / peer["default_seconds"]
-        cells += [f"{theirs * 1e6:.1f}", f"{theirs / best:.2f}"]
-    return cells
+def _micro(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f}"
+
+
+def _ratios(case: Json, only_wgmma: bool = False) -> list[float]:
+    def is_wgmma(variant: Json) -> bool:
+        return "wgmma" in variant.get("label", (variant["config"] or {}).get("loop", ""))
+
+    timed = [x for x in case["variants"] if "default_seconds" in x]
+    return [x["seconds"] / x["default_seconds"] for x in timed if is_wgmma(x) or not only_wgmma]
 
 
 def _comparisons(cases: Sequence[Json]) -> list[str]:

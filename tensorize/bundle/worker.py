@@ -63,7 +63,7 @@ class Trial:
         self._default_outputs: list[np.ndarray] | None = None
 
     def run(self, item: int | str) -> Json:
-        return self._cublas() if isinstance(item, str) else self._variant(item)
+        return self._peer(item) if isinstance(item, str) else self._variant(item)
 
     def _variant(self, number: int) -> Json:
         device, case = self._device, self._case
@@ -94,10 +94,13 @@ class Trial:
                 result["default_seconds"], result["seconds"] = times
         return result
 
-    def _cublas(self) -> Json:
+    def _peer(self, name: str) -> Json:
         if not (isinstance(self._device, GpuDevice) and self._default):
             return {"skipped": "there is no time of ours to compare it with"}
+        device, case = self._device, self._case
         try:
-            return self._device.time_cublas(Gemm(*self._case["gemm"]), self._default)
+            if name == "pytorch":
+                return device.time_pytorch(case["pytorch_model"], self._default)
+            return device.time_cublas(Gemm(*case["gemm"]), self._default, case.get("after_cublas"))
         except MissingToolError as error:
             return {"skipped": str(error)}

@@ -15,7 +15,7 @@ import numpy as np
 from tensorize.bundle.format import BLOBS, BUNDLE_FORMAT, MANIFEST, VERSION, Json
 from tensorize.kernels.kernel import Config
 from tensorize.rules.chip import Chip
-from tensorize.runtime.artifact import Step
+from tensorize.runtime.artifact import Artifact, Step
 
 CARRIED = (
     *("errors", "files"),
@@ -23,7 +23,8 @@ CARRIED = (
     *(f"runtime/cuda/{name}" for name in ("driver", "tensor_maps", "context", "cublas")),
     *(f"runtime/hip/{name}" for name in ("driver", "context")),
     *(f"runtime/opencl/{name}" for name in ("driver", "devices", "context")),
-    *(f"bundle/{name}" for name in ("format", "checks", "devices", "worker", "summary", "runner")),
+    *(f"bundle/{name}" for name in ("format", "checks", "pytorch", "devices")),
+    *(f"bundle/{name}" for name in ("worker", "summary", "runner")),
 )
 # Under another name, they do not hide an installed tensorize, whose emulator `--emulate` imports.
 PACKAGE = "tensorize_bundle"
@@ -69,6 +70,12 @@ class Writer:
     ) -> Json:
         plan = {"steps": steps, "weights": self.blob(weights), "arena_bytes": arena_bytes}
         return {"code": code, **plan, "config": config and dict(config), "features": list(features)}
+
+    def whole(self, artifact: Artifact) -> Json:
+        """The variant that runs an artifact's plan."""
+        plan = artifact.plan
+        code = self.code(plan.facts, artifact.files)
+        return self.variant(code, plan.steps, artifact.weights, plan.arena_bytes)
 
     def output(
         self,

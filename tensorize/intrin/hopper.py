@@ -48,9 +48,11 @@ class Sums(InLanes):
         super().check(instruction, {**extents, "n": MOST_COLUMNS})
 
 
-def _wgmma(types: tuple[str, ...], c: str, mnemonic: str) -> Iterator[Instruction]:
+def _wgmma(
+    types: tuple[str, ...], c: str, mnemonic: str, most: int = MOST_COLUMNS
+) -> Iterator[Instruction]:
     # Beyond 32, integers come in steps of 16.
-    widths = [n for n in range(MOST_COLUMNS, 0, -8) if c == F32 or n < 32 or n % 16 == 0]
+    widths = [n for n in range(most, 0, -8) if c == F32 or n < 32 or n % 16 == 0]
     for a, b in product(types, repeat=2):
         k = 8 * PACKED[a]
         of_a_warp = fragment_of(a, "m", 16, k)
@@ -79,5 +81,6 @@ INSTRUCTIONS = [
     *_wgmma((BF16,), F32, "HGMMA.*.F32.BF16"),
     *_wgmma((TF32,), F32, "HGMMA.*.F32.TF32"),
     *_wgmma(BYTES, I32, "IGMMA.*.{a}.{b}"),
-    *_wgmma(FP8, F32, "QGMMA.*.F32.{a}.{b}"),
+    # The chip sums fp8 in too few bits, so a kernel keeps a second set of sums. No more fit.
+    *_wgmma(FP8, F32, "QGMMA.*.F32.{a}.{b}", most=176),
 ]

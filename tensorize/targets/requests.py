@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Protocol, runtime_checkable
 
 from tensorize.graph.expressions import Var
-from tensorize.graph.ir import Opaque
+from tensorize.graph.ir import Graph, Opaque, Stage
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.kernel import Kernel
 from tensorize.rules.mapping import Decision, Refusal
@@ -36,23 +36,30 @@ def settle(kernels: Sequence[Kernel | Opaque], target: Target) -> list[Kernel | 
 
 
 def with_outcomes(
-    decisions: Mapping[Var, Decision], kernels: Sequence[Kernel | Opaque]
+    decisions: Mapping[Var, Decision], kernels: Sequence[Kernel | Opaque], graph: Graph
 ) -> dict[Var, Decision]:
-    """The decisions as the settled kernels carry them out, for the report."""
+    """The decisions for a graph as its settled kernels carry them out, for the report."""
     own = {
-        stage.reduction.total: kernel.mapping
+        origin: kernel.mapping
         for kernel in kernels
         if isinstance(kernel, Kernel) and kernel.mapping
         for stage in kernel.stages
         if stage.reduction
+        for origin in (stage.origin, *stage.reduction.siblings)
     }
+    stages = [x for x in graph.nodes if isinstance(x, Stage)]
+    carried = {x.reduction.total: own[x.origin] for x in stages if x.reduction and x.origin in own}
+    # The phases of one product share their origin, and each has a kernel.
+    for kernel in kernels:
+        if isinstance(kernel, Kernel) and kernel.mapping and kernel.stages[0].reduction:
+            carried[kernel.stages[0].reduction.total] = kernel.mapping
     outcomes = dict(decisions)
     for total, decision in decisions.items():
         mapping = decision.mapping
         if mapping is None or not (mapping.requested or mapping.declined):
             continue
-        if total in own:
-            mapping = replace(own[total], roles=mapping.roles)
+        if total in carried:
+            mapping = replace(carried[total], roles=mapping.roles)
         elif mapping.requested:
             message = f"Its fused kernel has no form for {mapping.requested[0].family}."
             mapping = replace(mapping, declined=Refusal(CODE, message))

@@ -7,7 +7,6 @@ import sys
 import zipfile
 from pathlib import Path
 
-import mock_cuda
 import numpy as np
 import onnx
 import pytest
@@ -36,22 +35,6 @@ def packed(tmp_path_factory):
     said = run_json("bundle", "pack", *PRODUCT, "--candidates", CANDIDATES, "-o", path)
     assert (said["cases"], said["candidates"]) == (1, CANDIDATES)
     return path
-
-
-@pytest.fixture
-def on_gpu(bare_python, tmp_path, monkeypatch):
-    gpu = mock_cuda.MockGpu(tmp_path, monkeypatch)
-    mock_cuda.cublas()
-
-    def run(path, *arguments, status=0, **settings):
-        bundle = Bundle(path)
-        for number, code in enumerate(bundle.manifest["code"]):
-            gpu.teach(code["facts"], bundle.files(number))
-        gpu.set(**settings)
-        monkeypatch.setenv("LD_LIBRARY_PATH", str(mock_cuda.FOLDER))
-        return start(bare_python, path, tmp_path, *arguments, status=status)
-
-    return run
 
 
 def edited(path, folder, change):

@@ -9,7 +9,7 @@ from small_models import prepare, run_program, small_integers
 from tvm import s_tir
 
 from tensorize.intrin.nvidia import INSTRUCTIONS
-from tensorize.intrin.registry import instruction
+from tensorize.intrin.registry import instruction, select
 from tensorize.targets.cuda import target as cuda
 from tensorize.targets.cuda.chips import ARCHITECTURES
 
@@ -48,6 +48,16 @@ def test_instructions_are_gated_by_compute_capability():
     assert "mma.m16n8k32.e4m3e4m3.f32" in names["l4"] - names["a100"]
 
 
+def test_wgmma_has_every_width_that_the_specification_allows():
+    def widths(types):
+        return sorted(x.shape.n for x in select("wgmma") if x.name.endswith(types))
+
+    assert widths(".bf16.f32") == widths(".tf32.f32") == list(range(8, 257, 8))
+    assert widths(".e5m2e4m3.f32") == list(range(8, 177, 8))  # as far as the registers go
+    assert widths(".u8s8.s32") == [8, 16, 24, *range(32, 257, 16)]
+    assert target("h100").chip.on_request == select("wgmma") and not target("b200").chip.on_request
+
+
 def test_every_record_has_a_tensor_intrin():
     for record in INSTRUCTIONS:
         description = s_tir.TensorIntrin.get(record.tensor_intrin()).desc
@@ -67,3 +77,11 @@ def test_a_hand_written_schedule_can_use_the_intrinsic(name, index):
     x, y = small_integers((2 * m, 2 * k), narrow), small_integers((n, 2 * k), narrow, seed=1)
     result = run_program(program, {"A": x, "B": y})
     np.testing.assert_array_equal(result, x.astype(wide) @ y.astype(wide).T)
+
+
+def test_a_hand_written_schedule_can_use_wgmma():
+    schedule = through_shared_memory(instruction("wgmma.m64n24k16.f16.f32"), 128)
+    program = prepare(tvm.IRModule({"main": schedule.mod["main"]}), "h100")
+    x, y = small_integers((128, 32), "float16"), small_integers((24, 32), "float16", seed=1)
+    result = run_program(program, {"A": x, "B": y})
+    np.testing.assert_array_equal(result, x.astype("float32") @ y.astype("float32").T)

@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import pytest
 from tvm import s_tir
@@ -27,7 +28,9 @@ QUICK = {
     "mma.m16n8k16.f16.f32",
     "wmma.m16n16k16.f16.f32",
 }
-NAMES = [record.name for record in registry.instructions()]
+# wgmma's records differ in little but n: each type at one width, and one type at the extremes.
+WIDTHS = r"wgmma\.m64n(48k|(8|256)k16\.f16|176k32\.e4m3e4m3)"
+NAMES = [x.name for x in registry.instructions() if x.family != "wgmma" or re.match(WIDTHS, x.name)]
 
 
 @pytest.mark.parametrize("name", NAMES)

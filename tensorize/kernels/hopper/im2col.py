@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import permutations, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,29 +76,35 @@ def image_feed(
         raise UnfedError("is an image without its channels last")
     if any(access.strides[axis.var] for axis in batch):
         raise UnfedError("is an image whose channels are in groups")
-    nothing, refusal = Dimension((), 0), UnfedError("has windows of a kind that TMA cannot slide")
+    nothing, refusals = Dimension((), 0), []
     # An image whose lines are read whole is one long line, unless a filter slides down it.
     for pixels in (access.merged(rows), [Dimension((x,), access.strides[x.var]) for x in rows]):
         for images, spatial in ((pixels[:1], pixels[1:]), ([nothing], pixels)):
             if not max(len(taps), 1) <= len(spatial) <= max(BITS):
                 continue
-            for paired in permutations(taps + [nothing] * (len(spatial) - len(taps))):
+            pairings = permutations(taps + [nothing] * (len(spatial) - len(taps)))
+            for paired, skip in product(pairings, range(1, LONGEST_STEP + 1)):
                 pairs = list(zip(spatial, paired, strict=True))[::-1]
                 try:
-                    if slides := _slides(access, pairs):
+                    if slides := _slides(access, pairs, skip):
                         return _feed(access, channels[0], slides, images[0])
                 except UnfedError as error:
-                    refusal = error
-    raise refusal
+                    refusals.append(error)
+    raise refusals[0] if refusals else UnfedError("has windows of a kind that TMA cannot slide")
 
 
-def _slides(access: Access, pairs: Sequence[tuple[Dimension, Dimension]]) -> list[Slide]:
-    """Empty unless they say exactly what the conditions do, and fit the map's fields."""
+def _slides(access: Access, pairs: Sequence[tuple[Dimension, Dimension]], skip: int) -> list[Slide]:
+    """Empty unless they say exactly what the conditions do, and fit the map's fields.
+
+    Without taps, the address does not tell the step either, so `skip` guesses it.
+    """
     slides, unused, bits = [], list(access.conditions), BITS[len(pairs)]
     for pixels, taps in pairs:
         if pixels.stride < 1 or taps.stride < 0:
             return []
         stride = math.gcd(pixels.stride, taps.stride)
+        if not taps.axes and stride % skip == 0:
+            stride //= skip
         step, dilation = pixels.stride // stride, taps.stride // stride
         if step > LONGEST_STEP or (taps.extent - 1) * dilation >= 1 << bits:
             return []

@@ -26,7 +26,7 @@ from tensorize.graph.expressions import (
     unravel,
 )
 from tensorize.intrin.hopper import ROWS
-from tensorize.intrin.hopper_emitters import CHUNK_BYTES, GROUP, Wgmma
+from tensorize.intrin.hopper_emitters import CHUNK_BYTES, Wgmma
 from tensorize.intrin.instruction import Shape, register_with_tvm
 from tensorize.intrin.lanes import operand_of
 from tensorize.intrin.lanes_tir import fragments
@@ -66,14 +66,16 @@ class _Ring:
         with program.when(program.thread < 1):
             self._initialise()
         program.barrier()
-        group = program.named("group", ptx.uniform(program.thread // GROUP), 1 + tiling.consumers)
+        lanes = self.problem.device.lanes
+        warp = program.named("warp", ptx.uniform(program.thread // lanes), tiling.threads // lanes)
+        group = warp // WARPS
         # Each role must be one side of a single branch, or registers cannot change hands.
         for is_producer in program.either(group < 1):
             if tiling.consumers > 1:
                 change = ("dec", PRODUCER_REGISTERS) if is_producer else ("inc", CONSUMER_REGISTERS)
                 program.emit(ptx.set_registers(*change))
             if is_producer:
-                with program.when(program.thread < 1):
+                with program.when(warp < 1), program.when(ptx.is_elected()):
                     self._produce()
             else:
                 self._consume(program.named("consumer", group - 1, tiling.consumers))

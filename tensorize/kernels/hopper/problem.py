@@ -3,9 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 
-from tensorize.graph.expressions import Axis, Expr, extent_of, load, ravel
+from tvm import tirx
+
+from tensorize.graph.expressions import (
+    Axis,
+    Bounds,
+    Expr,
+    collect,
+    extent_of,
+    load,
+    ravel,
+    substitute,
+)
 from tensorize.graph.storage import stored
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.hopper.feeds import Access, Feed, UnfedError, box_feed, split_k
@@ -16,6 +27,7 @@ from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.runs import item_bytes
 from tensorize.kernels.sized import symbols_of
 from tensorize.kernels.strides import stride_in
+from tensorize.rules.mapping import Roles
 
 # The k of one instruction, in bytes.
 STEP_BYTES = 32
@@ -32,21 +44,24 @@ class FedContraction:
         self, kernel: Kernel, device: Device, ordinary: Instruction, records: Sequence[Instruction]
     ) -> None:
         assert kernel.mapping is not None
-        self.roles = roles = kernel.mapping.roles
         if symbols_of(kernel):
             raise UnfedError("Its sizes vary, and a tensor map is made for one size.")
-        if not roles.macs:
+        if not kernel.mapping.roles.macs:
             raise UnfedError("It is empty.")
         self.records = {record.shape.n: record for record in records}
         self.item_bytes = ordinary.a.staged_bytes
         mapping = replace(kernel.mapping, instruction=ordinary)
         self.contraction = Contraction(replace(kernel, mapping=mapping), device)
+        reduction = kernel.stages[0].reduction
+        assert reduction is not None
+        self.roles, self._term = _without_divisions(kernel.mapping.roles, reduction.term)
+        roles = self.roles
         self.device, rows = device, {"a": roles.m, "b": roles.n}
         name = "a"
         try:
             accesses, feeds = {}, {}
             for name in rows:
-                value = self._value(kernel, name, rows[name])
+                value = self._value(name, rows[name])
                 accesses[name] = Access.of(value, roles.batch + rows[name] + roles.k)
             # Tiles step through the inner part of k for each point of the outer.
             self.outer_k, self.inner_k = split_k(list(accesses.values()), roles.k)
@@ -69,12 +84,10 @@ class FedContraction:
         self.result_bytes = item_bytes(element)
         self.is_row_major = stride_in(element.indices[0], self.contraction.n) == 1
 
-    def _value(self, kernel: Kernel, name: str, rows: Sequence[Axis]) -> Expr:
+    def _value(self, name: str, rows: Sequence[Axis]) -> Expr:
         matrix: Matrix = getattr(self.contraction, name)
         if matrix.packer is None:
-            reduction = kernel.stages[0].reduction
-            assert reduction is not None
-            return stored(getattr(reduction.term, name), matrix.operand.staged_dtype)
+            return stored(getattr(self._term, name), matrix.operand.staged_dtype)
         groups = self.roles.batch, rows, self.roles.k
         fused = [ravel([x.var for x in axes], [x.extent for x in axes]) for axes in groups]
         return load(matrix.value.source, [ravel(fused, matrix.packer.shape)])
@@ -108,3 +121,22 @@ class FedContraction:
     @property
     def depth(self) -> int:
         return extent_of(self.inner_k)
+
+
+def _without_divisions(roles: Roles, term: Expr) -> tuple[Roles, Expr]:
+    """An axis that an address divides, as one that joins heads does, becomes two."""
+    for role, axes in ((x.name, getattr(roles, x.name)) for x in fields(roles)):
+        for at, axis in enumerate(axes):
+            for division in collect(term, (tirx.FloorDiv, tirx.FloorMod)):
+                size = int(division.b) if isinstance(division.b, tirx.IntImm) else 0
+                if (
+                    division.a.same_as(axis.var)
+                    and 1 < size < axis.extent
+                    and not axis.extent % size
+                ):
+                    outer, inner = (Axis.new(axis.name, n) for n in (axis.extent // size, size))
+                    split = replace(roles, **{role: (*axes[:at], outer, inner, *axes[at + 1 :])})
+                    bounds = Bounds(split.batch + split.m + split.n + split.k)
+                    term = substitute(term, {axis.var: outer.var * size + inner.var})
+                    return _without_divisions(split, bounds.simplify(term))
+    return roles, term

@@ -35,6 +35,17 @@ def uniform(value: Expr) -> Expr:
     return device_call("uniform", body, "int32", value=_number(value))
 
 
+def is_elected() -> Expr:
+    """For one lane of a warp. Under any other test, each bulk copy becomes a loop over lanes."""
+    body = (
+        "  int elected;\n"
+        '  asm volatile("{\\n.reg .pred p;\\nelect.sync _|p, 0xFFFFFFFF;\\n"\n'
+        '    "selp.u32 %0, 1, 0, p;\\n}" : "=r"(elected));\n'
+        "  return elected;"
+    )
+    return tirx.NE(device_call("is_elected", body, "int32"), tirx.const(0, "int32"))
+
+
 def require_alignment(memory: Expr, nbytes: int) -> Statement:
     body = f"  if ((unsigned)__cvta_generic_to_shared(memory) % {nbytes}) __trap();"
     return device_call(f"require_alignment_{nbytes}", body, memory=("void*", memory))

@@ -41,13 +41,15 @@ class GroupSpace:
 
         widths = [x for x in sorted(problem.records) if problem.can_cut(problem.b, x)]
         usual = [x for x in widths if x in USUAL_COLUMNS] or widths
+        # Tuning must not trade accuracy: no more than 128 products of fp8 are summed in few bits.
+        depths = (1, 2, 4) if problem.promotes else (1, 2, 4, 8)
         return {
             "loop": (LOOP,),
             "rows": up_to((ROWS, 2 * ROWS), m),
             "columns": up_to(usual, n),
             "consumers": (1, 2),
             "alternate": (0, 1),
-            "depth": up_to((1, 2, 4, 8), math.ceil(problem.depth / step)),
+            "depth": up_to(depths, math.ceil(problem.depth / step)),
             "slots": tuple(range(2, MOST_SLOTS + 1)),
             "relay": (0, 1),
         }

@@ -142,8 +142,9 @@ class GroupTiling:
     @property
     def fits(self) -> bool:
         problem = self.problem
+        most = CONSUMER_REGISTERS if self.consumers > 1 else problem.device.thread_registers
         return (
-            self.registers <= CONSUMER_REGISTERS
+            self.registers <= most
             and self.shared_bytes <= problem.device.shared_bytes
             and max(self.block) <= LONGEST_BOX
             and all(layout.line_bytes >= 16 for layout in self.layouts)

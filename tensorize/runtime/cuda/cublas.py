@@ -40,6 +40,8 @@ class Types(NamedTuple):
 
 TYPES = {
     "float16": Types(2, 0, 68, c_float, "float32"),
+    # As a layer of a model is run: the sums are float32 all the same.
+    "float16_to_float16": Types(2, 2, 68, c_float, "float16"),
     "bfloat16": Types(14, 0, 68, c_float, "float32"),
     "tf32": Types(0, 0, 77, c_float, "float32"),
     "float32": Types(0, 0, 68, c_float, "float32"),

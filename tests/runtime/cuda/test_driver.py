@@ -3,7 +3,7 @@ from c_headers import disagreements, returning_status
 from mock_cuda import MockGpu, toolkit_headers
 
 from tensorize.errors import MissingToolError
-from tensorize.runtime.cuda import driver
+from tensorize.runtime.cuda import driver, tensor_maps
 
 # This declares every exported name, under that name.
 HEADER = "#define __CUDA_API_VERSION_INTERNAL\n#include <cuda.h>"
@@ -15,6 +15,7 @@ def compiler_errors(prototypes, constants):
 
 def test_prototypes_and_constants_are_the_toolkits():
     assert compiler_errors(driver.PROTOTYPES, driver.CONSTANTS) == []
+    assert compiler_errors(tensor_maps.PROTOTYPES, tensor_maps.CONSTANTS) == []
 
 
 def test_a_wrong_prototype_would_be_noticed():
