@@ -110,8 +110,8 @@ def folded(value: Expr) -> Expr:
         return choice[1] if choice[0].value else choice[2]
     if choice and [getattr(x, "value", None) for x in choice[1:]] == [1, 0]:
         return choice[0] if dtype_of(value) == "bool" else value
-    if isinstance(value, tirx.Add) and is_zero(value.b):
-        return value.a
+    if isinstance(value, tirx.Add) and (is_zero(value.a) or is_zero(value.b)):
+        return value.a if is_zero(value.b) else value.b
     if isinstance(value, tirx.And | tirx.Or):
         for known, other in ((value.a, value.b), (value.b, value.a)):
             if isinstance(known, tirx.IntImm):

@@ -67,7 +67,7 @@ class FewQueries:
             yield lane
 
     def _products(self, writer: CpuWriter, point: dict[Var, Expr], row: Buffer) -> None:
-        """Each key gives a vector of partial sums. Transposed, a square of those adds up by rows."""
+        """Each key gives a vector of partial sums. A square of them is transposed and added up."""
         attention, lanes = self.attention, self.lanes
         depth, keys = attention.depth, attention.key.extent
         q = writer.allocate([depth.extent], "float32", "q", on_stack=True)
