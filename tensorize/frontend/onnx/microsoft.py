@@ -1,4 +1,4 @@
-"""The operators that ONNX Runtime's quantisers write, defined by standard ones."""
+"""The operators that ONNX Runtime's quantisers and its optimiser write, defined by standard ones."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import onnx
 from onnx import helper
 
 from tensorize.frontend.onnx.inference import attribute_value
+from tensorize.frontend.onnx.microsoft_layers import LAYERS
 from tensorize.workarounds.onnx_node import Invalid, Unsupported, Value, dtype_of, shape_of
 
 DOMAIN = "com.microsoft"
@@ -23,14 +24,18 @@ class Body:
         self.values, self._given = list(inputs), list(inputs)
         self.attributes = {x.name: attribute_value(x) for x in node.attribute}
         self._nodes: list[onnx.NodeProto] = []
-        if len(node.output) != 1:
+        made = OPERATORS[node.op_type](self)
+        if not node.output or (isinstance(made, str) and len(node.output) != 1):
             raise Invalid("it should have one output")
-        result = OPERATORS[node.op_type](self)
+        results = [made] if isinstance(made, str) else made
+        for at, name in enumerate(node.output):
+            if name and not any(results[at : at + 1]):
+                raise Unsupported(f"its output number {at} is not supported")
         if self.attributes:
             raise Unsupported(f"the attribute {next(iter(self.attributes))} is not supported")
         names = [f"input{at}" for at in range(len(self.values))]
         opsets = [helper.make_opsetid("", _OPSET)]
-        self.function = helper.make_function("", node.op_type, names, [result], self._nodes, opsets)
+        self.function = helper.make_function("", node.op_type, names, results, self._nodes, opsets)
 
     def __len__(self) -> int:
         return len(self._given)
@@ -165,7 +170,8 @@ def _matmul_n_bits(body: Body) -> str:
     return body.add("Add", product, 5) if body.has(5) else product
 
 
-OPERATORS: dict[str, Callable[[Body], str]] = {
+OPERATORS: dict[str, Callable[[Body], str | Sequence[str]]] = {
+    **LAYERS,
     "MatMulNBits": _matmul_n_bits,
     "QGemm": _gemm,
     "QLinearAdd": _binary("Add"),

@@ -1,0 +1,191 @@
+"""The operators that ONNX Runtime's optimiser writes for transformers, defined by standard ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import ml_dtypes
+import numpy as np
+import onnx
+
+from tensorize.sizes import is_fixed
+from tensorize.workarounds.onnx_node import Invalid, Unsupported, dtype_of, shape_of
+
+if TYPE_CHECKING:
+    from tensorize.frontend.onnx.microsoft import Body
+
+_AS_EXPORTED = "Use the model as it was before optimisation"
+
+
+def _whole(*values: int) -> np.ndarray:
+    return np.array(values, np.int64)
+
+
+def _extent(body: Body, tensor: int | str, axis: int) -> str:
+    return body.add("Gather", body.add("Shape", tensor), np.array(axis, np.int64))
+
+
+def _counting(body: Body, start: str | np.ndarray, end: str) -> str:
+    return body.add("Range", start, end, np.array(1, np.int64))
+
+
+def _last_extent(body: Body, index: int, ranks: Sequence[int]) -> int:
+    shape = shape_of(body.value(index))
+    if len(shape) not in ranks or not is_fixed(shape[-1]):
+        raise Unsupported(f"its input number {index} has the shape {list(shape)}", _AS_EXPORTED)
+    return int(shape[-1])
+
+
+def _refuse_inputs(body: Body, *indices: int) -> None:
+    for index in filter(body.has, indices):
+        raise Unsupported(f"its input number {index} is not supported", _AS_EXPORTED)
+
+
+class _Heads:
+    """What `Attention` and `MultiHeadAttention` share."""
+
+    def __init__(self, body: Body) -> None:
+        self.body, self.count = body, body.attribute("num_heads")
+        self.dtype = np.dtype(dtype_of(body.value(0)))
+
+    def size(self, width: int) -> int:
+        if self.count < 1 or width < 1 or width % self.count:
+            raise Invalid(f"{width} columns do not make {self.count} heads")
+        return width // self.count
+
+    def split(self, rows: int | str, width: int) -> str:
+        heads = self.body.add("Reshape", rows, _whole(0, 0, self.count, self.size(width)))
+        return self.body.add("Transpose", heads, perm=[0, 2, 1, 3])
+
+    def attend(
+        self, q: str, k: str, v: str, widths: Sequence[int], past: int | str | None, mask: int
+    ) -> str:
+        """The attention bias is input number 5 of both."""
+        body = self.body
+        scale = body.attribute("scale", 0.0) or self.size(widths[0]) ** -0.5
+        lowest = float(ml_dtypes.finfo(self.dtype).min)
+        fill = max(body.attribute("mask_filter_value", -10000.0), lowest)
+        product = body.add("MatMul", q, body.add("Transpose", k, perm=[0, 1, 3, 2]))
+        scores, zero = body.add("Mul", product, self._number(scale)), np.array(0, np.int64)
+        keys = _counting(body, zero, _extent(body, k, 2))
+        added: str | np.ndarray = self._number(0)
+        if body.has(mask):
+            added = body.add("Where", self._kept(mask, keys), added, self._number(fill))
+        if body.attribute("unidirectional", 0) and shape_of(body.value(0))[1] != 1:
+            first = zero if past is None else _extent(body, past, 2)
+            queries = _counting(body, first, body.add("Add", first, _extent(body, q, 2)))
+            in_sight = body.add("LessOrEqual", keys, body.add("Unsqueeze", queries, _whole(1)))
+            added = body.add("Where", in_sight, added, self._number(lowest))
+        if isinstance(added, str):
+            scores = body.add("Add", scores, added)
+        if body.has(5):
+            scores = body.add("Add", scores, 5)
+        heads = body.add("MatMul", body.add("Softmax", scores, axis=-1), v)
+        joined = body.add("Transpose", heads, perm=[0, 2, 1, 3])
+        return body.add("Reshape", joined, _whole(0, 0, widths[2]))
+
+    def _number(self, value: float) -> np.ndarray:
+        return np.array(value, self.dtype)
+
+    def _kept(self, mask: int, keys: str) -> str:
+        """From a length for each sequence, or from 0 and 1 for each key or for each pair."""
+        body, shape = self.body, shape_of(self.body.value(mask))
+        given = body.add("Cast", mask, to=onnx.TensorProto.INT64)
+        if len(shape) == 1 and shape[0] == shape_of(body.value(0))[0]:
+            return body.add("Less", keys, body.add("Unsqueeze", given, _whole(1, 2, 3)))
+        if len(shape) not in (2, 3):
+            raise Unsupported(f"its mask has the shape {list(shape)}", _AS_EXPORTED)
+        given = body.add("Unsqueeze", given, _whole(*range(1, 5 - len(shape))))
+        return body.add("Greater", given, np.array(0, np.int64))
+
+
+def _attention(body: Body) -> Sequence[str]:
+    _refuse_inputs(body, 6)
+    for name in ("do_rotary", "past_present_share_buffer", "rotary_embedding_dim"):
+        if body.attribute(name, 0):
+            raise Unsupported(f"the attribute {name} is not supported", _AS_EXPORTED)
+    heads, columns = _Heads(body), _last_extent(body, 1, [2])
+    _last_extent(body, 0, [3])
+    widths = list(body.attribute("qkv_hidden_sizes", [columns // 3] * 3))
+    if len(widths) != 3 or sum(widths) != columns:
+        raise Invalid(f"its {columns} columns of weights do not make Q, K and V")
+    projected = body.add("MatMul", 0, 1)
+    projected = body.add("Add", projected, 2) if body.has(2) else projected
+    q, k, v = (heads.split(_part(body, projected, widths, at), n) for at, n in enumerate(widths))
+    past = None
+    if body.has(4):
+        past, values = (body.add("Gather", 4, np.array(at, np.int64)) for at in (0, 1))
+        k, v = body.add("Concat", past, k, axis=2), body.add("Concat", values, v, axis=2)
+    present = ""
+    if widths[1] == widths[2]:
+        present = body.add("Concat", *(body.add("Unsqueeze", x, _whole(0)) for x in (k, v)), axis=0)
+    return heads.attend(q, k, v, widths, past, mask=3), present
+
+
+def _part(body: Body, joined: int | str, widths: Sequence[int], at: int) -> str:
+    start = sum(widths[:at])
+    return body.add("Slice", joined, _whole(start), _whole(start + widths[at]), _whole(-1))
+
+
+def _multi_head_attention(body: Body) -> Sequence[str]:
+    _refuse_inputs(body, 8, 9)
+    if not (body.has(1) and body.has(2)):
+        raise Unsupported("its Q, K and V are packed in one input", _AS_EXPORTED)
+    heads = _Heads(body)
+    widths = [_last_extent(body, at, [3, 4] if at else [3]) for at in range(3)]
+    are_split = [len(shape_of(body.value(at))) == 4 for at in range(3)]
+    widths = [n * heads.count if x else n for n, x in zip(widths, are_split, strict=True)]
+
+    def operand(at: int) -> str:
+        if are_split[at]:  # a cache for cross-attention, whose bias has been added
+            return body.add("Identity", at)
+        rows = body.add("Add", at, _part(body, 3, widths, at)) if body.has(3) else at
+        return heads.split(rows, widths[at])
+
+    q, k, v = map(operand, range(3))
+    if body.has(6) != body.has(7) or (body.has(6) and any(are_split)):
+        raise Invalid("its past needs both keys and values, and new ones of three dimensions")
+    if body.has(6):
+        k, v = body.add("Concat", 6, k, axis=2), body.add("Concat", 7, v, axis=2)
+    return heads.attend(q, k, v, widths, 6 if body.has(6) else None, mask=4), k, v
+
+
+def _normalised(body: Body, total: str, scale: int) -> str:
+    epsilon = body.attribute("epsilon", 1e-12)
+    return body.add("LayerNormalization", total, scale, scale + 1, epsilon=epsilon)
+
+
+def _skip_layer_normalization(body: Body) -> Sequence[str]:
+    total = body.add("Add", body.add("Add", 0, 4) if body.has(4) else 0, 1)
+    return _normalised(body, total, 2), "", "", total
+
+
+def _embed_layer_normalization(body: Body) -> Sequence[str]:
+    body.attribute("mask_index_type", 0)  # it says only whether the second output is used
+    positions = 8 if body.has(8) else _counting(body, np.array(0, np.int64), _extent(body, 0, 1))
+    total = body.add("Add", body.add("Gather", 2, 0), body.add("Gather", 3, positions))
+    if body.has(1):
+        total = body.add("Add", total, body.add("Gather", 4, 1))
+    kept = body.add("Equal", 7, np.array(1, np.int32)) if body.has(7) else body.add("Less", 0, 0)
+    ones = body.add("Cast", kept, to=onnx.TensorProto.INT32)
+    return _normalised(body, total, 5), body.add("ReduceSum", ones, _whole(1), keepdims=0), total
+
+
+def _gelu(approximate: str) -> Callable[[Body], str]:
+    def define(body: Body) -> str:
+        x = body.add("Add", 0, 1) if body.has(1) else 0
+        return body.add("Gelu", x, approximate=approximate)
+
+    return define
+
+
+LAYERS: dict[str, Callable[[Body], str | Sequence[str]]] = {
+    "Attention": _attention,
+    "BiasGelu": _gelu("none"),
+    "EmbedLayerNormalization": _embed_layer_normalization,
+    "FastGelu": _gelu("tanh"),
+    "Gelu": _gelu("none"),
+    "MultiHeadAttention": _multi_head_attention,
+    "SkipLayerNormalization": _skip_layer_normalization,
+}
