@@ -73,6 +73,8 @@ class Matrix:
     packer: PackedMatrix | None = None
     # The fewest rows to transpose at once, even if that leaves some threads without work.
     least_turned: int = 1
+    # Whether to load the last run again beyond an edge. LLVM awaits a load within its branch.
+    is_clamped: bool = False
 
     @cached_property
     def vector_reads(self) -> list[Expr]:

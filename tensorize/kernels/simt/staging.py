@@ -8,7 +8,7 @@ from tvm import tirx
 from tensorize.graph.expressions import Expr, constant, index, load, substitute
 from tensorize.kernels.simt.contraction import Matrix
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
-from tensorize.kernels.simt.runs import Held, Point
+from tensorize.kernels.simt.runs import Held, Point, Run
 from tensorize.kernels.simt.tiles import SharedTile
 from tensorize.runtime.memory import ceil_div
 
@@ -89,7 +89,7 @@ class Staging:
             yield turn * self.width + offset, *self._point(number, line, along + offset)
 
     def fetch(self, number: Expr, slot: Expr) -> None:
-        program, matrix = self.program, self.matrix
+        matrix = self.matrix
         with self._pieces() as (turn, line, along):
             if self.is_asynchronous:
                 to = self.tile.at(slot, line, along * self.item_bytes)
@@ -99,8 +99,16 @@ class Staging:
                 if not self.converts_late:
                     self._compute(first, point, inside, {})
                     return
-                with program.when(*inside):
-                    matrix.run.fetch(program, matrix.value, point, self.loaded, first)
+                self._load(matrix.run, point, inside, first)
+
+    def _load(self, run: Run, point: Point, inside: list[Expr], first: Expr) -> None:
+        program, matrix = self.program, self.matrix
+        if matrix.is_clamped and program.all_of(inside) is not None:
+            ends = {x.var: x.extent - (run.width if x is run.axis else 1) for x in matrix.axes[1:]}
+            nearest = {x: program.simplified(tirx.Min(point[x], index(n))) for x, n in ends.items()}
+            point, inside = {**point, **nearest}, []
+        with program.when(*inside):
+            run.fetch(program, matrix.value, point, self.loaded, first)
 
     def deliver(self, number: Expr, slot: Expr) -> None:
         if self.is_asynchronous:

@@ -23,24 +23,23 @@ class Swizzled:
 
     lines: int
     line_bytes: int
-    # Whether the same must hold for every second, fourth or eighth line, as `turning.py` writes.
-    is_turned: bool = False
+    # The same must hold for lines this far apart, as `turning.py` writes them.
+    turned: int = 1
 
     @property
     def nbytes(self) -> int:
         return ceil_div(self.lines * self.line_bytes, BANK_BYTES) * BANK_BYTES
 
     def offset(self, program: Program, line: Expr, byte: Expr) -> Expr:
-        pieces = self.line_bytes // VECTOR_BYTES
         # Pieces trade places within aligned groups. Lines of an odd number of groups shift too.
-        group = math.gcd(pieces, BANK_BYTES // VECTOR_BYTES)
-        keys = [line // (8 // group), *[line // 8] * self.is_turned]
-        parts = byte // VECTOR_BYTES, *(key % group for key in keys)
+        group = math.gcd(self.line_bytes, BANK_BYTES) // VECTOR_BYTES
+        keys = [line // (8 // group), *[line // 8 % self.turned] * (self.turned > 1)]
+        parts = (part % group for part in (byte // VECTOR_BYTES, *keys))
         # TVM knows no bounds for an XOR, and would keep all that feeds one in 64 bits.
         mixed = reduce(tirx.BitwiseXor, (cast("int32", program.simplified(x)) for x in parts))
-        mask = constant(power_of_two_over(pieces) - 1, "int32")
-        piece = cast("int64", tirx.BitwiseAnd(mixed, mask))
-        straight = program.simplified(line * self.line_bytes + byte % VECTOR_BYTES)
+        piece = cast("int64", tirx.BitwiseAnd(mixed, constant(group - 1, "int32")))
+        start = byte // (group * VECTOR_BYTES) * (group * VECTOR_BYTES)
+        straight = program.simplified(line * self.line_bytes + start + byte % VECTOR_BYTES)
         return straight + piece * VECTOR_BYTES
 
 

@@ -37,8 +37,7 @@ def layout_for(
     if device.warp_loads and block_word_bytes(matrix.operand) and not matrix.across:
         return Panels(lines, line_bytes, shape.k * bits // 8)
     if not isinstance(instruction.emit, FragmentEmitter):
-        turned = rows_turned(matrix, lines, line_bytes, threads)
-        return Swizzled(lines, line_bytes, is_turned=turned > 1)
+        return Swizzled(lines, line_bytes, rows_turned(matrix, lines, line_bytes, threads))
     step = getattr(shape, AXES[name][0]) if matrix.across else shape.k
     return Padded(lines, line_bytes, step * bits // 8)
 

@@ -49,10 +49,8 @@ class TurningStaging(Staging):
     def fetch(self, number: Expr, slot: Expr) -> None:
         program = self.program
         with self._pieces() as (turn, line, along), program.unrolled("step", self.width) as step:
-            point, inside = self._point(number, line, along + step)
-            with program.when(*inside):
-                first = (turn * self.width + step) * self.run.width
-                self.run.fetch(program, self.matrix.value, point, self.loaded, first)
+            first = (turn * self.width + step) * self.run.width
+            self._load(self.run, *self._point(number, line, along + step), first)
 
     def deliver(self, number: Expr, slot: Expr) -> None:
         program, matrix = self.program, self.matrix

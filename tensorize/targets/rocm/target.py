@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -70,6 +70,11 @@ class RocmTarget:
             order_fence=order_fence if facts.keeps_order else None,
         )
 
+    @cached_property
+    def attention_device(self) -> Device:
+        """LLVM overlaps that kernel's phases further than the estimate of its registers allows."""
+        return replace(self.device, thread_registers=self.device.thread_registers - 32)
+
     def space(self, kernel: Kernel) -> RocmSpace:
         return RocmSpace(Contraction(kernel, self.device))
 
@@ -79,10 +84,10 @@ class RocmTarget:
         return tiled_kernel(self.space(kernel).tiling(config))
 
     def attention_instructions(self, attention: Attention) -> Instructions | None:
-        return offer.attention_instructions(attention, self.device)
+        return offer.attention_instructions(attention, self.attention_device)
 
     def generate_attention(self, attention: Attention) -> Code:
-        return offer.attention_kernel(attention, self.device)
+        return offer.attention_kernel(attention, self.attention_device)
 
     def generate_opaque(self, node: Opaque) -> Code:
         chip = self.architecture

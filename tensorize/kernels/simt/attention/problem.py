@@ -104,7 +104,7 @@ class Problem:
         value, axes = self._fuse(stored(value, operand.staged_dtype)), (self.batch, row, k)
         matrix = matrix_of(instruction, name, device, value, axes, operand.dtype == "tf32")
         # Tiles are small beside their blocks, and a load of less than a word wastes a register.
-        return replace(matrix, least_turned=4 // operand.staged_bytes)
+        return replace(matrix, least_turned=4 // operand.staged_bytes, is_clamped=True)
 
 
 def _is_moderate(number: Expr) -> bool:

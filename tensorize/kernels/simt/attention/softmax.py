@@ -89,7 +89,7 @@ class OnlineSoftmax:
         axes, reads = (problem.batch, problem.row, problem.key), loads_in(value)
         most = min(self.keys.run_along("k"), VECTOR_BYTES // max(map(item_bytes, reads), default=4))
         run = Run.widest(axes, problem.key, most, lambda x: bool(x.vector_reads(value)))
-        held = run.arrays(program, value, 1)
+        held, hidden = run.arrays(program, value, 1), number(-math.inf)
         with (
             program.unrolled("run", self.keys.registers // run.width) as part,
             self.each_row() as row,
@@ -109,8 +109,11 @@ class OnlineSoftmax:
                 element = self._score(row, part * run.width + step)
                 score = run.value_at(program, value, point, held, index(0), step)
                 program.assign(element, substitute(score, {product: element}))
-                if exists is not None:
-                    program.assign(element, tirx.Select(exists, element, number(-math.inf)))
+                if exists is not None and value.same_as(product):
+                    # Under a select, LLVM would move products into the other branch, and spill.
+                    program.assign(element, element + tirx.Select(exists, number(0), hidden))
+                elif exists is not None:
+                    program.assign(element, tirx.Select(exists, element, hidden))
 
     def find_largest(self) -> None:
         """Take in a tile's scores. What was summed before must then be multiplied by `decay`."""
@@ -161,8 +164,11 @@ class OnlineSoftmax:
         for lane_bit, register_bit in way.shuffles:
             self._spread(words, lane_bit, register_bit // per_word)
         with program.unrolled("word", count) as word:
-            to = self._numbered(self.shares, word * per_word)
-            program.emit(dialect.move(to, load(words, [word]), 4))
+            to, bits = self._numbered(self.shares, word * per_word), load(words, [word])
+            if per_word > 1:
+                program.emit(dialect.move(to, bits, 4))
+            else:
+                program.assign(to, tirx.reinterpret("float32", bits))
 
     def _spread(self, words: Buffer, lane_bit: int, distance: int) -> None:
         """Both words of each pair hold the lane's own share. One of them must hold the other's."""

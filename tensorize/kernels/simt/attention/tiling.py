@@ -24,15 +24,21 @@ from tensorize.kernels.simt.tiling import (
     staging_registers,
 )
 from tensorize.runtime.memory import ceil_div, round_up
-from tensorize.sizes import Extent, typical
+from tensorize.sizes import Extent, largest, typical
 
 # The most registers that ordinary arithmetic can name, where a matrix unit has more.
 MOST_REGISTERS = 256
 # The registers that take fragments of K or V from shared memory at once.
 STREAMED_REGISTERS = 16
 EDGE_REGISTERS = 16
-# The softmax's instructions for each score.
-SOFTMAX_WORK = 7
+# The softmax's instructions for each score, and for each lane's row in each tile.
+SCORE_WORK, ROW_WORK = 7, 24
+# Time grows with the square of a length, so tiles for one that varies must suit a long one.
+LONG = 1024
+
+
+def _long(length: Extent) -> int:
+    return max(typical(length), min(largest(length), LONG))
 
 
 def _words(instruction: Instruction, name: str) -> int:
@@ -141,10 +147,12 @@ class AttentionTiling:
         if not self.holds_queries:
             queries //= self.depth // way.first.shape.k
         shares = way.shares.registers * operand_of(way.second, way.sides.own).bits // 32
-        staging = max(
-            staging_registers(matrix, layout, device, self.threads)
-            for matrix, layout in zip((problem.k, problem.v), self.layouts[1:], strict=True)
-        )
+        streams = list(zip((problem.k, problem.v), self.layouts[1:], strict=True))
+        staging = max(staging_registers(*x, device, self.threads) for x in streams)
+        for matrix, layout in streams:
+            if layout.lines.bit_count() + layout.line_bytes.bit_count() > 2:
+                # A thread's pieces are no equal distances apart, so each keeps its addresses.
+                staging += 2 * ceil_div(loads_for(matrix, layout, self.threads), self.threads)
         rows = 2 * way.along("q").registers
         fixed = STREAMED_REGISTERS + device.spare_registers
         return sums + queries + shares + staging + rows + fixed + self._scoring_words
@@ -179,17 +187,20 @@ class AttentionTiling:
     def cycles(self) -> float:
         """An estimate that serves to rank tilings. It is no prediction of time."""
         problem, device, first = self.problem, self.problem.device, self.problem.handover.first
-        bits = operand_of(first, "a").bits
+        bits, members = operand_of(first, "a").bits, typical(problem.members)
         rate = device.matrix_rate * 16 / bits if first.unit is Unit.MATRIX else PLAIN_RATE
         products = self.rows * self.keys * (self.depth + self.columns) / rate
-        softmax = self.rows * (self.keys * SOFTMAX_WORK + self.columns) / PLAIN_RATE
+        row_work = ROW_WORK << len(problem.handover.row_lanes)
+        softmax = self.rows * (self.keys * SCORE_WORK + self.columns + row_work) / PLAIN_RATE
         q, k, v = (x.lines * x.line_bytes for x in self.layouts)
         words = sum(self._fragment_words[self.holds_queries :])
         shared = (4 * self.threads * words + k + v) / BANK_BYTES
         streams = zip((problem.k, problem.v), self.layouts[1:], strict=True)
         issue = sum(loads_for(*x, self.threads) for x in streams) * SCHEDULERS / device.lanes
 
-        each = ceil_div(typical(self.blocks), device.processors)
+        row_blocks = ceil_div(_long(problem.attention.query.extent) * members, self.rows)
+        blocks = typical(problem.batch.extent) * self.slices * row_blocks
+        each = ceil_div(blocks, device.processors)
         together = min(each, self.resident)
         slowdown = max(1, SCHEDULERS / (together * self.warps))
         # Barriers keep a block's warps in step, so only another block's products hide its softmax.
@@ -198,10 +209,9 @@ class AttentionTiling:
         memory = max((k + v) / GLOBAL_BYTES_PER_CYCLE, issue) * slowdown
         busy = max(arithmetic, shared, memory) + 0.25 * (arithmetic + shared + memory)
         tile = max(together * busy, 2 * LATENCY) + LATENCY / 4 + 2 * BARRIER
-        tiles: float = typical(self.tiles)
+        tiles: float = ceil_div(_long(problem.key.extent), self.keys)
         if problem.attention.causal:  # half, and all that the diagonal touches
-            tokens = self.rows / typical(problem.members)
-            tiles = min(tiles, (tiles + max(tokens / self.keys, 1)) / 2)
+            tiles = min(tiles, (tiles + max(self.rows / members / self.keys, 1)) / 2)
         ends = LATENCY + together * (q + 4 * self.rows * self.columns) / GLOBAL_BYTES_PER_CYCLE
         return each / together * (tiles * tile + ends)
 

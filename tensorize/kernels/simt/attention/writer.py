@@ -243,12 +243,14 @@ class AttentionWriter:
     def _score(self, first_key: Expr) -> None:
         """Only the tiles on the diagonal or the edge test each key."""
         problem, end = self.problem, first_key + self.tiling.keys
-        is_ragged = bool(problem.key.extent % self.tiling.keys)
+        is_ragged, product = bool(problem.key.extent % self.tiling.keys), problem.attention.product
         is_open = tirx.const(True, "bool")
         if is_ragged:
             is_open &= end <= problem.key.extent
         if problem.attention.causal:
             is_open &= end <= self._keys_in_sight(self.first_row)
+        elif is_ragged and not (problem.score_reads or problem.score.same_as(product)):
+            is_open = tirx.const(False, "bool")  # the test is cheap beside such a score
         corner = self.batch, self.first_row + self.warp_row, first_key
         for side in self.program.either(is_open):
             value = problem.open_score if side else problem.score
