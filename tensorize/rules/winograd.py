@@ -154,26 +154,33 @@ class Convolution:
         return self.y.products * self.x.products * extent_of(self.channels) // self.depth
 
     @property
-    def transforms(self) -> float:
-        """The cost of taking the data to the points, and the results back."""
+    def to_points(self) -> float:
+        """The cost of transforming the data."""
         run = max((axis.extent for axis in self.channels), default=1)
         read = extent_of(self.channels) // run * ceil_div(run, self.lanes)
-        each = TO_POINTS * read * self.y.phases * self.x.phases + FROM_POINTS * self.vectors
-        return float(typical(self.tiles) * self.points * each)
+        phases = self.y.phases * self.x.phases
+        return float(TO_POINTS * typical(self.tiles) * self.points * read * phases)
+
+    @property
+    def from_points(self) -> float:
+        return float(FROM_POINTS * typical(self.tiles) * self.points * self.vectors)
 
     @property
     def cost(self) -> float:
-        return self._streaming(self.tiles, self.steps) + self.transforms + LAUNCH
+        return self._streaming(self.tiles, self.steps) + self.to_points + self.from_points + LAUNCH
 
     @property
     def cost_as_written(self) -> float:
         return self._streaming(self.roles.shape.m, self.roles.shape.k // self.depth)
 
     def _streaming(self, rows: Extent, steps: int) -> float:
-        """A vector of weights is fetched once and used for each row. The two overlap, in part."""
-        return float(
-            steps * self.vectors * (typical(rows) ** 3 + (4 / BYTES_PER_MAC) ** 3) ** (1 / 3)
-        )
+        """A vector of weights is fetched once, and used for each row."""
+        return float(steps * self.vectors * overlapped(typical(rows), 4 / BYTES_PER_MAC))
+
+
+def overlapped(multiplying: float, fetching: float) -> float:
+    """The longer of the two, and somewhat more where they are alike."""
+    return float((multiplying**3 + fetching**3) ** (1 / 3))
 
 
 @dataclass(frozen=True, eq=False)

@@ -83,7 +83,7 @@ def test_random_configurations(count):
 
 
 @pytest.mark.parametrize(
-    "change", [{"down": 5}, {"rows": 0}, {"rows": 14, "columns": 3}, {"shared": 2}, {"k_blocks": 1}]
+    "change", [{"down": 5}, {"rows": 0}, {"rows": 14, "columns": 3}, {"prefetch": 2}, {"k_blocks": 1}]
 )
 def test_a_configuration_that_cannot_be_built_is_refused(change):
     _, space = program_of(single("Conv", floats(1, 8, 20, 20), Fixed(floats(64, 8, 3, 3)))[0])

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from tvm import tirx
 
-from tensorize.graph.expressions import Buffer, Expr, bytes_of, index, load, new_buffer, vars_in
+from tensorize.graph.expressions import Buffer, Expr, index, load, new_buffer, vars_in
 from tensorize.graph.storage import storage_type
 from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED
 from tensorize.kernels.cpu.place import edges
@@ -16,7 +15,7 @@ from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.kernels.cpu.winograd.plan import LINE, Plan, phases_at
 from tensorize.kernels.cpu.winograd.transforms import ZERO, FromPoints, ToPoints
 from tensorize.kernels.cpu.winograd.weights import TransformedWeights, WeightsAsWritten
-from tensorize.kernels.kernel import Argument, Code, Scratch
+from tensorize.kernels.kernel import Argument, Code
 from tensorize.runtime.memory import ceil_div
 
 # Weights are fetched at least so many elements before they are used.
@@ -42,47 +41,31 @@ class WinogradKernel:
 
     def generate(self) -> Code:
         threads = PARALLEL if self.problem.is_worth_threads else SERIAL
-        (self._with_shared_data if self.plan.shared else self._with_own_data)(threads)
+        with self.writer.loop(self.plan.tasks, threads, "task") as task:
+            self._task(task % self.plan.row_blocks, task // self.plan.row_blocks)
         assert self.problem.instruction is not None
         function = self.writer.finish(list(self.arguments))
         function = function.with_attr(INSTRUCTION_ATTRIBUTE, self.problem.instruction.name)
         macs = self.tiled.tiles * self.tiled.steps * self.depth * self.problem.n
         return Code(function, tuple(self.arguments.values()), macs=macs)
 
-    def _with_shared_data(self, threads: Any) -> None:
+    def _task(self, row_block: Expr, share: Expr) -> None:
         writer, plan = self.writer, self.plan
-        self.data = new_buffer(
-            [plan.row_blocks * plan.data_block * self.depth], self.storage, "data"
-        )
-        self.arguments[self.data] = Scratch(bytes_of(self.data))
-        with writer.loop(plan.groups * plan.rows, threads, "tile") as tile:
-            start = tile // plan.block_rows * plan.data_block
-            self._transform(tile, start + tile % plan.block_rows * plan.data_row)
-        with writer.loop(plan.tasks, threads, "task") as task:
-            row_block = task % plan.row_blocks
-            self._block(row_block, task // plan.row_blocks, row_block * plan.data_block)
-
-    def _with_own_data(self, threads: Any) -> None:
-        writer, plan = self.writer, self.plan
-        with writer.loop(plan.row_blocks, threads, "task") as row_block:
-            self.data = writer.allocate(
-                [plan.data_block * self.depth], self.storage, "data", on_stack=False
-            )
-            with writer.span(0, self._groups(row_block) * plan.rows, plan.block_rows) as row:
-                self._transform(row_block * plan.block_rows + row, row * plan.data_row)
-            with writer.loop(plan.column_blocks, name="column_block") as column_block:
-                self._block(row_block, column_block, index(0))
+        shape = [plan.data_block * self.depth]
+        self.data = writer.allocate(shape, self.storage, "data", on_stack=False)
+        with writer.span(0, self._groups(row_block) * plan.rows, plan.block_rows) as row:
+            # The last tile stands in for those that fill up its group, whose sums are dropped.
+            tile = tirx.min(row_block * plan.block_rows + row, index(self.tiled.tiles - 1))
+            ToPoints(writer, plan).write(tile, self.data, row * plan.data_row)
+        first, end = ((share + n) * plan.column_blocks // plan.column_tasks for n in (0, 1))
+        with writer.span(first, end, plan.column_blocks, name="column_block") as column_block:
+            self._block(row_block, column_block)
 
     def _groups(self, row_block: Expr) -> Expr:
         left = index(self.plan.groups) - row_block * self.plan.block_groups
         return tirx.min(index(self.plan.block_groups), left)
 
-    def _transform(self, tile: Expr, start: Expr) -> None:
-        """The last tile stands in for those that fill up its group, whose sums are dropped."""
-        tile = tirx.min(tile, index(self.tiled.tiles - 1))
-        ToPoints(self.writer, self.plan).write(tile, self.data, start)
-
-    def _block(self, row_block: Expr, column_block: Expr, data: Expr) -> None:
+    def _block(self, row_block: Expr, column_block: Expr) -> None:
         writer, plan, y, x = self.writer, self.plan, self.tiled.y, self.tiled.x
         sums = writer.allocate([plan.sums_block], "float32", "sums", on_stack=False)
         first = plan.first_panel(column_block)
@@ -98,7 +81,7 @@ class WinogradKernel:
             earlier = (i * y.phases * x.products + phases_at(y, i) * j * x.phases) * plan.channels
             weights = (first * self.tiled.steps + earlier * panels + panel * steps) * plan.width
             totals = self._product(
-                data + point * plan.data_point + row * plan.data_row, weights, steps, group
+                point * plan.data_point + row * plan.data_row, weights, steps, group
             )
             start = point * plan.sums_point + row * plan.sums_row + panel * plan.width
             for r, c in self._accumulators():

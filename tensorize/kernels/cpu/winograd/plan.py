@@ -39,8 +39,9 @@ class Plan:
     # A block has so many groups of `rows` rows, and one of so many shares of the columns.
     block_groups: int
     column_blocks: int
-    # Whether all the data is transformed first, so that threads can share out the columns too.
-    shared: int
+    # Between so many tasks the column blocks are shared out. Each transforms the data for itself,
+    # which takes less time than fetching it from another core.
+    column_tasks: int
     prefetch: int
 
     @property
@@ -70,7 +71,7 @@ class Plan:
 
     @property
     def tasks(self) -> Extent:
-        return self.row_blocks * (self.column_blocks if self.shared else 1)
+        return self.row_blocks * self.column_tasks
 
     @cached_property
     def channels(self) -> int:

@@ -14,19 +14,23 @@ from tensorize.kernels.cpu.winograd.kernel import WinogradKernel
 from tensorize.kernels.cpu.winograd.plan import Plan
 from tensorize.kernels.kernel import Code, Config, Kernel
 from tensorize.rules.contraction import operands
-from tensorize.rules.winograd import BYTES_PER_MAC, Convolution
+from tensorize.rules.winograd import BYTES_PER_MAC, Convolution, overlapped
 from tensorize.runtime.memory import ceil_div
 from tensorize.sizes import typical
 
 KNOBS = [field.name for field in fields(Plan) if field.name not in ("problem", "convolution")]
 MOST_ROWS, MOST_COLUMNS = 14, 6
+# More rows at once gain little, and are more streams than the first cache follows well.
+USUAL_ROWS = 8
 # Accumulators that are needed to cover the latency of the instruction.
 FEWEST_CHAINS = 8
 BLOCK_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 # The cache that the cores share is so many times as fast as memory.
 SHARED_CACHE_GAIN = 2.5
-# In the time of one instruction: starting a product, and a round of threads.
-VISIT, WAKING = 20, 3000
+# The share of its own cache that a core can fill, and of reads from beyond that it waits for.
+USABLE_CACHE, UNHIDDEN_READS = 0.75, 0.25
+# Starting a product, in the time of one instruction.
+VISIT = 20
 # Image tiles that are estimated to be this much slower than the best are not searched.
 MOST_LOSS = 1.5
 
@@ -36,15 +40,11 @@ class Costs(NamedTuple):
 
     products: float
     transforms: float
-    weights: float
+    # Of weights, the first time and again.
+    fetches: float
+    refetches: float
     # Of the transformed data and the sums, where they do not stay in a core's own cache.
     spills: float
-
-    @property
-    def total(self) -> float:
-        return float(
-            (self.products**3 + self.weights**3) ** (1 / 3) + self.transforms + self.spills
-        )
 
 
 def _products(plan: Plan) -> float:
@@ -61,16 +61,20 @@ def costs_of(plan: Plan) -> Costs:
     )
     far = BYTES_PER_MAC * tiled.lanes
     near = far * SHARED_CACHE_GAIN
-    # The share of a block that has left the cache, with the weights streaming through it.
-    evicted = min(1, max(0, (data + sums + weights / plan.column_blocks) / cache - 0.75))
-    passes = 1 + plan.column_blocks
-    spilled = blocks * (data * passes + 2 * sums * plan.column_blocks) * evicted
-    spilled += blocks * data * plan.shared
+
+    def evicted(nbytes: float) -> float:
+        return min(1, max(0, nbytes / cache - USABLE_CACHE))
+
+    # Weights that stream through the cache displace data that is only read, which costs little.
+    reread = evicted(data + sums + weights / plan.column_blocks)
+    moved = data * plan.column_blocks * reread * UNHIDDEN_READS
+    moved += (data * plan.column_tasks + sums * plan.column_blocks) * evicted(data + sums)
     return Costs(
         _products(plan),
-        tiled.transforms,
-        weights / far + (blocks - 1) * weights * evicted / near,
-        spilled / near / 4,
+        tiled.to_points * plan.column_tasks + tiled.from_points,
+        weights / far,
+        (blocks - 1) * weights * reread / near,
+        blocks * moved / near,
     )
 
 
@@ -78,14 +82,18 @@ def _working(plan: Plan, threads: int) -> float:
     """How many threads are busy, on average."""
     if not plan.problem.is_worth_threads:
         return 1
-    shares = plan.column_blocks if plan.shared else 1
-    largest = plan.block_groups * ceil_div(plan.panels, shares)
+    blocks = ceil_div(plan.column_blocks, plan.column_tasks)
+    largest = plan.block_groups * min(plan.panels, blocks * plan.block_panels)
     busiest = ceil_div(typical(plan.tasks), threads) * largest
     return max(1, typical(plan.groups) * plan.panels / busiest)
 
 
 def time_of(plan: Plan, threads: int) -> float:
-    return costs_of(plan).total / _working(plan, threads) + WAKING * (1 + plan.shared)
+    """Threads that share out the rows each wait for all of the weights."""
+    costs, working = costs_of(plan), _working(plan, threads)
+    fetching = costs.fetches / min(working, plan.column_tasks) + costs.refetches / working
+    multiplying = overlapped(costs.products / working, fetching)
+    return multiplying + (costs.transforms + costs.spills) / working
 
 
 def _config_of(plan: Plan) -> Config:
@@ -100,7 +108,7 @@ class WinogradSpace:
         self.convolution = Convolution.of(operands(problem.stage)[0], problem.roles, problem.step)
 
     def on_threads(self, threads: int) -> WinogradSpace:
-        """The same configurations and default, with features for so many threads."""
+        """The same configurations and default, with knobs and features for so many threads."""
         return WinogradSpace(self.problem.kernel, self.machine, threads)
 
     def plan(self, config: Config) -> Plan:
@@ -111,16 +119,19 @@ class WinogradSpace:
         return rows * columns + columns + 1 <= self.machine.vector_registers
 
     def _analytic(self, tiled: Convolution) -> Plan:
-        tiles = product(range(1, MOST_ROWS + 1), range(1, MOST_COLUMNS + 1))
-        plans = (Plan(self.problem, tiled, *x, 1, 1, 0, 1) for x in tiles if self._fits(*x))
+        cores = self.machine.cores
+        tiles = product(range(1, USUAL_ROWS + 1), range(1, MOST_COLUMNS + 1))
+        plans = (Plan(self.problem, tiled, *x, 1, 1, 1, 1) for x in tiles if self._fits(*x))
         options = (
-            replace(plan, block_groups=groups, column_blocks=blocks, shared=shared)
+            replace(plan, block_groups=groups, column_blocks=blocks, column_tasks=tasks)
             for plan in sorted(plans, key=_products)[:4]
             for groups in {_evened(typical(plan.groups), n) for n in BLOCK_COUNTS}
             for blocks in {min(plan.panels, n) for n in BLOCK_COUNTS}
-            for shared in (0, 1)
+            for tasks in BLOCK_COUNTS
+            if tasks <= min(blocks, cores)
         )
-        return min(options, key=lambda plan: time_of(plan, self.machine.cores))
+        # The number of threads is only chosen when the model is loaded.
+        return min(options, key=lambda plan: time_of(plan, cores) * time_of(plan, 1))
 
     @cached_property
     def default(self) -> Config:
@@ -142,7 +153,7 @@ class WinogradSpace:
             "columns": range(1, min(MOST_COLUMNS, tiled.vectors) + 1),
             "block_groups": [n for n in BLOCK_COUNTS if 2 * n <= typical(tiled.tiles)],
             "column_blocks": [n for n in BLOCK_COUNTS if n <= tiled.vectors],
-            "shared": (0, 1),
+            "column_tasks": [n for n in BLOCK_COUNTS if n <= min(tiled.vectors, 2 * self.threads)],
             "prefetch": (0, 1),
         }
         started = [self.default, *self.starts]
@@ -155,8 +166,9 @@ class WinogradSpace:
         if config.keys() != {"down", "across", *KNOBS}:
             return None
         for name, value in config.items():
-            is_switch = name in ("shared", "prefetch")
-            if not isinstance(value, int) or (value not in (0, 1) if is_switch else value < 1):
+            if not isinstance(value, int) or (
+                value not in (0, 1) if name == "prefetch" else value < 1
+            ):
                 return None
         plan, usual = self.plan(config), self.convolution
         if config["down"] not in usual.y.choices or config["across"] not in usual.x.choices:
@@ -167,6 +179,7 @@ class WinogradSpace:
             plan,
             block_groups=min(plan.block_groups, typical(plan.groups)),
             column_blocks=min(plan.column_blocks, plan.panels),
+            column_tasks=min(plan.column_tasks, plan.column_blocks, plan.panels),
         )
         return _config_of(plan) if self._fits(plan.rows, plan.columns) else None
 
