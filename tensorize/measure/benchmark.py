@@ -54,7 +54,7 @@ def race(
             assert workload
             peer = start_peer(name, workload, inputs, model.threads, precision)
             engines[name] = stack.enter_context(peer)
-            faults = _faults(workload, precision, engines[OURS].outputs, engines[name].outputs)
+            faults = _faults(workload, precision, engines[OURS].outputs, engines[name])
             disagreements += [f"{fault} as in {name}" for fault in faults]
         if disagreements:
             return Race(model.threads, [], disagreements)
@@ -86,15 +86,17 @@ def inputs_for(model: Model, given: Arrays | None) -> Arrays:
     return made_up_inputs(model.inputs) if given is None else from_carriers(given, model.inputs)
 
 
-def tolerance_between_engines(workload: Workload, precision: str) -> float:
+def tolerance_between_engines(workload: Workload, precision: str, drifts: bool = False) -> float:
     from tensorize.measure.compare import default_tolerance
     from tensorize.measure.nodes import MOST_DRIFT, quantises
 
-    return max(default_tolerance(workload, precision), MOST_DRIFT * quantises(workload))
+    return max(default_tolerance(workload, precision), MOST_DRIFT * (drifts or quantises(workload)))
 
 
-def _faults(workload: Workload, precision: str, ours: Arrays, theirs: Arrays) -> list[str]:
+def _faults(workload: Workload, precision: str, ours: Arrays, peer: Engine) -> list[str]:
     from tensorize.measure.compare import compare  # an artifact needs no TVM
 
-    differences = compare(ours, theirs, tolerance_between_engines(workload, precision))
+    # A peer in 16 bits rounds every tensor, and not only the operands of products.
+    tolerance = tolerance_between_engines(workload, precision, drifts=peer.precision != "keep")
+    differences = compare(ours, peer.outputs, tolerance)
     return [difference.detail for difference in differences if not difference.ok]

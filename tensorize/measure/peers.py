@@ -76,7 +76,9 @@ def install_command(package: str) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")[:300] or type(error).__name__
+    """But for those that only say where in an engine's source it was raised."""
+    lines = [x for x in str(error).strip().splitlines() if x and not x.endswith(":")]
+    return lines[0].rstrip(".")[:300] if lines else type(error).__name__
 
 
 def onnxruntime_session(model: Any, *, threads: int = 0, as_written: bool = False) -> Any:

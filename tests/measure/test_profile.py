@@ -4,10 +4,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from command_line import refusal, run, run_json
+from gpu_plan import cuda_artifact, example
+from mock_cuda import MockGpu
 from onnx_graphs import model, node
 
 import tensorize
-from tensorize.executors import start
+from tensorize.executors import model_of, start
 from tensorize.intrin import registry
 from tensorize.measure import peaks, profile
 from tensorize.runtime import host
@@ -70,6 +72,15 @@ def test_an_artifact_without_counts_gives_times_and_says_what_it_lacks(name):
     (found,) = run_json("bench", STORED / name, "--profile")["profiles"]
     assert all(x["median_ms"] > 0 and x["share_of_peak"] is None for x in found["kernels"])
     assert any(x["instruction"] for x in found["kernels"]) and "again" in found["notes"][0]
+
+
+def test_a_gpu_gives_its_own_clocks_times_and_no_peaks(tmp_path, monkeypatch):
+    artifact = cuda_artifact()
+    MockGpu(tmp_path, monkeypatch).teach(artifact.plan.facts, artifact.files)
+    found = tensorize.profile(model_of(artifact), example()[0])
+    # The mock's clock advances by a millisecond for each block.
+    assert [x.median_ms for x in found.kernels] == pytest.approx([1, 2])
+    assert found.peaks is None and found.notes and "66.7%" in str(found)
 
 
 def test_refusals():

@@ -127,9 +127,14 @@ def _remarks(case: Json) -> Iterator[str]:
         if "failure" in peer:
             yield peer["failure"].rstrip(".")
         elif peer["difference"] > case["tolerance"]:
+            others = [
+                f", and from {PEERS[other]}'s by {x['difference']:.2g}"
+                for other, x in case["peers"].items()
+                if other != name and "difference" in x
+            ]
             yield (
                 f"the outputs differ from {PEERS[name]}'s by {peer['difference']:.2g} of the "
-                f"largest, and the tolerance is {case['tolerance']:g}"
+                f"largest{''.join(others)}; the tolerance is {case['tolerance']:g}"
             )
 
 
