@@ -21,6 +21,12 @@ def test_gemm_is_measured_against_the_faster_peer():
 
 
 @pytest.mark.slow
+def test_quantised():
+    (run,) = drive("quantised", "4-bit:1", "--threads", "1", "--seconds", "0.01")["models"]
+    assert run["difference"]["onnxruntime"] < 1e-4 and set(run["speed"]) == {"onnxruntime"}
+
+
+@pytest.mark.slow
 def test_models():
     (model,) = drive("models", "minilm@sequence_length=8", "--threads", "1")["models"]
     (run,) = model["runs"]

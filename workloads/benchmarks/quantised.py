@@ -1,23 +1,24 @@
-"""Quantised models against ONNX Runtime, with its sums set not to saturate and as it comes."""
+"""Quantised models of any form against other engines, in short turns."""
 
 import argparse
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
 
 import tensorize
 from tensorize.frontend.load import load_workload
 from tensorize.frontend.workload import Workload
+from tensorize.measure.compare import compare
 from tensorize.measure.inputs import made_up_inputs
-from tensorize.measure.peers import onnxruntime_session
+from tensorize.measure.peers import peer_names, start_peer
 from tensorize.workloads.benchmarks import driver
 
 # A stack of 4-bit layers whose weights, as floats, would fit no cache.
@@ -48,36 +49,27 @@ def _workload(name: str) -> Workload:
     return load_workload(four_bit_layers(int(rows)) if kind == "4-bit" else name)
 
 
-def _as_it_comes(model: Any, threads: int) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, threads
-    source = str(model) if isinstance(model, Path) else model.SerializeToString()
-    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
-
-
-def _timed(name: str, db: Path, threads: int, seconds: float) -> dict[str, Any]:
+def _timed(name: str, peers: list[str], db: Path, threads: int, seconds: float) -> dict[str, Any]:
     start = time.process_time()
     workload = _workload(name)
     model = tensorize.compile(workload, db=db, threads=threads)
     compiling = time.process_time() - start
     inputs = made_up_inputs(model.inputs)
-    exact = onnxruntime_session(workload.onnx_model, threads=threads)
-    engines: dict[str, Callable[[], Any]] = {
-        "tensorize": partial(model.run, inputs),
-        "onnxruntime": partial(exact.run, None, inputs),
-        "onnxruntime_default": partial(
-            _as_it_comes(workload.onnx_model, threads).run, None, inputs
-        ),
-    }
-    got, expected = next(iter(model.run(inputs).values())), exact.run(None, inputs)[0]
-    times = driver.median_ms(engines, threads, seconds)
+    engines: dict[str, Callable[[], Any]] = {"tensorize": partial(model.run, inputs)}
+    got, differences = model.run(inputs), {}
+    with ExitStack() as stack:
+        for peer in peers:
+            engine = stack.enter_context(start_peer(peer, workload, inputs, threads))
+            engines[peer] = engine.run
+            differences[peer] = max(x.error for x in compare(got, engine.outputs, 0))
+        times = driver.median_ms(engines, threads, seconds)
     return {
         "model": Path(name).name,
         "threads": threads,
         "compile_cpu_seconds": compiling,
-        "difference": float(np.abs(got - expected).max() / np.abs(expected).max()),
+        "difference": differences,
         "median_ms": times,
-        "speed": {peer: times[peer] / times["tensorize"] for peer in list(engines)[1:]},
+        "speed": {peer: times[peer] / times["tensorize"] for peer in peers},
     }
 
 
@@ -85,7 +77,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         tuned, db = max(driver.databases(arguments, Path(scratch)).items())
         runs = [
-            _timed(name, db, threads, arguments.seconds)
+            _timed(name, peer_names(arguments.against), db, threads, arguments.seconds)
             for name in arguments.models
             for threads in driver.thread_counts(arguments)
         ]
@@ -95,5 +87,6 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 if __name__ == "__main__":
     flags = driver.parser(__doc__)
     flags.add_argument("models", nargs="+", help="a catalog model, an ONNX file, or 4-bit:ROWS")
+    flags.add_argument("--against", default="onnxruntime", help="engines, as `bench` names them")
     flags.add_argument("--seconds", type=float, default=1.5, help="for each engine on each model")
     driver.drive("quantised", flags, measure)
