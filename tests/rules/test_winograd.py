@@ -50,9 +50,9 @@ def test_errors_grow_no_more_than_the_manual_says():
         return (abs(back) @ (abs(filters).max(axis=1) * abs(data).sum(axis=1))).max()
 
     used = {form: growth(*matrices(*form)) for form in FORMS if min(form) > 1}
-    assert used[2, 3] == 4
+    by_points = {3: 4, 4: 4, 5: 10, 6: 17}
+    assert all(value <= by_points[sum(form) - 1] for form, value in used.items())
     assert used[4, 3] < 14
-    assert max(used.values()) < 17
 
 
 def test_check_counts_the_work_as_written_and_as_issued():

@@ -83,7 +83,8 @@ def test_random_configurations(count):
 
 
 @pytest.mark.parametrize(
-    "change", [{"down": 5}, {"rows": 0}, {"rows": 14, "columns": 3}, {"prefetch": 2}, {"k_blocks": 1}]
+    "change",
+    [{"down": 5}, {"rows": 0}, {"rows": 14, "columns": 3}, {"prefetch": 2}, {"k_blocks": 1}],
 )
 def test_a_configuration_that_cannot_be_built_is_refused(change):
     _, space = program_of(single("Conv", floats(1, 8, 20, 20), Fixed(floats(64, 8, 3, 3)))[0])
@@ -102,6 +103,17 @@ def test_what_is_not_finite_reaches_only_its_own_windows(strides):
     np.testing.assert_array_equal(np.isfinite(got), np.isfinite(expected))
     near = np.isfinite(expected) & (np.arange(got.shape[3]) < 12 // strides[1])
     assert_close(got[near], expected[near])
+
+
+def test_badly_scaled_data_stays_within_the_manuals_bound():
+    x, w = floats(1, 16, 18, 18) * 10 ** (2 * floats(1, 1, 18, 18)), floats(16, 16, 3, 3)
+    workload, inputs = single("Conv", x, Fixed(w))
+    program, space = program_of(workload)
+    got = run_program(program, inputs, space.normalise({**space.default, "down": 4, "across": 4}))
+    tiles = np.lib.stride_tricks.sliding_window_view(abs(x[0]), (6, 6), (1, 2))[:, ::4, ::4]
+    scale = np.einsum("cyx,fc->fyx", tiles.max(axis=(3, 4)), abs(w).sum(axis=(2, 3)))
+    errors = abs(got - exactly(x, w)).reshape(16, 4, 4, 4, 4).max(axis=(2, 4))
+    assert (errors <= 2**-24 * (16 + 16) * 14 * 14 * scale).all()
 
 
 def test_keep_precision_keeps_small_results_beside_large_ones():
