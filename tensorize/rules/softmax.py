@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,8 +37,8 @@ def unrounded(value: Expr) -> Expr:
     return value
 
 
-def is_one(value: Expr) -> bool:
-    return isinstance(uncast(value), tirx.FloatImm) and uncast(value).value == 1
+def _is_number(value: Expr, number: float) -> bool:
+    return isinstance(uncast(value), tirx.FloatImm) and uncast(value).value == number
 
 
 def plain_condition(condition: Expr) -> Expr:
@@ -104,19 +105,37 @@ class Tracer:
             a, b = a.indices, b.indices  # each use of a constant may have its own copy
         return bool(tvm_ffi.structural_equal(a, b))
 
-    def reduces(self, value: Expr, combiner: Combiner, term: Expr) -> bool:
-        """Whether the value is that reduction of the term over all the keys."""
+    def term_of(self, value: Expr, combiner: Combiner) -> Expr | None:
+        """What is reduced, if the value is that reduction over all the keys."""
         read = self.head(value)
         stage = self.stages.get(read.source) if isinstance(read, TensorLoad) else None
         if stage is None or self.key.var in vars_in(read) or not (reduction := stage.reduction):
-            return False
+            return None
+        result = unrounded(stage.value)
+        if isinstance(result, tirx.Max) and _is_number(result.a, -math.inf):
+            result = result.b
         is_whole = [axis.extent for axis in reduction.axes] == [self.key.extent]
-        is_plain = unrounded(stage.value).same_as(reduction.total) and not reduction.softmax
-        point = self.point(read)
-        if reduction.combiner is not combiner or not is_whole or not is_plain or point is None:
-            return False
+        is_plain = reduction.combiner is combiner and result.same_as(reduction.total)
+        if not is_whole or not is_plain or (point := self.point(read)) is None:
+            return None
         point[reduction.axes[0].var] = self.key.var
-        return self.are_same(self.bounds.simplify(substitute(reduction.term, point)), term)
+        return self.bounds.simplify(substitute(reduction.term, point))
+
+    def reduces(self, value: Expr, combiner: Combiner, term: Expr) -> bool:
+        found = self.term_of(value, combiner)
+        return found is not None and self.are_same(found, term)
+
+    def is_largest(self, value: Expr, score: Expr) -> bool:
+        """ONNX's ReduceMax also subtracts the sum of the scores that are NaN."""
+        head = self.head(value)
+        if not isinstance(head, tirx.Sub):
+            return self.reduces(head, Combiner.MAX, score)
+        term = self.term_of(head.b, Combiner.SUM)
+        choice = None if term is None else as_choice(self.head(term))
+        if not choice or call_name(test := self.head(choice[0])) != "isnan":
+            return False
+        is_of_score = all(self.are_same(x, score) for x in (test.args[0], choice[1]))
+        return is_of_score and is_zero(choice[2]) and self.reduces(head.a, Combiner.MAX, score)
 
     def shares(self, value: Expr) -> Shares | None:
         head = self.head(value)
@@ -124,7 +143,7 @@ class Tracer:
             return self._guarded(head.condition, head.true_value, head.false_value)
         if call_name(head) == "exp":
             below = self.head(head.args[0])
-            is_stable = isinstance(below, tirx.Sub) and self.reduces(below.b, Combiner.MAX, below.a)
+            is_stable = isinstance(below, tirx.Sub) and self.is_largest(below.b, below.a)
             return Shares(below.a) if is_stable else None
         for terms, divisor in self.quotients(head):
             found = self.shares(terms)
@@ -139,7 +158,7 @@ class Tracer:
             return [(value.a, value.b)]
         sides = [(value.a, value.b), (value.b, value.a)] if isinstance(value, tirx.Mul) else []
         heads = [(a, self.head(b)) for a, b in sides]
-        return [(a, b.b) for a, b in heads if isinstance(b, tirx.Div) and is_one(b.a)]
+        return [(a, b.b) for a, b in heads if isinstance(b, tirx.Div) and _is_number(b.a, 1)]
 
     def _guarded(self, condition: Expr, if_so: Expr, otherwise: Expr) -> Shares | None:
         condition = plain_condition(condition)
@@ -154,6 +173,6 @@ class Tracer:
     def is_sum_of(self, divisor: Expr, terms: Expr) -> bool:
         """Whether it is the sum of the terms, and 1 for just the rows that they blank."""
         above, below = (as_choice(self.head(x)) for x in (terms, divisor))
-        if above and below and is_zero(above[1]) and is_one(below[1]):
+        if above and below and is_zero(above[1]) and _is_number(below[1], 1):
             return self.are_same(above[0], below[0]) and self.is_sum_of(below[2], above[2])
         return not above and self.reduces(divisor, Combiner.SUM, terms)

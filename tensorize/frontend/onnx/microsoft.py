@@ -1,4 +1,4 @@
-"""The operators that ONNX Runtime's quantisers and its optimiser write, defined by standard ones."""
+"""The operators that ONNX Runtime's tools write, defined by standard ones."""
 
 from __future__ import annotations
 

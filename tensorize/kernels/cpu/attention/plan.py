@@ -9,7 +9,7 @@ from functools import cached_property
 from tensorize.intrin.instruction import GridEmitter, Instruction
 from tensorize.intrin.operands import InVector
 from tensorize.intrin.x86_emitters import Fma
-from tensorize.kernels.attention import Attention
+from tensorize.kernels.attention import Attention, Instructions
 from tensorize.kernels.cpu.attention.few import FewQueries
 from tensorize.kernels.cpu.attention.product import STEPS_AT_ONCE, Product
 from tensorize.kernels.cpu.attention.scores import Scores, reads_by_query
@@ -30,6 +30,14 @@ LEAST_THREADED_MACS = 1 << 18
 def few_queries(lanes: int) -> int:
     """Up to so many are faster one by one than in a vector."""
     return min(4, lanes // 2)
+
+
+def of_one_width(records: Instructions) -> Instructions:
+    """The matcher gives a narrow product a narrower FMA, but here the lanes hold queries."""
+    first, second = records
+    if first and second and isinstance(first.emit, Fma) and isinstance(second.emit, Fma):
+        first = second = max(first, second, key=lambda record: record.shape.n)
+    return first, second
 
 
 def plan_for(attention: Attention, machine: Machine) -> Plan | FewQueries | None:

@@ -13,13 +13,13 @@ from tensorize.graph.expressions import (
     Var,
     cast,
     children,
-    collect,
     constant,
     dtype_of,
     loads_in,
     rebuild,
     rewrite,
     shared,
+    substitute,
     vars_in,
 )
 from tensorize.kernels.attention import Attention
@@ -102,17 +102,12 @@ class Scores:
         forms = [_with_terms_named(without_divisions(attention.score), attention, terms)]
         if attention.causal and not terms:
             forms.append(without_divisions(attention.causal.score))
-        scaled = [x for x in collect(forms, tirx.Mul) if x.a.same_as(product) and _is_factor(x.b)]
-        uses = sum(x.same_as(product) for x in collect(forms, tirx.Var))
+        factor, bare = _common_factor(forms, product)
         q_scale, gain = 1.0, LOG2_E
-        if len(scaled) == uses and len(factors := {x.b.value for x in scaled}) == 1:
-            bare = [
-                rewrite(x, tirx.Mul, lambda y: y.a if y.a.same_as(product) else y) for x in forms
-            ]
-            if may_scale_q:
-                forms, q_scale = bare, factors.pop()
-            elif _is_bare(bare[0], product):
-                forms, gain = bare, gain * factors.pop()
+        if may_scale_q:
+            forms, q_scale = bare, factor
+        elif _is_bare(bare[0], product):
+            forms, gain = bare, gain * factor
         if may_scale_q and _is_bare(forms[0], product):
             q_scale, gain = q_scale * gain, 1.0
         return Scores(q_scale, gain, forms[0], forms[1] if forms[1:] else None, terms)
@@ -124,6 +119,22 @@ class Scores:
 
 def _is_factor(value: Expr) -> bool:
     return isinstance(value, tirx.FloatImm) and 1 / LARGEST_FACTOR < value.value < LARGEST_FACTOR
+
+
+def _common_factor(forms: list[Expr], product: Var) -> tuple[float, list[Expr]]:
+    """A number that every use of the product is multiplied by, and the forms without it."""
+    factors, scaled = set(), tirx.Var("scaled", "float32")
+
+    def named(node: Expr) -> Expr:
+        if not (node.a.same_as(product) and _is_factor(node.b)):
+            return node
+        factors.add(node.b.value)
+        return scaled
+
+    bare = [rewrite(form, tirx.Mul, named) for form in forms]
+    if len(factors) != 1 or product in vars_in(bare):
+        return 1.0, forms
+    return factors.pop(), [substitute(form, {scaled: product}) for form in bare]
 
 
 def _is_bare(score: Expr, product: Var) -> bool:
