@@ -89,7 +89,11 @@ Precision = Annotated[
 ]
 KeepPrecision = Annotated[
     list[str] | None,
-    Option("--keep-precision", metavar="GLOB", help="Exempt nodes from --precision. Repeatable."),
+    Option(
+        "--keep-precision",
+        metavar="GLOB",
+        help="Exempt nodes from --precision and from Winograd's form. Repeatable.",
+    ),
 ]
 Instruction = Annotated[
     str | None,

@@ -26,6 +26,13 @@ def test_quantised():
     assert run["difference"]["onnxruntime"] < 1e-4 and set(run["speed"]) == {"onnxruntime"}
 
 
+def test_convolutions_are_compared_with_the_sum_as_written():
+    (layer,) = drive("convolutions", "--first=1", "--threads=1", "--seconds=0.01")["layers"]
+    assert layer["macs"] == 56 * 56 * 64 * 64 * 9
+    assert layer["median_ms"].keys() == layer["error"].keys() == {"default", "as_written"}
+    assert all(0 < error < 1e-5 for error in layer["error"].values())
+
+
 @pytest.mark.slow
 def test_models():
     (model,) = drive("models", "minilm@sequence_length=8", "--threads", "1")["models"]
