@@ -1,7 +1,9 @@
+import numpy as np
 from small_models import floats, prepare, relax_model
 from tvm import relax
 from tvm.relax import op
 
+import tensorize
 from tensorize.kernels.strides import stride_in
 
 
@@ -41,3 +43,18 @@ def test_convolutions_pass_their_results_on_channels_last():
     *inner, last = [kernel for kernel in kernels(body, floats(1, 16, 8, 8)) if kernel.mapping]
     strides = [stride_in(x.stages[0].indices[0], x.mapping.roles.n[0]) for x in (*inner, last)]
     assert strides == [1, 1, 64]
+
+
+def test_a_result_that_is_read_again_is_written_once():
+    x = floats(6, 16)
+
+    def body(builder, x):
+        joined = builder.emit(op.concat([x, op.negative(x)]))
+        return relax.Tuple([joined, builder.emit(op.max(joined, 1)), joined])
+
+    written = [stage.output.name for kernel in kernels(body, x) for stage in kernel.stages]
+    assert "T_concat" not in written
+    got = tensorize.compile(relax_model(body, {"x": x})).run({"x": x})
+    joined = np.concatenate([x, -x])
+    for actual, expected in zip(got.values(), (joined, joined.max(1), joined), strict=True):
+        np.testing.assert_array_equal(actual, expected)
