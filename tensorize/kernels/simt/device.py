@@ -115,6 +115,8 @@ class Device:
     copies_runs: bool = False
     # A statement that the compiler moves no instruction across, where it would undo the pipeline.
     order_fence: Callable[[], Statement] | None = None
+    # Whether attention has one after each few products too, so that no loads pile up.
+    fences_products: bool = False
     # The most in a block of the tiled kernel.
     most_warps: int = 16
     # Registers for addresses and counters.

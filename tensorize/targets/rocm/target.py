@@ -73,7 +73,11 @@ class RocmTarget:
     @cached_property
     def attention_device(self) -> Device:
         """LLVM overlaps that kernel's phases further than the estimate of its registers allows."""
-        return replace(self.device, thread_registers=self.device.thread_registers - 32)
+        device = replace(self.device, thread_registers=self.device.thread_registers - 32)
+        if self.architecture.generation.lanes > 32:
+            return device
+        # RDNA has no registers to load far ahead into, and enough waves not to need that.
+        return replace(device, order_fence=order_fence, fences_products=True)
 
     def space(self, kernel: Kernel) -> RocmSpace:
         return RocmSpace(Contraction(kernel, self.device))

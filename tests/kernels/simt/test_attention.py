@@ -288,7 +288,8 @@ def with_compilers(chips):
 
 @pytest.mark.parametrize("chip", with_compilers([*CHIPS, "sm_90"]))
 def test_binaries_hold_the_matrix_instruction_and_do_not_spill(chip):
-    assert_no_spills(chip, [{"queries": 1024, "keys": 1024, "depth": 128, "causal": "positions"}])
+    lengths = {"queries": 1024, "keys": 1024}
+    assert_no_spills(chip, [lengths | {"depth": 64}, lengths | {"depth": 128, "causal": "where"}])
 
 
 @pytest.mark.slow

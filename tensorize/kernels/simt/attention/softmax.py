@@ -156,7 +156,7 @@ class OnlineSoftmax:
             if operand.dtype == "tf32":
                 parts = [dialect.round_to_tf32(*parts)]
             bits = (
-                dialect.paired(*parts, operand.dtype)
+                dialect.paired(parts[0], parts[1], operand.dtype)
                 if per_word > 1
                 else tirx.reinterpret("uint32", *parts)
             )

@@ -239,6 +239,8 @@ class AttentionWriter:
                 "c": (sums, sides.shape(0, group * at_once, 0)),
             }
             program.tile(register_with_tvm(instruction, repeat), [corners[x] for x in "abc"])
+            if program.device.fences_products:
+                self._keep_order()
 
     def _score(self, first_key: Expr) -> None:
         """Only the tiles on the diagonal or the edge test each key."""
