@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from tensorize.graph.dtypes import exact_type
-from tensorize.graph.expressions import Expr, dtype_of, extent_of
+from tensorize.graph.expressions import Expr, dtype_of, extent_of, loads_in, vars_in
 from tensorize.graph.ir import Graph, Stage
 from tensorize.intrin.instruction import Instruction
 from tensorize.rules.band_costs import Costs
@@ -58,6 +58,8 @@ class Filter:
     def _suits(self, window: Window) -> bool:
         stage, weights, filters = self.stage, window.weights, window.filters
         assert stage.reduction is not None
+        if self._is_batch(window):
+            return False
         # The sum of several narrow weights would need a wider type than the instruction takes.
         is_wide = exact_type(weights) == dtype_of(weights)
         if window.most_taps_on_a_place > (MOST_TAPS_ON_A_PLACE if is_wide else 1):
@@ -68,6 +70,12 @@ class Filter:
         return not filters or (
             extent_of(filters) <= MOST_FILTERS and interleave and not has_channels
         )
+
+    def _is_batch(self, window: Window) -> bool:
+        """Attention's heads lie side by side, and share neither places nor weights."""
+        varying = [x for x in loads_in(window.weights) if x.source not in self.graph.constants]
+        points = window.position.extent * window.tap.extent
+        return window.position.var in vars_in(varying) and len(window.reach) >= points
 
     def bands(self, record: Instruction, a: Expr) -> Iterator[Band]:
         """Those for an instruction whose operand A is `a`."""
