@@ -11,9 +11,16 @@ from variable_models import Script
 
 import tensorize
 from tensorize.rules import winograd
+from tensorize.rules.policy import Policy
 from tensorize.rules.winograd import Winograd
 from tensorize.runtime import host
 from tensorize.search.database import Database
+from tensorize.targets.parse import parse_target
+
+# Named, since a host with SME would take that.
+ON_VECTORS = {
+    "instruction": next(x.name for x in parse_target("host").chip.instructions if ".fma." in x.name)
+}
 
 
 @pytest.fixture(autouse=True)
@@ -33,8 +40,8 @@ def exactly(x, w, strides=None, pads=None):
     return np.einsum(f"nc{places}{taps},fc{taps}->nf{places}", windows, w.astype(float))
 
 
-def program_of(workload, target="host"):
-    program = prepare(workload, target)
+def program_of(workload):
+    program = prepare(workload, policy=Policy(**ON_VECTORS))
     (kernel,) = (x for x in program.kernels if isinstance(x.mapping, Winograd))
     return program, program.target.space(kernel)
 
@@ -148,12 +155,40 @@ def block(shape):
     return s.model(s.Conv(y, s.weight(5, 16, 1, 1)))
 
 
-@pytest.mark.parametrize("target", ["host", "x86:avx2", "aarch64:neoverse-v1"])
+@pytest.mark.parametrize("target", ["x86:avx512", "x86:avx2", "aarch64:neoverse-v1"])
 def test_epilogues(target):
     workload, inputs = block([1, 8, 10, 15]), {"x": floats(1, 8, 10, 15)}
     assert [x.rewrite for x in tensorize.check(workload, target).blocks].count("winograd") == 3
     got = tensorize.compile(workload, target).run(inputs)
     assert_same(got.values(), by_onnxruntime(workload, inputs))
+
+
+def padded_with_a_number(s):
+    return s.Conv(s.Pad("x", [0, 0, 1, 2, 0, 0, 2, 1], 1.5), s.weight(16, 8, 3, 3))
+
+
+def in_float16(s):
+    halves = s.Conv(s.Cast("x", to=10), s.weight(16, 8, 3, 3).astype("float16"), pads=[1] * 4)
+    return s.Cast(halves, to=1)
+
+
+def transposed(s):
+    return s.ConvTranspose("x", s.weight(8, 16, 3, 3), pads=[1] * 4)
+
+
+def cropped_and_dilated_downwards(s):
+    part = s.Slice("x", [2, 1], [7, 9], [1, 3])
+    return s.Conv(part, s.weight(16, 5, 3, 3), pads=[1] * 4, dilations=[2, 1])
+
+
+@pytest.mark.parametrize(
+    "form", [padded_with_a_number, in_float16, transposed, cropped_and_dilated_downwards]
+)
+def test_other_forms(form):
+    s, inputs = Script(x=[1, 8, 9, 11]), {"x": floats(1, 8, 9, 11)}
+    workload = s.model(form(s))
+    got = run_program(program_of(workload)[0], inputs)
+    assert_same([got], by_onnxruntime(workload, inputs), 2e-3 if form is in_float16 else None)
 
 
 @pytest.mark.parametrize(
@@ -165,8 +200,9 @@ def test_epilogues(target):
 )
 def test_sizes_that_vary(shape, runs):
     workload = block(shape)
-    assert any(isinstance(x.mapping, Winograd) for x in prepare(workload).kernels)
-    compiled = tensorize.compile(workload, threads=1)
+    kernels = prepare(workload, policy=Policy(**ON_VECTORS)).kernels
+    assert any(isinstance(x.mapping, Winograd) for x in kernels)
+    compiled = tensorize.compile(workload, threads=1, **ON_VECTORS)
     for inputs in ({"x": floats(*run)} for run in runs):
         assert_same(compiled.run(inputs).values(), by_onnxruntime(workload, inputs))
         in_child(run_between_guard_pages, compiled, inputs)
@@ -186,9 +222,11 @@ def test_tuning_accepts_the_rounding_of_bfloat16(tmp_path):
 def test_tuning_checks_and_keeps_its_candidates(tmp_path):
     x, w = floats(1, 64, 28, 28), floats(64, 64, 3, 3)
     workload, inputs = single("Conv", x, Fixed(w), pads=[1] * 4)
-    tensorize.tune(workload, db=tmp_path / "tuning.db", trials=4, threads=1)
+    tensorize.tune(workload, db=tmp_path / "tuning.db", trials=4, threads=1, **ON_VECTORS)
     records = list(Database(tmp_path / "tuning.db").records())
     assert records
     assert all(x.key.startswith("winograd.") and x.failure is None for x in records)
-    (got,) = tensorize.compile(workload, db=tmp_path / "tuning.db").run(inputs).values()
+    (got,) = (
+        tensorize.compile(workload, db=tmp_path / "tuning.db", **ON_VECTORS).run(inputs).values()
+    )
     assert_close(got, exactly(x, w, pads=[1] * 4))
