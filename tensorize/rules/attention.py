@@ -40,6 +40,7 @@ def fuse_attention(graph: Graph, is_wanted: Callable[[Stage], bool]) -> None:
             found = found or finder.stages_for(node, *operands(node)[::-1])
             if found and is_wanted(found[node]):
                 changes.update(found.items())
+                finder.products.discard(node.output)  # it cannot be another's scores as well
     # What was unused before is kept, since `check` reports on models that import in part.
     kept = graph.results | {b for x in graph.nodes for b in x.writes if b not in finder.readers}
     nodes = []
@@ -75,6 +76,8 @@ class _Finder(Survey):
         if score is None or inlining.product is None:
             return None
         first, product, scale = inlining.product
+        if self._is_constant(product.term.b) or self._is_constant(v):
+            return None  # weights are best packed ahead, and their number does not grow
         if any(product.total in vars_in(x) for x in collect(score, Call) if as_choice(x)):
             return None  # the scores are padded or concatenated, so K has fewer rows than V
         if scale != 1:
@@ -104,6 +107,9 @@ class _Finder(Survey):
         if not self._drops(first, changes):
             return None
         return changes | dict(self._row_tests(shares.blanks, key))
+
+    def _is_constant(self, value: Expr) -> bool:
+        return all(read.source in self.graph.constants for read in loads_in(value))
 
     def _row_tests(self, conditions: Sequence[Expr], key: Axis) -> Iterator[tuple[Stage, Stage]]:
         """What finds the rows that are all masked must not keep the mask in memory either."""

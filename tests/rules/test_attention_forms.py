@@ -110,6 +110,18 @@ def test_forms_that_stay_as_they_are(name):
     assert not fused_products(UNFUSED[name][0], target=TARGET)
 
 
+def test_a_product_serves_only_one_attention():
+    nodes = node("Softmax", "S", "T"), node("MatMul", "T X", "U"), node("Softmax", "U", "P")
+    proto, inputs = between(*nodes, X=floats(2, KEYS, KEYS))
+    assert [x.source for x in fused_products(proto, target=TARGET)] == ["MatMul_S", "MatMul_U"]
+    assert_right(proto, inputs)
+
+
+def test_products_with_weights_are_not_attention():
+    nodes = [node("MatMul", "X W", "S"), node("Softmax", "S", "P"), node("MatMul", "P W")]
+    assert not fused_products(model(nodes, {"X": (20, 16)}, {"W": floats(16, 16)}), target=TARGET)
+
+
 @pytest.mark.parametrize("causal", ["positions", "constant", "where"])
 @pytest.mark.parametrize("fill", [-np.inf, LOWEST, -1e9])
 def test_a_causal_mask_is_known_however_it_is_written(causal, fill):
