@@ -44,6 +44,10 @@ def add_model(
         graph = replace(program.graph, constants=constants)
         return build(replace(program, graph=graph), configs)[0]
 
+    def weights(program: Program) -> set[int]:
+        return {hash(x.tobytes()) for x in program.graph.constants.values()}
+
+    assert all(weights(x) == weights(program) for x in (others or {}).values()), "layouts differ"
     artifact = built(program)
     inputs = list(_inputs(artifact.plan).values())
     results = [np.empty(spec.shape, spec.dtype) for spec in artifact.plan.outputs]

@@ -169,6 +169,6 @@ def _describe(output: Path, target: Target, writer: Writer) -> dict[str, Any]:
         "bundle": str(output),
         "target": target.chip.name,
         "cases": len(writer.cases),
-        "candidates": sum("label" not in x for case in writer.cases for x in case["variants"][1:]),
+        "candidates": sum(len(case["variants"]) - 1 for case in writer.cases if case["key"]),
         "bytes": output.stat().st_size,
     }

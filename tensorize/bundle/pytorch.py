@@ -126,7 +126,7 @@ def time_pytorch(name: str, ordinal: int, time_ours: Callable[[], float]) -> Jso
             with torch.cuda.graph(graph):
                 run()
             rounds = [(time_ours(), seconds()) for _ in range(ROUNDS)]
-    except RuntimeError as error:
-        raise MissingToolError(f"torch failed: {str(error).splitlines()[0]}") from None
+    except (RuntimeError, AttributeError, TypeError) as error:  # the last two: an old release
+        raise MissingToolError(f"torch failed with {error!r:.200}") from None
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     return {"seconds": theirs, "default_seconds": ours, "version": str(torch.__version__)}

@@ -92,9 +92,9 @@ class _Form:
 
 def match(graph: Graph, chip: Chip, policy: Policy) -> dict[Var, Decision]:
     """Decide for each contraction, by its reduction's `total`, and put its operands in order."""
-    forced, requested = _forced(chip, policy), []
-    if forced and all(record.on_request for record in forced):
-        forced, requested = None, forced
+    named = _forced(chip, policy)
+    requested = [record for record in named or () if record.on_request]
+    forced = None if requested else named
     policy.check_exemptions(
         [name for x in graph.nodes if isinstance(x, Stage) for name in _names(x)]
     )

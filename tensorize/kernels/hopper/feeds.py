@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad
 
@@ -80,7 +81,7 @@ class Access:
             conditions += conjuncts(choice[0]) if is_zero(choice[2]) else [tirx.Not(choice[0])]
             value = choice[1] if is_zero(choice[2]) else choice[2]
         reads = loads_in(value)
-        if len({str(x) for x in reads}) != 1 or len({x.source for x in reads}) != 1:
+        if not reads or not all(tvm_ffi.structural_equal(x, reads[0]) for x in reads):
             raise UnfedError("is not read from one place in one tensor")
         if item_bytes(reads[0]) not in MAP_TYPES:
             raise UnfedError(f"is stored as {dtype_of(reads[0])}")

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 
 from tvm import tirx
+from tvm.ir import TensorLoad
 
 from tensorize.graph.expressions import (
     Axis,
     Bounds,
     Expr,
+    call_name,
+    children,
     collect,
     extent_of,
     load,
@@ -31,6 +34,7 @@ from tensorize.rules.mapping import Roles
 
 # The k of one instruction, in bytes.
 STEP_BYTES = 32
+FUNCTION_OPERATIONS = 24
 NAMES = {"a": "The operand along m", "b": "The operand along n"}
 
 
@@ -82,6 +86,7 @@ class FedContraction:
         self.promotes = ordinary.a.dtype.startswith("float8")
         element = self.contraction.element
         self.result_bytes = item_bytes(element)
+        self.result_operations = _operations(self.contraction.epilogue)
         self.is_row_major = stride_in(element.indices[0], self.contraction.n) == 1
 
     def _value(self, name: str, rows: Sequence[Axis]) -> Expr:
@@ -121,6 +126,15 @@ class FedContraction:
     @property
     def depth(self) -> int:
         return extent_of(self.inner_k)
+
+
+def _operations(value: Expr) -> int:
+    """Roughly, the instructions that compute it."""
+    if isinstance(value, TensorLoad):
+        return 1
+    is_function = call_name(value) not in (None, "reinterpret", "if_then_else")
+    parts = children(value)
+    return (FUNCTION_OPERATIONS if is_function else bool(parts)) + sum(map(_operations, parts))
 
 
 def _without_divisions(roles: Roles, term: Expr) -> tuple[Roles, Expr]:

@@ -77,7 +77,9 @@ class GroupSpace:
         for config in self._ranked:
             kind = tuple(config[x] for x in ("rows", "columns", "consumers", "alternate"))
             kinds.setdefault(kind, config)
-        return list(kinds.values())[:STARTS]
+        best, *others = kinds.values()
+        rival = [x for x in others if x["alternate"] != best["alternate"]][:1]
+        return [best, *rival, *(x for x in others if x not in rival)][:STARTS]
 
     def tiling(self, config: Config) -> GroupTiling:
         return GroupTiling(self.problem, **{x: int(config[x]) for x in self.knobs if x != "loop"})

@@ -179,6 +179,7 @@ class GroupTiling:
         slot = max(busy, wait) + (products + shared + memory + wait) / 16 + HANDOVER
         # A store costs each line that it touches, and lanes that hold their sums touch eight.
         each = 1 / 48 + problem.result_bytes / 96 if self.relay else 1 / 8
+        each += problem.result_operations / GROUP
         finish = self.block.m * self.block.n * each + LATENCY / 4
         tiles, loop = ceil_div(self.tiles, self.blocks), self.counts.k * slot
         steady = max(loop, (loop + finish) / 2) if self.alternate else loop + finish

@@ -17,6 +17,8 @@ from tensorize.executors import model_of
 from tensorize.kernels.key import contraction_key
 from tensorize.rules.policy import Policy
 from tensorize.search.database import Database
+from tensorize.search.explorer import Explorer
+from tensorize.search.extract import extract
 
 MMA = "mma.m16n8k16.f16.f32"
 
@@ -163,3 +165,9 @@ def test_an_estimate_never_chooses_it(tmp_path):
     flags = ("--target", "h100", "--runner", "estimate", "--trials", 2, "--db", tmp_path / "t.db")
     run_json("tune", *product, *flags)
     assert ["loop" in x.config for x in Database(tmp_path / "t.db").records()] == [False] * 2
+
+
+def test_the_tuner_proposes_both_loops():
+    (task, _) = extract([prepare(two_layers()[0], "h100", Policy("fp16"))])
+    proposed = Explorer([task], seed=0).propose(task, 12)
+    assert {x.get("loop") for x in proposed} == {None, "wgmma"} and all(map(task.applies, proposed))
