@@ -51,6 +51,10 @@ class Program(Writer):
     def barrier(self) -> None:
         self.emit(self.dialect.barrier())
 
+    def keep_order(self) -> None:
+        if fence := self.device.order_fence:
+            self.emit(fence())
+
     def array(self, name: str, size: int, dtype: str, scope: str = "local") -> Buffer:
         # Shared memory starts on a bank boundary, which the swizzle relies on.
         alignment = 128 if scope == "shared.dyn" else VECTOR_BYTES

@@ -129,14 +129,10 @@ class Pipeline(BlockWriter):
                     self._enter_tile(number + 1)
             if step == 0:
                 self._fetch(ahead)
-                self._keep_order()
+                self.program.keep_order()
             buffers = [*self.pairs[step % 2], self.sums]
             self.program.tile(intrinsic, [(buffer, [0, 0, 0]) for buffer in buffers])
-            self._keep_order()
-
-    def _keep_order(self) -> None:
-        if fence := self.program.device.order_fence:
-            self.program.emit(fence())
+            self.program.keep_order()
 
     def _enter_tile(self, number: Expr) -> None:
         """With a third slot, a tile that passes through registers was whole one barrier ago."""

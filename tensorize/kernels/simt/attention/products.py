@@ -1,0 +1,164 @@
+"""A warp's two products, and the result that it sums."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tvm import tirx
+
+from tensorize.graph.expressions import (
+    Buffer,
+    Expr,
+    index,
+    load,
+    shape_of,
+    substitute,
+)
+from tensorize.intrin.instruction import Instruction, register_with_tvm
+from tensorize.intrin.lanes import InLanes
+from tensorize.intrin.lanes_tir import fragments
+from tensorize.kernels.simt.attention.softmax import OnlineSoftmax, number
+from tensorize.kernels.simt.attention.tiling import AttentionTiling
+from tensorize.kernels.simt.device import VECTOR_BYTES
+from tensorize.kernels.simt.fragments import load_fragments
+from tensorize.kernels.simt.runs import Run, item_bytes
+from tensorize.kernels.simt.tiles import SharedTile
+
+# Each operand has one slot in shared memory.
+SLOT = index(0)
+
+
+class Products:
+    def __init__(
+        self,
+        tiling: AttentionTiling,
+        softmax: OnlineSoftmax,
+        tiles: tuple[SharedTile, SharedTile, SharedTile],
+        warp_row: Expr,
+    ) -> None:
+        self.tiling, self.softmax, self.warp_row = tiling, softmax, warp_row
+        self.program, self.problem, self.way = softmax.program, tiling.problem, tiling.handover
+        self.q, self.k, self.v = tiles
+        program, way, (queries, others) = self.program, self.way, tiling.fragment
+        self.steps, count = tiling.depth // way.first.shape.k, tiling.warp_rows // queries
+        held = way.sides.shape(count, 1, self.steps if tiling.holds_queries else 1)
+        self.queries = program.declare(fragments(way.first, way.sides.own, held))
+        totals = way.sides.shape(count, tiling.columns // others)
+        self.totals = program.declare(fragments(way.second, "c", totals))
+        self._clear(self.totals)
+
+    def take_queries(self) -> None:
+        if self.tiling.holds_queries:
+            with self.program.unrolled("step", self.steps) as step:
+                self._load_queries(step, step)
+
+    def _load_queries(self, step: Expr, column: Expr) -> None:
+        first, origin = self.way.first, (SLOT, self.warp_row, step * self.way.first.shape.k)
+        load_fragments(
+            self.program, first, self.way.sides.own, self.queries, self.q, origin, column
+        )
+
+    def _clear(self, sums: Buffer) -> None:
+        program, (rows, columns, registers) = self.program, shape_of(sums)
+        with (
+            program.unrolled("i", rows) as i,
+            program.unrolled("j", columns) as j,
+            program.unrolled("register", registers) as register,
+        ):
+            program.assign(load(sums, [i, j, register]), number(0))
+
+    def multiply_keys(self) -> None:
+        first, scores = self.way.first, self.softmax.scores
+        self._clear(scores)
+        with self.program.unrolled("step", self.steps) as step:
+            column = step if self.tiling.holds_queries else index(0)
+            if not self.tiling.holds_queries:
+                self._load_queries(step, column)
+            self._multiply(first, (self.queries, column), self.k, step * first.shape.k, scores)
+
+    def multiply_values(self) -> None:
+        program, way, depth = self.program, self.way, self.way.second.shape.k
+        with program.unrolled("span", way.keys // way.span) as span:
+            self.softmax.hand_over(span)
+            with program.unrolled("step", way.span // depth) as step:
+                shares, k = (self.softmax.shares, step), span * way.span + step * depth
+                self._multiply(way.second, shares, self.v, k, self.totals)
+
+    def _multiply(
+        self,
+        instruction: Instruction,
+        own: tuple[Buffer, Expr],
+        tile: SharedTile,
+        k: Expr,
+        sums: Buffer,
+    ) -> None:
+        """One step: a column of fragments in registers, times all the rows of a tile."""
+        program, sides = self.program, self.way.sides
+        count = shape_of(sums)["mn".index(sides.other)]
+        at_once = self.tiling.streamed_at_once(instruction, count)
+        repeat = sides.shape(shape_of(own[0])[0], at_once)
+        streamed = program.declare(fragments(instruction, sides.streamed, repeat))
+        with program.unrolled("group", count // at_once) as group:
+            # As late as can be, since Intel's compiler puts each product in a new register.
+            if sums is self.totals:
+                with program.when(k < 1), self._each_total(group * at_once, at_once) as each:
+                    program.assign(each[0], each[0] * load(self.softmax.decay, [each[1]]))
+            origin = SLOT, group * at_once * self.tiling.fragment[1], k
+            load_fragments(program, instruction, sides.streamed, streamed, tile, origin)
+            corners = {
+                sides.own: (own[0], [0, own[1], 0]),
+                sides.streamed: (streamed, [0, 0, 0]),
+                "c": (sums, sides.shape(0, group * at_once, 0)),
+            }
+            program.tile(register_with_tvm(instruction, repeat), [corners[x] for x in "abc"])
+            if program.device.fences_products:
+                program.keep_order()
+
+    @contextmanager
+    def _each_total(
+        self, first: int | Expr, count: int, run: int = 1
+    ) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """For `count` fragments along the columns: each run's first register, row and column."""
+        program, sides, layout = self.program, self.way.sides, self.way.second.c
+        assert isinstance(layout, InLanes)
+        queries, others = self.tiling.fragment
+        with (
+            program.unrolled("i", self.tiling.warp_rows // queries) as i,
+            program.unrolled("j", count) as j,
+            program.unrolled("run", layout.registers // run) as part,
+        ):
+            query = i * queries + layout.position(sides.query, 0, part * run)
+            row = program.simplified(self.softmax.rows.register_of({"q": query}))
+            column = layout.position(sides.other, self.softmax.lane, part * run)
+            register = load(self.totals, sides.shape(i, first + j, part * run))
+            yield register, row, (first + j) * others + column
+
+    def store(self, batch: Expr, first_row: Expr, first_column: Expr) -> None:
+        program, problem, softmax = self.program, self.problem, self.softmax
+        axes, layout = (problem.batch, problem.row, problem.value), self.way.second.c
+        assert isinstance(layout, InLanes)
+        most = min(
+            layout.run_along(self.way.sides.other), VECTOR_BYTES // item_bytes(problem.element)
+        )
+        run = Run.widest(
+            axes, problem.value, most, lambda x: x.is_vector(problem.element.indices[0])
+        )
+        softmax.finish()
+        count = self.tiling.columns // self.tiling.fragment[1]
+        with self._each_total(0, count, run.width) as (first, row, column):
+            query = first_row + self.warp_row + softmax.rows.position("q", softmax.lane, row)
+            values = map(program.simplified, (batch, query, first_column + column))
+            point = {axis.var: x for axis, x in zip(axes, values, strict=True)}
+            with program.when(*(point[x.var] < x.extent for x in axes[1:])):
+                value_at = run.read(program, problem.result, point)
+
+                def result(step: Expr) -> Expr:
+                    *fragment, register = first.indices
+                    total = load(self.totals, [*fragment, register + step])
+                    total *= load(softmax.decay, [row])
+                    if problem.attention.zeroes_nan_rows:
+                        total = tirx.Select(load(softmax.sums, [row]) > 0, total, number(0))
+                    return substitute(value_at(step), {problem.attention.total: total})
+
+                run.write(program, problem.element, point, result)
