@@ -5,6 +5,7 @@ A head's rows lie a whole projection apart, which the processor's own prefetcher
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,35 +54,45 @@ class Place:
 
 
 @dataclass(frozen=True, eq=False)
-class Ahead:
-    """Each call is one of `parts` that together fetch a block of keys, or a panel of queries."""
+class Share:
+    """A part of some work, which fetches as large a part, so that the fetches are spread out."""
 
+    first: Expr
+    count: int
+    whole: int
+
+    def rows(self, writer: CpuWriter, every: int) -> Iterator[Expr]:
+        with writer.loop(ceil_div(every * self.count, self.whole), name="row") as row:
+            yield self.first * every // self.whole + row
+
+
+@dataclass(frozen=True, eq=False)
+class Ahead:
     plan: Plan
     writer: CpuWriter
     own: Place
     following: Place
 
-    def keys(self, first: Expr, is_last: Expr, part: Expr, parts: int) -> None:
+    def keys(self, first: Expr, is_last: Expr, share: Share) -> None:
         """Those after the block that starts at `first`. After the last come the next task's."""
         attention, ours, theirs = self.plan.attention, self.own.head, self.following.head
         head = {x: tirx.Select(is_last, theirs[x], at) for x, at in ours.items()}
         start = tirx.Select(is_last, index(0), first + BLOCK_KEYS)
-        count = ceil_div(BLOCK_KEYS, parts)
-        with self.writer.loop(count, name="row") as row:
-            point = head | {attention.key.var: start + part * count + row}
+        for row in share.rows(self.writer, BLOCK_KEYS):
+            point = head | {attention.key.var: start + row}
             self._row(attention.k, attention.depth, point)
             self._row(attention.v, attention.value, point)
 
-    def queries(self, first: Expr, width: int, part: Expr, parts: int) -> None:
+    def queries(self, first: Expr, width: int, share: Share) -> None:
         """This task's results and the next one's Q, counting from each task's first query."""
-        attention, count = self.plan.attention, ceil_div(width, parts)
+        attention = self.plan.attention
         written = load(attention.output, [attention.address])
-        with self.writer.loop(count, name="row") as row:
+        for row in share.rows(self.writer, width):
             for value, axis, place in (
                 (written, attention.value, self.own),
                 (attention.q, attention.depth, self.following),
             ):
-                query = place.first_query + first + part * count + row
+                query = place.first_query + first + row
                 self._row(value, axis, place.head | {attention.query.var: query})
 
     def _row(self, value: Expr, along: Axis, point: dict[Var, Expr]) -> None:

@@ -26,7 +26,9 @@ from tensorize.kernels.cpu.vectors import CpuWriter
 
 # More rows only save loads of B, which a tile this tall no longer waits for.
 MOST_ROWS = 8
-MOST_VECTORS = 4
+MOST_VECTORS, MOST_SUMS = 4, 16
+# Fewer sums than this wait for each other's results.
+ENOUGH_SUMS = 12
 STEPS_AT_ONCE = 4
 
 
@@ -64,10 +66,29 @@ class Product:
             if self.grid:
                 fits = count <= 2 * vectors and self.grid.holds(count, vectors * self.lanes // n)
             else:
-                fits = (count + 1) * vectors + 1 <= self.registers and count * vectors <= 16
+                fits = self._holds(count, vectors) and count * vectors <= MOST_SUMS
             if fits:
                 return count * m
         return 0
+
+    def _holds(self, rows: int, vectors: int) -> bool:
+        """The sums, a row of B and an element of A. With no register to spare, LLVM spills."""
+        return (rows + 1) * vectors + 1 < self.registers
+
+    def tiles(
+        self, writer: CpuWriter, count: Expr, most: int, vectors: int
+    ) -> Iterator[tuple[Expr, int]]:
+        """The first row and the height of tiles that cover `count` rows, of at most `most`."""
+        rows, done = self.rows(vectors), index(0)
+        usual = writer.bounds.simplify_index((count + (rows - 1)) // rows)
+        taller = rows * 3 // 2
+        may_grow = not self.grid and self._holds(taller, vectors) and most >= 3 * rows
+        if may_grow and rows * vectors < ENOUGH_SUMS:  # two taller tiles then stand for three
+            with writer.span(0, usual // 3 * 2, most, name="tile") as tile:
+                yield tile * taller, taller
+            usual, done = usual % 3, usual // 3 * (3 * rows)
+        with writer.span(0, usual, most, name="tile") as tile:
+            yield done + tile * rows, rows
 
     def staged(self, value: Expr) -> Expr:
         return stored(value, self.record.a.staged_dtype)
@@ -107,6 +128,7 @@ class Product:
     def tile(
         self,
         writer: CpuWriter,
+        rows: int,
         vectors: int,
         start: Callable[[Expr, Expr], Expr],
         a: tuple[Buffer, Expr],
@@ -118,7 +140,7 @@ class Product:
         `k` is a multiple of the instruction's. One that is no number is so of `STEPS_AT_ONCE`
         instructions', and is not for a grid.
         """
-        shape, step = [self.rows(vectors), vectors * self.lanes], self.record.shape
+        shape, step = [rows, vectors * self.lanes], self.record.shape
         totals = writer.allocate(shape, "float32", "totals", on_stack=True)
         for i, j in self.elements(writer, totals):
             writer.store(totals, [i, j], start(i, j))
@@ -133,11 +155,8 @@ class Product:
             multiply(register_with_tvm(self.record, repeat), index(0), index(0), index(0))
             return totals
         steps = writer.bounds.simplify_index(index(k) // step.k)
-        run = (
-            math.gcd(int(steps), 2 * STEPS_AT_ONCE)
-            if isinstance(steps, tirx.IntImm)
-            else STEPS_AT_ONCE
-        )
+        is_known = isinstance(steps, tirx.IntImm)
+        run = math.gcd(int(steps), 2 * STEPS_AT_ONCE) if is_known else STEPS_AT_ONCE
         with (
             writer.span(0, steps // run, shape_of(a[0])[1] // step.k, name="k") as at,
             writer.loop(run, UNROLLED, "step") as within,
