@@ -74,7 +74,10 @@ class Tuning:
 
     def __str__(self) -> str:
         if not self.kernels:
-            return f"Nothing to tune: no contraction runs as a tiled kernel on {self.target}."
+            return (
+                f"Nothing to tune: no contraction runs as a tiled kernel of its own on "
+                f"{self.target}."
+            )
         rows = [("default ms", "tuned ms", "speedup", "uses", "trials", "kernel")]
         before = after = 0.0
         for x in sorted(self.kernels, key=lambda x: -(x.default_ms or 0) * x.uses):
