@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorize.bundle import fused, models, suite
+from tensorize.bundle.attention import attention_workloads
 from tensorize.bundle.candidates import choose_candidates
 from tensorize.bundle.contractions import Contraction, add_contractions
 from tensorize.bundle.devices import OPENERS
@@ -84,7 +85,7 @@ def pack_all(
             }
             program, peer = prepare(workload, chosen, policy), name if is_nvidia else None
             models.add_model(writer, f"model/{name}", program, configs, others, peer)
-        for workload in load_workloads(suite.PROGRAMS):
+        for workload in (*load_workloads(suite.PROGRAMS), *attention_workloads()):
             tell(f"Compiling {workload.name}, with and without instructions")
             try:
                 models.add_comparison(writer, workload, chosen, configs)

@@ -10,7 +10,7 @@ from bundle_runs import start
 from command_line import run_json
 from mock_hip import MockAmdGpu
 
-from tensorize.bundle import models, pack, suite
+from tensorize.bundle import attention, models, pack, suite
 from tensorize.bundle.format import Bundle
 from tensorize.bundle.results import read_results
 from tensorize.frontend.load import load_workload
@@ -98,9 +98,11 @@ def test_every_kind_of_check_is_packed_for_intel(tmp_path, monkeypatch):
     monkeypatch.setattr(suite, "instruction_checks", lambda target: list(checks(target))[:3])
     monkeypatch.setattr(suite, "MODELS", ("minilm",))
     monkeypatch.setattr(suite, "PROGRAMS", "programs/beamformer")
+    monkeypatch.setattr(attention, "FORMS", {"masked": attention.FORMS["fully_masked_rows"]})
     path = tmp_path / "all.pyz"
     run_json("bundle", "pack", "--all", "--target", "intel:pvc", "--candidates", 2, "-o", path)
     kinds = {case["name"].split("/")[0] for case in Bundle(path).manifest["cases"]}
-    assert kinds == {"instruction", "model", "programs", "gemm", "gemm20"}
+    assert kinds == {"instruction", "model", "programs", "attention", "gemm", "gemm20"}
     only = ("--only", "instruction/*", "--only", "programs/*", "--only", "gemm20/m17*")
-    assert "6 passed, 0 failed" in start(sys.executable, path, tmp_path, "--emulate", *only)
+    only += ("--only", "attention/*")
+    assert "8 passed, 0 failed" in start(sys.executable, path, tmp_path, "--emulate", *only)

@@ -252,7 +252,7 @@ def test_everything_with_200_candidates_is_small_and_passes_under_emulation(tmp_
     said = run_json("bundle", "pack", "--all", *TARGET, "-o", tmp_path / "all.pyz")
     assert said["candidates"] == 200 and said["bytes"] < 32e6
     only = ("--only", "instruction/*", "--only", "model/minilm", "--only", "gemm20/m17*")
-    only += ("--only", "programs/beamformer")
+    only += ("--only", "programs/beamformer", "--only", "attention/[a-z]*")
     names = [case["name"] for case in Bundle(tmp_path / "all.pyz").manifest["cases"]]
     assert sum(name.startswith("programs/") for name in names) == 30
     assert " 0 failed." in start(sys.executable, tmp_path / "all.pyz", tmp_path, "--emulate", *only)
