@@ -48,7 +48,7 @@ def _inline_elementwise(graph: Graph) -> None:
     for at, producer in reversed(list(nodes.items())):
         if not isinstance(producer, Stage) or producer.reduction or producer.output in results:
             continue
-        if len(readers[producer.output]) != 1:
+        if len(readers.get(producer.output, ())) != 1:
             continue
         (reader_at,) = readers[producer.output]
         reader = nodes[reader_at]
