@@ -1,5 +1,8 @@
 """The errors that users can cause. Each message names the cause and the fix."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class TensorizeError(Exception):
     """Bad input or usage."""
@@ -15,3 +18,10 @@ class MissingToolError(TensorizeError):
 
 class NotEmulatedError(TensorizeError):
     """The emulator has no semantics for an instruction."""
+
+
+def did_you_mean(name: str, known: Iterable[str], least_likeness: float = 0.6) -> str:
+    """A sentence that offers the nearest known name, after a space; or nothing."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, 1, least_likeness)
+    return f" Did you mean {by_lower_case[close[0]]}?" if close else ""

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tensorize.errors import TensorizeError
+from tensorize.errors import TensorizeError, did_you_mean
 from tensorize.frontend.dimensions import Dimensions
-from tensorize.frontend.options import did_you_mean
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.sizes import Extent
 

@@ -7,12 +7,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorize.errors import TensorizeError
+from tensorize.errors import TensorizeError, did_you_mean
 from tensorize.frontend.binding import Declared, with_fallbacks
 from tensorize.frontend.options import (
     Assignments,
     as_typed,
-    did_you_mean,
     parse_shapes,
     parse_sizes,
 )

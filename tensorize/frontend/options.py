@@ -1,12 +1,11 @@
 """The spellings of `--shape`, `--size` and `--dtype`."""
 
-import difflib
 import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tensorize.errors import TensorizeError
+from tensorize.errors import TensorizeError, did_you_mean
 from tensorize.frontend.shapes import Range
 from tensorize.sizes import LARGEST
 
@@ -43,13 +42,6 @@ _TYPESET = {
 }
 _INVISIBLE, _QUOTES = "\ufeff\u200b", "'\"\u2018\u2019\u201c\u201d"
 _LARGEST_SIZE = 2**62
-
-
-def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, after a space; or nothing."""
-    by_lower_case = {candidate.lower(): candidate for candidate in known}
-    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
-    return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
 
 
 def as_typed(text: str) -> str:

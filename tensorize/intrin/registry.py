@@ -1,11 +1,10 @@
 """Every known instruction, by name."""
 
-import difflib
 import re
 import threading
 from collections.abc import Mapping
 
-from tensorize.errors import TensorizeError
+from tensorize.errors import TensorizeError, did_you_mean
 from tensorize.intrin import amd, arm, hopper, intel, nvidia, x86
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.lanes import InWarp
@@ -103,8 +102,7 @@ def select(name: str) -> list[Instruction]:
     found = [record for record in records if wanted in (record.name, record.family)]
     if not found:
         names = {text for record in records for text in (record.name, record.family)}
-        close = difflib.get_close_matches(wanted, names, 1)
-        hint = f" Did you mean '{close[0]}'?" if close else ""
+        hint = did_you_mean(wanted, names)
         raise TensorizeError(
             f"There is no instruction or family '{name}'.{hint} `tensorize intrin list` names all."
         )

@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorize.errors import MissingToolError, TensorizeError
-from tensorize.frontend.options import did_you_mean
+from tensorize.errors import MissingToolError, TensorizeError, did_you_mean
 from tensorize.frontend.workload import Arrays, Workload
 from tensorize.runtime import host
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import re
 import shlex
@@ -11,7 +10,7 @@ from typing import Any
 
 import tvm
 
-from tensorize.errors import TensorizeError
+from tensorize.errors import TensorizeError, did_you_mean
 from tensorize.targets.aarch64.family import FAMILY as AARCH64
 from tensorize.targets.cpu.chips import host_target
 from tensorize.targets.cpu.family import FAMILY as X86
@@ -45,8 +44,7 @@ def parse_target(target: Any = "host") -> Target:
         ):
             return found
     known = ["host", *(f"{name}:{chip}" for name, x in FAMILIES.items() for chip in x.chips)]
-    close = difflib.get_close_matches(text, known, 1, 0.75)
-    hint = f" Did you mean {close[0]}?" if close else ""
+    hint = did_you_mean(text, known, 0.75)
     raise TensorizeError(f"Unknown target '{target}'.{hint} Choose one of: {', '.join(known)}.")
 
 

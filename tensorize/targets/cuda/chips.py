@@ -1,10 +1,9 @@
 """NVIDIA's chips. TVM's own tags give every one 48 KB of shared memory."""
 
-import difflib
 import re
 from typing import NamedTuple
 
-from tensorize.errors import TensorizeError
+from tensorize.errors import TensorizeError, did_you_mean
 
 
 class Architecture(NamedTuple):
@@ -71,6 +70,5 @@ def architecture(chip: str) -> Architecture:
         raise TensorizeError(f"The NVIDIA chip '{chip}' is older than tensorize supports. {advice}")
     if not name:
         raise TensorizeError(f"The cuda target names no chip. {advice}")
-    close = difflib.get_close_matches(name, BY_NAME, 1)
-    hint = f" Did you mean '{close[0]}'?" if close else ""
+    hint = did_you_mean(name, BY_NAME)
     raise TensorizeError(f"Unknown NVIDIA chip '{chip}'.{hint} {advice}")

@@ -1,10 +1,9 @@
 """Intel's chips with matrix engines."""
 
-import difflib
 import re
 from typing import NamedTuple
 
-from tensorize.errors import TensorizeError
+from tensorize.errors import TensorizeError, did_you_mean
 
 
 class Architecture(NamedTuple):
@@ -64,6 +63,5 @@ def architecture(chip: str) -> Architecture:
         raise TensorizeError(f"The Intel chip '{chip}' has no matrix engines. {advice}")
     if not name:
         raise TensorizeError(f"The OpenCL target names no Intel chip. {advice}")
-    close = difflib.get_close_matches(name, BY_NAME, 1)
-    hint = f" Did you mean '{close[0]}'?" if close else ""
+    hint = did_you_mean(name, BY_NAME)
     raise TensorizeError(f"Unknown Intel chip '{chip}'.{hint} {advice}")

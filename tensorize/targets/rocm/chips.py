@@ -1,10 +1,9 @@
 """AMD's chips."""
 
-import difflib
 import re
 from typing import NamedTuple
 
-from tensorize.errors import TensorizeError
+from tensorize.errors import TensorizeError, did_you_mean
 from tensorize.runtime.memory import ceil_div, round_up
 
 SIMDS = 4
@@ -93,6 +92,5 @@ def architecture(chip: str) -> Architecture:
         raise TensorizeError(f"The AMD chip '{chip}' has no matrix unit. {advice}")
     if not name:
         raise TensorizeError(f"The rocm target names no chip. {advice}")
-    close = difflib.get_close_matches(name, BY_NAME, 1)
-    hint = f" Did you mean '{close[0]}'?" if close else ""
+    hint = did_you_mean(name, BY_NAME)
     raise TensorizeError(f"Unknown AMD chip '{chip}'.{hint} {advice}")
