@@ -172,6 +172,24 @@ def _embed_layer_normalization(body: Body) -> Sequence[str]:
     return _normalised(body, total, 5), body.add("ReduceSum", ones, _whole(1), keepdims=0), total
 
 
+def _fused_matmul(body: Body) -> str:
+    def operand(index: int, name: str) -> int | str:
+        order = list(range(len(shape_of(body.value(index)))))
+        if body.attribute(f"transBatch{name}", 0):
+            if len(order) < 3:
+                raise Invalid(f"transBatch{name} needs three dimensions or more")
+            order = [*order[1:-1], 0, order[-1]]
+        if body.attribute(f"trans{name}", 0):
+            order[-2:] = order[-2:][::-1]
+        return index if order == sorted(order) else body.add("Transpose", index, perm=order)
+
+    product, alpha = (
+        body.add("MatMul", operand(0, "A"), operand(1, "B")),
+        body.attribute("alpha", 1),
+    )
+    return body.add("Mul", product, np.array(alpha, dtype_of(body.value(0))))
+
+
 def _gelu(approximate: str) -> Callable[[Body], str]:
     def define(body: Body) -> str:
         x = body.add("Add", 0, 1) if body.has(1) else 0
@@ -185,6 +203,7 @@ LAYERS: dict[str, Callable[[Body], str | Sequence[str]]] = {
     "BiasGelu": _gelu("none"),
     "EmbedLayerNormalization": _embed_layer_normalization,
     "FastGelu": _gelu("tanh"),
+    "FusedMatMul": _fused_matmul,
     "Gelu": _gelu("none"),
     "MultiHeadAttention": _multi_head_attention,
     "SkipLayerNormalization": _skip_layer_normalization,

@@ -97,6 +97,8 @@ IDS = np.arange(BATCH * LENGTH, dtype="int32").reshape(BATCH, LENGTH)
 TABLES = floats(30, WIDTH), floats(LENGTH + 1, WIDTH), floats(2, WIDTH)
 NORM = floats(WIDTH), floats(WIDTH)[::-1].copy()
 OTHERS = [
+    microsoft("FusedMatMul", rows(), rows(5), transB=1, alpha=0.25),
+    microsoft("FusedMatMul", floats(4, 2, 3, 5), floats(2, 3, 4, 6), transBatchA=1, transA=1),
     microsoft("Gelu", 3 * rows()),
     microsoft("BiasGelu", 3 * rows(), floats(WIDTH)),
     microsoft("FastGelu", 3 * rows(), floats(WIDTH)),
