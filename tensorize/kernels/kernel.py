@@ -98,9 +98,10 @@ class FusesAttention(Protocol):
     def attention_instructions(self, attention: Attention) -> Instructions | None:
         """Those that its fused kernel would use, or None to leave this attention unfused.
 
-        `attention.instructions` are the matcher's choice. Others must take the same types, and
-        are turned down if their unit is weaker or the user forced an instruction. Layouts, the
-        epilogue and the types in memory are not final yet, so the answer must not need them.
+        `attention.instructions` are the matcher's choice. Others must hold the same values. They
+        are turned down if the user forced an instruction, and for more than a few queries if
+        their unit is weaker. Layouts, the epilogue and the types in memory are not final yet, so
+        the answer must not need them.
         """
 
     def generate_attention(self, attention: Attention) -> Code:

@@ -87,7 +87,8 @@ def _parts(
         else:
             source = kernel.stages[-1].source
             products = [x.softmax.product for x in kernel.stages if x.softmax]
-            origins = [x.origin for x in (*products, *kernel.stages) if x.origin]
+            products += [x.reduction for x in kernel.stages if x.reduction]
+            origins = [x.origin for x in products if x.origin]
             origins += [y for x in kernel.stages if x.reduction for y in x.reduction.siblings]
         if not origins:
             yield Operator(source, kind_of(kernel, checks), demand.bytes, demand.cost)

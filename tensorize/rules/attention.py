@@ -10,6 +10,7 @@ from tvm.ir import Call, TensorLoad
 
 from tensorize.graph.expressions import (
     Axis,
+    Buffer,
     Expr,
     as_choice,
     cast,
@@ -146,7 +147,8 @@ class _Finder(Survey):
 
     def _drops(self, first: Stage, changes: dict[Stage, Stage]) -> bool:
         """Whether nothing would still need the scores."""
-        waiting, seen, results = [first.output], set(), self.graph.results
+        waiting, results = [first.output], self.graph.results
+        seen: set[Buffer] = set()
         kept = {b for stage in changes.values() for b in stage.reads}
         while waiting and len(seen) <= MOST_STEPS:
             buffer = waiting.pop()

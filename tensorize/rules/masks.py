@@ -95,7 +95,7 @@ class SquareConstants:
         return substitute(recipe.stage.value, recipe.stage.position(list(read.indices)))
 
 
-def _number(value: np.generic, dtype: str) -> Expr:
+def _number(value: np.generic | np.ndarray, dtype: str) -> Expr:
     if is_float(dtype) and dtype != "float64":
         return cast(dtype, constant(float(value), "float32"))
     return constant(value.item(), dtype)
@@ -119,7 +119,7 @@ def folded(value: Expr) -> Expr:
     if all(isinstance(uncast(x), tirx.IntImm | tirx.FloatImm) for x in parts) and not vars_in(
         value
     ):
-        return _number(evaluate(value, [], {})[()], dtype_of(value))
+        return _number(evaluate(value, [], {}), dtype_of(value))
     return value
 
 

@@ -122,9 +122,9 @@ class Inlining:
         point = point | {stage.reduction.axes[0].var: depth.var}
         q, k = (self.tracer.bounds.simplify(substitute(x, point)) for x in operands(stage))
         q, k = (k, q) if self.key.var in vars_in(q) else (q, k)
+        (q, q_scale), (k, k_scale) = self._unscaled(q, stage), self._unscaled(k, stage)
         if self.key.var in vars_in(q) or self.query.var in vars_in(k):
             return None
-        (q, q_scale), (k, k_scale) = self._unscaled(q, stage), self._unscaled(k, stage)
         product = replace(stage.reduction, axes=(depth,), term=tirx.Mul(q, k), is_tiled=True)
         return stage, product, q_scale * k_scale
 

@@ -12,9 +12,18 @@ from tensorize.intrin.instruction import Instruction, Unit
 from tensorize.kernels.attention import Attention, instructions_of
 from tensorize.kernels.kernel import FusesAttention
 from tensorize.rules.attention import fuse_attention
-from tensorize.rules.mapping import Decision, Status
+from tensorize.rules.mapping import Decision, Refusal, Status
 from tensorize.rules.policy import Policy
+from tensorize.sizes import largest
 from tensorize.targets.target import Target
+
+# With so few, fusing is worth more than the stronger unit.
+MOST_THIN_QUERIES = 4
+THIN = Refusal(
+    "thin",
+    "With so few queries, reading K and V takes all the time. One fused kernel reads them "
+    "once, where they lie; nothing to change.",
+)
 
 
 def decide_attention(
@@ -33,15 +42,19 @@ def decide_attention(
         chosen = target.attention_instructions(offer)
         if chosen is None or (policy.instruction and chosen != matched):
             return False
-        if any(_strength(new) < _strength(old) for new, old in zip(chosen, matched, strict=True)):
+        weaker = [_strength(new) < _strength(old) for new, old in zip(chosen, matched, strict=True)]
+        if any(weaker) and largest(offer.query.extent) > MOST_THIN_QUERIES:
             return False
         mappings = replace(offer, instructions=chosen).mappings
-        for total, mapping in zip((offer.product, offer.total), mappings, strict=True):
+        totals = offer.product, offer.total
+        for total, mapping, is_weaker in zip(totals, mappings, weaker, strict=True):
             if before := decisions[total].mapping:  # so that `check` says what became of them
                 mapping = replace(mapping, requested=before.requested)
             fused[total] = replace(decisions[total], roles=mapping.roles, mapping=mapping)
             if mapping.instruction and mapping.instruction.unit is target.chip.strongest_unit:
                 fused[total] = Decision(mapping.roles, mapping, Status.MATCHED)
+            elif is_weaker:
+                fused[total] = Decision(mapping.roles, mapping, Status.UNPROFITABLE, THIN)
         return True
 
     fuse_attention(graph, is_wanted)

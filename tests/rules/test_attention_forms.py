@@ -42,7 +42,8 @@ def biased(bias):
 def assert_right(proto, inputs):
     results = tensorize.compile(proto, target=TARGET).run(inputs)
     for got, wanted in zip(results.values(), by_onnxruntime(proto, inputs), strict=True):
-        tolerance = 4e-3 if got.dtype == np.float16 else 1e-5
+        is_cast = any(x.op_type == "Cast" for x in proto.graph.node)
+        tolerance = 4e-3 if got.dtype == np.float16 or is_cast else 1e-5
         np.testing.assert_allclose(got, wanted, atol=tolerance, rtol=tolerance)
 
 
@@ -65,6 +66,9 @@ KEPT = (
 )
 FUSED = {
     "written by hand": between(*by_hand(), constants=AXIS),
+    "a softmax in another type": between(
+        node("Cast", "S", "T", to=10), node("Softmax", "T", "U"), node("Cast", "U", "P", to=1)
+    ),
     "a bias by distance": biased(np.multiply.outer([0.1, 0.3], -abs(DISTANCE))),
     "a window": biased(np.where(abs(DISTANCE + 1) < 4, 0, -np.inf)),
     "any bias": biased(floats(QUERIES, KEYS)),

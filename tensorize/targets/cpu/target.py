@@ -20,7 +20,7 @@ from tensorize.intrin import registry
 from tensorize.kernels.attention import Attention, Instructions
 from tensorize.kernels.cpu import loops
 from tensorize.kernels.cpu.attention.kernel import attention_kernel
-from tensorize.kernels.cpu.attention.plan import of_one_width, plan_for
+from tensorize.kernels.cpu.attention.plan import plan_for, preferred
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.space import CpuSpace
@@ -71,8 +71,8 @@ class CpuTarget:
         return TiledKernel(tiling_of(kernel, self.machine, config)).generate()
 
     def attention_instructions(self, attention: Attention) -> Instructions | None:
-        attention = replace(attention, instructions=of_one_width(attention.instructions))
-        return attention.instructions if plan_for(attention, self.machine) else None
+        records = preferred(attention, self.machine, self.chip.instructions)
+        return records if plan_for(replace(attention, instructions=records), self.machine) else None
 
     def generate_attention(self, attention: Attention) -> Code:
         parts = attention.q, attention.k, attention.v, attention.score, attention.result

@@ -89,6 +89,14 @@ def test_on_each_instruction(target, options, instructions):
     assert_close(compiled.run(inputs)["Y"], *by_onnxruntime(proto, inputs), tolerance)
 
 
+def test_a_step_is_fused_even_where_a_stronger_unit_could_take_it():
+    proto, inputs = attention(1, 70, heads=4, groups=2, scale="before")
+    options = {"target": "x86:znver4", "precision": "bf16"}
+    blocks = tensorize.check(proto, **options).blocks
+    assert {(x.status, x.reason.code) for x in blocks} == {("unprofitable", "thin")}
+    assert_close(fused(proto, **options).run(inputs)["Y"], *by_onnxruntime(proto, inputs))
+
+
 def test_blocks_beyond_the_diagonal_are_skipped(tmp_path):
     def instructions(**mask):
         proto, inputs = attention(512, 512, heads=1, **mask)

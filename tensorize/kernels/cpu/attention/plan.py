@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -32,11 +33,18 @@ def few_queries(lanes: int) -> int:
     return min(4, lanes // 2)
 
 
-def of_one_width(records: Instructions) -> Instructions:
-    """The matcher gives a narrow product a narrower FMA, but here the lanes hold queries."""
-    first, second = records
-    if first and second and isinstance(first.emit, Fma) and isinstance(second.emit, Fma):
-        first = second = max(first, second, key=lambda record: record.shape.n)
+def preferred(
+    attention: Attention, machine: Machine, records: Sequence[Instruction]
+) -> Instructions:
+    """The matcher's instructions, except where FMA serves the fused kernel better."""
+    first, second = attention.instructions
+    fmas = [x for x in records if isinstance(x.emit, Fma) and x.shape.n == machine.lanes]
+    others = [x for x in (first, second) if x and not isinstance(x.emit, Fma)]
+    is_few = largest(attention.query.extent) <= few_queries(machine.lanes)
+    # The matcher gives a narrow product a narrower FMA, but here the lanes hold queries.
+    is_uneven = not others and first and second and first is not second
+    if fmas and (is_uneven or (is_few and others)):
+        return first and fmas[0], second and fmas[0]
     return first, second
 
 
