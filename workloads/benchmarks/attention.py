@@ -4,6 +4,7 @@ import argparse
 import functools
 import itertools
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -19,43 +20,57 @@ from tensorize.measure.peers import peer_names, start_peer
 from tensorize.workloads.benchmarks import driver
 
 TOKENS, HEAD_SIZES, HEADS = (128, 512, 2048), (32, 64), 12
+FORMS = ("plain", "padded", "causal")
 # By --precision: the type of the operands, and how far two engines' results may differ.
 TYPES = {"keep": ("float32", 1e-4), "bf16": ("bfloat16", 1e-1)}
 
 
-def exported(tokens: int, size: int, is_causal: bool) -> onnx.ModelProto:
-    constants = {"scale": np.float32(size**-0.5)}
-    nodes = [
-        helper.make_node("Transpose", ["K"], ["turned"], perm=[0, 1, 3, 2]),
-        helper.make_node("MatMul", ["Q", "turned"], ["product"]),
-        helper.make_node("Mul", ["product", "scale"], ["scores"]),
-    ]
-    if is_causal:
-        constants["mask"] = np.triu(np.full((tokens, tokens), np.finfo("float32").min), 1)
-        nodes.append(helper.make_node("Add", ["scores", "mask"], ["masked"]))
-    nodes.append(helper.make_node("Softmax", nodes[-1].output, ["shares"], axis=-1))
-    nodes.append(helper.make_node("MatMul", ["shares", "V"], ["Y"]))
+def exported(tokens: int, size: int, form: str) -> onnx.ModelProto:
+    """The plain form is that of ViT and Whisper. PyTorch writes the others for BERT and GPT-2."""
+    lowest = np.finfo("float32").min
+    nodes: list[onnx.NodeProto] = []
+    constants: dict[str, Any] = {"scale": np.float32(size ** (-0.5 if form == "plain" else -0.25))}
+
+    def add(operator: str, *inputs: str, name: str = "", **attributes: Any) -> str:
+        nodes.append(helper.make_node(operator, inputs, [name or f"t{len(nodes)}"], **attributes))
+        return str(nodes[-1].output[0])
+
+    turned = add("Transpose", "K", perm=[0, 1, 3, 2])
+    if form == "plain":
+        shares = add("Softmax", add("Mul", add("MatMul", "Q", turned), "scale"), axis=-1)
+    else:
+        product = add("MatMul", add("Mul", "Q", "scale"), add("Mul", turned, "scale"))
+        shares = add("Softmax", add("Add", product, "mask"), axis=-1)
+        shares = add("Where", add("IsNaN", shares), "zero", shares)
+        constants["zero"] = np.float32(0)
+    if form == "causal":
+        constants["mask"] = np.triu(np.full((tokens, tokens), lowest), 1)
+    add("MatMul", shares, "V", name="Y")
     *inputs, output = (
         helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, HEADS, tokens, size])
         for name in "QKVY"
     )
+    if form == "padded":
+        inputs.append(helper.make_tensor_value_info("mask", onnx.TensorProto.FLOAT, [tokens]))
     stored = [numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items()]
     graph = helper.make_graph(nodes, "attention", inputs, [output], stored)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
 
 
 def _run(
-    tokens: int, size: int, is_causal: bool, threads: int, arguments: argparse.Namespace
+    tokens: int, size: int, form: str, threads: int, arguments: argparse.Namespace
 ) -> dict[str, Any]:
     precision, random = arguments.precision, np.random.default_rng(0)
     (dtype, tolerance), workload = (
         TYPES[precision],
-        load_workload(exported(tokens, size, is_causal)),
+        load_workload(exported(tokens, size, form)),
     )
     inputs = {x: random.standard_normal((1, HEADS, tokens, size), "float32") for x in "QKV"}
+    if form == "padded":
+        inputs["mask"] = np.where(np.arange(tokens) < tokens - 5, 0, np.finfo("float32").min)
     model = tensorize.compile(workload, threads=threads, precision=precision)
     meter, ours = PeakMeter([type_name(dtype)], threads), model.run(inputs)["Y"]
-    engines = {"tensorize": functools.partial(model.run, inputs)}
+    engines: dict[str, Callable[[], object]] = {"tensorize": functools.partial(model.run, inputs)}
     with ExitStack() as stack:
         for name in peer_names(arguments.against):
             peer = stack.enter_context(start_peer(name, workload, inputs, threads, precision))
@@ -64,14 +79,14 @@ def _run(
             if peer.precision == precision:
                 engines[name] = peer.run
         times = driver.median_ms(engines | {"peak": meter.sample}, threads, arguments.seconds)
-    pairs = tokens * (tokens + 1) // 2 if is_causal else tokens * tokens
+    pairs = tokens * (tokens + 1) // 2 if form == "causal" else tokens * tokens
     rate = 4 * HEADS * pairs * size / times["tensorize"] * 1e3
     peak = meter.peaks().arithmetic.get(type_name(dtype))
     return {
         "threads": threads,
         "tokens": tokens,
         "head_size": size,
-        "causal": is_causal,
+        "form": form,
         "median_ms": {name: times[name] for name in engines},
         "speed_up": {x: times[x] / times["tensorize"] for x in engines if x != "tensorize"},
         "gflops": rate / 1e9,
@@ -81,13 +96,13 @@ def _run(
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     runs = []
-    for threads, is_causal, size, tokens in itertools.product(
+    for threads, form, size, tokens in itertools.product(
         driver.thread_counts(arguments),
-        (False, True),
+        arguments.form or FORMS,
         arguments.head_size or HEAD_SIZES,
         arguments.tokens or TOKENS,
     ):
-        runs.append(_run(tokens, size, is_causal, threads, arguments))
+        runs.append(_run(tokens, size, form, threads, arguments))
         print(runs[-1], file=sys.stderr)
     return {"heads": HEADS, "precision": arguments.precision, "runs": runs}
 
@@ -97,6 +112,7 @@ if __name__ == "__main__":
     flags.add_argument("--threads", type=int, action="append", help="default: 1, and all cores")
     flags.add_argument("--tokens", type=int, action="append", help=f"default: {TOKENS}")
     flags.add_argument("--head-size", type=int, action="append", help=f"default: {HEAD_SIZES}")
+    flags.add_argument("--form", choices=FORMS, action="append", help="default: all")
     flags.add_argument("--precision", choices=TYPES, default="keep")
     flags.add_argument("--against", default="onnxruntime,openvino")
     flags.add_argument("--seconds", type=float, default=0.5, help="for each engine and case")
