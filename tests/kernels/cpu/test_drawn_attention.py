@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-
-import tensorize
 from attention_models import LOWEST, fused_products
 from onnx_graphs import by_onnxruntime, model, node
+
+import tensorize
 
 
 def drawn(seed):
