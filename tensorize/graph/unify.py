@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import tvm_ffi
@@ -35,10 +35,14 @@ class UnlikeError(Exception):
 
 
 class Unifier:
-    """Finds one expression that is each of several, at its own value of the `member` axis."""
+    """Finds one expression that is each of several, at its own value of the `member` axis.
 
-    def __init__(self, graph: Graph, member: Axis, stacked: dict[Buffer, np.ndarray]) -> None:
-        self.constants, self.member, self.stacked = graph.constants, member, stacked
+    It adds stacked constants to the graph. `tables` has those made so far, by their parts, so that
+    layers that share their weights still do.
+    """
+
+    def __init__(self, graph: Graph, member: Axis, tables: dict[Hashable, Buffer]) -> None:
+        self.constants, self.member, self.tables = graph.constants, member, tables
 
     def unified(self, forms: Sequence[Expr]) -> Expr:
         first = forms[0]
@@ -78,13 +82,15 @@ class Unifier:
         ):
             raise UnlikeError
         dtype = dtype_of(forms[0])
-        table = new_buffer([len(forms), *shape], dtype, "stacked")
-        self.stacked[table] = np.stack(
-            [
-                self.constants[x.source]
-                if isinstance(x, TensorLoad)
-                else np.full(shape, x.value, dtype)
-                for x in forms
-            ]
-        )
-        return load(table, [self.member.var, *at])
+        parts = (dtype, *(x.source if isinstance(x, TensorLoad) else repr(x.value) for x in forms))
+        if parts not in self.tables:
+            self.tables[parts] = new_buffer([len(forms), *shape], dtype, "stacked")
+            self.constants[self.tables[parts]] = np.stack(
+                [
+                    self.constants[x.source]
+                    if isinstance(x, TensorLoad)
+                    else np.full(shape, x.value, dtype)
+                    for x in forms
+                ]
+            )
+        return load(self.tables[parts], [self.member.var, *at])

@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
 from tvm.ir import TensorLoad
 
 from tensorize.graph.expressions import (
@@ -34,6 +33,10 @@ from tensorize.graph.unify import Unifier, UnlikeError
 from tensorize.rules.mapping import Decision
 from tensorize.sizes import Extent, is_fixed
 
+# All of a launch's results are in memory at once, and each place in it needs kernels of its own
+# for its readers. So the many experts of a mixture are merged a few at a time.
+MOST_MEMBERS = 4
+
 
 def merge_siblings(graph: Graph, decisions: Mapping[Var, Decision]) -> dict[Var, Decision]:
     """Gives the decisions again, with a batch axis added to each merged product's."""
@@ -41,13 +44,14 @@ def merge_siblings(graph: Graph, decisions: Mapping[Var, Decision]) -> dict[Var,
     position = {node: at for at, node in nodes.items()}
     readers = {b: [position[x] for x in some] for b, some in graph.readers().items()}
     merged = dict(decisions)
+    tables: dict[Hashable, Buffer] = {}
     for family in _families(graph, decisions):
         stages = [x for at in family if isinstance(x := nodes[at], Stage)]
         if not all(isinstance(nodes[at], Stage) for x in stages for at in readers[x.output]):
             continue
         try:
-            stage = _merged(stages, graph)
             steps = [_steps(x) for x in stages]
+            stage = _merged(stages, graph, tables)
         except UnlikeError:
             continue
         for number, old in enumerate(stages):
@@ -90,10 +94,15 @@ def _families(graph: Graph, decisions: Mapping[Var, Decision]) -> list[list[int]
             extents = tuple(axis.extent for axis in node.all_axes)
             name = mapping.instruction and mapping.instruction.name
             families[computed[0], extents, name].append(at)
-    return [family for family in families.values() if len(family) > 1]
+    pieces = (
+        family[start : start + MOST_MEMBERS]
+        for family in families.values()
+        for start in range(0, len(family), MOST_MEMBERS)
+    )
+    return [piece for piece in pieces if len(piece) > 1]
 
 
-def _merged(stages: Sequence[Stage], graph: Graph) -> Stage:
+def _merged(stages: Sequence[Stage], graph: Graph, tables: dict[Hashable, Buffer]) -> Stage:
     first, member = stages[0], Axis.new("member", len(stages))
     assert first.reduction is not None
     if len({dtype_of(stage.output) for stage in stages}) > 1:
@@ -107,11 +116,9 @@ def _merged(stages: Sequence[Stage], graph: Graph) -> Stage:
             substitute(stage.value, same | {stage.reduction.total: first.reduction.total})
         )
         origins += [stage.origin] if stage.origin else []
-    stacked: dict[Buffer, np.ndarray] = {}
-    term, value = (Unifier(graph, member, stacked).unified(x) for x in (terms, values))
+    term, value = (Unifier(graph, member, tables).unified(x) for x in (terms, values))
     if member.var in vars_in(term.a) or member.var not in vars_in(term.b):
         raise UnlikeError
-    graph.constants.update(stacked)
     axes = (member, *first.axes)
     output = new_buffer([x.extent for x in axes], dtype_of(first.output), first.output.name)
     reduction = replace(first.reduction, term=term, siblings=tuple(origins[1:]))

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 from every_family import FAMILIES, run_poisoned
+from onnx_graphs import model as onnx_model
+from onnx_graphs import node
 from small_models import prepare, relax_model, run, small_integers
 from tvm import relax
 from tvm.relax import op
@@ -77,3 +79,36 @@ def test_products_that_differ_in_more_than_constants_stay_apart(unlike):
     b = abs(b) if unlike == "activation" else b
     best = np.concatenate([(X @ WEIGHTS[0]).max(1), b.max(1), b.min(1)])
     np.testing.assert_array_equal(run(body, {"x": X}), best)
+
+
+def test_layers_that_share_their_weights_store_them_once():
+    weights = {name: small_integers((32, 32), seed=seed) for seed, name in enumerate("UV")}
+
+    def compiled(layers):
+        nodes = []
+        for n in range(layers):
+            for name in weights:
+                nodes.append(node("MatMul", f"x{n} {name}", f"{name}{n}"))
+                nodes.append(node("Softmax", f"{name}{n}", f"p{name}{n}"))
+            nodes.append(node("Sub", f"pU{n} pV{n}", f"x{n + 1}"))
+        proto = onnx_model(nodes, {"x0": X}, weights, f"x{layers}")
+        assert [x.mapping.roles.batches for x in prepare(proto).kernels if x.mapping] == [
+            2
+        ] * layers
+        return tensorize.compile(proto)._artifact
+
+    assert compiled(6).weights.nbytes == compiled(2).weights.nbytes
+
+
+def test_many_experts_share_a_few_kernels():
+    experts = [small_integers((32, 48), seed=seed) for seed in range(17)]
+
+    def body(builder, x):
+        products = [builder.emit(op.matmul(x, relax.const(w))) for w in experts]
+        return op.concat([builder.emit(op.max(y, 0)) for y in products])
+
+    assert batches(body) == [4, 4, 4, 4, 1]
+    model = tensorize.compile(relax_model(body, {"x": X}))
+    assert len({step.kernel for step in model._artifact.plan.steps}) < 10
+    best = np.concatenate([(X @ w).max(0) for w in experts])
+    np.testing.assert_array_equal(run_poisoned(model, {"x": X})[0], best)
