@@ -143,7 +143,7 @@ def describe(t: Tiling, threads: int) -> list[float]:
         working / threads,
         t.tasks / threads,
         t.rows * a_aliases,
-        math.log2(1 + (problem.a_stride or 0)),
+        math.log2(1 + abs(problem.a_stride or 0)),
         problem.b_runs_along_n,
         math.log2(ideal),
         *(cost / ideal for cost in costs),

@@ -117,7 +117,7 @@ class Problem:
         found = Windows.find(self.a, self.roles)
         if found is None or found.run % self.step.k or (self.depth > 1 and found.stride > 1):
             return None
-        return found
+        return found if found.share_inside else None  # all of them may lie in the padding
 
     def _stride_along(self, operand: Expr, axes: tuple[Axis, ...], extent: Extent) -> int | None:
         """The constant step in memory along a class of axes, for an operand that is a bare load."""

@@ -120,6 +120,19 @@ def test_windows_read_in_place(layer, wanted):
     np.testing.assert_array_equal(run_program(program, inputs, config), result)
 
 
+@pytest.mark.parametrize("layer", [(1, 1, 2, 1, 1), (2, 2, 1, 1, 3)], ids=str)
+def test_windows_that_all_lie_in_the_padding(layer):
+    program, inputs, result = convolution(*layer)
+    np.testing.assert_array_equal(run_program(program, inputs), result)
+    assert all(np.isfinite(space_of(program).features(x)).all() for x in space_of(program).starts)
+
+
+def test_an_operand_that_runs_backwards():
+    x, w = small_integers((24, 16)), small_integers((16, 40), seed=1)
+    body = relax_model(lambda _, x: relax.op.matmul(relax.op.flip(x, 1), relax.const(w)), {"x": x})
+    np.testing.assert_array_equal(run_program(prepare(body), {"x": x}), x[:, ::-1] @ w)
+
+
 @pytest.mark.parametrize(
     "wanted", [{"swap": 1}, {"k_lanes": 4}, {"swap": 1, "k_lanes": 2}], ids=str
 )
