@@ -34,7 +34,7 @@ LARGEST_SHARE_KEPT = 0.75
 
 class _Part(NamedTuple):
     first: Expr
-    count: int
+    length: int
 
 
 def crop(graph: Graph) -> None:
@@ -90,12 +90,12 @@ def _part(uses: list[tuple[Expr, Stage]], extent: Extent) -> _Part | None:
 
 
 def _cropped(stage: Stage, parts: dict[int, _Part]) -> Stage:
-    new = {stage.indices[d]: Axis.new(stage.indices[d].name, x.count) for d, x in parts.items()}
+    new = {stage.indices[d]: Axis.new(stage.indices[d].name, x.length) for d, x in parts.items()}
     indices, values = list(stage.indices), {}
     for d, part in parts.items():
-        indices[d] = new[stage.indices[d]].var if part.count > 1 else index(0)
+        indices[d] = new[stage.indices[d]].var if part.length > 1 else index(0)
         values[stage.indices[d]] = part.first + indices[d]
-    shape = [parts[d].count if d in parts else n for d, n in enumerate(shape_of(stage.output))]
+    shape = [parts[d].length if d in parts else n for d, n in enumerate(shape_of(stage.output))]
     axes = (new.get(axis.var, axis) for axis in stage.axes)
     return replace(
         stage.substituted(values),
@@ -107,5 +107,5 @@ def _cropped(stage: Stage, parts: dict[int, _Part]) -> Stage:
 
 def _element(cropped: Buffer, parts: dict[int, _Part], indices: list[Expr]) -> Expr:
     for d, part in parts.items():
-        indices[d] = indices[d] - part.first if part.count > 1 else index(0)
+        indices[d] = indices[d] - part.first if part.length > 1 else index(0)
     return load(cropped, indices)
