@@ -22,6 +22,7 @@ from tensorize.graph.expressions import (
     conjuncts,
     constant,
     dtype_of,
+    extent_of,
     index,
     is_zero,
     linear_form,
@@ -29,10 +30,12 @@ from tensorize.graph.expressions import (
     loads_in,
     new_buffer,
     shape_of,
+    sizes_in,
     substitute,
     vars_in,
 )
 from tensorize.graph.ir import Origin, Stage
+from tensorize.sizes import is_fixed
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +52,11 @@ class _Stuffing:
         return len(range(phase, self.position.extent, self.stride))
 
     @property
-    def useful_share(self) -> tuple[int, int]:
+    def useful_pairs(self) -> int:
         """Each input element meets each tap once at most; the rest is the border's padding."""
         width = self.tap.extent if self.tap else 1
         issued = sum(self.positions(phase) * len(taps) for phase, taps in enumerate(self.taps))
-        useful = min(issued, (self.input_extent or issued) * width)
-        return useful, self.position.extent * width
+        return min(issued, (self.input_extent or issued) * width)
 
 
 def split_by_phase(stage: Stage) -> list[Stage]:
@@ -70,8 +72,9 @@ def split_by_phase(stage: Stage) -> list[Stage]:
                 stuffings.append(found)
     if not stuffings:
         return [stage]
-    useful, whole = map(math.prod, zip(*(x.useful_share for x in stuffings), strict=True))
-    origin = replace(stage.origin, macs=stage.points // whole * useful)
+    split = {axis for x in stuffings for axis in (x.position, x.tap)}
+    others = extent_of([axis for axis in stage.all_axes if axis not in split])
+    origin = replace(stage.origin, macs=others * math.prod(x.useful_pairs for x in stuffings))
     parts, total = [], constant(0, dtype_of(term))
     for phases in itertools.product(*(range(x.stride) for x in stuffings)):
         chosen = list(zip(stuffings, phases, strict=True))
@@ -107,6 +110,8 @@ def _stuffing(guard: Expr, factor: Expr, stage: Stage) -> _Stuffing | None:
         return None
     if linear_form(remainder.a, positions + taps) is None:
         return None
+    if not is_fixed(*(axis.extent for axis in positions + taps)) or sizes_in(guard):
+        return None
     (position,), tap, bounds = positions, taps[0] if taps else None, Bounds()
 
     def passes(phase: int, step: int) -> bool:
@@ -122,26 +127,28 @@ def _stuffing(guard: Expr, factor: Expr, stage: Stage) -> _Stuffing | None:
         extent
         for read in loads_in(factor)
         for at, extent in zip(read.indices, shape_of(read.source), strict=True)
-        if position.var in vars_in(at)
+        if position.var in vars_in(at) and is_fixed(extent)
     ]
     return _Stuffing(position, tap, int(remainder.b), ranges, max(extents, default=None))
 
 
 def _phase_stage(stage: Stage, chosen: list[tuple[_Stuffing, int]], origin: Origin) -> Stage:
     assert stage.reduction is not None
-    counts = {axis: range(axis.extent) for axis in stage.all_axes}
+    counts: dict[Axis, range] = {}
     for stuffing, phase in chosen:
         counts[stuffing.position] = range(phase, stuffing.position.extent, stuffing.stride)
         if stuffing.tap:
             counts[stuffing.tap] = stuffing.taps[phase]
-    axes = {old: Axis.new(old.name, len(span)) for old, span in counts.items()}
-    steps = {old: new.var if new.extent > 1 else index(0) for old, new in axes.items()}
-    values: dict[Var, Expr] = {
-        old.var: steps[old] * span.step + span.start for old, span in counts.items()
+    axes = {
+        old: Axis.new(old.name, len(counts[old]) if old in counts else old.extent)
+        for old in stage.all_axes
     }
+    steps = {old: new.var if new.extent != 1 else index(0) for old, new in axes.items()}
+    values: dict[Var, Expr] = {old.var: step for old, step in steps.items()}
+    values |= {old.var: steps[old] * span.step + span.start for old, span in counts.items()}
 
     def kept(among: tuple[Axis, ...]) -> tuple[Axis, ...]:
-        return tuple(axes[old] for old in among if axes[old].extent > 1)
+        return tuple(axes[old] for old in among if axes[old].extent != 1)
 
     term = substitute(stage.reduction.term, values)
     total = tirx.Var("total", dtype_of(term))
