@@ -9,6 +9,7 @@ from tvm import s_tir, tirx
 from tvm.ir import PointerType, PrimType
 
 from tensorize.graph.expressions import dtype_of, load, new_buffer, rewrite
+from tensorize.workarounds.index_lets import without_index_lets
 from tensorize.workarounds.ramps import with_whole_vectors
 
 
@@ -54,5 +55,5 @@ def to_llvm(function: Any, symbol: str, target: Any) -> Any:
         passes.LowerTVMBuiltin(),
         passes.LowerIntrin(),
     ]
-    module = tvm.IRModule({symbol: _apply(steps, entry)})
+    module = tvm.IRModule({symbol: without_index_lets(_apply(steps, entry))})
     return tvm.get_global_func("target.build.llvm")(module, target)
