@@ -32,6 +32,7 @@ def with_plain_names(function: Any) -> Any:
 def printable(function: Any) -> Any:
     rules = [
         (tirx.FloatImm, _exact_double),
+        (tirx.IntImm, _typed),
         (Call, _addressable),
         (ARITHMETIC, _wrapped),
         ((tirx.Min, tirx.Max), _keeping_nan),
@@ -45,6 +46,13 @@ def _exact_double(number: Any) -> Any:
         return number
     (bits,) = struct.unpack("q", struct.pack("d", number.value))
     return tirx.reinterpret("float64", tirx.IntImm("int64", bits))
+
+
+def _typed(number: Any) -> Any:
+    """C reads -2147483648 as a `long`, which makes `max` and OpenCL's `select` ambiguous."""
+    if str(number.ty.dtype) != "int32" or number.value != -(1 << 31):
+        return number
+    return tirx.call_pure_extern("int32", "(int)", number)
 
 
 def _addressable(call: Any) -> Any:

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from simt_kernels import Emulated, target
-from tvm import tirx
+from small_models import run, small_integers
+from tvm import relax, tirx
 
 from tensorize.errors import TensorizeError
 from tensorize.graph.expressions import cast, constant, load, new_buffer
@@ -48,6 +49,18 @@ def test_the_bits_of_a_literal(monkeypatch):
     monkeypatch.setattr(source, "printable", lambda function: function)
     with pytest.raises(TensorizeError, match="lvalue"):
         computed(np.int32([0, 1]), change)
+
+
+def test_the_lowest_int32(monkeypatch):
+    x = small_integers((24, 8), "int32")
+
+    def largest():
+        return run(lambda _, x: relax.op.max(x, 1), {"x": x}, "cuda:sm_80")
+
+    np.testing.assert_array_equal(largest(), x.max(1))
+    monkeypatch.setattr(source, "printable", lambda function: function)
+    with pytest.raises(TensorizeError, match="overloaded"):
+        largest()
 
 
 def test_names(monkeypatch):
