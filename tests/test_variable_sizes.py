@@ -170,6 +170,20 @@ def test_operators_on_shapes_that_vary(name):
         assert_agrees(compiled, source, {"x": s.weight(*shape)})
 
 
+@pytest.mark.parametrize(
+    ("operator", "stride", "image"),
+    [("Conv", 1, ["h", "w"]), ("ConvTranspose", 2, ["h", "w"]), ("ConvTranspose", 2, [6, 9])],
+    ids=str,
+)
+def test_unpadded_and_transposed_convolutions(operator, stride, image):
+    s = Script(x=["batch", 16, *image])
+    source = s.model(getattr(s, operator)("x", s.weight(16, 16, 3, 3), strides=[stride] * 2))
+    shapes = "h=3..,w=3.." if "h" in image else None
+    compiled = tensorize.compile(source, shapes=shapes, keep_precision=["*"])
+    for shape in [(1, 16, 6, 9), (3, 16, *((3, 20) if shapes else image))]:
+        assert_agrees(compiled, source, {"x": s.weight(*shape)})
+
+
 def test_what_needs_a_fixed_size_is_refused_by_name():
     s = Script(x=["batch", "length"])
     source = s.model(s.TopK("x", [1], outputs=2)[0], s.Squeeze("x"))
