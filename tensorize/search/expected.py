@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from tvm.ir import Call
 
 from tensorize.driver import Program
 from tensorize.graph.evaluate import evaluate
-from tensorize.graph.expressions import Axis, Buffer, Expr, dtype_of, extent_of, substitute
+from tensorize.graph.expressions import (
+    Axis,
+    Buffer,
+    Expr,
+    call_name,
+    collect,
+    constant,
+    dtype_of,
+    extent_of,
+    rebuild,
+    rewrite,
+    substitute,
+)
 from tensorize.kernels.kernel import Kernel
 from tensorize.measure.inputs import aligned, made_up_inputs
 from tensorize.rules.contraction import operands
@@ -19,6 +34,8 @@ from tensorize.runtime.artifact import Plan
 
 # As shares of the largest value: how far a float sum may be off, and then its stored result.
 SUM_TOLERANCE, TF32_TOLERANCE, NARROW_TOLERANCE = 1e-4, 5e-3, 1e-2
+# How near a step's edge a fused multiply-add may decide the rounding otherwise than NumPy.
+EDGE, ROUNDINGS = 1e-3, ("nearbyint", "round")
 # A convolution's operand is gathered in pieces of about this many elements.
 PIECE = 1 << 22
 
@@ -73,11 +90,11 @@ def expected_of(program: Program) -> Expected:
             sums = sums.astype("int64")  # and from there it wraps, as the accumulator does
         totals = [sums - slack, sums, sums + slack] if slack else [sums]
         places = evaluate(stage.indices[0], axes, arrays)
-        results = []
-        for each in totals:
+        results, values = [], _rounded_both_ways(stage.value)
+        for each, value in itertools.product(totals, values):
             output = np.full(spec.nbytes, 0xFF, "uint8").view(dtype_of(stage.output))
             known = {total: each.astype(dtype_of(total))}
-            output[places] = evaluate(stage.value, axes, arrays, known)
+            output[places] = evaluate(value, axes, arrays, known)
             results.append(output.view(spec.dtype))
         if "float" in spec.dtype:
             width, results = results[0].itemsize, [x.astype("float64") for x in results]
@@ -86,6 +103,17 @@ def expected_of(program: Program) -> Expected:
                 [*inputs.values()], np.min(results, 0) - slack, np.max(results, 0) + slack
             )
     return Expected([*inputs.values()], np.min(results, 0), np.max(results, 0))
+
+
+def _rounded_both_ways(value: Expr) -> list[Expr]:
+    def nudged(by: float, call: Expr) -> Expr:
+        if call_name(call) not in ROUNDINGS:
+            return call
+        return rebuild(call, [call.args[0] + constant(by, dtype_of(call))])
+
+    if not any(call_name(call) in ROUNDINGS for call in collect(value, Call)):
+        return [value]
+    return [value, *(rewrite(value, Call, partial(nudged, by)) for by in (-EDGE, EDGE))]
 
 
 def _sum_tolerance(kernel: Kernel) -> float:

@@ -57,3 +57,26 @@ def test_the_default_kernel_passes_and_one_wrong_element_does_not(name, tmp_path
     at = np.flatnonzero(np.isfinite(output))[-1]
     output[at] += 2 if output.dtype.kind == "i" else 0.01
     assert f"element {at} " in expected.fault(output)
+
+
+def test_a_value_on_a_steps_edge_may_round_either_way():
+    """Whether a kernel fuses the epilogue's multiplication and addition then decides."""
+    constants = {"w": np.ones((2, 32), "int8"), "half": np.float32(0.5)}
+    nodes = [
+        node("MatMulInteger", ["x", "w"], ["sums"]),
+        node("Cast", ["sums"], ["real"], to=TensorProto.FLOAT),
+        node("Mul", ["real", "half"], ["steps"]),
+        node("Round", ["steps"], ["rounded"]),
+        node("Cast", ["rounded"], ["y"], to=TensorProto.INT32),
+    ]
+    x = helper.make_tensor_value_info("x", TensorProto.UINT8, [64, 2])
+    y = helper.make_tensor_value_info("y", TensorProto.INT32, None)
+    weights = [numpy_helper.from_array(value, name) for name, value in constants.items()]
+    graph = helper.make_graph(nodes, "halves", [x], [y], weights)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
+    program = driver.prepare(load_workload(model), parse_target("x86:avx2"), Policy())
+    (form, *_), *_ = extract([program]).values()
+    expected = reference.expected_of(form.program)
+    sums = expected.inputs[0].view("uint8").reshape(64, 2).sum(1, "int32").repeat(32)
+    np.testing.assert_array_equal(expected.low, sums // 2)
+    np.testing.assert_array_equal(expected.high, (sums + 1) // 2)
