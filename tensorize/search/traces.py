@@ -53,9 +53,9 @@ class Traces:
             schedule.annotate(root, name, choice)
 
     def schedule_of(self, config: Config) -> Any:
-        positions = []
+        positions, full = [], self.task.in_full(config)
         for name, values in self._values.items():
-            value = config.get(name, self._default[name])
+            value = full[name]
             if value not in values:
                 values.append(value)
             positions.append(values.index(value))
