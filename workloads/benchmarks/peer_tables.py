@@ -56,7 +56,8 @@ def _sections(log: Json) -> Iterator[str]:
         for name, peer in case.get("peers", {}).items()
         if "version" in peer
     }
-    yield f"```text\n{log['command']}\n```"
+    command = log["command"].replace(" --resume", "")  # with it, nothing would be measured again
+    yield f"```text\n{command}\n```"
     facts = [log["cpu"], f"{threads} thread{'s' * (threads > 1)}", *sorted(versions)]
     yield f"Measured on hardware on {log['date'][:10]}: {', '.join(facts)}."
     if cases:
