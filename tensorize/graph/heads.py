@@ -9,13 +9,13 @@ from tensorize.graph.expressions import (
     Expr,
     dtype_of,
     load,
-    loads_in,
     new_buffer,
     rewrite,
     shape_of,
     vars_in,
 )
 from tensorize.graph.ir import Graph, Stage
+from tensorize.graph.reads import reads_of
 
 
 def join_heads(graph: Graph) -> None:
@@ -28,7 +28,7 @@ def join_heads(graph: Graph) -> None:
         stages = [x for x in readers[node.output] if isinstance(x, Stage)]
         if not stages or len(stages) < len(readers[node.output]):
             continue
-        read = next(x for x in loads_in(stages[0].expressions) if x.source.same_as(node.output))
+        read = reads_of(stages[0], node.output)[0]
         columns = vars_in(read.indices[-1])
         joined = [bool(vars_in(at) & columns) for at in read.indices]
         order, shape = sorted(range(len(joined)), key=joined.__getitem__), shape_of(node.output)
