@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tensorize.errors import TensorizeError
+from tensorize.support.errors import TensorizeError
 
 if TYPE_CHECKING:
     from tensorize import backend

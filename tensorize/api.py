@@ -9,20 +9,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tensorize import notes
-from tensorize.errors import TensorizeError
 from tensorize.executors import model_of
-from tensorize.files import check_not_read, write_files
-from tensorize.interrupts import interruptible
 from tensorize.reuse.store import reused
 from tensorize.rules.policy import Policy
 from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.model import Model
-from tensorize.scratch import explaining_full_disks
-from tensorize.search.database import best_configs, default_path
+from tensorize.search.records.database import best_configs, default_path
+from tensorize.support import notes
+from tensorize.support.errors import TensorizeError
+from tensorize.support.files import check_not_read, write_files
+from tensorize.support.interrupts import interruptible
+from tensorize.support.scratch import explaining_full_disks
 
 if TYPE_CHECKING:
-    from tensorize.driver import Configs
+    from tensorize.compiler.driver import Configs
     from tensorize.frontend.workload import Workload
     from tensorize.intrin.instruction import Instruction as Instruction
     from tensorize.intrin.registry import instruction as instruction
@@ -86,7 +86,7 @@ def compile(
         return *taken.files, Path(db or default_path()).expanduser().absolute()
 
     def compiler(records: Callable[[str], Configs]) -> Artifact:
-        from tensorize.driver import build, prepare
+        from tensorize.compiler.driver import build, prepare
         from tensorize.targets.parse import parse_target
 
         chosen = parse_target(target)

@@ -12,10 +12,10 @@ import onnx
 from onnx.backend import base
 
 from tensorize import api
-from tensorize.errors import TensorizeError
 from tensorize.frontend.onnx.deciding import deciding_inputs
 from tensorize.runtime.model import Model
 from tensorize.sizes import NotFixedError
+from tensorize.support.errors import TensorizeError
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorize.errors import TensorizeError
 from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.cpu import LIBRARY, CpuExecutor, runs_here
 from tensorize.runtime.executor import Executor
 from tensorize.runtime.library import Library
 from tensorize.runtime.model import Model
 from tensorize.runtime.variable import VariableModel
-from tensorize.scratch import explaining_full_disks
-from tensorize.tensors import name_narrow_types
+from tensorize.sizes.tensors import name_narrow_types
+from tensorize.support.errors import TensorizeError
+from tensorize.support.scratch import explaining_full_disks
 
 VECTOR_BITS = (128, 256, 512, 1024, 2048)
 

@@ -5,7 +5,9 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the longest checks")
-    parser.addoption("--graphs", type=int, help="how many random graphs tests/accuracy draws")
+    parser.addoption(
+        "--graphs", type=int, help="how many random graphs tests/compiler/accuracy draws"
+    )
 
 
 def pytest_configure(config):

@@ -7,8 +7,8 @@ import numpy as np
 import onnx.backend.test
 import pytest
 from onnx.backend.test.loader import load_model_tests
-from onnx_graphs import by_reference, model, node
-from onnx_node_cases import DISPUTED, check_refusal
+from support.onnx_graphs import by_reference, model, node
+from support.onnx_node_cases import DISPUTED, check_refusal
 
 import tensorize
 from tensorize import TensorizeError

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 import pytest
 import typer
-from command_line import run
-from onnx_graphs import model, node
+from support.command_line import run
+from support.onnx_graphs import model, node
 
 from tensorize.cli.app import app
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import platformdirs
 
-from tensorize.errors import MissingToolError
+from tensorize.support.errors import MissingToolError
 
 
 def fetched(name: str, repository: str, file: str) -> Path:

@@ -8,7 +8,7 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 
 from tensorize.kernels.kernel import Config
-from tensorize.search.record import Record, spell
+from tensorize.search.records.record import Record, spell
 from tensorize.search.task import Task
 
 # Tries at each distance, before going further from the best configuration.

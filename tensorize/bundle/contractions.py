@@ -12,7 +12,6 @@ from tvm import tirx
 from tensorize.bundle.data import SMALL_INTEGERS, repeating, stand_in
 from tensorize.bundle.format import Json
 from tensorize.bundle.writer import Writer
-from tensorize.errors import MissingToolError
 from tensorize.graph.evaluate import evaluate
 from tensorize.graph.expressions import (
     Axis,
@@ -28,9 +27,10 @@ from tensorize.kernels.kernel import Code, Config, Kernel, Scratch, Sizes
 from tensorize.kernels.key import contraction_key
 from tensorize.runtime.artifact import Place, Step
 from tensorize.runtime.cuda.cublas import TYPES, Gemm
-from tensorize.runtime.memory import round_up
-from tensorize.search.estimate_costs import compiled_figures, cost
+from tensorize.search.estimate.costs import compiled_figures, cost
 from tensorize.search.extract import value_type
+from tensorize.support.errors import MissingToolError
+from tensorize.support.integers import round_up
 from tensorize.targets.cuda.target import CudaTarget
 from tensorize.targets.target import Target
 

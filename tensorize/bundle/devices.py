@@ -14,7 +14,6 @@ import numpy as np
 
 from tensorize.bundle.format import Bundle, Json
 from tensorize.bundle.pytorch import time_pytorch
-from tensorize.errors import MissingToolError
 from tensorize.runtime.cuda.context import CudaContext
 from tensorize.runtime.cuda.context import open_context as open_cuda
 from tensorize.runtime.cuda.cublas import TYPES, Cublas, Gemm
@@ -22,6 +21,7 @@ from tensorize.runtime.gpu.context import Context, Facts, Owned
 from tensorize.runtime.gpu.plan import EVERY, LoadedPlan
 from tensorize.runtime.hip.context import open_context as open_hip
 from tensorize.runtime.opencl.context import open_context as open_opencl
+from tensorize.support.errors import MissingToolError
 
 # By the name of the executor. Each raises unless a device can run all the builds.
 OPENERS: dict[str, Callable[[Sequence[Facts]], Context]] = {

@@ -11,7 +11,7 @@ from tvm import relax
 from tensorize.bundle.data import SMALL_INTEGERS, repeating
 from tensorize.bundle.format import Json
 from tensorize.bundle.writer import Writer
-from tensorize.driver import Program, build, prepare
+from tensorize.compiler.driver import Program, build, prepare
 from tensorize.frontend.load import load_workload
 from tensorize.rules.policy import Policy
 from tensorize.targets.target import Target

@@ -11,7 +11,7 @@ from tvm import relax
 
 from tensorize.bundle.contractions import Contraction
 from tensorize.bundle.fused import program_of
-from tensorize.driver import Program
+from tensorize.compiler.driver import Program
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.kernel import Config, Kernel
 from tensorize.rules.policy import Policy

@@ -11,7 +11,7 @@ from tensorize import executors
 from tensorize.bundle.data import stand_in
 from tensorize.bundle.format import Json
 from tensorize.bundle.writer import Writer
-from tensorize.driver import Configs, Program, build, prepare
+from tensorize.compiler.driver import Configs, Program, build, prepare
 from tensorize.frontend.workload import Workload
 from tensorize.kernels.kernel import Kernel
 from tensorize.measure.inputs import made_up_inputs

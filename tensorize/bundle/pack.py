@@ -15,16 +15,16 @@ from tensorize.bundle.candidates import choose_candidates
 from tensorize.bundle.contractions import Contraction, add_contractions
 from tensorize.bundle.devices import OPENERS
 from tensorize.bundle.writer import Writer
-from tensorize.driver import Program, prepare
-from tensorize.errors import MissingToolError, TensorizeError
-from tensorize.files import replacing
+from tensorize.compiler.driver import Program, prepare
 from tensorize.frontend.load import load_workload, load_workloads
 from tensorize.kernels.kernel import Kernel
 from tensorize.rules.policy import Policy
-from tensorize.search.database import Database, best_configs
 from tensorize.search.extract import extract
-from tensorize.search.record import HARDWARE, Record, standing
+from tensorize.search.records.database import Database, best_configs
+from tensorize.search.records.record import HARDWARE, Record, standing
 from tensorize.search.task import Task
+from tensorize.support.errors import MissingToolError, TensorizeError
+from tensorize.support.files import replacing
 from tensorize.targets.cuda.target import CudaTarget
 from tensorize.targets.parse import parse_target
 from tensorize.targets.target import Target

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from tensorize.bundle.format import RESULTS_FORMAT, VERSION, Json
 from tensorize.bundle.summary import has_run
-from tensorize.errors import TensorizeError
-from tensorize.files import replacing
+from tensorize.support.errors import TensorizeError
+from tensorize.support.files import replacing
 
 # An item of work is a variant's number, or a peer. A case has a peer if it has this key.
 PEERS = {"cublas": "gemm", "pytorch": "pytorch_model"}

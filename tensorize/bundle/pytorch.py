@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorize.bundle.format import Json
-from tensorize.errors import MissingToolError
+from tensorize.support.errors import MissingToolError
 
 ROUNDS, REPEATS = 9, 20
 Layer = Callable[..., Any]

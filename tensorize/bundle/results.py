@@ -12,10 +12,10 @@ from typing import Any
 from tensorize.bundle.format import RESULTS_FORMAT, VERSION, Json
 from tensorize.bundle.recordings import disagreements
 from tensorize.bundle.summary import failures, summarise
-from tensorize.errors import TensorizeError
-from tensorize.search.database import Database
-from tensorize.search.estimate_ranks import rank_correlation
-from tensorize.search.record import HARDWARE, Record
+from tensorize.search.estimate.ranks import rank_correlation
+from tensorize.search.records.database import Database
+from tensorize.search.records.record import HARDWARE, Record
+from tensorize.support.errors import TensorizeError
 
 _ADVICE = "Give the file that `python BUNDLE` wrote on the GPU machine."
 _MALFORMED = (ValueError, KeyError, TypeError, IndexError, AttributeError, ArithmeticError)

@@ -18,8 +18,8 @@ from tensorize.bundle.format import Bundle, Json
 from tensorize.bundle.progress import Item, Progress
 from tensorize.bundle.summary import failures, summarise
 from tensorize.bundle.worker import serve
-from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.report.text import visible
+from tensorize.support.errors import MissingToolError, TensorizeError
 
 # For the driver to start, or to load kernels, which it may have to compile.
 DRIVER_SECONDS = 300

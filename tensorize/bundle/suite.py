@@ -11,14 +11,14 @@ from tensorize.bundle import hopper
 from tensorize.bundle.contractions import Contraction
 from tensorize.bundle.recordings import NAME, Probe, source_of
 from tensorize.bundle.writer import Writer
-from tensorize.driver import Program, prepare
+from tensorize.compiler.driver import Program, prepare
 from tensorize.emulate.simt.cuda import CudaProgram
 from tensorize.frontend.load import load_workload, load_workloads
 from tensorize.graph.expressions import Axis, cast, load, new_buffer
 from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
 from tensorize.graph.storage import loaded, storage_type
 from tensorize.intrin.instruction import Instruction
-from tensorize.intrin.nvidia import toolkit_for
+from tensorize.intrin.nvidia.records import toolkit_for
 from tensorize.kernels.kernel import Kernel
 from tensorize.rules.mapping import Mapping, Roles
 from tensorize.rules.policy import Policy

@@ -15,10 +15,10 @@ import numpy as np
 from tensorize.bundle.checks import mismatch
 from tensorize.bundle.devices import EmulatedDevice, GpuDevice, OnGpu
 from tensorize.bundle.format import Bundle, Json
-from tensorize.errors import MissingToolError
 from tensorize.runtime.cuda.cublas import Gemm
 from tensorize.runtime.gpu.context import DriverError
 from tensorize.runtime.parent import end_with_parent
+from tensorize.support.errors import MissingToolError
 
 # More than the emulator does in about a minute.
 MOST_EMULATED_MACS = 1 << 34

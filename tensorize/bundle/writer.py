@@ -19,7 +19,7 @@ from tensorize.rules.chip import Chip
 from tensorize.runtime.artifact import Artifact, Step
 
 CARRIED = (
-    *("errors", "files", "report/text", "runtime/parent"),
+    *("support/errors", "support/files", "report/text", "runtime/parent"),
     *(f"runtime/gpu/{name}" for name in ("context", "streams", "blocks", "plan")),
     *(f"runtime/cuda/{name}" for name in ("driver", "tensor_maps", "context", "cublas")),
     *(f"runtime/hip/{name}" for name in ("driver", "context")),

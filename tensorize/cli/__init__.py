@@ -6,7 +6,7 @@ import os
 import sys
 
 from tensorize.cli.shell import INTERRUPTED, execute, reserve_stdout
-from tensorize.errors import TensorizeError
+from tensorize.support.errors import TensorizeError
 
 _BROKEN_PIPE = 141
 

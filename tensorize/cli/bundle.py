@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from tensorize.cli import flags
 from tensorize.cli.flags import Result
-from tensorize.errors import TensorizeError
+from tensorize.support.errors import TensorizeError
 
 
 def pack(
@@ -38,7 +38,7 @@ def pack(
     """Write kernels, their checks and a runner to one file, for a GPU machine."""
     from tensorize.cli.files import check_writable
     from tensorize.rules.policy import Policy
-    from tensorize.search.database import default_path
+    from tensorize.search.records.database import default_path
 
     policy = Policy.parse(precision, keep_precision, instruction)
     if everything == (workload is not None):

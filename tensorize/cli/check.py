@@ -9,10 +9,10 @@ from typer import Option
 from tensorize.cli import flags
 from tensorize.cli.flags import Result, text_width
 from tensorize.cli.shell import result_stream
-from tensorize.errors import TensorizeError
-from tensorize.files import replacing
 from tensorize.report.terminal import render
 from tensorize.report.text import percent, visible, wrap
+from tensorize.support.errors import TensorizeError
+from tensorize.support.files import replacing
 
 
 def check(

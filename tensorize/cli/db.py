@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tensorize.cli.flags import Database, Json, Result, text_width
-from tensorize.errors import TensorizeError
 from tensorize.report.terminal import table, wrap
+from tensorize.support.errors import TensorizeError
 
 Words = Annotated[
     list[str] | None,
@@ -20,7 +20,7 @@ OnlyTarget = Annotated[
 
 def list_(db: Database = None, json: Json = False) -> Result:
     """List the tuned kernels."""
-    from tensorize.search.upkeep import list_database
+    from tensorize.search.records.upkeep import list_database
 
     data = list_database(db)
     workloads = data["workloads"]
@@ -40,7 +40,7 @@ def show(
     words: Words = None, target: OnlyTarget = None, db: Database = None, json: Json = False
 ) -> Result:
     """Show each configuration's result, and which one `compile` uses."""
-    from tensorize.search import upkeep
+    from tensorize.search.records import upkeep
 
     def row(x: dict[str, Any]) -> tuple[str, ...]:
         config = " ".join(f"{name}={value}" for name, value in x["config"].items())
@@ -69,7 +69,7 @@ def merge(
     json: Json = False,
 ) -> Result:
     """Add the records of other databases."""
-    from tensorize.search import upkeep
+    from tensorize.search.records import upkeep
 
     data = upkeep.merge(db, sources)
     return Result(data, _added(data))
@@ -85,9 +85,9 @@ def export(
 ) -> Result:
     """Write all records as text that diffs well."""
     from tensorize.cli.files import check_writable
-    from tensorize.files import replacing
-    from tensorize.search import database
-    from tensorize.search.text import export_text
+    from tensorize.search.records import database
+    from tensorize.search.records.text import export_text
+    from tensorize.support.files import replacing
 
     if file and output:
         raise TensorizeError(f"Both {file} and {output} are named to write to. Give one.")
@@ -111,7 +111,7 @@ def import_(
     json: Json = False,
 ) -> Result:
     """Add every whole record of exported text, and name the other lines."""
-    from tensorize.search import upkeep
+    from tensorize.search.records import upkeep
 
     data = upkeep.import_text(db, sources)
     skipped = ["Skipped line {line} of {file}: {fault}.".format(**x) for x in data["skipped"]]
@@ -129,7 +129,7 @@ def prune(
     json: Json = False,
 ) -> Result:
     """Remove records that are superseded or damaged."""
-    from tensorize.search import upkeep
+    from tensorize.search.records import upkeep
 
     data = upkeep.prune(db, " ".join(words or ()), _chip(target), keep, dry_run)
     verbs = ("Would remove", "keep") if dry_run else ("Removed", "kept")
@@ -139,7 +139,7 @@ def prune(
 
 def check(db: Database = None, json: Json = False) -> Result:
     """Read every page and record, and name any damage."""
-    from tensorize.search import upkeep
+    from tensorize.search.records import upkeep
 
     data = upkeep.check(db)
     lines = data["faults"] or [f"All {data['records']} records of {data['path']} are whole."]

@@ -18,7 +18,7 @@ def tracker(
     json: Json = False,
 ) -> None:
     """Start the tracker, which hands servers to `tune --runner rpc://...`."""
-    from tensorize.search.farm import run_tracker
+    from tensorize.search.farm.processes import run_tracker
 
     run_tracker(host, port, _say)
 
@@ -31,13 +31,13 @@ def server(
     json: Json = False,
 ) -> None:
     """Offer this machine to a tracker. It runs whatever code it is sent."""
-    from tensorize.search.address import Address, check_key
+    from tensorize.search.farm.address import Address, check_key
     from tensorize.search.tuning import SINGLE_THREADED
 
     address = Address.parse(tracker)
     check_key(key)
     os.environ.update(SINGLE_THREADED)
-    from tensorize.search.farm import run_server
+    from tensorize.search.farm.processes import run_server
 
     if host != LOOPBACK:
         _say("warning: anyone who can reach this server can run code on this machine.")

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorize import notes
-from tensorize.errors import TensorizeError
-from tensorize.file_kinds import refuse_pointer
-from tensorize.files import check_not_read, replacing
+from tensorize.support import notes
+from tensorize.support.errors import TensorizeError
+from tensorize.support.file_kinds import refuse_pointer
+from tensorize.support.files import check_not_read, replacing
 
 _HOW_TO_SAVE = 'Write it with numpy.savez("in.npz", NAME=array, ...), one array for each input.'
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OSError, RuntimeError)

@@ -13,9 +13,9 @@ from typer import Argument, Option
 
 from tensorize.cli import flags
 from tensorize.cli.flags import Result, text_width
-from tensorize.errors import TensorizeError
 from tensorize.report.profile import render as render_profile
 from tensorize.report.terminal import table, wrap
+from tensorize.support.errors import TensorizeError
 
 if TYPE_CHECKING:
     from tensorize.measure.benchmark import Race
@@ -163,7 +163,7 @@ def _races(
 
 
 def _bench_result(races: "dict[str, Race]") -> Result:
-    from tensorize.runtime.host import processor
+    from tensorize.support.host import processor
 
     threads = next(iter(races.values())).threads
     faults = [f"{name}: {x}" for name, race in races.items() for x in race.disagreements]

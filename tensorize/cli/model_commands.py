@@ -41,10 +41,10 @@ def tune(
     started = monotonic()
     from tensorize import api
     from tensorize.cli.files import check_writable
-    from tensorize.errors import TensorizeError
-    from tensorize.files import replacing
-    from tensorize.search.database import default_path
     from tensorize.search.page import html_page
+    from tensorize.search.records.database import default_path
+    from tensorize.support.errors import TensorizeError
+    from tensorize.support.files import replacing
 
     if html is not None:
         if html.resolve() == (db or default_path()).resolve():  # which may not exist yet
@@ -87,7 +87,7 @@ def compile(
     """Compile a workload to one file, with its weights in it."""
     from tensorize import api
     from tensorize.cli.files import check_folder, check_writable
-    from tensorize.search.database import default_path
+    from tensorize.search.records.database import default_path
 
     check_writable(output, workload, db or default_path())
     if emit is not None:

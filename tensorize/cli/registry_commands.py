@@ -107,8 +107,8 @@ _EVIDENCE = {
 
 
 def _select(name: str | None, target: str | None) -> "list[Instruction]":
-    from tensorize.errors import TensorizeError
     from tensorize.intrin import registry
+    from tensorize.support.errors import TensorizeError
 
     found = registry.instructions() if name is None else registry.select(name)
     if target is None:

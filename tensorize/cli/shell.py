@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, TextIO
 
-from tensorize import notes
-from tensorize.errors import TensorizeError
-from tensorize.interrupts import interruptible
 from tensorize.report.text import visible
-from tensorize.scratch import explaining_full_disks
+from tensorize.support import notes
+from tensorize.support.errors import TensorizeError
+from tensorize.support.interrupts import interruptible
+from tensorize.support.scratch import explaining_full_disks
 
 _USAGE, _DEFECT, INTERRUPTED = 2, 70, 130
 

@@ -11,13 +11,13 @@ from typing import BinaryIO
 import numpy as np
 
 from tensorize.emulate import qemu_tools
-from tensorize.errors import MissingToolError, TensorizeError
-from tensorize.runtime import host
 from tensorize.runtime.artifact import Artifact, Place
 from tensorize.runtime.cpu import LIBRARY, kernel_failure
 from tensorize.runtime.executor import Evidence, raise_fault
-from tensorize.runtime.memory import ALIGNMENT, round_up
-from tensorize.scratch import scratch_folder
+from tensorize.support import host
+from tensorize.support.errors import MissingToolError, TensorizeError
+from tensorize.support.integers import ALIGNMENT, round_up
+from tensorize.support.scratch import scratch_folder
 
 DEFAULT_VECTOR_BITS = 512
 # These are the runner's, and the pool's.

@@ -15,10 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorize import packages
-from tensorize.errors import MissingToolError
-from tensorize.runtime import host
-from tensorize.scratch import scratch_folder
+from tensorize.support import host, packages
+from tensorize.support.errors import MissingToolError
+from tensorize.support.scratch import scratch_folder
 
 INSTALL = "Run `tensorize doctor --install aarch64`"
 CROSS_COMPILER = "aarch64-linux-gnu-gcc"

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from tensorize.emulate.x86_substitution import count_calls, retarget, substitute
-from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.intrin import registry
-from tensorize.runtime import host
 from tensorize.runtime.library import Library
-from tensorize.scratch import scratch_folder
+from tensorize.support import host
+from tensorize.support.errors import MissingToolError, TensorizeError
+from tensorize.support.scratch import scratch_folder
 from tensorize.workarounds.llvm_output import object_code
 
 SEMANTICS = Path(__file__).with_suffix(".c")

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensorize.errors import NotEmulatedError
+from tensorize.support.errors import NotEmulatedError
 
 # LLVM's name after "llvm.x86." -> the instruction, whose semantics x86.c has.
 _MNEMONICS = {

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tensorize.errors import TensorizeError, did_you_mean
 from tensorize.frontend.dimensions import Dimensions
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.sizes import Extent
+from tensorize.support.errors import TensorizeError, did_you_mean
 
 # For each input, its extents: a number, a symbol's name, or None. None again for unknown rank.
 Declared = Mapping[str, tuple[int | str | None, ...] | None]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.sizes import (
     LARGEST,
@@ -19,6 +18,7 @@ from tensorize.sizes import (
 )
 from tensorize.sizes.dimensions import lone_symbol
 from tensorize.sizes.requirement import Requirement
+from tensorize.support.errors import TensorizeError
 
 _SEQUENCE, _IMAGE_SIDE, _IMAGE_CHANNELS = 128, 224, 3
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 import ml_dtypes  # noqa: F401  (names the types that NumPy lacks)
 import numpy as np
 
-from tensorize.errors import TensorizeError
 from tensorize.sizes import typical
+from tensorize.support.errors import TensorizeError
 
 MOST_DIMENSIONS = 32
 MOST_TENSOR_BYTES = 1 << 40

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorize.errors import TensorizeError, did_you_mean
-from tensorize.file_kinds import refuse_pointer
 from tensorize.frontend.binding import Declared, with_fallbacks
 from tensorize.frontend.options import (
     Assignments,
@@ -19,6 +17,8 @@ from tensorize.frontend.options import (
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.frontend.workload import Workload
 from tensorize.sizes import is_fixed, typical
+from tensorize.support.errors import TensorizeError, did_you_mean
+from tensorize.support.file_kinds import refuse_pointer
 from tensorize.workloads import catalog
 
 _TVM_SUFFIXES = (".py", ".json")

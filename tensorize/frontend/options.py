@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tensorize.errors import TensorizeError, did_you_mean
 from tensorize.frontend.shapes import Range
 from tensorize.sizes import LARGEST
+from tensorize.support.errors import TensorizeError, did_you_mean
 
 # A mapping, "a=1,b=2", or several such strings, as a repeated flag gives.
 Assignments = Mapping[str, Any] | str | Sequence[str]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensorize.sizes.requirement import Requirement
-from tensorize.tensors import TensorSpec
+from tensorize.sizes.tensors import TensorSpec
 
 if TYPE_CHECKING:
     import onnx

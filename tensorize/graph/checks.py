@@ -30,8 +30,8 @@ from tensorize.graph.expressions import (
     vars_in,
 )
 from tensorize.graph.ir import Check, Combiner, Graph, Node, Reduction, Stage
-from tensorize.runtime.artifact import NO_FAULT
 from tensorize.sizes import Extent, NotFixedError, proven
+from tensorize.support.integers import NO_FAULT
 
 DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 

@@ -31,8 +31,8 @@ from tensorize.graph.expressions import (
     vars_in,
 )
 from tensorize.graph.ir import Graph, Node, Recipe, Stage
-from tensorize.runtime.artifact import NO_FAULT
 from tensorize.sizes import is_fixed
+from tensorize.support.integers import NO_FAULT
 
 # NumPy holds every term of a reduction at once, so larger ones are left for run time.
 LARGEST_FOLDED_REDUCTION = 1 << 24

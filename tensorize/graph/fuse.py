@@ -24,9 +24,9 @@ from tensorize.graph.expressions import (
 )
 from tensorize.graph.fold import inline
 from tensorize.graph.ir import Graph, Node, Stage
-from tensorize.graph.parameters import name_parameters
+from tensorize.graph.quantised.parameters import name_parameters
+from tensorize.graph.quantised.requantise import fold_requantisation
 from tensorize.graph.reads import reads_of
-from tensorize.graph.requantise import fold_requantisation
 from tensorize.sizes import typical
 from tensorize.sizes.tir import to_extent
 

@@ -8,7 +8,6 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.tvm_ir.signature import specialized
 from tensorize.frontend.workload import Workload
 from tensorize.graph.expressions import (
@@ -27,6 +26,7 @@ from tensorize.graph.ir import Graph, Opaque, Stage
 from tensorize.graph.pieces import nodes_of
 from tensorize.sizes import NotFixedError, is_fixed
 from tensorize.sizes.tir import to_extent
+from tensorize.support.errors import TensorizeError
 from tensorize.workarounds.legalize import legalize
 
 Value = Any  # a buffer, or a tuple of values

@@ -11,7 +11,6 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, TensorLoad
 
-from tensorize.errors import TensorizeError
 from tensorize.graph.dtypes import computing_type, converted, is_narrow_float
 from tensorize.graph.evaluate import FUNCTIONS, OPERATORS
 from tensorize.graph.expressions import (
@@ -40,6 +39,7 @@ from tensorize.graph.expressions import (
 from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
 from tensorize.graph.nests import IrregularError, Nest, read_nests
 from tensorize.sizes.tir import SYMBOLS
+from tensorize.support.errors import TensorizeError
 
 COMBINERS = {
     tirx.Add: Combiner.SUM,

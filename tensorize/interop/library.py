@@ -13,8 +13,7 @@ import tvm
 import tvm_ffi
 from tvm import IRModule, relax, s_tir, tirx
 
-from tensorize.driver import Configs, Program, generate
-from tensorize.errors import TensorizeError
+from tensorize.compiler.driver import Configs, Program, generate
 from tensorize.graph.expressions import (
     Buffer,
     bytes_of,
@@ -31,8 +30,10 @@ from tensorize.kernels.code import Writer
 from tensorize.kernels.directive.cpu import with_permission
 from tensorize.kernels.kernel import Argument, Code, Kernel, Scratch
 from tensorize.kernels.key import Signature
-from tensorize.runtime.artifact import NO_FAULT, Guard
+from tensorize.runtime.artifact import Guard
 from tensorize.runtime.executor import fault_message
+from tensorize.support.errors import TensorizeError
+from tensorize.support.integers import NO_FAULT
 from tensorize.targets.cpu.target import SPECIAL_FEATURES
 from tensorize.workarounds.ramps import with_whole_vectors
 

@@ -10,8 +10,7 @@ from typing import Any
 import tvm
 from tvm import IRModule, relax, tirx
 
-from tensorize.driver import Configs, Program, prepare
-from tensorize.errors import TensorizeError
+from tensorize.compiler.driver import Configs, Program, prepare
 from tensorize.frontend.load import load_workload
 from tensorize.frontend.tvm_ir.marks import AS_WRITTEN, CONFIGS, ORIGINAL, as_tensors
 from tensorize.graph.expressions import rewrite
@@ -19,7 +18,8 @@ from tensorize.interop.library import Library
 from tensorize.interop.regions import Region, is_eligible, is_scheduled, region_of, variables_in
 from tensorize.kernels.kernel import Kernel
 from tensorize.rules.policy import Policy
-from tensorize.runtime import host
+from tensorize.support import host
+from tensorize.support.errors import TensorizeError
 from tensorize.targets.target import Target
 
 # Functions that are ours already, or that a fusion or another compiler has claimed.

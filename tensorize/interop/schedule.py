@@ -12,7 +12,6 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.ir import Range
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.tvm_ir.files import cause_of
 from tensorize.graph.expressions import cast, collect, dtype_of, substitute, vars_in
 from tensorize.interop.processor import names_a_processor, with_features_checked
@@ -22,6 +21,7 @@ from tensorize.kernels.directive.choice import best
 from tensorize.kernels.directive.launch import LANES, tag_of
 from tensorize.kernels.directive.tile import TRUE, Settings, Tile, all_of, marked, plain_loops
 from tensorize.rules.policy import PRECISIONS, Policy
+from tensorize.support.errors import TensorizeError
 from tensorize.targets.directives import choose, code_for
 from tensorize.targets.parse import parse_target
 from tensorize.workarounds.target_features import refuse_lacking_targets

@@ -8,8 +8,8 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
-from tensorize.errors import TensorizeError
 from tensorize.intrin.operands import Operand
+from tensorize.support.errors import TensorizeError
 
 
 class Unit(StrEnum):

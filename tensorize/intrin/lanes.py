@@ -11,9 +11,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tensorize.errors import TensorizeError
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.intrin.operands import Operand
+from tensorize.support.errors import TensorizeError
 
 # One bit's move through the tile: an axis and a distance. A duplicate moves by 0.
 Step = tuple[str, int]

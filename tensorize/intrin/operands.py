@@ -7,7 +7,7 @@ from functools import cached_property
 import ml_dtypes  # noqa: F401  (names the types that NumPy lacks)
 import numpy as np
 
-from tensorize.errors import TensorizeError
+from tensorize.support.errors import TensorizeError
 
 
 @dataclass(frozen=True)

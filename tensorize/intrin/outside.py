@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorize.errors import TensorizeError
 from tensorize.intrin.instruction import Instruction, Shape, Unit
 from tensorize.intrin.lanes import InLanes, InWarp, WarpEmitter
 from tensorize.intrin.operands import InVector, Operand
+from tensorize.support.errors import TensorizeError
 
 ENTRY_POINT = "tensorize.instructions"
 
@@ -97,7 +97,7 @@ class VectorFunction:
     function: Callable[[Any, Any, Any], Any]
 
     def define(self, instruction: Instruction, repeat: Shape | None) -> tuple[Any, Any]:
-        from tensorize.intrin.x86_tensorir import define_vector
+        from tensorize.intrin.x86.tensorir import define_vector
 
         with _blaming(instruction):
             return define_vector(instruction, self._update)

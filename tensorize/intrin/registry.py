@@ -4,11 +4,16 @@ import re
 import threading
 from collections.abc import Mapping
 
-from tensorize.errors import TensorizeError, did_you_mean
-from tensorize.intrin import amd, arm, hopper, intel, nvidia, x86
+from tensorize.intrin.amd import records as amd
+from tensorize.intrin.arm import records as arm
 from tensorize.intrin.instruction import Instruction
+from tensorize.intrin.intel import records as intel
 from tensorize.intrin.lanes import InWarp
+from tensorize.intrin.nvidia import records as nvidia
+from tensorize.intrin.nvidia import wgmma as hopper
 from tensorize.intrin.outside import load_plug_ins
+from tensorize.intrin.x86 import records as x86
+from tensorize.support.errors import TensorizeError, did_you_mean
 
 # Within a unit, the matcher prefers earlier records where nothing else separates two.
 _TABLES = tuple(vendor.INSTRUCTIONS for vendor in (x86, nvidia, hopper, amd, intel, arm))

@@ -24,8 +24,8 @@ from tensorize.graph.expressions import (
 from tensorize.graph.ir import Stage
 from tensorize.kernels.kernel import Code, Kernel, Sizes
 from tensorize.rules.mapping import Roles
-from tensorize.runtime.variable import SIZE_TYPE
 from tensorize.sizes import Symbol, is_fixed, largest, symbols_in, typical
+from tensorize.support.integers import SIZE_TYPE
 
 # No tensor has more elements.
 MOST_ELEMENTS = 1 << 44

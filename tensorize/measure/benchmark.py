@@ -8,12 +8,12 @@ from functools import partial
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
-from tensorize.errors import MissingToolError
 from tensorize.frontend.workload import Arrays, Workload
 from tensorize.measure.inputs import from_carriers, made_up_inputs
 from tensorize.measure.peers import Engine, start_peer
 from tensorize.measure.timing import interleave
 from tensorize.runtime.model import Model
+from tensorize.support.errors import MissingToolError
 
 if TYPE_CHECKING:
     from tensorize.measure.compare import Difference

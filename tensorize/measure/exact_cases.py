@@ -12,7 +12,7 @@ from tvm import relax, te
 from tensorize.frontend.workload import Workload
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.lanes import InShared
-from tensorize.tensors import TensorSpec
+from tensorize.sizes.tensors import TensorSpec
 
 # The type of tensor that feeds an operand, where no tensor has the operand's own.
 CARRIERS = {"tf32": "float32", "int4": "int8", "uint4": "uint8"}

@@ -8,11 +8,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.workload import Arrays
-from tensorize.runtime.memory import aligned_bytes, check_room
 from tensorize.sizes import typical
-from tensorize.tensors import TensorSpec
+from tensorize.sizes.tensors import TensorSpec
+from tensorize.support.errors import TensorizeError
+from tensorize.support.memory import aligned_bytes, check_room
 
 # Wide integers are usually counts or lengths, so they stay small.
 _SMALL = 8

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorize import driver, executors
+from tensorize import executors
+from tensorize.compiler import driver
 from tensorize.emulate.simt.device import KernelFault
-from tensorize.errors import MissingToolError, NotEmulatedError, TensorizeError
 from tensorize.intrin import registry
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.kernel import Kernel
@@ -20,7 +20,8 @@ from tensorize.rules.policy import Policy
 from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.executor import Executor
 from tensorize.runtime.gpu.context import StartError
-from tensorize.runtime.memory import aligned_bytes
+from tensorize.support.errors import MissingToolError, NotEmulatedError, TensorizeError
+from tensorize.support.memory import aligned_bytes
 from tensorize.targets.parse import FAMILIES, parse_target
 from tensorize.targets.target import Target
 

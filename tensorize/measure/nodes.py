@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.onnx import microsoft
 from tensorize.frontend.onnx.names import module_path, node_name
 from tensorize.frontend.onnx.order import needed_in_order, reads
@@ -19,6 +18,7 @@ from tensorize.measure.compare import Difference, compare
 from tensorize.measure.reference import reference_answer, whole_model
 from tensorize.measure.terms import term_sizes
 from tensorize.runtime.model import Model
+from tensorize.support.errors import TensorizeError
 
 # Compiles a model, for the shapes of these inputs, as the workload was compiled.
 Compiler = Callable[[onnx.ModelProto, Arrays], Model]

@@ -28,7 +28,8 @@ from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.runtime.artifact import Artifact, Place, Plan, Step
-from tensorize.runtime.memory import aligned_bytes, round_up
+from tensorize.support.integers import round_up
+from tensorize.support.memory import aligned_bytes
 from tensorize.targets.cpu.chips import host_target
 
 _TYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}

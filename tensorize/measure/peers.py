@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorize.errors import MissingToolError, TensorizeError, did_you_mean
 from tensorize.frontend.workload import Arrays, Workload
-from tensorize.runtime import host
+from tensorize.support import host
+from tensorize.support.errors import MissingToolError, TensorizeError, did_you_mean
 
 # By --precision: OpenVINO's name for the processor's ability, and for the type.
 _OPENVINO_TYPES = {"bf16": ("BF16", "bf16"), "fp16": ("FP16", "f16")}

@@ -12,10 +12,10 @@ from tensorize.frontend.workload import Arrays
 from tensorize.intrin import registry
 from tensorize.measure.benchmark import inputs_for, require_hardware
 from tensorize.measure.peaks import PeakMeter, Peaks, can_measure, type_name
-from tensorize.runtime import host
 from tensorize.runtime.artifact import Plan, Step
 from tensorize.runtime.model import Model, artifact_of, launch_of
 from tensorize.sizes import Symbol, value_of
+from tensorize.support import host
 
 Json = dict[str, Any]
 _SECONDS, _FEWEST_TURNS, _TURN_SECONDS = 2.0, 5, 0.1

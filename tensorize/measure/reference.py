@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tensorize.errors import MissingToolError
 from tensorize.frontend.workload import Arrays, Workload
 from tensorize.measure.peers import first_line, install_command, onnxruntime_session
+from tensorize.support.errors import MissingToolError
 
 
 @dataclass(frozen=True)

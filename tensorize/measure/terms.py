@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from tensorize.errors import MissingToolError
 from tensorize.frontend.workload import Arrays, Workload
 from tensorize.measure.reference import reference_answer, whole_model
+from tensorize.support.errors import MissingToolError
 
 _DRAWS, _STEP = 4, 2.0**-13
 # ONNX Runtime takes these from a difference of numbers near 1, so their tails have few digits.

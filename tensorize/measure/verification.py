@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.workload import Arrays, Workload
 from tensorize.measure.compare import Difference, compare, default_tolerance, is_finite
 from tensorize.measure.inputs import from_carriers, made_up_inputs
@@ -15,7 +14,8 @@ from tensorize.measure.reference import Answer, reference_answer
 from tensorize.runtime.model import Model
 from tensorize.sizes import symbols_in, value_of
 from tensorize.sizes.requirement import Requirement
-from tensorize.tensors import TensorSpec
+from tensorize.sizes.tensors import TensorSpec
+from tensorize.support.errors import TensorizeError
 
 
 @dataclass(frozen=True)

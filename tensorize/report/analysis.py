@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tensorize import driver
+from tensorize.compiler import driver
 from tensorize.frontend.load import load_workloads
 from tensorize.frontend.workload import Workload
 from tensorize.graph.ir import Graph, Opaque, Origin

@@ -10,7 +10,7 @@ from tensorize.graph.expressions import Var
 from tensorize.graph.ir import Graph, Node, Opaque, Origin
 from tensorize.report.report import Block, Loop, Reason
 from tensorize.rules.mapping import Decision, Status
-from tensorize.rules.winograd import Winograd
+from tensorize.rules.winograd.choice import Winograd
 
 
 def blocks_of(graph: Graph, decisions: Mapping[Var, Decision]) -> dict[Origin, Block]:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tensorize.intrin.arm_emitters import Scalable
+from tensorize.intrin.arm.emitters import Scalable
 from tensorize.intrin.instruction import Instruction, Shape, Unit
 from tensorize.targets.cpu.target import CpuTarget
 from tensorize.targets.target import Target

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorize.errors import MissingToolError
-from tensorize.notes import Stamp, stamp
-from tensorize.runtime import host
 from tensorize.runtime.artifact import Plan
+from tensorize.support import host
+from tensorize.support.errors import MissingToolError
+from tensorize.support.notes import Stamp, stamp
 
 PACKAGE = Path(__file__).parents[1]
 # The catalog's quantised models come from ONNX Runtime.

@@ -18,13 +18,13 @@ from typing import Any
 
 import platformdirs
 
-from tensorize import notes
-from tensorize.errors import TensorizeError
-from tensorize.files import replacing
 from tensorize.reuse import fingerprints
 from tensorize.reuse.fingerprints import UnknownError, digest
 from tensorize.runtime.artifact import Artifact
-from tensorize.search.database import best_configs
+from tensorize.search.records.database import best_configs
+from tensorize.support import notes
+from tensorize.support.errors import TensorizeError
+from tensorize.support.files import replacing
 
 SWITCH = "TENSORIZE_NO_CACHE"
 MOST_BYTES, MOST_FILES = 4 << 30, 2000

@@ -27,8 +27,8 @@ from tensorize.graph.ir import Combiner, Graph, Node, Reduction, Stage
 from tensorize.intrin.operands import InVector
 from tensorize.rules.contraction import operands
 from tensorize.rules.mapping import Decision, Mapping
-from tensorize.runtime.memory import ceil_div
 from tensorize.sizes import is_fixed, largest, typical
+from tensorize.support.integers import ceil_div
 
 # The additions that one accumulator takes: in plain loops, in a block of a tile, and in a tile
 # before it is worth cutting into a batch.

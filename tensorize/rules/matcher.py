@@ -8,7 +8,6 @@ from functools import cached_property
 
 import numpy as np
 
-from tensorize.errors import TensorizeError
 from tensorize.graph.dtypes import exact_type, holds
 from tensorize.graph.expressions import (
     Expr,
@@ -20,20 +19,21 @@ from tensorize.graph.expressions import (
     vars_in,
 )
 from tensorize.graph.ir import Graph, Node, Stage
-from tensorize.graph.packed_weights import pack_weights
+from tensorize.graph.quantised.packed_weights import pack_weights
 from tensorize.intrin import registry
 from tensorize.intrin.instruction import Instruction, Unit
-from tensorize.rules.band_costs import MATRIX_MACS_PER_CYCLE
-from tensorize.rules.banding import MOST_FILTERS, Filter
-from tensorize.rules.bands import Band
 from tensorize.rules.chip import Chip
 from tensorize.rules.contraction import classify, operands, with_operands
 from tensorize.rules.denormals import LEAST_SAFE, smallest_in
+from tensorize.rules.filters.banding import MOST_FILTERS, Filter
+from tensorize.rules.filters.bands import Band
+from tensorize.rules.filters.costs import MATRIX_MACS_PER_CYCLE
 from tensorize.rules.lookalikes import LookAlike
 from tensorize.rules.mapping import Decision, Mapping, Refusal, Roles, Status
 from tensorize.rules.policy import PRECISIONS, Policy
 from tensorize.rules.signs import align_signs
 from tensorize.sizes import is_fixed, typical
+from tensorize.support.errors import TensorizeError
 
 # Rough costs in cycles, which only have to rank the two operand orders.
 PLAIN_LANES = 8

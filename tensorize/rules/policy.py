@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.options import type_name
+from tensorize.support.errors import TensorizeError
 
 # The type that each value of `--precision` lets float32 operands be converted to.
 PRECISIONS = {"keep": None, "fp16": "float16", "bf16": "bfloat16", "tf32": "tf32"}

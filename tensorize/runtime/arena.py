@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tensorize.runtime.artifact import Place, Plan
-from tensorize.runtime.memory import round_up
+from tensorize.support.integers import round_up
 
 
 def laid_out(plan: Plan) -> Plan:

@@ -13,22 +13,20 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tensorize.errors import TensorizeError
-from tensorize.file_kinds import refuse_pointer
-from tensorize.files import replacing
-from tensorize.runtime.memory import aligned_bytes
 from tensorize.sizes import Extent, Symbol
 from tensorize.sizes.requirement import Requirement
 from tensorize.sizes.stored import decode, encode
-from tensorize.tensors import TensorSpec
+from tensorize.sizes.tensors import TensorSpec
+from tensorize.support.errors import TensorizeError
+from tensorize.support.file_kinds import refuse_pointer
+from tensorize.support.files import replacing
+from tensorize.support.memory import aligned_bytes
 
 # Version 2 adds sizes that vary, and 3 kernels that take tensor maps. Each artifact is written in
 # the first version that can hold it.
 FORMAT_VERSION = 3
 MANIFEST, WEIGHTS, FILES = "manifest.json", "weights.bin", "files/"
 CHUNK = 1 << 22
-# What a check's result holds when all is well.
-NO_FAULT = -(2**63)
 
 
 class Place(NamedTuple):

@@ -13,12 +13,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorize.errors import TensorizeError
-from tensorize.runtime import host
 from tensorize.runtime.artifact import Artifact, Plan
 from tensorize.runtime.executor import Evidence, raise_faults
 from tensorize.runtime.library import Library
-from tensorize.runtime.memory import aligned_bytes
+from tensorize.support import host
+from tensorize.support.errors import TensorizeError
+from tensorize.support.memory import aligned_bytes
 
 LIBRARY = "library.so"
 # Where the C interfaces of Python and NumPy put a tuple's items and an array's address. The

@@ -5,8 +5,9 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from tensorize.errors import TensorizeError
-from tensorize.runtime.artifact import NO_FAULT, Guard, Plan
+from tensorize.runtime.artifact import Guard, Plan
+from tensorize.support.errors import TensorizeError
+from tensorize.support.integers import NO_FAULT
 
 Evidence = Literal["hardware", "emulated"]
 # In place of the length of a table, where that varies.

@@ -13,8 +13,8 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from tensorize.errors import MissingToolError
-from tensorize.files import path_of
+from tensorize.support.errors import MissingToolError
+from tensorize.support.files import path_of
 
 _numbers = itertools.count(1)
 # Those that cannot be unloaded wait here, by their content, for the next model that has it.

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from tensorize.errors import TensorizeError
-from tensorize.files import check_not_read
-from tensorize.interrupts import interruptible, interruptibly
 from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.executor import Evidence, Executor
-from tensorize.runtime.memory import empty_array
 from tensorize.sizes import Symbol
-from tensorize.tensors import TensorSpec
+from tensorize.sizes.tensors import TensorSpec
+from tensorize.support.errors import TensorizeError
+from tensorize.support.files import check_not_read
+from tensorize.support.interrupts import interruptible, interruptibly
+from tensorize.support.memory import empty_array
 
 DLPACK_CPU = 1
 # A run as short as this needs no thread of its own for Ctrl-C's sake.

@@ -15,18 +15,18 @@ from typing import Any
 
 import numpy as np
 
-from tensorize.errors import TensorizeError
-from tensorize.interrupts import interruptible
 from tensorize.runtime.arena import laid_out
 from tensorize.runtime.artifact import Artifact, Plan
 from tensorize.runtime.executor import UNKNOWN_LIMIT, Executor
-from tensorize.runtime.memory import aligned_bytes, empty_array
 from tensorize.runtime.model import Launch, Model, Starter, as_array
 from tensorize.sizes import LARGEST, Extent, Symbol, is_fixed, largest, value_of
 from tensorize.sizes.dimensions import solve
-from tensorize.tensors import TensorSpec
+from tensorize.sizes.tensors import TensorSpec
+from tensorize.support.errors import TensorizeError
+from tensorize.support.integers import SIZE_TYPE
+from tensorize.support.interrupts import interruptible
+from tensorize.support.memory import aligned_bytes, empty_array
 
-SIZE_TYPE = "int32"
 # Room for the largest of each size so far is kept, unless it takes this many times more memory.
 MOST_WASTE = 4
 Sizes = Mapping[Symbol, int]

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 from tvm.ir import Call
 
-from tensorize.driver import Program
+from tensorize.compiler.driver import Program
 from tensorize.graph.expressions import Buffer, call_name, collect, dtype_of, loads_in, shape_of
 from tensorize.graph.ir import Graph, Opaque
 from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.key import Signature, contraction_key
 from tensorize.rules.mapping import Mapping
 from tensorize.search.task import Task
-from tensorize.tensors import TensorSpec
+from tensorize.sizes.tensors import TensorSpec
 
 
 @dataclass(eq=False)

@@ -15,19 +15,19 @@ from typing import Any
 
 from tvm.s_tir import meta_schedule as ms
 
-from tensorize.driver import Program
+from tensorize.compiler.driver import Program
 from tensorize.kernels.kernel import Config
-from tensorize.runtime import host
-from tensorize.search.database import Database
-from tensorize.search.explorer import Explorer
 from tensorize.search.extract import extract
-from tensorize.search.isolation import Failure
-from tensorize.search.model_check import ModelCheck
-from tensorize.search.record import HARDWARE, Record, standing, winners
+from tensorize.search.propose.explorer import Explorer
+from tensorize.search.records.database import Database
+from tensorize.search.records.record import HARDWARE, Record, standing, winners
+from tensorize.search.records.shipped import shipped_records
 from tensorize.search.result import Job, Trial, TunedKernel, Tuning
-from tensorize.search.shipped import shipped_records
 from tensorize.search.task import Task, most_promising
-from tensorize.search.trials import Builder, OutOfTime, Runner, workshop_for
+from tensorize.search.trials.isolation import Failure
+from tensorize.search.trials.model_check import ModelCheck
+from tensorize.search.trials.runner import Builder, OutOfTime, Runner, workshop_for
+from tensorize.support import host
 
 BATCH = 4
 # With no budget given: so many trials for each task, within so many seconds.

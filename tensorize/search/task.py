@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tensorize.kernels.kernel import Config, Space
-from tensorize.search.record import MARGIN, Record, spell, winners
+from tensorize.search.records.record import MARGIN, Record, spell, winners
 
 # So many of a task's best are measured a second time, and then inside the model.
 FINALISTS = 3

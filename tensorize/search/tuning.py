@@ -16,12 +16,12 @@ from typing import IO, Any
 
 import cloudpickle
 
-from tensorize.errors import TensorizeError
 from tensorize.intrin import registry
 from tensorize.report.text import visible
-from tensorize.search.address import parse_farm
-from tensorize.search.isolation import describe_exit
+from tensorize.search.farm.address import parse_farm
 from tensorize.search.result import Job, Tuning
+from tensorize.search.trials.isolation import describe_exit
+from tensorize.support.errors import TensorizeError
 
 # Not multiprocessing, whose workers would run the user's script again.
 WORKER = "from tensorize.search.worker import main; main()"

@@ -11,16 +11,16 @@ from pathlib import Path
 
 import tvm_ffi
 
-from tensorize.driver import prepare
-from tensorize.errors import MissingToolError, TensorizeError
+from tensorize.compiler.driver import prepare
 from tensorize.frontend.load import load_workloads
 from tensorize.frontend.workload import Workload
 from tensorize.intrin import registry
 from tensorize.runtime.parent import end_with_parent
-from tensorize.search.estimate import run_estimate
+from tensorize.search.estimate.run import run_estimate
 from tensorize.search.result import Job, Tuning
 from tensorize.search.session import Session
-from tensorize.search.trials import OutOfTime
+from tensorize.search.trials.runner import OutOfTime
+from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.targets.parse import parse_target
 from tensorize.workarounds.stock_intrinsics import hide_stock_intrinsics
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NoReturn, TypeAlias
 
-from tensorize.errors import TensorizeError
+from tensorize.support.errors import TensorizeError
 
 # The bound of a dimension that was given none.
 LARGEST = 2**31 - 1

@@ -11,7 +11,7 @@ from tensorize.graph.layout import flatten
 from tensorize.intrin.instruction import Instruction, Unit
 from tensorize.kernels.attention import Attention, instructions_of
 from tensorize.kernels.kernel import FusesAttention
-from tensorize.rules.attention import fuse_attention
+from tensorize.rules.attention.joining import fuse_attention
 from tensorize.rules.mapping import Decision, Refusal, Status
 from tensorize.rules.policy import Policy
 from tensorize.sizes import largest

@@ -8,7 +8,6 @@ from typing import Any
 
 from tvm import tirx
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.tvm_ir.marks import directives_in, is_directive
 from tensorize.graph.expressions import Axis, collect, rewrite
 from tensorize.graph.ir import Graph, Opaque, Origin
@@ -23,6 +22,7 @@ from tensorize.kernels.kernel import Code, Kernel
 from tensorize.rules.chip import Chip
 from tensorize.rules.mapping import Decision, Mapping, Refusal, Roles, Status
 from tensorize.rules.policy import Policy
+from tensorize.support.errors import TensorizeError
 from tensorize.targets.target import Target
 
 # On a function for a CPU: the features that its instructions need.

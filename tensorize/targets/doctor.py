@@ -1,6 +1,6 @@
 """Per target family: the tools found, the evidence they allow, and installing what is missing."""
 
-from tensorize.errors import TensorizeError
+from tensorize.support.errors import TensorizeError
 from tensorize.targets.family import Diagnosis
 from tensorize.targets.parse import FAMILIES
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from tensorize.errors import TensorizeError
+from tensorize.support.errors import TensorizeError
 from tensorize.targets.target import Target
 
 Evidence = Literal["hardware", "emulated", "compiled", "none"]

@@ -10,7 +10,7 @@ from typing import Any
 
 import tvm
 
-from tensorize.errors import TensorizeError, did_you_mean
+from tensorize.support.errors import TensorizeError, did_you_mean
 from tensorize.targets.aarch64.family import FAMILY as AARCH64
 from tensorize.targets.cpu.chips import host_target
 from tensorize.targets.cpu.family import FAMILY as X86

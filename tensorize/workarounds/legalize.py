@@ -10,7 +10,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, te, tirx, topi
 
-from tensorize.errors import TensorizeError
+from tensorize.support.errors import TensorizeError
 from tensorize.workarounds import activations
 from tensorize.workarounds.scans import legalized_cumsum
 from tensorize.workarounds.walk import collect

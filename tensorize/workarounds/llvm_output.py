@@ -5,7 +5,7 @@ import os
 import resource
 from typing import Any
 
-from tensorize.files import path_of
+from tensorize.support.files import path_of
 
 
 def object_code(module: Any) -> bytes:

@@ -14,8 +14,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from tensorize.errors import MissingToolError
-from tensorize.scratch import scratch_folder
+from tensorize.support.errors import MissingToolError
+from tensorize.support.scratch import scratch_folder
 
 WORKER = Path(__file__).with_name("llvm_worker.py")
 

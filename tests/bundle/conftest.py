@@ -2,10 +2,10 @@ import sysconfig
 import venv
 from pathlib import Path
 
-import mock_cuda
 import numpy as np
 import pytest
-from bundle_runs import start
+from support import mock_cuda
+from support.bundle_runs import start
 
 from tensorize.bundle.format import Bundle
 

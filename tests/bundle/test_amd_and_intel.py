@@ -3,19 +3,18 @@
 import os
 import sys
 
-import mock_cuda
-import pocl
 import pytest
-from bundle_runs import start
-from command_line import run_json
-from mock_hip import MockAmdGpu
+from support import mock_cuda, pocl
+from support.bundle_runs import start
+from support.command_line import run_json
+from support.mock_hip import MockAmdGpu
 
 from tensorize.bundle import attention, models, pack, suite
 from tensorize.bundle.format import Bundle
 from tensorize.bundle.results import read_results
 from tensorize.frontend.load import load_workload
 from tensorize.runtime.artifact import Artifact
-from tensorize.search.database import Database
+from tensorize.search.records.database import Database
 from tensorize.targets.parse import parse_target
 
 PRODUCT = ("bmk,bkn->bmn", "--size", "b=2,m=70,n=40,k=48")

@@ -5,10 +5,10 @@ import re
 import sys
 
 import pytest
-from bundle_runs import start
-from command_line import run_json
-from onnx_graphs import model, node
-from small_models import floats, prepare
+from support.bundle_runs import start
+from support.command_line import run_json
+from support.onnx_graphs import model, node
+from support.small_models import floats, prepare
 
 import tensorize
 from tensorize.bundle import fused, hopper, models, pack, suite

@@ -15,18 +15,18 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from bundle_runs import start
-from command_line import refusal, run_json
+from support.bundle_runs import start
+from support.command_line import refusal, run_json
 
 import tensorize
 from tensorize.bundle import data, models, pack, suite
 from tensorize.bundle.format import Bundle
 from tensorize.bundle.recordings import disagreements
 from tensorize.bundle.results import read_results, recordings_in
-from tensorize.driver import prepare
+from tensorize.compiler.driver import prepare
 from tensorize.frontend.load import load_workload
 from tensorize.rules.policy import Policy
-from tensorize.search.database import Database
+from tensorize.search.records.database import Database
 from tensorize.targets.parse import parse_target
 
 TARGET = ("--target", "cuda:sm_80")

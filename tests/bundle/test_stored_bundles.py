@@ -5,12 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import mock_cuda
-from command_line import run_json
+from support import mock_cuda
+from support.command_line import run_json
 
 from tensorize.bundle.format import Bundle
 from tensorize.runtime.artifact import Artifact
-from tensorize.search.database import Database
+from tensorize.search.records.database import Database
 
 STORED = Path(__file__).parent / "stored"
 BUNDLE = STORED / "v1-sm_80.pyz"

@@ -4,9 +4,9 @@ import sys
 
 import onnx
 import pytest
-from bundle_runs import start
-from command_line import refusal, run, run_json
-from onnx_graphs import floats, model, node
+from support.bundle_runs import start
+from support.command_line import refusal, run, run_json
+from support.onnx_graphs import floats, model, node
 
 NAME = "marker\x1b[2J\u202e\nforged"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from command_line import refusal, run, run_json
+from support.command_line import refusal, run, run_json
 
 import tensorize
 from tensorize.workloads.builder import GraphBuilder

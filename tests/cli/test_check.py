@@ -6,9 +6,9 @@ import subprocess
 from pathlib import Path
 
 import onnx
-from command_line import COMMAND, refusal, run, run_json
-from onnx_graphs import floats, model, node
-from reports import HOSTILE, encoder, hostile_model
+from support.command_line import COMMAND, refusal, run, run_json
+from support.onnx_graphs import floats, model, node
+from support.reports import HOSTILE, encoder, hostile_model
 
 from tensorize.cli.shell import execute
 from tensorize.report.text import visible

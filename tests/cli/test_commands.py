@@ -4,13 +4,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tvm
-from command_line import refusal, run, run_json
+from support.command_line import refusal, run, run_json
 from tvm.script import ir as I
 from tvm.script import relax as R
 
 import tensorize
 from tensorize.frontend.expression import to_numpy
-from tensorize.runtime import host
+from tensorize.support import host
 from tensorize.workloads import catalog
 
 MATMUL = ("ik,kj->ij", "--size", "i=33,j=48,k=64")

@@ -4,10 +4,10 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from command_line import refusal, run, run_json
+from support.command_line import refusal, run, run_json
 
-from tensorize.search.database import Database, best_configs
-from tensorize.search.record import Record
+from tensorize.search.records.database import Database, best_configs
+from tensorize.search.records.record import Record
 
 
 def record(rows, ratio, key="gemm m=12", **changes):
@@ -131,7 +131,7 @@ def test_check_names_damage_and_prune_removes_it(db):
 
 
 def test_an_export_of_version_1_opens(tmp_path):
-    stored = Path(__file__).parents[1] / "search" / "export_v1.jsonl"
+    stored = Path(__file__).parents[1] / "search" / "records" / "export_v1.jsonl"
     result = run_json("db", "import", stored, "--db", tmp_path / "new.db")
     assert (result["added"], result["skipped"]) == (len(stored.read_text().splitlines()) - 1, [])
     assert dict(best_configs(tmp_path / "new.db", "x86:avx2")) == {"gemm": [{"rows": 4}]}

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from command_line import refusal, run_json
-from onnx_graphs import floats, model, node
+from support.command_line import refusal, run_json
+from support.onnx_graphs import floats, model, node
 
 import tensorize
 
@@ -70,7 +70,7 @@ def test_a_compile_that_is_reused(monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
     save_model(location="data")
     run_json("compile", "m.onnx", "-o", "m.tzm")
-    monkeypatch.delattr("tensorize.driver.build")
+    monkeypatch.delattr("tensorize.compiler.driver.build")
     run_json("compile", "m.onnx", "-o", "m.tzm")
     assert "also read" in refusal("compile", "m.onnx", "-o", "data")
 

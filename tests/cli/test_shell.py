@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from command_line import COMMAND, run, run_apart
+from support.command_line import COMMAND, run, run_apart
 
 KERNEL = """
 @T.prim_func(s_tir=True)

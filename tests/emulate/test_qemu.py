@@ -6,17 +6,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from arm_code import run_at
-from command_line import refusal, run_json
-from small_models import floats, prepare, relax_model
+from support.arm_code import run_at
+from support.command_line import refusal, run_json
+from support.small_models import floats, prepare, relax_model
 from tvm import relax
 
 import tensorize
-from tensorize import driver
+from tensorize.compiler import driver
 from tensorize.emulate import qemu_tools
-from tensorize.errors import MissingToolError
-from tensorize.intrin import arm_assembly, arm_tensorir
-from tensorize.runtime import host
+from tensorize.intrin.arm import assembly as arm_assembly
+from tensorize.intrin.arm import tensorir as arm_tensorir
+from tensorize.support import host
+from tensorize.support.errors import MissingToolError
 
 INPUTS = {"A": floats(13, 7), "B": floats(7, 11)}
 STORED = Path(__file__).parents[1] / "runtime" / "stored" / "v1-sme2.tzm"

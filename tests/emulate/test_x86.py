@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import tensorize
-from tensorize.errors import TensorizeError
 from tensorize.executors import model_of
 from tensorize.runtime.artifact import Artifact
+from tensorize.support.errors import TensorizeError
 
 M, N, K = 64, 96, 128
 

@@ -11,7 +11,7 @@ import tvm
 
 from tensorize.emulate.x86 import Emulation
 from tensorize.emulate.x86_substitution import retarget, substitute
-from tensorize.errors import TensorizeError
+from tensorize.support.errors import TensorizeError
 
 HOST_FLAGS = set(Path("/proc/cpuinfo").read_text().split())
 # Instruction -> the intrinsic, its result's type, its operands' type, and the host's flags for it.

@@ -7,8 +7,8 @@ import tvm
 from tvm import relax
 
 import tensorize
-from tensorize.errors import TensorizeError
 from tensorize.frontend.load import load_workload
+from tensorize.support.errors import TensorizeError
 
 CONV = "O[n,f,y,x] += I[n,c,2*y+r,x+2*s] * W[f,c,r,s]"
 SIZES = dict(zip("bcdfhijklnqrsxy", [2, 3, 4, 4, 2, 3, 4, 5, 2, 2, 3, 3, 2, 4, 3], strict=True))

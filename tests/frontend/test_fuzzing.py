@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from onnx_graphs import model, node
+from support.onnx_graphs import model, node
 
 import tensorize
 from tensorize.frontend.expression.syntax import parse

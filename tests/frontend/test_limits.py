@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from command_line import refusal, run_json
-from hand_schedules import matmul
 from onnx import helper
-from onnx_graphs import floats, model, node
+from support.command_line import refusal, run_json
+from support.hand_schedules import matmul
+from support.onnx_graphs import floats, model, node
 from tvm import relax
 
 import tensorize

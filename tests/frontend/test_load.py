@@ -5,8 +5,8 @@ import onnx
 import onnxruntime
 import pytest
 
-from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.frontend.load import load_workload, load_workloads
+from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.workloads import catalog
 
 

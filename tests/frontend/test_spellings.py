@@ -9,9 +9,9 @@ import zipfile
 
 import numpy as np
 import pytest
-from command_line import refusal, run_json
-from hand_schedules import matmul
-from onnx_graphs import floats, info, model, node
+from support.command_line import refusal, run_json
+from support.hand_schedules import matmul
+from support.onnx_graphs import floats, info, model, node
 
 import tensorize
 from tensorize.frontend.options import parse_shapes

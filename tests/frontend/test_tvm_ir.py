@@ -6,8 +6,8 @@ from tvm.script import ir as I
 from tvm.script import relax as R
 from tvm.script import tirx as T
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.load import load_workload
+from tensorize.support.errors import TensorizeError
 
 BIAS = np.arange(3, dtype="float32")
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from small_models import floats, prepare, relax_model
+from support.small_models import floats, prepare, relax_model
 from tvm import relax
 from tvm.relax import op
 

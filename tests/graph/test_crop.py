@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from small_models import prepare, relax_model, run, small_integers
+from support.small_models import prepare, relax_model, run, small_integers
 from tvm import relax
 from tvm.relax import op
 

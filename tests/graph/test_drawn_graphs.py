@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from small_models import floats, run
+from support.small_models import floats, run
 from tvm import relax
 from tvm.relax import op
 

@@ -1,5 +1,5 @@
 import numpy as np
-from small_models import floats, prepare, relax_model
+from support.small_models import floats, prepare, relax_model
 from tvm import relax
 from tvm.relax import op
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from small_models import floats, only_block, relax_model, run, small_integers
+from support.small_models import floats, only_block, relax_model, run, small_integers
 from tvm import relax, s_tir, te
 from tvm.relax import op
 from tvm.script import tirx as T

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from onnx_graphs import assert_same, by_onnxruntime, floats, ints, model, node
+from support.onnx_graphs import assert_same, by_onnxruntime, floats, ints, model, node
 
 import tensorize
 

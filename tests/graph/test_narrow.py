@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from small_models import floats, prepare, relax_model, run_program
+from support.small_models import floats, prepare, relax_model, run_program
 from tvm import relax
 from tvm.relax import op
 
-from tensorize import driver
+from tensorize.compiler import driver
 from tensorize.graph.expressions import dtype_of
 from tensorize.rules.policy import Policy
 

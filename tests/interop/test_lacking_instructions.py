@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import tvm
-from hand_schedules import matmul, native_target, run_in_tvm
+from support.hand_schedules import matmul, native_target, run_in_tvm
 from tvm import relax, te, tirx
 
 import tensorize
 from tensorize import TensorizeError
-from tensorize.runtime import host
+from tensorize.support import host
 
 THREES = np.full(16, 3, "int32")
 

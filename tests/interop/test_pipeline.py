@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 import tvm
-from hand_schedules import matmul
+from support.hand_schedules import matmul
 from tvm import relax
 
 import tensorize
@@ -147,7 +147,7 @@ def test_a_module_without_products_is_left_as_it_is():
 
 @pytest.mark.parametrize("target", ["host", "cuda:sm_80"])
 def test_the_database_chooses_the_kernels(target, monkeypatch, tmp_path):
-    from tensorize import driver
+    from tensorize.compiler import driver
     from tensorize.frontend.load import load_workload
     from tensorize.kernels.key import contraction_key
     from tensorize.rules.policy import Policy
@@ -212,7 +212,7 @@ def test_the_library_of_a_chip_with_a_matrix_unit(target, architecture, mnemonic
         return relax.op.matmul(relax.op.exp(hidden), relax.const(values(64, 64)))
 
     step = tensorize.pipeline(target, precision="bf16")
-    monkeypatch.setattr("tensorize.runtime.host.architecture", lambda: architecture)
+    monkeypatch.setattr("tensorize.support.host.architecture", lambda: architecture)
     (library,) = step(module_of(build, x=((64, 64), "float32"))).attrs["external_mods"]
     assert mnemonic in library.inspect_source("asm")
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from command_line import COMMAND, refusal, run_json
+from support.command_line import COMMAND, refusal, run_json
 from tvm import tirx
 
 import tensorize
 from tensorize import TensorizeError
 from tensorize.intrin import registry
-from tensorize.runtime import host
+from tensorize.support import host
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "int16-dot"
 PRODUCT = ["mk,kn->mn", "--size", "m=24,k=30,n=40"]

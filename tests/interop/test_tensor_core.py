@@ -4,7 +4,7 @@ import re
 import numpy as np
 import pytest
 import tvm
-from hand_schedules import matmul, native_target, product, run_in_tvm, run_together
+from support.hand_schedules import matmul, native_target, product, run_in_tvm, run_together
 from tvm import s_tir, te, tirx
 
 import tensorize

@@ -3,10 +3,10 @@ from itertools import product
 
 import pytest
 
-from tensorize.errors import TensorizeError
 from tensorize.intrin.lanes import AXES, InLanes
-from tensorize.intrin.nvidia import INSTRUCTIONS
+from tensorize.intrin.nvidia.records import INSTRUCTIONS
 from tensorize.intrin.registry import instruction
+from tensorize.support.errors import TensorizeError
 
 MMA = instruction("mma.m16n8k16.f16.f32")
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from tensorize.errors import TensorizeError
 from tensorize.measure.inputs import from_carriers, made_up_inputs
-from tensorize.tensors import TensorSpec
+from tensorize.sizes.tensors import TensorSpec
+from tensorize.support.errors import TensorizeError
 
 
 def make(*specs):

@@ -5,16 +5,16 @@ import pytest
 from tvm import s_tir
 
 import tensorize
-from tensorize import driver
-from tensorize.errors import TensorizeError
+from tensorize.compiler import driver
 from tensorize.intrin import registry
-from tensorize.intrin.x86_emitters import AmxCall, PairSumCall
+from tensorize.intrin.x86.emitters import AmxCall, PairSumCall
 from tensorize.kernels.kernel import Scratch
 from tensorize.measure import instructions
 from tensorize.measure.exact_cases import exact_model
 from tensorize.measure.instructions import verify_instructions
 from tensorize.rules.policy import Policy
-from tensorize.runtime import host
+from tensorize.support import host
+from tensorize.support.errors import TensorizeError
 
 # One of each way to emit an instruction; the rest are slow tests.
 QUICK = {

@@ -1,6 +1,6 @@
 import numpy as np
+from support.variable_models import Script
 from tvm import relax
-from variable_models import Script
 
 import tensorize
 from tensorize.frontend.onnx import converters, stock

@@ -3,13 +3,13 @@ import importlib.util
 import numpy as np
 import onnx
 import pytest
-from command_line import run, run_json
-from onnx_graphs import model, node
+from support.command_line import run, run_json
+from support.onnx_graphs import model, node
 
 from tensorize.frontend.load import load_workload
 from tensorize.measure.benchmark import tolerance_between_engines
 from tensorize.measure.peers import onnxruntime_session
-from tensorize.runtime import host
+from tensorize.support import host
 
 MATMUL = ("mk,kn->mn", "--size", "m=32,n=64,k=64", "--threads", 1)
 BYTES = {"scale": np.float32(0.02), "zero": np.uint8(128), "w": np.eye(8, dtype="float32")}

@@ -3,16 +3,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from command_line import refusal, run, run_json
-from gpu_plan import cuda_artifact, example
-from mock_cuda import MockGpu
-from onnx_graphs import model, node
+from support.command_line import refusal, run, run_json
+from support.gpu_plan import cuda_artifact, example
+from support.mock_cuda import MockGpu
+from support.onnx_graphs import model, node
 
 import tensorize
 from tensorize.executors import model_of, start
 from tensorize.intrin import registry
 from tensorize.measure import peaks, profile
-from tensorize.runtime import host
+from tensorize.support import host
 from tensorize.targets.parse import parse_target
 
 STORED = Path(__file__).parents[1] / "runtime" / "stored"

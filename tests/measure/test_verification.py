@@ -3,8 +3,8 @@
 import numpy as np
 import onnx
 import pytest
-from command_line import run, run_json
-from onnx_graphs import floats, model, node
+from support.command_line import run, run_json
+from support.onnx_graphs import floats, model, node
 from tvm import relax
 
 import tensorize

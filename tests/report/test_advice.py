@@ -6,8 +6,8 @@ from collections import defaultdict
 import numpy as np
 import onnx
 import pytest
-from command_line import run_json
-from onnx_graphs import floats, ints, model, node
+from support.command_line import run_json
+from support.onnx_graphs import floats, ints, model, node
 
 import tensorize
 from tensorize.runtime.artifact import Artifact

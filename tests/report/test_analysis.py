@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from onnx_graphs import floats, model, node
-from reports import encoder
+from support.onnx_graphs import floats, model, node
+from support.reports import encoder
 
 import tensorize
 from tensorize.report.analysis import check_targets

@@ -4,9 +4,9 @@ from itertools import combinations
 
 import onnx
 import pytest
-from browser import Browser
-from command_line import run
-from reports import DTYPE, HOSTILE, THIN, block, encoder, hostile_model, report
+from support.browser import Browser
+from support.command_line import run
+from support.reports import DTYPE, HOSTILE, THIN, block, encoder, hostile_model, report
 
 from tensorize.report.page import page
 from tensorize.report.text import visible

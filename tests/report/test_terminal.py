@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from reports import DTYPE, MMA, THIN, block, report
+from support.reports import DTYPE, MMA, THIN, block, report
 
 from tensorize.frontend.workload import NotImported
 from tensorize.report.report import Change, Loop, Reason

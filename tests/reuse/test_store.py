@@ -12,14 +12,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from onnx_graphs import model, node
-from small_models import small_integers
+from support.onnx_graphs import model, node
+from support.small_models import small_integers
 
 import tensorize
-from tensorize import TensorizeError, driver, packages
+from tensorize import TensorizeError
+from tensorize.compiler import driver
 from tensorize.intrin import outside, registry
 from tensorize.reuse import fingerprints, store
-from tensorize.runtime import host
+from tensorize.support import host, packages
 
 X, W = small_integers((8, 32)), small_integers((32, 32), seed=1)
 

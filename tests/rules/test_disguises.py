@@ -6,9 +6,9 @@ import random
 
 import numpy as np
 import pytest
-from every_family import Case, assert_exact
-from onnx_graphs import floats, single
-from small_models import prepare, relax_model, small_integers
+from support.every_family import Case, assert_exact
+from support.onnx_graphs import floats, single
+from support.small_models import prepare, relax_model, small_integers
 from tvm import relax, te
 from tvm.relax import op
 

@@ -5,9 +5,9 @@ import random
 
 import numpy as np
 import pytest
-from every_family import FAMILIES, MORE_CHIPS, Case, assert_exact
-from onnx_graphs import model, node
-from small_models import roles, small_integers
+from support.every_family import FAMILIES, MORE_CHIPS, Case, assert_exact
+from support.onnx_graphs import model, node
+from support.small_models import roles, small_integers
 from tvm import relax, te
 from tvm.relax import op
 from tvm.script import tirx as T

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from every_family import FAMILIES, Case, assert_exact
-from small_models import floats, relax_model, small_integers
+from support.every_family import FAMILIES, Case, assert_exact
+from support.small_models import floats, relax_model, small_integers
 from tvm import relax, te
 from tvm.relax import op
 from tvm.script import tirx as T

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from small_models import floats, only_block, relax_model, roles, run, small_integers
+from support.small_models import floats, only_block, relax_model, roles, run, small_integers
 from tvm import relax
 from tvm.relax import op
 

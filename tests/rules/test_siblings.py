@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from every_family import FAMILIES, run_poisoned
-from onnx_graphs import model as onnx_model
-from onnx_graphs import node
-from small_models import prepare, relax_model, run, small_integers
+from support.every_family import FAMILIES, run_poisoned
+from support.onnx_graphs import model as onnx_model
+from support.onnx_graphs import node
+from support.small_models import prepare, relax_model, run, small_integers
 from tvm import relax
 from tvm.relax import op
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from small_models import small_integers
+from support.small_models import small_integers
 
 import tensorize
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tvm
-from small_models import relax_model, small_integers
+from support.small_models import relax_model, small_integers
 from tvm import relax
 from tvm.relax import op
 

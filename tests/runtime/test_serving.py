@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from onnx_graphs import model, node
-from small_models import small_integers
+from support.onnx_graphs import model, node
+from support.small_models import small_integers
 
 import tensorize
 

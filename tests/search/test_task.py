@@ -1,6 +1,6 @@
 from collections import Counter
 
-from tensorize.search.record import Record
+from tensorize.search.records.record import Record
 from tensorize.search.task import Task, most_promising
 
 

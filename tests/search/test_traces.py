@@ -1,4 +1,4 @@
-from small_models import prepare, relax_model, small_integers
+from support.small_models import prepare, relax_model, small_integers
 from tvm import relax
 from tvm.relax import op
 

@@ -8,20 +8,20 @@ import sys
 
 import numpy as np
 import pytest
-from command_line import COMMAND
 from onnx import TensorProto, helper, numpy_helper
+from support.command_line import COMMAND
 
 import tensorize
-from tensorize import driver
-from tensorize.errors import MissingToolError, TensorizeError
+from tensorize.compiler import driver
 from tensorize.frontend.load import load_workload
 from tensorize.kernels.key import contraction_key
 from tensorize.rules.policy import Policy
-from tensorize.runtime import host
 from tensorize.search import tuning
-from tensorize.search.database import Database, best_configs
-from tensorize.search.record import Record, spell
-from tensorize.search.upkeep import list_database
+from tensorize.search.records.database import Database, best_configs
+from tensorize.search.records.record import Record, spell
+from tensorize.search.records.upkeep import list_database
+from tensorize.support import host
+from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.targets.parse import parse_target
 
 PRODUCT = {"workload": "mk,kn->mn", "sizes": "m=24,n=80,k=48"}

@@ -2,7 +2,7 @@ import pytest
 import tvm
 
 import tensorize
-from tensorize.runtime import host
+from tensorize.support import host
 from tensorize.targets.parse import parse_target
 
 X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}

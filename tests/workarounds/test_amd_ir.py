@@ -4,8 +4,8 @@ import re
 
 import pytest
 import tvm
-from rocm_kernels import MFMA, generate
-from simt_kernels import Product
+from support.rocm_kernels import MFMA, generate
+from support.simt_kernels import Product
 from tvm import tirx
 from tvm.script import tirx as T
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tvm
-from small_models import floats, relax_model, run
+from support.small_models import floats, relax_model, run
 from tvm import relax, te, tirx
 from tvm.relax import op
 

@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-from simt_kernels import Emulated, target
-from small_models import run, small_integers
+from support.simt_kernels import Emulated, target
+from support.small_models import run, small_integers
 from tvm import relax, tirx
 
-from tensorize.errors import TensorizeError
 from tensorize.graph.expressions import cast, constant, load, new_buffer
 from tensorize.graph.ir import Stage
 from tensorize.kernels.kernel import Kernel
+from tensorize.support.errors import TensorizeError
 from tensorize.targets.cuda import source
 from tensorize.targets.simt import lowering
 

@@ -1,6 +1,6 @@
 import numpy as np
 import tvm_ffi
-from onnx_graphs import model, node
+from support.onnx_graphs import model, node
 from tvm import relax
 
 from tensorize.frontend.load import load_workload

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import tvm
-from onnx_graphs import (
+from support.onnx_graphs import (
     Fixed,
     assert_same,
     by_onnxruntime,
@@ -18,10 +18,10 @@ from onnx_graphs import (
 from tvm import relax
 from tvm.relax.frontend.onnx import from_onnx
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.onnx import load_onnx
 from tensorize.frontend.onnx.converters import REPLACED
 from tensorize.frontend.shapes import ShapeBindings
+from tensorize.support.errors import TensorizeError
 
 
 def f32(*values):

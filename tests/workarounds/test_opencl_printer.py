@@ -3,9 +3,9 @@ import re
 import numpy as np
 import pytest
 import tvm
-from intel_kernels import HAS_COMPILER, compiled, dpas, generate, source_of
-from simt_kernels import Product
-from small_models import run
+from support.intel_kernels import HAS_COMPILER, compiled, dpas, generate, source_of
+from support.simt_kernels import Product
+from support.small_models import run
 from tvm import relax
 from tvm.script import tirx as T
 

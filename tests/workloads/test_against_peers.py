@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from onnx_graphs import model, node
+from support.onnx_graphs import model, node
 
 from tensorize.workloads.benchmarks import peer_tables
 

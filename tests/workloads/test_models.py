@@ -2,7 +2,7 @@ import onnx
 import pytest
 
 import tensorize
-from tensorize.errors import MissingToolError
+from tensorize.support.errors import MissingToolError
 from tensorize.workloads import catalog, published
 
 

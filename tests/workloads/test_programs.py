@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from every_family import FAMILIES
+from support.every_family import FAMILIES
 
 import tensorize
 from tensorize.workloads import catalog

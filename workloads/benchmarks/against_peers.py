@@ -19,7 +19,6 @@ from typing import Any
 
 from tensorize import api
 from tensorize.cli.files import check_writable
-from tensorize.errors import TensorizeError
 from tensorize.frontend.load import load_workload
 from tensorize.intrin import registry
 from tensorize.intrin.instruction import Unit
@@ -29,8 +28,9 @@ from tensorize.measure.peaks import type_name
 from tensorize.measure.peers import first_line, peer_names, start_peer
 from tensorize.measure.profile import profile
 from tensorize.measure.timing import interleave
-from tensorize.runtime import host
-from tensorize.search.database import Database
+from tensorize.search.records.database import Database
+from tensorize.support import host
+from tensorize.support.errors import TensorizeError
 from tensorize.workloads import catalog
 from tensorize.workloads.benchmarks import driver, peer_tables
 
@@ -43,7 +43,7 @@ MOST_TUNING_SECONDS = 300
 _LEAST_TUNING_SECONDS = 10
 # What a model takes besides its tuning, until some have been seen.
 _USUAL_SECONDS = 25.0
-_PRELOADED = ["tensorize.driver", "tensorize.frontend.load", "tensorize.measure.profile"]
+_PRELOADED = ["tensorize.compiler.driver", "tensorize.frontend.load", "tensorize.measure.profile"]
 
 
 def measure(arguments: argparse.Namespace) -> Json:

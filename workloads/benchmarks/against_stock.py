@@ -13,10 +13,10 @@ import numpy as np
 import tvm
 
 import tensorize
-from tensorize.errors import TensorizeError
 from tensorize.measure.compare import error_of
 from tensorize.measure.inputs import made_up_inputs
-from tensorize.runtime import host
+from tensorize.support import host
+from tensorize.support.errors import TensorizeError
 from tensorize.workloads.benchmarks import driver
 from tensorize.workloads.benchmarks.stock_search import SHAPES, on_one_thread, stock_target
 

@@ -13,11 +13,11 @@ import onnx
 from onnx import helper, numpy_helper
 
 import tensorize
-from tensorize.errors import TensorizeError
 from tensorize.frontend.load import load_workload
 from tensorize.measure.compare import error_of
 from tensorize.measure.peaks import PeakMeter, type_name
 from tensorize.measure.peers import peer_names, start_peer
+from tensorize.support.errors import TensorizeError
 from tensorize.workloads.benchmarks import driver
 
 TOKENS, HEAD_SIZES, HEADS = (128, 512, 2048), (32, 64), 12

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import tensorize
-from tensorize.errors import TensorizeError
 from tensorize.frontend.workload import Workload
 from tensorize.measure.inputs import made_up_inputs
-from tensorize.search.database import Database
+from tensorize.search.records.database import Database
+from tensorize.support.errors import TensorizeError
 from tensorize.workloads.benchmarks import driver
 from tensorize.workloads.benchmarks.awkward_shapes import SHAPES
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import onnx
 
-from tensorize.errors import TensorizeError
+from tensorize.support.errors import TensorizeError
 from tensorize.workloads.benchmarks import driver
 from tensorize.workloads.builder import GraphBuilder
 

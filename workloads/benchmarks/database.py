@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tensorize.search.database import Database, best_configs
-from tensorize.search.record import Record
-from tensorize.search.upkeep import merge
+from tensorize.search.records.database import Database, best_configs
+from tensorize.search.records.record import Record
+from tensorize.search.records.upkeep import merge
 from tensorize.workloads.benchmarks import driver
 
 RECORDS_PER_KERNEL = 200

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from tensorize.cli.files import check_writable
-from tensorize.errors import TensorizeError
-from tensorize.files import replacing
 from tensorize.measure.timing import interleave
-from tensorize.runtime import host
+from tensorize.support import host
+from tensorize.support.errors import TensorizeError
+from tensorize.support.files import replacing
 
 _TURN_SECONDS = 0.004
 _PACKAGES = ("tensorize", "apache-tvm", "onnxruntime", "numpy")
@@ -39,7 +39,7 @@ def thread_counts(arguments: argparse.Namespace) -> list[int]:
 
 def databases(arguments: argparse.Namespace, scratch: Path) -> dict[bool, Path]:
     """By whether it is tuned. Untuned is an empty database, for the default may have records."""
-    from tensorize.search.database import Database
+    from tensorize.search.records.database import Database
 
     untuned = {False: Database(scratch / "empty.db", write=True).path}
     return untuned | ({True: Database(arguments.db).path} if arguments.db else {})

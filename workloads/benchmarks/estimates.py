@@ -9,20 +9,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorize.driver import build, prepare
-from tensorize.errors import TensorizeError
+from tensorize.compiler.driver import build, prepare
 from tensorize.kernels.kernel import Config
 from tensorize.rules.policy import Policy
-from tensorize.runtime import host
-from tensorize.search import timing
-from tensorize.search.estimate import BATCH, compile_all
-from tensorize.search.estimate_costs import cost
-from tensorize.search.estimate_ranks import rank_correlation
-from tensorize.search.estimate_shortlist import shortlist
+from tensorize.search.estimate.costs import cost
+from tensorize.search.estimate.ranks import rank_correlation
+from tensorize.search.estimate.run import BATCH, compile_all
+from tensorize.search.estimate.shortlist import shortlist
 from tensorize.search.extract import Form, extract
-from tensorize.search.record import MARGIN
+from tensorize.search.records.record import MARGIN
 from tensorize.search.session import USUAL_TRIALS
 from tensorize.search.task import Task
+from tensorize.search.trials import timing
+from tensorize.support import host
+from tensorize.support.errors import TensorizeError
 from tensorize.targets.parse import parse_target
 from tensorize.workloads.benchmarks import awkward_shapes, driver, spaces
 

@@ -10,9 +10,9 @@ import sys
 from typing import Any
 
 import tensorize
-from tensorize.errors import TensorizeError
 from tensorize.frontend.load import load_workload
 from tensorize.frontend.workload import Workload
+from tensorize.support.errors import TensorizeError
 from tensorize.workloads.benchmarks import driver
 
 MODELS = (

@@ -13,12 +13,12 @@ from typing import Any
 import onnx
 
 import tensorize
-from tensorize.errors import TensorizeError
 from tensorize.frontend.load import load_workloads
 from tensorize.frontend.workload import Workload
 from tensorize.measure.benchmark import OURS, race
 from tensorize.measure.inputs import made_up_inputs
 from tensorize.measure.peers import peer_names
+from tensorize.support.errors import TensorizeError
 from tensorize.workloads.benchmarks import driver
 
 

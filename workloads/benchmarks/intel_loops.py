@@ -4,8 +4,7 @@ import argparse
 import re
 from typing import Any
 
-from tensorize.driver import build, prepare
-from tensorize.errors import MissingToolError
+from tensorize.compiler.driver import build, prepare
 from tensorize.frontend.load import load_workload
 from tensorize.graph.expressions import dtype_of, loads_in, size_of
 from tensorize.kernels.kernel import Kernel
@@ -14,7 +13,8 @@ from tensorize.kernels.simt.contraction import Matrix
 from tensorize.kernels.simt.runs import item_bytes
 from tensorize.kernels.simt.tiling import Tiling
 from tensorize.rules.policy import Policy
-from tensorize.search.estimate_listing import read_kernel
+from tensorize.search.estimate.listing import read_kernel
+from tensorize.support.errors import MissingToolError
 from tensorize.targets.intel import tools
 from tensorize.targets.parse import parse_target
 from tensorize.workloads.benchmarks import driver

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from tensorize.errors import TensorizeError
+from tensorize.support.errors import TensorizeError
 from tensorize.workloads.benchmarks import driver
 
 _COMMAND = [sys.executable, "-m", "tensorize"]

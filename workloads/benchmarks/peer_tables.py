@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorize.errors import TensorizeError
-from tensorize.files import replacing
+from tensorize.support.errors import TensorizeError
+from tensorize.support.files import replacing
 
 Json = dict[str, Any]
 BEGIN, END = "<!-- against_peers: begin -->\n", "<!-- against_peers: end -->\n"

@@ -13,13 +13,13 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 import tensorize
-from tensorize.errors import TensorizeError
 from tensorize.frontend.load import load_workload, suite_members
 from tensorize.frontend.workload import Arrays, Workload
 from tensorize.measure.compare import compare, default_tolerance
 from tensorize.measure.inputs import made_up_inputs
 from tensorize.measure.timing import interleave
 from tensorize.report.report import Report
+from tensorize.support.errors import TensorizeError
 from tensorize.workloads.benchmarks import driver
 
 # Each with the precision that opens its matrix unit to float32 programs.

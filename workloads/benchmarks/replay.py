@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorize.errors import TensorizeError
 from tensorize.kernels.kernel import Config
-from tensorize.search.explorer import Explorer
-from tensorize.search.record import Record, spell
+from tensorize.search.propose.explorer import Explorer
+from tensorize.search.records.record import Record, spell
+from tensorize.search.records.shipped import shipped_records
 from tensorize.search.session import BATCH
-from tensorize.search.shipped import shipped_records
 from tensorize.search.task import Task
+from tensorize.support.errors import TensorizeError
 from tensorize.workarounds.stock_intrinsics import hide_stock_intrinsics
 from tensorize.workloads.benchmarks import driver, spaces
 

@@ -6,13 +6,13 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tensorize.driver import build, prepare
+from tensorize.compiler.driver import build, prepare
 from tensorize.frontend.workload import Workload
 from tensorize.rules.policy import Policy
-from tensorize.search import timing
 from tensorize.search.extract import Form, extract
-from tensorize.search.record import spell
+from tensorize.search.records.record import spell
 from tensorize.search.task import Task
+from tensorize.search.trials import timing
 from tensorize.targets.parse import parse_target
 from tensorize.workloads.benchmarks import driver
 from tensorize.workloads.benchmarks.awkward_shapes import convolution, product

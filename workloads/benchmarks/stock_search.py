@@ -14,7 +14,7 @@ import tvm
 from tvm import te
 from tvm.s_tir import meta_schedule as ms
 
-from tensorize.runtime import host
+from tensorize.support import host
 from tensorize.workarounds.stock_intrinsics import MODULE, hide_stock_intrinsics
 from tensorize.workloads.benchmarks import driver
 

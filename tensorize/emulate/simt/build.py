@@ -14,10 +14,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorize.cache import cached
 from tensorize.emulate.simt.compiler import find_compiler
-from tensorize.errors import MissingToolError, TensorizeError
-from tensorize.scratch import scratch_folder
+from tensorize.support.cache import cached
+from tensorize.support.errors import MissingToolError, TensorizeError
+from tensorize.support.scratch import scratch_folder
 
 NATIVE = Path(__file__).parent / "native"
 SOURCE_NAME = "kernels.cu"

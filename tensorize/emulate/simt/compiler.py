@@ -10,7 +10,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-from tensorize.errors import MissingToolError
+from tensorize.support.errors import MissingToolError
 
 # The first release with _Float16 in C++ on x86-64.
 OLDEST_GCC = 12

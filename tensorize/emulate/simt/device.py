@@ -17,9 +17,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorize.emulate.simt.build import WORKER, FrontEnd, build_runtime, source_line
-from tensorize.errors import MissingToolError, TensorizeError
-from tensorize.runtime import host
-from tensorize.runtime.memory import round_up
+from tensorize.support import host
+from tensorize.support.errors import MissingToolError, TensorizeError
+from tensorize.support.integers import round_up
 
 ENTRY_PREFIX = "simt_entry_"
 # As a GPU's allocator gives.

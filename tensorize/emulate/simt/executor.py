@@ -11,11 +11,11 @@ import numpy as np
 from tensorize.emulate.simt.cuda import CudaProgram
 from tensorize.emulate.simt.cuda.tensor_map import tensor_map
 from tensorize.emulate.simt.device import POISON, Counts, Launch, Memory, Program, Span, run
-from tensorize.interrupts import Threads
-from tensorize.runtime import host
 from tensorize.runtime.artifact import Artifact, Place, Step
 from tensorize.runtime.cuda.context import capability_of
 from tensorize.runtime.executor import Evidence, raise_faults
+from tensorize.support import host
+from tensorize.support.interrupts import Threads
 
 # A vendor's front end: it compiles one unit, given an artifact's facts and files.
 Loader = Callable[[Mapping[str, Any], Mapping[str, bytes], str], Program]

@@ -7,10 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from tensorize.errors import TensorizeError, did_you_mean
 from tensorize.frontend.expression.syntax import Access, Index, Statement
 from tensorize.frontend.limits import check_tensor
-from tensorize.tensors import TensorSpec
+from tensorize.sizes.tensors import TensorSpec
+from tensorize.support.errors import TensorizeError, did_you_mean
 
 _MOST_POINTS_TO_ENUMERATE = 2**26
 

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend import limits
 from tensorize.frontend.options import as_typed
+from tensorize.support.errors import TensorizeError
 
 _EXAMPLE = '"C[i,j] += A[i,k] * B[k,j]"'
 _OPERATORS = {

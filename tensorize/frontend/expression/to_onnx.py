@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 from tensorize.frontend.expression.problem import Problem
 from tensorize.frontend.expression.products import Matmul, as_convolution, as_matmul
-from tensorize.tensors import TensorSpec
+from tensorize.sizes.tensors import TensorSpec
 
 
 def to_onnx(problem: Problem) -> onnx.ModelProto | None:

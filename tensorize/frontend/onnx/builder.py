@@ -13,8 +13,8 @@ from tvm import relax
 
 from tensorize.frontend.limits import check_tensor
 from tensorize.sizes import is_fixed
+from tensorize.sizes.tensors import TensorSpec
 from tensorize.sizes.tir import to_expression
-from tensorize.tensors import TensorSpec
 from tensorize.workarounds.onnx_node import (
     RUN_TIME_TYPES,
     Expr,

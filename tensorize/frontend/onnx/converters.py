@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.dimensions import Learned
 from tensorize.frontend.onnx import einsum, operators, quantized, recurrent, sequences, stock
 from tensorize.frontend.onnx.inference import TensorType, describe, first_line
+from tensorize.support.errors import TensorizeError
 from tensorize.workarounds import (
     onnx_contractions,
     onnx_elementwise,

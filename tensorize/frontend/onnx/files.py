@@ -14,11 +14,11 @@ import onnx
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError, Message
 
-from tensorize import notes
-from tensorize.errors import TensorizeError
-from tensorize.file_kinds import refuse_other_kinds, refuse_pointer
 from tensorize.frontend.limits import check_computed, check_tensor
 from tensorize.frontend.onnx.links import may_read
+from tensorize.support import notes
+from tensorize.support.errors import TensorizeError
+from tensorize.support.file_kinds import refuse_other_kinds, refuse_pointer
 
 _AGAIN = "Download or export it again."
 _LARGEST_PROTOBUF = 1 << 31

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend import limits
 from tensorize.frontend.onnx import converters, folding, microsoft
 from tensorize.frontend.onnx.agreements import Needs, match_shapes
@@ -36,6 +35,7 @@ from tensorize.frontend.onnx.scan import Unroller
 from tensorize.frontend.onnx.size_values import Sizes, worked_out
 from tensorize.frontend.onnx.varying import Varying, varies
 from tensorize.sizes import NotFixedError, Size
+from tensorize.support.errors import TensorizeError
 from tensorize.workarounds.onnx_node import Invalid, Node, Unsupported, Value, shape_of
 
 # Its operators, such as FlexAttention, are defined by standard ones.

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import onnx
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.dimensions import Dimensions, usual_size
 from tensorize.frontend.onnx.inference import Dimension, TensorType, tensor_type
 from tensorize.sizes import Extent, is_fixed
-from tensorize.tensors import TensorSpec
+from tensorize.sizes.tensors import TensorSpec
+from tensorize.support.errors import TensorizeError
 from tensorize.workarounds.onnx_node import RUN_TIME_TYPES, Shape
 
 

@@ -10,7 +10,7 @@ import os
 import re
 from pathlib import Path
 
-from tensorize.notes import Stamp, stamp
+from tensorize.support.notes import Stamp, stamp
 
 # The stores of DVC and of git-annex, from the root of their repository.
 _IN_REPOSITORY = re.compile(r"(.*?)/(\.dvc/cache|\.git/(.+/)?annex/objects)/")

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.dimensions import Dimensions, Learned
 from tensorize.frontend.onnx.files import check_complete, read_model
 from tensorize.frontend.onnx.functions import check_size
@@ -21,6 +20,7 @@ from tensorize.frontend.onnx.inputs import bind_inputs
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.frontend.workload import Workload
 from tensorize.sizes import NotFixedError
+from tensorize.support.errors import TensorizeError
 from tensorize.workarounds.onnx_node import RUN_TIME_TYPES, Value, dtype_of
 
 

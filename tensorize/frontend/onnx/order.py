@@ -6,8 +6,8 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 
 import onnx
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.onnx.names import node_name
+from tensorize.support.errors import TensorizeError
 
 _FIX = "The model is malformed; export it again."
 

@@ -17,10 +17,10 @@ from typing import Any, TypeVar
 import tvm
 from tvm import IRModule, relax, tirx
 
-from tensorize import notes
-from tensorize.errors import TensorizeError
-from tensorize.file_kinds import refuse_other_kinds
 from tensorize.frontend.tvm_ir.opened import noting_files
+from tensorize.support import notes
+from tensorize.support.errors import TensorizeError
+from tensorize.support.file_kinds import refuse_other_kinds
 
 _FUNCTIONS = (relax.Function, tirx.PrimFunc)
 _RENAMED = (

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from tensorize import notes
+from tensorize.support import notes
 
 _opened: ContextVar[set[str | bytes] | None] = ContextVar("opened", default=None)
 

@@ -7,12 +7,12 @@ from typing import Any
 import tvm
 from tvm import IRModule, relax, tirx
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.frontend.tvm_ir.signature import bind, evaluate, unique_names
 from tensorize.frontend.tvm_ir.static_calls import with_static_calls
 from tensorize.frontend.workload import Workload
-from tensorize.tensors import TensorSpec
+from tensorize.sizes.tensors import TensorSpec
+from tensorize.support.errors import TensorizeError
 from tensorize.workarounds.inline import inline_calls
 
 _GENERATED_NAME = re.compile(r"([gl]v[0-9_]*)?")

@@ -6,7 +6,6 @@ from typing import Any
 import tvm
 from tvm import relax, s_tir, tirx
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.frontend.tvm_ir.signature import (
     bind,
@@ -17,7 +16,8 @@ from tensorize.frontend.tvm_ir.signature import (
     variables_in,
 )
 from tensorize.frontend.workload import Workload
-from tensorize.tensors import TensorSpec
+from tensorize.sizes.tensors import TensorSpec
+from tensorize.support.errors import TensorizeError
 
 
 def wrap_in_relax(

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.tiling import Staging, Tiling
-from tensorize.runtime.memory import ceil_div
+from tensorize.support.integers import ceil_div
 
 # A step of k takes at least the latency of an accumulation, whatever the tile.
 LATENCY = 4

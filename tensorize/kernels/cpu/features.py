@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tensorize.kernels.cpu.default import ALIASING_BYTES, imbalance, tile_cycles
 from tensorize.kernels.cpu.tiling import ORDERS, Staging, Tiling
-from tensorize.runtime.memory import ceil_div
+from tensorize.support.integers import ceil_div
 
 L1_BYTES = 32 << 10
 # Rough rates and costs in cycles. The model learns what they miss.

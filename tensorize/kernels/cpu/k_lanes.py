@@ -13,9 +13,9 @@ from tvm import s_tir, tirx
 from tensorize.graph.expressions import Buffer, Expr, dtype_of, index, load, shape_of
 from tensorize.intrin.description import describe, function_over, operand_buffer
 from tensorize.intrin.instruction import Instruction
-from tensorize.intrin.x86_emitters import Fma
+from tensorize.intrin.x86.emitters import Fma
 from tensorize.kernels.code import UNROLLED, Writer
-from tensorize.runtime.memory import ceil_div
+from tensorize.support.integers import ceil_div
 
 
 def choices(record: Instruction | None) -> list[int]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tensorize.intrin.x86_emitters import PairSumCall
+from tensorize.intrin.x86.emitters import PairSumCall
 from tensorize.kernels.cpu.default import LATENCY
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.tiling import Staging, Tiling
-from tensorize.runtime.memory import ceil_div
+from tensorize.support.integers import ceil_div
 
 MOST_ROWS, MOST_COLUMNS = 14, 16
 # Each pattern of padding is one more copy of the main loop.

@@ -19,8 +19,8 @@ from tensorize.kernels.cpu.staging import PackedA, PackedB, pack_panel, stage_ro
 from tensorize.kernels.cpu.tiling import Staging, Tiling
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.kernels.kernel import Argument, Scratch
-from tensorize.runtime.memory import ALIGNMENT
 from tensorize.sizes import Extent, is_fixed
+from tensorize.support.integers import ALIGNMENT
 
 # A buffer, and the first element of a region of it.
 Corner = tuple[Buffer, list[Expr]]

@@ -11,8 +11,8 @@ from tensorize.graph.expressions import Expr, Var, index, unravel
 from tensorize.kernels.code import Writer
 from tensorize.kernels.cpu.tiling import Tiling
 from tensorize.kernels.cpu.vectors import CpuWriter
-from tensorize.runtime.memory import ceil_div
 from tensorize.sizes import Extent, is_fixed, largest
+from tensorize.support.integers import ceil_div
 
 
 @dataclass(frozen=True)

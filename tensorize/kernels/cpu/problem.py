@@ -24,7 +24,7 @@ from tensorize.graph.expressions import (
     unravel,
     vars_in,
 )
-from tensorize.graph.packed_weights import is_expanded
+from tensorize.graph.quantised.packed_weights import is_expanded
 from tensorize.graph.storage import storage_type, stored
 from tensorize.intrin.instruction import GridEmitter, Shape
 from tensorize.intrin.operands import InMemory
@@ -33,8 +33,8 @@ from tensorize.kernels.cpu.windows import Windows
 from tensorize.kernels.kernel import Argument, Kernel
 from tensorize.kernels.strides import stride_in
 from tensorize.rules.contraction import operands
-from tensorize.runtime.memory import round_up
 from tensorize.sizes import Extent, is_fixed, typical
+from tensorize.support.integers import round_up
 
 # Below this many instructions, waking a thread costs more than it saves.
 LEAST_PARALLEL_STEPS = 3 << 14

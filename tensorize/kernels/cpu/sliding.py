@@ -36,7 +36,7 @@ from tensorize.kernels.code import SERIAL, UNROLLED, VECTORIZED
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.vectors import CpuWriter, is_long
 from tensorize.kernels.sliding import Sliding
-from tensorize.runtime.memory import ceil_div
+from tensorize.support.integers import ceil_div
 
 # With little to share, it pays more to read memory nearly in order.
 NARROW_BLOCK = 2

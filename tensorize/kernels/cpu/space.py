@@ -12,7 +12,7 @@ from tensorize.kernels.cpu.limits import aligned, canonical, is_valid, tiles_of
 from tensorize.kernels.cpu.problem import AS_MAPPED, Problem, View
 from tensorize.kernels.cpu.tiling import ORDERS, Tiling
 from tensorize.kernels.kernel import Config
-from tensorize.runtime.memory import ceil_div
+from tensorize.support.integers import ceil_div
 
 KNOBS = [field.name for field in fields(Tiling) if field.name != "problem"]
 # A configuration leaves these out while they have these values, as all of the first release do.

@@ -40,8 +40,8 @@ from tensorize.kernels.cpu.k_lanes import vector as lanes_from
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.tiling import Tiling
 from tensorize.kernels.cpu.vectors import CpuWriter, regular_axes
-from tensorize.runtime.memory import round_up
 from tensorize.sizes import Extent, is_fixed, typical
+from tensorize.support.integers import round_up
 
 
 def stage_row(

@@ -35,8 +35,8 @@ from tensorize.kernels.cpu.place import Place, edges, pieces
 from tensorize.kernels.cpu.tiling import Tiling
 from tensorize.kernels.cpu.vectors import INTERLEAVED_VECTORS, CpuWriter, is_long
 from tensorize.kernels.kernel import Code, Scratch
-from tensorize.runtime.memory import ALIGNMENT, ceil_div
 from tensorize.sizes import Extent, is_fixed, largest, typical
+from tensorize.support.integers import ALIGNMENT, ceil_div
 
 # Steps of k that take as long as a fetch from memory.
 SHORTEST_HIDING_LOOP = 32

@@ -7,8 +7,8 @@ from enum import Enum, auto
 
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.rules.long_sums import BLOCK_CHAIN, SHORT_CHAIN, may_drift
-from tensorize.runtime.memory import ALIGNMENT, ceil_div, round_up
 from tensorize.sizes import is_fixed, largest, typical
+from tensorize.support.integers import ALIGNMENT, ceil_div, round_up
 
 ORDERS = ("nkm", "mnk", "knm")
 # A staged ahead is shared by the tasks of one row block, as long as it stays in the cache.

@@ -8,8 +8,8 @@ from tensorize.kernels.cpu.space import CpuSpace
 from tensorize.kernels.cpu.tiling import Tiling
 from tensorize.kernels.kernel import Config, Kernel
 from tensorize.kernels.sized import at_typical_sizes
-from tensorize.runtime.memory import ceil_div
 from tensorize.sizes import Extent, is_fixed
+from tensorize.support.integers import ceil_div
 
 
 def tiling_of(kernel: Kernel, machine: Machine, config: Config) -> Tiling:

@@ -27,7 +27,7 @@ from tensorize.kernels.code import PARALLEL, SERIAL, Writer
 from tensorize.kernels.directive.tile import Tile
 from tensorize.kernels.kernel import Code, Kernel
 from tensorize.rules.mapping import Mapping, Roles
-from tensorize.runtime.host import AMX_PERMISSION
+from tensorize.support.host import AMX_PERMISSION
 from tensorize.workarounds.view_stores import without_stores_to_views
 
 LARGEST_ON_STACK = 32 << 10

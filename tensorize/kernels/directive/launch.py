@@ -7,11 +7,11 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.tvm_ir.marks import is_directive
 from tensorize.graph.expressions import collect, constant, rewrite
 from tensorize.kernels.directive.warp import WarpTile, bound_loop
 from tensorize.kernels.simt.device import Device
+from tensorize.support.errors import TensorizeError
 
 LANES = "threadIdx.x"
 

@@ -13,7 +13,6 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.tvm_ir.marks import DIRECTIVE, ROLE
 from tensorize.graph.dtypes import computing_type, exact_type, holds
 from tensorize.graph.expressions import (
@@ -34,6 +33,7 @@ from tensorize.graph.expressions import (
 from tensorize.graph.stages import SUMMED_AS, factors
 from tensorize.graph.storage import stored
 from tensorize.intrin.instruction import Shape
+from tensorize.support.errors import TensorizeError
 from tensorize.workarounds.bfloat_bits import without_lets_of_bfloat16
 
 TRUE = tirx.const(True, "bool")

@@ -9,7 +9,6 @@ from typing import Any
 
 from tvm import tirx
 
-from tensorize.errors import TensorizeError
 from tensorize.graph.expressions import Axis, Buffer, Expr, constant, index, load, loads_in
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.intrin.lanes import AXES, InLanes, WarpEmitter
@@ -17,7 +16,8 @@ from tensorize.intrin.lanes_tir import fragments
 from tensorize.kernels.code import UNROLLED, Writer
 from tensorize.kernels.directive.tile import Tile
 from tensorize.kernels.simt.device import Device
-from tensorize.runtime.memory import ceil_div
+from tensorize.support.errors import TensorizeError
+from tensorize.support.integers import ceil_div
 
 # The side of the part of C that a warp holds at once.
 PATCH = 32

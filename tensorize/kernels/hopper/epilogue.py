@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from tensorize.graph.expressions import Buffer, Expr, dtype_of, index, load
-from tensorize.intrin.hopper import ROWS
-from tensorize.intrin.hopper_emitters import GROUP
 from tensorize.intrin.lanes import InLanes
+from tensorize.intrin.nvidia.wgmma import ROWS
+from tensorize.intrin.nvidia.wgmma_emitters import GROUP
 from tensorize.kernels.hopper import ptx
 from tensorize.kernels.hopper.tiling import RELAY_PADDING, RELAY_ROWS, GroupTiling
 from tensorize.kernels.simt.device import VECTOR_BYTES

@@ -25,11 +25,11 @@ from tensorize.graph.expressions import (
     load,
     unravel,
 )
-from tensorize.intrin.hopper import ROWS
-from tensorize.intrin.hopper_emitters import CHUNK_BYTES, Wgmma
 from tensorize.intrin.instruction import Shape, register_with_tvm
 from tensorize.intrin.lanes import operand_of
 from tensorize.intrin.lanes_tir import fragments
+from tensorize.intrin.nvidia.wgmma import ROWS
+from tensorize.intrin.nvidia.wgmma_emitters import CHUNK_BYTES, Wgmma
 from tensorize.kernels.hopper import ptx
 from tensorize.kernels.hopper.epilogue import GroupEpilogue
 from tensorize.kernels.hopper.feeds import MAP_TYPES

@@ -7,8 +7,8 @@ from typing import Any
 from tvm import tirx
 
 from tensorize.graph.expressions import Buffer, Expr, cast, dtype_of, load
-from tensorize.intrin import hopper_emitters as text
-from tensorize.intrin.nvidia_emitters import device_call
+from tensorize.intrin.nvidia import wgmma_emitters as text
+from tensorize.intrin.nvidia.emitters import device_call
 from tensorize.kernels.simt.device import Statement
 
 # The call that stands for a tensor map until the lowering makes it a parameter.

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import product
 
-from tensorize.intrin.hopper import ROWS
+from tensorize.intrin.nvidia.wgmma import ROWS
 from tensorize.kernels.hopper.feeds import UnfedError
 from tensorize.kernels.hopper.problem import FedContraction
 from tensorize.kernels.hopper.tiling import GroupTiling

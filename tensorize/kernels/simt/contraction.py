@@ -42,8 +42,8 @@ from tensorize.kernels.simt.plain import plain_instruction
 from tensorize.kernels.simt.runs import Run, item_bytes, main_address
 from tensorize.kernels.simt.scaled import codes_of
 from tensorize.kernels.strides import stride_in
-from tensorize.runtime.memory import ceil_div
 from tensorize.sizes import is_fixed, typical
+from tensorize.support.integers import ceil_div
 
 # A packed row is a whole number of memory sectors.
 SECTOR_BYTES = 32

@@ -16,7 +16,7 @@ from tensorize.kernels.simt.readers import Reader
 from tensorize.kernels.simt.tiled import BlockWriter
 from tensorize.kernels.simt.tiles import BANK_BYTES
 from tensorize.kernels.simt.tiling import GLOBAL_BYTES_PER_CYCLE, Tiling
-from tensorize.runtime.memory import ceil_div
+from tensorize.support.integers import ceil_div
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -11,7 +11,7 @@ from tensorize.kernels.simt.program import Program
 from tensorize.kernels.simt.runs import Run
 from tensorize.kernels.simt.tiling import Tiling
 from tensorize.kernels.strides import stride_in
-from tensorize.runtime.memory import ceil_div
+from tensorize.support.integers import ceil_div
 
 
 @dataclass(frozen=True, eq=False)

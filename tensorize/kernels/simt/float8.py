@@ -10,7 +10,6 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import Call
 
-from tensorize.errors import TensorizeError
 from tensorize.graph.expressions import (
     Expr,
     as_choice,
@@ -22,6 +21,7 @@ from tensorize.graph.expressions import (
     rewrite,
     shared,
 )
+from tensorize.support.errors import TensorizeError
 
 SIGN = 0x80
 

@@ -29,7 +29,7 @@ from tensorize.kernels.simt.fragments import block_word_bytes
 from tensorize.kernels.simt.program import Program
 from tensorize.kernels.simt.runs import Run
 from tensorize.kernels.simt.surfaces import footprint_of
-from tensorize.runtime.memory import ceil_div
+from tensorize.support.integers import ceil_div
 
 CACHE_LINE = 64
 # The line and byte at which one of a tile's pieces starts.

@@ -33,8 +33,8 @@ from tensorize.intrin.lanes import InWarp
 from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.simt.device import VECTOR_BYTES
 from tensorize.kernels.simt.runs import item_bytes
-from tensorize.runtime.memory import ceil_div, round_up
 from tensorize.sizes import is_fixed
+from tensorize.support.integers import ceil_div, round_up
 
 Groups = tuple[tuple[Axis, ...], tuple[Axis, ...], tuple[Axis, ...]]
 

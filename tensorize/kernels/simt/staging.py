@@ -10,7 +10,7 @@ from tensorize.kernels.simt.contraction import Matrix
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.runs import Held, Point, Run
 from tensorize.kernels.simt.tiles import SharedTile
-from tensorize.runtime.memory import ceil_div
+from tensorize.support.integers import ceil_div
 
 
 def is_asynchronous(matrix: Matrix, device: Device) -> bool:

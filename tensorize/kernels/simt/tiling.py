@@ -13,8 +13,8 @@ from tensorize.kernels.simt.fragments import block_word_bytes
 from tensorize.kernels.simt.staging import is_asynchronous
 from tensorize.kernels.simt.tiles import BANK_BYTES, Layout, Padded, Panels, Swizzled
 from tensorize.kernels.simt.turning import rows_turned
-from tensorize.runtime.memory import ceil_div
 from tensorize.sizes import largest
+from tensorize.support.integers import ceil_div
 
 # Extra sums at the end of each row in shared memory, so that rows start in different banks.
 SUMS_PADDING = 8

@@ -10,7 +10,7 @@ from tensorize.kernels.simt.device import VECTOR_BYTES
 from tensorize.kernels.simt.runs import Run
 from tensorize.kernels.simt.staging import Staging
 from tensorize.kernels.simt.tiles import SharedTile
-from tensorize.runtime.memory import ceil_div
+from tensorize.support.integers import ceil_div
 
 
 def rows_turned(matrix: Matrix, lines: int, line_bytes: int, threads: int) -> int:

@@ -33,8 +33,8 @@ from tensorize.kernels.simt.program import Program, power_of_two_over
 from tensorize.kernels.simt.runs import Run, item_bytes, main_address
 from tensorize.kernels.strides import by_stride, stride_in
 from tensorize.rules.long_sums import SHORT_CHAIN, may_drift
-from tensorize.runtime.memory import ceil_div
 from tensorize.sizes import largest, typical
+from tensorize.support.integers import ceil_div
 
 THREADS = 128
 COMBINE = {

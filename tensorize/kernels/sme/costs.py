@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from tensorize.intrin.arm_routine import Transpose
+from tensorize.intrin.arm.routine import Transpose
 from tensorize.kernels.cpu.default import imbalance
 from tensorize.kernels.cpu.tiling import Staging
 from tensorize.kernels.sme.plan import Plan
-from tensorize.runtime.memory import ceil_div
+from tensorize.support.integers import ceil_div
 
 # Where a chip's length is not known, its work is the geometric mean over all.
 VECTOR_BYTES = (16, 32, 64, 128, 256)

@@ -22,8 +22,8 @@ from tensorize.graph.expressions import (
     shape_of,
 )
 from tensorize.graph.storage import loaded
-from tensorize.intrin.arm_routine import Arguments
-from tensorize.intrin.arm_tensorir import call_routine
+from tensorize.intrin.arm.routine import Arguments
+from tensorize.intrin.arm.tensorir import call_routine
 from tensorize.intrin.description import operand_buffer
 from tensorize.intrin.operands import Operand
 from tensorize.kernels.sme.plan import Plan

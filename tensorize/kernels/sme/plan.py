@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tensorize.intrin.arm_emitters import OuterProduct
-from tensorize.intrin.arm_routine import MOST_OPERATIONS, Routine, Transpose
+from tensorize.intrin.arm.emitters import OuterProduct
+from tensorize.intrin.arm.routine import MOST_OPERATIONS, Routine, Transpose
 from tensorize.kernels.cpu.tiling import Tiling
 from tensorize.kernels.cpu.varying import blocks_for
 from tensorize.kernels.sme.problem import SmeProblem

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from tensorize.graph.expressions import Expr, dtype_of, load, vars_in
-from tensorize.intrin.arm_routine import LONGEST_VECTOR_BYTES
+from tensorize.intrin.arm.routine import LONGEST_VECTOR_BYTES
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.kernel import Kernel

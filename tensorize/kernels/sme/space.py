@@ -6,20 +6,20 @@ from dataclasses import fields, replace
 from functools import cached_property
 from itertools import product
 
-from tensorize.intrin.arm_routine import (
+from tensorize.intrin.arm.routine import (
     LONGEST_SIDE,
     LONGEST_UNROLL,
     MOST_OPERATIONS,
     SHORTEST_VECTOR_BYTES,
     Transpose,
 )
-from tensorize.intrin.arm_za import TooManyTilesError
+from tensorize.intrin.arm.za import TooManyTilesError
 from tensorize.kernels.kernel import Config
 from tensorize.kernels.sme import costs
 from tensorize.kernels.sme.plan import Plan
 from tensorize.kernels.sme.problem import SmeProblem
 from tensorize.kernels.sme.way_out import split_epilogue
-from tensorize.runtime.memory import ceil_div, round_up
+from tensorize.support.integers import ceil_div, round_up
 
 KNOBS = [field.name for field in fields(Plan) if field.name not in ("problem", "epilogues")]
 BLOCK_COUNTS = sorted({n << shift for n in (1, 3) for shift in range(12)})

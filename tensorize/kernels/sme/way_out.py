@@ -21,7 +21,7 @@ from tensorize.graph.expressions import (
     rewrite,
     vars_in,
 )
-from tensorize.intrin.arm_routine import Operation
+from tensorize.intrin.arm.routine import Operation
 from tensorize.kernels.sme.problem import SmeProblem
 
 # With the sum on the left, and on the right. `fmax` and `fmin` pass NaN on.

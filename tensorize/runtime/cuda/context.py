@@ -10,11 +10,11 @@ from contextlib import contextmanager, suppress
 from ctypes import byref, c_int, c_uint64, c_void_p
 from typing import Any
 
-from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.runtime.cuda.driver import CONSTANTS, Driver, Gpu, driver_for
 from tensorize.runtime.cuda.tensor_maps import encode
 from tensorize.runtime.gpu.context import DriverError, Enqueue, Facts, Owned
 from tensorize.runtime.gpu.streams import Functions, StreamContext
+from tensorize.support.errors import MissingToolError, TensorizeError
 
 FUNCTIONS = Functions(
     allocate="cuMemAlloc_v2",

@@ -9,8 +9,8 @@ from ctypes import POINTER, byref, c_double, c_float, c_int, c_longlong, c_size_
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensorize.errors import MissingToolError
 from tensorize.runtime.cuda.context import CudaContext
+from tensorize.support.errors import MissingToolError
 
 LIBRARIES = ("libcublas.so.13", "libcublas.so.12")
 # What NVIDIA recommends for Hopper, the most of any chip.

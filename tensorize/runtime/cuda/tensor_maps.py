@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from ctypes import POINTER, c_int, c_uint, c_uint64, c_void_p
 from typing import Any
 
-from tensorize.errors import MissingToolError
 from tensorize.runtime.gpu.context import Facts
 from tensorize.runtime.gpu.streams import Library
+from tensorize.support.errors import MissingToolError
 
 BYTES, ALIGNMENT = 128, 128
 _head = (c_void_p, c_int, c_uint, c_void_p, POINTER(c_uint64), POINTER(c_uint64))

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorize.errors import MissingToolError, TensorizeError
+from tensorize.support.errors import MissingToolError, TensorizeError
 
 # What a target's build says of its kernels, or of one of them.
 Facts = Mapping[str, Any]

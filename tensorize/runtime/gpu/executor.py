@@ -15,7 +15,7 @@ from tensorize.runtime.gpu import dlpack
 from tensorize.runtime.gpu.context import Context
 from tensorize.runtime.gpu.plan import LoadedPlan
 from tensorize.runtime.gpu.streams import StreamContext
-from tensorize.tensors import TensorSpec
+from tensorize.sizes.tensors import TensorSpec
 
 # Kernels load 16 bytes at a time.
 ARGUMENT_ALIGNMENT = 16

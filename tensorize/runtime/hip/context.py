@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from ctypes import c_int, c_void_p
 
-from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.runtime.gpu.context import DriverError, Enqueue, Facts, Owned
 from tensorize.runtime.gpu.streams import Functions, StreamContext
 from tensorize.runtime.hip.driver import CONSTANTS, Driver, Gpu
+from tensorize.support.errors import MissingToolError, TensorizeError
 
 FUNCTIONS = Functions(
     allocate="hipMalloc",

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.runtime.gpu.context import Context, DriverError, Enqueue, Facts, Owned
 from tensorize.runtime.opencl.devices import CHOICE, Device, choose_device, list_devices
 from tensorize.runtime.opencl.driver import CONSTANTS, STATUSES, Driver, error, no_gpu
+from tensorize.support.errors import MissingToolError, TensorizeError
 
 INTEL_OPTIONS = ("-cl-intel-", "-ze-")
 NO_EVENTS = (0, None, None)

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorize.errors import MissingToolError
 from tensorize.runtime.gpu.context import DriverError, check_access, does_not_start
 from tensorize.runtime.opencl.driver import CONSTANTS, Driver
+from tensorize.support.errors import MissingToolError
 
 # A device's number, or a part of its name.
 CHOICE = "TENSORIZE_OPENCL_DEVICE"

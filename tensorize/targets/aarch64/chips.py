@@ -10,7 +10,7 @@ import tvm
 from tensorize.intrin.registry import further_features
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.rules.chip import Chip
-from tensorize.runtime import host
+from tensorize.support import host
 from tensorize.targets.aarch64.target import ArmTarget
 
 NEON = frozenset({"neon"})

@@ -8,10 +8,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorize import packages
 from tensorize.emulate import qemu_tools
-from tensorize.errors import MissingToolError
-from tensorize.runtime import host
+from tensorize.support import host, packages
+from tensorize.support.errors import MissingToolError
 from tensorize.targets.aarch64.chips import CHIPS, arm_target, facts_of
 from tensorize.targets.cpu.chips import triple_of
 from tensorize.targets.family import Diagnosis, Evidence, Family, look

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tensorize.emulate import qemu_tools
-from tensorize.runtime.artifact import NO_FAULT, Artifact, Place, Plan, Step
-from tensorize.tensors import TensorSpec
+from tensorize.runtime.artifact import Artifact, Place, Plan, Step
+from tensorize.sizes.tensors import TensorSpec
+from tensorize.support.integers import NO_FAULT
 
 SYMBOL, HEADER, OBJECT = "tensorize_kernel", "kernel.h", "kernel.o"
 SUPPORT = Path(__file__).with_suffix(".c")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorize.emulate import qemu_tools
-from tensorize.intrin.arm_emitters import OuterProduct
+from tensorize.intrin.arm.emitters import OuterProduct
 from tensorize.kernels.kernel import Code, Config, Kernel, Space
 from tensorize.kernels.sized import at_typical_sizes
 from tensorize.kernels.sme.kernel import SmeKernel

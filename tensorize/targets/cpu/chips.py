@@ -8,7 +8,7 @@ from typing import Any
 from tensorize.intrin.registry import further_features
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.rules.chip import Chip
-from tensorize.runtime import host
+from tensorize.support import host
 from tensorize.targets.aarch64.chips import Facts, arm_target
 from tensorize.targets.cpu.target import CpuTarget
 

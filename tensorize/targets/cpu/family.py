@@ -8,9 +8,9 @@ from typing import Any
 
 import tvm
 
-from tensorize.errors import MissingToolError
 from tensorize.intrin.registry import further_features
-from tensorize.runtime import host
+from tensorize.support import host
+from tensorize.support.errors import MissingToolError
 from tensorize.targets.cpu.chips import X86_CHIPS, host_target, triple_of, x86_features, x86_target
 from tensorize.targets.family import Diagnosis, Evidence, Family, look
 from tensorize.targets.target import Target

@@ -12,10 +12,8 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.graph.expressions import call_name, collect, dtype_of
 from tensorize.graph.ir import Opaque
-from tensorize.interrupts import Threads
 from tensorize.intrin import registry
 from tensorize.kernels.attention import Attention, Instructions
 from tensorize.kernels.cpu import loops
@@ -29,11 +27,13 @@ from tensorize.kernels.cpu.varying import tiling_of
 from tensorize.kernels.cpu.winograd import space as winograd
 from tensorize.kernels.kernel import Code, Config, Kernel, Space
 from tensorize.rules.chip import Chip
-from tensorize.rules.winograd import Winograd
-from tensorize.runtime import host
+from tensorize.rules.winograd.choice import Winograd
 from tensorize.runtime.artifact import Step
 from tensorize.runtime.cpu import LIBRARY
-from tensorize.scratch import scratch_folder
+from tensorize.support import host
+from tensorize.support.errors import MissingToolError, TensorizeError
+from tensorize.support.interrupts import Threads
+from tensorize.support.scratch import scratch_folder
 from tensorize.targets.cpu.entry import entry_source
 from tensorize.targets.cpu.lowering import to_llvm
 from tensorize.targets.directives import NEEDS

@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorize.errors import MissingToolError, TensorizeError
+from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.targets.cuda.tools import Tool
 
 USAGE = re.compile(

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from tensorize import notes
 from tensorize.emulate.simt.compiler import find_compiler
-from tensorize.errors import MissingToolError
 from tensorize.runtime.cuda.driver import Driver, driver_for, installed_release
+from tensorize.support import notes
+from tensorize.support.errors import MissingToolError
 from tensorize.targets.cuda import chips, tools
 from tensorize.targets.cuda.assemble import try_out
 from tensorize.targets.cuda.target import CudaTarget

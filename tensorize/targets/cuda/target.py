@@ -7,15 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from tensorize import notes
-from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.graph.ir import Opaque
-from tensorize.interrupts import Threads
-from tensorize.intrin.hopper import FEATURE
-from tensorize.intrin.hopper_emitters import GROUP
 from tensorize.intrin.instruction import Instruction
-from tensorize.intrin.nvidia import toolkit_for
-from tensorize.intrin.nvidia_emitters import ADA
+from tensorize.intrin.nvidia.emitters import ADA
+from tensorize.intrin.nvidia.records import toolkit_for
+from tensorize.intrin.nvidia.wgmma import FEATURE
+from tensorize.intrin.nvidia.wgmma_emitters import GROUP
 from tensorize.kernels.attention import Attention, Instructions
 from tensorize.kernels.hopper.kernel import group_kernel
 from tensorize.kernels.hopper.space import LOOP, BothSpace, GroupSpace, group_space
@@ -29,8 +26,10 @@ from tensorize.kernels.simt.tiled import tiled_kernel
 from tensorize.kernels.simt.untiled import untiled_kernel
 from tensorize.kernels.sized import at_typical_sizes, symbols_of
 from tensorize.rules.chip import Chip
-from tensorize.runtime import host
 from tensorize.runtime.artifact import Step
+from tensorize.support import host, notes
+from tensorize.support.errors import MissingToolError, TensorizeError
+from tensorize.support.interrupts import Threads
 from tensorize.targets.cuda import tools
 from tensorize.targets.cuda.assemble import Binary, assemble, disassemble
 from tensorize.targets.cuda.chips import ARCHITECTURES, Architecture

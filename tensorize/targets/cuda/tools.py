@@ -11,11 +11,10 @@ import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tensorize import packages
-from tensorize.errors import MissingToolError
-from tensorize.packages import Tool as Tool
-from tensorize.runtime import host
 from tensorize.runtime.cuda.driver import installed_release
+from tensorize.support import host, packages
+from tensorize.support.errors import MissingToolError
+from tensorize.support.packages import Tool as Tool
 
 REMEDY = "Run `tensorize doctor --install cuda`, or set CUDA_HOME to a CUDA toolkit."
 OLDEST = (11, 8)

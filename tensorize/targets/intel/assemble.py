@@ -8,9 +8,9 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorize.cache import cached
-from tensorize.errors import MissingToolError, TensorizeError
-from tensorize.runtime import host
+from tensorize.support import host
+from tensorize.support.cache import cached
+from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.targets.intel import tools, zebin
 from tensorize.targets.intel.block_loads import EXTENSION_2D
 from tensorize.targets.intel.chips import Architecture

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensorize.graph.expressions import Expr, cast, constant
-from tensorize.intrin.intel_emitters import procedure, space_of
+from tensorize.intrin.intel.emitters import procedure, space_of
 from tensorize.intrin.lanes import InLanes
 from tensorize.kernels.simt.device import Statement, Surface
 from tensorize.kernels.simt.fragments import block_word_bytes

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from tensorize.errors import TensorizeError, did_you_mean
+from tensorize.support.errors import TensorizeError, did_you_mean
 
 
 class Architecture(NamedTuple):

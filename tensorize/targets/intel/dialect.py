@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tensorize.graph.expressions import Expr, cast, dtype_of, load
-from tensorize.intrin.intel_emitters import defined_call, procedure, space_of
+from tensorize.intrin.intel.emitters import defined_call, procedure, space_of
 from tensorize.kernels.simt.device import Statement
 from tensorize.kernels.simt.plain_dialect import PlainDialect
 from tensorize.kernels.simt.runs import item_bytes

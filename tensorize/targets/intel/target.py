@@ -9,10 +9,8 @@ from typing import Any
 
 from tvm import tirx
 
-from tensorize.errors import TensorizeError
 from tensorize.graph.expressions import rewrite
 from tensorize.graph.ir import Opaque
-from tensorize.interrupts import Threads
 from tensorize.kernels.attention import Attention, Instructions
 from tensorize.kernels.kernel import Code, Config, Kernel
 from tensorize.kernels.simt.attention import offer
@@ -22,8 +20,10 @@ from tensorize.kernels.simt.loops import SPACES, LoopSpace
 from tensorize.kernels.simt.untiled import untiled_kernel
 from tensorize.kernels.sized import at_typical_sizes
 from tensorize.rules.chip import Chip
-from tensorize.runtime import host
 from tensorize.runtime.artifact import Step
+from tensorize.support import host
+from tensorize.support.errors import TensorizeError
+from tensorize.support.interrupts import Threads
 from tensorize.targets.intel import tools
 from tensorize.targets.intel.assemble import OPTIONS, Binary, assemble, offline_support
 from tensorize.targets.intel.block_loads import BlockLoads

@@ -12,9 +12,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorize import packages
-from tensorize.errors import MissingToolError
-from tensorize.runtime import host
+from tensorize.support import host, packages
+from tensorize.support.errors import MissingToolError
 
 PACKAGE = "intel-ocloc"
 # The first release that builds DPAS for DG2 and PVC is older; this is the oldest that is tested.

@@ -20,7 +20,7 @@ from tensorize.graph.expressions import (
     size_of,
 )
 from tensorize.kernels.simt.runs import item_bytes
-from tensorize.runtime.memory import ceil_div
+from tensorize.support.integers import ceil_div
 from tensorize.workarounds.walk import collect, mapped
 
 WORD = "uint32"

@@ -7,7 +7,7 @@ import re
 import struct
 from pathlib import Path
 
-from tensorize.errors import MissingToolError
+from tensorize.support.errors import MissingToolError
 from tensorize.targets.intel.chips import Architecture
 
 # The compiler's own entry, which it adds when a kernel calls a function that nothing defines.

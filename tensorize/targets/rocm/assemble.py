@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorize.errors import MissingToolError
+from tensorize.support.errors import MissingToolError
 from tensorize.targets.rocm.chips import Architecture
 from tensorize.targets.rocm.source import llvm_target
 from tensorize.targets.rocm.tools import Tool

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from tensorize.errors import TensorizeError, did_you_mean
-from tensorize.runtime.memory import ceil_div, round_up
+from tensorize.support.errors import TensorizeError, did_you_mean
+from tensorize.support.integers import ceil_div, round_up
 
 SIMDS = 4
 

@@ -20,7 +20,7 @@ from tensorize.graph.expressions import (
     substitute,
 )
 from tensorize.kernels.simt.program import STAYS_ROLLED
-from tensorize.runtime.memory import ceil_div
+from tensorize.support.integers import ceil_div
 from tensorize.targets.rocm.chips import SIMDS, Architecture
 from tensorize.targets.rocm.dialect import shuffle
 from tensorize.targets.rocm.functions import with_definitions, without_library_calls

@@ -6,7 +6,7 @@ from functools import cached_property
 from tensorize.kernels.kernel import Config
 from tensorize.kernels.simt.space import TilingSpace
 from tensorize.kernels.simt.tiling import Tiling
-from tensorize.runtime.memory import ceil_div
+from tensorize.support.integers import ceil_div
 from tensorize.targets.rocm.source import SHORT_LOOP
 
 

@@ -8,9 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from tensorize.errors import TensorizeError
 from tensorize.graph.ir import Opaque
-from tensorize.interrupts import Threads
 from tensorize.kernels.attention import Attention, Instructions
 from tensorize.kernels.kernel import Code, Config, Kernel
 from tensorize.kernels.simt.attention import offer
@@ -19,8 +17,10 @@ from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.tiled import tiled_kernel
 from tensorize.kernels.simt.untiled import untiled_kernel
 from tensorize.rules.chip import Chip
-from tensorize.runtime import host
 from tensorize.runtime.artifact import Step
+from tensorize.support import host
+from tensorize.support.errors import TensorizeError
+from tensorize.support.interrupts import Threads
 from tensorize.targets.rocm import tools
 from tensorize.targets.rocm.assemble import Binary, assemble, disassemble
 from tensorize.targets.rocm.chips import SIMDS, Architecture

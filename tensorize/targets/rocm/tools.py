@@ -10,8 +10,8 @@ import subprocess
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from tensorize import packages
-from tensorize.errors import MissingToolError
+from tensorize.support import packages
+from tensorize.support.errors import MissingToolError
 
 # That of the LLVM inside TVM. An older disassembler misreads the newest chips, or crashes.
 RELEASE = 22

@@ -3,9 +3,9 @@ import os
 import numpy as np
 import pytest
 
-from tensorize import cache
 from tensorize.emulate.simt.cuda import CudaProgram
-from tensorize.errors import MissingToolError
+from tensorize.support import cache
+from tensorize.support.errors import MissingToolError
 
 SOURCE = 'extern "C" __global__ void k(int* out) { out[threadIdx.x] = __CUDA_ARCH__; }'
 

@@ -7,7 +7,7 @@ import pytest
 
 from tensorize.emulate.simt.cuda import CudaProgram
 from tensorize.emulate.simt.device import KernelFault, Launch, Memory, Span, run
-from tensorize.errors import TensorizeError
+from tensorize.support.errors import TensorizeError
 
 HELPERS = r"""
 #define COPY(to, from, n) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" \

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from hopper_ptx import HEADER, assert_nvcc_accepts
+from support.hopper_ptx import HEADER, assert_nvcc_accepts
 
 from tensorize.emulate.simt.cuda import CudaProgram
 from tensorize.emulate.simt.cuda.tensor_map import tensor_map

@@ -4,8 +4,8 @@ import ctypes
 
 import numpy as np
 import pytest
-from hopper_ptx import HEADER, assert_nvcc_accepts
-from mock_cuda import MockGpu
+from support.hopper_ptx import HEADER, assert_nvcc_accepts
+from support.mock_cuda import MockGpu
 
 from tensorize.emulate.simt.cuda import CudaProgram
 from tensorize.emulate.simt.cuda.tensor_map import tensor_map

@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tvm
-from hopper_ptx import HEADER, assert_nvcc_accepts
-from mock_cuda import toolkit_headers
+from support.hopper_ptx import HEADER, assert_nvcc_accepts
+from support.mock_cuda import toolkit_headers
 
 from tensorize.emulate.simt.compiler import find_compiler
 from tensorize.emulate.simt.cuda import CudaProgram

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from onnx_graphs import assert_agrees, by_reference, floats, model, node, ours
+from support.onnx_graphs import assert_agrees, by_reference, floats, model, node, ours
 
 import tensorize
 

@@ -1,7 +1,7 @@
 """A sample of ONNX's own cases. tests/test_backend.py runs them all."""
 
 import pytest
-from onnx_node_cases import DISPUTED, cases, check_refusal, refusal
+from support.onnx_node_cases import DISPUTED, cases, check_refusal, refusal
 
 
 @pytest.mark.parametrize("all_constant", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -8,7 +8,7 @@ import random
 
 import numpy as np
 import pytest
-from onnx_graphs import (
+from support.onnx_graphs import (
     Fixed,
     assert_same,
     by_onnxruntime,

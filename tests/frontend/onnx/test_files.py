@@ -5,12 +5,12 @@ import os
 import numpy as np
 import onnx
 import pytest
-from command_line import refusal, run_json
-from onnx_graphs import floats, model, node
+from support.command_line import refusal, run_json
+from support.onnx_graphs import floats, model, node
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.onnx import load_onnx
 from tensorize.frontend.shapes import ShapeBindings
+from tensorize.support.errors import TensorizeError
 
 WEIGHT = floats(32, 16)
 POINTER = b"version https://git-lfs.example/spec/v1\noid sha256:00\nsize 9\n"

@@ -2,13 +2,23 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
-from onnx_graphs import Fixed, assert_agrees, assert_same, floats, graph, model, node, ours, single
+from support.onnx_graphs import (
+    Fixed,
+    assert_agrees,
+    assert_same,
+    floats,
+    graph,
+    model,
+    node,
+    ours,
+    single,
+)
 from tvm import relax
 
 import tensorize
-from tensorize.errors import TensorizeError
 from tensorize.frontend.onnx import converters, load_onnx
 from tensorize.frontend.shapes import ShapeBindings
+from tensorize.support.errors import TensorizeError
 
 X = {"X": floats(2, 3, 4)}
 

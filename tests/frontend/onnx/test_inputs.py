@@ -2,11 +2,11 @@ import re
 
 import onnx
 import pytest
-from onnx_graphs import floats, model, node
+from support.onnx_graphs import floats, model, node
 
-from tensorize.errors import TensorizeError
 from tensorize.frontend.onnx import load_onnx
 from tensorize.frontend.shapes import ShapeBindings
+from tensorize.support.errors import TensorizeError
 
 TEXT = {"ids": ["batch", "sequence"], "mask": ["batch", "sequence"], "table": [None, 8]}
 

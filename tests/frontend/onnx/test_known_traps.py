@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_graphs import (
+from support.onnx_graphs import (
     Fixed,
     assert_agrees,
     assert_same,

@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 import pytest
-from attention_models import fused_products
-from microsoft_nodes import KINDS, Draw, microsoft
-from onnx_graphs import Fixed, by_onnxruntime, floats, ours, single
+from support.attention_models import fused_products
+from support.microsoft_nodes import KINDS, Draw, microsoft
+from support.onnx_graphs import Fixed, by_onnxruntime, floats, ours, single
 
 import tensorize
 from tensorize import TensorizeError

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from onnx_graphs import (
+from support.onnx_graphs import (
     Fixed,
     assert_agrees,
     assert_same,

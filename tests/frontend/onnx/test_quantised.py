@@ -4,13 +4,13 @@ import zipfile
 
 import numpy as np
 import pytest
-from every_family import FAMILIES, MORE_CHIPS
-from onnx_graphs import assert_same, by_onnxruntime, floats, ints, model, node, ours
+from support.every_family import FAMILIES, MORE_CHIPS
+from support.onnx_graphs import assert_same, by_onnxruntime, floats, ints, model, node, ours
 
 import tensorize
-from tensorize.errors import TensorizeError
 from tensorize.frontend.onnx.qdq import LONGEST_SUM
 from tensorize.runtime.model import executor_of
+from tensorize.support.errors import TensorizeError
 
 MICROSOFT = "com.microsoft"
 SIGNS = [("uint8", "int8"), ("int8", "int8"), ("uint8", "uint8"), ("int8", "uint8")]

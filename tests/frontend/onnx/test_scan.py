@@ -1,6 +1,14 @@
 import numpy as np
 import pytest
-from onnx_graphs import assert_agrees, assert_same, by_onnxruntime, floats, graph, model, node
+from support.onnx_graphs import (
+    assert_agrees,
+    assert_same,
+    by_onnxruntime,
+    floats,
+    graph,
+    model,
+    node,
+)
 
 import tensorize
 

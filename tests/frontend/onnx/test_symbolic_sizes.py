@@ -2,11 +2,20 @@
 
 import numpy as np
 import onnx
-import onnx_node_cases
 import pytest
-from every_family import FAMILIES
-from microsoft_nodes import microsoft
-from onnx_graphs import Fixed, assert_same, by_onnxruntime, floats, ints, model, node, single
+from support import onnx_node_cases
+from support.every_family import FAMILIES
+from support.microsoft_nodes import microsoft
+from support.onnx_graphs import (
+    Fixed,
+    assert_same,
+    by_onnxruntime,
+    floats,
+    ints,
+    model,
+    node,
+    single,
+)
 
 import tensorize
 from tensorize import TensorizeError

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from every_family import FAMILIES
-from onnx_graphs import Fixed, by_onnxruntime, model, node, ours, single
+from support.every_family import FAMILIES
+from support.onnx_graphs import Fixed, by_onnxruntime, model, node, ours, single
 
 import tensorize
 

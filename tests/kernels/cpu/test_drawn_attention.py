@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from attention_models import LOWEST, fused_products
-from onnx_graphs import by_onnxruntime, model, node
+from support.attention_models import LOWEST, fused_products
+from support.onnx_graphs import by_onnxruntime, model, node
 
 import tensorize
 

@@ -3,7 +3,7 @@ import re
 
 import numpy as np
 import pytest
-from small_models import relax_model, run
+from support.small_models import relax_model, run
 from tvm.relax import op
 
 import tensorize

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from attention_models import LOWEST, attention, unfused
-from guard_pages import in_child, run_between_guard_pages
-from onnx_graphs import by_onnxruntime
+from support.attention_models import LOWEST, attention, unfused
+from support.guard_pages import in_child, run_between_guard_pages
+from support.onnx_graphs import by_onnxruntime
 
 import tensorize
 from tensorize.runtime.model import artifact_of

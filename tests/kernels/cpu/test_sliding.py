@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from every_family import run_poisoned
-from guard_pages import in_child, run_between_guard_pages
-from onnx_graphs import assert_same, by_onnxruntime, model, node
-from small_models import floats, prepare, small_integers
-from variable_models import Script
+from support.every_family import run_poisoned
+from support.guard_pages import in_child, run_between_guard_pages
+from support.onnx_graphs import assert_same, by_onnxruntime, model, node
+from support.small_models import floats, prepare, small_integers
+from support.variable_models import Script
 
 import tensorize
 from tensorize.kernels.sliding import Sliding

@@ -2,7 +2,7 @@ import random
 
 import numpy as np
 import pytest
-from small_models import prepare, run_program, small_integers
+from support.small_models import prepare, run_program, small_integers
 
 from tensorize.kernels.key import contraction_key
 

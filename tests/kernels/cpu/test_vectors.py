@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from small_models import prepare, relax_model, run, small_integers
+from support.small_models import prepare, relax_model, run, small_integers
 from tvm import relax
 from tvm.relax import op
 
-from tensorize import driver
+from tensorize.compiler import driver
 
 X = {"x": small_integers((9, 8))}
 

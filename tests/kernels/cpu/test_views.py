@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from small_models import prepare, relax_model, run_program, small_integers
+from support.small_models import prepare, relax_model, run_program, small_integers
 from tvm import relax
 
 from tensorize.kernels.cpu.space import OPTIONAL

@@ -4,19 +4,19 @@ import random
 
 import numpy as np
 import pytest
-from guard_pages import in_child, run_between_guard_pages
-from onnx_graphs import Fixed, assert_same, by_onnxruntime, single
-from small_models import floats, prepare, run_program
-from variable_models import Script
+from support.guard_pages import in_child, run_between_guard_pages
+from support.onnx_graphs import Fixed, assert_same, by_onnxruntime, single
+from support.small_models import floats, prepare, run_program
+from support.variable_models import Script
 
 import tensorize
 from tensorize.kernels.cpu.winograd import guard
-from tensorize.rules import winograd
 from tensorize.rules.policy import Policy
-from tensorize.rules.winograd import Winograd
-from tensorize.rules.winograd_floor import Floor
-from tensorize.runtime import host
-from tensorize.search.database import Database
+from tensorize.rules.winograd import choice as winograd
+from tensorize.rules.winograd.choice import Winograd
+from tensorize.rules.winograd.floor import Floor
+from tensorize.search.records.database import Database
+from tensorize.support import host
 from tensorize.targets.parse import parse_target
 
 # Named, since a host with SME would take that.

@@ -5,20 +5,20 @@ import zipfile
 
 import numpy as np
 import pytest
-from command_line import run_json
-from onnx_graphs import model, node
-from small_models import only_block, prepare, relax_model, small_integers
+from support.command_line import run_json
+from support.onnx_graphs import model, node
+from support.small_models import only_block, prepare, relax_model, small_integers
 from tvm import relax
 
 import tensorize
-from tensorize import driver
 from tensorize.bundle.hopper import CONVOLUTIONS
+from tensorize.compiler import driver
 from tensorize.executors import model_of
 from tensorize.kernels.key import contraction_key
 from tensorize.rules.policy import Policy
-from tensorize.search.database import Database
-from tensorize.search.explorer import Explorer
 from tensorize.search.extract import extract
+from tensorize.search.propose.explorer import Explorer
+from tensorize.search.records.database import Database
 
 MMA = "mma.m16n8k16.f16.f32"
 

@@ -5,8 +5,8 @@ import random
 import numpy as np
 import onnxruntime
 import pytest
-from onnx_graphs import model, node
-from small_models import small_integers
+from support.onnx_graphs import model, node
+from support.small_models import small_integers
 
 import tensorize
 

@@ -4,13 +4,13 @@ import re
 from dataclasses import replace
 
 import pytest
-from hopper_kernels import SMALL, Built
-from simt_kernels import Product, target
+from support.hopper_kernels import SMALL, Built
+from support.simt_kernels import Product, target
 
 from tensorize.emulate.simt.device import KernelFault
-from tensorize.errors import TensorizeError
-from tensorize.intrin.hopper import INSTRUCTIONS
+from tensorize.intrin.nvidia.wgmma import INSTRUCTIONS
 from tensorize.intrin.registry import instruction
+from tensorize.support.errors import TensorizeError
 from tensorize.targets.cuda import tools
 from tensorize.targets.cuda.assemble import assemble
 

@@ -6,16 +6,18 @@ from itertools import product
 
 import numpy as np
 import pytest
-import simt_kernels
-from attention_models import LOWEST, attention, fused_products, unfused
-from intel_kernels import HAS_COMPILER
 from onnx import compose, helper
 from onnx.reference import ReferenceEvaluator
-from small_models import floats, prepare, relax_model
+from support import simt_kernels
+from support.attention_models import LOWEST, attention, fused_products, unfused
+from support.intel_kernels import HAS_COMPILER
+from support.small_models import floats, prepare, relax_model
 from tvm.relax import op
 
 import tensorize
-from tensorize.intrin import amd, intel, nvidia
+from tensorize.intrin.amd import records as amd
+from tensorize.intrin.intel import records as intel
+from tensorize.intrin.nvidia import records as nvidia
 from tensorize.kernels.simt.attention import offer
 from tensorize.kernels.simt.attention.handover import Handover
 from tensorize.kernels.simt.attention.tiling import AttentionTiling

@@ -5,9 +5,17 @@ import re
 
 import numpy as np
 import pytest
-from intel_kernels import LOOPS, Emulated, assert_exact, contraction, dpas, generate, source_of
-from simt_kernels import Product
-from small_models import small_integers
+from support.intel_kernels import (
+    LOOPS,
+    Emulated,
+    assert_exact,
+    contraction,
+    dpas,
+    generate,
+    source_of,
+)
+from support.simt_kernels import Product
+from support.small_models import small_integers
 
 from tensorize.emulate.simt.device import KernelFault
 from tensorize.emulate.simt.opencl.translate import USUAL_EXTENSIONS

@@ -3,11 +3,12 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from intel_kernels import LOOPS
 from onnx import helper, numpy_helper
+from support.intel_kernels import LOOPS
 
 import tensorize
-from tensorize import driver, executors
+from tensorize import executors
+from tensorize.compiler import driver
 from tensorize.frontend.load import load_workload
 from tensorize.kernels.key import contraction_key
 from tensorize.rules.policy import Policy

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from simt_kernels import Emulated, Product, assert_exact, generate, target
+from support.simt_kernels import Emulated, Product, assert_exact, generate, target
 
 from tensorize.emulate.simt.device import KernelFault
-from tensorize.intrin.nvidia import INSTRUCTIONS
+from tensorize.intrin.nvidia.records import INSTRUCTIONS
 from tensorize.kernels.simt.tiles import Swizzled
 
 BY_NAME = {record.name: record for record in INSTRUCTIONS}

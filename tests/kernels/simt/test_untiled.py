@@ -3,8 +3,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from simt_kernels import Emulated, target
-from small_models import floats, prepare, relax_model, run, small_integers
+from support.simt_kernels import Emulated, target
+from support.small_models import floats, prepare, relax_model, run, small_integers
 from tvm import relax, te
 from tvm.relax import op
 

@@ -6,7 +6,7 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from arm_code import (
+from support.arm_code import (
     assert_right_at_every_length,
     instructions_in,
     listing,
@@ -14,12 +14,12 @@ from arm_code import (
     mnemonics,
     run_at,
 )
-from small_models import prepare, relax_model, small_integers
+from support.small_models import prepare, relax_model, small_integers
 from tvm import relax, te
 
-from tensorize import driver
+from tensorize.compiler import driver
 from tensorize.intrin import registry
-from tensorize.intrin.arm_za import TooManyTilesError
+from tensorize.intrin.arm.za import TooManyTilesError
 from tensorize.kernels.key import contraction_key
 from tensorize.rules.policy import Policy
 

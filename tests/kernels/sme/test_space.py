@@ -2,7 +2,7 @@ import math
 import random
 
 import pytest
-from small_models import prepare
+from support.small_models import prepare
 
 
 def space_of(sizes, target="aarch64:sme2", **options):

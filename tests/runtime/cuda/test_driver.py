@@ -1,10 +1,10 @@
 import pytest
-from c_headers import disagreements, returning_status
-from mock_cuda import MockGpu, toolkit_headers
+from support.c_headers import disagreements, returning_status
+from support.mock_cuda import MockGpu, toolkit_headers
 
-from tensorize.errors import MissingToolError
 from tensorize.measure.instructions import verify_instructions
 from tensorize.runtime.cuda import driver, tensor_maps
+from tensorize.support.errors import MissingToolError
 
 # This declares every exported name, under that name.
 HEADER = "#define __CUDA_API_VERSION_INTERNAL\n#include <cuda.h>"

@@ -1,9 +1,9 @@
 """Kernels that take tensor maps, through the driver. The GPU is a mock."""
 
 import pytest
-from hopper_kernels import Built
-from mock_cuda import MockGpu
-from simt_kernels import Product, target
+from support.hopper_kernels import Built
+from support.mock_cuda import MockGpu
+from support.simt_kernels import Product, target
 
 import tensorize
 from tensorize.intrin.registry import instruction

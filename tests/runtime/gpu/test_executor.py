@@ -8,16 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from gpu_plan import artifact_for, check, cuda_artifact, example, with_last_argument_cut
-from mock_cuda import MockGpu
-from mock_hip import MockAmdGpu
+from support.gpu_plan import artifact_for, check, cuda_artifact, example, with_last_argument_cut
+from support.mock_cuda import MockGpu
+from support.mock_hip import MockAmdGpu
 
-from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.executors import model_of, start
 from tensorize.runtime import hip
 from tensorize.runtime.cuda import driver
 from tensorize.runtime.cuda.context import CudaContext
 from tensorize.runtime.gpu import dlpack
+from tensorize.support.errors import MissingToolError, TensorizeError
 
 only_cuda, only_rocm = (pytest.mark.parametrize("vendor", [x]) for x in ("cuda", "rocm"))
 OWN = {"cuda": dlpack.CUDA, "rocm": dlpack.ROCM}

@@ -1,11 +1,11 @@
 import ctypes
 
 import pytest
-from c_headers import disagreements, returning_status
-from mock_hip import PLATFORM, MockAmdGpu, headers
+from support.c_headers import disagreements, returning_status
+from support.mock_hip import PLATFORM, MockAmdGpu, headers
 
-from tensorize.errors import MissingToolError
 from tensorize.runtime.hip import context, describe_devices, driver
+from tensorize.support.errors import MissingToolError
 
 # In C++ the header adds templates of the same names, which hide the exported function's type.
 HEADER = f"""#define {PLATFORM}

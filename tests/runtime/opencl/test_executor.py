@@ -9,18 +9,18 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx.parser
-import pocl
 import pytest
-from c_headers import disagreements
-from gpu_plan import artifact_for, example
+from support import pocl
+from support.c_headers import disagreements
+from support.gpu_plan import artifact_for, example
 
 import tensorize
-from tensorize.errors import MissingToolError
 from tensorize.frontend.load import load_workload
 from tensorize.measure.compare import compare
 from tensorize.measure.inputs import made_up_inputs
 from tensorize.measure.reference import reference_answer
 from tensorize.runtime.opencl import describe_devices, devices, driver, on_hardware
+from tensorize.support.errors import MissingToolError
 
 SOURCE = b"""
 kernel void gather(global int* ids, global float* table, global float* rows, global long* guard) {

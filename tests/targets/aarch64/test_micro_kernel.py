@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from small_models import relax_model, small_integers
+from support.small_models import relax_model, small_integers
 from tvm import relax
 
 import tensorize

@@ -5,18 +5,18 @@ import re
 import numpy as np
 import pytest
 import tvm
-from arm_code import instructions_in, listing, main_loop, mnemonics, run_at
-from command_line import refusal, run_json
-from small_models import floats, only_block, prepare, relax_model, small_integers
+from support.arm_code import instructions_in, listing, main_loop, mnemonics, run_at
+from support.command_line import refusal, run_json
+from support.small_models import floats, only_block, prepare, relax_model, small_integers
+from support.variable_models import Script
 from tvm import relax
-from variable_models import Script
 
 import tensorize
-from tensorize import driver
+from tensorize.compiler import driver
 from tensorize.emulate import qemu_tools
 from tensorize.intrin import registry
-from tensorize.runtime import host
 from tensorize.runtime.cpu import runs_here
+from tensorize.support import host
 from tensorize.targets.parse import parse_target
 
 SIZES = "m=64,n=64,k=64"

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from small_models import prepare, run, run_program, small_integers
+from support.small_models import prepare, run, run_program, small_integers
 from tvm.relax import op
 from tvm.script import tirx as T
 

@@ -3,14 +3,14 @@ import re
 import numpy as np
 import pytest
 import tvm
-from small_models import only_block, prepare, relax_model, run_program, small_integers
+from support.small_models import only_block, prepare, relax_model, run_program, small_integers
+from support.variable_models import Script
 from tvm import relax
 from tvm.relax import op
-from variable_models import Script
 
 import tensorize
-from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.rules.policy import Policy
+from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.targets.cuda import tools
 from tensorize.targets.cuda.chips import ARCHITECTURES
 from tensorize.targets.parse import parse_target

@@ -3,11 +3,11 @@ import sys
 import zipfile
 
 import pytest
-from mock_cuda import MockGpu, library
+from support.mock_cuda import MockGpu, library
 
 import tensorize
-from tensorize import packages
-from tensorize.errors import MissingToolError, TensorizeError
+from tensorize.support import packages
+from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.targets import doctor
 from tensorize.targets.cuda import family, tools
 

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 import pytest
-from intel_kernels import Emulated, generate
-from simt_kernels import Product
-from small_models import floats, prepare, relax_model, run, run_program, small_integers
+from support.intel_kernels import Emulated, generate
+from support.simt_kernels import Product
+from support.small_models import floats, prepare, relax_model, run, run_program, small_integers
 from tvm import relax, te, tirx
 from tvm.relax import op
 from tvm.script import tirx as T

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from command_line import run_json
-from intel_kernels import HAS_COMPILER, LOOPS, compiled, contraction, generate, source_of
+from support.command_line import run_json
+from support.intel_kernels import HAS_COMPILER, LOOPS, compiled, contraction, generate, source_of
 
 import tensorize
-from tensorize.errors import MissingToolError
-from tensorize.runtime import host
+from tensorize.support import host
+from tensorize.support.errors import MissingToolError
 from tensorize.targets.intel import assemble, chips, tools
 from tensorize.targets.intel.family import FAMILY
 from tensorize.targets.parse import parse_target

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from small_models import relax_model
+from support.small_models import relax_model
 from tvm import relax, te, tirx
 
 import tensorize

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 import pytest
-from rocm_kernels import (
+from support.rocm_kernels import (
     BY_NAME,
     CHIPS,
     MFMA,
@@ -16,10 +16,10 @@ from rocm_kernels import (
     generate,
     instructions_of,
 )
-from simt_kernels import Product
-from small_models import prepare
+from support.simt_kernels import Product
+from support.small_models import prepare
 
-from tensorize import driver
+from tensorize.compiler import driver
 from tensorize.emulate.simt.device import KernelFault
 from tensorize.measure.instructions import verify_instruction
 from tensorize.targets.parse import parse_target

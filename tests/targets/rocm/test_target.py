@@ -4,15 +4,23 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tvm
-from rocm_kernels import BY_NAME, generate
-from simt_kernels import Product
-from small_models import floats, only_block, prepare, relax_model, run, run_program, small_integers
+from support.rocm_kernels import BY_NAME, generate
+from support.simt_kernels import Product
+from support.small_models import (
+    floats,
+    only_block,
+    prepare,
+    relax_model,
+    run,
+    run_program,
+    small_integers,
+)
 from tvm import relax, s_tir, te
 from tvm.relax import op
 
 import tensorize
-from tensorize.errors import MissingToolError, TensorizeError
 from tensorize.rules.policy import Policy
+from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.targets.parse import parse_target
 from tensorize.targets.rocm import tools
 from tensorize.targets.rocm.chips import ARCHITECTURES

@@ -1,5 +1,5 @@
 import pytest
-from small_models import floats, prepare, relax_model
+from support.small_models import floats, prepare, relax_model
 from tvm.relax import op
 
 from tensorize.graph.ir import Opaque

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tensorize.emulate.simt.build import SOURCE_NAME, preprocess
 from tensorize.emulate.simt.device import ENTRY_PREFIX, Signature
-from tensorize.errors import TensorizeError
+from tensorize.support.errors import TensorizeError
 
 
 class Chip(NamedTuple):

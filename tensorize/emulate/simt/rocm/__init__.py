@@ -9,10 +9,10 @@ from tensorize.emulate.simt.device import Program
 from tensorize.emulate.simt.executor import EmulatedGpu
 from tensorize.emulate.simt.rocm.forms import wave_size
 from tensorize.emulate.simt.rocm.translate import translate
-from tensorize.errors import TensorizeError
-from tensorize.runtime import host
 from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.executor import Executor
+from tensorize.support import host
+from tensorize.support.errors import TensorizeError
 from tensorize.workarounds.llvm_process import LlvmFailure, run_llvm
 
 

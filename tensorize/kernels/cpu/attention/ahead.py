@@ -25,7 +25,7 @@ from tensorize.graph.expressions import (
 from tensorize.kernels.cpu.attention.plan import BLOCK_KEYS, Plan
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.kernels.strides import stride_in
-from tensorize.runtime.memory import ALIGNMENT, ceil_div
+from tensorize.support.integers import ALIGNMENT, ceil_div
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ from tensorize.graph.expressions import (
     substitute,
     unravel,
 )
-from tensorize.intrin.x86_emitters import Fma
+from tensorize.intrin.x86.emitters import Fma
 from tensorize.kernels.attention import Attention
 from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED, VECTORIZED
 from tensorize.kernels.cpu.attention.scores import (
@@ -35,8 +35,8 @@ from tensorize.kernels.cpu.attention.scores import (
 from tensorize.kernels.cpu.staging import transpose
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.rules.long_sums import SHORT_CHAIN
-from tensorize.runtime.memory import ceil_div
 from tensorize.sizes import is_fixed
+from tensorize.support.integers import ceil_div
 
 # The vectors of sums that one pass over V keeps in registers.
 PASS_VECTORS = 8

@@ -9,14 +9,14 @@ from functools import cached_property
 
 from tensorize.intrin.instruction import GridEmitter, Instruction
 from tensorize.intrin.operands import InVector
-from tensorize.intrin.x86_emitters import Fma
+from tensorize.intrin.x86.emitters import Fma
 from tensorize.kernels.attention import Attention, Instructions
 from tensorize.kernels.cpu.attention.few import FewQueries
 from tensorize.kernels.cpu.attention.product import STEPS_AT_ONCE, Product
 from tensorize.kernels.cpu.attention.scores import Scores, reads_by_query
 from tensorize.kernels.cpu.machine import Machine
-from tensorize.runtime.memory import ceil_div, round_up
 from tensorize.sizes import Extent, is_fixed, largest, typical
+from tensorize.support.integers import ceil_div, round_up
 
 # A block's scores for one panel of queries stay in the L1 cache, beside that panel of Q.
 BLOCK_KEYS = 64

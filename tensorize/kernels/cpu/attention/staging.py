@@ -23,8 +23,8 @@ from tensorize.kernels.cpu.attention.plan import BLOCK_KEYS, Plan
 from tensorize.kernels.cpu.attention.scores import Scores, number, upper_half
 from tensorize.kernels.cpu.staging import transpose
 from tensorize.kernels.cpu.vectors import CpuWriter
-from tensorize.runtime.memory import round_up
 from tensorize.sizes import Extent, is_fixed
+from tensorize.support.integers import round_up
 
 
 def in_steps(count: Expr, step: int) -> Expr:

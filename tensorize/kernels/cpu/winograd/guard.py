@@ -1,4 +1,4 @@
-"""Which tiles Winograd's form computes well enough, by the bound of `rules/winograd_floor.py`."""
+"""Which tiles Winograd's form computes well enough, by the bound of `rules/winograd/floor.py`."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.kernels.cpu.winograd.plan import Plan
 from tensorize.kernels.kernel import Argument, Scratch
 from tensorize.rules.contraction import operands
-from tensorize.rules.winograd import Slide
-from tensorize.rules.winograd_floor import LEVELS, MOST_CONTRAST, Floor
+from tensorize.rules.winograd.choice import Slide
+from tensorize.rules.winograd.floor import LEVELS, MOST_CONTRAST, Floor
 
 # Beyond these, a sum of squares may have lost its digits.
 LEAST_ENERGY, MOST_ENERGY = 1e-30, 1e30

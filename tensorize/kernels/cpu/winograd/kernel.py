@@ -17,7 +17,7 @@ from tensorize.kernels.cpu.winograd.plan import LINE, Plan, phases_at
 from tensorize.kernels.cpu.winograd.transforms import ZERO, FromPoints, ToPoints
 from tensorize.kernels.cpu.winograd.weights import TransformedWeights, WeightsAsWritten
 from tensorize.kernels.kernel import Argument, Code
-from tensorize.runtime.memory import ceil_div
+from tensorize.support.integers import ceil_div
 
 # Weights are fetched at least so many elements before they are used.
 LEAST_LEAD = 2048

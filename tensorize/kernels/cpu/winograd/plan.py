@@ -9,9 +9,9 @@ from tvm import tirx
 
 from tensorize.graph.expressions import Axis, Expr, extent_of, index, unravel
 from tensorize.kernels.cpu.problem import Problem
-from tensorize.rules.winograd import Convolution, Slide
-from tensorize.runtime.memory import ALIGNMENT, ceil_div
+from tensorize.rules.winograd.choice import Convolution, Slide
 from tensorize.sizes import Extent
+from tensorize.support.integers import ALIGNMENT, ceil_div
 
 LINE = ALIGNMENT // 4
 

@@ -14,9 +14,9 @@ from tensorize.kernels.cpu.winograd.kernel import WinogradKernel
 from tensorize.kernels.cpu.winograd.plan import Plan
 from tensorize.kernels.kernel import Code, Config, Kernel
 from tensorize.rules.contraction import operands
-from tensorize.rules.winograd import BYTES_PER_MAC, Convolution, overlapped
-from tensorize.runtime.memory import ceil_div
+from tensorize.rules.winograd.choice import BYTES_PER_MAC, Convolution, overlapped
 from tensorize.sizes import typical
+from tensorize.support.integers import ceil_div
 
 KNOBS = [field.name for field in fields(Plan) if field.name not in ("problem", "convolution")]
 MOST_ROWS, MOST_COLUMNS = 14, 6

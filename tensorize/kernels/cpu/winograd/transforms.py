@@ -29,7 +29,7 @@ from tensorize.kernels.cpu.staging import interior_of
 from tensorize.kernels.cpu.vectors import CpuWriter, is_long
 from tensorize.kernels.cpu.winograd.plan import Plan, phases_at
 from tensorize.rules.contraction import operands
-from tensorize.rules.toom_cook import data_at_points, results_from
+from tensorize.rules.winograd.toom_cook import data_at_points, results_from
 
 ZERO = constant(0, "float32")
 

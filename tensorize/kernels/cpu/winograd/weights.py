@@ -12,8 +12,8 @@ from tensorize.graph.evaluate import evaluate
 from tensorize.graph.expressions import Buffer
 from tensorize.kernels.cpu.winograd.plan import Plan
 from tensorize.rules.contraction import operands
-from tensorize.rules.toom_cook import filter_matrix
-from tensorize.rules.winograd import Slide
+from tensorize.rules.winograd.choice import Slide
+from tensorize.rules.winograd.toom_cook import filter_matrix
 
 
 def _by_point(slide: Slide) -> list[np.ndarray]:

@@ -23,8 +23,8 @@ from tensorize.kernels.simt.tiling import (
     loads_for,
     staging_registers,
 )
-from tensorize.runtime.memory import ceil_div, round_up
 from tensorize.sizes import Extent, largest, typical
+from tensorize.support.integers import ceil_div, round_up
 
 # The most registers that ordinary arithmetic can name, where a matrix unit has more.
 MOST_REGISTERS = 256

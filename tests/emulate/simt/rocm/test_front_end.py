@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 import pytest
-from rocm_kernels import GENERATIONS, instructions_of, published
+from support.rocm_kernels import GENERATIONS, instructions_of, published
 
 from tensorize.emulate.simt.device import KernelFault
 from tensorize.emulate.simt.rocm import RocmProgram
-from tensorize.errors import TensorizeError
+from tensorize.support.errors import TensorizeError
 
 TYPES = {"float16": "half", "float32": "float", "float64": "double", "bfloat16": "bfloat"}
 BARRIER = """  fence syncscope("workgroup") release

@@ -1,0 +1,1 @@
+"""The ordered passes, and the artifact that is built from their result."""

@@ -1,0 +1,1 @@
+"""Arm's instructions, and SME's streaming routines."""

@@ -1,0 +1,128 @@
+"""NVIDIA's tensor-core instructions. A feature `sm_80` means compute capability 8.0 or later."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+from tensorize.intrin.instruction import Instruction, Shape, Unit
+from tensorize.intrin.lanes import InFragment, InLanes
+from tensorize.intrin.nvidia.emitters import PTX_TYPES, MmaSync, Wmma
+
+F16, BF16, TF32, F32, F64, I32 = "float16", "bfloat16", "tf32", "float32", "float64", "int32"
+BYTES, NIBBLES = ("int8", "uint8"), ("int4", "uint4")
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+# How many elements share a register.
+PACKED = {F16: 2, BF16: 2, TF32: 1, F64: 1} | dict.fromkeys(BYTES + FP8, 4)
+PACKED |= dict.fromkeys(NIBBLES, 8)
+
+
+@dataclass(frozen=True)
+class TensorCoreInstruction(Instruction):
+    # The machine instruction that it becomes, from each compute capability on. Where a chip has
+    # no unit for the type, ptxas converts the operands and uses a wider one.
+    mnemonics: tuple[tuple[int, str], ...]
+
+    def disassembly_on(self, capability: int) -> str:
+        return next(text for since, text in reversed(self.mnemonics) if since <= capability)
+
+
+def toolkit_for(source: str) -> tuple[tuple[int, int], str]:
+    """The first CUDA release that knows the instructions in some source, and what needs it."""
+    if "wgmma." in source:
+        return (12, 4), "wgmma"
+    has_fp8 = any(f".{PTX_TYPES[dtype]}." in source for dtype in FP8)
+    return ((12, 4), "mma.sync on fp8") if has_fp8 else ((11, 0), "mma.sync")
+
+
+def name_of(family: str, shape: Shape, a: str, b: str, c: str) -> str:
+    inputs = PTX_TYPES[a] + (PTX_TYPES[b] if a in BYTES + NIBBLES + FP8 else "")
+    return f"{family}.m{shape.m}n{shape.n}k{shape.k}.{inputs}.{PTX_TYPES[c]}"
+
+
+def mnemonic_patterns(mnemonics: dict[int, str], a: str, b: str) -> tuple[tuple[int, str], ...]:
+    types = {"a": PTX_TYPES[a].upper(), "b": PTX_TYPES[b].upper()}
+    signs = {"a8": types["a"][0] + "8", "b8": types["b"][0] + "8"}
+    return tuple(
+        (since, text.format(**types, **signs).replace(".", r"\.") + r"\s")
+        for since, text in mnemonics.items()
+    )
+
+
+def fragment_of(dtype: str, axis: str, rows: int, k: int) -> InLanes:
+    """Four lanes share a row, a register each; further registers move 8 rows, then along k."""
+    packed = PACKED[dtype]
+    registers = [f"k{1 << bit}" for bit in range(packed.bit_length() - 1)]
+    registers += [f"{axis}8"] * (rows > 8) + [f"k{4 * packed}"] * (k > 4 * packed)
+    lane = f"k{packed} k{2 * packed} {axis}1 {axis}2 {axis}4"
+    return InLanes(dtype, lane=lane, register=" ".join(registers))
+
+
+def _mma(
+    shape: Shape, types: tuple[str, ...], c: str, mnemonics: dict[int, str]
+) -> Iterator[Instruction]:
+    for a, b in product(types, repeat=2):
+        patterns = mnemonic_patterns(mnemonics, a, b)
+        yield TensorCoreInstruction(
+            name=name_of("mma", shape, a, b, c),
+            family="mma",
+            unit=Unit.MATRIX,
+            shape=shape,
+            a=fragment_of(a, "m", shape.m, shape.k),
+            b=fragment_of(b, "n", shape.n, shape.k),
+            c=InLanes(c, lane="n2 n4 m1 m2 m4", register="n1 m8" if shape.m > 8 else "n1"),
+            needs=frozenset({f"sm_{min(mnemonics)}"}),
+            emit=MmaSync(),
+            disassembly="|".join(text for _, text in patterns),
+            source="PTX ISA, Matrix Fragments for mma.m{}n{}k{}".format(*shape),
+            mnemonics=patterns,
+        )
+
+
+def _wmma(
+    shapes: list[Shape], types: tuple[str, ...], c: str, mnemonics: dict[int, str]
+) -> Iterator[Instruction]:
+    for shape, dtype in product(shapes, types):
+        patterns = mnemonic_patterns(mnemonics, dtype, dtype)
+        yield TensorCoreInstruction(
+            name=name_of("wmma", shape, dtype, dtype, c),
+            family="wmma",
+            unit=Unit.MATRIX,
+            shape=shape,
+            a=InFragment(dtype),
+            b=InFragment(dtype),
+            c=InFragment(c),
+            needs=frozenset({f"sm_{min(mnemonics)}"}),
+            emit=Wmma(),
+            disassembly="|".join(text for _, text in patterns),
+            source="CUDA C++ Programming Guide, Warp Matrix Functions",
+            mnemonics=patterns,
+        )
+
+
+WMMA_SHAPES = [Shape(16, 16, 16), Shape(32, 8, 16), Shape(8, 32, 16)]
+SMALL_INT4 = {75: "IMMA.8832.{a}.{b}", 90: "IMMA.8816.{a8}.{b8}", 100: "IMMA.16816.{a8}.{b8}"}
+
+# Known layouts come first, since they keep the epilogue in registers; then the larger shapes.
+INSTRUCTIONS = [
+    *_mma(Shape(16, 8, 16), (F16,), F32, {80: "HMMA.16816.F32"}),
+    *_mma(Shape(16, 8, 16), (BF16,), F32, {80: "HMMA.16816.F32.BF16"}),
+    *_mma(Shape(16, 8, 8), (TF32,), F32, {80: "HMMA.1688.F32.TF32"}),
+    *_mma(Shape(16, 8, 32), BYTES, I32, {80: "IMMA.16832.{a}.{b}"}),
+    *_mma(Shape(16, 8, 64), NIBBLES, I32, {80: "IMMA.16864.{a}.{b}", 90: "IMMA.16832.{a8}.{b8}"}),
+    *_mma(
+        Shape(16, 8, 32),
+        FP8,
+        F32,
+        {89: "QMMA.16832.F32.{a}.{b}", 90: "HMMA.16816.F32", 120: "QMMA.16832.F32.{a}.{b}"},
+    ),
+    *_mma(Shape(8, 8, 4), (F64,), F64, {80: "DMMA.884", 90: "DMMA.8x8x4"}),
+    *_mma(Shape(16, 8, 8), (F16,), F32, {75: "HMMA.1688.F32"}),
+    *_mma(Shape(8, 8, 16), BYTES, I32, {75: "IMMA.8816.{a}.{b}", 100: "IMMA.16816.{a}.{b}"}),
+    *_mma(Shape(8, 8, 32), NIBBLES, I32, SMALL_INT4),
+    *_wmma(WMMA_SHAPES, (F16,), F32, {75: "HMMA.1688.F32", 80: "HMMA.16816.F32"}),
+    *_wmma(WMMA_SHAPES, (BF16,), F32, {80: "HMMA.16816.F32.BF16"}),
+    *_wmma(WMMA_SHAPES, BYTES, I32, {75: "IMMA.8816.{a}.{b}", 80: "IMMA.16816.{a}.{b}"}),
+    *_wmma([Shape(16, 16, 8)], (TF32,), F32, {80: "HMMA.1684.F32.TF32"}),
+    *_wmma([Shape(8, 8, 32)], NIBBLES, I32, SMALL_INT4),
+    *_wmma([Shape(8, 8, 4)], (F64,), F64, {80: "DMMA.884", 90: "DMMA.8x8x4"}),
+]

@@ -1,0 +1,1 @@
+"""Recognise attention by its arithmetic."""

@@ -1,0 +1,170 @@
+"""Join a product, a softmax of its scores and a second product into one stage."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from tvm import tirx
+from tvm.ir import Call, TensorLoad
+
+from tensorize.graph.expressions import (
+    Axis,
+    Buffer,
+    Expr,
+    as_choice,
+    cast,
+    collect,
+    constant,
+    dtype_of,
+    loads_in,
+    substitute,
+    vars_in,
+)
+from tensorize.graph.ir import Combiner, Graph, Node, Softmax, Stage
+from tensorize.rules.attention.hidden_keys import with_floor
+from tensorize.rules.attention.masks import causal_bound
+from tensorize.rules.attention.scores import MOST_STEPS, Inlining, Survey, is_product
+from tensorize.rules.attention.softmax import unrounded
+from tensorize.rules.contraction import operands
+from tensorize.sizes import proven
+
+
+def fuse_attention(graph: Graph, is_wanted: Callable[[Stage], bool]) -> None:
+    """Offer each attention as its one stage. Those that are not wanted stay as they are."""
+    if not any(_combiner(node) is Combiner.MAX for node in graph.nodes):
+        return
+    finder, constants = _Finder(graph), set(graph.constants)
+    changes: dict[Node, Sequence[Node]] = {}
+    for node in graph.nodes:
+        if isinstance(node, Stage) and is_product(node):
+            found = finder.stages_for(node, *operands(node))
+            found = found or finder.stages_for(node, *operands(node)[::-1])
+            if found and is_wanted(found[node][-1]):
+                changes.update(found.items())
+                finder.products.discard(node.output)  # it cannot be another's scores as well
+    # What was unused before is kept, since `check` reports on models that import in part.
+    kept = graph.results | {b for x in graph.nodes for b in x.writes if b not in finder.readers}
+    nodes: list[Node] = []
+    for node in reversed(graph.nodes):
+        if kept.intersection(node.writes):
+            for new in reversed(changes.get(node, [node])):
+                nodes.append(new)
+                kept.update(new.reads)
+    graph.nodes = nodes[::-1]
+    kept |= constants - finder.readers.keys()
+    graph.constants = {b: array for b, array in graph.constants.items() if b in kept}
+
+
+def _combiner(node: Node) -> Combiner | None:
+    return node.reduction.combiner if isinstance(node, Stage) and node.reduction else None
+
+
+class _Finder(Survey):
+    def stages_for(self, second: Stage, p: Expr, v: Expr) -> dict[Stage, list[Stage]] | None:
+        """What replaces which stage, if `p` is a softmax of a product."""
+        assert second.reduction
+        (key,), in_p, in_v = second.reduction.axes, vars_in(p), vars_in(v)
+        values = [x for x in second.axes if x.var not in in_p]
+        queries = [x for x in second.axes if x.var not in in_v]
+        source = self.stages.get(getattr(unrounded(p), "source", None))
+        if len(values) != 1 or source is None or source.reduction or not proven(key.extent - 1):
+            return None
+        tracer = self.tracer(second.all_axes, key)
+        if (shares := tracer.shares(p)) is None:
+            return None
+        query = queries[-1] if queries else Axis.new("query", 1)
+        inlining = Inlining(self, tracer, query)
+        score = inlining.whole(cast("float32", shares.score))
+        if score is None or inlining.product is None:
+            return None
+        first, product, scale = inlining.product
+        if self._is_constant(product.term.b) or self._is_constant(v):
+            return None  # weights are best packed ahead, and their number does not grow
+        if any(product.total in vars_in(x) for x in collect(score, Call) if as_choice(x)):
+            return None  # the scores are padded or concatenated, so K has fewer rows than V
+        if scale != 1:
+            score = substitute(score, {product.total: product.total * constant(scale, "float32")})
+        softmax = Softmax(
+            share=tirx.Var("share", "float32"),
+            reciprocal=tirx.Var("reciprocal", "float32"),
+            query=query,
+            value=values[0],
+            product=product,
+            source=first.source,
+            score=score,
+            drops_nan=shares.zeroes_nan_rows or bool(shares.blanks),
+        )
+        # A row that is set to 0 is still multiplied by V, whose NaNs and infinities then show.
+        total, factor, zero = second.reduction.total, softmax.reciprocal, constant(0, "float32")
+        if shares.zeroes_nan_rows:
+            factor = tirx.Select(factor < constant(math.inf, "float32"), factor, zero)
+        for condition in shares.blanks:
+            factor = tirx.Select(condition, zero, factor)
+        reduction = replace(
+            second.reduction, term=tirx.Mul(softmax.share, v), is_tiled=True, softmax=softmax
+        )
+        value = substitute(second.value, {total: tirx.Mul(total, factor)})
+        changes = {second: replace(second, value=value, reduction=reduction).simplified()}
+        if not shares.is_divided:
+            if (division := self._without_division(second, p, key)) is None:
+                return None
+            changes |= division
+        if not self._drops(first, changes):
+            return None
+        changes |= dict(self._row_tests(shares.blanks, key))
+        stages = {old: [new] for old, new in changes.items()}
+        if causal := causal_bound(score, product.total, query, key, tracer.bounds):
+            stages[second] = with_floor(changes[second], *causal)
+        return stages
+
+    def _is_constant(self, value: Expr) -> bool:
+        return all(read.source in self.graph.constants for read in loads_in(value))
+
+    def _row_tests(self, conditions: Sequence[Expr], key: Axis) -> Iterator[tuple[Stage, Stage]]:
+        """What finds the rows that are all masked must not keep the mask in memory either."""
+        waiting = [read.source for read in loads_in(conditions)]
+        for _ in range(MOST_STEPS):
+            stage = self.stages.get(waiting.pop()) if waiting else None
+            if stage is None or not stage.axes or (stage.origin and stage.origin.is_product):
+                continue
+            if not (reduction := stage.reduction):
+                waiting += stage.reads
+            elif [axis.extent for axis in reduction.axes] == [key.extent]:
+                tracer = self.tracer(stage.all_axes, reduction.axes[0])
+                inlining = Inlining(self, tracer, stage.axes[-1])
+                if (term := inlining.whole(reduction.term)) is not None and not inlining.product:
+                    yield stage, replace(stage, reduction=replace(reduction, term=term))
+
+    def _without_division(self, second: Stage, p: Expr, key: Axis) -> dict[Stage, Stage] | None:
+        """Where the product is divided by the sum only afterwards."""
+        assert second.reduction
+        reader, *others = self.readers.get(second.output, [None])
+        is_sole = not others and second.output not in self.graph.results
+        is_plain = unrounded(second.value).same_as(second.reduction.total)
+        if not (is_sole and is_plain and isinstance(reader, Stage)) or reader.reduction:
+            return None
+        tracer = self.tracer([*reader.axes, key], key)
+        for dividend, divisor in tracer.quotients(unrounded(reader.value)):
+            read = unrounded(dividend)
+            if not (isinstance(read, TensorLoad) and read.source.same_as(second.output)):
+                continue
+            point = tracer.point(read)
+            if point and tracer.is_sum_of(divisor, tracer.bounds.simplify(substitute(p, point))):
+                return {reader: replace(reader, value=cast(dtype_of(reader.value), dividend))}
+        return None
+
+    def _drops(self, first: Stage, changes: dict[Stage, Stage]) -> bool:
+        """Whether nothing would still need the scores."""
+        waiting, results = [first.output], self.graph.results
+        seen: set[Buffer] = set()
+        kept = {b for stage in changes.values() for b in stage.reads}
+        while waiting and len(seen) <= MOST_STEPS:
+            buffer = waiting.pop()
+            if buffer in results or buffer in kept or buffer not in self.readers:
+                return False
+            later = {b for x in self.readers[buffer] if x not in changes for b in x.writes} - seen
+            waiting += later
+            seen |= later
+        return not waiting

@@ -1,0 +1,1 @@
+"""Filters as products with a banded matrix."""

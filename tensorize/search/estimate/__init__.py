@@ -1,0 +1,1 @@
+"""Rank configurations without running them."""

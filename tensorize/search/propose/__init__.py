@@ -1,0 +1,1 @@
+"""Choose which configurations to try."""

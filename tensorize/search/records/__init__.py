@@ -1,0 +1,1 @@
+"""Tuning records, their database and its export."""

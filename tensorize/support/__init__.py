@@ -1,0 +1,1 @@
+"""What every layer needs: errors, files, memory, the host and integer helpers."""

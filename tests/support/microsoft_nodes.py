@@ -1,0 +1,289 @@
+"""Nodes of com.microsoft, with attributes, optional inputs and shapes drawn at random."""
+
+import numpy as np
+from onnx import helper
+from support.onnx_graphs import Fixed, single
+
+
+def microsoft(operator, *operands, outputs="y0", **attributes):
+    """Attributes that are None are left out."""
+    proto, inputs = single(operator, *operands)
+    (only,) = proto.graph.node
+    only.attribute.extend(helper.make_attribute(*x) for x in attributes.items() if x[1] is not None)
+    only.domain, only.output[:] = "com.microsoft", [x.strip("-") for x in outputs.split()]
+    proto.opset_import.add(domain=only.domain, version=1)
+    for name in filter(None, only.output[1:]):
+        proto.graph.output.add(name=name)
+    return proto, inputs
+
+
+class Draw:
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+
+    def one(self, *choices):
+        return choices[self.random.integers(len(choices))]
+
+    def size(self, low=1, high=5):
+        return int(self.random.integers(low, high + 1))
+
+    def shape(self, least=1, most=4):
+        return [self.size() for _ in range(self.size(least, most))]
+
+    def floats(self, *shape):
+        return self.random.uniform(-2, 2, shape).astype("float32")
+
+    def whole(self, low, high, *shape, dtype="int32"):
+        return np.asarray(self.random.integers(low, high, shape, dtype, endpoint=True))
+
+    def codes(self, dtype, *shape):
+        return self.whole(np.iinfo(dtype).min, np.iinfo(dtype).max, *shape, dtype=dtype)
+
+    def weight(self, array):
+        return self.one(np.asarray(array), Fixed(array))
+
+    def maybe(self, value):
+        return self.one(None, value)
+
+    def broadcast(self, shape):
+        return [self.one(1, n, n) for n in shape[self.size(0, len(shape)) :]]
+
+    def scale(self, *shape):
+        return self.weight(self.random.uniform(0.01, 0.05, shape).astype("float32"))
+
+    def steps(self, dtype, optional=True):
+        """A scale and a zero point."""
+        shape = self.one(*[()] * 9, (1,))
+        zero = self.weight(self.codes(dtype, *shape) // 4)
+        return self.scale(*shape), self.one(None, *[zero] * 15) if optional else zero
+
+
+def _attending(draw, batch, heads, queries, keys):
+    """A mask, an attention bias, and attributes."""
+    lengths = draw.whole(0, keys + 1, batch)
+    shape = draw.one((batch, keys), (batch, keys), (batch, queries, keys), (batch, 1), (1, 1))
+    flags = draw.whole(draw.one(0, 0, -1), draw.one(1, 1, 2), *shape)
+    spans = np.concatenate([lengths, draw.whole(0, 2, batch)])
+    packed = np.concatenate([lengths, draw.whole(0, keys, 2 * batch + 2)])
+    mask = draw.one(None, None, flags, flags, flags, flags, lengths, spans, packed)
+    bias = draw.floats(draw.one(1, batch), draw.one(1, heads), queries, keys)
+    return (
+        mask,
+        draw.one(None, None, bias),
+        {
+            "num_heads": heads,
+            "unidirectional": draw.one(None, 0, 1, 1, 2),
+            "scale": draw.one(None, 0.0, 0.3),
+            "mask_filter_value": draw.one(None, None, -3.0, -1e9, -np.inf),
+        },
+    )
+
+
+def attention(draw):
+    batch, heads, length, size, width = draw.size(1, 3), draw.size(1, 3), *draw.shape(3, 3)
+    past = draw.one(None, None, 0, 3)
+    widths = draw.maybe([heads * size, heads * size, heads * draw.one(size, 2)])
+    columns = sum(widths or [3 * heads * size])
+    mask, bias, attributes = _attending(draw, batch, heads, length, length + (past or 0))
+    return microsoft(
+        "Attention",
+        draw.floats(batch, length, width),
+        draw.weight(draw.floats(width, columns) / 2),
+        draw.weight(draw.floats(columns)),
+        mask,
+        None if past is None else draw.floats(2, batch, heads, past, size),
+        bias,
+        outputs="y0 present" if past is not None or draw.one(0, 0, 1) else "y0",
+        qkv_hidden_sizes=widths,
+        **attributes,
+    )
+
+
+def multi_head_attention(draw):
+    batch, heads, queries, size = draw.size(1, 3), draw.size(1, 3), *draw.shape(2, 2)
+    keys, value_size = draw.one(queries, draw.size()), draw.one(size, size, 2)
+    is_split = draw.one(0, 0, 0, 1)
+    past = None if is_split else draw.one(None, None, 0, 3)
+    k, v = (
+        draw.floats(*(batch, heads, keys, n) if is_split else (batch, keys, heads * n))
+        for n in (size, value_size)
+    )
+    cache = [past is not None and draw.floats(batch, heads, past, n) for n in (size, value_size)]
+    mask, bias, attributes = _attending(draw, batch, heads, queries, keys + (past or 0))
+    return microsoft(
+        "MultiHeadAttention",
+        draw.floats(batch, queries, heads * size),
+        k,
+        v,
+        draw.maybe(draw.weight(draw.floats(heads * (2 * size + value_size)))),
+        mask,
+        bias,
+        *cache * (past is not None),
+        outputs=draw.one("y0", "y0 keys values", "y0 keys values"),
+        **attributes,
+    )
+
+
+def skip_layer_normalization(draw):
+    shape = draw.shape(2, 3)
+    skip = draw.floats(*draw.one(shape, shape, shape[-2:], [1, *shape[-2:]], [*shape[:-2], 1, 1]))
+    scale, shift, bias = (draw.weight(draw.floats(shape[-1])) for _ in range(3))
+    return microsoft(
+        "SkipLayerNormalization",
+        draw.floats(*shape),
+        skip,
+        scale,
+        *map(draw.maybe, (shift, bias)),
+        outputs=draw.one("y0", "y0 - - sum"),
+        epsilon=draw.one(None, 1e-5, 0.5),
+    )
+
+
+def embed_layer_normalization(draw):
+    batch, length, width = draw.size(1, 3), draw.size(), draw.size(2, 8)
+    has_segments, positions = draw.one(0, 1), draw.whole(0, 5, draw.one(1, batch), length)
+    return microsoft(
+        "EmbedLayerNormalization",
+        draw.whole(0, 9, batch, length),
+        draw.whole(0, 1, batch, length) if has_segments else None,
+        draw.weight(draw.floats(10, width)),
+        draw.weight(draw.floats(6, width)),
+        draw.weight(draw.floats(2, width)) if has_segments else None,
+        *(draw.weight(draw.floats(width)) for _ in range(2)),
+        draw.maybe(draw.whole(0, draw.one(1, 2), batch, length)),
+        draw.maybe(positions),
+        outputs=draw.one("y0 lengths", "y0 lengths sum", "y0", "y0 - sum"),
+        epsilon=draw.one(None, 0.5),
+        mask_index_type=draw.one(None, 0, 1),
+    )
+
+
+def gelu(draw):
+    operator, x = draw.one("Gelu", "BiasGelu", "FastGelu"), draw.floats(*draw.shape())
+    bias = draw.weight(draw.floats(x.shape[-1]))
+    biases = {"Gelu": [], "BiasGelu": [bias], "FastGelu": draw.one([], [bias])}
+    return microsoft(operator, 2 * x, *biases[operator])
+
+
+def fused_matmul(draw):
+    (m, n, k), batch, operands, attributes = draw.shape(3, 3), draw.shape(0, 2), [], {}
+    moves_batch = batch and draw.one(0, 1)
+    for name, matrix in ("A", [m, k]), ("B", [k, n]):
+        turned, moved = draw.one(0, 1), int(bool(moves_batch and draw.one(0, 1)))
+        rows, columns = matrix[:: -1 if turned else 1]
+        outer = batch if moves_batch else draw.broadcast(batch)
+        shape = [rows, *outer, columns] if moved else [*outer, rows, columns]
+        operands.append(draw.floats(*shape if moves_batch else draw.one(shape, shape, [k])))
+        attributes |= {f"trans{name}": turned, f"transBatch{name}": moved}
+    a, b = operands
+    return microsoft("FusedMatMul", a, draw.weight(b), alpha=draw.one(None, -0.3), **attributes)
+
+
+def matmul_n_bits(draw):
+    k, n, block, bits = draw.size(1, 80), draw.size(), draw.one(16, 32), draw.one(2, 4, 4, 8)
+    blocks = -(-k // block)
+    per_block = draw.one((n, blocks), (n * blocks,))
+    packed = draw.codes("uint8", n, -(-blocks * bits // 8))
+    zeros = packed, packed.reshape(-1), draw.floats(*per_block) + 3
+    return microsoft(
+        "MatMulNBits",
+        draw.floats(*draw.shape(0, 2), k),
+        Fixed(draw.codes("uint8", n, blocks, block * bits // 8)),
+        Fixed(draw.floats(*per_block) / 2**bits),
+        draw.one(None, *map(Fixed, zeros)),
+        None,
+        draw.maybe(draw.weight(draw.floats(n))),
+        K=k,
+        N=n,
+        block_size=block,
+        bits=bits,
+        accuracy_level=draw.one(None, 0, 1),
+    )
+
+
+def q_gemm(draw):
+    (m, n, k), turn_a, turn_b = draw.shape(3, 3), draw.one(0, 1), draw.one(0, 1)
+    a, b = draw.one(("uint8", "uint8"), ("uint8", "int8"), ("int8", "int8"))
+    columns = draw.one((), (1,), (n,))
+    bias = draw.weight(draw.whole(-3000, 3000, *draw.broadcast([m, n])))
+    return microsoft(
+        "QGemm",
+        draw.codes(a, *(k, m) if turn_a else (m, k)),
+        *draw.steps(a, optional=False),
+        draw.weight(draw.codes(b, *(n, k) if turn_b else (k, n)) // 8),
+        draw.scale(*columns),
+        draw.weight(draw.codes(b, *columns) // 8),
+        draw.maybe(bias),
+        *draw.one((), draw.steps(a)),
+        alpha=draw.one(None, 0.4),
+        transA=turn_a,
+        transB=turn_b,
+    )
+
+
+def q_binary(draw):
+    dtype, shape = draw.one("int8", "uint8"), draw.shape(0)
+    a, b = (draw.codes(dtype, *draw.one(shape, draw.broadcast(shape))) for _ in range(2))
+    steps = [draw.steps(dtype) for _ in range(3)]
+    operator = draw.one("QLinearAdd", "QLinearMul")
+    return microsoft(operator, a, *steps[0], draw.weight(b), *steps[1], *steps[2])
+
+
+def q_unary(draw):
+    dtype, operator = draw.one("int8", "uint8"), draw.one("QLinearLeakyRelu", "QLinearSigmoid")
+    alpha = draw.one(None, 0.3, -2.0) if operator == "QLinearLeakyRelu" else None
+    x = draw.codes(dtype, *draw.shape(0))
+    return microsoft(operator, x, *draw.steps(dtype), *draw.steps(dtype), alpha=alpha)
+
+
+def q_softmax(draw):
+    dtype, shape = draw.one("int8", "uint8"), draw.shape()
+    usual = Fixed(1 / 256, "float32"), Fixed(np.iinfo(dtype).min, dtype)
+    return microsoft(
+        "QLinearSoftmax",
+        draw.codes(dtype, *shape),
+        *draw.steps(dtype),
+        *draw.one(usual, draw.steps(dtype, optional=False)),
+        axis=draw.maybe(draw.size(-len(shape), len(shape) - 1)),
+        opset=draw.one(11, 13, 17),
+    )
+
+
+def q_concat(draw):
+    dtype, shape = draw.one("int8", "uint8"), draw.shape()
+    axis, steps, parts = draw.size(-len(shape), len(shape) - 1), draw.steps(dtype, False), []
+    for _ in range(draw.size(1, 3)):
+        shape[axis] = draw.size(draw.one(0, 1, 1))
+        parts += [draw.codes(dtype, *shape), *draw.one(steps, draw.steps(dtype, False))]
+    return microsoft("QLinearConcat", *steps, *parts, axis=axis)
+
+
+def q_pool(draw):
+    dtype, rank, attributes = draw.one("int8", "uint8"), draw.size(1, 3), {}
+    sizes, is_global = [draw.size(3, 7) for _ in range(rank)], draw.one(0, 0, 0, 1)
+    if not is_global:
+        kernel = draw.one(sizes, *[[draw.size(1, 3) for _ in range(rank)]] * 4)
+        padding = draw.one(None, None, None, "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID")
+        attributes = {
+            "kernel_shape": kernel,
+            "strides": draw.one(None, *[[draw.size(1, 3) for _ in range(rank)]] * 3),
+            "auto_pad": padding,
+            "pads": None if padding else [draw.size(0, n - 1) for n in kernel * 2],
+            "ceil_mode": draw.one(None, 1),
+            "count_include_pad": draw.one(None, 1),
+        }
+    return microsoft(
+        "QLinearGlobalAveragePool" if is_global else "QLinearAveragePool",
+        draw.codes(dtype, draw.size(1, 2), draw.size(3, 7), *sizes),
+        *draw.steps(dtype, not is_global),
+        *draw.steps(dtype, not is_global),
+        channels_last=draw.one(None, 0, 1),
+        **attributes,
+    )
+
+
+KINDS = [
+    *(attention, embed_layer_normalization, fused_matmul, gelu, matmul_n_bits),
+    *(multi_head_attention, q_binary, q_concat, q_gemm, q_pool, q_softmax, q_unary),
+    skip_layer_normalization,
+]

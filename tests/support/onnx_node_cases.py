@@ -1,0 +1,88 @@
+"""ONNX's own conformance cases for single operators."""
+
+import functools
+import re
+import warnings
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnx.backend.test.loader import load_model_tests
+from support.onnx_graphs import by_onnxruntime
+
+import tensorize
+from tensorize.frontend.onnx.converters import CONVERTERS
+from tensorize.frontend.onnx.deciding import deciding_inputs
+
+# Its answer counts positions past the padding, which neither ONNX Runtime nor PyTorch does.
+DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
+# What may be refused though its operator has a converter.
+EXOTIC = re.compile(
+    r"string|float8|float4|float6|int4|int2|e4m3|e5m2|sequence|optional|identity_opt|training|"
+    r"reduction='mean'|peepholes|complex",
+    re.IGNORECASE,
+)
+
+
+def operators(graph):
+    for node in graph.node:
+        yield node.op_type
+        for attribute in node.attribute:
+            yield from operators(attribute.g)
+
+
+def check_refusal(name, model, message):
+    """It must name its cause, and the cause must be no ordinary use of a supported operator."""
+    graph = model.graph
+    names = [*operators(graph), *(f"'{x.name}'" for x in (*graph.input, *graph.output))]
+    assert any(x in message for x in names) and "conversion" not in message, message
+    if len(graph.node) == 1 and graph.node[0].op_type in CONVERTERS:
+        assert EXOTIC.search(name + message), message
+
+
+@functools.cache
+def cases():
+    with warnings.catch_warnings(action="ignore"):
+        found = load_model_tests(kind="node")
+    return {case.name: case for case in found if "_expanded" not in case.name}
+
+
+def _array(value):
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+def prepared(case, all_constant=False):
+    """The case's model, inputs and answers, with the inputs that decide shapes made constant."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(case.model)
+    given, answers = case.data_sets[0]
+    inputs = {x.name: _array(value) for x, value in zip(proto.graph.input, given, strict=True)}
+    fixed = deciding_inputs(proto.graph)
+    for name in list(inputs):
+        if (all_constant or name in fixed) and isinstance(inputs[name], np.ndarray):
+            proto.graph.initializer.append(numpy_helper.from_array(inputs.pop(name), name))
+    return proto, inputs, [_array(answer) for answer in answers]
+
+
+def refusal(case, all_constant=False):
+    """The message with which the case is refused, or None once it has given the right answer."""
+    proto, inputs, answers = prepared(case, all_constant)
+    try:
+        compiled = tensorize.compile(proto)
+    except tensorize.TensorizeError as error:
+        return str(error)
+    results = compiled.run(inputs)
+    answers = by_onnxruntime(proto, inputs) if case.name in DISPUTED else answers
+    for output, want in zip(proto.graph.output, answers, strict=True):
+        got = results[output.name]
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        if "float" not in want.dtype.name:
+            np.testing.assert_array_equal(got, want)
+            continue
+        # The answers in 16 bits were rounded at each step.
+        floor = {"float16": 2e-3, "bfloat16": 2e-2}.get(want.dtype.name, 1e-5)
+        got, want = got.astype("float64"), want.astype("float64")
+        np.testing.assert_allclose(got, want, max(case.rtol, floor), max(case.atol, floor))
+    return None

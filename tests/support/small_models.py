@@ -1,0 +1,69 @@
+"""Small Relax models, and ways to run them that leave nothing to chance."""
+
+import numpy as np
+from tvm import relax
+
+import tensorize
+from tensorize.compiler import driver
+from tensorize.executors import model_of
+from tensorize.frontend.load import load_workload
+from tensorize.kernels.key import contraction_key
+from tensorize.rules.policy import Policy
+from tensorize.runtime.model import executor_of
+from tensorize.targets.parse import parse_target
+
+POISON = 0x7F
+
+
+def relax_model(body, inputs):
+    """`body(builder, *variables)` over inputs with the shapes and types of the given arrays."""
+    builder = relax.BlockBuilder()
+    variables = [
+        relax.Var(name, relax.TensorType(x.shape, x.dtype.name)) for name, x in inputs.items()
+    ]
+    with builder.function("main", variables):
+        builder.emit_func_output(builder.emit(body(builder, *variables), "out"))
+    return builder.get()
+
+
+def small_integers(shape, dtype="float32", seed=0):
+    """Exact in every type, and so are their sums of products."""
+    low = 0 if dtype.startswith("u") else -4
+    return np.random.default_rng(seed).integers(low, 5, shape).astype(dtype)
+
+
+def floats(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype("float32")
+
+
+def prepare(workload, target="host", policy=None, **options):
+    return driver.prepare(
+        load_workload(workload, **options), parse_target(target), policy or Policy()
+    )
+
+
+def run_program(program, inputs, config=None):
+    """The first output. Outputs start as garbage, so that an element left unwritten shows."""
+    keys = [contraction_key(x) for x in program.kernels if getattr(x, "mapping", None)]
+    model = model_of(driver.build(program, dict.fromkeys(keys, [config] if config else []))[0])
+    outputs = [np.empty(spec.shape, spec.dtype) for spec in model.outputs]
+    for output in outputs:
+        output.reshape(-1).view(np.uint8)[:] = POISON
+    executor_of(model).run([np.ascontiguousarray(inputs[x.name]) for x in model.inputs], outputs)
+    return outputs[0]
+
+
+def run(body, inputs, target="host"):
+    return run_program(prepare(relax_model(body, inputs), target), inputs)
+
+
+def only_block(workload, target, **options):
+    (block,) = tensorize.check(workload, target, **options).blocks
+    return block
+
+
+def roles(block):
+    extents = dict.fromkeys(("batch", "m", "n", "k"), 1)
+    for loop in block.loops:
+        extents[loop.role] *= loop.extent
+    return extents
