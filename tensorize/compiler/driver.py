@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorize.compiler.attention import decide_attention
 from tensorize.compiler.memory import Need, plan_memory
+from tensorize.compiler.requests import settle
 from tensorize.frontend.workload import Workload
 from tensorize.graph.checks import add_checks
 from tensorize.graph.crop import crop
@@ -44,9 +46,7 @@ from tensorize.sizes.requirement import Requirement
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.support import notes
 from tensorize.support.errors import TensorizeError
-from tensorize.targets.attention import decide_attention
 from tensorize.targets.directives import decide_directives, with_directives_built
-from tensorize.targets.requests import settle
 from tensorize.targets.target import Target
 
 # Configurations by contraction key, best first.

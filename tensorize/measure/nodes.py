@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tensorize.frontend.onnx import microsoft
 from tensorize.frontend.onnx.names import module_path, node_name
+from tensorize.frontend.onnx.ops import microsoft_quantised as microsoft
 from tensorize.frontend.onnx.order import needed_in_order, reads
 from tensorize.frontend.workload import Arrays, Workload
 from tensorize.measure.compare import Difference, compare

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensorize.compiler import driver
+from tensorize.compiler.requests import settle, with_outcomes
 from tensorize.frontend.load import load_workloads
 from tensorize.frontend.workload import Workload
 from tensorize.graph.ir import Graph, Opaque, Origin
@@ -17,7 +18,6 @@ from tensorize.report.roofline import Roofline, as_issued, roofline_of
 from tensorize.report.traffic import Demand, demand_of, kind_of
 from tensorize.rules.policy import PRECISIONS, Policy
 from tensorize.targets.parse import parse_target
-from tensorize.targets.requests import settle, with_outcomes
 from tensorize.targets.target import Target
 
 # Trying a fix takes one more pass of the matcher.

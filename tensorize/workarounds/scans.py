@@ -7,8 +7,6 @@ from typing import Any
 
 from tvm import relax, te, tirx, topi
 
-from tensorize.workarounds.onnx_node import replaced
-
 _BLOCK = 256
 
 
@@ -32,7 +30,7 @@ def running_sum(builder: Any, x: Any, axis: int, exclusive: bool) -> Any:
         def element(*index: Any) -> Any:
             block, at = index[axis] // _BLOCK, index[axis] % _BLOCK
             own = within(*index[:axis], block, at, *index[axis + 1 :])
-            return own + before(*replaced(index, axis, block))
+            return own + before(*index[:axis], block, *index[axis + 1 :])
 
         return te.compute(shape, element, "cumsum")
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorize.frontend.dimensions import Dimensions
+from tensorize.frontend.onnx.node import Node, Shape, replaced, shape_of
 from tensorize.frontend.onnx.recurrent import shapes_due
 from tensorize.sizes import Extent, NotFixedError, is_fixed
-from tensorize.workarounds.onnx_node import Node, Shape, replaced, shape_of
 
 
 @dataclass(frozen=True)

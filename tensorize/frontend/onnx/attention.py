@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from tvm import relax
 
-from tensorize.workarounds.onnx_node import (
+from tensorize.frontend.onnx.node import (
     HALF_TYPES,
     Converter,
     Expr,

@@ -12,10 +12,7 @@ import tvm
 from tvm import relax
 
 from tensorize.frontend.limits import check_tensor
-from tensorize.sizes import is_fixed
-from tensorize.sizes.tensors import TensorSpec
-from tensorize.sizes.tir import to_expression
-from tensorize.workarounds.onnx_node import (
+from tensorize.frontend.onnx.node import (
     RUN_TIME_TYPES,
     Expr,
     Unsupported,
@@ -23,6 +20,9 @@ from tensorize.workarounds.onnx_node import (
     dtype_of,
     shape_of,
 )
+from tensorize.sizes import is_fixed
+from tensorize.sizes.tensors import TensorSpec
+from tensorize.sizes.tir import to_expression
 
 _LARGEST_INLINE_CONSTANT = 64
 

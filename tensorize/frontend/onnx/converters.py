@@ -7,23 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorize.frontend.dimensions import Learned
-from tensorize.frontend.onnx import einsum, operators, quantized, recurrent, sequences, stock
+from tensorize.frontend.onnx import einsum, operators, recurrent, sequences, stock
 from tensorize.frontend.onnx.inference import TensorType, describe, first_line
-from tensorize.support.errors import TensorizeError
-from tensorize.workarounds import (
-    onnx_contractions,
-    onnx_elementwise,
-    onnx_grid_sample,
-    onnx_indexing,
-    onnx_movement,
-    onnx_normalization,
-    onnx_pooling,
-    onnx_quantization,
-    onnx_reductions,
-    onnx_resize,
-    onnx_top_k,
-)
-from tensorize.workarounds.onnx_node import (
+from tensorize.frontend.onnx.node import (
     Converter,
     Invalid,
     Node,
@@ -32,20 +18,35 @@ from tensorize.workarounds.onnx_node import (
     dtype_of,
     shape_of,
 )
+from tensorize.frontend.onnx.ops import (
+    contractions,
+    elementwise,
+    grid_sample,
+    indexing,
+    movement,
+    normalisation,
+    pooling,
+    quantisation,
+    reductions,
+    resize,
+    top_k,
+)
+from tensorize.frontend.onnx.ops import integer_products as quantized
+from tensorize.support.errors import TensorizeError
 
 # In place of TVM's.
 REPLACED: dict[str, Converter] = {
-    **onnx_contractions.CONVERTERS,
-    **onnx_elementwise.CONVERTERS,
-    **onnx_grid_sample.CONVERTERS,
-    **onnx_indexing.CONVERTERS,
-    **onnx_movement.CONVERTERS,
-    **onnx_normalization.CONVERTERS,
-    **onnx_pooling.CONVERTERS,
-    **onnx_quantization.CONVERTERS,
-    **onnx_reductions.CONVERTERS,
-    **onnx_resize.CONVERTERS,
-    **onnx_top_k.CONVERTERS,
+    **contractions.CONVERTERS,
+    **elementwise.CONVERTERS,
+    **grid_sample.CONVERTERS,
+    **indexing.CONVERTERS,
+    **movement.CONVERTERS,
+    **normalisation.CONVERTERS,
+    **pooling.CONVERTERS,
+    **quantisation.CONVERTERS,
+    **reductions.CONVERTERS,
+    **resize.CONVERTERS,
+    **top_k.CONVERTERS,
 }
 CONVERTERS: dict[str, Converter] = {
     **stock.CONVERTERS,

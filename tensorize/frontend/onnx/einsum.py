@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tvm import te
 
-from tensorize.workarounds.onnx_node import (
+from tensorize.frontend.onnx.node import (
     Converter,
     Expr,
     Invalid,

@@ -10,7 +10,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 from tensorize.frontend.onnx.inference import TensorType, first_line
-from tensorize.workarounds.onnx_node import RUN_TIME_TYPES, Invalid, Node, Unsupported
+from tensorize.frontend.onnx.node import RUN_TIME_TYPES, Invalid, Node, Unsupported
 
 # What shapes, masks and positions are computed with. The compiler folds the other constants.
 _ARITHMETIC = {

@@ -10,7 +10,7 @@ import onnx
 from tensorize.frontend.limits import check_inlined
 from tensorize.frontend.onnx.inference import type_proto
 from tensorize.frontend.onnx.names import domain_of
-from tensorize.workarounds.onnx_node import Value
+from tensorize.frontend.onnx.node import Value
 
 
 def check_size(model: onnx.ModelProto) -> None:

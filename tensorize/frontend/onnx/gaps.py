@@ -11,9 +11,9 @@ from tensorize.frontend.onnx.builder import Builder
 from tensorize.frontend.onnx.inference import TensorType, describe, tensor_type
 from tensorize.frontend.onnx.inputs import size_of
 from tensorize.frontend.onnx.names import domain_of, node_name
+from tensorize.frontend.onnx.node import RUN_TIME_TYPES, Unsupported, Value, dtype_of, shape_of
 from tensorize.frontend.workload import NotImported
 from tensorize.sizes.tensors import TensorSpec
-from tensorize.workarounds.onnx_node import RUN_TIME_TYPES, Unsupported, Value, dtype_of, shape_of
 
 
 @dataclass(frozen=True)

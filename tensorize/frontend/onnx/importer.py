@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from tensorize.frontend import limits
-from tensorize.frontend.onnx import converters, folding, microsoft
+from tensorize.frontend.onnx import converters, folding
 from tensorize.frontend.onnx.agreements import Needs, match_shapes
 from tensorize.frontend.onnx.attention import Softmaxes
 from tensorize.frontend.onnx.builder import Builder
@@ -29,6 +29,10 @@ from tensorize.frontend.onnx.inference import (
 )
 from tensorize.frontend.onnx.inputs import BoundInputs
 from tensorize.frontend.onnx.names import domain_of, module_path, node_name
+from tensorize.frontend.onnx.node import Invalid, Node, Unsupported, Value, shape_of
+from tensorize.frontend.onnx.ops import body as microsoft
+from tensorize.frontend.onnx.ops.microsoft_layers import LAYERS
+from tensorize.frontend.onnx.ops.microsoft_quantised import OPERATORS
 from tensorize.frontend.onnx.order import needed_in_order, reads
 from tensorize.frontend.onnx.qdq import Dequantised
 from tensorize.frontend.onnx.scan import Unroller
@@ -36,7 +40,6 @@ from tensorize.frontend.onnx.size_values import Sizes, worked_out
 from tensorize.frontend.onnx.varying import Varying, varies
 from tensorize.sizes import NotFixedError, Size
 from tensorize.support.errors import TensorizeError
-from tensorize.workarounds.onnx_node import Invalid, Node, Unsupported, Value, shape_of
 
 # Its operators, such as FlexAttention, are defined by standard ones.
 _PREVIEW = "ai.onnx.preview"
@@ -136,10 +139,10 @@ class Importer:
         if function := self.functions.get((domain_of(proto), proto.op_type, proto.overload)):
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             return self._call(function, proto, inputs, defaults, scope)
-        if proto.domain == microsoft.DOMAIN and proto.op_type in microsoft.OPERATORS:
+        if proto.domain == microsoft.DOMAIN and (define := (LAYERS | OPERATORS).get(proto.op_type)):
             if unknown := [value for value in inputs if isinstance(value, Unknown)]:
                 raise unreachable(unknown[0].cause)
-            body = microsoft.Body(proto, inputs, self._needs(proto))
+            body = microsoft.Body(proto, inputs, self._needs(proto), define)
             return self._call(
                 body.function, proto, body.values, {}, replace(scope, is_standard=True)
             )

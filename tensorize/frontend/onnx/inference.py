@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from tensorize.frontend.onnx.node import Invalid, Shape, Value, dtype_of, shape_of
 from tensorize.sizes import is_fixed
-from tensorize.workarounds.onnx_node import Invalid, Shape, Value, dtype_of, shape_of
 
 Dimension = int | str | None
 

@@ -11,10 +11,10 @@ import onnx
 
 from tensorize.frontend.dimensions import Dimensions, usual_size
 from tensorize.frontend.onnx.inference import Dimension, TensorType, tensor_type
+from tensorize.frontend.onnx.node import RUN_TIME_TYPES, Shape
 from tensorize.sizes import Extent, is_fixed
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.support.errors import TensorizeError
-from tensorize.workarounds.onnx_node import RUN_TIME_TYPES, Shape
 
 
 @dataclass(frozen=True)

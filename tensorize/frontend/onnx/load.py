@@ -17,11 +17,11 @@ from tensorize.frontend.onnx.gaps import Unknown
 from tensorize.frontend.onnx.importer import Importer
 from tensorize.frontend.onnx.inference import describe, tensor_type
 from tensorize.frontend.onnx.inputs import bind_inputs
+from tensorize.frontend.onnx.node import RUN_TIME_TYPES, Value, dtype_of
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.frontend.workload import Workload
 from tensorize.sizes import NotFixedError
 from tensorize.support.errors import TensorizeError
-from tensorize.workarounds.onnx_node import RUN_TIME_TYPES, Value, dtype_of
 
 
 def load_onnx(source: Path | onnx.ModelProto, shapes: ShapeBindings) -> Workload:

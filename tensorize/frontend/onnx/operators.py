@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 from tvm import relax, te
 
-from tensorize.workarounds.onnx_elementwise import raised
-from tensorize.workarounds.onnx_node import Converter, Expr, Node, Value, scalar, wide_type
-from tensorize.workarounds.onnx_reductions import cumulative, reduced
+from tensorize.frontend.onnx.node import Converter, Expr, Node, Value, scalar, wide_type
+from tensorize.frontend.onnx.ops.elementwise import raised
+from tensorize.frontend.onnx.ops.reductions import cumulative, reduced
 
 
 def _shape(node: Node) -> np.ndarray:

@@ -13,18 +13,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 from tvm import relax
 
-from tensorize.frontend.onnx.quantized import integer_convolution
-from tensorize.sizes import is_fixed
-from tensorize.workarounds.onnx_contractions import (
+from tensorize.frontend.onnx.node import Converter, Expr, Node, Value, dtype_of, shape_of
+from tensorize.frontend.onnx.ops.contractions import (
     gemm_result,
     integer_product,
     per_channel,
     with_bias,
     zero_point,
 )
-from tensorize.workarounds.onnx_node import Converter, Expr, Node, Value, dtype_of, shape_of
-from tensorize.workarounds.onnx_pooling import max_pool
-from tensorize.workarounds.onnx_window import slides
+from tensorize.frontend.onnx.ops.integer_products import integer_convolution
+from tensorize.frontend.onnx.ops.pooling import max_pool
+from tensorize.frontend.onnx.ops.window import slides
+from tensorize.sizes import is_fixed
 
 # More products than this, each of up to 255 * 255, could overflow int32.
 LONGEST_SUM = (2**31 - 1) // 255**2

@@ -8,8 +8,7 @@ import numpy as np
 from tvm import relax
 
 from tensorize.frontend.limits import check_nodes
-from tensorize.workarounds.onnx_movement import sliced
-from tensorize.workarounds.onnx_node import (
+from tensorize.frontend.onnx.node import (
     Converter,
     Expr,
     Invalid,
@@ -21,6 +20,7 @@ from tensorize.workarounds.onnx_node import (
     shape_of,
     wide_type,
 )
+from tensorize.frontend.onnx.ops.movement import sliced
 
 _NODES_IN_A_STEP = 20
 _X, _W, _R, _BIAS, _LENGTHS, _HIDDEN, _CELL = range(7)

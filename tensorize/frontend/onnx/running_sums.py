@@ -7,9 +7,9 @@ from typing import Any
 
 from tvm import te, tirx
 
+from tensorize.frontend.onnx.node import Expr, Node, dtype_of, reduce_axes, replaced, shape_of
 from tensorize.sizes import Extent, largest
 from tensorize.sizes.tir import to_expression
-from tensorize.workarounds.onnx_node import Expr, Node, dtype_of, reduce_axes, replaced, shape_of
 
 # Two levels of blocks leave so few totals that each can be summed over all the others.
 _BLOCK, _LEVELS = 64, 2

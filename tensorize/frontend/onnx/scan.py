@@ -10,9 +10,7 @@ from tvm import relax
 
 from tensorize.frontend.limits import check_nodes
 from tensorize.frontend.onnx.gaps import Unknown, unreachable
-from tensorize.frontend.onnx.size_values import Sizes
-from tensorize.workarounds.onnx_movement import sliced
-from tensorize.workarounds.onnx_node import (
+from tensorize.frontend.onnx.node import (
     Invalid,
     Node,
     Unsupported,
@@ -22,6 +20,8 @@ from tensorize.workarounds.onnx_node import (
     replaced,
     shape_of,
 )
+from tensorize.frontend.onnx.ops.movement import sliced
+from tensorize.frontend.onnx.size_values import Sizes
 
 # The outputs of a graph, for its inputs by name.
 Body = Callable[[onnx.GraphProto, Mapping[str, Value]], Sequence[Value]]

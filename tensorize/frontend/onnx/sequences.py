@@ -6,8 +6,8 @@ import numpy as np
 from tvm import relax
 
 from tensorize.frontend.limits import check_nodes
-from tensorize.workarounds.onnx_movement import pieces
-from tensorize.workarounds.onnx_node import Converter, Invalid, Node, Value, replaced
+from tensorize.frontend.onnx.node import Converter, Invalid, Node, Value, replaced
+from tensorize.frontend.onnx.ops.movement import pieces
 
 
 def _position(node: Node, index: int, places: int) -> int:

@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 
 from tensorize.frontend.onnx import folding
+from tensorize.frontend.onnx.node import Node, Value, shape_of
 from tensorize.sizes import Extent, NotFixedError, is_fixed, proven
-from tensorize.workarounds.onnx_node import Node, Value, shape_of
 
 _MOST_ELEMENTS = 64
 # The inputs that each of these only moves; None for all.

@@ -9,7 +9,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 
-from tensorize.workarounds.onnx_node import (
+from tensorize.frontend.onnx.node import (
     HALF_TYPES,
     Converter,
     Expr,

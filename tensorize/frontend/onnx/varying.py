@@ -12,10 +12,7 @@ import numpy as np
 from tensorize.frontend.onnx.agreements import Needs
 from tensorize.frontend.onnx.files import read_tensor
 from tensorize.frontend.onnx.gaps import Unknown
-from tensorize.frontend.onnx.running_sums import running_sums
-from tensorize.frontend.onnx.size_values import Sizes, elements_of
-from tensorize.sizes import LARGEST, Extent, is_fixed, proven
-from tensorize.workarounds.onnx_node import (
+from tensorize.frontend.onnx.node import (
     Expr,
     Invalid,
     Node,
@@ -26,6 +23,9 @@ from tensorize.workarounds.onnx_node import (
     shape_of,
     wide_type,
 )
+from tensorize.frontend.onnx.running_sums import running_sums
+from tensorize.frontend.onnx.size_values import Sizes, elements_of
+from tensorize.sizes import LARGEST, Extent, is_fixed, proven
 
 
 def varies(value: Value | None) -> bool:

@@ -6,7 +6,7 @@ import math
 from tvm import relax
 from tvm.script import tirx as T
 
-from tensorize.workarounds.onnx_node import Converter, Expr, Invalid, Node, replaced, wide_type
+from tensorize.frontend.onnx.node import Converter, Expr, Invalid, Node, replaced, wide_type
 
 _AT, _CHILD, _LAST = range(3)
 

@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
-from tensorize.workarounds.onnx_elementwise import raised
-from tensorize.workarounds.onnx_node import (
+from tensorize.frontend.onnx.node import (
     Converter,
     Expr,
     Node,
@@ -24,8 +23,9 @@ from tensorize.workarounds.onnx_node import (
     scalar,
     wide_type,
 )
-from tensorize.workarounds.onnx_reductions import largest, lowest, reduced
-from tensorize.workarounds.onnx_window import Slide, output_extents, padded, slides, window_index
+from tensorize.frontend.onnx.ops.elementwise import raised
+from tensorize.frontend.onnx.ops.reductions import largest, lowest, reduced
+from tensorize.frontend.onnx.ops.window import Slide, output_extents, padded, slides, window_index
 
 
 def _pooled(

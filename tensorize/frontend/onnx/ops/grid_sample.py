@@ -14,7 +14,7 @@ from typing import Any
 
 from tvm import tirx
 
-from tensorize.workarounds.onnx_node import (
+from tensorize.frontend.onnx.node import (
     FLOAT_TYPES,
     Converter,
     Expr,

@@ -9,9 +9,7 @@ import numpy as np
 import onnx
 from tvm import relax, te, tirx
 
-from tensorize.sizes import typical
-from tensorize.workarounds.onnx_contractions import zero_point
-from tensorize.workarounds.onnx_node import (
+from tensorize.frontend.onnx.node import (
     FLOAT_TYPES,
     INTEGER_TYPES,
     RUN_TIME_TYPES,
@@ -27,7 +25,9 @@ from tensorize.workarounds.onnx_node import (
     shape_of,
     wide_type,
 )
-from tensorize.workarounds.onnx_reductions import reduced
+from tensorize.frontend.onnx.ops.contractions import zero_point
+from tensorize.frontend.onnx.ops.reductions import reduced
+from tensorize.sizes import typical
 
 _SHORTEST_ROW = 128
 

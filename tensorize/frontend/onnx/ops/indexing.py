@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx
 
-from tensorize.sizes import is_fixed
-from tensorize.workarounds.onnx_node import (
+from tensorize.frontend.onnx.node import (
     Converter,
     Expr,
     Invalid,
@@ -26,7 +25,8 @@ from tensorize.workarounds.onnx_node import (
     shape_of,
     wide_type,
 )
-from tensorize.workarounds.onnx_scatter_kernel import scatter_kernel
+from tensorize.frontend.onnx.ops.scatter_kernel import scatter_kernel
+from tensorize.sizes import is_fixed
 
 
 def _wrapped(node: Node, indices: Value, extents: int | Sequence[int]) -> Value:

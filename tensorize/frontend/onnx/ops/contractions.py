@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
-from tensorize.workarounds.onnx_node import (
+from tensorize.frontend.onnx.node import (
     FLOAT_TYPES,
     Converter,
     Expr,
@@ -22,8 +22,8 @@ from tensorize.workarounds.onnx_node import (
     shape_of,
     wide_type,
 )
-from tensorize.workarounds.onnx_reductions import reduced
-from tensorize.workarounds.onnx_window import Slide, auto_pad, explicit_pads, per_axis, slides
+from tensorize.frontend.onnx.ops.reductions import reduced
+from tensorize.frontend.onnx.ops.window import Slide, auto_pad, explicit_pads, per_axis, slides
 
 _CONVOLUTIONS = {1: relax.op.nn.conv1d, 2: relax.op.nn.conv2d, 3: relax.op.nn.conv3d}
 

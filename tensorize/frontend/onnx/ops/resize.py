@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
-from tensorize.workarounds.onnx_node import (
+from tensorize.frontend.onnx.node import (
     FLOAT_TYPES,
     Converter,
     Expr,

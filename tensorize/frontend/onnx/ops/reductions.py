@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx, topi
 
-from tensorize.sizes.tir import to_expression
-from tensorize.workarounds.onnx_node import (
+from tensorize.frontend.onnx.node import (
     FLOAT_TYPES,
     Converter,
     Expr,
@@ -30,6 +29,7 @@ from tensorize.workarounds.onnx_node import (
     shape_of,
     wide_type,
 )
+from tensorize.sizes.tir import to_expression
 from tensorize.workarounds.scans import running_sum
 
 

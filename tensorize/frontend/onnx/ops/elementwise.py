@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx
 
-from tensorize.workarounds import activations
-from tensorize.workarounds.onnx_node import (
+from tensorize.frontend.onnx.node import (
     FLOAT_TYPES,
     Converter,
     Expr,
@@ -23,6 +22,7 @@ from tensorize.workarounds.onnx_node import (
     scalar,
     wide_type,
 )
+from tensorize.workarounds import activations
 
 _LARGEST_MULTIPLIED_POWER = 4
 # A float32 holds every integer below this.

@@ -1,107 +1,24 @@
-"""The operators that ONNX Runtime's tools write, defined by standard ones."""
+"""The quantised operators that ONNX Runtime's tools write, defined by standard ones."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
 import onnx
-from onnx import helper
 
-from tensorize.frontend.onnx.agreements import Needs
-from tensorize.frontend.onnx.inference import attribute_value
-from tensorize.frontend.onnx.microsoft_layers import LAYERS
-from tensorize.workarounds.onnx_node import (
+from tensorize.frontend.onnx.node import (
     Emitter,
     Invalid,
     Node,
     Shape,
     Unsupported,
-    Value,
     dtype_of,
     shape_of,
 )
-from tensorize.workarounds.onnx_window import slides
-
-DOMAIN = "com.microsoft"
-_OPSET = 21
-
-
-class Body:
-    """A function of standard nodes that stands for one node, and the values to call it on."""
-
-    def __init__(self, node: onnx.NodeProto, inputs: Sequence[Value | None], needs: Needs) -> None:
-        self.values, self._given, self.needs = list(inputs), list(inputs), needs
-        self.attributes = {x.name: attribute_value(x) for x in node.attribute}
-        self._outputs = list(node.output)
-        self._nodes: list[onnx.NodeProto] = []
-        made = OPERATORS[node.op_type](self)
-        if not node.output or (isinstance(made, str) and len(node.output) != 1):
-            raise Invalid("it should have one output")
-        results = [made] if isinstance(made, str) else made
-        for at, name in enumerate(node.output):
-            if name and not any(results[at : at + 1]):
-                raise Unsupported(f"its output number {at} is not supported")
-        if self.attributes:
-            raise Unsupported(f"the attribute {next(iter(self.attributes))} is not supported")
-        names = [f"input{at}" for at in range(len(self.values))]
-        opsets = [helper.make_opsetid("", _OPSET)]
-        self.function = helper.make_function("", node.op_type, names, results, self._nodes, opsets)
-
-    def __len__(self) -> int:
-        return len(self._given)
-
-    def has(self, index: int) -> bool:
-        return index < len(self._given) and self._given[index] is not None
-
-    def wants(self, index: int) -> bool:
-        return any(self._outputs[index : index + 1])
-
-    def value(self, index: int) -> Value:
-        if not self.has(index):
-            raise Invalid(f"its input number {index} is missing")
-        return self._given[index]
-
-    def constant(self, index: int) -> np.ndarray:
-        if not isinstance(value := self.value(index), np.ndarray):
-            raise Unsupported(
-                f"its input number {index} is known only at run time", "Make it an initializer"
-            )
-        return value
-
-    def attribute(self, name: str, default: Any = None) -> Any:
-        if default is None and name not in self.attributes:
-            raise Invalid(f"it lacks the attribute {name}")
-        return self.attributes.pop(name, default)
-
-    def others(self) -> dict[str, Any]:
-        """The attributes that were not asked for, to be handed to a standard node."""
-        others, self.attributes = self.attributes, {}
-        return others
-
-    def add(self, operator: str, *inputs: int | str | np.ndarray, **attributes: Any) -> str:
-        """An input is the number of one of the node's own, an earlier result, or a constant."""
-        names = [self._name(x) for x in inputs]
-        result = f"result{len(self._nodes)}"
-        self._nodes.append(helper.make_node(operator, names, [result], **attributes))
-        return result
-
-    def _name(self, value: int | str | np.ndarray) -> str:
-        if isinstance(value, np.ndarray):
-            self.values.append(value)
-            return f"input{len(self.values) - 1}"
-        if isinstance(value, int):
-            return f"input{value}" if self.has(value) else ""
-        return value
-
-    def real(self, codes: int, axis: int = 0) -> str:
-        """An input that its scale and its zero point follow."""
-        return self.add("DequantizeLinear", codes, codes + 1, codes + 2, axis=axis)
-
-    def quantised(self, real: str, scale: int, like: int) -> str:
-        zero = scale + 1 if self.has(scale + 1) else np.zeros((), dtype_of(self.value(like)))
-        return self.add("QuantizeLinear", real, scale, zero)
+from tensorize.frontend.onnx.ops.body import OPSET, Body, Definition
+from tensorize.frontend.onnx.ops.window import slides
 
 
 def _unary(operator: str) -> Callable[[Body], str]:
@@ -131,7 +48,7 @@ def _pool(operator: str) -> Callable[[Body], str]:
 def _with_overhang_counted(attributes: dict[str, Any], sizes: Shape) -> dict[str, Any]:
     """ONNX Runtime divides by the whole kernel, even where that reaches beyond the padding."""
     x, nothing = np.broadcast_to(0, (1, 1, *map(int, sizes))), cast(Emitter, None)
-    node = Node("AveragePool", _OPSET, [x], ["X"], [True], attributes, {}, nothing)
+    node = Node("AveragePool", OPSET, [x], ["X"], [True], attributes, {}, nothing)
     window = slides(node, attributes.get("kernel_shape", ()))
     pads = [*(slide.before for slide in window), *(slide.overhang for slide in window)]
     return attributes | {"auto_pad": "NOTSET", "ceil_mode": 0, "pads": pads}
@@ -202,8 +119,7 @@ def _matmul_n_bits(body: Body) -> str:
     return body.add("Add", product, 5) if body.has(5) else product
 
 
-OPERATORS: dict[str, Callable[[Body], str | Sequence[str]]] = {
-    **LAYERS,
+OPERATORS: dict[str, Definition] = {
     "MatMulNBits": _matmul_n_bits,
     "QGemm": _gemm,
     "QLinearAdd": _binary("Add"),

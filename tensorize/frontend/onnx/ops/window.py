@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from tensorize.workarounds.onnx_node import Expr, Invalid, Node, Shape, dtype_of, shape_of
+from tensorize.frontend.onnx.node import Expr, Invalid, Node, Shape, dtype_of, shape_of
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 from tvm import relax
 
-from tensorize.workarounds.activations import log1p
-from tensorize.workarounds.onnx_node import (
+from tensorize.frontend.onnx.node import (
     Converter,
     Expr,
     Invalid,
@@ -19,6 +18,7 @@ from tensorize.workarounds.onnx_node import (
     scalar,
     wide_type,
 )
+from tensorize.workarounds.activations import log1p
 
 _STASH_TYPES = {1: "float32", 11: "float64", 16: "bfloat16"}
 

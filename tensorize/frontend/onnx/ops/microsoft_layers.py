@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import ml_dtypes
 import numpy as np
 import onnx
 
+from tensorize.frontend.onnx.node import Invalid, Unsupported, dtype_of, shape_of
+from tensorize.frontend.onnx.ops.body import Body
 from tensorize.sizes import Extent, is_fixed
-from tensorize.workarounds.onnx_node import Invalid, Unsupported, dtype_of, shape_of
-
-if TYPE_CHECKING:
-    from tensorize.frontend.onnx.microsoft import Body
 
 _AS_EXPORTED = "Use the model as it was before optimisation"
 

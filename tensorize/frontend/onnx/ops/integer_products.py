@@ -8,15 +8,7 @@ from typing import Any
 
 from tvm import relax, te
 
-from tensorize.workarounds.onnx_contractions import (
-    conv_window,
-    convolve,
-    integer_product,
-    per_channel,
-    per_row,
-    zero_point,
-)
-from tensorize.workarounds.onnx_node import (
+from tensorize.frontend.onnx.node import (
     INTEGER_TYPES,
     Converter,
     Expr,
@@ -27,9 +19,17 @@ from tensorize.workarounds.onnx_node import (
     scalar,
     shape_of,
 )
-from tensorize.workarounds.onnx_quantization import saturated
-from tensorize.workarounds.onnx_reductions import reduced
-from tensorize.workarounds.onnx_window import Slide, output_extents, padded, window_index
+from tensorize.frontend.onnx.ops.contractions import (
+    conv_window,
+    convolve,
+    integer_product,
+    per_channel,
+    per_row,
+    zero_point,
+)
+from tensorize.frontend.onnx.ops.quantisation import saturated
+from tensorize.frontend.onnx.ops.reductions import reduced
+from tensorize.frontend.onnx.ops.window import Slide, output_extents, padded, window_index
 
 
 def _window_sums(node: Node, x: Expr, window: Sequence[Slide], filters: int) -> Expr:

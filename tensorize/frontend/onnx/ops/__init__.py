@@ -1,0 +1,1 @@
+"""What each operator means: one file for each family of operators."""
