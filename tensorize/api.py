@@ -24,7 +24,7 @@ from tensorize.support.scratch import explaining_full_disks
 if TYPE_CHECKING:
     from tensorize.compiler.driver import Configs
     from tensorize.frontend.workload import Workload
-    from tensorize.intrin.instruction import Instruction as Instruction
+    from tensorize.intrin.outside import OutsideInstruction as Instruction  # noqa: F401
     from tensorize.intrin.registry import instruction as instruction
     from tensorize.intrin.registry import register as register
     from tensorize.measure.verification import Verification
@@ -37,9 +37,9 @@ def __getattr__(name: str) -> Any:
     """The instructions are slow to load, and a compile that is cached has no need of them."""
     if name not in ("Instruction", "instruction", "register"):
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    from tensorize.intrin import registry
+    from tensorize.intrin import outside, registry
 
-    return getattr(registry, name)
+    return outside.OutsideInstruction if name == "Instruction" else getattr(registry, name)
 
 
 @interruptible

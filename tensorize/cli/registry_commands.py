@@ -20,13 +20,15 @@ OnlyTarget = Annotated[
 
 def intrin_list(name: Name = None, target: OnlyTarget = None, json: Json = False) -> Result:
     """List the instructions."""
-    records = [_describe(instruction) for instruction in _select(name, target)]
-    rows = [
-        (x["name"], x["unit"], "x".join(map(str, x["shape"])), x["a"], x["b"], x["c"])
-        for x in records
-    ]
-    lines = table([("name", "unit", "m x n x k", "a", "b", "c"), *rows])
-    return Result({"instructions": records}, "\n".join(lines))
+    selected = _select(name, target)
+    names = list(dict.fromkeys(key for x in selected for key in x.operands))
+
+    def row(x: "Instruction") -> tuple[str, ...]:
+        types = (x.operands[key].dtype if key in x.operands else "" for key in names)
+        return x.name, x.unit, "x".join(map(str, x.shape)), *types
+
+    lines = table([("name", "unit", "m x n x k", *names), *map(row, selected)])
+    return Result({"instructions": list(map(_describe, selected))}, "\n".join(lines))
 
 
 def intrin_show(
@@ -37,10 +39,10 @@ def intrin_show(
     """Show all that is known of an instruction."""
     records, sections = [], []
     for instruction in _select(name, target):
-        operands = {key: getattr(instruction, key) for key in "abc"}
+        operands = {key: repr(operand) for key, operand in instruction.operands.items()}
         details = {
             "needs": sorted(instruction.needs),
-            "operands": {key: repr(operand) for key, operand in operands.items()},
+            "operands": operands,
             "disassembly": instruction.disassembly,
             "source": instruction.source,
         }
@@ -48,13 +50,13 @@ def intrin_show(
         facts = {
             "family": instruction.family,
             "unit": instruction.unit,
-            "computes": "C[{0},{1}] += A[{0},{2}] * B[{2},{1}]".format(*instruction.shape),
-            **{key.upper(): repr(operand) for key, operand in operands.items()},
+            "computes": _formula(instruction),
+            **{key.upper(): text for key, text in operands.items()},
             "needs": ", ".join(sorted(instruction.needs)),
             "disassembly": instruction.disassembly,
             "source": instruction.source,
         }
-        lines = (wrap(x, text_width(), f"  {key:13}", " " * 15) for key, x in facts.items())
+        lines = (wrap(x, text_width(), f"  {key:12} ", " " * 15) for key, x in facts.items())
         sections.append("\n".join([instruction.name, *lines]))
     return Result({"instructions": records}, "\n\n".join(sections))
 
@@ -126,10 +128,22 @@ def _select(name: str | None, target: str | None) -> "list[Instruction]":
 
 
 def _describe(instruction: "Instruction") -> dict[str, Any]:
+    further = {key: operand.dtype for key, operand in instruction.further.items()}
     return {
         "name": instruction.name,
         "family": instruction.family,
         "unit": str(instruction.unit),
         "shape": list(instruction.shape),
-        **{key: getattr(instruction, key).dtype for key in "abc"},
+        **{key: x.dtype for key, x in instruction.operands.items() if key not in further},
+        **({"further": further} if further else {}),
     }
+
+
+def _formula(instruction: "Instruction") -> str:
+    def tile(name: str) -> str:
+        extents = [str(n) for n in instruction.extents_of(name).values()]
+        return f"{name.upper()}[{','.join(extents[::-1] if name == 'b' else extents)}]"
+
+    factors = [tile(name) for name in instruction.operands if name != "c"]
+    term = f"f({', '.join(factors)})" if instruction.term else " * ".join(factors)
+    return f"{tile('c')} += {term}"

@@ -39,12 +39,20 @@ def operand_buffer(name: str, operand: Operand, shape: Sequence[int], strided: b
     )
 
 
-def function_over(a: Buffer, b: Buffer, c: Buffer, body: Any) -> Any:
-    def whole(buffer: Buffer) -> Any:
-        return tirx.BufferRegion(buffer, [Range(index(0), index(n)) for n in shape_of(buffer)])
+def function_over(*operands: Buffer, body: Any) -> Any:
+    """The third operand is the sums, as in `Instruction.operands`."""
+    a, b, c, *further = (
+        tirx.BufferRegion(x, [Range(index(0), index(n)) for n in shape_of(x)]) for x in operands
+    )
+    root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [c, a, b, *further], [c], "root", body))
+    return tirx.PrimFunc(list(operands), root).with_attr("s_tir", True)
 
-    root = s_tir.SBlock([], [whole(c), whole(a), whole(b)], [whole(c)], "root", body)
-    return tirx.PrimFunc([a, b, c], s_tir.SBlockRealize([], True, root)).with_attr("s_tir", True)
+
+def regions_read(value: Expr) -> list[Any]:
+    return [
+        tirx.BufferRegion(x.source, [Range.from_min_extent(i, index(1)) for i in x.indices])
+        for x in loads_in(value)
+    ]
 
 
 def describe(
@@ -67,13 +75,10 @@ def describe(
         for (buffer, operand), at in zip(operands, places, strict=True)
     )
     update = tirx.BufferStore(c, total + a * b, list(total.indices))
-    regions = [
-        tirx.BufferRegion(x.source, [Range.from_min_extent(i, index(1)) for i in x.indices])
-        for x in loads_in(update.value)
-    ]
+    regions = regions_read(update.value)
     loops = [tirx.Var(f"i{at}", "int64") for at in range(len(kinds))]
     block = s_tir.SBlock(iterators, regions, regions[:1], "update", update)
     body = s_tir.SBlockRealize(loops, True, block)
     for loop, (extent, _) in reversed(list(zip(loops, kinds, strict=True))):
         body = tirx.For(loop, index(0), index(extent), tirx.ForKind.SERIAL, body)
-    return function_over(operands[0][0], operands[1][0], c, body)
+    return function_over(*(buffer for buffer, _ in operands), body=body)

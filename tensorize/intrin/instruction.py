@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
 import threading
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
-from tensorize.intrin.operands import Operand
+from tensorize.intrin.operands import AXES, Operand, steps_in
 from tensorize.support.errors import TensorizeError
 
 
@@ -57,7 +59,7 @@ _registering = threading.Lock()
 
 @dataclass(frozen=True)
 class Instruction:
-    """`C[m, n] += A[m, k] * B[k, n]`."""
+    """`C[m, n] += A[m, k] * B[k, n]`, times any further operands, such as scales."""
 
     name: str
     family: str
@@ -75,6 +77,11 @@ class Instruction:
     source: str
     # For an x86 instruction from outside: C that does for the emulator what its intrinsics do.
     semantics: str = field(default="", kw_only=True)
+    # The operands beyond a, b and c, by name. Each gives its `axes`.
+    further: Mapping[str, Operand] = field(default_factory=dict, kw_only=True, hash=False)
+    # What is added at one point, if not the operands' product, as with sparsity's metadata.
+    # `term(read, m, n, k)` gets an element by `read("a")`, or another's by `read("a", k=k + 1)`.
+    term: Callable[..., Any] | None = field(default=None, kw_only=True)
     # Whether the matcher leaves it alone unless it is named. Its kernels may then still hand a
     # contraction back to an ordinary instruction of the same types.
     on_request: ClassVar[bool] = False
@@ -83,17 +90,47 @@ class Instruction:
     def types(self) -> tuple[str, str, str]:
         return self.a.dtype, self.b.dtype, self.c.dtype
 
-    def __post_init__(self) -> None:
-        from tensorize.intrin.outside import completed  # its operand kinds need this module
+    @cached_property
+    def operands(self) -> Mapping[str, Operand]:
+        """All of them, in the order of its TensorIR's parameters."""
+        return {"a": self.a, "b": self.b, "c": self.c, **self.further}
 
-        for name, value in completed(self).items():
-            object.__setattr__(self, name, value)
-        m, n, k = self.shape
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether it is the product of a whole A and a whole B: all that kernels can feed."""
+        return not (self.term or any(operand.axes for operand in self.operands.values()))
+
+    def steps_of(self, name: str) -> dict[str, int]:
+        """An operand's axes, and how far along each one of its elements reaches."""
+        own = self.operands[name].axes
+        return dict(steps_in(own)) if own else dict.fromkeys(AXES.get(name, ()), 1)
+
+    def extents_of(self, name: str) -> dict[str, int]:
+        return {x: getattr(self.shape, x) // step for x, step in self.steps_of(name).items()}
+
+    def __post_init__(self) -> None:
+        shape = "x".join(map(str, self.shape))
         if min(self.shape) < 1:
-            raise TensorizeError(f"{self.name}: the shape {m}x{n}x{k} needs positive extents.")
-        self.a.check(self.name, {"m": m, "k": k})
-        self.b.check(self.name, {"k": k, "n": n})
-        self.c.check(self.name, {"m": m, "n": n})
+            raise TensorizeError(f"{self.name}: the shape {shape} needs positive extents.")
+        for name in self.further:
+            if name in AXES or not re.fullmatch(r"[a-z][a-z0-9_]*", str(name)):
+                raise TensorizeError(
+                    f"{self.name}: {name!r} cannot name a further operand. Take a lower-case "
+                    "identifier other than a, b and c."
+                )
+        for name, operand in self.operands.items():
+            if (operand.axes or name in self.further) and not self._has_sound_axes(name):
+                raise TensorizeError(
+                    f"{self.name}: {name} has axes='{operand.axes}'. Give some of m, n and k, once "
+                    f"each, with steps that divide the shape {shape}, as in 'm1 k32'."
+                )
+            operand.check(self.name, self.extents_of(name))
+
+    def _has_sound_axes(self, name: str) -> bool:
+        steps, extents = self.steps_of(name), self.shape._asdict()
+        return 0 < len(steps) == len(self.operands[name].axes.split()) and all(
+            axis in extents and step and extents[axis] % step == 0 for axis, step in steps.items()
+        )
 
     def tensor_intrin(self) -> str:
         """Register the instruction with TVM, and return its name for `Schedule.tensorize`."""

@@ -1,8 +1,7 @@
-"""Operands that the lanes of a warp hold between them, and emitters for their instructions."""
+"""Operands that the lanes of a warp hold between them."""
 
 from __future__ import annotations
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,12 +10,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tensorize.intrin.instruction import Instruction, Shape
-from tensorize.intrin.operands import Operand
+from tensorize.intrin.instruction import Instruction
+from tensorize.intrin.operands import Operand, Step, steps_in
 from tensorize.support.errors import TensorizeError
-
-# One bit's move through the tile: an axis and a distance. A duplicate moves by 0.
-Step = tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -74,11 +70,11 @@ class InLanes(InWarp):
 
     @property
     def lane_steps(self) -> list[Step]:
-        return _steps(self.lane)
+        return steps_in(self.lane)
 
     @property
     def register_steps(self) -> list[Step]:
-        return _steps(self.register)
+        return steps_in(self.register)
 
     @property
     def lanes(self) -> int:
@@ -120,11 +116,6 @@ class InLanes(InWarp):
                 break
             run *= 2
         return run
-
-
-def _steps(words: str) -> list[Step]:
-    found = (re.fullmatch(r"(\D*)(\d+)", word) for word in words.split())
-    return [(match[1], int(match[2])) for match in found if match]
 
 
 def _moved(steps: list[Step], axis: str, number: Any) -> Any:
@@ -179,59 +170,11 @@ class InShared(InWarp):
         raise TypeError("an operand in shared memory has no registers")
 
 
-AXES = {"a": ("m", "k"), "b": ("n", "k"), "c": ("m", "n")}
-
-
 def operand_of(instruction: Instruction, name: str) -> InWarp:
-    operand = getattr(instruction, name)
+    operand = instruction.operands[name]
     if not isinstance(operand, InWarp) or operand.lanes != getattr(instruction.c, "lanes", None):
         raise TensorizeError(
             f"{instruction.name}: a warp's instruction needs operands of the kinds InLanes or "
             "InFragment, all over the same number of lanes."
         )
     return operand
-
-
-class WarpEmitter(ABC):
-    """Emits an instruction on fragments. A fragment is passed as a load of its first carrier."""
-
-    @abstractmethod
-    def multiply(self, instruction: Instruction, a: Any, b: Any, c: Any) -> Any:
-        """The statement for `c += a * b`."""
-
-    def define(self, instruction: Instruction, repeat: Shape | None) -> tuple[Any, Any]:
-        from tensorize.intrin import lanes_tir  # listing instructions should not wait for TVM
-
-        if repeat is None:
-            return lanes_tir.on_tiles(instruction, self)
-        return lanes_tir.on_fragments(instruction, self, repeat)
-
-
-class SharedEmitter(WarpEmitter):
-    """For a B that is `InShared`, which `multiply` takes as a load of its first element."""
-
-    @abstractmethod
-    def multiply_tile(self, instruction: Instruction, a: Any, tile: Any, pitch: Any, c: Any) -> Any:
-        """All of `c += a * b` for a B in plain rows, which are `pitch` elements apart."""
-
-
-class FragmentEmitter(WarpEmitter):
-    """Also moves opaque fragments. A pitch is the distance between a tile's lines, in elements."""
-
-    @abstractmethod
-    def can_transpose(self, instruction: Instruction, operand: str) -> bool:
-        """Whether a tile of this operand may lie with its lines across k."""
-
-    @abstractmethod
-    def oriented(self, across: str) -> FragmentEmitter:
-        """The emitter for tiles of which those named, "a" or "b" or both, have lines across k."""
-
-    @abstractmethod
-    def load(self, instruction: Instruction, operand: str, to: Any, tile: Any, pitch: Any) -> Any:
-        """The statement that fills a fragment of "a", "b" or "c" from shared memory."""
-
-    @abstractmethod
-    def clear(self, instruction: Instruction, c: Any) -> Any: ...
-
-    @abstractmethod
-    def store(self, instruction: Instruction, tile: Any, pitch: Any, c: Any) -> Any: ...

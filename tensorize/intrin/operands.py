@@ -1,7 +1,8 @@
 """Where an instruction's operands live. Each kind is a type of its own."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import ml_dtypes  # noqa: F401  (names the types that NumPy lacks)
@@ -9,10 +10,22 @@ import numpy as np
 
 from tensorize.support.errors import TensorizeError
 
+# The axes of the three operands that every instruction has, unless one names its own.
+AXES = {"a": ("m", "k"), "b": ("n", "k"), "c": ("m", "n")}
+# A move through the tile: an axis and a distance.
+Step = tuple[str, int]
+
+
+def steps_in(words: str) -> list[Step]:
+    found = (re.fullmatch(r"(\D*)(\d+)", word) for word in words.split())
+    return [(match[1], int(match[2])) for match in found if match]
+
 
 @dataclass(frozen=True)
 class Operand:
     dtype: str
+    # The step that each of its indices makes. "m1 k32" has an element for each 32 k of each row.
+    axes: str = field(default="", kw_only=True, repr=False)
 
     @property
     def staged_dtype(self) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,20 +11,29 @@ from typing import Any
 import numpy as np
 
 from tensorize.intrin.instruction import Instruction, Shape, Unit
-from tensorize.intrin.lanes import InLanes, InWarp, WarpEmitter
-from tensorize.intrin.operands import InVector, Operand
+from tensorize.intrin.lanes import InLanes, InWarp
+from tensorize.intrin.operands import AXES, InVector, Operand
+from tensorize.intrin.warp_emitters import WarpEmitter
 from tensorize.support.errors import TensorizeError
 
 ENTRY_POINT = "tensorize.instructions"
 
 
-def completed(record: Instruction) -> dict[str, Any]:
-    """The fields of a record that may have been given as strings, tuples and a function."""
+class OutsideInstruction(Instruction):
+    """`tensorize.Instruction`, whose fields may be given as strings, tuples and a function."""
+
+    def __post_init__(self) -> None:
+        for name, value in _completed(self).items():
+            object.__setattr__(self, name, value)
+        super().__post_init__()
+
+
+def _completed(record: Instruction) -> dict[str, Any]:
+    given = vars(record)
 
     def wrong(field: str, wanted: str) -> TensorizeError:
-        given = getattr(record, field)
         return TensorizeError(
-            f"The instruction {record.name} has {field}={given!r}. Give {wanted}."
+            f"The instruction {record.name} has {field}={given[field]!r}. Give {wanted}."
         )
 
     if record.unit not in list(Unit):
@@ -41,23 +50,23 @@ def completed(record: Instruction) -> dict[str, Any]:
         raise wrong("disassembly", "a regular expression") from None
     if not isinstance(record.semantics, str):
         raise wrong("semantics", "C source, as a string")
-    fields: dict[str, Any] = {
-        "unit": Unit(record.unit),
-        "shape": Shape(*shape),
-        "needs": frozenset(needs),
-    }
-    for name in "abc":
-        fields[name] = _operand(getattr(record, name))
-        if fields[name] is None:
+    if not (record.term is None or callable(record.term)):
+        raise wrong("term", "a function of read, m, n and k that returns a TVM expression")
+    fields: dict[str, Any] = {name: _operand(given[name]) for name in AXES}
+    for name, operand in fields.items():
+        if operand is None:
             raise wrong(name, 'a type such as "int16", or for a GPU (type, lane, register)')
-    if len({isinstance(fields[name], InWarp) for name in "abc"}) > 1:
+    is_warp = isinstance(fields["c"], InWarp)
+    if any(isinstance(operand, InWarp) != is_warp for operand in fields.values()):
         raise wrong("c", "a, b and c in one form: all as types, or all with lane layouts")
+    if not isinstance(record.further, Mapping) or not all(map(_operand, record.further.values())):
+        raise wrong("further", "each operand by its name, as (type, lane, register, axes)")
+    fields["further"] = {name: _operand(x) for name, x in record.further.items()}
     if not hasattr(record.emit, "define"):
         if not callable(record.emit):
             raise wrong("emit", "a function of a, b and c that returns a TVM expression")
-        kind = WarpFunction if isinstance(fields["c"], InWarp) else VectorFunction
-        fields["emit"] = kind(record.emit)
-    return fields
+        fields["emit"] = (WarpFunction if is_warp else VectorFunction)(record.emit)
+    return fields | {"unit": Unit(record.unit), "shape": Shape(*shape), "needs": frozenset(needs)}
 
 
 def _operand(given: Any) -> Operand | None:
@@ -66,8 +75,11 @@ def _operand(given: Any) -> Operand | None:
             return given
         case str() if _is_type(given):
             return InVector(given)
-        case [str(dtype), str(lane), str(register)] if dtype == "tf32" or _is_type(dtype):
-            return InLanes(dtype, lane, register)
+        case [dtype, lane, register]:
+            return _operand((dtype, lane, register, ""))
+        case [str(dtype), str(lane), str(register), str(axes)]:
+            if dtype == "tf32" or _is_type(dtype):
+                return InLanes(dtype, lane, register, axes=axes)
     return None
 
 
@@ -111,15 +123,19 @@ class VectorFunction:
 
 @dataclass(frozen=True)
 class WarpFunction(WarpEmitter):
-    """`function(a, b, c)` takes the addresses of a lane's fragments and gives the call."""
+    """`function(a, b, c)` takes the addresses of a lane's fragments and gives the call.
 
-    function: Callable[[Any, Any, Any], Any]
+    Those of further operands come as keywords.
+    """
 
-    def multiply(self, instruction: Instruction, a: Any, b: Any, c: Any) -> Any:
+    function: Callable[..., Any]
+
+    def multiply(self, instruction: Instruction, a: Any, b: Any, c: Any, **further: Any) -> Any:
         from tvm import tirx
 
         with _blaming(instruction):
-            made = self.function(*map(tirx.address_of, (a, b, c)))
+            named = {name: tirx.address_of(x) for name, x in further.items()}
+            made = self.function(*map(tirx.address_of, (a, b, c)), **named)
             return made if isinstance(made, tirx.Stmt) else tirx.Evaluate(made)
 
 

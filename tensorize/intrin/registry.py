@@ -98,7 +98,19 @@ def _check(record: Instruction, known: Mapping[str, Instruction]) -> None:
 
 
 def available(features: frozenset[str]) -> list[Instruction]:
-    return [record for record in instructions() if record.needs <= features]
+    """Those that a chip has and that kernels can feed."""
+    return [record for record in instructions() if record.needs <= features and record.is_plain]
+
+
+def usable(name: str) -> list[Instruction]:
+    """Those of `select` that kernels can feed. There is one at least."""
+    named = select(name)
+    if not (plain := [record for record in named if record.is_plain]):
+        raise TensorizeError(
+            f"No kernel can feed {named[0].name}, which takes {', '.join(named[0].operands)} and "
+            "is no plain product of a and b. Name another instruction, or none."
+        )
+    return plain
 
 
 def select(name: str) -> list[Instruction]:

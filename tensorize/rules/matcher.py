@@ -133,7 +133,7 @@ def _forced(chip: Chip, policy: Policy) -> list[Instruction] | None:
         return None
     if policy.instruction == "none":
         return []
-    named = registry.select(policy.instruction)
+    named = registry.usable(policy.instruction)
     present = [record for record in named if record.needs <= chip.features]
     if not present:
         raise TensorizeError(

@@ -3,8 +3,9 @@ from itertools import product
 
 import pytest
 
-from tensorize.intrin.lanes import AXES, InLanes
+from tensorize.intrin.lanes import InLanes
 from tensorize.intrin.nvidia.records import INSTRUCTIONS
+from tensorize.intrin.operands import AXES
 from tensorize.intrin.registry import instruction
 from tensorize.support.errors import TensorizeError
 
@@ -19,7 +20,7 @@ def test_the_layout_of_a_is_the_manuals():
 
 
 def test_register_of_inverts_every_known_layout():
-    for record, name in product(INSTRUCTIONS, "abc"):
+    for record, name in product(INSTRUCTIONS, AXES):
         if isinstance(operand := getattr(record, name), InLanes):
             for lane, register in product(range(32), range(operand.registers)):
                 element = {axis: operand.position(axis, lane, register) for axis in AXES[name]}

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorize.intrin.instruction import Instruction
-from tensorize.intrin.lanes import WarpEmitter, operand_of
+from tensorize.intrin.lanes import operand_of
+from tensorize.intrin.warp_emitters import WarpEmitter
 
 
 def _whole(instruction: Instruction, name: str, first: Any) -> Any:
@@ -33,7 +34,8 @@ class _Intrinsic(WarpEmitter):
     def multiply(self, instruction: Instruction, a: Any, b: Any, c: Any) -> Any:
         from tvm import tirx
 
-        left, right, sums = (_whole(instruction, *x) for x in zip("abc", (a, b, c), strict=True))
+        given = zip(instruction.operands, (a, b, c), strict=True)
+        left, right, sums = (_whole(instruction, *x) for x in given)
         left, right = (tirx.reinterpret(self.takes, x) for x in (left, right))
         arguments = self.arguments(instruction, left, right, sums)
         call = tirx.call_llvm_pure_intrin(sums.ty, f"llvm.amdgcn.{self.intrinsic}", *arguments)

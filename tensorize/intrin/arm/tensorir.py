@@ -32,7 +32,7 @@ def define_blocks(
     (rows, columns, steps), depth = repeat, instruction.shape.k
     m, n = 2 * rows, 2 * columns
     shapes = [[m, steps * depth], [steps, n, depth], [m, n]]
-    operands = (instruction.a, instruction.b, instruction.c)
+    operands = instruction.operands.values()
 
     def buffers(strided: bool) -> list[Buffer]:
         return [operand_buffer(*x, strided) for x in zip("ABC", operands, shapes, strict=True)]
@@ -59,7 +59,7 @@ def define_blocks(
             for x in halves
         ]
     main_loop = tirx.For(step, index(0), index(steps), tirx.ForKind.SERIAL, tirx.stmt_seq(*body))
-    return description, function_over(a, b, c, tirx.stmt_seq(*before, main_loop, *after))
+    return description, function_over(a, b, c, body=tirx.stmt_seq(*before, main_loop, *after))
 
 
 def call_routine(routine: Routine, arguments: Arguments, operands: Sequence[int | Expr]) -> Any:
@@ -72,7 +72,7 @@ def call_routine(routine: Routine, arguments: Arguments, operands: Sequence[int 
 def define_outer_product(instruction: Instruction, mnemonic: str) -> tuple[Any, Any]:
     """`C[m, n] += A[m, k] * B[n, k]`; where k is 1, `C[m, n] += A[m] * B[n]`."""
     (m, n, k), word_bytes = instruction.shape, instruction.c.staged_bytes
-    operands, depth = (instruction.a, instruction.b, instruction.c), [k] * (k > 1)
+    operands, depth = instruction.operands.values(), [k] * (k > 1)
 
     def buffers(strided: bool) -> list[Buffer]:
         shapes, strides = [[m, *depth], [n, *depth], [m, n]], (False, False, strided)
@@ -87,4 +87,6 @@ def define_outer_product(instruction: Instruction, mnemonic: str) -> tuple[Any, 
     routine = Routine(mnemonic, *sizes, extensions, 1, 1, 1, Transpose.NONE, way_out=(add,))
     stride = c.strides[0] * word_bytes
     arguments = Arguments(in_a, 0, in_b, 0, in_c, stride, m, n, n, 0, 0)
-    return description, function_over(a, b, c, call_routine(routine, arguments, [in_c, stride]))
+    return description, function_over(
+        a, b, c, body=call_routine(routine, arguments, [in_c, stride])
+    )

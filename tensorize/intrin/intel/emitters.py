@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorize.intrin.instruction import Instruction
-from tensorize.intrin.lanes import InWarp, WarpEmitter, operand_of
+from tensorize.intrin.lanes import InWarp, operand_of
+from tensorize.intrin.warp_emitters import WarpEmitter
 
 # An external call of this name carries a function's symbol, text and sub-group size before its
 # arguments. Printing takes them out.
@@ -70,7 +71,7 @@ def _vector_type(operand: InWarp) -> str:
 @dataclass(frozen=True)
 class Dpas(WarpEmitter):
     def multiply(self, instruction: Instruction, a: Any, b: Any, c: Any) -> Any:
-        left, right, sums = (_vector_type(operand_of(instruction, name)) for name in "abc")
+        left, right, sums = (_vector_type(operand_of(instruction, x)) for x in instruction.operands)
         function, header = "mad_tf32", TF32
         if instruction.a.dtype != "tf32":
             types = "_".join(BUILT_IN_TYPES[x.dtype] for x in (instruction.a, instruction.b))

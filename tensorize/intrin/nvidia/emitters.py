@@ -9,7 +9,9 @@ from itertools import count
 from typing import Any
 
 from tensorize.intrin.instruction import Instruction
-from tensorize.intrin.lanes import AXES, FragmentEmitter, InFragment, WarpEmitter, operand_of
+from tensorize.intrin.lanes import InFragment, operand_of
+from tensorize.intrin.operands import AXES
+from tensorize.intrin.warp_emitters import FragmentEmitter, WarpEmitter
 
 PTX_TYPES = {
     "float16": "f16",
@@ -74,7 +76,7 @@ class MmaSync(WarpEmitter):
         (sums, outputs), (left, a_inputs), (right, b_inputs) = (
             asm_operands(instruction, name, numbers) for name in "cab"
         )
-        types = ".".join(PTX_TYPES[getattr(instruction, name).dtype] for name in "cabc")
+        types = ".".join(PTX_TYPES[instruction.operands[name].dtype] for name in "cabc")
         opcode = "mma.sync.aligned.m{}n{}k{}.row.col.".format(*instruction.shape) + types
         body = (
             f'  asm volatile("{opcode} {sums}, {left}, {right}, {sums};"\n'
@@ -127,7 +129,7 @@ class Wmma(FragmentEmitter):
         return self._call(instruction, "mma", call, c=("void*", c), a=("void*", a), b=("void*", b))
 
     def load(self, instruction: Instruction, operand: str, to: Any, tile: Any, pitch: Any) -> Any:
-        pointee = WMMA_TYPES[getattr(instruction, operand).dtype][1]
+        pointee = WMMA_TYPES[instruction.operands[operand].dtype][1]
         order = ", nvcuda::wmma::mem_row_major" if operand == "c" else ""
         call = f"load_matrix_sync({{{operand}}}, (const {pointee}*)tile, pitch{order})"
         arguments = {operand: ("void*", to), "tile": ("void*", tile), "pitch": ("unsigned", pitch)}
@@ -146,7 +148,7 @@ class Wmma(FragmentEmitter):
     def _call(
         self, instruction: Instruction, verb: str, call: str, **arguments: tuple[str, Any]
     ) -> Any:
-        held = [name for name in "abc" if name in arguments]
+        held = [name for name in instruction.operands if name in arguments]
         lines = [
             f"  using {name.upper()} = {self._fragment(instruction, name)};\n"
             f'  static_assert(sizeof({name.upper()}) <= {InFragment.BYTES}, "no room");'
@@ -159,7 +161,7 @@ class Wmma(FragmentEmitter):
 
     def _fragment(self, instruction: Instruction, name: str) -> str:
         use = "accumulator" if name == "c" else f"matrix_{name}"
-        element = WMMA_TYPES[getattr(instruction, name).dtype][0]
+        element = WMMA_TYPES[instruction.operands[name].dtype][0]
         parts = [f"nvcuda::wmma::{use}", *map(str, instruction.shape), element]
         if name != "c":
             is_row_major = (name == "a") != (name in self.across)

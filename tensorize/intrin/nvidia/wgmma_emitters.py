@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorize.intrin.instruction import Instruction, Shape
-from tensorize.intrin.lanes import SharedEmitter, operand_of
+from tensorize.intrin.lanes import operand_of
 from tensorize.intrin.nvidia.emitters import PTX_TYPES, REGISTERS, asm_operands, device_call, staged
+from tensorize.intrin.warp_emitters import WarpEmitter
+
+if TYPE_CHECKING:
+    from tensorize.intrin.lanes_tir import Copy
 
 # The threads of a warp group.
 GROUP = 128
@@ -78,8 +83,11 @@ class Panels:
 
 
 @dataclass(frozen=True)
-class Wgmma(SharedEmitter):
-    """It only issues the instruction: its caller fences, commits and waits."""
+class Wgmma(WarpEmitter):
+    """It only issues the instruction: its caller fences, commits and waits.
+
+    An operand in shared memory is passed as a load of its first element.
+    """
 
     # Without a layout, A is in registers.
     a: Panels | None = None
@@ -89,16 +97,23 @@ class Wgmma(SharedEmitter):
         from tensorize.intrin import lanes_tir  # listing instructions should not wait for TVM
 
         if repeat is None:
-            return lanes_tir.on_tiles(instruction, self)
+            return lanes_tir.on_tiles(instruction, self.on_tiles)
         layouts = {"a": self.a, "b": self.b}
         offsets = {name: layout.offset for name, layout in layouts.items() if layout}
-        return lanes_tir.in_place(instruction, self, offsets)
+        return lanes_tir.in_place(instruction, self.multiply, offsets)
 
     def multiply(self, instruction: Instruction, a: Any, b: Any, c: Any) -> Any:
         arguments = {"c": ("void*", c), "a": ("void*", a), "b": ("void*", b)}
         return device_call(instruction.name, self._text(instruction), "void", **arguments)
 
-    def multiply_tile(self, instruction: Instruction, a: Any, tile: Any, pitch: Any, c: Any) -> Any:
+    def on_tiles(self, instruction: Instruction, copies: Mapping[str, Copy]) -> list[Any]:
+        a, b, c = copies.values()
+        whole = self._on_rows(instruction, a.first, b.tile.access_ptr("r"), b.pitch, c.first)
+        loads = [a.by_layout(is_store=False), c.by_layout(is_store=False)]
+        return [a.allocation, c.allocation, *loads, whole, c.by_layout(is_store=True)]
+
+    def _on_rows(self, instruction: Instruction, a: Any, tile: Any, pitch: Any, c: Any) -> Any:
+        """All of `c += a * b` for a B in plain rows, which are `pitch` elements apart."""
         _, n, k = instruction.shape
         item = {1: "unsigned char", 2: "unsigned short", 4: "unsigned"}[instruction.b.staged_bytes]
         width, sums = CHUNK_BYTES // instruction.b.staged_bytes, operand_of(instruction, "c")
@@ -133,7 +148,7 @@ class Wgmma(SharedEmitter):
         options = [1, 1] if instruction.c.dtype == "float32" else []
         if instruction.b.staged_bytes == 2:
             options += [int(layout.across) for layout in (self.a, self.b) if layout]
-        types = ".".join(PTX_TYPES[getattr(instruction, name).dtype] for name in "cab")
+        types = ".".join(PTX_TYPES[instruction.operands[name].dtype] for name in "cab")
         opcode = "wgmma.mma_async.sync.aligned.m{}n{}k{}.".format(*instruction.shape) + types
         operands = ", ".join(map(str, [sums, a, b, "p", *options]))
         return (

@@ -18,12 +18,12 @@ AMX_TILES, AMX_ROWS, AMX_ROW_BYTES = 8, 16, 64
 
 
 def _buffers(instruction: Instruction, shapes: list[list[int]], strided: bool) -> list[Buffer]:
-    operands = (instruction.a, instruction.b, instruction.c)
+    operands = instruction.operands.values()
     return [operand_buffer(*x, strided) for x in zip("ABC", operands, shapes, strict=True)]
 
 
 def _described(instruction: Instruction, shapes: list[list[int]], *grid: Any) -> Any:
-    operands = (instruction.a, instruction.b, instruction.c)
+    operands = instruction.operands.values()
     return describe(list(zip(_buffers(instruction, shapes, False), operands, strict=True)), *grid)
 
 
@@ -50,7 +50,7 @@ def define_vector(
         rows = tirx.Broadcast(row, n)
     total = vector(c, n)
     store = tirx.BufferStore(c, update(rows, columns, total), list(total.indices))
-    return description, function_over(a, b, c, with_wrappers(store))
+    return description, function_over(a, b, c, body=with_wrappers(store))
 
 
 def _amx(name: str, *arguments: Expr) -> Any:
@@ -114,4 +114,4 @@ def define_amx(instruction: Instruction, intrinsic: str, repeat: Shape | None) -
         ask = tirx.call_extern("int64", "syscall", *map(index, AMX_PERMISSION))
         before, after = amx_session()
         statements = [tirx.Evaluate(ask), before, *statements, after]
-    return description, function_over(a, b, c, tirx.stmt_seq(*statements))
+    return description, function_over(a, b, c, body=tirx.stmt_seq(*statements))

@@ -50,7 +50,9 @@ def intrinsic(record: Instruction, k: int) -> str:
     assert isinstance(record.emit, Fma)
     store = tirx.BufferStore(c, record.emit.update(row, columns, total), list(total.indices))
     name = f"tensorize.{record.name}/k{k}"
-    s_tir.TensorIntrin.register(name, description, function_over(a, b, c, store), override=True)
+    s_tir.TensorIntrin.register(
+        name, description, function_over(a, b, c, body=store), override=True
+    )
     return name
 
 

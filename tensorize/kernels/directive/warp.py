@@ -11,8 +11,10 @@ from tvm import tirx
 
 from tensorize.graph.expressions import Axis, Buffer, Expr, constant, index, load, loads_in
 from tensorize.intrin.instruction import Instruction, Shape
-from tensorize.intrin.lanes import AXES, InLanes, WarpEmitter
+from tensorize.intrin.lanes import InLanes
 from tensorize.intrin.lanes_tir import fragments
+from tensorize.intrin.operands import AXES
+from tensorize.intrin.warp_emitters import WarpEmitter
 from tensorize.kernels.code import UNROLLED, Writer
 from tensorize.kernels.directive.tile import Tile
 from tensorize.kernels.simt.device import Device

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorize.graph.expressions import Buffer, Expr, cast, dtype_of, index, load, substitute
-from tensorize.intrin.lanes import FragmentEmitter, InLanes
+from tensorize.intrin.lanes import InLanes
+from tensorize.intrin.warp_emitters import FragmentEmitter
 from tensorize.kernels.simt.contraction import Contraction
 from tensorize.kernels.simt.device import VECTOR_BYTES
 from tensorize.kernels.simt.program import Program

@@ -10,7 +10,8 @@ from tvm import tirx
 
 from tensorize.graph.expressions import Expr, load
 from tensorize.intrin.instruction import Instruction
-from tensorize.intrin.lanes import InLanes, WarpEmitter, operand_of
+from tensorize.intrin.lanes import InLanes, operand_of
+from tensorize.intrin.warp_emitters import WarpEmitter
 from tensorize.kernels.simt.device import VECTOR_BYTES, Statement
 
 

@@ -9,7 +9,8 @@ from tvm import tirx
 
 from tensorize.graph.expressions import Expr, load
 from tensorize.intrin.instruction import Instruction, Shape, Unit
-from tensorize.intrin.lanes import InLanes, WarpEmitter
+from tensorize.intrin.lanes import InLanes
+from tensorize.intrin.warp_emitters import WarpEmitter
 from tensorize.kernels.simt.device import VECTOR_BYTES, Statement
 
 

@@ -22,7 +22,8 @@ from tensorize.graph.expressions import (
     ravel,
     shape_of,
 )
-from tensorize.intrin.lanes import AXES, InLanes
+from tensorize.intrin.lanes import InLanes
+from tensorize.intrin.operands import AXES
 from tensorize.kernels.simt.contraction import Contraction, Matrix, PackedMatrix
 from tensorize.kernels.simt.device import VECTOR_BYTES, Surface, WarpLoads
 from tensorize.kernels.simt.fragments import block_word_bytes

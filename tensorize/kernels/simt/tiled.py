@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from tensorize.graph.expressions import Expr, constant, index, load, shape_of
 from tensorize.intrin.instruction import register_with_tvm
-from tensorize.intrin.lanes import FragmentEmitter
 from tensorize.intrin.lanes_tir import fragments
+from tensorize.intrin.warp_emitters import FragmentEmitter
 from tensorize.kernels.kernel import Code
 from tensorize.kernels.simt.epilogue import Epilogue, Position
 from tensorize.kernels.simt.fragments import load_fragments

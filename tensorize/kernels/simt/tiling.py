@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tensorize.intrin.instruction import Instruction, Shape
-from tensorize.intrin.lanes import AXES, FragmentEmitter, InLanes
+from tensorize.intrin.lanes import InLanes
+from tensorize.intrin.operands import AXES
+from tensorize.intrin.warp_emitters import FragmentEmitter
 from tensorize.kernels.simt.contraction import Contraction, Matrix
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.fragments import block_word_bytes

@@ -20,7 +20,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tensorize.intrin.instruction import Instruction, Shape
-from tensorize.intrin.lanes import InLanes, Step
+from tensorize.intrin.lanes import InLanes
+from tensorize.intrin.operands import Step
 
 
 class Sides(NamedTuple):
