@@ -97,12 +97,12 @@ def _start_cpu(artifact: Artifact, threads: int | None, emulate: bool) -> Execut
 
 
 def _start_cuda(artifact: Artifact, threads: int | None, emulate: bool) -> Executor:
-    from tensorize.emulate.simt.executor import EmulatedCuda
+    from tensorize.emulate.simt.cuda import emulated
     from tensorize.runtime.cuda.driver import find_driver
     from tensorize.runtime.cuda.executor import CudaExecutor
 
     driver = None if emulate else find_driver()
-    return CudaExecutor(artifact, driver) if driver else EmulatedCuda(artifact, threads)
+    return CudaExecutor(artifact, driver) if driver else emulated(artifact, threads)
 
 
 def _start_rocm(artifact: Artifact, threads: int | None, emulate: bool) -> Executor:

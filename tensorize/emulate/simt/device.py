@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -121,6 +121,10 @@ class Program:
         self, name: str, front_end: FrontEnd, library: Path, kernels: Mapping[str, Signature]
     ) -> None:
         self.name, self.front_end, self.library, self.kernels = name, front_end, library, kernels
+
+    def arguments(self, kernel: Mapping[str, Any], spans: list[Span]) -> list[Span]:
+        """All that a launch passes, given an artifact's facts on the kernel and its buffers."""
+        return spans
 
     def launch(
         self,

@@ -1,10 +1,17 @@
 """The CUDA front end: it runs the very source that nvcc is given."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from tensorize.emulate.simt.build import FrontEnd, build_kernels
+from tensorize.emulate.simt.cuda.tensor_map import tensor_map
 from tensorize.emulate.simt.cuda.translate import translate
-from tensorize.emulate.simt.device import Program
+from tensorize.emulate.simt.device import Program, Span
+from tensorize.emulate.simt.executor import EmulatedGpu
+from tensorize.runtime.artifact import Artifact
+from tensorize.runtime.cuda.context import capability_of
+from tensorize.runtime.executor import Executor
 
 CUDA = FrontEnd("cuda", Path(__file__).parent, warp_size=32)
 
@@ -14,3 +21,15 @@ class CudaProgram(Program):
         """`capability` is 80 for sm_80. `name` stands for the source in messages."""
         text, kernels = translate(source, capability)
         super().__init__(name, CUDA, build_kernels(CUDA, text), kernels)
+
+    def arguments(self, kernel: Mapping[str, Any], spans: list[Span]) -> list[Span]:
+        maps = kernel.get("tensor_maps", ())
+        return [*spans, *(spans[x["argument"]]._replace(record=tensor_map(x)) for x in maps)]
+
+
+def load(facts: Mapping[str, Any], files: Mapping[str, bytes], unit: str) -> Program:
+    return CudaProgram(files[f"{unit}.cu"].decode(), capability_of(facts), f"{unit}.cu")
+
+
+def emulated(artifact: Artifact, threads: int | None) -> Executor:
+    return EmulatedGpu(artifact, threads, load)
