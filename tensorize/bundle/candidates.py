@@ -27,7 +27,7 @@ def choose_candidates(
 
     def priority(task: Task) -> tuple[bool, float]:
         """Every task tries its other main loop before any gets more."""
-        lacks_a_loop = not chosen[task] and any(map(task.is_new, _starts(task)[:1]))
+        lacks_a_loop = not chosen[task] and any(map(task.is_new, task.space.starts[:1]))
         return lacks_a_loop, math.sqrt(task.macs * task.uses) / (len(chosen[task]) + 1)
 
     while sources and sum(map(len, chosen.values())) < count:
@@ -48,17 +48,13 @@ def _candidates(task: Task, estimates: Sequence[Record], rng: random.Random) -> 
     best = task.ranking[0].config if task.best_ratio < 1 else task.default
     sources = [itertools.chain((record.config for record in ranked), _outwards(task, best, rng))]
     # Until something has been measured, nothing says which main loop deserves the trials.
-    if starts := _starts(task):
+    if starts := task.space.starts:
         neighbours = () if task.best_ratio < 1 else _outwards(task, starts[0], rng)
         sources.insert(0, itertools.chain(starts, neighbours))
     for config in itertools.chain.from_iterable(itertools.zip_longest(*sources)):
         if config and task.is_new(config) and spell(config) not in given:
             given.add(spell(config))
             yield config
-
-
-def _starts(task: Task) -> Sequence[Config]:
-    return getattr(task.space, "starts", ())
 
 
 def _outwards(task: Task, best: Config, rng: random.Random) -> Iterator[Config]:

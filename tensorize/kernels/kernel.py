@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping as ReadOnlyDict
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
@@ -17,6 +18,7 @@ from tensorize.sizes import Extent, Size
 
 # The decisions that make one kernel out of a mapping. It is stored as JSON.
 Config = ReadOnlyDict[str, int | str]
+Knobs = dict[str, tuple[int | str, ...]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,19 +110,39 @@ class FusesAttention(Protocol):
         """For an attention that it accepted, whose `instructions` are those that it named."""
 
 
-class Space(Protocol):
+class Space(ABC):
     """The configurations of one mapped kernel."""
 
+    # The host's threads that its knobs and features are for; 0 where those do not matter.
+    threads: int = 0
+
     @property
-    def knobs(self) -> ReadOnlyDict[str, tuple[int | str, ...]]:
+    @abstractmethod
+    def knobs(self) -> Knobs:
         """The values of each knob, the default's among them."""
 
     @property
+    @abstractmethod
     def default(self) -> Config:
         """The analytic choice, which untuned models get."""
 
+    @property
+    def starts(self) -> list[Config]:
+        """Configurations to try early, since no change of one knob in the default reaches them."""
+        return []
+
+    @abstractmethod
     def normalise(self, config: Config) -> Config | None:
         """One spelling for all configurations that give the same code; None if it is invalid."""
 
+    @abstractmethod
     def features(self, config: Config) -> list[float]:
         """Numbers that predict speed, of the same length and meaning for every kernel."""
+
+    def on_threads(self, threads: int | None) -> Space:
+        """The same configurations and default, for so many threads or else for all cores."""
+        return self
+
+    def without_requests(self) -> Space:
+        """Its part that uses no instruction which a user must ask for."""
+        return self

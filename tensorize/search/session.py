@@ -73,8 +73,7 @@ class Session:
 
     def _recall(self) -> None:
         for task in self.tasks.values():
-            if on_threads := getattr(task.space, "on_threads", None):
-                task.space = on_threads(self.threads)
+            task.space = task.space.on_threads(self.threads)
             for record in standing(self.database.records(self.chip.identity, task.key)):
                 if self._is_ours(record) and task.applies(record.config):
                     task.remember(record)

@@ -69,7 +69,7 @@ def _chosen(name: str) -> dict[str, Any]:
     print(name, file=sys.stderr)
     program = prepare(awkward_shapes.SHAPES[name](), parse_target("host"), Policy())
     ((task, (form,)),) = extract([program]).items()
-    task.space = task.space.on_threads(1)  # type: ignore[attr-defined]
+    task.space = task.space.on_threads(1)
     configs = list(itertools.islice(shortlist(task, 0), USUAL_TRIALS))
     least, config = min(zip(_costs(task, form, configs), configs, strict=True), key=lambda x: x[0])
     if least >= 1 - MARGIN:

@@ -6,10 +6,11 @@ import random
 import statistics
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tensorize.kernels.kernel import Config
+from tensorize.kernels.kernel import Config, Knobs, Space
 from tensorize.search.propose.explorer import Explorer
 from tensorize.search.records.record import Record, spell
 from tensorize.search.records.shipped import shipped_records
@@ -22,14 +23,27 @@ from tensorize.workloads.benchmarks import driver, spaces
 NEAR, SEEDS = 1.03, 20
 
 
-class MeasuredSpace:
+class MeasuredSpace(Space):
     """The part of a space that has times. A value off its grid stands for the nearest on it."""
 
     def __init__(self, whole: Any, timed: Sequence[tuple[Config, float]]) -> None:
-        self.whole, self.default, self.features = whole, whole.default, whole.features
+        self.whole, self._timed = whole, [config for config, _ in timed]
         self.ratios = {spell(whole.normalise(config)): ratio for config, ratio in timed}
-        self.knobs = {x: tuple(sorted({config[x] for config, _ in timed})) for x in timed[0][0]}
-        self.starts = list(filter(None, map(self.normalise, whole.starts)))
+
+    @cached_property
+    def knobs(self) -> Knobs:
+        return {x: tuple(sorted({config[x] for config in self._timed})) for x in self._timed[0]}
+
+    @property
+    def default(self) -> Config:
+        return self.whole.default
+
+    @cached_property
+    def starts(self) -> list[Config]:
+        return list(filter(None, map(self.normalise, self.whole.starts)))
+
+    def features(self, config: Config) -> list[float]:
+        return self.whole.features(config)
 
     def normalise(self, config: Config) -> Config | None:
         def nearest(value: Any, values: Sequence[Any]) -> Any:

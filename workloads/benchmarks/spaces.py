@@ -46,7 +46,7 @@ SECONDS, LEADERS, LEADERS_SECONDS = 0.06, 0.15, 0.4
 def task_of(name: str, target: str) -> tuple[Task, Form]:
     program = prepare(SHAPES[name][0](), parse_target(target), Policy())
     ((task, (form,)),) = extract([program]).items()
-    task.space = task.space.on_threads(1)  # type: ignore[attr-defined]
+    task.space = task.space.on_threads(1)
     return task, form
 
 

@@ -99,7 +99,7 @@ def cycles_of(t: Tiling, threads: int, costs: Costs) -> float:
 
 
 def describe(t: Tiling, threads: int) -> list[float]:
-    """Stored records hold these, so a new one goes at the end."""
+    """Stored records hold these, and train the cost model only while their number stays."""
     problem, size, step = t.problem, t.problem.element_bytes, t.problem.step
     block_k = t.block_steps * step.k
     rows, columns = t.task_row_tiles * t.tile_m, t.task_panels * t.tile_n

@@ -11,7 +11,7 @@ from tensorize.kernels.cpu.default import default_tiling
 from tensorize.kernels.cpu.limits import aligned, canonical, is_valid, tiles_of
 from tensorize.kernels.cpu.problem import AS_MAPPED, Problem, View
 from tensorize.kernels.cpu.tiling import ORDERS, Tiling
-from tensorize.kernels.kernel import Config
+from tensorize.kernels.kernel import Config, Knobs, Space
 from tensorize.support.integers import ceil_div
 
 KNOBS = [field.name for field in fields(Tiling) if field.name != "problem"]
@@ -36,17 +36,13 @@ def _config_of(tiling: Tiling) -> Config:
     return {name: value for name, value in every.items() if OPTIONAL.get(name) != value}
 
 
-class CpuSpace:
-    # The first release's features are the first of today's.
-    earlier_feature_counts = (23,)
-
+class CpuSpace(Space):
     def __init__(self, problem: Problem, threads: int | None = None) -> None:
         self.problem, self.machine = problem, problem.machine
         self.threads = threads or self.machine.cores
         self._views: dict[View, Problem | None] = {AS_MAPPED: problem}
 
-    def on_threads(self, threads: int) -> CpuSpace:
-        """The same configurations and default, with knobs and features for so many threads."""
+    def on_threads(self, threads: int | None) -> CpuSpace:
         return CpuSpace(self.problem, threads)
 
     def tiling(self, config: Config) -> Tiling:
@@ -98,7 +94,6 @@ class CpuSpace:
 
     @cached_property
     def starts(self) -> list[Config]:
-        """Configurations to try early, since no change of one knob in the default reaches them."""
         tilings = list(self._analytic)
         for t in self._analytic:
             if self._may_use_threads and t.problem.k > max(t.problem.m, t.problem.n):
@@ -110,7 +105,7 @@ class CpuSpace:
         return [config for config in map(_config_of, ranked) if config != self.default]
 
     @cached_property
-    def knobs(self) -> dict[str, tuple[int | str, ...]]:
+    def knobs(self) -> Knobs:
         problems, starts, problem = [t.problem for t in self._analytic], self.starts, self.problem
         least = min(t.rows * t.columns for t in self._analytic) / 2
         tiles = [tile for x in problems for tile in tiles_of(x) if tile[0] * tile[1] >= least]

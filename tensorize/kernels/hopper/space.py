@@ -12,20 +12,19 @@ from tensorize.intrin.nvidia.wgmma import ROWS
 from tensorize.kernels.hopper.feeds import UnfedError
 from tensorize.kernels.hopper.problem import FedContraction
 from tensorize.kernels.hopper.tiling import GroupTiling
-from tensorize.kernels.kernel import Config, Kernel
+from tensorize.kernels.kernel import Config, Kernel, Knobs, Space
 from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.space import TilingSpace
 from tensorize.kernels.simt.tiling import Tiling
 from tensorize.rules.chip import Chip
 
-Knobs = dict[str, tuple[int | str, ...]]
 LOOP = "wgmma"
 # Of the instruction's many widths, those that are worth trying.
 USUAL_COLUMNS = (8, 16, 32, 64, 96, 128, 160, 192, 224, 256)
 MOST_SLOTS, STARTS = 8, 6
 
 
-class GroupSpace:
+class GroupSpace(Space):
     """Its knobs are the fields of `GroupTiling`, and `loop`, which has one value."""
 
     def __init__(self, problem: FedContraction) -> None:
@@ -142,14 +141,14 @@ def group_space(kernel: Kernel, chip: Chip, device: Device) -> GroupSpace | str:
     return f"No tile of {records[-1].name} fits the registers." if space.is_empty else space
 
 
-class BothSpace:
+class BothSpace(Space):
     """`mma.sync`'s configurations, spelt as they are on every chip, and those of `wgmma`.
 
     The default is `mma.sync`'s, so only a tuning record leads to the other loop.
     """
 
     def __init__(self, ordinary: TilingSpace, groups: Callable[[], GroupSpace | str]) -> None:
-        self.without_requests, self.problem, self._groups = ordinary, ordinary.problem, groups
+        self._ordinary, self.problem, self._groups = ordinary, ordinary.problem, groups
 
     @cached_property
     def groups(self) -> GroupSpace | None:
@@ -160,19 +159,22 @@ class BothSpace:
     @cached_property
     def knobs(self) -> Knobs:
         more = self.groups.knobs | {"loop": ("mma", LOOP)} if self.groups else {}
-        return self.without_requests.knobs | more
+        return self._ordinary.knobs | more
 
     @property
     def default(self) -> Config:
-        return self.without_requests.default
+        return self._ordinary.default
 
     @property
     def starts(self) -> list[Config]:
         return self.groups.starts if self.groups else []
 
+    def without_requests(self) -> TilingSpace:
+        return self._ordinary
+
     def normalise(self, config: Config) -> Config | None:
         if config.get("loop", "mma") == "mma":
-            return self.without_requests.normalise(config)
+            return self._ordinary.normalise(config)
         return self.groups.normalise(config) if self.groups else None
 
     def tiling(self, config: Config) -> Tiling | GroupTiling:
@@ -182,4 +184,4 @@ class BothSpace:
         return self._of(config).features(config)
 
     def _of(self, config: Config) -> TilingSpace | GroupSpace:
-        return self.groups if config.get("loop") == LOOP and self.groups else self.without_requests
+        return self.groups if config.get("loop") == LOOP and self.groups else self._ordinary

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from tensorize.kernels.kernel import Code, Config
+from tensorize.kernels.kernel import Code, Config, Knobs, Space
 from tensorize.kernels.simt.contraction import Contraction
 from tensorize.kernels.simt.direct import Direct, DirectTiling
 from tensorize.kernels.simt.producers import Producers, ProducerTiling
@@ -12,8 +12,6 @@ from tensorize.kernels.simt.readers import reader_for
 from tensorize.kernels.simt.space import TilingSpace
 from tensorize.kernels.simt.tiled import Pipeline
 from tensorize.kernels.simt.tiling import Tiling
-
-Knobs = dict[str, tuple[int | str, ...]]
 
 
 class _PipelineSpace(TilingSpace):
@@ -77,7 +75,7 @@ class _DirectSpace(_PipelineSpace):
 SPACES = {"direct": _DirectSpace, "pipeline": _PipelineSpace, "producers": _ProducerSpace}
 
 
-class LoopSpace:
+class LoopSpace(Space):
     """The knob `loop`, and the knobs of all the loops."""
 
     def __init__(self, problem: Contraction) -> None:

@@ -4,21 +4,21 @@ import math
 from functools import cached_property
 from itertools import product
 
-from tensorize.kernels.kernel import Config
+from tensorize.kernels.kernel import Config, Knobs, Space
 from tensorize.kernels.simt.contraction import Contraction
 from tensorize.kernels.simt.program import power_of_two_over
 from tensorize.kernels.simt.staging import is_asynchronous
 from tensorize.kernels.simt.tiling import Tiling
 
 
-class TilingSpace:
+class TilingSpace(Space):
     """Its knobs are the fields of `Tiling`."""
 
     def __init__(self, problem: Contraction) -> None:
         self.problem = problem
 
     @cached_property
-    def knobs(self) -> dict[str, tuple[int | str, ...]]:
+    def knobs(self) -> Knobs:
         problem, shape = self.problem, self.problem.instruction.shape
 
         def doubling(least: int, most: int, needed: float) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from tensorize.intrin.arm.routine import (
     Transpose,
 )
 from tensorize.intrin.arm.za import TooManyTilesError
-from tensorize.kernels.kernel import Config
+from tensorize.kernels.kernel import Config, Knobs, Space
 from tensorize.kernels.sme import costs
 from tensorize.kernels.sme.plan import Plan
 from tensorize.kernels.sme.problem import SmeProblem
@@ -26,20 +26,19 @@ BLOCK_COUNTS = sorted({n << shift for n in (1, 3) for shift in range(12)})
 UNROLLS = [1 << shift for shift in range(LONGEST_UNROLL.bit_length())]
 
 
-class SmeSpace:
+class SmeSpace(Space):
     def __init__(self, problem: SmeProblem, threads: int | None = None) -> None:
         self.problem, self.threads = problem, threads or problem.machine.cores
         self._epilogues = split_epilogue(problem, 0), split_epilogue(problem, MOST_OPERATIONS)
 
-    def on_threads(self, threads: int) -> SmeSpace:
-        """The same configurations and default, with features for so many threads."""
+    def on_threads(self, threads: int | None) -> SmeSpace:
         return SmeSpace(self.problem, threads)
 
     def plan(self, config: Config) -> Plan:
         return Plan(self.problem, self._epilogues, **config)  # type: ignore[arg-type]
 
     @cached_property
-    def knobs(self) -> dict[str, tuple[int | str, ...]]:
+    def knobs(self) -> Knobs:
         problem, default = self.problem, self.default
 
         def counts(name: str, most: int) -> list[int]:

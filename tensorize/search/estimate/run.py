@@ -84,13 +84,10 @@ class _Run:
         most = USUAL_TRIALS * len(self.kernels) if unbounded else job.trials
         self.most_trials = math.inf if most is None else most
         self.deadline = job.started + (USUAL_SECONDS if unbounded else job.seconds or math.inf)
-        self.threads = 0
         for task in self.kernels:
             # Only a measurement may choose an instruction that the user did not ask for.
-            task.space = getattr(task.space, "without_requests", task.space)
-            if on_threads := getattr(task.space, "on_threads", None):
-                task.space = space = on_threads(job.threads)
-                self.threads = space.threads
+            task.space = task.space.without_requests().on_threads(job.threads)
+        self.threads = max((task.space.threads for task in self.kernels), default=0)
         self.default_costs: dict[Task, float] = {}
         self.trials: Counter[Task] = Counter()
         self.failed = 0

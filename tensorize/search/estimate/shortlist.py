@@ -48,7 +48,7 @@ def shortlist(task: Task, seed: int) -> Iterator[Config]:
                 for value in values:
                     look_at({**full, knob: value})
 
-    for start in (task.default, *getattr(task.space, "starts", ())):
+    for start in (task.default, *task.space.starts):
         look_at(start)
     for _ in range(RANDOM_STARTS):
         look_at({knob: rng.choice(values) for knob, values in knobs.items()})

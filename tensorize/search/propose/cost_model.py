@@ -6,7 +6,6 @@ the records of other workloads do not have. This one learns from their stored fe
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -101,18 +100,15 @@ class CostModel:
         return self._features[name]
 
     def _train(self, task: Task, by_width: Mapping[int, Sequence[Record]]) -> Any:
-        width = len(task.features(task.default))
-        # A space names the earlier lengths whose features it still begins with.
-        lengths = {width, *getattr(task.space, "earlier_feature_counts", ())}
+        """Features of another length are another kind of kernel's, or another release's."""
         samples = [
             Sample(
                 (x.key, x.chip, x.conditions, x.in_model, spell(x.default_config or {})),
-                [x.threads, *x.features, *[math.nan] * (width - length)],
+                [x.threads, *x.features],
                 x.ratio,
                 1.0 if x.conditions == self._conditions else FOREIGN_WEIGHT,
             )
-            for length in sorted(lengths)
-            for x in by_width[length]
+            for x in by_width[len(task.features(task.default))]
         ]
         return _fit(samples, PRIOR, self._seed) if samples else None
 

@@ -47,7 +47,7 @@ class Explorer:
         """New configurations; fewer than `count` only if the space has no more."""
         self._model.forget_corrections()
         found: dict[str, Config] = {}
-        borrowed, starts = self._borrowed(task), list(getattr(task.space, "starts", ()))
+        borrowed, starts = self._borrowed(task), task.space.starts
         seeds = itertools.chain(*itertools.zip_longest(borrowed[:NEAREST], starts[:STARTS]))
         bred = self._bred(task, [*borrowed[: PARENTS // 4], *starts[: PARENTS // 4]], found)
         turned, drawn = self._turned(task), _any(task, self._rng)

@@ -163,7 +163,7 @@ def test_a_configuration_of_the_first_release_keeps_its_spelling_and_its_feature
     names = "rows columns row_blocks column_blocks k_blocks order stage_a pack_b prefetch"
     stored = dict(zip(names.split(), [5, 3, 2, 3, 4, "nkm", 1, 1, 1], strict=True))
     assert space.normalise(stored) == space.normalise(stored | OPTIONAL) == stored
-    (count,) = space.earlier_feature_counts
+    count = len(RELEASED_FEATURES)
     assert space.features(stored)[:count] == pytest.approx(RELEASED_FEATURES, abs=1e-3)
 
 

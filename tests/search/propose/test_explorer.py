@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 
+from tensorize.kernels.kernel import Space
 from tensorize.search.propose.explorer import Explorer
 from tensorize.search.records.record import Record, spell
 from tensorize.search.task import Task
@@ -20,8 +21,11 @@ def without_stock_intrinsics(monkeypatch):
         monkeypatch.setitem(sys.modules, MODULE, types.ModuleType(MODULE))
 
 
-class Bowl:
+class Bowl(Space):
     """Fastest at x=7, y=1, z=5 and order "nm". A z over 6 means 6.5, which no knob lists."""
+
+    knobs = default = None
+    starts = ()
 
     def __init__(self, size):
         self.knobs = {**dict.fromkeys("xyz", tuple(range(size))), "order": ("mn", "nm")}
@@ -107,12 +111,9 @@ def test_the_features_of_other_workloads_train_the_model():
     assert best_of_first_batch(Bowl(12), []) >= 16
 
 
-def test_shorter_features_are_used_only_where_the_space_says_that_they_mean_the_same():
-    older = [replace(x, features=x.features[:3]) for x in records_of_another_shape()]
-    space = Bowl(12)
-    assert best_of_first_batch(space, older) >= 16
-    space.earlier_feature_counts = (3,)
-    assert best_of_first_batch(space, older) <= 13
+def test_features_of_another_length_teach_nothing():
+    shorter = [replace(x, features=x.features[:3]) for x in records_of_another_shape()]
+    assert best_of_first_batch(Bowl(12), shorter) >= 16
 
 
 def test_estimates_teach_nothing_and_absurd_numbers_do_no_harm():

@@ -12,7 +12,7 @@ from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.winograd.kernel import WinogradKernel
 from tensorize.kernels.cpu.winograd.plan import Plan
-from tensorize.kernels.kernel import Code, Config, Kernel
+from tensorize.kernels.kernel import Code, Config, Kernel, Knobs, Space
 from tensorize.rules.contraction import operands
 from tensorize.rules.winograd.choice import BYTES_PER_MAC, Convolution, overlapped
 from tensorize.sizes import typical
@@ -101,14 +101,13 @@ def _config_of(plan: Plan) -> Config:
     return tile | {name: getattr(plan, name) for name in KNOBS}
 
 
-class WinogradSpace:
+class WinogradSpace(Space):
     def __init__(self, kernel: Kernel, machine: Machine, threads: int | None = None) -> None:
         self.problem = problem = Problem(kernel, machine)
         self.machine, self.threads = machine, threads or machine.cores
         self.convolution = Convolution.of(operands(problem.stage)[0], problem.roles, problem.step)
 
-    def on_threads(self, threads: int) -> WinogradSpace:
-        """The same configurations and default, with knobs and features for so many threads."""
+    def on_threads(self, threads: int | None) -> WinogradSpace:
         return WinogradSpace(self.problem.kernel, self.machine, threads)
 
     def plan(self, config: Config) -> Plan:
@@ -146,7 +145,7 @@ class WinogradSpace:
         return [x for x in map(_config_of, map(self._analytic, near)) if x != self.default]
 
     @cached_property
-    def knobs(self) -> dict[str, tuple[int | str, ...]]:
+    def knobs(self) -> Knobs:
         tiled = self.convolution
         usual = {
             "rows": range(2, MOST_ROWS + 1),
