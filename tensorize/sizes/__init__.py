@@ -1,4 +1,4 @@
-"""Extents that are known only when a model runs. Nothing here needs a compiler, but `tir`."""
+"""Extents that are known only when a model runs. Only `tir` and `to_tir` need a compiler."""
 
 from tensorize.sizes.size import (
     LARGEST,

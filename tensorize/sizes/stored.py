@@ -3,8 +3,7 @@
 import math
 from typing import Any
 
-from tensorize.sizes.division import Quotient, Remainder
-from tensorize.sizes.size import Atom, Size, Symbol, ordered
+from tensorize.sizes.size import Atom, Quotient, Remainder, Size, Symbol, ordered
 
 
 def encode(value: Any) -> Any:

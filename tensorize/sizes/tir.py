@@ -1,9 +1,9 @@
-"""Sizes as TVM's int64 expressions, and index arithmetic that TVM's own rules cannot simplify."""
+"""Read TVM's expressions as sizes, and simplify the indices that TVM's own rules cannot."""
 
 from __future__ import annotations
 
-import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,12 +11,19 @@ from typing import Any
 import tvm_ffi
 from tvm import tirx
 
-from tensorize.sizes.division import Quotient, Remainder, divide, rejoined
-from tensorize.sizes.size import Atom, Extent, Size, Symbol, ordered, proven
+from tensorize.sizes.size import (
+    Atom,
+    Division,
+    Extent,
+    Remainder,
+    Size,
+    divide,
+    proven,
+)
+from tensorize.sizes.to_tir import SYMBOLS, to_expression
 
-# One variable for each symbol, in every function, so that equal sizes are equal expressions.
-_VARIABLES: dict[Symbol, Any] = {}
-SYMBOLS: dict[Any, Symbol] = {}
+__all__ = ["SYMBOLS", "Indices", "to_expression", "to_extent"]
+
 _OPERATORS = {tirx.Add: operator.add, tirx.Sub: operator.sub, tirx.Mul: operator.mul}
 _ORDERS = {tirx.LT: (1, 1), tirx.LE: (1, 0), tirx.GT: (-1, 1), tirx.GE: (-1, 0)}
 
@@ -31,29 +38,6 @@ class _Value(Atom):
     @property
     def ends(self) -> tuple[Extent | None, Extent | None]:
         return (None, None) if self._extent is None else (0, self._extent - 1)
-
-
-def variable_of(symbol: Symbol) -> Any:
-    if symbol not in _VARIABLES:
-        # Its own name comes from the model, and must not reach generated source.
-        variable = _VARIABLES.setdefault(symbol, tirx.Var(f"size{len(_VARIABLES)}", "int64"))
-        SYMBOLS[variable] = symbol
-    return _VARIABLES[symbol]
-
-
-def to_expression(value: Extent) -> Any:
-    def factor(atom: Atom) -> Any:
-        if isinstance(atom, Quotient | Remainder):
-            build = tirx.FloorDiv if isinstance(atom, Quotient) else tirx.FloorMod
-            return build(*map(to_expression, atom.parts))
-        return variable_of(atom) if isinstance(atom, Symbol) else atom.expr  # type: ignore[attr-defined]
-
-    def term(atoms: tuple[Atom, ...], number: int) -> Any:
-        numbers = [tirx.IntImm("int64", number)] if number != 1 or not atoms else []
-        return functools.reduce(tirx.Mul, [*map(factor, atoms), *numbers])
-
-    terms = [term(*x) for x in ordered(value)]
-    return functools.reduce(tirx.Add, terms) if terms else tirx.IntImm("int64", 0)
 
 
 def to_extent(expr: Any, known: Mapping[Any, Extent] | None = None) -> Extent | None:
@@ -80,14 +64,40 @@ def _read(expr: Any, leaf: Callable[[Any], Extent]) -> Extent:
     if type(expr) in _OPERATORS:
         return _OPERATORS[type(expr)](_read(expr.a, leaf), _read(expr.b, leaf))
     if isinstance(expr, tirx.FloorDiv | tirx.FloorMod):
-        a, b = (rejoined(_read(x, leaf)) for x in (expr.a, expr.b))
+        a, b = (_rejoined(_read(x, leaf)) for x in (expr.a, expr.b))
         if b != 0 and proven(b):
             return divide(a, b)[isinstance(expr, tirx.FloorMod)]
     if isinstance(expr, tirx.Min | tirx.Max):
-        a, b = (rejoined(_read(x, leaf)) for x in (expr.a, expr.b))
+        a, b = (_rejoined(_read(x, leaf)) for x in (expr.a, expr.b))
         if (rises := proven(b - a)) or proven(a - b):
             return a if rises == isinstance(expr, tirx.Min) else b
     return leaf(expr)
+
+
+def _rejoined(value: Extent) -> Extent:
+    """With `x // d * d + x % d` as `x`."""
+    while isinstance(value, Size):
+        remainders = sorted(
+            (x for x in value.atoms if isinstance(x, Remainder)), key=lambda x: x.key
+        )
+        trials = (_without(value, atom) for atom in remainders)
+        simpler = next((x for x in trials if _divisions(x) < _divisions(value)), None)
+        if simpler is None:
+            break
+        value = simpler
+    return value
+
+
+def _without(value: Size, atom: Remainder) -> Extent:
+    spelled = atom.dividend - divide(atom.dividend, atom.divisor)[0] * atom.divisor
+    return sum(
+        factor * math.prod(spelled if x == atom else x.size for x in atoms)
+        for atoms, factor in value.terms.items()
+    )
+
+
+def _divisions(value: Extent) -> int:
+    return sum(isinstance(x, Division) for x in value.atoms) if isinstance(value, Size) else 0
 
 
 class Indices:
@@ -111,7 +121,7 @@ class Indices:
         return self._atoms[expr].size
 
     def read(self, expr: Any) -> Extent:
-        return rejoined(_read(expr, self._leaf))
+        return _rejoined(_read(expr, self._leaf))
 
     def simplified(self, expr: Any) -> Any:
         """An int64 index, or a condition on such."""
