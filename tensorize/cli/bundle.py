@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tensorize.cli import flags
-from tensorize.cli.flags import Result
+from tensorize.cli.output import Result
 from tensorize.support.errors import TensorizeError
 
 

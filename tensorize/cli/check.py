@@ -7,8 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from tensorize.cli import flags
-from tensorize.cli.flags import Result, text_width
-from tensorize.cli.shell import result_stream
+from tensorize.cli.output import Result, result_stream, text_width
 from tensorize.report.terminal import render
 from tensorize.report.text import percent, visible, wrap
 from tensorize.support.errors import TensorizeError

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tensorize.cli.flags import Database, Json, Result, text_width
+from tensorize.cli.flags import Database, Json
+from tensorize.cli.output import Result, text_width
 from tensorize.report.terminal import table, wrap
 from tensorize.support.errors import TensorizeError
 

@@ -1,31 +1,9 @@
-"""The flags that several commands share, and what every command returns."""
+"""The flags that several commands share."""
 
-import os
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
-
-from tensorize.cli.shell import result_stream
-
-
-@dataclass(frozen=True)
-class Result:
-    data: Mapping[str, Any]
-    text: str
-    status: int = 0
-    # Its names are escaped already, and the escape sequences in it are its own colours.
-    is_styled: bool = False
-
-
-def text_width() -> int:
-    """The width of the terminal that the result goes to; 80 in a pipe."""
-    try:
-        return max(40, os.get_terminal_size(result_stream.get().fileno()).columns or 80)
-    except (OSError, LookupError):
-        return 80
 
 
 def options(

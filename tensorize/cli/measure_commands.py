@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from tensorize.cli import flags
-from tensorize.cli.flags import Result, text_width
+from tensorize.cli.output import Result, text_width
 from tensorize.report.profile import render as render_profile
 from tensorize.report.terminal import table, wrap
 from tensorize.support.errors import TensorizeError

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tensorize.cli import flags
-from tensorize.cli.flags import Result
+from tensorize.cli.output import Result
 from tensorize.report.text import visible
 
 

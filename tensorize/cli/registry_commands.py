@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tensorize.cli.flags import Json, Result, text_width
+from tensorize.cli.flags import Json
+from tensorize.cli.output import Result, text_width
 from tensorize.report.terminal import table, wrap
 
 if TYPE_CHECKING:

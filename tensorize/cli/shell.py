@@ -7,9 +7,9 @@ import sys
 import traceback
 import warnings
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import Any, TextIO
 
+from tensorize.cli.output import result_stream
 from tensorize.report.text import visible
 from tensorize.support import notes
 from tensorize.support.errors import TensorizeError
@@ -17,8 +17,6 @@ from tensorize.support.interrupts import interruptible
 from tensorize.support.scratch import explaining_full_disks
 
 _USAGE, _DEFECT, INTERRUPTED = 2, 70, 130
-
-result_stream: ContextVar[TextIO] = ContextVar("result_stream")
 
 
 def reserve_stdout() -> TextIO:
