@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorize.executors import model_of
+from tensorize.graph.policy import Policy
 from tensorize.reuse.store import reused
-from tensorize.rules.policy import Policy
 from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.model import Model
 from tensorize.search.records.database import best_configs, default_path
@@ -22,7 +22,7 @@ from tensorize.support.interrupts import interruptible
 from tensorize.support.scratch import explaining_full_disks
 
 if TYPE_CHECKING:
-    from tensorize.compiler.driver import Configs
+    from tensorize.compiler.code import Configs
     from tensorize.frontend.workload import Workload
     from tensorize.intrin.outside import OutsideInstruction as Instruction  # noqa: F401
     from tensorize.intrin.registry import instruction as instruction
@@ -47,6 +47,7 @@ def check(
     workload: Any,
     target: Any = "host",
     *,
+    db: str | Path | None = None,
     shapes: Mapping[str, Any] | None = None,
     sizes: Mapping[str, int] | str | None = None,
     dtype: Any = None,
@@ -58,7 +59,9 @@ def check(
     from tensorize.report.analysis import check_targets
 
     policy = Policy.parse(precision, keep_precision, instruction)
-    return check_targets(workload, [target], policy, shapes=shapes, sizes=sizes, dtype=dtype)[0]
+    options = {"shapes": shapes, "sizes": sizes, "dtype": dtype}
+    records = functools.partial(best_configs, db)
+    return check_targets(workload, [target], policy, records, **options)[0]
 
 
 @interruptible
@@ -86,7 +89,8 @@ def compile(
         return *taken.files, Path(db or default_path()).expanduser().absolute()
 
     def compiler(records: Callable[[str], Configs]) -> Artifact:
-        from tensorize.compiler.driver import build, prepare
+        from tensorize.compiler.build import build
+        from tensorize.compiler.passes import prepare
         from tensorize.targets.parse import parse_target
 
         chosen = parse_target(target)

@@ -11,9 +11,11 @@ from tvm import relax
 from tensorize.bundle.data import SMALL_INTEGERS, repeating
 from tensorize.bundle.format import Json
 from tensorize.bundle.writer import Writer
-from tensorize.compiler.driver import Program, build, prepare
+from tensorize.compiler.build import build
+from tensorize.compiler.passes import prepare
+from tensorize.compiler.program import Program
 from tensorize.frontend.load import load_workload
-from tensorize.rules.policy import Policy
+from tensorize.graph.policy import Policy
 from tensorize.targets.target import Target
 
 # m, n and k: a large product, and BERT-base's feed-forward layer at two batch sizes.

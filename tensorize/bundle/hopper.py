@@ -11,10 +11,10 @@ from tvm import relax
 
 from tensorize.bundle.contractions import Contraction
 from tensorize.bundle.fused import program_of
-from tensorize.compiler.driver import Program
+from tensorize.compiler.program import Program
+from tensorize.graph.policy import Policy
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.kernel import Config, Kernel
-from tensorize.rules.policy import Policy
 from tensorize.targets.target import Target
 
 # Of the many widths: one that every type has, and one whose tiles are not swizzled across k.

@@ -11,12 +11,15 @@ from tensorize import executors
 from tensorize.bundle.data import stand_in
 from tensorize.bundle.format import Json
 from tensorize.bundle.writer import Writer
-from tensorize.compiler.driver import Configs, Program, build, prepare
+from tensorize.compiler.build import build
+from tensorize.compiler.code import Configs
+from tensorize.compiler.passes import prepare
+from tensorize.compiler.program import Program
 from tensorize.frontend.workload import Workload
+from tensorize.graph.policy import Policy
 from tensorize.kernels.kernel import Kernel
 from tensorize.measure.inputs import made_up_inputs
 from tensorize.measure.reference import reference_answer
-from tensorize.rules.policy import Policy
 from tensorize.runtime.artifact import Artifact, Plan
 from tensorize.targets.target import Target
 

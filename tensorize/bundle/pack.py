@@ -15,10 +15,11 @@ from tensorize.bundle.candidates import choose_candidates
 from tensorize.bundle.contractions import Contraction, add_contractions
 from tensorize.bundle.devices import OPENERS
 from tensorize.bundle.writer import Writer
-from tensorize.compiler.driver import Program, prepare
+from tensorize.compiler.passes import prepare
+from tensorize.compiler.program import Program
 from tensorize.frontend.load import load_workload, load_workloads
+from tensorize.graph.policy import Policy
 from tensorize.kernels.kernel import Kernel
-from tensorize.rules.policy import Policy
 from tensorize.search.extract import extract
 from tensorize.search.records.database import Database, best_configs
 from tensorize.search.records.record import HARDWARE, Record, standing

@@ -11,17 +11,18 @@ from tensorize.bundle import hopper
 from tensorize.bundle.contractions import Contraction
 from tensorize.bundle.recordings import NAME, Probe, source_of
 from tensorize.bundle.writer import Writer
-from tensorize.compiler.driver import Program, prepare
+from tensorize.compiler.passes import prepare
+from tensorize.compiler.program import Program
 from tensorize.emulate.simt.cuda import CudaProgram
 from tensorize.frontend.load import load_workload, load_workloads
 from tensorize.graph.expressions import Axis, cast, load, new_buffer
 from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
+from tensorize.graph.mapping import Mapping, Roles
+from tensorize.graph.policy import Policy
 from tensorize.graph.storage import loaded, storage_type
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.nvidia.records import toolkit_for
 from tensorize.kernels.kernel import Kernel
-from tensorize.rules.mapping import Mapping, Roles
-from tensorize.rules.policy import Policy
 from tensorize.runtime.artifact import Place, Step
 from tensorize.targets.cuda import tools
 from tensorize.targets.cuda.assemble import assemble

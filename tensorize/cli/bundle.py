@@ -37,7 +37,7 @@ def pack(
 ) -> Result:
     """Write kernels, their checks and a runner to one file, for a GPU machine."""
     from tensorize.cli.files import check_writable
-    from tensorize.rules.policy import Policy
+    from tensorize.graph.policy import Policy
     from tensorize.search.records.database import default_path
 
     policy = Policy.parse(precision, keep_precision, instruction)

@@ -1,5 +1,6 @@
 """The `check` command."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -30,6 +31,7 @@ def check(
     everything: Annotated[
         bool, Option("--all", help="List every block and kernel, not only the largest.")
     ] = False,
+    db: flags.Database = None,
     shape: flags.Shapes = None,
     size: flags.Sizes = None,
     dtype: flags.Dtypes = None,
@@ -40,8 +42,9 @@ def check(
 ) -> Result:
     """Report which contractions map on instructions, and why not."""
     from tensorize.cli.files import check_writable
+    from tensorize.graph.policy import Policy
     from tensorize.report.analysis import check_targets
-    from tensorize.rules.policy import Policy
+    from tensorize.search.records.database import best_configs
 
     if fail_under is not None and not 0 <= fail_under <= 1:
         raise TensorizeError(f"--fail-under {fail_under:g} is no fraction. Give one like 0.9.")
@@ -49,7 +52,9 @@ def check(
         check_writable(html, workload)
     policy = Policy.parse(precision, keep_precision, instruction)
     options = {"shapes": shape, "sizes": size, "dtype": dtype}
-    reports = [x.to_json() for x in check_targets(workload, targets or ["host"], policy, **options)]
+    records = functools.partial(best_configs, db)
+    checked = check_targets(workload, targets or ["host"], policy, records, **options)
+    reports = [report.to_json() for report in checked]
     width = text_width()
     sections = [] if json else [render(reports, width, everything, _takes_colour())]
     if html is not None:

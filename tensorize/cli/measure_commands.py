@@ -143,10 +143,10 @@ def _races(
 ) -> "Iterator[tuple[str, Race]]":
     from tensorize import api
     from tensorize.frontend.load import for_other_engines, load_workloads
+    from tensorize.graph.policy import Policy
     from tensorize.measure.benchmark import race
     from tensorize.measure.inputs import shapes_of
     from tensorize.measure.peers import check_can_run
-    from tensorize.rules.policy import Policy
 
     precision = Policy.parse(options["precision"]).precision
     loading = {key: options[key] for key in ("shapes", "sizes", "dtype")}

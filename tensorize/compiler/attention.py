@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 
-from tensorize.graph.expressions import Var
-from tensorize.graph.ir import Graph, Stage
+from tensorize.graph.ir import Graph, Reduction, Stage
 from tensorize.graph.layout import flatten
+from tensorize.graph.mapping import Decision, Mapping, Refusal, Status
 from tensorize.intrin.instruction import Instruction, Unit
-from tensorize.kernels.attention import Attention, instructions_of
+from tensorize.kernels.attention import Attention
 from tensorize.kernels.kernel import FusesAttention
-from tensorize.rules.attention.joining import fuse_attention
-from tensorize.rules.mapping import Decision, Refusal, Status
-from tensorize.rules.policy import Policy
+from tensorize.rules.attention.joining import join_attention
+from tensorize.rules.chip import Chip
 from tensorize.sizes import largest
 from tensorize.targets.target import Target
 
@@ -26,39 +24,44 @@ THIN = Refusal(
 )
 
 
-def decide_attention(
-    graph: Graph, decisions: Mapping[Var, Decision], target: Target, policy: Policy
-) -> dict[Var, Decision]:
-    """Change the graph, and give new decisions for the products that were fused."""
+def fuse_attention(graph: Graph, target: Target) -> None:
     if not isinstance(target, FusesAttention):
-        return {}
-    fused: dict[Var, Decision] = {}
+        return
 
-    def is_wanted(stage: Stage) -> bool:
-        (flat,) = flatten(Graph({}, {}, {}, [stage]), {}).nodes
-        assert isinstance(flat, Stage)
-        matched = instructions_of(stage, decisions)
-        offer = Attention.of(flat, matched, tuple(dict.fromkeys([*flat.reads, flat.output])))
-        chosen = target.attention_instructions(offer)
-        if chosen is None or (policy.instruction and chosen != matched):
-            return False
+    def decided(stage: Stage) -> Stage | None:
+        alone = Graph({}, {}, {}, [stage])
+        flatten(alone, {})
+        (flat,) = alone.stages
+        offer = Attention.of(flat, tuple(dict.fromkeys([*flat.reads, flat.output])))
+        chosen, matched = target.attention_instructions(offer), offer.instructions
+        if chosen is None or (graph.policy.instruction and chosen != matched):
+            return None
         weaker = [_strength(new) < _strength(old) for new, old in zip(chosen, matched, strict=True)]
         if any(weaker) and largest(offer.query.extent) > MOST_THIN_QUERIES:
-            return False
+            return None
         mappings = replace(offer, instructions=chosen).mappings
-        totals = offer.product, offer.total
-        for total, mapping, is_weaker in zip(totals, mappings, weaker, strict=True):
-            if before := decisions[total].mapping:  # so that `check` says what became of them
-                mapping = replace(mapping, requested=before.requested)
-            fused[total] = replace(decisions[total], roles=mapping.roles, mapping=mapping)
-            if mapping.instruction and mapping.instruction.unit is target.chip.strongest_unit:
-                fused[total] = Decision(mapping.roles, mapping, Status.MATCHED)
-            elif is_weaker:
-                fused[total] = Decision(mapping.roles, mapping, Status.UNPROFITABLE, THIN)
-        return True
+        first, second = (
+            replace(product, decision=_decision(product, mapping, is_weaker, target.chip))
+            for product, mapping, is_weaker in zip(stage.products, mappings, weaker, strict=True)
+        )
+        assert stage.softmax
+        softmax = replace(stage.softmax, product=first)
+        return replace(stage, reduction=replace(second, softmax=softmax))
 
-    fuse_attention(graph, is_wanted)
-    return fused
+    join_attention(graph, decided)
+
+
+def _decision(product: Reduction, mapping: Mapping, is_weaker: bool, chip: Chip) -> Decision:
+    assert product.decision
+    status, refusal = product.decision.status, product.decision.refusal
+    if mapping.instruction and mapping.instruction.unit is chip.strongest_unit:
+        status, refusal = Status.MATCHED, None
+    elif is_weaker:
+        status, refusal = Status.UNPROFITABLE, THIN
+    if product.mapping and product.mapping.requested:
+        message = f"Its fused kernel has no form for {product.mapping.requested[0].family}."
+        refusal = Refusal("fallback", message)
+    return Decision(mapping.roles, mapping, status, refusal)
 
 
 def _strength(record: Instruction | None) -> int:

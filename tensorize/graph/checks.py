@@ -37,7 +37,7 @@ DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 
 
 def add_checks(graph: Graph) -> None:
-    """Run this on a graph with no unused nodes, so that only what is computed is checked."""
+    graph.remove_unused()  # only what is computed may fail
     origins: dict[Buffer, frozenset[str]] = {b: frozenset([n]) for n, b in graph.inputs.items()}
     nodes: list[Node] = []
     for node in graph.nodes:

@@ -40,7 +40,7 @@ LARGEST_FOLDED_REDUCTION = 1 << 24
 LONGEST_VIEW = 400
 
 
-def fold(graph: Graph, keep_unused: bool = False) -> None:
+def fold(graph: Graph) -> None:
     views: dict[Buffer, Stage] = {}
     results, checks = graph.results, {check.result: check for check in graph.checks}
     nodes: list[Node] = []
@@ -59,8 +59,7 @@ def fold(graph: Graph, keep_unused: bool = False) -> None:
                 continue
         nodes.append(node)
     graph.nodes = nodes
-    if not keep_unused:
-        graph.remove_unused()
+    graph.remove_unused()
 
 
 def fold_stage(stage: Stage, graph: Graph) -> None:

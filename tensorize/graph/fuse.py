@@ -24,8 +24,6 @@ from tensorize.graph.expressions import (
 )
 from tensorize.graph.fold import inline
 from tensorize.graph.ir import Graph, Node, Stage
-from tensorize.graph.quantised.parameters import name_parameters
-from tensorize.graph.quantised.requantise import fold_requantisation
 from tensorize.graph.reads import reads_of
 from tensorize.sizes import typical
 from tensorize.sizes.tir import to_extent
@@ -36,14 +34,7 @@ MOST_NODES = 600
 MOST_DEPTH = 64
 
 
-def fuse(graph: Graph) -> None:
-    _inline_elementwise(graph)
-    _fuse_epilogues(graph)
-    fold_requantisation(graph)
-    name_parameters(graph)
-
-
-def _inline_elementwise(graph: Graph) -> None:
+def inline_elementwise(graph: Graph) -> None:
     """Last to first, so that the branches of a diamond have joined when its head is reached."""
     nodes: dict[int, Node] = dict(enumerate(graph.nodes))
     readers = _reader_positions(graph)
@@ -89,7 +80,7 @@ def _last_tiles(graph: Graph) -> dict[Var, int]:
     for at, node in enumerate(graph.nodes):
         if not isinstance(node, Stage):
             continue
-        if node.reduction and node.reduction.is_tiled:
+        if node.mapping:
             tiles[node.output] = at
         elif not node.reduction and (earlier := [tiles[x] for x in node.reads if x in tiles]):
             tiles[node.output] = max(earlier)
@@ -106,7 +97,7 @@ def _at_one_place(reads: list[Expr]) -> bool:
 
 
 def _computes_once(producer: Stage, reader: Stage) -> bool:
-    if reader.reduction and (reader.reduction.is_tiled or reader.reduction.only_if is not None):
+    if reader.reduction and (reader.mapping or reader.reduction.only_if is not None):
         return False
     if not all(isinstance(at, tirx.Var | tirx.IntImm) for at in producer.indices):
         return False  # an axis was split, so a reader's indices do not give the axes' values
@@ -114,7 +105,7 @@ def _computes_once(producer: Stage, reader: Stage) -> bool:
     return not is_broadcast and _at_one_place(reads_of(reader, producer.output))
 
 
-def _fuse_epilogues(graph: Graph) -> None:
+def fuse_epilogues(graph: Graph) -> None:
     nodes: dict[int, Node] = dict(enumerate(graph.nodes))
     readers = _reader_positions(graph)
     # Of two reductions that meet in one stage, the later takes it.

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from collections.abc import Mapping as ReadOnlyDict
+from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any
@@ -29,6 +31,8 @@ from tensorize.graph.expressions import (
     shape_of,
     substitute,
 )
+from tensorize.graph.mapping import Decision, Mapping
+from tensorize.graph.policy import Policy
 
 
 class Combiner(StrEnum):
@@ -70,8 +74,8 @@ class Reduction:
     total: Var
     # Set for a sum of products: `term` is then `Mul(a, b)`.
     origin: Origin | None = None
-    # Whether a tile will stage the two operands as they stand.
-    is_tiled: bool = False
+    # How it will run. The matcher gives one to each reduction that has an origin.
+    decision: Decision | None = None
     # A rare condition on the stage's axes. Elsewhere `value` does not use `total`, and a kernel
     # should skip the reduction.
     only_if: Expr | None = None
@@ -79,10 +83,19 @@ class Reduction:
     is_unread_elsewhere: bool = False
     # Set for fused attention: `term` is then `Mul(softmax.share, v)`, summed over the keys.
     softmax: Softmax | None = None
-    # The further products that were merged into this one, along its first axis.
-    siblings: tuple[Origin, ...] = ()
+    # The further products that were merged into this one, along its first axis, with their sources.
+    siblings: tuple[tuple[Origin, str], ...] = ()
     # Whether it may as well read its tensors rounded to the type that their other readers want.
     takes_rounded_values: bool = False
+
+    @property
+    def mapping(self) -> Mapping | None:
+        """Set if a tile will stage the two operands as they stand."""
+        return self.decision.mapping if self.decision else None
+
+    def remapped(self, mapping: Mapping) -> Reduction:
+        assert self.decision
+        return replace(self, decision=replace(self.decision, mapping=mapping))
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,6 +209,16 @@ class Stage:
         return self.reduction.origin if self.reduction else None
 
     @property
+    def mapping(self) -> Mapping | None:
+        return self.reduction.mapping if self.reduction else None
+
+    @property
+    def products(self) -> list[Reduction]:
+        """Those that have an origin. Fused attention has two."""
+        every = self.softmax and self.softmax.product, self.reduction
+        return [x for x in every if x and x.origin]
+
+    @property
     def expressions(self) -> list[Expr]:
         if self.reduction is None:
             return [self.value]
@@ -225,7 +248,7 @@ class Stage:
         """Those that `--keep-precision` knows a contraction by."""
         return [self.source, self.origin.within or self.source] if self.origin else []
 
-    def substituted(self, values: Mapping[Var, int | Expr]) -> Stage:
+    def substituted(self, values: ReadOnlyDict[Var, int | Expr]) -> Stage:
         changed = self.map(lambda expr: substitute(expr, values))
         return replace(changed, indices=tuple(substitute(i, values) for i in self.indices))
 
@@ -249,10 +272,12 @@ class Opaque:
     writes: list[Buffer]
     source: str
     # What a written argument holds on entry, for a function that updates it.
-    initial: Mapping[Buffer, Buffer] = field(default_factory=dict)
+    initial: ReadOnlyDict[Buffer, Buffer] = field(default_factory=dict)
     # Why it is opaque, and the sums of products inside it.
     why: str = ""
     products: tuple[Origin, ...] = ()
+    # For those that a `tensor_core` directive marks.
+    decisions: ReadOnlyDict[Origin, Decision] = field(default_factory=dict)
 
     @property
     def reads(self) -> list[Buffer]:
@@ -290,6 +315,20 @@ class Graph:
     nodes: list[Node]
     checks: list[Check] = field(default_factory=list)
     recipes: dict[Buffer, Recipe] = field(default_factory=dict)
+    policy: Policy = field(default_factory=Policy)
+
+    def copy(self) -> Graph:
+        """One that a pass may change. Nodes and arrays never change, so they are shared."""
+        return Graph(**{x.name: copy.copy(getattr(self, x.name)) for x in fields(self)})
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [node for node in self.nodes if isinstance(node, Stage)]
+
+    def rewrite(self, change: Callable[[Stage], Stage | Sequence[Stage]]) -> None:
+        """Put what `change` gives in the place of each stage."""
+        changed = (change(x) if isinstance(x, Stage) else x for x in self.nodes)
+        self.nodes = [y for x in changed for y in (x if isinstance(x, Sequence) else [x])]
 
     @property
     def results(self) -> set[Buffer]:

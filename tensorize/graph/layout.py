@@ -13,7 +13,6 @@ import numpy as np
 from tvm.ir import TensorLoad
 
 from tensorize.graph.expressions import (
-    Axis,
     Buffer,
     Expr,
     Var,
@@ -34,18 +33,19 @@ from tensorize.graph.storage import in_storage_types, storage_type, stored
 from tensorize.sizes import typical
 
 
-def choose_layouts(graph: Graph, columns: Mapping[Var, Sequence[Axis]]) -> dict[Buffer, int]:
-    """The dimension to move last, for each tensor that has one.
+def lay_out(graph: Graph) -> None:
+    flatten(graph, _choose_layouts(graph))
 
-    `columns` gives the n axes of each tiled contraction, by its reduction's `total`.
-    """
+
+def _choose_layouts(graph: Graph) -> dict[Buffer, int]:
+    """The dimension to move last, for each tensor that has one."""
     fixed = graph.results | set(graph.inputs.values())
     fixed.update(b for node in graph.nodes if isinstance(node, Opaque) for b in node.reads)
     innermost: dict[Buffer, int] = {}
     nodes: list[Node] = []
     for node in graph.nodes:
         if isinstance(node, Stage):
-            tiled = columns.get(node.reduction.total) if node.reduction else None
+            tiled = node.mapping.roles.n if node.mapping else None
             if tiled is None:
                 lanes = _contiguous_axes(node, graph, innermost)
             else:
@@ -135,8 +135,8 @@ def _with_gather_transposed(
     return replace(stage, reduction=replace(stage.reduction, term=term))
 
 
-def flatten(graph: Graph, innermost: Mapping[Buffer, int]) -> Graph:
-    """The same graph over one-dimensional buffers of storage types."""
+def flatten(graph: Graph, innermost: Mapping[Buffer, int]) -> None:
+    """Make every buffer one-dimensional, and of its storage type."""
     flat: dict[Buffer, Buffer] = {}
 
     def buffer(old: Buffer) -> Buffer:
@@ -175,10 +175,9 @@ def flatten(graph: Graph, innermost: Mapping[Buffer, int]) -> Graph:
         laid_out = np.ascontiguousarray(graph.constants[old].transpose(order(old)))
         return laid_out.reshape(-1).view(storage_type(dtype_of(old)))
 
-    return Graph(
-        inputs={name: buffer(x) for name, x in graph.inputs.items()},
-        outputs={name: buffer(x) for name, x in graph.outputs.items()},
-        constants={buffer(x): contents(x) for x in graph.constants},
-        nodes=[node(x) for x in graph.nodes],
-        checks=[replace(check, result=buffer(check.result)) for check in graph.checks],
-    )
+    graph.inputs = {name: buffer(x) for name, x in graph.inputs.items()}
+    graph.outputs = {name: buffer(x) for name, x in graph.outputs.items()}
+    graph.constants = {buffer(x): contents(x) for x in graph.constants}
+    graph.nodes = [node(x) for x in graph.nodes]
+    graph.checks = [replace(check, result=buffer(check.result)) for check in graph.checks]
+    graph.recipes = {}

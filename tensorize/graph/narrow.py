@@ -2,7 +2,6 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import replace
 
 from tvm.ir import TensorLoad
@@ -10,7 +9,6 @@ from tvm.ir import TensorLoad
 from tensorize.graph.expressions import (
     Buffer,
     Expr,
-    Var,
     as_choice,
     cast,
     dtype_of,
@@ -21,16 +19,15 @@ from tensorize.graph.expressions import (
     rewrite,
     shape_of,
 )
-from tensorize.graph.ir import Graph, Node, Stage
+from tensorize.graph.ir import Graph, Node, Reduction, Stage
 from tensorize.graph.reads import redirected
 
 NARROW_TYPES = ({"float16"}, {"bfloat16"})
 
 
-def narrow(graph: Graph, operand_types: Mapping[Var, tuple[str, str]]) -> None:
-    """`operand_types` gives the types that each instruction takes, by its reduction's `total`."""
-    _copy_for_tiles(graph, operand_types)
-    wanted = _wanted(graph, operand_types)
+def narrow(graph: Graph) -> None:
+    _copy_for_tiles(graph)
+    wanted = _wanted(graph)
     made = {node.output for node in graph.nodes if isinstance(node, Stage)} - graph.results
     narrowed = {
         buffer: new_buffer(shape_of(buffer), str(*types), buffer.name)
@@ -55,28 +52,22 @@ def narrow(graph: Graph, operand_types: Mapping[Var, tuple[str, str]]) -> None:
         graph.nodes = [changed(node) for node in graph.nodes]
 
 
-def _wanted(
-    graph: Graph, operand_types: Mapping[Var, tuple[str, str]]
-) -> dict[Buffer, set[str | None]]:
+def _wanted(graph: Graph) -> dict[Buffer, set[str | None]]:
     wanted: dict[Buffer, set[str | None]] = defaultdict(set)
     for node in graph.nodes:
-        for buffer, dtype in _uses(node, operand_types):
+        for buffer, dtype in _uses(node):
             wanted[buffer].add(dtype)
     return wanted
 
 
-def _copy_for_tiles(graph: Graph, operand_types: Mapping[Var, tuple[str, str]]) -> None:
+def _copy_for_tiles(graph: Graph) -> None:
     """A layer norm's result feeds a residual too. Its kernel writes both forms, row by row."""
-    wanted, results = _wanted(graph, operand_types), graph.results
-    statistics = {
-        x.output
-        for x in graph.nodes
-        if isinstance(x, Stage) and x.reduction and not x.reduction.is_tiled
-    }
+    wanted, results = _wanted(graph), graph.results
+    statistics = {x.output for x in graph.stages if x.reduction and not x.mapping}
     nodes: list[Node] = []
     copies: dict[Buffer, Buffer] = {}
     for node in graph.nodes:
-        uses = set(_uses(node, operand_types))
+        uses = set(_uses(node))
         for buffer in copies.keys() & {b for b, dtype in uses if dtype and (b, None) not in uses}:
             node = redirected(node, buffer, functools.partial(load, copies[buffer]))
         nodes.append(node)
@@ -91,27 +82,31 @@ def _copy_for_tiles(graph: Graph, operand_types: Mapping[Var, tuple[str, str]]) 
         graph.remove_unused()
 
 
-def _uses(
-    node: Node, operand_types: Mapping[Var, tuple[str, str]]
-) -> list[tuple[Buffer, str | None]]:
+def _uses(node: Node) -> list[tuple[Buffer, str | None]]:
     """Each tensor that is read, and the type that it is at once rounded to, if any."""
     reduction = node.reduction if isinstance(node, Stage) else None
     if isinstance(node, Stage) and reduction and reduction.takes_rounded_values:
         return [(read.source, None) for read in loads_in(node.value)]
-    if not isinstance(node, Stage) or reduction is None or reduction.total not in operand_types:
+    if not isinstance(node, Stage) or reduction is None or not any(_types(reduction)):
         return [(buffer, None) for buffer in node.reads]
     uses: list[tuple[Buffer, str | None]] = [(x.source, None) for x in loads_in(node.value)]
     operands: list[Expr] = [reduction.term.a, reduction.term.b]
-    types: list[str | None] = [*operand_types[reduction.total]]
+    types = _types(reduction)
     if softmax := reduction.softmax:
         uses += [(x.source, None) for x in loads_in(softmax.score)]
         operands += [softmax.product.term.a, softmax.product.term.b]
-        types += operand_types.get(softmax.product.total, (None, None))
+        types += _types(softmax.product)
     for operand, dtype in zip(operands, types, strict=True):
         reads = loads_in(operand)
         is_plain = len(reads) == 1 and isinstance(_unpadded(operand), TensorLoad)
         uses += [(read.source, dtype if is_plain else None) for read in reads]
     return uses
+
+
+def _types(product: Reduction) -> list[str | None]:
+    """Those that its instruction takes."""
+    record = product.mapping.instruction if product.mapping else None
+    return [record.a.dtype, record.b.dtype] if record else [None, None]
 
 
 def _unpadded(value: Expr) -> Expr:

@@ -55,7 +55,9 @@ def opaque_nodes(
         if theirs in set(written):
             arguments[theirs] = new_buffer(shape_of(ours), dtype_of(ours), ours.name)
             initial[arguments[theirs]] = start
-    products = tuple(Origin(str(x.buffer.name), macs) for x, macs in _products_in(function.body))
+    products = tuple(
+        Origin(str(x.buffer.name), macs or 0) for x, macs in _products_in(function.body)
+    )
     if products and _is_recurrence(function):
         why = "it is a recurrence: each step's product needs the result of the step before"
     nodes.append(

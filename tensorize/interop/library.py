@@ -13,7 +13,8 @@ import tvm
 import tvm_ffi
 from tvm import IRModule, relax, s_tir, tirx
 
-from tensorize.compiler.driver import Configs, Program, generate
+from tensorize.compiler.code import Configs, generate
+from tensorize.compiler.program import Program
 from tensorize.graph.expressions import (
     Buffer,
     bytes_of,

@@ -10,14 +10,16 @@ from typing import Any
 import tvm
 from tvm import IRModule, relax, tirx
 
-from tensorize.compiler.driver import Configs, Program, prepare
+from tensorize.compiler.code import Configs
+from tensorize.compiler.passes import prepare
+from tensorize.compiler.program import Program
 from tensorize.frontend.load import load_workload
 from tensorize.frontend.tvm_ir.marks import AS_WRITTEN, CONFIGS, ORIGINAL, as_tensors
 from tensorize.graph.expressions import rewrite
+from tensorize.graph.policy import Policy
 from tensorize.interop.library import Library
 from tensorize.interop.regions import Region, is_eligible, is_scheduled, region_of, variables_in
 from tensorize.kernels.kernel import Kernel
-from tensorize.rules.policy import Policy
 from tensorize.support import host
 from tensorize.support.errors import TensorizeError
 from tensorize.targets.target import Target

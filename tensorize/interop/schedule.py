@@ -14,13 +14,13 @@ from tvm.ir import Range
 
 from tensorize.frontend.tvm_ir.files import cause_of
 from tensorize.graph.expressions import cast, collect, dtype_of, substitute, vars_in
+from tensorize.graph.policy import PRECISIONS, Policy
 from tensorize.interop.processor import names_a_processor, with_features_checked
 from tensorize.intrin import registry
 from tensorize.intrin.lanes import InWarp
 from tensorize.kernels.directive.choice import best
 from tensorize.kernels.directive.launch import LANES, tag_of
 from tensorize.kernels.directive.tile import TRUE, Settings, Tile, all_of, marked, plain_loops
-from tensorize.rules.policy import PRECISIONS, Policy
 from tensorize.support.errors import TensorizeError
 from tensorize.targets.directives import choose, code_for
 from tensorize.targets.parse import parse_target

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping as ReadOnlyDict
 from dataclasses import dataclass
 
 from tensorize.graph.expressions import Axis, Buffer, Expr, Var, extent_of
 from tensorize.graph.ir import Causal, Stage
+from tensorize.graph.mapping import Mapping, Roles
 from tensorize.intrin.instruction import Instruction
-from tensorize.rules.mapping import Decision, Mapping, Roles
 from tensorize.sizes import Extent
 
 # For the product of Q and K, and for that of the shares and V. None stands for plain code.
 Instructions = tuple[Instruction | None, Instruction | None]
-
-
-def instructions_of(stage: Stage, decisions: ReadOnlyDict[Var, Decision]) -> Instructions:
-    assert stage.reduction and stage.softmax
-    first, second = (decisions[x.total].mapping for x in (stage.softmax.product, stage.reduction))
-    return first.instruction if first else None, second.instruction if second else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,11 +59,12 @@ class Attention:
     parameters: tuple[Buffer, ...]
 
     @staticmethod
-    def of(stage: Stage, instructions: Instructions, parameters: tuple[Buffer, ...]) -> Attention:
+    def of(stage: Stage, parameters: tuple[Buffer, ...]) -> Attention:
         """From a flattened stage whose reduction has a softmax."""
         softmax = stage.softmax
         assert stage.reduction and softmax
         inner, own = softmax.product, (softmax.query.var, softmax.value.var)
+        first, second = (x.mapping.instruction if x.mapping else None for x in stage.products)
         return Attention(
             batch=tuple(x for x in stage.axes if not any(map(x.var.same_as, own))),
             query=softmax.query,
@@ -89,7 +83,7 @@ class Attention:
             result=stage.value,
             output=stage.output,
             address=stage.indices[0],
-            instructions=instructions,
+            instructions=(first, second),
             parameters=parameters,
         )
 

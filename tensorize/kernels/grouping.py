@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from collections.abc import Mapping as ReadOnlyDict
 from dataclasses import replace
 
 from tvm.ir import TensorLoad
@@ -13,7 +12,6 @@ from tensorize.graph.expressions import (
     Bounds,
     Buffer,
     Expr,
-    Var,
     dtype_of,
     extent_of,
     load,
@@ -25,12 +23,12 @@ from tensorize.graph.expressions import (
     vars_in,
 )
 from tensorize.graph.ir import Graph, Opaque, Stage
-from tensorize.kernels.attention import Attention, instructions_of
+from tensorize.graph.mapping import Mapping, Roles
+from tensorize.kernels.attention import Attention
 from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.sliding import Sliding
 from tensorize.kernels.strides import by_stride, stride_in
 from tensorize.rules.contraction import operands
-from tensorize.rules.mapping import Decision, Mapping, Roles
 from tensorize.sizes import typical
 
 # A row's work, in elements: enough to fill vectors, and little enough to stay in the cache.
@@ -38,26 +36,42 @@ SHORTEST_ROW, LONGEST_ROW = 8, 1 << 14
 MOST_STAGES = 16
 
 
-def group(graph: Graph, decisions: ReadOnlyDict[Var, Decision]) -> list[Kernel | Opaque]:
-    return list(_Grouper(graph, decisions).kernels())
+def group(graph: Graph) -> list[Kernel | Opaque]:
+    return list(_Grouper(graph).kernels())
+
+
+def tiled_kernel(stage: Stage, graph: Graph) -> Kernel:
+    """For a stage that has a mapping, which is always a kernel of its own."""
+    stage = _in_written_order(stage)
+    kernel = kernel_of([stage], graph)
+    if stage.softmax:
+        return replace(kernel, attention=Attention.of(stage, kernel.parameters))
+    return replace(kernel, mapping=_in_memory_order(stage))
+
+
+def kernel_of(stages: Sequence[Stage], graph: Graph, temporaries: Sequence[Buffer] = ()) -> Kernel:
+    used = dict.fromkeys(b for stage in stages for b in (*stage.reads, stage.output))
+    parameters = tuple(b for b in used if b not in set(temporaries))
+    constants = frozenset(b for b in parameters if b in graph.constants)
+    return Kernel(tuple(stages), parameters, constants, temporaries=tuple(temporaries))
+
+
+def _in_written_order(stage: Stage) -> Stage:
+    return replace(stage, axes=by_stride(stage.axes, stage.indices[0]))
 
 
 class _Grouper:
-    def __init__(self, graph: Graph, decisions: ReadOnlyDict[Var, Decision]) -> None:
-        self.graph, self.decisions = graph, decisions
-        self.results = graph.results
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.results = graph, graph.results
         self.readers = {b: [node.writes[0] for node in x] for b, x in graph.readers().items()}
 
     def kernels(self) -> Iterator[Kernel | Opaque]:
         run: list[Stage] = []
         depth = 0
         for node in self.graph.nodes:
-            mapping = None
-            if isinstance(node, Stage):
-                node = replace(node, axes=by_stride(node.axes, node.indices[0]))
-                decision = self.decisions.get(node.reduction.total) if node.reduction else None
-                mapping = decision.mapping if decision else None
-                if mapping is None and (joined := _depth_with(run, depth, node)):
+            if isinstance(node, Stage) and not node.mapping:
+                node = _in_written_order(node)
+                if joined := _depth_with(run, depth, node):
                     run, depth = [*run, node], joined
                     continue
             if run:
@@ -67,33 +81,18 @@ class _Grouper:
                 for updated, initial in node.initial.items():
                     copy = Stage.copy(initial, updated.name, node.source)
                     if size_of(updated):
-                        yield self._kernel([replace(copy, output=updated)])
+                        yield kernel_of([replace(copy, output=updated)], self.graph)
                 yield node
-            elif node.softmax:
-                kernel, records = self._kernel([node]), instructions_of(node, self.decisions)
-                yield replace(kernel, attention=Attention.of(node, records, kernel.parameters))
-            elif mapping:
-                yield self._kernel([node], mapping=_in_memory_order(mapping, node))
+            elif node.mapping:
+                yield tiled_kernel(node, self.graph)
             else:
                 run = [node]
         if run:
             yield self._rows_kernel(run, depth)
 
-    def _kernel(
-        self,
-        stages: Sequence[Stage],
-        mapping: Mapping | None = None,
-        rows: tuple[Axis, ...] = (),
-        temporaries: tuple[Buffer, ...] = (),
-    ) -> Kernel:
-        used = dict.fromkeys(b for stage in stages for b in (*stage.reads, stage.output))
-        parameters = tuple(b for b in used if b not in set(temporaries))
-        constants = frozenset(b for b in parameters if b in self.graph.constants)
-        return Kernel(tuple(stages), parameters, constants, mapping, rows, temporaries)
-
     def _rows_kernel(self, run: list[Stage], depth: int) -> Kernel:
         if len(run) == 1:
-            return self._kernel(run)
+            return kernel_of(run, self.graph)
         # New axes, since stages that were made from one may share theirs.
         rows = tuple(Axis.new(axis.name, axis.extent) for axis in run[0].axes[:depth])
         made = {stage.output for stage in run}
@@ -116,17 +115,18 @@ class _Grouper:
             stage = replace(stage, output=written.source, indices=tuple(written.indices))
             stage = stage.map(lambda expr: rewrite(expr, TensorLoad, access)).simplified()
             stages.append(replace(stage, axes=stage.axes[depth:]))
-        return self._kernel(stages, rows=rows, temporaries=tuple(local.values()))
+        return replace(kernel_of(stages, self.graph, list(local.values())), rows=rows)
 
 
-def _in_memory_order(mapping: Mapping, stage: Stage) -> Mapping:
+def _in_memory_order(stage: Stage) -> Mapping:
     """Order each class so that its last axis is the one that moves least in memory."""
-    roles, written = mapping.roles, stage.indices[0]
+    assert stage.mapping
+    roles, written = stage.mapping.roles, stage.indices[0]
     # A constant is packed in any order, so the other operand decides the order of k.
     reads = loads_in(operands(stage))
     k = by_stride(roles.k, reads[0].indices[0]) if reads else roles.k
     batch, m, n = (by_stride(axes, written) for axes in (roles.batch, roles.m, roles.n))
-    return replace(mapping, roles=Roles(batch, m, n, k))
+    return replace(stage.mapping, roles=Roles(batch, m, n, k))
 
 
 def _row_start(buffer: Buffer, rows: Sequence[Axis]) -> Expr:

@@ -11,9 +11,9 @@ import numpy as np
 
 from tensorize.graph.expressions import Axis, Buffer
 from tensorize.graph.ir import Stage
+from tensorize.graph.mapping import Mapping
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.attention import Attention, Instructions
-from tensorize.rules.mapping import Mapping
 from tensorize.sizes import Extent, Size
 
 # The decisions that make one kernel out of a mapping. It is stored as JSON.
@@ -39,6 +39,10 @@ class Kernel:
     temporaries: tuple[Buffer, ...] = ()
     # For the one stage of a fused attention, which has no `mapping` and no configuration.
     attention: Attention | None = None
+
+    @property
+    def source(self) -> str:
+        return self.stages[-1].source
 
     @property
     def kind(self) -> str:

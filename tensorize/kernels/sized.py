@@ -22,8 +22,8 @@ from tensorize.graph.expressions import (
     substitute,
 )
 from tensorize.graph.ir import Stage
+from tensorize.graph.mapping import Roles
 from tensorize.kernels.kernel import Code, Kernel, Sizes
-from tensorize.rules.mapping import Roles
 from tensorize.sizes import Symbol, is_fixed, largest, symbols_in, typical
 from tensorize.support.integers import SIZE_TYPE
 

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from tensorize import executors
-from tensorize.compiler import driver
+from tensorize.compiler import passes
+from tensorize.compiler.build import build
+from tensorize.compiler.program import Program
 from tensorize.emulate.simt.device import KernelFault
+from tensorize.graph.policy import Policy
 from tensorize.intrin import registry
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.kernel import Kernel
 from tensorize.measure.exact_cases import ExactModel, exact_model
-from tensorize.rules.policy import Policy
 from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.executor import Executor
 from tensorize.runtime.gpu.context import StartError
@@ -84,8 +86,8 @@ def verify_instruction(record: Instruction, target: Target, emulate: bool) -> In
     precision = "tf32" if record.a.dtype == "tf32" else "keep"
     faults: list[str] = []
     try:
-        program = driver.prepare(model.workload, target, Policy(precision, (), record.name))
-        artifact, listings = driver.build(program, {}, emit=True)
+        program = passes.prepare(model.workload, target, Policy(precision, (), record.name))
+        artifact, listings = build(program, {}, emit=True)
         faults += _mapping_faults(record, program)
         if why := artifact.plan.facts.get("source_only"):
             note = f"No binary was read: {why}."
@@ -129,7 +131,7 @@ def _start(artifact: Artifact, emulate: bool) -> Executor:
         return executors.start(artifact, emulate=True)
 
 
-def _mapping_faults(record: Instruction, program: driver.Program) -> Iterator[str]:
+def _mapping_faults(record: Instruction, program: Program) -> Iterator[str]:
     mappings = [x.mapping for x in program.kernels if isinstance(x, Kernel) and x.mapping]
     used = sum(mapping.instruction == record for mapping in mappings)
     if used != len(program.outputs):

@@ -90,6 +90,8 @@ class Report:
     # The product whose rates the estimates use; None if there are no estimates.
     estimated_for: str | None = None
     other_operators: list[Operator] = field(default_factory=list)
+    # All that the binary will hold.
+    instructions: list[str] = field(default_factory=list)
 
     @property
     def macs(self) -> int:

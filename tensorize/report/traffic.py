@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Container, Sequence
+from collections.abc import Mapping as ReadOnlyDict
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tvm import tirx
 from tvm.ir import TensorLoad
 
+from tensorize.graph.dtypes import exact_type, holds
 from tensorize.graph.expressions import (
     Buffer,
     Expr,
@@ -15,53 +18,94 @@ from tensorize.graph.expressions import (
     dtype_of,
     extent_of,
     loads_in,
+    vars_in,
 )
-from tensorize.graph.ir import Opaque
+from tensorize.graph.ir import Graph, Opaque, Reduction, Stage
+from tensorize.graph.mapping import Mapping
+from tensorize.graph.quantised.packed_weights import is_expanded
+from tensorize.intrin.instruction import Instruction
+from tensorize.kernels.grouping import kernel_of
 from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.work import bytes_moved
 from tensorize.report.roofline import Roofline
-from tensorize.rules.mapping import Decision
+from tensorize.sizes import Extent, Symbol, value_of
+
+# The plain operations that it takes to round an element and put it in its place.
+_CONVERSION = 2
 
 
 class Demand(NamedTuple):
-    bytes: int
-    weight_bytes: int
+    bytes: int = 0
+    weight_bytes: int = 0
     # As the bytes that the chip could move in the same time.
-    arithmetic: float
+    arithmetic: float = 0
 
     @property
     def cost(self) -> float:
         return max(self.bytes, self.arithmetic)
 
+    def share(self, at: int, count: int) -> Demand:
+        """One of so many equal parts, which add up to the whole."""
+        nbytes, weights = ((n + at) // count for n in (self.bytes, self.weight_bytes))
+        return Demand(nbytes, weights, self.arithmetic / count)
 
-def demand_of(
-    kernel: Kernel | Opaque, decisions: Mapping[Any, Decision], roofline: Roofline | None
-) -> Demand:
-    return Demand(*bytes_moved(kernel), _arithmetic(kernel, decisions, roofline) if roofline else 0)
+
+@dataclass(frozen=True)
+class Meter:
+    roofline: Roofline | None
+    # The value at which each size that varies is reported.
+    sizes: ReadOnlyDict[Symbol, int]
+
+    def at(self, extent: Extent) -> int:
+        return int(value_of(extent, self.sizes))
+
+    def demand(self, kernel: Kernel | Opaque, tiles: Sequence[tuple[Mapping, int]]) -> Demand:
+        """`tiles` has each tiled product's mapping, and how many products share that."""
+        arithmetic = sum(self._time(x.issued_macs, x.instruction) / count for x, count in tiles)
+        if isinstance(kernel, Opaque):
+            tiled = {origin for origin, x in kernel.decisions.items() if x.mapping}
+            arithmetic += self._time(sum(x.macs or 0 for x in kernel.products if x not in tiled))
+        elif not tiles:  # only the terms of reductions count
+            arithmetic = sum(
+                self._time(x.points * extent_of(kernel.rows), None, dtype_of(x.reduction.total))
+                for x in kernel.stages
+                if x.reduction and x.reduction.only_if is None
+            )
+        moved, weights = map(self.at, bytes_moved(kernel))
+        return Demand(moved, weights, arithmetic)
+
+    def effort(self, graph: Graph) -> float:
+        """Of a decided graph's contractions, if nothing overlapped. It only compares policies."""
+        effort = 0.0
+        for stage in (x for x in graph.stages if x.products):
+            kernel = replace(
+                kernel_of([stage], graph), mapping=None if stage.softmax else stage.mapping
+            )
+            demand = self.demand(kernel, [(x.mapping, 1) for x in stage.products if x.mapping])
+            converted = sum(_converted(x, stage, graph) for x in stage.products)
+            effort += demand.bytes + demand.arithmetic + self._time(_CONVERSION * converted)
+        return effort
+
+    def _time(
+        self, macs: Extent, record: Instruction | None = None, summed_in: str = "float32"
+    ) -> float:
+        summed_in = record.c.dtype if record else summed_in
+        return (
+            self.at(macs) / self.roofline.macs_per_byte(record, summed_in) if self.roofline else 0
+        )
 
 
-def _arithmetic(
-    kernel: Kernel | Opaque, decisions: Mapping[Any, Decision], roofline: Roofline
-) -> float:
-    """Only the terms of reductions count."""
-    if isinstance(kernel, Opaque):
-        sums = [
-            (decisions[x].mapping if x in decisions else None, x.macs or 0, "float32")
-            for x in kernel.products
-        ]
-    elif kernel.attention:
-        sums = [(mapping, 0, "float32") for mapping in kernel.mappings]
-    else:
-        sums = [
-            (kernel.mapping, x.points * extent_of(kernel.rows), dtype_of(x.reduction.total))
-            for x in kernel.stages
-            if x.reduction
-        ]
-    return sum(
-        (mapping.issued_macs if mapping else terms)
-        / roofline.macs_per_byte(mapping.instruction if mapping else None, dtype)
-        for mapping, terms, dtype in sums
-    )
+def _converted(product: Reduction, stage: Stage, graph: Graph) -> Extent:
+    """The elements that each run must round to the instruction's types."""
+    if not (product.mapping and (record := product.mapping.instruction)):
+        return 0
+    count = 0
+    for value, operand in ((product.term.a, record.a), (product.term.b, record.b)):
+        is_constant = all(read.source in graph.constants for read in loads_in(value))
+        is_packed_ahead = is_constant and not is_expanded(value, graph.constants)
+        if not is_packed_ahead and not holds(operand.dtype, exact_type(value)):
+            count += extent_of(axis for axis in stage.all_axes if axis.var in vars_in(value))
+    return count
 
 
 def kind_of(kernel: Kernel | Opaque, checks: Container[Buffer]) -> str:

@@ -17,9 +17,8 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.ir import Graph, Node, Stage
-from tensorize.rules.disguises import unmask
-from tensorize.rules.mapping import Roles
+from tensorize.graph.ir import Graph, Stage
+from tensorize.graph.mapping import Roles
 from tensorize.rules.phases import split_by_phase
 
 
@@ -39,15 +38,10 @@ def classify(stage: Stage) -> Roles:
 
 
 def normalise(graph: Graph) -> None:
-    unmask(graph)
-    nodes: list[Node] = []
-    for node in graph.nodes:
-        if not (isinstance(node, Stage) and node.origin and node.origin.is_product):
-            nodes.append(node)
-            continue
-        for part in split_by_phase(node):
-            nodes += _sum_lone_axes_first(_split_groups(part)) if part.origin else [part]
-    graph.nodes = nodes
+    graph.rewrite(lambda x: split_by_phase(x) if x.origin and x.origin.is_product else x)
+    graph.rewrite(
+        lambda x: _sum_lone_axes_first(_split_groups(x)) if x.origin and x.origin.is_product else x
+    )
 
 
 def _split_groups(stage: Stage) -> Stage:

@@ -17,7 +17,6 @@ from tensorize.graph.expressions import (
     Axis,
     Buffer,
     Expr,
-    Var,
     cast,
     constant,
     load,
@@ -26,10 +25,10 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.ir import Combiner, Graph, Node, Reduction, Stage
+from tensorize.graph.ir import Combiner, Graph, Reduction, Stage
+from tensorize.graph.mapping import Roles
+from tensorize.rules.chip import Chip
 from tensorize.rules.contraction import operands
-from tensorize.rules.mapping import Decision, Roles
-from tensorize.rules.policy import Policy
 
 # No product of two values of at least this size is a denormal.
 LEAST_SAFE = 2.0**-63
@@ -47,18 +46,17 @@ def smallest_in(operand: Expr, constants: Mapping[Buffer, np.ndarray]) -> float 
     return min((float(x.min(initial=1, where=x > 0)) for x in sizes), default=1)
 
 
-def guard_denormals(graph: Graph, decisions: Mapping[Var, Decision], policy: Policy) -> None:
-    nodes: list[Node] = []
-    for node in graph.nodes:
-        if isinstance(node, Stage) and node.reduction and node.origin and not node.softmax:
-            mapping = decisions[node.reduction.total].mapping
-            record = mapping and mapping.instruction
-            is_asked_for = policy.lowered_type(*node.names)
-            if mapping and record and record.a.dtype == "bfloat16" and is_asked_for != "bfloat16":
-                nodes += _guarded(node, mapping.roles, graph)
-                continue
-        nodes.append(node)
-    graph.nodes = nodes
+def guard_denormals(graph: Graph, chip: Chip) -> None:
+    def guarded(stage: Stage) -> list[Stage]:
+        mapping = stage.mapping
+        if not (mapping and mapping.instruction) or stage.softmax:
+            return [stage]
+        is_asked_for = graph.policy.lowered_type(*stage.names) == "bfloat16"
+        is_at_risk = mapping.instruction.a.dtype == "bfloat16" and not is_asked_for
+        return _guarded(stage, mapping.roles, graph) if is_at_risk else [stage]
+
+    if chip.flushes_bfloat16:
+        graph.rewrite(guarded)
 
 
 def _guarded(stage: Stage, roles: Roles, graph: Graph) -> list[Stage]:

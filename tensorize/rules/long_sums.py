@@ -6,7 +6,6 @@ accumulators, so a product whose k is too long for it becomes a batch of shorter
 
 from __future__ import annotations
 
-from collections.abc import Mapping as ReadOnlyDict
 from dataclasses import replace
 
 from tvm import tirx
@@ -14,7 +13,6 @@ from tvm import tirx
 from tensorize.graph.expressions import (
     Axis,
     Expr,
-    Var,
     constant,
     dtype_of,
     extent_of,
@@ -23,10 +21,10 @@ from tensorize.graph.expressions import (
     new_buffer,
     substitute,
 )
-from tensorize.graph.ir import Combiner, Graph, Node, Reduction, Stage
+from tensorize.graph.ir import Combiner, Graph, Reduction, Stage
+from tensorize.graph.mapping import Mapping
 from tensorize.intrin.operands import InVector
 from tensorize.rules.contraction import operands
-from tensorize.rules.mapping import Decision, Mapping
 from tensorize.sizes import is_fixed, largest, typical
 from tensorize.support.integers import ceil_div
 
@@ -40,30 +38,19 @@ def may_drift(reduction: Reduction, additions: int, most: int) -> bool:
     return is_sum and additions > most
 
 
-def split_long_sums(graph: Graph, decisions: ReadOnlyDict[Var, Decision]) -> dict[Var, Decision]:
-    """Change the graph, and give new decisions for the products that were cut."""
-    nodes: list[Node] = []
-    changed = {}
-    for node in graph.nodes:
-        if isinstance(node, Stage) and node.reduction and not node.softmax:
-            decision = decisions.get(node.reduction.total)
-            if decision and decision.mapping and _is_too_long(node.reduction, decision.mapping):
-                parts, whole, mapping = _in_parts(node, decision.mapping)
-                changed[node.reduction.total] = replace(decision, mapping=mapping)
-                nodes += [parts, whole]
-                continue
-        nodes.append(node)
-    graph.nodes = nodes
-    return changed
+def split_long_sums(graph: Graph) -> None:
+    graph.rewrite(lambda x: _in_parts(x, x.mapping) if x.mapping and _is_too_long(x) else x)
 
 
 def _step(mapping: Mapping) -> int:
     return mapping.instruction.shape.k if mapping.instruction else 1
 
 
-def _is_too_long(reduction: Reduction, mapping: Mapping) -> bool:
+def _is_too_long(stage: Stage) -> bool:
+    reduction, mapping = stage.reduction, stage.mapping
+    assert reduction and mapping
     record, k = mapping.instruction, mapping.roles.shape.k
-    if record and isinstance(record.c, InVector):
+    if stage.softmax or (record and isinstance(record.c, InVector)):
         return False
     # Rounding the operands costs more than any length that is not far beyond the typical one.
     is_narrow = record and record.a.dtype != "float32"
@@ -72,7 +59,7 @@ def _is_too_long(reduction: Reduction, mapping: Mapping) -> bool:
     )
 
 
-def _in_parts(stage: Stage, mapping: Mapping) -> tuple[Stage, Stage, Mapping]:
+def _in_parts(stage: Stage, mapping: Mapping) -> tuple[Stage, Stage]:
     assert stage.reduction
     roles, total = mapping.roles, stage.reduction.total
     cut = max(roles.k, key=lambda axis: largest(axis.extent))
@@ -97,7 +84,9 @@ def _in_parts(stage: Stage, mapping: Mapping) -> tuple[Stage, Stage, Mapping]:
     kept = (part, *stage.axes)
     sums = new_buffer([axis.extent for axis in kept], "float32", "parts")
     term = tirx.Mul(*map(operand, operands(stage)))
-    reduction = replace(stage.reduction, axes=with_step(stage.reduction.axes), term=term)
+    roles = replace(roles, batch=(part, *roles.batch), k=with_step(roles.k))
+    reduction = stage.reduction.remapped(replace(mapping, roles=roles))
+    reduction = replace(reduction, axes=with_step(reduction.axes), term=term)
     parts = Stage(sums, tuple(axis.var for axis in kept), kept, total, stage.source, reduction)
     joined = tirx.Var("total", "float32")
     whole = replace(
@@ -105,5 +94,4 @@ def _in_parts(stage: Stage, mapping: Mapping) -> tuple[Stage, Stage, Mapping]:
         value=substitute(stage.value, {total: joined}),
         reduction=Reduction(Combiner.SUM, (part,), load(sums, parts.indices), joined),
     )
-    roles = replace(roles, batch=(part, *roles.batch), k=with_step(roles.k))
-    return parts.simplified(), whole, replace(mapping, roles=roles)
+    return parts.simplified(), whole

@@ -23,8 +23,8 @@ from tensorize.graph.expressions import (
     vars_in,
 )
 from tensorize.graph.ir import Combiner, Origin
+from tensorize.graph.mapping import Decision, Refusal, Roles, Status
 from tensorize.graph.stages import factors
-from tensorize.rules.mapping import Refusal, Roles
 from tensorize.rules.products import Product, TermReader
 
 _REDUCTIONS = {Combiner.MAX: "maximum", Combiner.MIN: "minimum", Combiner.PRODUCT: "product"}
@@ -60,8 +60,7 @@ _MASKED = Refusal(
 class LookAlike(Origin):
     """It is listed as a block, and runs as the plain loops that it was written as."""
 
-    roles: Roles
-    refusal: Refusal
+    decision: Decision
     is_product: bool = False
 
 
@@ -85,7 +84,8 @@ def look_alike(
     if refusal is None:
         return None
     name = stage.origin.name if stage.origin else stage.output.name
-    return LookAlike(name, stage.points, roles=_roles(reader, term), refusal=refusal)
+    decision = Decision(_roles(reader, term), None, Status.UNMATCHED, refusal)
+    return LookAlike(name, stage.points, decision=decision)
 
 
 def _why_no_product(

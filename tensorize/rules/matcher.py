@@ -18,8 +18,9 @@ from tensorize.graph.expressions import (
     shape_of,
     vars_in,
 )
-from tensorize.graph.ir import Graph, Node, Stage
-from tensorize.graph.quantised.packed_weights import pack_weights
+from tensorize.graph.ir import Graph, Stage
+from tensorize.graph.mapping import Decision, Mapping, Refusal, Roles, Status
+from tensorize.graph.policy import PRECISIONS, Policy
 from tensorize.intrin import registry
 from tensorize.intrin.instruction import Instruction, Unit
 from tensorize.rules.chip import Chip
@@ -29,8 +30,6 @@ from tensorize.rules.filters.banding import MOST_FILTERS, Filter
 from tensorize.rules.filters.bands import Band
 from tensorize.rules.filters.costs import MATRIX_MACS_PER_CYCLE
 from tensorize.rules.lookalikes import LookAlike
-from tensorize.rules.mapping import Decision, Mapping, Refusal, Roles, Status
-from tensorize.rules.policy import PRECISIONS, Policy
 from tensorize.rules.signs import align_signs
 from tensorize.sizes import is_fixed, typical
 from tensorize.support.errors import TensorizeError
@@ -93,39 +92,34 @@ class _Form:
         return work + packing + (0 if a_in_rows else m * k / 2) + (0 if c_in_rows else m * n)
 
 
-def match(graph: Graph, chip: Chip, policy: Policy) -> dict[Var, Decision]:
-    """Decide for each contraction, by its reduction's `total`, and put its operands in order."""
+def match(graph: Graph, chip: Chip) -> None:
+    """Decide for each contraction, and put its operands in order."""
+    policy = graph.policy
     named = _forced(chip, policy)
     requested = [record for record in named or () if record.on_request]
     forced = None if requested else named
-    policy.check_exemptions([name for x in graph.nodes if isinstance(x, Stage) for name in x.names])
-    if forced is None:
-        align_signs(graph, chip.instructions)
-    decisions = {}
-    nodes: list[Node] = []
-    for node in graph.nodes:
-        if not (isinstance(node, Stage) and node.reduction and node.origin):
-            nodes.append(node)
-            continue
-        if isinstance(origin := node.origin, LookAlike):
-            stages, decision = (
-                [node],
-                Decision(origin.roles, None, Status.UNMATCHED, origin.refusal),
-            )
+    policy.check_exemptions([name for x in graph.stages for name in x.names])
+
+    def decided(stage: Stage) -> list[Stage]:
+        if isinstance(origin := stage.origin, LookAlike):
+            stages, decision = [stage], origin.decision
         else:
-            stages, decision = _Matcher(node, graph, chip, forced, requested).decide(policy)
-        for stage in stages:
-            if stage.reduction and stage.origin:
-                decisions[stage.reduction.total] = decision
-                is_tiled = decision.mapping is not None
-                stage = replace(stage, reduction=replace(stage.reduction, is_tiled=is_tiled))
-            nodes.append(stage)
-    graph.nodes = nodes
-    if chip.expands_weights:
-        tiled = {total: x.mapping.roles for total, x in decisions.items() if x.mapping}
-        matrices = {t: (x.k[0], x.n[0]) for t, x in tiled.items() if len(x.k) == len(x.n) == 1}
-        pack_weights(graph, matrices)
-    return decisions
+            stages, decision = _Matcher(stage, graph, chip, forced, requested).decide(policy)
+        return [
+            replace(x, reduction=replace(x.reduction, decision=decision))
+            if x.reduction and x.origin
+            else x
+            for x in stages
+        ]
+
+    graph.rewrite(lambda stage: decided(stage) if stage.origin else stage)
+
+
+def choose_signs(graph: Graph, chip: Chip) -> None:
+    """An instruction that the user forces takes the operands as they are."""
+    named = _forced(chip, graph.policy)
+    if named is None or any(record.on_request for record in named):
+        align_signs(graph, chip.instructions)
 
 
 def _forced(chip: Chip, policy: Policy) -> list[Instruction] | None:
@@ -200,8 +194,8 @@ class _Matcher:
             if mapping and as_choice(form.a.value):
                 mapping = replace(mapping, may_skip_padding=self._is_finite(form.b))
         if mapping and self.requested and self._is_strongest(mapping):
-            mapping = self._with_request(mapping, policy)
-        elif mapping and self.forced:
+            return stages, self._with_request(mapping, policy)
+        if mapping and self.forced:
             mapping = replace(mapping, is_forced=mapping.instruction in self.forced)
         if self._is_strongest(mapping):
             return stages, Decision(roles, mapping, Status.MATCHED)
@@ -212,13 +206,13 @@ class _Matcher:
         is_float = "float" in factor.dtype
         return not is_float or (factor.is_constant and all(np.isfinite(x).all() for x in arrays))
 
-    def _with_request(self, mapping: Mapping, policy: Policy) -> Mapping:
+    def _with_request(self, mapping: Mapping, policy: Policy) -> Decision:
         assert mapping.instruction is not None
         types = mapping.instruction.types
         if requested := tuple(record for record in self.requested if record.types == types):
-            return replace(mapping, requested=requested)
+            return Decision(mapping.roles, replace(mapping, requested=requested), Status.MATCHED)
         message = f"{policy.instruction} does not multiply {types[0]} by {types[1]}."
-        return replace(mapping, declined=Refusal("fallback", message))
+        return Decision(mapping.roles, mapping, Status.MATCHED, Refusal("fallback", message))
 
     def _band(self, lowered: str | None) -> Band | None:
         """The fastest band: on a forced instruction, or else if it pays."""

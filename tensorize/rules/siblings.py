@@ -17,7 +17,6 @@ from tensorize.graph.expressions import (
     Bounds,
     Buffer,
     Expr,
-    Var,
     dtype_of,
     index,
     load,
@@ -30,7 +29,6 @@ from tensorize.graph.expressions import (
 from tensorize.graph.ir import Graph, Node, Stage
 from tensorize.graph.reads import redirected
 from tensorize.graph.unify import Unifier, UnlikeError
-from tensorize.rules.mapping import Decision
 from tensorize.sizes import Extent, is_fixed
 
 # All of a launch's results are in memory at once, and each place in it needs kernels of its own
@@ -38,14 +36,12 @@ from tensorize.sizes import Extent, is_fixed
 MOST_MEMBERS = 4
 
 
-def merge_siblings(graph: Graph, decisions: Mapping[Var, Decision]) -> dict[Var, Decision]:
-    """Gives the decisions again, with a batch axis added to each merged product's."""
+def merge_siblings(graph: Graph) -> None:
     nodes: dict[int, Node] = dict(enumerate(graph.nodes))
     position = {node: at for at, node in nodes.items()}
     readers = {b: [position[x] for x in some] for b, some in graph.readers().items()}
-    merged = dict(decisions)
     tables: dict[Hashable, Buffer] = {}
-    for family in _families(graph, decisions):
+    for family in _families(graph):
         stages = [x for at in family if isinstance(x := nodes[at], Stage)]
         if not all(isinstance(nodes[at], Stage) for x in stages for at in readers[x.output]):
             continue
@@ -63,29 +59,19 @@ def merge_siblings(graph: Graph, decisions: Mapping[Var, Decision]) -> dict[Var,
         nodes[family[0]] = stage
         for tensor in stage.reads:
             readers[tensor] = [at for at in readers.get(tensor, ()) if at not in family[1:]]
-        assert stage.reduction is not None
-        merged[stage.reduction.total] = _batched(decisions[stage.reduction.total], stage.axes[0])
     graph.nodes = list(nodes.values())
     graph.remove_unused()
-    return merged
 
 
-def _batched(decision: Decision, member: Axis) -> Decision:
-    assert decision.mapping is not None
-    roles = replace(decision.mapping.roles, batch=(member,))
-    return replace(decision, roles=roles, mapping=replace(decision.mapping, roles=roles))
-
-
-def _families(graph: Graph, decisions: Mapping[Var, Decision]) -> list[list[int]]:
+def _families(graph: Graph) -> list[list[int]]:
     """The positions of projections that read the same tensor, and otherwise only constants."""
     families: dict[Hashable, list[int]] = defaultdict(list)
     results = graph.results
     for at, node in enumerate(graph.nodes):
         if not isinstance(node, Stage) or not node.reduction or node.output in results:
             continue
-        decision = decisions.get(node.reduction.total)
-        mapping = decision.mapping if decision and not node.softmax else None
-        if mapping is None or mapping.roles.batch or len(mapping.roles.k) != 1:
+        mapping = node.mapping
+        if mapping is None or node.softmax or mapping.roles.batch or len(mapping.roles.k) != 1:
             continue
         a, b = uncast(node.reduction.term.a), uncast(node.reduction.term.b)
         computed = [x for x in node.reads if x not in graph.constants]
@@ -104,7 +90,7 @@ def _families(graph: Graph, decisions: Mapping[Var, Decision]) -> list[list[int]
 
 def _merged(stages: Sequence[Stage], graph: Graph, tables: dict[Hashable, Buffer]) -> Stage:
     first, member = stages[0], Axis.new("member", len(stages))
-    assert first.reduction is not None
+    assert first.reduction and first.mapping
     if len({dtype_of(stage.output) for stage in stages}) > 1:
         raise UnlikeError
     terms, values, origins = [], [], []
@@ -115,13 +101,15 @@ def _merged(stages: Sequence[Stage], graph: Graph, tables: dict[Hashable, Buffer
         values.append(
             substitute(stage.value, same | {stage.reduction.total: first.reduction.total})
         )
-        origins += [stage.origin] if stage.origin else []
+        origins += [(stage.origin, stage.source)] if stage.origin else []
     term, value = (Unifier(graph, member, tables).unified(x) for x in (terms, values))
     if member.var in vars_in(term.a) or member.var not in vars_in(term.b):
         raise UnlikeError
     axes = (member, *first.axes)
     output = new_buffer([x.extent for x in axes], dtype_of(first.output), first.output.name)
-    reduction = replace(first.reduction, term=term, siblings=tuple(origins[1:]))
+    roles = replace(first.mapping.roles, batch=(member,))
+    reduction = first.reduction.remapped(replace(first.mapping, roles=roles))
+    reduction = replace(reduction, term=term, siblings=tuple(origins[1:]))
     return Stage(output, tuple(x.var for x in axes), axes, value, first.source, reduction)
 
 

@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tensorize.graph.policy import Policy
 from tensorize.report.text import visible
-from tensorize.rules.policy import Policy
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any
 
 from tvm.s_tir import meta_schedule as ms
 
-from tensorize.compiler.driver import Program
+from tensorize.compiler.program import Program
 from tensorize.kernels.kernel import Config
 from tensorize.search.extract import extract
 from tensorize.search.propose.explorer import Explorer

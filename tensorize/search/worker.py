@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tvm_ffi
 
-from tensorize.compiler.driver import prepare
+from tensorize.compiler.passes import prepare
 from tensorize.frontend.load import load_workloads
 from tensorize.frontend.workload import Workload
 from tensorize.intrin import registry

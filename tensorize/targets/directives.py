@@ -11,6 +11,8 @@ from tvm import tirx
 from tensorize.frontend.tvm_ir.marks import directives_in, is_directive
 from tensorize.graph.expressions import Axis, collect, rewrite
 from tensorize.graph.ir import Graph, Opaque, Origin
+from tensorize.graph.mapping import Decision, Mapping, Refusal, Roles, Status
+from tensorize.graph.policy import Policy
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.lanes import InWarp
 from tensorize.kernels.directive.choice import best, candidates, takes, why_not
@@ -20,8 +22,6 @@ from tensorize.kernels.directive.tile import Tile, marked
 from tensorize.kernels.directive.warp import WarpTile
 from tensorize.kernels.kernel import Code, Kernel
 from tensorize.rules.chip import Chip
-from tensorize.rules.mapping import Decision, Mapping, Refusal, Roles, Status
-from tensorize.rules.policy import Policy
 from tensorize.support.errors import TensorizeError
 from tensorize.targets.target import Target
 
@@ -29,17 +29,14 @@ from tensorize.targets.target import Target
 NEEDS = "tensorize.needs"
 
 
-def decide_directives(graph: Graph, chip: Chip, policy: Policy) -> dict[Origin, Decision]:
+def decide_directives(graph: Graph, chip: Chip) -> None:
     """Put the policy in each directive's settings, and list it among its node's products."""
-    decisions: dict[Origin, Decision] = {}
     for at, node in enumerate(graph.nodes):
         if isinstance(node, Opaque) and directives_in(node.function.body):
-            function = _with_policy(node, chip, policy)
-            found = [_decision(x, function, chip) for x in directives_in(function.body)]
-            products = (*node.products, *dict(found))
-            graph.nodes[at] = replace(node, function=function, products=products)
-            decisions |= dict(found)
-    return decisions
+            function = _with_policy(node, chip, graph.policy)
+            found = dict(_decision(x, function, chip) for x in directives_in(function.body))
+            products = (*node.products, *found)
+            graph.nodes[at] = replace(node, function=function, products=products, decisions=found)
 
 
 def _with_policy(node: Opaque, chip: Chip, policy: Policy) -> Any:

@@ -15,7 +15,7 @@ from tensorize.bundle import fused, hopper, models, pack, suite
 from tensorize.bundle.contractions import Contraction, add_contractions
 from tensorize.bundle.results import read_results
 from tensorize.bundle.summary import summarise
-from tensorize.rules.policy import Policy
+from tensorize.graph.policy import Policy
 from tensorize.targets.parse import parse_target
 
 H100 = parse_target("h100")

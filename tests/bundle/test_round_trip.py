@@ -23,9 +23,9 @@ from tensorize.bundle import data, models, pack, suite
 from tensorize.bundle.format import Bundle
 from tensorize.bundle.recordings import disagreements
 from tensorize.bundle.results import read_results, recordings_in
-from tensorize.compiler.driver import prepare
+from tensorize.compiler.passes import prepare
 from tensorize.frontend.load import load_workload
-from tensorize.rules.policy import Policy
+from tensorize.graph.policy import Policy
 from tensorize.search.records.database import Database
 from tensorize.targets.parse import parse_target
 

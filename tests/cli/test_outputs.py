@@ -70,7 +70,7 @@ def test_a_compile_that_is_reused(monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
     save_model(location="data")
     run_json("compile", "m.onnx", "-o", "m.tzm")
-    monkeypatch.delattr("tensorize.compiler.driver.build")
+    monkeypatch.delattr("tensorize.compiler.build.build")
     run_json("compile", "m.onnx", "-o", "m.tzm")
     assert "also read" in refusal("compile", "m.onnx", "-o", "data")
 

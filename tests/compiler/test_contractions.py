@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support.small_models import prepare, relax_model, run_program, small_integers
 from tvm import relax, te
 
-from tensorize.rules.policy import Policy
+from tensorize.graph.policy import Policy
 
 TYPES = [
     ("float32", "float32", "float32"),

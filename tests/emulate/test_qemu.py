@@ -12,7 +12,7 @@ from support.small_models import floats, prepare, relax_model
 from tvm import relax
 
 import tensorize
-from tensorize.compiler import driver
+from tensorize.compiler.build import build
 from tensorize.emulate import qemu_tools
 from tensorize.intrin.arm import assembly as arm_assembly
 from tensorize.intrin.arm import tensorir as arm_tensorir
@@ -25,7 +25,7 @@ REMEDY = "tensorize doctor --install aarch64"
 
 
 def product():
-    return driver.build(prepare("mk,kn->mn", "aarch64:sme2", sizes="m=13,n=11,k=7"), {})[0]
+    return build(prepare("mk,kn->mn", "aarch64:sme2", sizes="m=13,n=11,k=7"), {})[0]
 
 
 def test_a_mask_that_is_one_too_long_is_caught(monkeypatch):
@@ -72,7 +72,7 @@ def test_neon_in_streaming_mode_is_caught(monkeypatch):
 
 def test_a_feature_that_an_artifact_does_not_declare_is_caught():
     program = prepare("mk,kn->mn", "aarch64:neoverse-n1", sizes="m=13,n=11,k=7", dtype="int8")
-    artifact, _ = driver.build(program, {})
+    artifact, _ = build(program, {})
     plan = dataclasses.replace(artifact.plan, facts=artifact.plan.facts | {"features": ["neon"]})
     inputs = {name: x.astype("int8") for name, x in INPUTS.items()}
     with pytest.raises(tensorize.TensorizeError, match="an illegal instruction"):
@@ -117,7 +117,7 @@ def test_a_missing_or_faulty_cross_compiler_is_told_of(script, tmp_path, monkeyp
 def test_only_tvms_own_functions_need_its_runtime(monkeypatch):
     x = floats(3, 9)
     model = relax_model(lambda _, x: relax.op.sort(x), {"x": x})
-    sort, _ = driver.build(prepare(model, "aarch64:neon"), {})
+    sort, _ = build(prepare(model, "aarch64:neon"), {})
     np.testing.assert_array_equal(run_at(sort, {"x": x}, 128)["out"], np.sort(x))
 
     monkeypatch.setitem(qemu_tools.TVM_LIBRARIES, "apache-tvm", ["tvm/lib/absent.so"])

@@ -11,7 +11,7 @@ import tensorize
 from tensorize.frontend.expression.syntax import parse
 from tensorize.frontend.load import load_workload
 from tensorize.frontend.options import parse_dtypes, parse_shapes, parse_sizes
-from tensorize.rules.policy import Policy
+from tensorize.graph.policy import Policy
 from tensorize.targets.parse import parse_target
 
 PIECES = [

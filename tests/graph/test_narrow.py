@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
-from support.small_models import floats, prepare, relax_model, run_program
+from support.small_models import floats, leave_out, prepare, relax_model, run_program
 from tvm import relax
 from tvm.relax import op
 
-from tensorize.compiler import driver
 from tensorize.graph.expressions import dtype_of
-from tensorize.rules.policy import Policy
+from tensorize.graph.policy import Policy
 
 INPUTS = {"x": floats(1, 16, 6, 6)}
 TARGETS = [("cuda:sm_80", "fp16"), ("cuda:sm_80", "bf16"), ("x86:sapphirerapids", "bf16")]
@@ -31,7 +30,7 @@ def test_a_tensor_that_only_feeds_products_is_stored_narrow_with_the_same_result
 ):
     model = two_layers(lambda result, hidden: result)
     narrowed = prepare(model, target, Policy(precision))
-    monkeypatch.setattr(driver, "narrow", lambda *_: None)
+    leave_out(monkeypatch, "narrow")
     wide = prepare(model, target, Policy(precision))
     assert hidden_type(wide) == "float32"
     assert hidden_type(narrowed) == {"fp16": "float16", "bf16": "uint16"}[precision]
@@ -63,6 +62,6 @@ def test_a_layer_norm_writes_the_products_type_beside_the_residuals(target, prec
     written = [dtype_of(x.output) for x in norm.stages if x.output in norm.parameters]
     assert written == ["float32", {"fp16": "float16", "bf16": "uint16"}[precision]]
     assert norm.stages[-1].output in first.parameters
-    monkeypatch.setattr(driver, "narrow", lambda *_: None)
+    leave_out(monkeypatch, "narrow")
     wide = prepare(relax_model(body, inputs), target, Policy(precision))
     np.testing.assert_allclose(*(run_program(x, inputs) for x in (both, wide)), atol=1e-4)

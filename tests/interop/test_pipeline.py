@@ -147,16 +147,16 @@ def test_a_module_without_products_is_left_as_it_is():
 
 @pytest.mark.parametrize("target", ["host", "cuda:sm_80"])
 def test_the_database_chooses_the_kernels(target, monkeypatch, tmp_path):
-    from tensorize.compiler import driver
+    from tensorize.compiler import passes
     from tensorize.frontend.load import load_workload
+    from tensorize.graph.policy import Policy
     from tensorize.kernels.key import contraction_key
-    from tensorize.rules.policy import Policy
     from tensorize.targets.parse import parse_target
 
     weights = relax.const(values(128, 128, dtype="float16"))
     module = module_of(lambda _, x: relax.op.matmul(x, weights), x=((128, 128), "float16"))
     chosen = parse_target(target)
-    kernels = driver.prepare(load_workload(module), chosen, Policy()).kernels
+    kernels = passes.prepare(load_workload(module), chosen, Policy()).kernels
     (kernel,) = (x for x in kernels if x.mapping)
     space = chosen.space(kernel)
     changes = ({**space.default, name: x} for name, xs in space.knobs.items() for x in xs)

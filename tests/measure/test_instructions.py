@@ -5,14 +5,15 @@ import pytest
 from tvm import s_tir
 
 import tensorize
-from tensorize.compiler import driver
+from tensorize.compiler import code as writing
+from tensorize.compiler import passes
+from tensorize.graph.policy import Policy
 from tensorize.intrin import registry
 from tensorize.intrin.x86.emitters import AmxCall, PairSumCall
 from tensorize.kernels.kernel import Scratch
 from tensorize.measure import instructions
 from tensorize.measure.exact_cases import exact_model
 from tensorize.measure.instructions import verify_instructions
-from tensorize.rules.policy import Policy
 from tensorize.support import host
 from tensorize.support.errors import TensorizeError
 
@@ -48,7 +49,7 @@ def test_every_instruction_reaches_its_kernel_through_tensorize(name, monkeypatc
     monkeypatch.setattr(s_tir.Schedule, "tensorize", spy)
     target = instructions._target_for(record)
     policy = Policy("tf32" if record.a.dtype == "tf32" else "keep", (), name)
-    program = driver.prepare(exact_model(record).workload, target, policy)
+    program = passes.prepare(exact_model(record).workload, target, policy)
     kernel = next(kernel for kernel in program.kernels if kernel.mapping)
     target.generate(kernel, target.space(kernel).default)
     # A longer name is a variant: a grid of the instruction, or another layout of an operand.
@@ -95,7 +96,7 @@ def test_an_instruction_missing_from_the_disassembly_fails(monkeypatch):
 
 
 def test_a_corrupted_packing_fails(monkeypatch):
-    needs = driver._needs
+    generate = writing.generate
 
     class Swapped:
         def __init__(self, packer):
@@ -105,11 +106,12 @@ def test_a_corrupted_packing_fails(monkeypatch):
             self.packer.pack(constants, into)
             into[:] = into.reshape(-1, 2, 2)[:, ::-1].flatten()
 
-    def corrupting(symbol, code, *rest):
+    def corrupting(*given):
+        code = generate(*given)
         arguments = (x if isinstance(x, int | Scratch) else Swapped(x) for x in code.arguments)
-        return needs(symbol, dataclasses.replace(code, arguments=tuple(arguments)), *rest)
+        return dataclasses.replace(code, arguments=tuple(arguments))
 
-    monkeypatch.setattr(driver, "_needs", corrupting)
+    monkeypatch.setattr(writing, "generate", corrupting)
     detail = fault_with(monkeypatch, "amx.m16n16k32.bf16.f32")
     assert "constant product is wrong" in detail and "aligned" not in detail
 

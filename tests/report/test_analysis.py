@@ -6,9 +6,9 @@ from support.onnx_graphs import floats, model, node
 from support.reports import encoder
 
 import tensorize
+from tensorize.graph.policy import Policy
 from tensorize.report.analysis import check_targets
 from tensorize.report.roofline import roofline_of
-from tensorize.rules.policy import Policy
 from tensorize.targets.parse import FAMILIES, parse_target
 
 CHIPS = [f"{name}:{chip}" for name, family in FAMILIES.items() for chip in family.chips]
@@ -87,7 +87,7 @@ def test_every_chip_has_rates():
 
 def test_targets_share_one_reading_and_do_not_disturb_each_other():
     proto, targets = encoder(), ["sm_80", "x86:sapphirerapids", "x86:avx2"]
-    together = check_targets(proto, targets, Policy("bf16"))
+    together = check_targets(proto, targets, Policy("bf16"), lambda chip: {})
     assert together == [tensorize.check(proto, x, precision="bf16") for x in targets]
     assert str(together[0]).startswith("99.6% of 789,504 multiply-accumulates")
 

@@ -17,7 +17,7 @@ from support.small_models import small_integers
 
 import tensorize
 from tensorize import TensorizeError
-from tensorize.compiler import driver
+from tensorize.compiler import build as building
 from tensorize.intrin import outside, registry
 from tensorize.reuse import fingerprints, store
 from tensorize.support import host, packages
@@ -43,8 +43,8 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def builds(folder, monkeypatch):
-    calls, build = [], driver.build
-    monkeypatch.setattr(driver, "build", lambda *x: calls.append(x) or build(*x))
+    calls, build = [], building.build
+    monkeypatch.setattr(building, "build", lambda *x: calls.append(x) or build(*x))
     return calls
 
 
@@ -92,10 +92,10 @@ def test_other_weights_miss_though_size_and_time_are_the_same(builds, path):
 
 
 def test_a_file_that_changes_during_the_compile_is_not_kept(folder, path, monkeypatch):
-    build = driver.build
+    build = building.build
     with monkeypatch.context() as patch:
         rewrite = path.with_name("w.bin").write_bytes
-        patch.setattr(driver, "build", lambda *x: rewrite((-W).tobytes()) and build(*x))
+        patch.setattr(building, "build", lambda *x: rewrite((-W).tobytes()) and build(*x))
         np.testing.assert_array_equal(answer(path), X @ W)
     np.testing.assert_array_equal(answer(path), X @ -W)
 
@@ -158,7 +158,7 @@ def test_a_new_record_misses_and_its_warning_is_repeated(builds, path, monkeypat
 
 def test_no_stage_warns_in_a_way_that_a_hit_would_lose():
     root = Path(tensorize.__file__).parent
-    stages = ("driver.py", "frontend", "graph", "rules", "kernels", "targets", "workarounds")
+    stages = ("compiler", "frontend", "graph", "rules", "kernels", "targets", "workarounds")
     files = [x for x in root.rglob("*.py") if x.relative_to(root).parts[0] in stages]
     assert len(files) > 50
     assert [x for x in files if re.search(r"warnings\.warn\b", x.read_text())] == []

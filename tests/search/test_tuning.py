@@ -12,10 +12,11 @@ from onnx import TensorProto, helper, numpy_helper
 from support.command_line import COMMAND
 
 import tensorize
-from tensorize.compiler import driver
+from tensorize.compiler import passes
+from tensorize.compiler.build import build
 from tensorize.frontend.load import load_workload
+from tensorize.graph.policy import Policy
 from tensorize.kernels.key import contraction_key
-from tensorize.rules.policy import Policy
 from tensorize.search import tuning
 from tensorize.search.records.database import Database, best_configs
 from tensorize.search.records.record import Record, spell
@@ -172,7 +173,7 @@ def test_bad_input_is_named_and_creates_no_database(db, options, message):
 
 def test_compile_builds_the_best_record_and_else_the_default(db):
     target = parse_target("x86:avx2")
-    program = driver.prepare(load_workload(**PRODUCT), target, Policy())
+    program = passes.prepare(load_workload(**PRODUCT), target, Policy())
     (kernel,) = program.kernels
     key, space = contraction_key(kernel), target.space(kernel)
     good, better = (space.normalise({**space.default, "rows": n}) for n in (1, 2))
@@ -181,7 +182,7 @@ def test_compile_builds_the_best_record_and_else_the_default(db):
         return artifact.files["contraction_0.ll"].partition(b"\n!")[0]
 
     def code(config):
-        return text(driver.build(program, {key: [config]})[0])
+        return text(build(program, {key: [config]})[0])
 
     def compiled_after(config, seconds, chip="x86:avx2"):
         times = {"seconds": seconds, "default_seconds": 1.0}

@@ -1,11 +1,12 @@
 """Attention in the forms that exporters write, for the tests of every family."""
 
 from contextlib import contextmanager
-from unittest import mock
 
 import numpy as np
+import pytest
 from onnx import helper
 from support.onnx_graphs import model, node
+from support.small_models import leave_out
 
 import tensorize
 
@@ -125,10 +126,9 @@ def attention(
 @contextmanager
 def unfused():
     """Compile without the fusion, and without a stored result that had it."""
-    with (
-        mock.patch("tensorize.compiler.driver.decide_attention", return_value={}),
-        mock.patch.dict("os.environ", TENSORIZE_NO_CACHE="1"),
-    ):
+    with pytest.MonkeyPatch.context() as patch:
+        leave_out(patch, "fuse_attention")
+        patch.setenv("TENSORIZE_NO_CACHE", "1")
         yield
 
 

@@ -5,12 +5,12 @@ import re
 import numpy as np
 from support import simt_kernels
 
-from tensorize.compiler import driver
+from tensorize.compiler import passes
 from tensorize.emulate.simt.opencl import OpenClProgram
 from tensorize.emulate.simt.opencl.translate import USUAL_EXTENSIONS
 from tensorize.frontend.load import load_workload
+from tensorize.graph.policy import Policy
 from tensorize.intrin.intel import records as intel
-from tensorize.rules.policy import Policy
 from tensorize.support import host
 from tensorize.targets.intel import tools, zebin
 from tensorize.targets.intel.assemble import assemble
@@ -34,7 +34,7 @@ def dpas(chip, a, b=None):
 def contraction(chip, workload, precision="keep", **options):
     """The first kernel with a mapping."""
     loaded = load_workload(workload, **options)
-    program = driver.prepare(loaded, parse_target(chip), Policy(precision, (), None))
+    program = passes.prepare(loaded, parse_target(chip), Policy(precision, (), None))
     return next(kernel for kernel in program.kernels if kernel.mapping)
 
 

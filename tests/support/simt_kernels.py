@@ -6,9 +6,9 @@ from tvm import tirx
 from tensorize.emulate.simt.cuda import CudaProgram
 from tensorize.graph.expressions import Axis, bytes_of, cast, dtype_of, load, new_buffer
 from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
+from tensorize.graph.mapping import Mapping, Roles
 from tensorize.graph.storage import loaded, storage_type
 from tensorize.kernels.kernel import Kernel, Scratch
-from tensorize.rules.mapping import Mapping, Roles
 from tensorize.targets.cuda.chips import architecture
 from tensorize.targets.cuda.source import cuda_source, lower
 from tensorize.targets.cuda.target import CudaTarget

@@ -4,11 +4,12 @@ import numpy as np
 from tvm import relax
 
 import tensorize
-from tensorize.compiler import driver
+from tensorize.compiler import passes
+from tensorize.compiler.build import build
 from tensorize.executors import model_of
 from tensorize.frontend.load import load_workload
+from tensorize.graph.policy import Policy
 from tensorize.kernels.key import contraction_key
-from tensorize.rules.policy import Policy
 from tensorize.runtime.model import executor_of
 from tensorize.targets.parse import parse_target
 
@@ -37,15 +38,21 @@ def floats(*shape, seed=0):
 
 
 def prepare(workload, target="host", policy=None, **options):
-    return driver.prepare(
+    return passes.prepare(
         load_workload(workload, **options), parse_target(target), policy or Policy()
     )
+
+
+def leave_out(monkeypatch, name):
+    """Compile without one of the passes."""
+    assert name in [x.name for x in passes.PASSES]
+    monkeypatch.setattr(passes, "PASSES", [x for x in passes.PASSES if x.name != name])
 
 
 def run_program(program, inputs, config=None):
     """The first output. Outputs start as garbage, so that an element left unwritten shows."""
     keys = [contraction_key(x) for x in program.kernels if getattr(x, "mapping", None)]
-    model = model_of(driver.build(program, dict.fromkeys(keys, [config] if config else []))[0])
+    model = model_of(build(program, dict.fromkeys(keys, [config] if config else []))[0])
     outputs = [np.empty(spec.shape, spec.dtype) for spec in model.outputs]
     for output in outputs:
         output.reshape(-1).view(np.uint8)[:] = POISON

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorize.compiler import driver
 from tensorize.runtime.artifact import Artifact
 from tensorize.search import session
 from tensorize.search.trials import model_check
@@ -29,7 +28,7 @@ def _counter(name):
 
 def bad_candidates():
     """Of seven candidates: one crashes when built, one is wrong, one crashes, and one hangs."""
-    build, race, start_race = driver.build, trials.race, trials.Workshop.race
+    build, race, start_race = trials.build, trials.race, trials.Workshop.race
     first_races = itertools.count()
 
     def faulty_build(program, configs):
@@ -52,7 +51,7 @@ def bad_candidates():
             trials.race, trials.RUN_LIMIT_SECONDS = lambda *_: time.sleep(3600), 0.1
         return start_race(workshop, task, config, form, proof)
 
-    driver.build, trials.Workshop.race = faulty_build, faulty_race
+    trials.build, trials.Workshop.race = faulty_build, faulty_race
 
 
 def scripted_times(first, again, in_model):

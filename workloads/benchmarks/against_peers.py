@@ -43,7 +43,12 @@ MOST_TUNING_SECONDS = 300
 _LEAST_TUNING_SECONDS = 10
 # What a model takes besides its tuning, until some have been seen.
 _USUAL_SECONDS = 25.0
-_PRELOADED = ["tensorize.compiler.driver", "tensorize.frontend.load", "tensorize.measure.profile"]
+_PRELOADED = [
+    "tensorize.compiler.build",
+    "tensorize.compiler.passes",
+    "tensorize.frontend.load",
+    "tensorize.measure.profile",
+]
 
 
 def measure(arguments: argparse.Namespace) -> Json:

@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorize.compiler.driver import build, prepare
+from tensorize.compiler.build import build
+from tensorize.compiler.passes import prepare
+from tensorize.graph.policy import Policy
 from tensorize.kernels.kernel import Config
-from tensorize.rules.policy import Policy
 from tensorize.search.estimate.costs import cost
 from tensorize.search.estimate.ranks import rank_correlation
 from tensorize.search.estimate.run import BATCH, compile_all

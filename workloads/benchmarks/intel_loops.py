@@ -4,15 +4,16 @@ import argparse
 import re
 from typing import Any
 
-from tensorize.compiler.driver import build, prepare
+from tensorize.compiler.build import build
+from tensorize.compiler.passes import prepare
 from tensorize.frontend.load import load_workload
 from tensorize.graph.expressions import dtype_of, loads_in, size_of
+from tensorize.graph.policy import Policy
 from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.key import contraction_key
 from tensorize.kernels.simt.contraction import Matrix
 from tensorize.kernels.simt.runs import item_bytes
 from tensorize.kernels.simt.tiling import Tiling
-from tensorize.rules.policy import Policy
 from tensorize.search.estimate.listing import read_kernel
 from tensorize.support.errors import MissingToolError
 from tensorize.targets.intel import tools

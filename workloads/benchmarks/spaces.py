@@ -6,9 +6,10 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tensorize.compiler.driver import build, prepare
+from tensorize.compiler.build import build
+from tensorize.compiler.passes import prepare
 from tensorize.frontend.workload import Workload
-from tensorize.rules.policy import Policy
+from tensorize.graph.policy import Policy
 from tensorize.search.extract import Form, extract
 from tensorize.search.records.record import spell
 from tensorize.search.task import Task

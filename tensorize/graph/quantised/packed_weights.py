@@ -1,6 +1,6 @@
 """Keep a quantised matrix of weights as its codes, for a CPU's kernel to expand panel by panel."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from dataclasses import replace
 
 import numpy as np
@@ -39,12 +39,12 @@ STRIP = 16
 FEWEST_WEIGHTS = 1 << 16
 
 
-def pack_weights(graph: Graph, matrices: Mapping[Var, tuple[Axis, Axis]]) -> None:
-    """`matrices` gives the k and the n axis of each tiled product, by its reduction's `total`."""
+def pack_weights(graph: Graph) -> None:
     for at, node in enumerate(graph.nodes):
-        if isinstance(node, Stage) and node.reduction and node.reduction.total in matrices:
-            term = node.reduction.term
-            b = _from_codes(term.b, *matrices[node.reduction.total], graph)
+        if isinstance(node, Stage) and node.reduction and node.mapping:
+            term, roles = node.reduction.term, node.mapping.roles
+            is_matrix = len(roles.k) == len(roles.n) == 1
+            b = _from_codes(term.b, roles.k[0], roles.n[0], graph) if is_matrix else None
             if b is not None:
                 reduction = replace(node.reduction, term=tirx.Mul(term.a, b))
                 graph.nodes[at] = replace(node, reduction=reduction)

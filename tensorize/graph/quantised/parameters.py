@@ -23,7 +23,7 @@ _SEEN_THROUGH = (*_ARITHMETIC, tirx.Min, tirx.Max, tirx.Cast)
 def name_parameters(graph: Graph) -> None:
     """In each tiled sum of integers that is requantised, make the epilogue's numbers constants."""
     for at, node in enumerate(graph.nodes):
-        if isinstance(node, Stage) and node.reduction and node.reduction.is_tiled:
+        if isinstance(node, Stage) and node.reduction and node.mapping:
             types = dtype_of(node.reduction.total), dtype_of(node.output)
             if types in (("int32", "int8"), ("int32", "uint8")):
                 graph.nodes[at] = replace(node, value=_named(node.value, graph))

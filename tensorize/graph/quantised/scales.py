@@ -11,7 +11,6 @@ from tensorize.graph.dtypes import is_quantised
 from tensorize.graph.expressions import (
     Buffer,
     Expr,
-    Var,
     cast,
     children,
     dtype_of,
@@ -38,17 +37,16 @@ NARROWER = {
 SAMPLE = 64
 
 
-def scale_on_load(graph: Graph, totals: Container[Var]) -> None:
-    """In the reductions with these totals, put each dequantisation in the place of its result."""
+def scale_on_load(graph: Graph) -> None:
+    """In each tiled product, put each dequantisation in the place of its result."""
     scalings: dict[Buffer, Stage] = {}
-    were_read = set(graph.readers())
     for at, node in enumerate(graph.nodes):
         if not isinstance(node, Stage):
             continue
         if node.reduction is None and _may_scale(node, scalings):
             if is_scaling(opened := inline(node, scalings)):
                 scalings[node.output] = opened
-        elif node.reduction and node.reduction.total in totals:
+        elif node.reduction and node.mapping:
             read = {x.source for x in loads_in(node.reduction.term)}
             for buffer in read & graph.recipes.keys() - scalings.keys():
                 recipe = _narrowed(graph.recipes[buffer])
@@ -57,12 +55,7 @@ def scale_on_load(graph: Graph, totals: Container[Var]) -> None:
                     graph.constants |= recipe.constants
             if read & scalings.keys():
                 graph.nodes[at] = replace(inline(node, scalings), value=node.value).simplified()
-    needed, kept = graph.results, []
-    for node in reversed(graph.nodes):
-        if any(x in needed or x not in were_read for x in node.writes):
-            needed.update(node.reads)
-            kept.append(node)
-    graph.nodes = kept[::-1]
+    graph.remove_unused()
 
 
 def _narrowed(recipe: Recipe) -> Recipe:

@@ -20,7 +20,7 @@ from tensorize.graph.expressions import (
     loads_in,
     vars_in,
 )
-from tensorize.rules.mapping import Roles
+from tensorize.graph.mapping import Roles
 
 # Shorter runs cost more to find than to copy.
 SHORTEST_RUN = 8

@@ -21,12 +21,12 @@ from tensorize.graph.expressions import (
     rewrite,
 )
 from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
+from tensorize.graph.mapping import Mapping, Roles
 from tensorize.graph.storage import loaded, storage_type
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.code import PARALLEL, SERIAL, Writer
 from tensorize.kernels.directive.tile import Tile
 from tensorize.kernels.kernel import Code, Kernel
-from tensorize.rules.mapping import Mapping, Roles
 from tensorize.support.host import AMX_PERMISSION
 from tensorize.workarounds.view_stores import without_stores_to_views
 

@@ -20,6 +20,7 @@ from tensorize.graph.expressions import (
     ravel,
     substitute,
 )
+from tensorize.graph.mapping import Roles
 from tensorize.graph.storage import stored
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.hopper.feeds import Access, Feed, UnfedError, box_feed, split_k
@@ -30,7 +31,6 @@ from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.runs import item_bytes
 from tensorize.kernels.sized import symbols_of
 from tensorize.kernels.strides import stride_in
-from tensorize.rules.mapping import Roles
 
 # The k of one instruction, in bytes.
 STEP_BYTES = 32

@@ -31,30 +31,20 @@ from tensorize.rules.contraction import operands
 from tensorize.sizes import proven
 
 
-def fuse_attention(graph: Graph, is_wanted: Callable[[Stage], bool]) -> None:
-    """Offer each attention as its one stage. Those that are not wanted stay as they are."""
+def join_attention(graph: Graph, decide: Callable[[Stage], Stage | None]) -> None:
+    """Offer each attention as its one stage. Where `decide` gives None, it stays as it is."""
     if not any(_combiner(node) is Combiner.MAX for node in graph.nodes):
         return
-    finder, constants = _Finder(graph), set(graph.constants)
-    changes: dict[Node, Sequence[Node]] = {}
-    for node in graph.nodes:
-        if isinstance(node, Stage) and is_product(node):
-            found = finder.stages_for(node, *operands(node))
-            found = found or finder.stages_for(node, *operands(node)[::-1])
-            if found and is_wanted(found[node][-1]):
-                changes.update(found.items())
-                finder.products.discard(node.output)  # it cannot be another's scores as well
-    # What was unused before is kept, since `check` reports on models that import in part.
-    kept = graph.results | {b for x in graph.nodes for b in x.writes if b not in finder.readers}
-    nodes: list[Node] = []
-    for node in reversed(graph.nodes):
-        if kept.intersection(node.writes):
-            for new in reversed(changes.get(node, [node])):
-                nodes.append(new)
-                kept.update(new.reads)
-    graph.nodes = nodes[::-1]
-    kept |= constants - finder.readers.keys()
-    graph.constants = {b: array for b, array in graph.constants.items() if b in kept}
+    finder = _Finder(graph)
+    changes: dict[Stage, Sequence[Stage]] = {}
+    for stage in filter(is_product, graph.stages):
+        found = finder.stages_for(stage, *operands(stage))
+        found = found or finder.stages_for(stage, *operands(stage)[::-1])
+        if found and (decided := decide(found[stage][-1])):
+            changes |= found | {stage: [*found[stage][:-1], decided]}
+            finder.products.discard(stage.output)  # it cannot be another's scores as well
+    graph.rewrite(lambda stage: changes.get(stage, stage))
+    graph.remove_unused()
 
 
 def _combiner(node: Node) -> Combiner | None:
@@ -102,9 +92,7 @@ class _Finder(Survey):
             factor = tirx.Select(factor < constant(math.inf, "float32"), factor, zero)
         for condition in shares.blanks:
             factor = tirx.Select(condition, zero, factor)
-        reduction = replace(
-            second.reduction, term=tirx.Mul(softmax.share, v), is_tiled=True, softmax=softmax
-        )
+        reduction = replace(second.reduction, term=tirx.Mul(softmax.share, v), softmax=softmax)
         value = substitute(second.value, {total: tirx.Mul(total, factor)})
         changes = {second: replace(second, value=value, reduction=reduction).simplified()}
         if not shares.is_divided:

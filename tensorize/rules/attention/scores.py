@@ -125,7 +125,7 @@ class Inlining:
         (q, q_scale), (k, k_scale) = self._unscaled(q, stage), self._unscaled(k, stage)
         if self.key.var in vars_in(q) or self.query.var in vars_in(k):
             return None
-        product = replace(stage.reduction, axes=(depth,), term=tirx.Mul(q, k), is_tiled=True)
+        product = replace(stage.reduction, axes=(depth,), term=tirx.Mul(q, k))
         return stage, product, q_scale * k_scale
 
     def _unscaled(self, operand: Expr, reader: Stage) -> tuple[Expr, float]:

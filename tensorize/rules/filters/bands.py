@@ -42,9 +42,9 @@ from tensorize.graph.expressions import (
 )
 from tensorize.graph.fold import can_fold
 from tensorize.graph.ir import Graph, Stage
+from tensorize.graph.mapping import Mapping, Roles
 from tensorize.intrin.instruction import Instruction
 from tensorize.rules.filters.windows import Window, zero_outside
-from tensorize.rules.mapping import Mapping, Roles
 
 # In elements, so that each row of a copy starts on a whole vector.
 COPY_ALIGNMENT = 16

@@ -29,13 +29,13 @@ from tensorize.graph.expressions import (
     vars_in,
 )
 from tensorize.graph.ir import Graph, Stage
+from tensorize.graph.mapping import Mapping, Roles
+from tensorize.graph.policy import PRECISIONS
 from tensorize.graph.quantised.packed_weights import is_expanded
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.intrin.operands import InVector
 from tensorize.rules.contraction import operands
 from tensorize.rules.long_sums import LONGEST_CHAIN
-from tensorize.rules.mapping import Decision, Mapping, Roles
-from tensorize.rules.policy import PRECISIONS, Policy
 from tensorize.rules.winograd.floor import Floor
 from tensorize.rules.winograd.toom_cook import MOST_POINTS
 from tensorize.sizes import Extent, is_fixed, typical
@@ -217,21 +217,16 @@ class Winograd(Mapping):
         return typical(m) * n / typical(made)
 
 
-def with_winograd(
-    graph: Graph, decisions: ReadOnlyDict[Var, Decision], policy: Policy
-) -> dict[Var, Decision]:
-    changed = dict(decisions)
-    for stage in graph.nodes:
-        if not (isinstance(stage, Stage) and stage.reduction and stage.origin):
-            continue
-        decision = decisions[stage.reduction.total]
-        if decision.mapping is None or stage.origin.rewrite == "banded":
-            continue
-        if policy.exempts(*stage.names):
-            continue
-        if mapping := _mapped(stage, decision.mapping, graph, PRECISIONS[policy.precision]):
-            changed[stage.reduction.total] = replace(decision, mapping=mapping)
-    return changed
+def choose_winograd(graph: Graph) -> None:
+    def chosen(stage: Stage) -> Stage:
+        if not (stage.reduction and stage.origin and stage.mapping):
+            return stage
+        if stage.origin.rewrite == "banded" or graph.policy.exempts(*stage.names):
+            return stage
+        mapping = _mapped(stage, stage.mapping, graph, PRECISIONS[graph.policy.precision])
+        return replace(stage, reduction=stage.reduction.remapped(mapping)) if mapping else stage
+
+    graph.rewrite(chosen)
 
 
 def _mapped(stage: Stage, mapping: Mapping, graph: Graph, lowered: str | None) -> Winograd | None:

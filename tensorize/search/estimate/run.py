@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tensorize.compiler.driver import Program
+from tensorize.compiler.program import Program
 from tensorize.kernels.kernel import Config, Kernel
 from tensorize.search.estimate.costs import Compiled, compiled_figures, cost
 from tensorize.search.estimate.shortlist import shortlist

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from tvm.ir import Call
 
-from tensorize.compiler.driver import Program
+from tensorize.compiler.program import Program
 from tensorize.graph.evaluate import evaluate
 from tensorize.graph.expressions import (
     Axis,

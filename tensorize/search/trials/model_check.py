@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 
 from tensorize import executors
-from tensorize.compiler.driver import Program
+from tensorize.compiler.program import Program
 from tensorize.kernels.kernel import Config, Kernel
 from tensorize.kernels.key import Signature
 from tensorize.measure.inputs import made_up_inputs

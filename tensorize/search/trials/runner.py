@@ -14,7 +14,9 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
 
-from tensorize.compiler import driver
+from tensorize.compiler.build import build
+from tensorize.compiler.code import Configs
+from tensorize.compiler.program import Program
 from tensorize.kernels.kernel import Config
 from tensorize.rules.chip import Chip
 from tensorize.runtime.artifact import Artifact
@@ -41,8 +43,8 @@ class OutOfTime(Exception):
     """The budget ended while a candidate was under way, which says nothing about it."""
 
 
-def save_build(program: driver.Program, configs: driver.Configs, path: Path) -> None:
-    artifact, _ = driver.build(program, configs)
+def save_build(program: Program, configs: Configs, path: Path) -> None:
+    artifact, _ = build(program, configs)
     try:
         artifact.save(path)
     except TensorizeError as error:  # a full disk must not be stored as the candidate's failure
@@ -69,7 +71,7 @@ def race_files(
     return failure or race(default, candidate, Conditions(threads, model_bytes), seconds, proof)
 
 
-def _save_expected(program: driver.Program, path: Path) -> None:
+def _save_expected(program: Program, path: Path) -> None:
     partial = path.with_suffix(".partial")  # the deadline may end this process midway
     expected_of(program).save(partial)
     partial.rename(path)

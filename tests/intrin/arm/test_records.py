@@ -5,7 +5,7 @@ from support.small_models import prepare, small_integers
 from tvm import s_tir, te
 
 import tensorize
-from tensorize.compiler import driver
+from tensorize.compiler.build import build
 from tensorize.intrin.arm.za import Allocator, Tile, TooManyTilesError
 
 
@@ -57,7 +57,7 @@ def test_a_schedule_by_hand_can_use_the_intrinsic(name):
     schedule.decompose_reduction(block, step)
     schedule.tensorize(i if m > 1 else j, record.tensor_intrin())
 
-    artifact, _ = driver.build(prepare(schedule.mod["main"], "aarch64:sme"), {})
+    artifact, _ = build(prepare(schedule.mod["main"], "aarch64:sme"), {})
     assert record.needs <= set(artifact.plan.facts["features"])
     wide = [v.astype(total).reshape(steps, -1, depth) for v in (a, b)]
     expected = np.einsum("kid,kjd->ij", *wide)

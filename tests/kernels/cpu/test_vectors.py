@@ -4,7 +4,7 @@ from support.small_models import prepare, relax_model, run, small_integers
 from tvm import relax
 from tvm.relax import op
 
-from tensorize.compiler import driver
+from tensorize.compiler.build import build
 
 X = {"x": small_integers((9, 8))}
 
@@ -44,7 +44,7 @@ def test_joined_columns_come_from_their_own_parts(split):
     [(by_heads(small_integers((8, 192)), 64), X["x"]), (joined(32), small_integers((5, 64)))],
 )
 def test_parts_of_whole_vectors_are_stored_as_vectors(body, x):
-    files = driver.build(prepare(relax_model(body, {"x": x}), "x86:avx512"), {})[0].files
+    files = build(prepare(relax_model(body, {"x": x}), "x86:avx512"), {})[0].files
     code = b"".join(text for name, text in files.items() if name.endswith(".ll"))
     assert b"store <16 x float>" in code
     assert b"store float" not in code

@@ -10,8 +10,8 @@ from support.small_models import floats, prepare, run_program
 from support.variable_models import Script
 
 import tensorize
+from tensorize.graph.policy import Policy
 from tensorize.kernels.cpu.winograd import guard
-from tensorize.rules.policy import Policy
 from tensorize.rules.winograd import choice as winograd
 from tensorize.rules.winograd.choice import Winograd
 from tensorize.rules.winograd.floor import Floor

@@ -12,10 +12,12 @@ from tvm import relax
 
 import tensorize
 from tensorize.bundle.hopper import CONVOLUTIONS
-from tensorize.compiler import driver
+from tensorize.compiler.build import build
+from tensorize.compiler.code import choose_config, generate
 from tensorize.executors import model_of
+from tensorize.graph.policy import Policy
 from tensorize.kernels.key import contraction_key
-from tensorize.rules.policy import Policy
+from tensorize.kernels.sized import at_typical_sizes
 from tensorize.search.extract import extract
 from tensorize.search.propose.explorer import Explorer
 from tensorize.search.records.database import Database
@@ -125,7 +127,7 @@ def test_check_names_what_the_artifact_runs_and_the_artifact_has_version_3(tmp_p
 
 def recorded(program):
     kernel = program.kernels[-1]
-    typical = driver.at_typical_sizes(kernel)
+    typical = at_typical_sizes(kernel)
     return {contraction_key(kernel): program.target.space(typical).starts[:1]}
 
 
@@ -134,13 +136,13 @@ def test_a_record_under_the_key_of_mma_chooses_it_unless_mma_was_named():
     program = prepare(network, "h100", Policy("fp16"))
     configs = recorded(program)
     assert next(iter(configs)).startswith(MMA)
-    artifact, _ = driver.build(program, configs)
+    artifact, _ = build(program, configs)
     assert [name.partition(".")[0] for name in artifact.plan.instructions] == ["mma", "wgmma"]
     np.testing.assert_array_equal(model_of(artifact).run({"X": x})["Y"], answer(x, constants))
 
     forced = prepare(network, "h100", Policy("fp16", instruction="mma"))
     with pytest.warns(match="Skipped the tuning record"):
-        assert "loop" not in driver.choose_config(forced.target, forced.kernels[-1], configs)
+        assert "loop" not in choose_config(forced.target, forced.kernels[-1], configs)
 
 
 def test_sizes_that_vary_stay_on_mma():
@@ -150,7 +152,7 @@ def test_sizes_that_vary_stay_on_mma():
     assert [x.mapping.instruction.name for x in asked.kernels] == [MMA] * 2
     program = prepare(network, "h100", Policy("fp16"), shapes=shapes)
     with pytest.warns(match="sizes of .* vary"):
-        assert driver.generate(program.target, program.kernels[-1], recorded(program)).blocks
+        assert generate(program.target, program.kernels[-1], recorded(program)).blocks
 
 
 def test_the_configurations_of_mma_are_spelt_as_on_other_chips():

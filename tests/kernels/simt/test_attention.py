@@ -15,6 +15,7 @@ from support.small_models import floats, prepare, relax_model
 from tvm.relax import op
 
 import tensorize
+from tensorize.graph.policy import Policy
 from tensorize.intrin.amd import records as amd
 from tensorize.intrin.intel import records as intel
 from tensorize.intrin.nvidia import records as nvidia
@@ -23,7 +24,6 @@ from tensorize.kernels.simt.attention.handover import Handover
 from tensorize.kernels.simt.attention.tiling import AttentionTiling
 from tensorize.kernels.simt.joined import joined
 from tensorize.kernels.simt.plain import plain_instruction
-from tensorize.rules.policy import Policy
 from tensorize.runtime.model import artifact_of
 from tensorize.targets.parse import parse_target
 

@@ -8,10 +8,11 @@ from support.intel_kernels import LOOPS
 
 import tensorize
 from tensorize import executors
-from tensorize.compiler import driver
+from tensorize.compiler import passes
+from tensorize.compiler.build import build
 from tensorize.frontend.load import load_workload
+from tensorize.graph.policy import Policy
 from tensorize.kernels.key import contraction_key
-from tensorize.rules.policy import Policy
 from tensorize.targets.parse import parse_target
 
 M, N, K, GROUP = 21, 37, 96, 32
@@ -58,12 +59,12 @@ def test_constant_weights_stay_narrow(dtype, chip, loop):
     weights = codes(dtype)
     zero_points = codes(dtype, SCALES.shape) if "int" in dtype else np.zeros(SCALES.shape, dtype)
     target, workload = parse_target(chip), load_workload(dequantising_model(weights, zero_points))
-    program = driver.prepare(workload, target, Policy("fp16", (), None))
+    program = passes.prepare(workload, target, Policy("fp16", (), None))
     (kernel,) = program.kernels
     space = target.space(kernel)
     assert space.default["loop"] == "pipeline"
     configs = {contraction_key(kernel): [space.default_of(loop)]} if loop else {}
-    artifact, _ = driver.build(program, configs)
+    artifact, _ = build(program, configs)
 
     (step,) = artifact.plan.steps
     largest = max(place.nbytes for place in step.arguments if place.region == "weights")

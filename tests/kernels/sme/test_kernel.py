@@ -17,11 +17,11 @@ from support.arm_code import (
 from support.small_models import prepare, relax_model, small_integers
 from tvm import relax, te
 
-from tensorize.compiler import driver
+from tensorize.compiler.build import build
+from tensorize.graph.policy import Policy
 from tensorize.intrin import registry
 from tensorize.intrin.arm.za import TooManyTilesError
 from tensorize.kernels.key import contraction_key
-from tensorize.rules.policy import Policy
 
 SHAPES = [(1, 1, 2), (1, 5, 3), (2, 3, 4), (7, 1, 5), (3, 17, 7), (17, 13, 37), (131, 137, 9)]
 SQUARE = "m=256,n=256,k=256"
@@ -65,7 +65,7 @@ def built(model, target="aarch64:sme2", changes=(), instruction="sme", **options
         config = space.normalise({**space.default, **change})
         assert config is not None and change.items() <= config.items()
         configs[contraction_key(kernel)] = [config]
-    return driver.build(program, configs, emit=True)
+    return build(program, configs, emit=True)
 
 
 @pytest.mark.parametrize(

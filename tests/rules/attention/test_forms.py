@@ -6,10 +6,10 @@ from support.attention_models import LOWEST, attention, fused_products, unfused
 from support.onnx_graphs import by_onnxruntime, floats, model, node, single
 
 import tensorize
-from tensorize.compiler import driver
+from tensorize.compiler import passes
 from tensorize.frontend.load import load_workload
 from tensorize.graph.expressions import size_of
-from tensorize.rules.policy import Policy
+from tensorize.graph.policy import Policy
 from tensorize.runtime.model import artifact_of
 from tensorize.sizes import typical
 from tensorize.targets.parse import parse_target
@@ -19,7 +19,7 @@ AXIS = {"last": np.array([-1])}
 
 
 def program_of(proto):
-    return driver.prepare(load_workload(proto), parse_target(TARGET), Policy())
+    return passes.prepare(load_workload(proto), parse_target(TARGET), Policy())
 
 
 def described(proto):

@@ -8,8 +8,8 @@ from support.small_models import floats, only_block, prepare, small_integers
 import tensorize
 from tensorize.graph.evaluate import evaluate
 from tensorize.graph.expressions import load, new_buffer
+from tensorize.graph.policy import Policy
 from tensorize.kernels.key import Signature, contraction_key
-from tensorize.rules.policy import Policy
 from tensorize.rules.winograd import toom_cook
 
 TARGET = "x86:avx512"

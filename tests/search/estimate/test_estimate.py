@@ -9,9 +9,10 @@ import pytest
 from support.command_line import run_json
 
 import tensorize
-from tensorize.compiler import driver
+from tensorize.compiler import passes
+from tensorize.compiler.build import build
 from tensorize.frontend.load import load_workload
-from tensorize.rules.policy import Policy
+from tensorize.graph.policy import Policy
 from tensorize.runtime.artifact import Artifact
 from tensorize.search.estimate import run as estimate
 from tensorize.search.estimate.costs import Compiled, cost
@@ -27,7 +28,7 @@ from tensorize.targets.parse import parse_target
 
 def program_of(target, dtype="float32", **sizes):
     workload = load_workload("mk,kn->mn", sizes=sizes or dict.fromkeys("mnk", 512), dtype=dtype)
-    return driver.prepare(workload, parse_target(target), Policy())
+    return passes.prepare(workload, parse_target(target), Policy())
 
 
 def task_of(*arguments, **sizes):
@@ -67,9 +68,7 @@ def test_estimates_reach_compile_and_the_result_is_right(tmp_path, target, dtype
 
     run_json("compile", *workload, "--db", db, "-o", path)
     program = program_of(target, dtype, m=70, n=40, k=300)
-    recorded, default = (
-        _code(driver.build(program, {best.key: x})[0]) for x in ([best.config], [])
-    )
+    recorded, default = (_code(build(program, {best.key: x})[0]) for x in ([best.config], []))
     assert _code(Artifact.load(path)) == recorded != default
     assert run_json("verify", *workload, "--db", db)["ok"]
 

@@ -3,9 +3,10 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from tensorize import executors
-from tensorize.compiler import driver
+from tensorize.compiler import passes
+from tensorize.compiler.build import build
 from tensorize.frontend.load import load_workload
-from tensorize.rules.policy import Policy
+from tensorize.graph.policy import Policy
 from tensorize.search.extract import extract
 from tensorize.search.trials import expected as reference
 from tensorize.search.trials.timing import poisoned_outputs
@@ -46,9 +47,9 @@ def test_the_default_kernel_passes_and_one_wrong_element_does_not(name, tmp_path
     monkeypatch.setattr(reference, "PIECE", 999)
     options, precision = CASES[name]
     target = parse_target("x86:znver4" if precision == "bf16" else "host")
-    program = driver.prepare(load_workload(**options), target, Policy.parse(precision))
+    program = passes.prepare(load_workload(**options), target, Policy.parse(precision))
     (form, *_), *_ = extract([program]).values()
-    artifact, _ = driver.build(form.program, {})
+    artifact, _ = build(form.program, {})
     reference.expected_of(form.program).save(tmp_path / "expected")
     expected = reference.Expected.load(tmp_path / "expected", artifact.plan)
     (output,) = poisoned_outputs(artifact.plan)
@@ -75,7 +76,7 @@ def test_a_value_on_a_steps_edge_may_round_either_way():
     weights = [numpy_helper.from_array(value, name) for name, value in constants.items()]
     graph = helper.make_graph(nodes, "halves", [x], [y], weights)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
-    program = driver.prepare(load_workload(model), parse_target("x86:avx2"), Policy())
+    program = passes.prepare(load_workload(model), parse_target("x86:avx2"), Policy())
     (form, *_), *_ = extract([program]).values()
     expected = reference.expected_of(form.program)
     sums = expected.inputs[0].view("uint8").reshape(64, 2).sum(1, "int32").repeat(32)
@@ -84,10 +85,10 @@ def test_a_value_on_a_steps_edge_may_round_either_way():
 
 
 def expected_for(case):
-    program = driver.prepare(load_workload(**case), parse_target("host"), Policy())
+    program = passes.prepare(load_workload(**case), parse_target("host"), Policy())
     (form, *_), *_ = extract([program]).values()
     expected = reference.expected_of(form.program)
-    artifact, _ = driver.build(form.program, {})
+    artifact, _ = build(form.program, {})
     (output,) = poisoned_outputs(artifact.plan)
     executors.start(artifact, 1).run(expected.inputs, [output])
     return expected, output
@@ -112,9 +113,9 @@ def test_a_candidate_that_writes_nothing_does_not_pass_for_nan():
 
 def test_the_short_sums_of_fp8_on_hopper_pass():
     workload = load_workload("mk,nk->mn", sizes="m=128,n=128,k=128", dtype="float8_e4m3fn")
-    program = driver.prepare(workload, parse_target("h100"), Policy(instruction="wgmma"))
+    program = passes.prepare(workload, parse_target("h100"), Policy(instruction="wgmma"))
     (form, *_), *_ = extract([program]).values()
-    expected, (artifact, _) = reference.expected_of(form.program), driver.build(form.program, {})
+    expected, (artifact, _) = reference.expected_of(form.program), build(form.program, {})
     (output,) = poisoned_outputs(artifact.plan)
     executors.start(artifact, emulate=True).run(expected.inputs, [output])
     assert expected.fault(output) is None

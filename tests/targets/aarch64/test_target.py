@@ -12,7 +12,7 @@ from support.variable_models import Script
 from tvm import relax
 
 import tensorize
-from tensorize.compiler import driver
+from tensorize.compiler.build import build
 from tensorize.emulate import qemu_tools
 from tensorize.intrin import registry
 from tensorize.runtime.cpu import runs_here
@@ -96,7 +96,7 @@ def test_an_arm_host_has_its_chips_instructions(flags, chip, monkeypatch):
 
 @pytest.mark.parametrize(("flags", "native"), [(V1, False), (V1 + " sme", False), (M4, True)])
 def test_sme_code_runs_natively_only_where_all_its_features_are(flags, native, monkeypatch):
-    artifact, _ = driver.build(prepare("mk,kn->mn", "aarch64:sme2", sizes=SIZES), {})
+    artifact, _ = build(prepare("mk,kn->mn", "aarch64:sme2", sizes=SIZES), {})
     pretend_to_be(monkeypatch, flags)
     assert runs_here(artifact) == native
 
@@ -127,7 +127,7 @@ def small_network():
 
 def test_a_whole_model_for_the_m4_has_sve_only_in_streaming_mode():
     model, inputs = small_network()
-    artifact, files = driver.build(prepare(model, "aarch64:apple-m4"), {}, emit=True)
+    artifact, files = build(prepare(model, "aarch64:apple-m4"), {}, emit=True)
     assert any(step.kernel.startswith("function") for step in artifact.plan.steps)
     inside = instructions_in("".join(re.findall(r"smstart.*?smstop", listing(files), re.S)))
     outside = instructions_in(re.sub(r"(?s)smstart.*?smstop", "", listing(files)))

@@ -9,7 +9,7 @@ from tvm import relax
 from tvm.relax import op
 
 import tensorize
-from tensorize.rules.policy import Policy
+from tensorize.graph.policy import Policy
 from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.targets.cuda import tools
 from tensorize.targets.cuda.chips import ARCHITECTURES

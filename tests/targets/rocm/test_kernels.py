@@ -19,7 +19,7 @@ from support.rocm_kernels import (
 from support.simt_kernels import Product
 from support.small_models import prepare
 
-from tensorize.compiler import driver
+from tensorize.compiler.build import build
 from tensorize.emulate.simt.device import KernelFault
 from tensorize.measure.instructions import verify_instruction
 from tensorize.targets.parse import parse_target
@@ -130,7 +130,7 @@ def test_the_large_default_has_no_scratch_and_waits_before_each_barrier(chip):
 )
 def test_no_type_needs_scratch_for_a_large_product(chip, dtype):
     program = prepare("ik,kj->ij", chip, sizes=dict.fromkeys("ijk", 4096), dtype=dtype)
-    (facts,) = driver.build(program, {})[0].plan.facts["kernels"].values()
+    (facts,) = build(program, {})[0].plan.facts["kernels"].values()
     assert facts["spill_bytes"] == 0
 
 

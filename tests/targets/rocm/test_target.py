@@ -19,7 +19,7 @@ from tvm import relax, s_tir, te
 from tvm.relax import op
 
 import tensorize
-from tensorize.rules.policy import Policy
+from tensorize.graph.policy import Policy
 from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.targets.parse import parse_target
 from tensorize.targets.rocm import tools

@@ -32,6 +32,10 @@ class Roles:
             k=tuple(reduced),
         )
 
+    @property
+    def classes(self) -> dict[str, tuple[Axis, ...]]:
+        return {"batch": self.batch, "m": self.m, "n": self.n, "k": self.k}
+
     @cached_property
     def shape(self) -> Shape:
         return Shape(extent_of(self.m), extent_of(self.n), extent_of(self.k))
@@ -61,7 +65,6 @@ class Mapping:
     # Instructions that are only used on request, and that the user named. Once the layouts are
     # known, the target makes one of them the instruction, or drops them all and says why.
     requested: tuple[Instruction, ...] = ()
-    declined: Refusal | None = None
     # Whether the user named the instruction, so that no tuning record may choose another.
     is_forced: bool = False
     # Whether A is padded and B is known to be finite, so that the padding's terms are all 0.
@@ -82,7 +85,10 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Refusal:
-    """Why a contraction is not on the chip's strongest unit, and the flags that put it there."""
+    """Why a contraction is not on the chip's strongest unit, and the flags that put it there.
+
+    With the code `fallback` it is on that unit, but not on the instruction that was requested.
+    """
 
     code: str
     message: str
@@ -91,6 +97,7 @@ class Refusal:
 
 @dataclass(frozen=True, eq=False)
 class Decision:
+    # Of the product as the matcher found it. Later passes may change the mapping's.
     roles: Roles
     # None where plain loops serve better than any tile.
     mapping: Mapping | None
