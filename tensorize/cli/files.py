@@ -11,8 +11,8 @@ import numpy as np
 
 from tensorize.support import notes
 from tensorize.support.errors import TensorizeError
-from tensorize.support.file_kinds import refuse_pointer
 from tensorize.support.files import check_not_read, replacing
+from tensorize.support.text import what_it_holds
 
 _HOW_TO_SAVE = 'Write it with numpy.savez("in.npz", NAME=array, ...), one array for each input.'
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OSError, RuntimeError)
@@ -48,11 +48,12 @@ def check_folder(path: Path) -> None:
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    refuse_pointer(path)
     try:
         stream = path.open("rb")
     except OSError as error:
-        raise TensorizeError(f"Cannot read {path}: {error.strerror}. {_HOW_TO_SAVE}") from None
+        raise TensorizeError(
+            f"Cannot read {path}: {error.strerror}. {_HOW_TO_SAVE}{what_it_holds(path)}"
+        ) from None
     arrays = {}
     try:
         with stream, zipfile.ZipFile(stream) as archive:
@@ -62,7 +63,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
                 arrays[member.removesuffix(".npy")] = array
     except _DAMAGE as error:
         state = "is empty" if not path.stat().st_size else f"is no whole .npz of numbers ({error})"
-        raise TensorizeError(f"{path} {state}. {_HOW_TO_SAVE}") from None
+        raise TensorizeError(f"{path} {state}. {_HOW_TO_SAVE}{what_it_holds(path)}") from None
     for name, array in arrays.items():
         if array.dtype.kind == "V":
             raise TensorizeError(

@@ -10,7 +10,6 @@ from typing import Any
 from tensorize.frontend.binding import Declared, with_fallbacks
 from tensorize.frontend.options import (
     Assignments,
-    as_typed,
     parse_shapes,
     parse_sizes,
 )
@@ -18,7 +17,7 @@ from tensorize.frontend.shapes import ShapeBindings
 from tensorize.frontend.workload import Workload
 from tensorize.sizes import is_fixed, typical
 from tensorize.support.errors import TensorizeError, did_you_mean
-from tensorize.support.file_kinds import refuse_pointer
+from tensorize.support.text import check_typed, what_it_holds
 from tensorize.workloads import catalog
 
 _TVM_SUFFIXES = (".py", ".json")
@@ -120,6 +119,7 @@ def _load(workload: Any, options: _Options) -> Iterator[Workload]:
     elif Path(workload).suffix or os.path.isdir(workload):
         yield _load_file(Path(workload), options)
     else:
+        check_typed(workload, f"{workload} is no file, and")
         suggestion = did_you_mean(workload, [*catalog.names(), *catalog.entries()])
         raise TensorizeError(
             f"'{workload}' is neither a file nor a name in the catalog.{suggestion} "
@@ -136,7 +136,7 @@ def _is_expression(text: str, options: _Options) -> bool:
         return False
     # Letters alone are an einsum of one operand only if sizes come with them.
     is_one_operand = text.isalpha() and bool(options.sizes) and set(options.sizes) <= set(text)
-    return is_one_operand or bool(re.search(r"->|[,=\[]", as_typed(text)))
+    return is_one_operand or bool(re.search(r"->|[,=\[]", text))
 
 
 def _load_entry(name: str, options: _Options) -> Workload:
@@ -162,11 +162,10 @@ def _load_file(path: Path, options: _Options) -> Workload:
         inside = sorted(path.glob("*.onnx"))
         example = f", such as {inside[0]}" if inside else ""
         raise TensorizeError(f"{path} is a folder. Name the model's file{example}.")
-    refuse_pointer(path)
     if not os.path.exists(path):
         is_listable = os.path.isdir(path.parent) and os.access(path.parent, os.R_OK)
         siblings = os.listdir(path.parent) if is_listable else []
-        suggestion = did_you_mean(path.name, siblings) or " Check the path."
+        suggestion = what_it_holds(path) or did_you_mean(path.name, siblings) or " Check the path."
         raise TensorizeError(f"{path} does not exist.{suggestion}")
     if not os.access(path, os.R_OK):
         raise TensorizeError(f"{path} cannot be read. Check its permissions.")

@@ -8,6 +8,7 @@ from typing import Any
 from tensorize.frontend.shapes import Range
 from tensorize.sizes import LARGEST
 from tensorize.support.errors import TensorizeError, did_you_mean
+from tensorize.support.text import check_typed
 
 # A mapping, "a=1,b=2", or several such strings, as a repeated flag gives.
 Assignments = Mapping[str, Any] | str | Sequence[str]
@@ -31,34 +32,18 @@ _OTHER_NAMES = {
     **{f"uint{bits}": f"u{bits}" for bits in (4, 8, 16)},
 }
 _DTYPE_ALIASES = {other: name for name, others in _OTHER_NAMES.items() for other in others.split()}
-# What a word processor or a web page makes of the signs that were typed.
-_TYPESET = {
-    "\u2192": "->",
-    "\u00d7": "*",
-    "\u00b7": "*",
-    "\u2212": "-",
-    "\u2013": "-",
-    "\u2026": "..",
-}
-_INVISIBLE, _QUOTES = "\ufeff\u200b", "'\"\u2018\u2019\u201c\u201d"
 _LARGEST_SIZE = 2**62
-
-
-def as_typed(text: str) -> str:
-    """Plain signs for typeset ones, and no quotes that a shell left around the text."""
-    return (
-        text.translate(str.maketrans(_TYPESET | dict.fromkeys(_INVISIBLE, "")))
-        .strip()
-        .strip(_QUOTES)
-        .strip()
-    )
 
 
 def type_name(value: Any) -> str:
     """NumPy's name for a type, from any usual spelling. What is no type stays, in lower case."""
-    spelling = as_typed(str(getattr(value, "__name__", value))).lower()
+    spelling = _spelling(value).lower()
     spelling = re.sub(r"^(torch|np|numpy|jnp|tf)\.", "", spelling)
     return _DTYPE_ALIASES.get(spelling, spelling)
+
+
+def _spelling(dtype: Any) -> str:
+    return str(getattr(dtype, "__name__", dtype)).strip()
 
 
 def parse_sizes(sizes: Assignments | None) -> dict[str, int]:
@@ -74,7 +59,7 @@ def parse_shapes(shapes: Assignments | None) -> tuple[dict[str, Shape], dict[str
     ranges: dict[str, Range] = {}
     for name, value in _assignments(shapes, "--shape", "input_ids=1x128").items():
         flag, example = f"--shape {name}={value}", f"{name}=128, or {name}=1x128 for a whole shape"
-        value = as_typed(value) if isinstance(value, str) else value
+        value = value.strip() if isinstance(value, str) else value
         if isinstance(value, str) and ".." in value:
             ranges[name] = _range(name, value, flag)
             continue
@@ -110,7 +95,7 @@ def _extents(text: str) -> list[str]:
         text = (listed[1] or listed[2] or "").strip().removesuffix(",")
         if not text:
             return []
-    return re.split(r"\s*[xX*,]\s*|\s+", text.strip())
+    return re.split(r"\s*[xX*,\N{MULTIPLICATION SIGN}]\s*|\s+", text.strip())
 
 
 def parse_dtypes(dtype: Any, tensors: Sequence[str]) -> dict[str, str]:
@@ -119,7 +104,7 @@ def parse_dtypes(dtype: Any, tensors: Sequence[str]) -> dict[str, str]:
         named, common = _assignments(dtype, "--dtype", "A=uint8,B=int8"), []
     else:
         given = dtype if isinstance(dtype, list | tuple) else [] if dtype is None else [dtype]
-        items = [item for text in given for item in _items(str(getattr(text, "__name__", text)))]
+        items = [item for text in given for item in _items(_spelling(text))]
         common = [_dtype(item) for item in items if "=" not in item]
         named = _assignments([item for item in items if "=" in item], "--dtype", "A=uint8,B=int8")
     if len(set(common)) > 1:
@@ -129,6 +114,7 @@ def parse_dtypes(dtype: Any, tensors: Sequence[str]) -> dict[str, str]:
         )
     for name in named:
         if name not in tensors:
+            check_typed(name, f"--dtype {name}")
             raise TensorizeError(
                 f"--dtype names {name}, which is not an input.{did_you_mean(name, tensors)} "
                 f"The inputs are {', '.join(tensors)}; the output has the accumulator's type."
@@ -138,9 +124,9 @@ def parse_dtypes(dtype: Any, tensors: Sequence[str]) -> dict[str, str]:
 
 
 def _dtype(value: Any) -> str:
-    spelling = str(getattr(value, "__name__", value)).strip()
-    name = type_name(value)
+    spelling, name = _spelling(value), type_name(value)
     if name not in DTYPES:
+        check_typed(spelling, f"--dtype {spelling}")
         raise TensorizeError(
             f"--dtype: '{spelling}' is not a supported type.{did_you_mean(name, DTYPES)} "
             f"Choose from {', '.join(DTYPES)}."
@@ -151,7 +137,7 @@ def _dtype(value: Any) -> str:
 def _items(text: str) -> list[str]:
     """Commas part them, and so does a semicolon or a space after a value and before a name."""
     value, name = r"=\s*[^\s=,;]+(?:,\s*\d+[)\]]?)*", r"[^\s=,;]+\s*="
-    text = re.sub(rf"({value})[\s;]+(?={name})", r"\1,", text.strip().strip(_QUOTES))
+    text = re.sub(rf"({value})[\s;]+(?={name})", r"\1,", text.strip())
     return [item for item in text.rstrip(";").split(",") if item.strip()]
 
 
@@ -179,8 +165,10 @@ def _assignments(given: Assignments | None, flag: str, example: str) -> dict[str
 
 
 def _size(value: Any, flag: str, example: str) -> int:
-    if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,30}(_[0-9]{3}){0,9}\s*", value):
-        value = int(value.strip())
+    if isinstance(value, str):
+        check_typed(value, flag)
+        if re.fullmatch(r"\s*[0-9]{1,30}(_[0-9]{3}){0,9}\s*", value):
+            value = int(value.strip())
     try:
         value = -1 if isinstance(value, bool) else operator.index(value)
     except TypeError:

@@ -18,9 +18,9 @@ from tensorize.sizes.requirement import Requirement
 from tensorize.sizes.stored import decode, encode
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.support.errors import TensorizeError
-from tensorize.support.file_kinds import refuse_pointer
 from tensorize.support.files import replacing
 from tensorize.support.memory import aligned_bytes
+from tensorize.support.text import what_it_holds
 
 # Version 2 adds sizes that vary, and 3 kernels that take tensor maps. Each artifact is written in
 # the first version that can hold it.
@@ -140,7 +140,6 @@ class Artifact:
 
     @staticmethod
     def load(path: str | Path) -> Artifact:
-        refuse_pointer(path)
         try:
             with zipfile.ZipFile(path) as archive:
                 return _read(archive, path)
@@ -148,7 +147,7 @@ class Artifact:
             if not Path(path).is_file() or isinstance(error, PermissionError):
                 raise TensorizeError(
                     f"Cannot read the artifact {path}: {error.strerror}. "
-                    "Give the file that `tensorize compile -o` wrote."
+                    f"Give the file that `tensorize compile -o` wrote.{what_it_holds(path)}"
                 ) from None
             raise _damaged(path, error) from None
         except _DAMAGE as error:
@@ -167,7 +166,7 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, TypeE
 def _damaged(path: str | Path, error: Exception) -> TensorizeError:
     return TensorizeError(
         f"{path} is not a tensorize artifact, or is damaged or cut short ({error}). "
-        "Make it with `tensorize compile WORKLOAD -o FILE`."
+        f"Make it with `tensorize compile WORKLOAD -o FILE`.{what_it_holds(path)}"
     )
 
 

@@ -33,7 +33,7 @@ def report(*arguments):
     "shape",
     [
         *["X=3,16", "X=3X16", "X=3×16", "X = 3 x 16", "X=3*16", "X=(3, 16)", "X=[3,16]"],  # noqa: RUF001
-        *["X=3 16", "'X=3x16'", "X=3,16,", "rows=3,X=3,16", "X=3,16,rows=3", "rows=3 width=16"],
+        *["X=3 16", "X=3,16,", "rows=3,X=3,16", "X=3,16,rows=3", "rows=3 width=16"],
         *["rows=3; width=16", "X=torch.Size([3, 16])", "X=3,16 rows=3"],
     ],
 )
@@ -90,12 +90,12 @@ def test_types(flag, clean, others):
 @pytest.mark.parametrize(
     ("clean", "others"),
     [
-        ("mk,kn->mn", [" m k , k n - > m n ", "mk, kn → mn", "'mk,kn->mn'", "mk,\u00a0kn->mn\r\n"]),
+        ("mk,kn->mn", [" m k , k n - > m n ", "mk,\u00a0kn->mn\r\n"]),
         (
             "C[m,n] += A[m,k] * B[k,n]",
             [
                 " C [m, n]+=A[m,k]*B[k,n];",
-                "“C[m,n] +=\n A[m,k] · B[k,n]”",
+                "C[m,n] +=\n A[m,k] * B[k,n]",
                 "C[m,n]+=A[m][k]*B[k][n]",
             ],
         ),
@@ -104,6 +104,29 @@ def test_types(flag, clean, others):
 def test_expressions(clean, others):
     first = report(clean, *SIZES)
     assert [report(x, "--size", "m = 32, k=48 n=64") for x in others] == [first] * len(others)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "character"),
+    [
+        (["mk, kn → mn", *SIZES], "RIGHTWARDS ARROW"),
+        (["mk→km"], "RIGHTWARDS ARROW"),
+        (["'mk,kn->mn'", *SIZES], "APOSTROPHE"),
+        (["\ufeffmk,kn->mn", *SIZES], "U+FEFF"),
+        (["“C[m,n] += A[m,k] * B[k,n]”", *SIZES], "LEFT DOUBLE QUOTATION MARK"),
+        # Python would take this for the name of one tensor.
+        (["C[m,n] += S·A[m,k] * B[k,n]", *SIZES], "MIDDLE DOT"),
+        (["mk,kn->mn", "--size", "“m=32,k=48,n=64”"], "RIGHT DOUBLE QUOTATION MARK"),
+        (["mk,kn->mn", *SIZES, "--dtype", "“fp16”"], "LEFT DOUBLE QUOTATION MARK"),
+        (["mk,kn->mn", *SIZES, "--dtype", "“A=u8,B=s8”"], "LEFT DOUBLE QUOTATION MARK"),
+        (["minilm", "--shape", "'input_ids=1x8'"], "APOSTROPHE"),
+        (["minilm", "--shape", "sequence_length=1…512"], "HORIZONTAL ELLIPSIS"),
+        (["minilm", "--shape", "sequence_length=8\u200b"], "ZERO WIDTH SPACE"),
+    ],
+)
+def test_a_pasted_sign_is_named(arguments, character):
+    message = refusal("check", *arguments)
+    assert character in message and "Type it again" in message
 
 
 def test_paths_with_spaces_and_accents(tmp_path, monkeypatch):
@@ -123,25 +146,22 @@ def test_paths_with_spaces_and_accents(tmp_path, monkeypatch):
     assert tensorize.check("~/réseau 1.ONNX").macs == 2 * 16 * 8 + 2 * 8 * 4
 
 
-@pytest.mark.parametrize(
-    ("encoding", "newline", "first_line"),
-    [
-        ("utf-8-sig", "\n", ""),
-        ("utf-8", "\r\n", ""),
-        ("utf-8-sig", "\r\n", ""),
-        ("utf-16", "\r\n", ""),
-        ("latin-1", "\n", "# coding: latin-1\n"),
-    ],
-)
-def test_scripts_and_json(encoding, newline, first_line, tmp_path):
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_scripts_and_json(encoding, newline, tmp_path):
     import tvm
 
     module = matmul(8, 9, 10, "float32", "float32").mod
-    texts = {"modèle 1.py": f"{first_line}# é\n{module.script()}"}
-    texts["MODULE.JSON"] = tvm.ir.save_json(module)
+    texts = {"modèle 1.py": f"# é\n{module.script()}", "MODULE.JSON": tvm.ir.save_json(module)}
     for name, text in texts.items():
         (tmp_path / name).write_text(text, encoding, newline=newline)
         assert [x["macs"] for x in report(tmp_path / name)[0]["blocks"]] == [720]
+
+
+def test_a_script_in_another_encoding(tmp_path):
+    (tmp_path / "model.py").write_text("# coding: latin-1\n# é\n", "latin-1")
+    message = refusal("check", tmp_path / "model.py")
+    assert "byte 0xe9" in message and "UTF-8" in message and "Save it as that" in message
 
 
 def test_onnx_without_extension_unsorted_and_with_weights_among_its_inputs(tmp_path, monkeypatch):
@@ -167,37 +187,42 @@ def zipped(*names):
     return buffer.getvalue()
 
 
-OTHER_FILES = {
-    "Git LFS pointer": [POINTER, b"\xef\xbb\xbf" + POINTER.replace(b"\n", b"\r\n")],
-    "is a PyTorch checkpoint": [
-        zipped("archive/data.pkl", "archive/version"),
-        zipped("archive/data.pkl", "archive/version")[:60],
-        pickle.dumps(0x1950A86A20F9469CFC6C, 2) + pickle.dumps(1001, 2),
-    ],
-    "pickle": [pickle.dumps({"weight": 1})],
-    "safetensors": [struct.pack("<Q", 13) + json.dumps({"weight": {}}).encode()],
-    "GGUF": [b"GGUF\3\0\0\0"],
-    "web page": [b"\n<!DOCTYPE html><html>"],
-    "Unpack it": [gzip.compress(b"model"), zipped("model.onnx")],
-    "compiled artifact": [zipped("manifest.json", "weights.bin")],
-    "--inputs": [zipped("X.npy")],
-}
+# What the message shows of each.
+OTHER_FILES = [
+    (POINTER, "'version https://git-lfs.example/"),
+    (b"\xef\xbb\xbf" + POINTER.replace(b"\n", b"\r\n"), "'version https://git-lfs.example/"),
+    (b"/annex/objects/SHA256E-s9--00\n", "'/annex/objects/"),
+    (zipped("archive/data.pkl", "archive/version"), "archive/data.pkl"),
+    (zipped("model.onnx"), "'PK"),
+    (pickle.dumps({"weight": 1}), "weight"),
+    (struct.pack("<Q", 13) + json.dumps({"weight": {}}).encode(), '{"weight": {}}'),
+    (b"GGUF\3\0\0\0", "'GGUF'"),
+    (b"\n<!DOCTYPE html><html>", "'<!DOCTYPE html>"),
+    (gzip.compress(b"model", mtime=0), "if an archive, unpack it"),
+]
 
 
-@pytest.mark.parametrize("kind", OTHER_FILES)
-@pytest.mark.parametrize("name", ["model.onnx", "model.pt", "model", "model.py", "model.json"])
-def test_another_kind_of_file_is_named(kind, name, tmp_path):
-    for content in OTHER_FILES[kind]:
+@pytest.mark.parametrize("name", ["m.onnx", "m.pt", "m", "m.py", "m.json", "m.textproto"])
+def test_another_kind_of_file_is_shown(name, tmp_path):
+    for content, shown in OTHER_FILES:
         (tmp_path / name).write_bytes(content)
-        assert kind in refusal("check", tmp_path / name)
+        assert shown in refusal("check", tmp_path / name)
 
 
-def test_a_pointer_in_place_of_any_other_file(tmp_path):
-    (path := tmp_path / "file.tzm").write_bytes(POINTER)
-    for arguments in (["run", path], ["verify", "mk,kn->mn", *SIZES, "--inputs", path]):
-        assert "Git LFS pointer" in refusal(*arguments)
+def test_a_checkpoint_is_to_be_exported(tmp_path):
+    (tmp_path / "model.pt").write_bytes(zipped("archive/data.pkl"))
+    assert "torch.onnx.export" in refusal("check", tmp_path / "model.pt")
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_a_pointer_in_place_of_any_other_file(is_link, tmp_path):
+    path = tmp_path / "file.bin"
+    path.symlink_to("absent") if is_link else path.write_bytes(POINTER)
+    inputs = ["verify", "mk,kn->mn", *SIZES, "--inputs"]
+    for command in (["check"], ["run"], inputs, ["db", "import"], ["db", "list", "--db"]):
+        assert ("link to absent" if is_link else "git lfs pull") in refusal(*command, path)
 
 
 def test_a_script_is_run_only_if_it_is_named_as_one(tmp_path):
     (path := tmp_path / "module").write_text(matmul(8, 9, 10, "float32", "float32").mod.script())
-    assert "End its name in .py" in refusal("check", path)
+    assert "End the name of TVMScript in .py" in refusal("check", path)

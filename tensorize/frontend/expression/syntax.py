@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorize.frontend import limits
-from tensorize.frontend.options import as_typed
 from tensorize.support.errors import TensorizeError
+from tensorize.support.text import check_typed
 
 _EXAMPLE = '"C[i,j] += A[i,k] * B[k,j]"'
 _OPERATORS = {
@@ -110,7 +110,7 @@ class Statement:
 
 def parse(text: str) -> Statement:
     _check_limit("characters", len(text), limits.MOST_CHARACTERS)
-    text = as_typed(text)
+    check_typed(text, "The expression")
     statement = parse_expression(text) if "=" in text or "[" in text else parse_einsum(text)
     _check_limit("operands", len(statement.factors), limits.MOST_OPERANDS)
     _check_limit("indices", len(statement.variables), limits.MOST_INDICES)

@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,12 @@ from tensorize.frontend.limits import check_computed, check_tensor
 from tensorize.frontend.onnx.links import may_read
 from tensorize.support import notes
 from tensorize.support.errors import TensorizeError
-from tensorize.support.file_kinds import refuse_other_kinds, refuse_pointer
+from tensorize.support.text import decoded, what_it_holds
 
 _AGAIN = "Download or export it again."
 _LARGEST_PROTOBUF = 1 << 31
-_TVM_TEXT = re.compile(rb'tvm\.script|@[TRI]\.(prim_func|function|ir_module)|"root_index"')
+# Raw weights have no format that could fail to parse, so a small tensor would be read from these.
+_POINTER = re.compile(rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)|/annex/objects/")
 _TEXT_FAULTS = (onnx.parser.ParseError, text_format.Error, json_format.Error)
 # The tag of `ir_version`, which no text starts with.
 _BINARY_START = b"\x08"
@@ -39,7 +41,6 @@ _HOLDERS = {
 
 def read_model(path: Path) -> onnx.ModelProto:
     """The model in the file, without its external data."""
-    refuse_other_kinds(path)
     try:
         notes.reading(path)
         with path.open("rb") as file:
@@ -89,7 +90,7 @@ def _is_text(content: bytes, path: Path) -> bool:
 def _from_text(content: bytes, path: Path) -> onnx.ModelProto:
     form = _form_of(path)
     try:
-        text = content.decode("utf-8-sig")
+        text = decoded(content)
         if form == "onnxtxt":
             return onnx.parser.parse_model(text)
         return onnx.load_model_from_string(text, form)
@@ -99,20 +100,19 @@ def _from_text(content: bytes, path: Path) -> onnx.ModelProto:
         cause = " ".join(x[:200] for x in lines if not x.startswith("Error context"))[:400]
         raise TensorizeError(
             f"{path} is truncated, or is not an ONNX model in the text form '{form}' ({cause}). "
-            "Correct it, or write it again with onnx.save."
+            f"Correct it, or write it again with onnx.save.{what_it_holds(path)}"
         ) from None
 
 
 def _from_binary(content: bytes, path: Path) -> onnx.ModelProto:
-    try:
-        return onnx.ModelProto.FromString(content)
-    except DecodeError:
-        if _TVM_TEXT.search(content[:4096]):  # never run as a script unless it is named as one
-            raise TensorizeError(
-                f"{path} looks like one of TVM's modules. End its name in .py for TVMScript, "
-                "or in .json."
-            ) from None
-        raise TensorizeError(f"{path} is truncated, or is not an ONNX model. {_AGAIN}") from None
+    with suppress(DecodeError):
+        if (model := onnx.ModelProto.FromString(content)).HasField("graph"):
+            return model
+    raise TensorizeError(
+        f"{path} is truncated, or is not an ONNX model.{what_it_holds(path)} Export a checkpoint "
+        "to ONNX, as with torch.onnx.export. End the name of TVMScript in .py, and of TVM's JSON "
+        "in .json."
+    )
 
 
 def _locations(model: onnx.ModelProto) -> set[str]:
@@ -203,12 +203,16 @@ def _read_external(tensor: onnx.TensorProto, model: Path | None) -> np.ndarray:
 
 def _read_bytes(path: Path, offset: int, length: int) -> np.ndarray:
     """A `length` of -1 reads to the end."""
-    refuse_pointer(path)
     try:
         if path.exists() and not path.is_file():  # opening a pipe would wait for ever
             raise OSError(0, "it is no regular file")
         notes.reading(path)
         with path.open("rb") as file:
+            if _POINTER.match(file.read(64)):
+                raise TensorizeError(
+                    f"The model's external data, {path}, is a Git LFS or git-annex pointer. "
+                    "Fetch the file itself, with `git lfs pull` or `git annex get`."
+                )
             size = os.fstat(file.fileno()).st_size
             if size < offset + max(length, 0):
                 raise TensorizeError(
@@ -220,5 +224,5 @@ def _read_bytes(path: Path, offset: int, length: int) -> np.ndarray:
     except OSError as error:
         raise TensorizeError(
             f"The model's external data, {path}, cannot be read: {error.strerror}. "
-            "Put that file beside the model."
+            f"Put that file beside the model.{what_it_holds(path)}"
         ) from None

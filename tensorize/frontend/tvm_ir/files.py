@@ -2,8 +2,6 @@
 
 import __future__
 
-import codecs
-import importlib.util
 import io
 import json
 import linecache
@@ -20,7 +18,7 @@ from tvm import IRModule, relax, tirx
 from tensorize.frontend.tvm_ir.opened import noting_files
 from tensorize.support import notes
 from tensorize.support.errors import TensorizeError
-from tensorize.support.file_kinds import refuse_other_kinds
+from tensorize.support.text import decoded, what_it_holds
 
 _FUNCTIONS = (relax.Function, tirx.PrimFunc)
 _RENAMED = (
@@ -32,13 +30,13 @@ _RENAMED = (
 def read_tvm_file(path: Path) -> Any:
     is_json = path.suffix.lower() == ".json"
     remedy = "tvm.ir.save_json(mod)" if is_json else "mod.script(show_meta=True)"
-    refuse_other_kinds(path)
     notes.reading(path)
     try:
-        text = _decoded(path.read_bytes())
-    except (UnicodeError, SyntaxError, LookupError):
+        text = io.StringIO(decoded(path.read_bytes()), newline=None).read()
+    except UnicodeError as error:
         raise TensorizeError(
-            f"{path} is not a text file in UTF-8. Save it as that, or write it again from {remedy}."
+            f"{path} is not a text file in UTF-8 ({error}). Save it as that, or write it again "
+            f"from {remedy}.{what_it_holds(path)}"
         ) from None
     if not text.strip():
         raise TensorizeError(f"{path} is empty. Write it again from {remedy}.")
@@ -46,13 +44,6 @@ def read_tvm_file(path: Path) -> Any:
         return _from_json(path, text)
     with noting_files():
         return _from_script(path, text)
-
-
-def _decoded(content: bytes) -> str:
-    """As Python reads a script, or as UTF-16, which is what PowerShell's `>` writes."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        content = content.decode("utf-16").encode()
-    return importlib.util.decode_source(content)
 
 
 def cause_of(error: BaseException) -> str:
@@ -66,7 +57,9 @@ def _from_json(path: Path, text: str) -> Any:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise TensorizeError(f"{path} is cut short or is not JSON ({error}). {remedy}") from None
+        raise TensorizeError(
+            f"{path} is cut short or is not JSON ({error}). {remedy}{what_it_holds(path)}"
+        ) from None
     if not isinstance(document, dict) or not {"nodes", "root_index"} <= set(document):
         raise TensorizeError(f"{path} is JSON, but not a TVM module. {remedy}")
     try:
@@ -134,10 +127,13 @@ def _script_failure(path: Path, text: str, error: BaseException) -> str:
         cause = 'it exits; move that under `if __name__ == "__main__":`'
     elif located := re.search(r"--> .*:(\d+):\d+", str(error)):
         lines = [int(located[1])]
-    where = f", line {lines[-1]}" if lines and lines[-1] else ""
+    line = lines[-1] if lines else None
+    where = f", line {line}" if line else ""
     advice = " Correct the script."
     if "# Metadata omitted" in text:
         advice = " Its constants were left out: print it with mod.script(show_meta=True)."
     elif re.search(r"import tir\b|T\.block\(", text) or ("sblock" in text and "s_tir" not in text):
         advice = _RENAMED
+    elif not (line and any(text.split("\n")[: line - 1])):  # it may be no script at all
+        advice += what_it_holds(path)
     return f"{path}{where}: {cause}.{advice}"

@@ -18,6 +18,7 @@ import platformdirs
 
 from tensorize.search.records.record import Record, spell, winners
 from tensorize.support.errors import TensorizeError
+from tensorize.support.text import what_it_holds
 
 if TYPE_CHECKING:
     from tensorize.kernels.kernel import Config
@@ -85,7 +86,9 @@ class Database:
             self._create(make_folder=path is None)
         elif self._absent and path is not None:
             state = "is empty" if self.path.exists() else "does not exist"
-            raise TensorizeError(f"The tuning database {self.path} {state}. {_OTHER_FILE}")
+            raise TensorizeError(
+                f"The tuning database {self.path} {state}. {_OTHER_FILE}{what_it_holds(self.path)}"
+            )
         self._select("SELECT 1 FROM record LIMIT 1")
 
     def check_writable(self) -> None:
@@ -179,7 +182,9 @@ class Database:
         if not header:
             return False
         if len(header) < 100 or not header.startswith(_MAGIC):
-            raise TensorizeError(f"{self.path} is not a tuning database. {_OTHER_FILE}")
+            raise TensorizeError(
+                f"{self.path} is not a tuning database. {_OTHER_FILE}{what_it_holds(self.path)}"
+            )
         version, _, application = struct.unpack_from(">iii", header, 60)
         if application != APPLICATION_ID:
             raise TensorizeError(

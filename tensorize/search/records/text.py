@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import io
 import json
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,6 +12,7 @@ from typing import Any
 
 from tensorize.search.records.record import Record, spell
 from tensorize.support.errors import TensorizeError
+from tensorize.support.text import decoded, what_it_holds
 
 FORMAT, VERSION = "tensorize tuning records", 1
 # What identifies a record comes first, so that lines sort by kernel.
@@ -48,13 +49,10 @@ def read_export(path: Path) -> Export:
     except OSError as error:
         raise TensorizeError(
             f"Cannot read {path}: {error.strerror}. Give a file that `tensorize db export` wrote."
+            + what_it_holds(path)
         ) from None
-    if content.startswith(b"SQLite format 3\0"):
-        raise TensorizeError(f"{path} is a database, not an export. Use `tensorize db merge`.")
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if is_wide else "utf-8-sig", "replace")
     export = Export()
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+    for number, line in enumerate(io.StringIO(decoded(content, "replace"), newline=None), 1):
         try:
             _read_line(line.strip(), export, path)
         except ValueError as error:
@@ -65,7 +63,8 @@ def read_export(path: Path) -> Export:
                     _read_line(line[start:], export, path)
     if not (export.has_heading or export.records):
         raise TensorizeError(
-            f"{path} holds no tuning records. Give a file that `tensorize db export` wrote."
+            f"{path} holds no tuning records. Give a file that `tensorize db export` wrote, or "
+            f"use `tensorize db merge` for an SQLite database.{what_it_holds(path)}"
         )
     return export
 

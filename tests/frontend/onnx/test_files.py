@@ -190,6 +190,15 @@ def test_external_data_that_is_missing_or_short(external, content, message):
         load(external)
 
 
+@pytest.mark.parametrize("pointer", [POINTER, b"/annex/objects/SHA256E-s8--00\n"])
+def test_a_small_tensor_is_not_read_from_a_pointer(tmp_path, pointer):
+    proto = model([node("Add", "X W")], {"X": [2]}, {"W": np.ones(2, "float32")})
+    path = tmp_path / "model.onnx"
+    onnx.save(proto, path, save_as_external_data=True, location="weights", size_threshold=0)
+    (tmp_path / "weights").write_bytes(pointer)
+    assert "git lfs pull" in refusal("check", path)
+
+
 @pytest.mark.parametrize(
     "location",
     ["../weights", "a/../../weights", "{}/weights", "link", "up/weights", "down/../weights"],
