@@ -23,7 +23,7 @@ def check(
     ] = None,
     fail_under: Annotated[
         float | None,
-        Option(metavar="FRACTION", help="Exit with 1 if coverage is lower, or a node is unknown."),
+        Option(metavar="FRACTION", help="Exit with 1 if coverage is lower, or compile would fail."),
     ] = None,
     html: Annotated[
         Path | None, Option(metavar="FILE", help="Also write a page with a map and search.")
@@ -81,7 +81,7 @@ def _write_page(path: Path, workload: str, reports: list[dict[str, Any]]) -> Non
 
 def _shortfall(report: dict[str, Any], least: float) -> str | None:
     if report["not_imported"]:
-        return f"Failed for {report['target']}: not every node was imported."
+        return f"Failed for {report['target']}: `compile` would refuse the model."
     missed = sum(block["macs"] for block in report["blocks"] if block["status"] == "unmatched")
     share = (report["macs"] - missed) / report["macs"] if missed else 1
     if share >= least:

@@ -120,7 +120,7 @@ def run(passes: Sequence[Pass], graph: Graph, target: Target) -> Graph:
 
 def prepare(workload: Workload, target: Target, policy: Policy) -> Program:
     if workload.not_imported:
-        first, *others = workload.not_imported
+        first, *others = (x for x in workload.not_imported if x.cause is None)
         more = f" `tensorize check` lists the {len(others)} other such nodes." if others else ""
         raise TensorizeError(first.message + more)
     return program_of(workload, replace(lift(workload), policy=policy), target, PASSES)

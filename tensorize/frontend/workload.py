@@ -21,11 +21,15 @@ Arrays = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class NotImported:
-    """A node that the front end could not convert."""
+    """A node that the front end could not convert, or whatever else `compile` would refuse."""
 
     source: str
     operator: str
+    # What `compile` says, and the part of it that does not name the node.
     message: str
+    reason: str
+    # For a node that only cannot be reached: the source of the one at fault.
+    cause: str | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class Workload:
     # Name of a variable of `main` -> the name that the user knows. A binding that is not listed
     # belongs to the next one that is; with none after it, it goes by its variable's name.
     sources: Mapping[str, str] = field(default_factory=dict)
+    # Root causes first.
     not_imported: tuple[NotImported, ...] = ()
     # The sizes that were assumed for dimensions left unbound.
     assumed: Mapping[str, int] = field(default_factory=dict)

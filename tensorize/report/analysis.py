@@ -58,7 +58,7 @@ def check_targets(
                 fixed = _report(found(True), target, configs, {})
             except TensorizeError:
                 raise error from None
-            refusal = NotImported(found(True)[0][0].name, "", str(error))
+            refusal = NotImported(found(True)[0][0].name, "", str(error), str(error))
             return replace(fixed, not_imported=fixed.not_imported or [refusal])
 
     return [report(target) for target in chosen]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from tensorize.report import view
 from tensorize.report.folding import Group, Json
 from tensorize.report.listing import Line, Row, Style, first_of, fits, listing, paragraph
-from tensorize.report.text import amount, counted, percent, table
+from tensorize.report.text import amount, counted, table
 from tensorize.report.view import ROLES, View
 
 
@@ -15,9 +15,7 @@ def comparison(views: Sequence[View], width: int, most: int | None) -> Iterator[
     marks = [_marks(views, group) for group in groups]  # numbers the reasons, largest work first
     opening = f"{amount(first['macs'])} multiply-accumulates in "
     opening += f"{counted(len(first['blocks']), 'contraction')}, on {len(views)} targets."
-    yield paragraph(opening, width, Style.BOLD) + paragraph(
-        view.import_warning(first), width, Style.WARNING
-    )
+    yield paragraph(opening, width, Style.BOLD)
     yield _summary(views)
     yield list(_findings(views, width))
     yield _costs(views)
@@ -32,12 +30,9 @@ def _marks(views: Sequence[View], group: Group) -> tuple[str, ...]:
 
 
 def _summary(views: Sequence[View]) -> list[Line]:
-    rows = [["target", "matched", "unit", "mostly on"]]
+    rows = [["target", "share", "where", "mostly on"]]
     for target in (report.target for report in views):
-        matched = percent(target["coverage"]) if target["macs"] else "-"
-        rows.append(
-            [target["target"], matched, target["unit"] or "", view.main_instruction(target)]
-        )
+        rows.append([target["target"], *view.main_share(target), view.main_instruction(target)])
     return _headed(table(rows, right=(1,)))
 
 
@@ -102,7 +97,8 @@ def _blocks(
 
 
 def _misses(group: Group, band: range) -> bool:
-    return any(x and x["status"] == "unmatched" for x in (group.first["on"][at] for at in band))
+    blocks = (group.first["on"][at] for at in band)
+    return any(x and view.standing(x) == "unmatched" for x in blocks)
 
 
 def _shape(group: Group) -> str:

@@ -9,7 +9,7 @@ from importlib import resources
 from tensorize.report import page_tables, view
 from tensorize.report.folding import Json
 from tensorize.report.markup import Content, Markup, tag
-from tensorize.report.text import all_visible, counted, percent, size, visible
+from tensorize.report.text import all_visible, counted, size, visible
 from tensorize.report.view import Notes, View
 
 _DEFAULT = " --precision keep"
@@ -40,13 +40,13 @@ def page(workload: str, targets: Sequence[Json]) -> str:
     body = tag(
         "body",
         _header(workload, targets[0]),
+        map(_refusal, view.refused(targets)),
         tag("nav", _tabs(views), aria_label="Targets") if several else None,
         [tag("section.verdict", _verdict(x), data_panel=at) for at, x in enumerate(views)],
         _controls(),
         [tag("section.work", _work(x), data_panel=at) for at, x in enumerate(views)],
         comparison and tag("section.work", tag("h2", "Contractions"), comparison, data_panel="all"),
         _reasons(notes),
-        _not_imported(targets[0]),
         tag("footer", tag("p", view.estimate_note(targets))),
         tag("script", Markup(script)),
     )
@@ -59,8 +59,6 @@ def _header(workload: str, target: Json) -> Markup:
         tag("p.quiet", f"tensorize check --precision {target['precision']}".removesuffix(_DEFAULT)),
         tag("h1", tag("bdi", workload)),
         (assumed := view.assumptions(target)) and tag("p.quiet", assumed),
-        (warning := view.import_warning(target))
-        and tag("p.warning", tag("a", warning, href="#gaps")),
     )
 
 
@@ -74,8 +72,7 @@ def _bar(target: Json) -> Markup:
 
 def _tabs(views: Sequence[View]) -> Iterator[Markup]:
     for at, target in enumerate(x.target for x in views):
-        share = percent(target["coverage"]) if target["macs"] else "-"
-        unit = f"on the {target['unit']} unit" if target["unit"] else "matched"
+        share, unit = view.main_share(target)
         yield tag(
             "button",
             tag("span.name", target["target"]),
@@ -161,15 +158,10 @@ def _reasons(notes: Notes) -> Markup | None:
     return tag("section", tag("h2", "Reasons"), tag("ul.notes", items)) if items else None
 
 
-def _not_imported(target: Json) -> Markup | None:
+def _refusal(target: Json) -> Markup:
     items = [
-        tag(
-            "li",
-            tag("span.quiet", group.first["operator"]),
-            tag("p", tag("bdi.name", group.name), " ", group.first["message"]),
-        )
-        for group in view.not_imported(target)
+        tag("li", tag("p", tag("bdi.name", group.name), ": ", group.first["reason"]))
+        for group in view.causes(target)
     ]
-    if not items:
-        return None
-    return tag("section", tag("h2", "Not imported"), tag("ul.notes", items), id="gaps")
+    warning, rest = tag("p.warning", view.import_warning(target)), view.unreached(target)
+    return tag("section.gaps", warning, tag("ul.notes", items), tag("p.quiet", rest))

@@ -108,7 +108,7 @@ def _status(report: View, block: Json) -> Markup:
     if reason := block["reason"]:
         number = report.notes.number(block, report.target)
         link = " ", tag("a", f"[{number}]", href=f"#reason-{number}", title=reason["message"])
-    return tag(f"span.key.{block['status']}", block["status"], link)
+    return tag(f"span.key.{block['status']}", view.standing(block), link)
 
 
 def _loops(block: Json, role: str) -> Content:

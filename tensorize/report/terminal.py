@@ -1,5 +1,6 @@
 """A `check` report as text: the verdict, what to change, the blocks, then the reasons."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tensorize.report import view
@@ -12,6 +13,8 @@ from tensorize.report.view import ROLES, Notes, View
 __all__ = ["percent", "render", "table", "wrap"]
 
 _MOST_BLOCKS, _MOST_OTHERS = 20, 5
+# Of a model that cannot be compiled, the causes are what matters. A longer table needs --all.
+_MOST_BLOCKS_OF_A_PART = 3
 
 
 def render(
@@ -22,14 +25,25 @@ def render(
     notes = Notes(targets)
     views = [View(target, notes) for target in targets]
     most_blocks, most_others = (None, None) if everything else (_MOST_BLOCKS, _MOST_OTHERS)
+    is_cut_short = any(x["cause"] for x in targets[0]["not_imported"])
+    sections = [list(_refusals(targets, width))]
+    if is_cut_short and not everything and len(views[0].blocks) > _MOST_BLOCKS_OF_A_PART:
+        sections += [paragraph(x.verdict(), width, Style.BOLD) for x in views]
+        rest = f"--all lists its {counted(len(targets[0]['blocks']), 'contraction')}."
+        sections[-1] += paragraph(rest, width) + paragraph(view.assumptions(targets[0]), width)
+        return _joined(sections, colour)
     if len(views) > 1:
-        sections = list(comparison(views, width, most_blocks))
+        sections += comparison(views, width, most_blocks)
     else:
-        sections = [list(_verdict(views[0], width)), _blocks(views[0], width, most_blocks)]
+        sections += [list(_verdict(views[0], width)), _blocks(views[0], width, most_blocks)]
     sections.append(_others(views[0], width, most_others, names_target=len(views) > 1))
-    sections += [list(_reasons(notes, width)), list(_not_imported(targets[0], width))]
+    sections.append(list(_reasons(notes, width)))
     footnotes = [(view.estimate_note(targets), Style.DIM), (view.assumptions(targets[0]), None)]
     sections.append([x for text, style in footnotes for x in paragraph(text, width, style)])
+    return _joined(sections, colour)
+
+
+def _joined(sections: Sequence[Sequence[Line]], colour: bool) -> str:
     return "\n\n".join(
         "\n".join(line.coloured() if colour else line.text for line in section)
         for section in sections
@@ -39,7 +53,6 @@ def render(
 
 def _verdict(report: View, width: int) -> Iterator[Line]:
     yield from paragraph(report.verdict(), width, Style.BOLD)
-    yield from paragraph(view.import_warning(report.target), width, Style.WARNING)
     for finding in (*report.findings(), report.balance()):
         yield from paragraph(finding, width)
 
@@ -61,23 +74,24 @@ def _blocks(report: View, width: int, most: int | None) -> list[Line]:
 def _block_table(
     report: View, shown: list[Group], rest: list[Group], width: int, *, lift: bool, named: bool
 ) -> list[Line]:
-    """With `lift`, the main instruction, and a status that all rows have, stand above them."""
+    """With `lift`, the main instruction, and the usual status if all have one, stand above."""
     blocks, main = report.target["blocks"], view.main_instruction(report.target)
-    statuses = {report.status(group.first) for group in report.blocks}
-    common = statuses.pop() if lift and len(statuses) == 1 else ""
+    statuses = Counter(report.status(group.first) for group in report.blocks)
+    common = statuses.most_common(1)[0][0] if lift and "" not in statuses else ""
     caption = counted(len(blocks), "contraction")
     if common:
-        caption += f", {'all ' * (len(blocks) > 1)}{common}"
+        caption += f", {'all ' * (len(blocks) > 1 == len(statuses))}{common}"
     if lift:
-        caption += f", {view.on(main)}"
-        caption += " unless marked" * any(view.runs_on(block) != main for block in blocks)
+        is_mixed = any(view.runs_on(x) != main for x in blocks) or (common and len(statuses) > 1)
+        caption += f", {view.on(main)}{' unless marked' if is_mixed else ''}"
     has_batch = any(view.extent(group.first, "batch") > 1 for group in shown)
     roles = ROLES if has_batch else ROLES[1:]
 
     def row(group: Group) -> Row:
         block, runs_on = group.first, view.runs_on(group.first)
         exception = view.on(runs_on) if lift and runs_on != main else ""
-        marks = "" if common else report.status(block), view.treatment(block), exception
+        status = "" if report.status(block) == common else report.status(block)
+        marks = status, view.treatment(block), exception
         loops = [view.loops(block, role) for role in roles]
         return Row(
             (report.share(group), report.cost(group)),
@@ -89,13 +103,13 @@ def _block_table(
                 view.filled(block),
                 block["estimated_bound"] or "",
             ),
-            Style.WARNING if block["status"] == "unmatched" and not common else None,
+            Style.WARNING if view.standing(block) == "unmatched" and status else None,
         )
 
     rows = [row(group) for group in shown]
     if rest:
         others = Group("", [member for group in rest for member in group.members])
-        kinds = {member["status"] for member in others.members}
+        kinds = set(map(view.standing, others.members))
         state = f", all {kinds.pop()}" if len(kinds) == 1 else ""
         name = f"{len(others.members):,} more{state}; --all lists them"
         rows.append(Row((report.share(others), report.cost(others)), name, style=Style.DIM))
@@ -137,9 +151,10 @@ def _reasons(notes: Notes, width: int) -> Iterator[Line]:
             yield Line(f"{' ' * len(label)}Fix: {fix}", Style.BOLD)
 
 
-def _not_imported(target: Json, width: int) -> Iterator[Line]:
-    if target["not_imported"]:
-        yield Line("Not imported:")
-    for group in view.not_imported(target):
-        yield Line(f"  {group.name} ({group.first['operator']})", Style.WARNING)
-        yield from paragraph(group.first["message"], width, first="    ", rest="    ")
+def _refusals(targets: Sequence[Json], width: int) -> Iterator[Line]:
+    for target in view.refused(targets):
+        yield from paragraph(view.import_warning(target), width, Style.WARNING)
+        for group in view.causes(target):
+            text = f"{group.name}: {group.first['reason']}"
+            yield from paragraph(text, width, first="- ", rest="  ")
+        yield from paragraph(view.unreached(target), width)

@@ -63,23 +63,25 @@ class View:
         return max(group.total("macs") / (self.target["macs"] or 1), group.total("estimated_cost"))
 
     def status(self, block: Json) -> str:
-        return f"{block['status']} {self.notes.mark(block, self.target)}" if block["reason"] else ""
+        return f"{standing(block)} {self.notes.mark(block, self.target)}" if block["reason"] else ""
 
     def verdict(self) -> str:
-        target = self.target
+        """Where the work will run, the largest share first."""
+        target, name = self.target, self.target["target"]
         if not target["macs"]:
-            return f"There are no multiply-accumulates to map on {target['target']}."
+            return f"There are no multiply-accumulates to map on {name}."
         if not target["unit"]:
-            return f"There is no instruction for {target['target']}, so all code is plain loops."
-        weaker = [
-            f" {percent(share)} run on its {unit} unit."
-            for unit, share in target["coverage_by_unit"].items()
-            if share and unit != target["unit"]
-        ]
-        return (
-            f"{percent(target['coverage'])} of {amount(target['macs'])} multiply-accumulates map "
-            f"to the {target['unit']} unit of {target['target']}.{''.join(weaker)}"
-        )
+            return f"There is no instruction for {name}, so all code is plain loops."
+
+        def run(unit: str | None, owner: str) -> str:
+            verb = "map to" if unit == target["unit"] else "run on"
+            return f"{verb} {owner} {unit} unit" if unit else f"run as {_PLAIN}"
+
+        (unit, share), *others = shares_by_unit(target)
+        first = f"{percent(share)} of {amount(target['macs'])} multiply-accumulates"
+        sentences = [f"{first} {run(unit, 'the')} {'of' if unit else 'on'} {name}."]
+        sentences += [f"{percent(share)} {run(unit, 'its')}." for unit, share in others if unit]
+        return " ".join(sentences)
 
     def findings(self) -> list[str]:
         """What is worth most: flags first, then what only a change to the model can do."""
@@ -114,7 +116,10 @@ class View:
             flag = f"{fix.rpartition(' ')[0]} "
             values = [x.removeprefix(flag) for x in equals if x.startswith(flag)]
             also = f" (or {listed(values, 'or')})" if values else ""
-            yield f"{'Or add' if at else 'Add'} {fix}{also} to reach {percent(coverage)}."
+            goal = f"reach {percent(coverage)}"
+            if shares_by_unit(self.target)[0][0] != self.target["unit"]:
+                goal = f"put {percent(coverage)} on the {self.target['unit']} unit"
+            yield f"{'Or add' if at else 'Add'} {fix}{also} to {goal}."
 
     def _left_over(self) -> Iterator[str]:
         stuck, forgiven = Counter[str](), Counter[str]()
@@ -122,7 +127,7 @@ class View:
             block = group.first
             if block["status"] == "unprofitable":
                 forgiven[self.notes.mark(block, self.target)] += group.total("macs")
-            elif block["status"] == "unmatched" and not (block["reason"] or {}).get("fix"):
+            elif standing(block) == "unmatched" and not (block["reason"] or {}).get("fix"):
                 stuck[self.notes.mark(block, self.target)] += group.total("macs")
         for macs, words in (stuck, "No further flag helps {}"), (forgiven, "{} would not gain"):
             if macs.total() > _NOTABLE_WORK * self.target["macs"]:
@@ -151,6 +156,26 @@ class View:
                 f"Reading weights is an estimated {percent(share, 0)} of the cost: "
                 "a larger batch would share it."
             )
+
+
+def shares_by_unit(target: Json) -> list[tuple[str | None, float]]:
+    """The largest first. None stands for plain loops."""
+    macs = Counter[str | None]()
+    for block in target["blocks"]:
+        macs[block["unit"]] += block["macs"]
+    return [(unit, n / target["macs"]) for unit, n in macs.most_common() if n]
+
+
+def main_share(target: Json) -> tuple[str, str]:
+    """The largest share, and where it runs."""
+    unit, share = next(iter(shares_by_unit(target)), (None, 0))
+    return (percent(share), f"{unit} unit" if unit else _PLAIN) if share else ("-", "")
+
+
+def standing(block: Json) -> str:
+    """Its status. One that has an instruction of a weaker unit is no failure, so name the unit."""
+    is_weaker = block["status"] == "unmatched" and block["unit"]
+    return f"on the {block['unit']} unit" if is_weaker else str(block["status"])
 
 
 def _by_source(kernels: Sequence[Json]) -> Iterator[Json]:
@@ -231,19 +256,33 @@ def side_by_side(targets: Sequence[Json]) -> list[Group]:
     return by_work(fold(rows, lambda row: tuple(x and block_facts(x) for x in row["on"])))
 
 
-def not_imported(target: Json) -> list[Group]:
-    return fold(
-        target["not_imported"], lambda x: (x["operator"], x["message"].replace(x["source"], ""))
-    )
+def causes(target: Json) -> list[Group]:
+    """The nodes that `compile` would refuse on their own account, joined by their reasons."""
+    alike: dict[tuple[str, str], list[Json]] = {}
+    for node in (x for x in target["not_imported"] if not x["cause"]):
+        alike.setdefault((node["operator"], node["reason"]), []).append(node)
+    groups = []
+    for nodes in alike.values():
+        folded, *others = fold(nodes, lambda _: None)
+        name = f"{nodes[0]['source']} and {len(nodes) - 1:,} more" if others else folded.name
+        operator = nodes[0]["operator"]
+        groups.append(Group(f"{name} ({operator})" if operator else name, nodes))
+    return groups
 
 
-def import_warning(target: Json) -> str | None:
-    if not (count := len(target["not_imported"])):
-        return None
-    return (
-        f"{counted(count, 'node')} {'was' if count == 1 else 'were'} not imported, so these "
-        "figures are for the rest, and the model cannot be compiled yet."
-    )
+def refused(targets: Sequence[Json]) -> list[Json]:
+    """One target for each distinct refusal. Most hold for all, and the others name theirs."""
+    return list({repr(x["not_imported"]): x for x in targets if x["not_imported"]}.values())
+
+
+def import_warning(target: Json) -> str:
+    return f"`compile` would refuse this model, for {counted(len(causes(target)), 'cause')}:"
+
+
+def unreached(target: Json) -> str:
+    count = sum(bool(x["cause"]) for x in target["not_imported"])
+    lost = f"{counted(count, 'further node')} cannot be reached. " if count else ""
+    return f"{lost}The figures below are for the rest."
 
 
 def estimate_note(targets: Sequence[Json]) -> str | None:

@@ -50,6 +50,20 @@ def test_work_on_a_weaker_unit_is_credited():
     assert lines(weaker)[0].endswith("of cuda:sm_80. 25.0% run on its vector unit.")
 
 
+def test_the_headline_says_where_most_will_run():
+    stuck = Reason("dtype", "No matrix instruction takes float32.", None)
+    fma = report([block(name, 3, stuck, unit="vector", instruction="fma") for name in "ab"])
+    text = lines(fma)
+    assert text[0] == "100.0% of 6 M multiply-accumulates run on the vector unit of cuda:sm_80."
+    assert not re.search(r"\b0\.0%|unmatched|No further flag", " ".join(text + lines(fma, fma)))
+    plain = report([block("a", 3, DTYPE), block("b", 1)], changes=CHANGES)
+    assert lines(plain)[:2] == [
+        "75.0% of 4 M multiply-accumulates run as plain loops on cuda:sm_80. "
+        "25.0% map to its matrix unit.",
+        "Add --precision fp16 (or bf16) to put 100.0% on the matrix unit.",
+    ]
+
+
 def test_the_verdict_names_what_no_flag_changes():
     ragged = {"utilization": 0.5, "padded": {"m": 16, "n": 1000, "k": 1000}}
     blocks = [
@@ -89,13 +103,13 @@ def test_targets_stand_side_by_side_and_share_their_reasons():
         report([block("/a", 3), block("/b", 1, THIN, "unprofitable")]), *map(refused, "xy")
     )
     assert text[2:6] == [
-        "target matched unit mostly on",
-        f"cuda:sm_80 75.0% matrix {MMA}",
-        "x 0.0% matrix plain loops",
-        "y 0.0% matrix plain loops",
+        "target share where mostly on",
+        f"cuda:sm_80 75.0% matrix unit {MMA}",
+        "x 100.0% plain loops plain loops",
+        "y 100.0% plain loops plain loops",
     ]
     assert {
-        "x, y: Add --precision bf16 to reach 100.0%.",
+        "x, y: Add --precision bf16 to put 100.0% on the matrix unit.",
         "share source m x n x k cuda:sm_80 x y",
         f"75.0% /a 3x1000x1000 {MMA} 100% arithmetic unmatched [1] unmatched [1]",
         "25.0% /b 1x1000x1000 unprofitable [2] unmatched [1] unmatched [1]",
@@ -130,11 +144,21 @@ def test_folded_names_claim_no_layer_that_is_not_there():
     }
 
 
-def test_what_was_not_imported_or_was_assumed_is_said():
-    node = NotImported("/odd", "acme.Relu", "Its domain is unknown.")
-    text = render([report([], not_imported=[node], assumed={"batch": 1})])
-    assert "no multiply-accumulates" in text and "1 node was not imported" in text
-    assert "/odd (acme.Relu)\n    Its domain is unknown." in text and "batch=1" in text
+def test_causes_come_first_and_what_they_hide_is_one_line():
+    def node(source, operator="acme.Relu", cause=None):
+        return NotImported(source, operator, "", f"{operator} is unknown.", cause)
+
+    nodes = [node("/odd"), node("/noise", "Random"), *(node(f"/l{n}/act") for n in range(9))]
+    nodes += [node(f"/x{n}", f"Op{n}", "/odd") for n in range(2000)]
+    many = [block(f"b{n}", 100 + n) for n in range(40)]
+    text = lines(report(many, others=OTHERS, not_imported=nodes, assumed={"batch": 1}), width=80)
+    assert text[:4] == [
+        "`compile` would refuse this model, for 2 causes:",
+        "- /odd and 9 more (acme.Relu): acme.Relu is unknown.",
+        "- /noise (Random): Random is unknown.",
+        "2,000 further nodes cannot be reached. The figures below are for the rest.",
+    ]
+    assert len(text) <= 24 and "batch=1" in text[-1]
 
 
 def test_a_chip_with_no_rates_gets_no_estimates():

@@ -62,8 +62,10 @@ class Gaps:
                     note = f" Its result is assumed to be {describe(result[0])}, like its input."
                     self.first_guess = self.first_guess or source
             results.append(result[0] if result else Unknown(_first_cause(inputs) or source))
-        message = f"{label(node, source)} was not imported: {why}. {why.fix}.{note}"
-        self.nodes.append(NotImported(source, node.op_type, message))
+        reason = f"{why}. {why.fix}.{note}"
+        message = f"{label(node, source)} was not imported: {reason}"
+        cause = why.cause if isinstance(why, _Unreachable) else None
+        self.nodes.append(NotImported(source, node.op_type, message, reason, cause))
         return results
 
     def _stand_in(self, name: str, ty: TensorType | None) -> list[Value]:
@@ -83,8 +85,14 @@ def _first_cause(values: Sequence[Value | None]) -> str | None:
     return next((value.cause for value in values if isinstance(value, Unknown)), None)
 
 
+class _Unreachable(Unsupported):
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"it cannot be reached, because the shape of the result of {cause} is unknown",
+            f"Replace {cause}, or record that shape in the model's value_info",
+        )
+        self.cause = cause
+
+
 def unreachable(cause: str) -> Unsupported:
-    return Unsupported(
-        f"it cannot be reached, because the shape of the result of {cause} is unknown",
-        f"Replace {cause}, or record that shape in the model's value_info",
-    )
+    return _Unreachable(cause)

@@ -74,7 +74,7 @@ def _imported(model: onnx.ModelProto, path: Path | None, varying: Dimensions) ->
         outputs=tuple(outputs),
         weights=weights,
         sources=builder.sources,
-        not_imported=tuple(importer.gaps.nodes),
+        not_imported=tuple(sorted(importer.gaps.nodes, key=lambda x: x.cause is not None)),
         assumed=inputs.assumed,
         requirements=varying.all_requirements(),
     )
