@@ -25,7 +25,7 @@ class NotImported:
 
     source: str
     operator: str
-    # What `compile` says, and the part of it that does not name the node.
+    # What `compile` says, and the same without the node's name.
     message: str
     reason: str
     # For a node that only cannot be reached: the source of the one at fault.

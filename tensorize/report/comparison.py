@@ -30,9 +30,10 @@ def _marks(views: Sequence[View], group: Group) -> tuple[str, ...]:
 
 
 def _summary(views: Sequence[View]) -> list[Line]:
-    rows = [["target", "share", "where", "mostly on"]]
+    rows = [["target", "share", "unit", "mostly on"]]
     for target in (report.target for report in views):
-        rows.append([target["target"], *view.main_share(target), view.main_instruction(target)])
+        share, unit = view.main_share(target)
+        rows.append([target["target"], share, unit or "none", view.main_instruction(target)])
     return _headed(table(rows, right=(1,)))
 
 

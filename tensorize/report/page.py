@@ -73,10 +73,11 @@ def _bar(target: Json) -> Markup:
 def _tabs(views: Sequence[View]) -> Iterator[Markup]:
     for at, target in enumerate(x.target for x in views):
         share, unit = view.main_share(target)
+        place = f"on the {unit} unit" if unit else "as plain loops"
         yield tag(
             "button",
             tag("span.name", target["target"]),
-            tag("span", tag("strong", share), tag("span.quiet", unit)),
+            tag("span", tag("strong", share), tag("span.quiet", place)),
             _bar(target),
             data_shows=at,
         )

@@ -166,10 +166,10 @@ def shares_by_unit(target: Json) -> list[tuple[str | None, float]]:
     return [(unit, n / target["macs"]) for unit, n in macs.most_common() if n]
 
 
-def main_share(target: Json) -> tuple[str, str]:
-    """The largest share, and where it runs."""
+def main_share(target: Json) -> tuple[str, str | None]:
+    """The largest share, and its unit."""
     unit, share = next(iter(shares_by_unit(target)), (None, 0))
-    return (percent(share), f"{unit} unit" if unit else _PLAIN) if share else ("-", "")
+    return percent(share) if share else "-", unit
 
 
 def standing(block: Json) -> str:

@@ -161,3 +161,14 @@ def test_check_agrees_with_the_disassembly_kernel_by_kernel(chip, flag, tmp_path
             assert re.search(claimed, line), f"{step.source} is said to run on {name}"
         found |= {step.source} if re.search(claimed, text) else set()
     assert found == {source for source, block in blocks.items() if block["instruction"]}
+
+
+@pytest.mark.parametrize(("rows", "is_suggested"), [(1, False), (128, True)])
+def test_a_lower_precision_is_suggested_only_where_it_gains(rows, is_suggested):
+    """Each 4-bit weight would be rounded on every run, which one row does not repay."""
+    codes, scales = ints(512, 16, 16, dtype="uint8"), floats(512 * 16)
+    product = node("MatMulNBits", "X W S", domain="com.microsoft", K=512, N=512, block_size=32)
+    proto = model([product], {"X": (rows, 512)}, {"W": codes, "S": scales})
+    report = tensorize.check(proto, "x86:znver4")
+    assert bool(report.changes) == ("Fix:" in str(report)) == is_suggested
+    assert report.blocks[0].reason.fix == ("--precision bf16" if is_suggested else None)

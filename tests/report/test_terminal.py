@@ -103,10 +103,10 @@ def test_targets_stand_side_by_side_and_share_their_reasons():
         report([block("/a", 3), block("/b", 1, THIN, "unprofitable")]), *map(refused, "xy")
     )
     assert text[2:6] == [
-        "target share where mostly on",
-        f"cuda:sm_80 75.0% matrix unit {MMA}",
-        "x 100.0% plain loops plain loops",
-        "y 100.0% plain loops plain loops",
+        "target share unit mostly on",
+        f"cuda:sm_80 75.0% matrix {MMA}",
+        "x 100.0% none plain loops",
+        "y 100.0% none plain loops",
     ]
     assert {
         "x, y: Add --precision bf16 to put 100.0% on the matrix unit.",

@@ -49,12 +49,11 @@ class Gaps:
         """Records the node, and gives stand-ins for its results."""
         tensors = [x for x in inputs if x is not None and not isinstance(x, list | Unknown)]
         self.operands += tensors
-        results, note = [], ""
+        results, note, is_foreign = [], "", domain_of(node) != "ai.onnx"
         for index, name in enumerate(node.output):
             ty = inferred[index] if inferred else None
             recorded = tensor_type(self.recorded[name]) if name in self.recorded else None
             result = self._stand_in(name, ty) or self._stand_in(name, recorded)
-            is_foreign = domain_of(node) != "ai.onnx"
             if not result and is_foreign and not index and tensors and tensors[0] is inputs[0]:
                 dtype = recorded.dtype if recorded else dtype_of(tensors[0])
                 result = self._stand_in(name, TensorType(dtype, shape_of(tensors[0])))
@@ -64,6 +63,7 @@ class Gaps:
             results.append(result[0] if result else Unknown(_first_cause(inputs) or source))
         reason = f"{why}. {why.fix}.{note}"
         message = f"{label(node, source)} was not imported: {reason}"
+        reason = f"its domain is {domain_of(node)}, and {reason}" if is_foreign else reason
         cause = why.cause if isinstance(why, _Unreachable) else None
         self.nodes.append(NotImported(source, node.op_type, message, reason, cause))
         return results
