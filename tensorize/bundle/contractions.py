@@ -31,7 +31,6 @@ from tensorize.search.estimate.costs import compiled_figures, cost
 from tensorize.search.extract import value_type
 from tensorize.support.errors import MissingToolError
 from tensorize.support.integers import round_up
-from tensorize.targets.cuda.target import CudaTarget
 from tensorize.targets.target import Target
 
 # The reference has every element of a small output, and as many as this of a larger one.
@@ -92,7 +91,7 @@ def add_contractions(writer: Writer, target: Target, contractions: Sequence[Cont
             timed=contraction.timed,
             macs=kernel.mapping.roles.macs,
             key=contraction_key(kernel) if contraction.timed else None,
-            gemm=_gemm(kernel) if contraction.timed and isinstance(target, CudaTarget) else None,
+            gemm=_gemm(kernel) if contraction.timed and "cublas" in target.peers else None,
             after_cublas=contraction.after_cublas,
         )
 

@@ -14,21 +14,13 @@ import numpy as np
 
 from tensorize.bundle.format import Bundle, Json
 from tensorize.bundle.pytorch import time_pytorch
+from tensorize.runtime.contexts import OPENERS
 from tensorize.runtime.cuda.context import CudaContext
-from tensorize.runtime.cuda.context import open_context as open_cuda
 from tensorize.runtime.cuda.cublas import TYPES, Cublas, Gemm
-from tensorize.runtime.gpu.context import Context, Facts, Owned
+from tensorize.runtime.gpu.context import Owned
 from tensorize.runtime.gpu.plan import EVERY, LoadedPlan
-from tensorize.runtime.hip.context import open_context as open_hip
-from tensorize.runtime.opencl.context import open_context as open_opencl
 from tensorize.support.errors import MissingToolError
 
-# By the name of the executor. Each raises unless a device can run all the builds.
-OPENERS: dict[str, Callable[[Sequence[Facts]], Context]] = {
-    "cuda": open_cuda,
-    "rocm": open_hip,
-    "intel": open_opencl,
-}
 POISON = 0xFF
 ROUNDS = 9
 # A graph repeats its work for about this long, so that the cost of starting it does not count.
@@ -83,14 +75,7 @@ class GpuDevice:
         self._announce = announce
         self.bundle, builds = bundle, [code["facts"] for code in bundle.manifest["code"]]
         self.context = context = OPENERS[bundle.manifest["executor"]](builds)
-        self.description: Json = {
-            "evidence": context.evidence,
-            "device": context.name,
-            "device_target": context.target,
-            "driver": context.driver_version,
-        }
-        if isinstance(context, CudaContext):
-            self.description["capability"] = context.gpu.capability
+        self.description = context.description
         self._cublas: Cublas | None = None
 
     def load(self, case: Json, variant: Json) -> OnGpu:
@@ -192,24 +177,16 @@ def _operand(values: np.ndarray, dtype: str) -> np.ndarray:
 class Emulated:
     def __init__(self, bundle: Bundle, case: Json, variant: Json) -> None:
         from tensorize.executors import start
-        from tensorize.runtime.artifact import Artifact, Plan
-
-        def specs(sizes: Sequence[int]) -> list[Json]:
-            return [{"name": str(at), "shape": [n], "dtype": "uint8"} for at, n in enumerate(sizes)]
+        from tensorize.runtime.artifact import Artifact, plan_of_bytes
 
         self._inputs = [bundle.array(blob) for blob in case["inputs"]]
         self._sizes = [output["nbytes"] for output in case["outputs"]]
-        plan = {
-            **bundle.manifest,
-            **variant,
-            "inputs": specs([array.nbytes for array in self._inputs]),
-            "outputs": specs(self._sizes),
-            "guards": [],
-            "instructions": [],
-            "facts": bundle.manifest["code"][variant["code"]]["facts"],
-        }
-        weights, files = bundle.array(variant["weights"]), bundle.files(variant["code"])
-        self._executor = start(Artifact(Plan.from_json(plan), weights, files), emulate=True)
+        manifest, code = bundle.manifest, variant["code"]
+        built = manifest["target"], manifest["executor"], manifest["code"][code]["facts"]
+        sizes = variant["arena_bytes"], [array.nbytes for array in self._inputs], self._sizes
+        plan = plan_of_bytes(*built, variant["steps"], *sizes)
+        artifact = Artifact(plan, bundle.array(variant["weights"]), bundle.files(code))
+        self._executor = start(artifact, emulate=True)
 
     def run(self) -> list[np.ndarray]:
         results = [np.empty(size, np.uint8) for size in self._sizes]

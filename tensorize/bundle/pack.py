@@ -13,7 +13,6 @@ from tensorize.bundle import fused, models, suite
 from tensorize.bundle.attention import attention_workloads
 from tensorize.bundle.candidates import choose_candidates
 from tensorize.bundle.contractions import Contraction, add_contractions
-from tensorize.bundle.devices import OPENERS
 from tensorize.bundle.writer import Writer
 from tensorize.compiler.passes import prepare
 from tensorize.compiler.program import Program
@@ -26,7 +25,6 @@ from tensorize.search.records.record import HARDWARE, Record, standing
 from tensorize.search.task import Task
 from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.support.files import replacing
-from tensorize.targets.cuda.target import CudaTarget
 from tensorize.targets.parse import parse_target
 from tensorize.targets.target import Target
 
@@ -73,8 +71,7 @@ def pack_all(
     chosen, database = _gpu_target(target), _known(db)
     with _writing(output, chosen) as writer:
         tell(f"Compiling checks of {len(chosen.chip.instructions)} instructions")
-        if is_nvidia := isinstance(chosen, CudaTarget):
-            suite.add_recordings(writer, chosen)
+        suite.add_recordings(writer, chosen)
         add_contractions(writer, chosen, list(suite.instruction_checks(chosen)))
         configs = best_configs(db, chosen.chip.identity) if database else {}
         for name in suite.MODELS:
@@ -84,7 +81,8 @@ def pack_all(
                 f"--instruction {x}": prepare(workload, chosen, replace(policy, instruction=x))
                 for x in sorted({record.family for record in chosen.chip.on_request})
             }
-            program, peer = prepare(workload, chosen, policy), name if is_nvidia else None
+            program = prepare(workload, chosen, policy)
+            peer = name if "pytorch" in chosen.peers else None
             models.add_model(writer, f"model/{name}", program, configs, others, peer)
         for workload in (*load_workloads(suite.PROGRAMS), *attention_workloads()):
             tell(f"Compiling {workload.name}, with and without instructions")
@@ -94,7 +92,9 @@ def pack_all(
                 raise
             except TensorizeError as error:
                 tell(f"warning: {workload.name} is left out: {str(error).rstrip('.')}")
-        layers = {"gelu/m{}_n{}_k{}".format(*x): x for x in fused.SHAPES if is_nvidia}
+        layers = {
+            "gelu/m{}_n{}_k{}".format(*x): x for x in fused.SHAPES if "cublas" in chosen.peers
+        }
         programs = suite.benchmark_programs(chosen)
         programs |= {name: fused.fused_program(chosen, *x) for name, x in layers.items()}
         products = [
@@ -115,7 +115,7 @@ def _known(db: Path | None) -> Database | None:
 
 def _gpu_target(target: str) -> Target:
     chosen = parse_target(target)
-    if chosen.executor not in OPENERS:
+    if chosen.device is None:
         raise TensorizeError(
             f"Bundles are for GPUs, and {target} is not one. Give the GPU's chip, as in --target "
             "cuda:sm_80, rocm:gfx942 or intel:pvc; `tensorize tune` measures a CPU directly."

@@ -16,6 +16,7 @@ import numpy as np
 from tensorize.bundle.checks import first_difference
 from tensorize.bundle.writer import limits_for
 from tensorize.emulate.simt.cuda import CudaProgram
+from tensorize.emulate.simt.device import Program
 
 # By PTX's name: NumPy's type, the width, and WMMA's type.
 TYPES = {
@@ -102,7 +103,7 @@ class Probe:
             arrays.append(values.view(np.uint8))
         return arrays
 
-    def emulate(self, program: CudaProgram, inputs: Sequence[np.ndarray]) -> np.ndarray:
+    def emulate(self, program: Program, inputs: Sequence[np.ndarray]) -> np.ndarray:
         result = np.full(self._bytes["c"], 0xFF, np.uint8)
         program.launch(self.symbol, [1], [32], 0, [*inputs, result])
         return result.view(self.dtype)

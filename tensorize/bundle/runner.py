@@ -82,6 +82,7 @@ class Supervisor:
         while work := self._progress.work_left():
             ours, theirs = Pipe()
             command = [sys.executable, self._path, "--serve", str(theirs.fileno())]
+            command += ["--emulate"] * self._options.emulate  # it decides whose code runs
             # In a session of its own, so that Ctrl-C reaches only this process.
             with subprocess.Popen(
                 command, pass_fds=[theirs.fileno()], start_new_session=True

@@ -13,7 +13,7 @@ from tensorize.bundle.recordings import NAME, Probe, source_of
 from tensorize.bundle.writer import Writer
 from tensorize.compiler.passes import prepare
 from tensorize.compiler.program import Program
-from tensorize.emulate.simt.cuda import CudaProgram
+from tensorize.emulate.simt import cuda
 from tensorize.frontend.load import load_workload, load_workloads
 from tensorize.graph.expressions import Axis, cast, load, new_buffer
 from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
@@ -21,12 +21,9 @@ from tensorize.graph.mapping import Mapping, Roles
 from tensorize.graph.policy import Policy
 from tensorize.graph.storage import loaded, storage_type
 from tensorize.intrin.instruction import Instruction
-from tensorize.intrin.nvidia.records import toolkit_for
 from tensorize.kernels.kernel import Kernel
 from tensorize.runtime.artifact import Place, Step
-from tensorize.targets.cuda import tools
-from tensorize.targets.cuda.assemble import assemble
-from tensorize.targets.cuda.target import CudaTarget
+from tensorize.targets.simt.target import GpuTarget
 from tensorize.targets.target import Target
 
 MODELS = ("minilm", "resnet50")
@@ -44,16 +41,17 @@ SQUARES = (
 )
 
 
-def add_recordings(writer: Writer, target: CudaTarget) -> None:
+def add_recordings(writer: Writer, target: Target) -> None:
+    """For each instruction that has a probe."""
     probes = [Probe(x.name) for x in target.chip.instructions if NAME.fullmatch(x.name)]
-    source, chip = source_of(probes), target.architecture
-    nvcc = tools.nvcc(*max((chip.toolkit, chip.name), toolkit_for(source)))
-    binary, program = assemble(source, chip.name, nvcc), CudaProgram(source, chip.capability)
+    if not probes:
+        return
+    assert isinstance(target, GpuTarget)
+    unit = target.assembler(emit=False)(source_of(probes))
+    files = {f"probes{suffix}": content for suffix, content in unit.files.items()}
     launch = {"file": "probes", "grid": [1, 1, 1], "block": [32, 1, 1], "shared_bytes": 0}
-    code = writer.code(
-        {"chip": chip.name, "kernels": {probe.symbol: launch for probe in probes}},
-        {"probes.cu": source.encode(), "probes.cubin": binary.cubin, "probes.ptx": binary.ptx},
-    )
+    facts = target.facts(files) | {"kernels": {probe.symbol: launch for probe in probes}}
+    code, program = writer.code(facts, files), cuda.load(facts, files, "probes")
     for probe in probes:
         inputs = probe.inputs()
         result = probe.emulate(program, inputs)

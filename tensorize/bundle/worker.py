@@ -18,7 +18,7 @@ from tensorize.bundle.format import Bundle, Json
 from tensorize.runtime.cuda.cublas import Gemm
 from tensorize.runtime.gpu.context import DriverError
 from tensorize.runtime.parent import end_with_parent
-from tensorize.support.errors import MissingToolError
+from tensorize.support.errors import MissingToolError, TensorizeError
 
 # More than the emulator does in about a minute.
 MOST_EMULATED_MACS = 1 << 34
@@ -56,9 +56,7 @@ def serve(path: str, descriptor: int) -> None:
             send(fatal=str(error), status=error.exit_status)
         else:  # after a kernel's fault, only a new process can use the GPU
             send(broken=error.cause)
-    except Exception as error:
-        if not hasattr(error, "exit_status"):  # the emulator's errors are another package's
-            raise
+    except TensorizeError as error:
         send(fatal=str(error), status=error.exit_status)
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import json
-import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from importlib import metadata, resources
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from tensorize.rules.chip import Chip
 from tensorize.runtime.artifact import Artifact, Step
 
 CARRIED = (
-    *("support/errors", "support/files", "report/text", "runtime/parent"),
+    *("support/errors", "support/files", "report/text", "runtime/parent", "runtime/contexts"),
     *(f"runtime/gpu/{name}" for name in ("context", "streams", "blocks", "plan")),
     *(f"runtime/cuda/{name}" for name in ("driver", "tensor_maps", "context", "cublas")),
     *(f"runtime/hip/{name}" for name in ("driver", "context")),
@@ -27,16 +27,21 @@ CARRIED = (
     *(f"bundle/{name}" for name in ("format", "checks", "pytorch", "devices")),
     *(f"bundle/{name}" for name in ("worker", "summary", "progress", "runner")),
 )
-# Under another name, they do not hide an installed tensorize, whose emulator `--emulate` imports.
-PACKAGE = "tensorize_bundle"
-MAIN = f"""import importlib.util
+# Python finds the bundle's own few modules first. Only the whole package has the emulator.
+MAIN = """import importlib.util
 import sys
 
 if sys.version_info < (3, 11) or not importlib.util.find_spec("numpy"):
     sys.stderr.write("error: This bundle needs Python 3.11 or newer, with NumPy. Install them.\\n")
     sys.exit(3)
 
-from {PACKAGE}.bundle.runner import main
+from importlib import metadata
+
+installed = [x.version for x in metadata.distributions(name="tensorize")]
+if "--emulate" in sys.argv and installed[:1] == [{release!r}]:
+    del sys.path[0]
+
+from tensorize.bundle.runner import main
 
 sys.exit(main(sys.argv[0], sys.argv[1:]))
 """
@@ -136,10 +141,9 @@ class Writer:
             "cases": self.cases,
         }
         self._archive.writestr(MANIFEST, json.dumps(manifest))
-        self._archive.writestr("__main__.py", MAIN)
-        for folder in sorted({"runtime/", *(x[: x.rfind("/") + 1] for x in CARRIED)}):
-            self._archive.writestr(f"{PACKAGE}/{folder}__init__.py", "")
+        self._archive.writestr("__main__.py", MAIN.format(release=manifest["release"]))
+        for folder in sorted({x for module in CARRIED for x in PurePosixPath(module).parents}):
+            self._archive.writestr(str("tensorize" / folder / "__init__.py"), "")
         for module in CARRIED:
-            text = resources.files("tensorize").joinpath(f"{module}.py").read_text()
-            renamed = re.sub(r"^from tensorize\.", f"from {PACKAGE}.", text, flags=re.M)
-            self._archive.writestr(f"{PACKAGE}/{module}.py", renamed)
+            text = resources.files("tensorize").joinpath(f"{module}.py").read_bytes()
+            self._archive.writestr(f"tensorize/{module}.py", text)

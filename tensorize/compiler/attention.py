@@ -9,7 +9,6 @@ from tensorize.graph.layout import flatten
 from tensorize.graph.mapping import Decision, Mapping, Refusal, Status
 from tensorize.intrin.instruction import Instruction, Unit
 from tensorize.kernels.attention import Attention
-from tensorize.kernels.kernel import FusesAttention
 from tensorize.rules.attention.joining import join_attention
 from tensorize.rules.chip import Chip
 from tensorize.sizes import largest
@@ -25,8 +24,6 @@ THIN = Refusal(
 
 
 def fuse_attention(graph: Graph, target: Target) -> None:
-    if not isinstance(target, FusesAttention):
-        return
 
     def decided(stage: Stage) -> Stage | None:
         alone = Graph({}, {}, {}, [stage])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tensorize.compiler.program import Program
 from tensorize.graph.ir import Opaque
 from tensorize.intrin.instruction import Instruction
-from tensorize.kernels.kernel import Code, Config, FusesAttention, Kernel
+from tensorize.kernels.kernel import Code, Config, Kernel
 from tensorize.kernels.key import Signature, contraction_key
 from tensorize.kernels.sized import at_typical_sizes, with_sizes
 from tensorize.sizes import NotFixedError
@@ -64,7 +64,6 @@ def _function(program: Program, kernel: Kernel | Opaque, configs: Configs, at: i
 
 def generate(target: Target, kernel: Kernel, configs: Configs) -> Code:
     if kernel.attention:
-        assert isinstance(target, FusesAttention)
         return target.generate_attention(kernel.attention)
     return target.generate(kernel, choose_config(target, kernel, configs))
 

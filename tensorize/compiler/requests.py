@@ -1,27 +1,17 @@
 """Instructions that are used only on request. Whether one can serve depends on the layouts."""
 
 from dataclasses import replace
-from typing import Protocol, runtime_checkable
 
 from tensorize.graph.ir import Graph, Stage
 from tensorize.graph.mapping import Refusal
-from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.grouping import tiled_kernel
-from tensorize.kernels.kernel import Kernel
 from tensorize.targets.target import Target
-
-
-@runtime_checkable
-class TakesRequests(Protocol):
-    def requested_for(self, kernel: Kernel) -> Instruction | str:
-        """Which of its mapping's `requested` the kernel uses by default, or why it can use none."""
 
 
 def settle_requests(graph: Graph, target: Target) -> None:
     def settled(stage: Stage) -> Stage:
         if not (stage.reduction and stage.mapping and stage.mapping.requested):
             return stage
-        assert isinstance(target, TakesRequests)
         answer, refusal = target.requested_for(tiled_kernel(stage, graph)), None
         if isinstance(answer, str):
             mapping, refusal = replace(stage.mapping, requested=()), Refusal("fallback", answer)

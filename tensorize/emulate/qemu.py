@@ -13,7 +13,7 @@ import numpy as np
 from tensorize.emulate import qemu_tools
 from tensorize.runtime.artifact import Artifact, Place
 from tensorize.runtime.cpu import LIBRARY, kernel_failure
-from tensorize.runtime.executor import Evidence, raise_fault
+from tensorize.runtime.executor import Evidence, Executor, raise_fault
 from tensorize.support import host
 from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.support.integers import ALIGNMENT, round_up
@@ -36,11 +36,10 @@ def emulated(artifact: Artifact, threads: int | None, vector_bits: int | None) -
     return QemuExecutor(artifact, threads, vector_bits or DEFAULT_VECTOR_BITS)
 
 
-class QemuExecutor:
+class QemuExecutor(Executor):
     """Each run is a process of its own."""
 
     evidence: Evidence = "emulated"
-    executed: dict[str, int] | None = None
 
     def __init__(
         self, artifact: Artifact, threads: int | None, vector_bits: int, guard_before: bool = False

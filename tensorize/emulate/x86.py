@@ -6,12 +6,17 @@ import ctypes
 import functools
 import re
 import subprocess
-from collections.abc import Mapping
+import threading
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tensorize.emulate.x86_substitution import count_calls, retarget, substitute
 from tensorize.intrin import registry
+from tensorize.runtime.artifact import Artifact
+from tensorize.runtime.cpu import CpuExecutor
 from tensorize.runtime.library import Library
 from tensorize.support import host
 from tensorize.support.errors import MissingToolError, TensorizeError
@@ -69,6 +74,21 @@ class Emulation:
             return ir
         pattern, counter = known[instruction].disassembly, self._names.index(instruction)
         return count_calls(ir, lambda spelling: counter if re.search(pattern, spelling) else None)
+
+
+class EmulatedX86(CpuExecutor):
+    def __init__(self, artifact: Artifact, threads: int | None) -> None:
+        self._emulation = Emulation(artifact.files, artifact.plan.facts["instructions"])
+        self._counting = threading.Lock()
+        super().__init__(artifact, self._emulation.library, threads)
+        self.evidence = "emulated"
+
+    def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        with self._counting:
+            try:
+                super().run(inputs, outputs)
+            finally:
+                self.executed = self._emulation.finish()
 
 
 def _host_features() -> tuple[str, ...]:

@@ -20,7 +20,6 @@ from tensorize.graph.policy import Policy
 from tensorize.interop.library import Library
 from tensorize.interop.regions import Region, is_eligible, is_scheduled, region_of, variables_in
 from tensorize.kernels.kernel import Kernel
-from tensorize.support import host
 from tensorize.support.errors import TensorizeError
 from tensorize.targets.target import Target
 
@@ -30,7 +29,7 @@ CLAIMED = {ORIGINAL, "Primitive", "Codegen", "Composite"}
 
 def relax_pass(target: Target, configs: Configs, policy: Policy) -> Any:
     def transform(module: IRModule, _: Any) -> IRModule:
-        if getattr(target, "architecture", None) == host.architecture():
+        if target.is_native:
             module = _Rewriter(module, target, configs, policy).rewritten()
         else:
             module = _with_schedules_kept(module)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping as ReadOnlyDict
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from tensorize.graph.expressions import Axis, Buffer
 from tensorize.graph.ir import Stage
 from tensorize.graph.mapping import Mapping
 from tensorize.intrin.instruction import Instruction
-from tensorize.kernels.attention import Attention, Instructions
+from tensorize.kernels.attention import Attention
 from tensorize.sizes import Extent, Size
 
 # The decisions that make one kernel out of a mapping. It is stored as JSON.
@@ -95,23 +95,6 @@ class Code:
     instruction: Instruction | None = None
     # The multiply-accumulates that it really does, where its stages' extents give another count.
     macs: Extent | None = None
-
-
-@runtime_checkable
-class FusesAttention(Protocol):
-    """A target with these two methods is offered each attention that is recognised."""
-
-    def attention_instructions(self, attention: Attention) -> Instructions | None:
-        """Those that its fused kernel would use, or None to leave this attention unfused.
-
-        `attention.instructions` are the matcher's choice. Others must hold the same values. They
-        are turned down if the user forced an instruction, and for more than a few queries if
-        their unit is weaker. Layouts, the epilogue and the types in memory are not final yet, so
-        the answer must not need them.
-        """
-
-    def generate_attention(self, attention: Attention) -> Code:
-        """For an attention that it accepted, whose `instructions` are those that it named."""
 
 
 class Space(ABC):

@@ -30,7 +30,7 @@ from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.runtime.artifact import Artifact, Place, Plan, Step
 from tensorize.support.integers import round_up
 from tensorize.support.memory import aligned_bytes
-from tensorize.targets.cpu.chips import host_target
+from tensorize.targets.parse import host_target
 
 _TYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
 _TYPES |= {"int8": "int8", "uint8": "int8"}
@@ -120,7 +120,7 @@ def _launcher(target: Any, functions: dict[str, Any], threads: int) -> Any:
     weights[:] = 0x3C  # an ordinary number in every type; untouched pages would all be one page
     built = target.build(functions, steps, False)
     plan = Plan(target.chip.name, "cpu", (), (), arena, tuple(steps), (), (), built.facts)
-    executor: Any = start(Artifact(plan, weights, built.files), threads)
+    executor = start(Artifact(plan, weights, built.files), threads)
     return functools.partial(executor.time_steps, (), ())
 
 

@@ -19,7 +19,6 @@ from tensorize.graph.policy import Policy
 from tensorize.report.advice import with_advice
 from tensorize.report.collect import blocks_of, launched, parts_of
 from tensorize.report.report import Block, Operator, Report
-from tensorize.report.roofline import roofline_of
 from tensorize.report.traffic import Meter
 from tensorize.sizes import symbols_in
 from tensorize.support.errors import TensorizeError
@@ -70,7 +69,7 @@ def _report(
     workloads = [workload for workload, _ in members]
     symbols = symbols_in(n for x in workloads for spec in x.inputs for n in spec.shape)
     sizes = {x: ends.get(x.name, x.typical) for x in sorted(symbols, key=str)}
-    meter = Meter(roofline_of(target), sizes)
+    meter = Meter(target.roofline, sizes)
     decided = [run(DECIDE, graph, target) for _, graph in members]
     blocks: list[Block] = []
     others: list[Operator] = []

@@ -14,7 +14,6 @@ from tensorize.graph.mapping import Decision, Refusal, Roles, Status
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.kernel import Kernel
 from tensorize.report.report import Block, Loop, Operator, Reason
-from tensorize.report.roofline import as_issued
 from tensorize.report.traffic import Demand, Meter, kind_of
 from tensorize.rules.winograd.choice import Winograd
 
@@ -74,7 +73,7 @@ def _on_chip(part: Part, chosen: Instruction | None, program: Program) -> Part:
     mapping = part.decision.mapping
     if not (mapping and mapping.instruction):
         return part
-    mapping = replace(mapping, instruction=as_issued(chosen or mapping.instruction, program.target))
+    mapping = replace(mapping, instruction=program.target.as_issued(chosen or mapping.instruction))
     return part._replace(decision=replace(part.decision, mapping=mapping))
 
 

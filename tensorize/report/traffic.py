@@ -27,8 +27,8 @@ from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.grouping import kernel_of
 from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.work import bytes_moved
-from tensorize.report.roofline import Roofline
 from tensorize.sizes import Extent, Symbol, value_of
+from tensorize.targets.roofline import Roofline
 
 # The plain operations that it takes to round an element and put it in its place.
 _CONVERSION = 2

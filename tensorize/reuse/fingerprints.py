@@ -8,17 +8,15 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tensorize.runtime.artifact import Plan
 from tensorize.support import host
-from tensorize.support.errors import MissingToolError
 from tensorize.support.notes import Stamp, stamp
+from tensorize.targets.platforms import PLATFORMS
 
 PACKAGE = Path(__file__).parents[1]
 # The catalog's quantised models come from ONNX Runtime.
@@ -125,59 +123,9 @@ def of_host() -> Any:
     return host.architecture(), host.processor(), sorted(host.features()), sizes
 
 
-def toolchain_of(plan: Plan) -> str:
-    return str(plan.facts["architecture"]) if plan.executor == "cpu" else plan.executor
-
-
-def of_tools(toolchain: str) -> Any:
+def of_tools(platform: str) -> Any:
     """Those that a build would find now. A tool's folder changes when its helpers are replaced."""
-    if toolchain not in _TOOLS:
+    if platform not in PLATFORMS:
         raise UnknownError
-    paths = [Path(x).resolve() for x in _TOOLS[toolchain]()]
+    paths = [Path(x).resolve() for x in PLATFORMS[platform].tools()]
     return [(str(path), stamp(path), stamp(path.parent)) for path in paths]
-
-
-def _x86_tools() -> Iterator[str]:
-    yield host.c_compiler()
-
-
-def _arm_tools() -> Iterator[str]:
-    from tensorize.emulate.qemu_tools import compiler
-
-    yield compiler().path
-
-
-def _cuda_tools() -> Iterator[Path]:
-    """A chip or an instruction may pass over the first nvcc for a newer one."""
-    from tensorize.targets.cuda import tools
-
-    with suppress(MissingToolError):
-        yield Path(host.c_compiler())
-    found = tools.nvcc()
-    with suppress(MissingToolError):
-        while True:
-            yield found.path
-            found = tools.nvcc((found.version[0], found.version[1] + 1))
-
-
-def _rocm_tools() -> Iterator[Path]:
-    from tensorize.targets.rocm import tools
-
-    yield tools.find("ld.lld").path
-
-
-def _intel_tools() -> Iterator[Path]:
-    from tensorize.targets.intel import tools
-
-    if tools.exists_here():
-        yield (ocloc := tools.ocloc()).path
-        yield from ocloc.libraries("libigc.so*")
-
-
-_TOOLS: Mapping[str, Callable[[], Iterable[str | Path]]] = {
-    "x86_64": _x86_tools,
-    "aarch64": _arm_tools,
-    "cuda": _cuda_tools,
-    "rocm": _rocm_tools,
-    "intel": _intel_tools,
-}

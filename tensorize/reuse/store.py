@@ -97,7 +97,7 @@ class _Entry:
         recipe = _Recipe(
             files=[str(x) for x in taken.files],
             records=asked,
-            toolchain=fingerprints.toolchain_of(artifact.plan),
+            toolchain=artifact.plan.platform,
             members=list(artifact.files),
             warnings=taken.warnings,
         )

@@ -6,7 +6,7 @@ import json
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -22,8 +22,7 @@ from tensorize.support.files import replacing
 from tensorize.support.memory import aligned_bytes
 from tensorize.support.text import what_it_holds
 
-# Version 2 adds sizes that vary, and 3 kernels that take tensor maps. Each artifact is written in
-# the first version that can hold it.
+# Version 2 adds sizes that vary, and 3 kernels that take tensor maps. Each holds all of the last.
 FORMAT_VERSION = 3
 MANIFEST, WEIGHTS, FILES = "manifest.json", "weights.bin", "files/"
 CHUNK = 1 << 22
@@ -80,6 +79,11 @@ class Plan:
     facts: Mapping[str, Any]
     variation: Variation | None = None
 
+    @property
+    def platform(self) -> str:
+        """The executor, or for a CPU the architecture."""
+        return self.facts.get("architecture", self.executor)
+
     def to_json(self) -> dict[str, Any]:
         data = asdict(replace(self, variation=None)) | {"variation": self.variation}
         return {key: value for key, value in data.items() if value is not None}
@@ -101,10 +105,7 @@ class Plan:
             inputs=specs("inputs"),
             outputs=specs("outputs"),
             arena_bytes=data["arena_bytes"],
-            steps=tuple(
-                Step(kernel, tuple(Place(*place) for place in places), source)
-                for kernel, places, source in data["steps"]
-            ),
+            steps=_steps(data["steps"]),
             guards=tuple(
                 Guard(at, source, n, tuple(names)) for at, source, n, names in data["guards"]
             ),
@@ -112,6 +113,26 @@ class Plan:
             facts=data["facts"],
             variation=variation,
         )
+
+
+def plan_of_bytes(
+    target: str,
+    executor: str,
+    facts: Mapping[str, Any],
+    steps: Sequence[Any],
+    arena_bytes: int,
+    *tensor_bytes: Sequence[int],
+) -> Plan:
+    """As a bundle holds one: the steps as JSON, then the sizes of the inputs and of the outputs."""
+    inputs, outputs = (tuple(TensorSpec("", (n,), "uint8") for n in x) for x in tensor_bytes)
+    return Plan(target, executor, inputs, outputs, arena_bytes, _steps(steps), (), (), facts)
+
+
+def _steps(listed: Sequence[Any]) -> tuple[Step, ...]:
+    return tuple(
+        Step(kernel, tuple(Place(*place) for place in places), source)
+        for kernel, places, source in listed
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,9 +149,7 @@ class Artifact:
         return _unpickled, (plan, self.weights, dict(self.files))
 
     def save(self, path: str | Path) -> None:
-        has_maps = any("tensor_maps" in x for x in self.plan.facts.get("kernels", {}).values())
-        version = 3 if has_maps else 2 if self.plan.variation else 1
-        manifest = {"format": "tensorize", "version": version, **self.plan.to_json()}
+        manifest = {"format": "tensorize", "version": FORMAT_VERSION, **self.plan.to_json()}
         with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
             archive.writestr(MANIFEST, json.dumps(manifest, default=encode), zipfile.ZIP_DEFLATED)
             for name, content in self.files.items():

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorize.runtime.artifact import Artifact, Plan
-from tensorize.runtime.executor import Evidence, raise_faults
+from tensorize.runtime.executor import Evidence, Executor, raise_faults
 from tensorize.runtime.library import Library
 from tensorize.support import host
 from tensorize.support.errors import TensorizeError
@@ -32,9 +32,15 @@ def runs_here(artifact: Artifact) -> bool:
     return fits and LIBRARY in artifact.files
 
 
-class CpuExecutor:
+def on_hardware(artifact: Artifact, threads: int | None) -> Executor | None:
+    if not runs_here(artifact):
+        return None
+    return CpuExecutor(artifact, Library(artifact.files[LIBRARY]), threads)
+
+
+class CpuExecutor(Executor):
     evidence: Evidence = "hardware"
-    executed: dict[str, int] | None = None
+    takes_smaller = True
 
     def __init__(self, artifact: Artifact, library: Library, threads: int | None) -> None:
         self._plan, self._weights, self._library = artifact.plan, artifact.weights, library

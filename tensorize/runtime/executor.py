@@ -1,11 +1,13 @@
 """What runs a launch plan: the processor, a GPU, or an emulator."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from tensorize.runtime.artifact import Guard, Plan
+from tensorize.sizes.tensors import TensorSpec
+from tensorize.support import host
 from tensorize.support.errors import TensorizeError
 from tensorize.support.integers import NO_FAULT
 
@@ -15,19 +17,36 @@ UNKNOWN_LIMIT = -1
 
 
 class Executor(Protocol):
+    """Every question that an executor is asked. One that inherits from this gets the defaults."""
+
     evidence: Evidence
-    threads: int
+    threads: int = 1
     # How often each instruction ran in the last run, where that is counted.
-    executed: dict[str, int] | None
+    executed: dict[str, int] | None = None
+    # Makes the run in a given thread fail, from another thread.
+    stop: Callable[[int], None] | None = None
+    # Whether the arrays may be smaller than the plan's.
+    takes_smaller: bool = False
+
+    @property
+    def device(self) -> str:
+        """The name of what does the work."""
+        return host.processor()
 
     def run(self, inputs: Sequence[Any], outputs: Sequence[np.ndarray]) -> None:
-        """Fill the outputs. Each input is a checked, contiguous NumPy array.
+        """Fill the outputs. An input is a checked, contiguous array, or from `from_device`."""
 
-        An executor with a `from_device(value, spec)` method also gets what that made of a
-        DLPack tensor on another device. One with a `replanned(plan)` method, which gives
-        another for the same steps at other places, also takes arrays smaller than the plan's.
-        One with a `stop(thread)` method can be made to fail from another thread.
-        """
+    def time_steps(self, inputs: Sequence[Any], outputs: Sequence[np.ndarray]) -> list[float]:
+        """Run once, and give the seconds of each step."""
+        raise TensorizeError("An emulator's times mean nothing. Time the model on its chip.")
+
+    def from_device(self, value: Any, spec: TensorSpec) -> Any:
+        """An input for a DLPack tensor that is not in host memory, or None if it takes none."""
+        return None
+
+    def replanned(self, plan: Plan) -> "Executor | None":
+        """One for the same steps at other places, or None if that must be started afresh."""
+        return None
 
 
 def raise_faults(plan: Plan, arena: np.ndarray) -> None:

@@ -125,15 +125,14 @@ class Model:
         """Run so that Ctrl-C is heard, and say whether the next run like it will be brief."""
         started = time.monotonic()
         run = functools.partial(executor.run, inputs, outputs)
-        interruptibly(run, getattr(executor, "stop", None))
+        interruptibly(run, executor.stop)
         is_steady = not self._artifact.plan.facts.get("loops_on_data")
         return is_steady and time.monotonic() < started + BRIEF_SECONDS
 
     def _launch(self, inputs: Mapping[str, Any]) -> Launch:
         arrays = [self._converted(inputs[spec.name], spec) for spec in self.inputs]
-        executor: Any = self._executor
         outputs = [make() for _, make in self._produced]
-        return Launch(functools.partial(executor.time_steps, arrays, outputs), {})
+        return Launch(functools.partial(self._executor.time_steps, arrays, outputs), {})
 
     def _wrong_names(self, inputs: Any) -> TensorizeError:
         names = [spec.name for spec in self.inputs]
@@ -145,10 +144,10 @@ class Model:
         return TensorizeError(f"Cannot run the model: {'; '.join(faults)}. Pass {takes}.")
 
     def _converted(self, value: Any, spec: TensorSpec) -> Any:
-        if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
-            from_device = getattr(self._executor, "from_device", None)
-            if from_device and value.__dlpack_device__()[0] != DLPACK_CPU:
-                return from_device(value, spec)
+        is_foreign = hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray)
+        is_elsewhere = is_foreign and value.__dlpack_device__()[0] != DLPACK_CPU
+        if is_elsewhere and (taken := self._executor.from_device(value, spec)) is not None:
+            return taken
         array, wanted = as_array(value, spec), np.dtype(spec.dtype)
         if array.shape != spec.shape:
             raise TensorizeError(

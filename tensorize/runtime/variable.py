@@ -54,7 +54,7 @@ class VariableModel(Model):
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         sizes, arrays, outputs = self._tensors(inputs)
         executor, plan = self._with_room_for(sizes)
-        if hasattr(executor, "replanned"):
+        if executor.takes_smaller:
             self._run(executor, sizes, arrays, tuple(outputs.values()))
             return outputs
         given, made = _padded(plan, arrays)
@@ -72,7 +72,6 @@ class VariableModel(Model):
 
     def _launch(self, inputs: Mapping[str, Any]) -> Launch:
         sizes, arrays, _ = self._tensors(inputs)
-        executor: Any
         executor, plan = self._with_room_for(sizes)
         return Launch(functools.partial(executor.time_steps, *_padded(plan, arrays)), sizes)
 
@@ -136,8 +135,7 @@ class VariableModel(Model):
                     roomy = fixed_plan(self._artifact.plan, both)
                     if roomy.arena_bytes <= MOST_WASTE * plan.arena_bytes:
                         plan, room = roomy, both
-                replanned = getattr(self._started, "replanned", None)
-                self._started = replanned(plan) if replanned else None
+                self._started = self._started and self._started.replanned(plan)
                 self._current, self._room = plan, room
             self._started = self._started or self._first_executor()
             return self._started, self._current

@@ -99,13 +99,14 @@ def choose(tile: Tile, chip: Chip) -> Instruction:
     return record
 
 
-def code_for(tile: Tile, record: Instruction, target: Any, may_fork: bool) -> tuple[Any, Any]:
+def code_for(tile: Tile, record: Instruction, target: Target, may_fork: bool) -> tuple[Any, Any]:
     """The statement, and the attributes that the target wants on a function that holds it."""
 
     def generate(kernel: Kernel) -> Code:
         return target.generate(kernel, target.space(kernel).default)
 
     if isinstance(record.c, InWarp):
+        assert target.device is not None
         return WarpTile(tile, record, target.device).statement(), {}
     return on_cpu(tile, record, generate, may_fork)
 
@@ -119,7 +120,7 @@ def with_directives_built(node: Opaque, target: Target) -> tuple[Opaque, list[In
     records = [record for _, record in chosen.values()]
     if not records:
         return node, []
-    if device := getattr(target, "device", None):
+    if device := target.device:
         warps = {loop.loop_var: WarpTile(*pair, device) for loop, pair in chosen.items()}
         return replace(node, function=launched(function, warps, device)), records
     statements, attributes = {}, {NEEDS: sorted({x for record in records for x in record.needs})}

@@ -6,18 +6,24 @@ import json
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tvm
 
+from tensorize.intrin.registry import further_features
+from tensorize.support import host
 from tensorize.support.errors import TensorizeError, did_you_mean
+from tensorize.targets.aarch64.chips import Facts, arm_target
 from tensorize.targets.aarch64.family import FAMILY as AARCH64
-from tensorize.targets.cpu.chips import host_target
-from tensorize.targets.cpu.family import FAMILY as X86
+from tensorize.targets.cpu.description import is_host
+from tensorize.targets.cpu.target import CpuTarget
 from tensorize.targets.cuda.family import FAMILY as CUDA
 from tensorize.targets.intel.family import FAMILY as INTEL
 from tensorize.targets.rocm.family import FAMILY as ROCM
 from tensorize.targets.target import Target
+from tensorize.targets.x86.chips import TYPICAL_L2_BYTES, x86_target
+from tensorize.targets.x86.family import FAMILY as X86
 
 FAMILIES = {"x86": X86, "cuda": CUDA, "rocm": ROCM, "intel": INTEL, "aarch64": AARCH64}
 _LONGEST_NAME = 100
@@ -38,6 +44,8 @@ def parse_target(target: Any = "host") -> Target:
     if is_plain and 0 < len(text) <= _LONGEST_NAME and (found := _by_name(text)):
         return found
     description = _tvm_description(text or target) if is_plain else {}
+    if description.get("kind") == "llvm" and is_host(description):
+        return host_target()
     for family in FAMILIES.values():
         if str(description.get("kind")) == family.tvm_kind and (
             found := family.from_tvm(description)
@@ -46,6 +54,15 @@ def parse_target(target: Any = "host") -> Target:
     known = ["host", *(f"{name}:{chip}" for name, x in FAMILIES.items() for chip in x.chips)]
     hint = did_you_mean(text, known, 0.75)
     raise TensorizeError(f"Unknown target '{target}'.{hint} Choose one of: {', '.join(known)}.")
+
+
+def host_target() -> CpuTarget:
+    further, identity = further_features(), f"host:{host.processor()}"
+    features = host.features() | (further - host.lacking(further))
+    sizes = host.cores(), host.l2_bytes() or TYPICAL_L2_BYTES
+    if host.architecture() == "aarch64":
+        return arm_target("host", Facts(features, *sizes, host.streaming_vector_bytes()), identity)
+    return replace(x86_target("host", features, identity, *sizes), architecture=host.architecture())
 
 
 def _by_name(text: str) -> Target | None:

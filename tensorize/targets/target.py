@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from tensorize.graph.ir import Opaque
+from tensorize.intrin.instruction import Instruction
+from tensorize.kernels.attention import Attention, Instructions
 from tensorize.kernels.kernel import Code, Config, Kernel, Space
+from tensorize.kernels.simt.device import Device
 from tensorize.rules.chip import Chip
 from tensorize.runtime.artifact import Artifact, Step
+from tensorize.targets.roofline import Roofline
 
 
 @dataclass(frozen=True)
@@ -25,19 +29,60 @@ class Built:
 
 
 class Target(Protocol):
-    @property
-    def chip(self) -> Chip:
-        """What the matcher knows of it."""
+    """Every question that a target is asked. One that inherits from this gets the defaults."""
+
+    # The name of the executor that runs its artifacts.
+    executor: ClassVar[str]
+
+    if TYPE_CHECKING:  # at run time it would stand in the way of a dataclass's field
+
+        @property
+        def chip(self) -> Chip:
+            """What the matcher knows of it."""
 
     @property
-    def executor(self) -> str:
-        """The name of the executor that runs its artifacts."""
+    def roofline(self) -> Roofline: ...
+
+    @property
+    def device(self) -> Device | None:
+        """A GPU's lanes, memories and limits. A CPU has none."""
+        return None
+
+    @property
+    def is_native(self) -> bool:
+        """Whether its code can be linked into a module that TVM builds for this machine."""
+        return False
+
+    @property
+    def peers(self) -> tuple[str, ...]:
+        """The libraries that a bundle can time beside its kernels."""
+        return ()
+
+    def as_issued(self, record: Instruction) -> Instruction:
+        """With the shape that it has on this chip, or on a typical one, where that varies."""
+        return record
+
+    def requested_for(self, kernel: Kernel) -> Instruction | str:
+        """Which of its mapping's `requested` the kernel uses by default, or why it can use none."""
+        return f"{self.chip.name} has no kernel for that instruction."
+
+    def attention_instructions(self, attention: Attention) -> Instructions | None:
+        """Those that its fused kernel would use, or None to leave this attention unfused.
+
+        `attention.instructions` are the matcher's choice. Others must hold the same values. They
+        are turned down if the user forced an instruction, and for more than a few queries if
+        their unit is weaker. Layouts, the epilogue and the types in memory are not final yet, so
+        the answer must not need them.
+        """
 
     def space(self, kernel: Kernel) -> Space:
         """The configurations of a kernel that has a mapping."""
 
     def generate(self, kernel: Kernel, config: Config | None) -> Code:
         """`config` is a normalised one for a kernel with a mapping, and otherwise None."""
+
+    def generate_attention(self, attention: Attention) -> Code:
+        """For an attention that it accepted, whose `instructions` are those that it named."""
 
     def generate_opaque(self, node: Opaque) -> Code:
         """Its arguments are positions in `node.arguments`."""

@@ -8,7 +8,6 @@ from support.reports import encoder
 import tensorize
 from tensorize.graph.policy import Policy
 from tensorize.report.analysis import check_targets
-from tensorize.report.roofline import roofline_of
 from tensorize.targets.parse import FAMILIES, parse_target
 
 CHIPS = [f"{name}:{chip}" for name, family in FAMILIES.items() for chip in family.chips]
@@ -78,8 +77,7 @@ def test_the_bound_turns_at_the_chips_balance():
 
 def test_every_chip_has_rates():
     for chip in ["host", *CHIPS]:
-        roofline = roofline_of(target := parse_target(chip))
-        assert roofline, f"{chip} needs a line in report/roofline.py"
+        roofline = (target := parse_target(chip)).roofline
         plain = roofline.macs_per_byte(None, "float32")
         rates = [roofline.macs_per_byte(x, x.c.dtype) for x in target.chip.instructions]
         assert min(rates) > 0 and plain <= max(rates) < 2000, chip

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from tensorize.emulate.qemu import QemuExecutor
-from tensorize.executors import VECTOR_BITS
+from tensorize.targets.platforms import VECTOR_BITS
 
 POISON = 0x7B
 # From a label to a branch back to it, with no other target between. `.Ltmp` is for debuggers.

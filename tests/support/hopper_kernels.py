@@ -10,11 +10,11 @@ from tensorize.graph.expressions import bytes_of, dtype_of
 from tensorize.runtime.artifact import Artifact, Place, Plan, Step
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.support.memory import aligned_bytes
-from tensorize.targets.cuda.chips import architecture
+from tensorize.targets.cuda.chips import CATALOG
 from tensorize.targets.cuda.target import CudaTarget
 
 # With so few processors, even a small product gives each block several tiles.
-SMALL = CudaTarget(architecture("sm_90")._replace(processors=3))
+SMALL = CudaTarget(CATALOG.find("sm_90")._replace(processors=3))
 
 
 class Built:

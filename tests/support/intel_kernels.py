@@ -1,6 +1,7 @@
 """Build and emulate single kernels for Intel's chips."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 from support import simt_kernels
@@ -64,7 +65,7 @@ class Emulated(simt_kernels.Emulated):
     def __init__(self, codes, chip, edit=lambda source: source, extensions=USUAL_EXTENSIONS):
         self.codes = list(codes)
         kernels = [lower(f"k{i}", code.function) for i, code in enumerate(self.codes)]
-        self.functions = [kernel.launch for kernel in kernels]
+        self.functions = [replace(kernel, shared_bytes=0) for kernel in kernels]
         self.source = edit(opencl_source(kernels))
         self.program = OpenClProgram(self.source, chip, extensions)
 

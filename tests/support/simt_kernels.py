@@ -9,13 +9,13 @@ from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
 from tensorize.graph.mapping import Mapping, Roles
 from tensorize.graph.storage import loaded, storage_type
 from tensorize.kernels.kernel import Kernel, Scratch
-from tensorize.targets.cuda.chips import architecture
+from tensorize.targets.cuda.chips import CATALOG
 from tensorize.targets.cuda.source import cuda_source, lower
 from tensorize.targets.cuda.target import CudaTarget
 
 
 def target(chip):
-    return CudaTarget(architecture(chip))
+    return CudaTarget(CATALOG.find(chip))
 
 
 class Product:
@@ -85,7 +85,7 @@ class Emulated:
         self.codes = list(codes)
         self.functions = [lower(f"k{i}", x.function, chip) for i, x in enumerate(self.codes)]
         self.source = edit(cuda_source(self.functions, chip))
-        self.program = CudaProgram(self.source, architecture(chip).capability)
+        self.program = CudaProgram(self.source, CATALOG.find(chip).capability)
 
     def run(self, number, kernel, inputs, **options):
         """The kernel's last parameter, which starts poisoned, and the emulator's counts."""

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorize.emulate.simt import cuda
 from tensorize.emulate.simt.device import POISON, Launch, Memory, Program, Span, run
-from tensorize.runtime.artifact import Artifact, Place
-from tensorize.runtime.executor import Evidence, raise_faults
+from tensorize.runtime.artifact import Artifact, Place, plan_of_bytes
+from tensorize.runtime.executor import Evidence, Executor, raise_faults
 from tensorize.support import host
 from tensorize.support.interrupts import Threads
 
@@ -18,9 +19,8 @@ from tensorize.support.interrupts import Threads
 Loader = Callable[[Mapping[str, Any], Mapping[str, bytes], str], Program]
 
 
-class EmulatedGpu:
+class EmulatedGpu(Executor):
     evidence: Evidence = "emulated"
-    executed: dict[str, int] | None = None
 
     def __init__(self, artifact: Artifact, threads: int | None, load: Loader) -> None:
         self._plan = plan = artifact.plan
@@ -68,3 +68,13 @@ class EmulatedGpu:
         else:
             start = (self._weights if place.region == "weights" else self._arena).offset + place.at
         return Span(start, place.nbytes, writable=place.region in ("output", "arena"))
+
+
+class EmulatedPlan(EmulatedGpu):
+    """What the earliest stored bundles call, by this name, for `--emulate`."""
+
+    def __init__(
+        self, facts: Any, files: Any, steps: Any, weights: np.ndarray, *sizes: Any
+    ) -> None:
+        plan = plan_of_bytes("", "cuda", facts, steps, *sizes)
+        super().__init__(Artifact(plan, weights, files), None, cuda.load)

@@ -108,6 +108,10 @@ class CudaContext(StreamContext):
             self.stream = driver.get(c_void_p, "cuStreamCreate", flags)
         weakref.finalize(self, _close, driver, self._handle, self.stream, device).atexit = False
 
+    @property
+    def description(self) -> dict[str, Any]:
+        return super().description | {"capability": self.gpu.capability}
+
     @contextmanager
     def current(self) -> Iterator[None]:
         self.driver.call("cuCtxPushCurrent_v2", self._handle)

@@ -2,7 +2,8 @@
 
 from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.cuda.context import CudaContext, choose_gpu
-from tensorize.runtime.cuda.driver import Driver
+from tensorize.runtime.cuda.driver import Driver, find_driver
+from tensorize.runtime.executor import Executor
 from tensorize.runtime.gpu import dlpack
 from tensorize.runtime.gpu.executor import StreamExecutor
 
@@ -14,3 +15,8 @@ class CudaExecutor(StreamExecutor):
             gpu.ordinal, dlpack.CUDA, dlpack.CUDA_HOST, "CUDA_VISIBLE_DEVICES", dlpack.CUDA_MANAGED
         )
         super().__init__(artifact, CudaContext(driver, gpu), device)
+
+
+def on_hardware(artifact: Artifact, threads: int | None = None) -> Executor | None:
+    driver = find_driver()
+    return CudaExecutor(artifact, driver) if driver else None

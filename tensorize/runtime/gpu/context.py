@@ -85,6 +85,12 @@ class Context(ABC):
     # More in one allocation is refused, or needs kernels that were built for it.
     allocation_bytes: float = math.inf
 
+    @property
+    def description(self) -> dict[str, Any]:
+        """What a bundle's results say of the device."""
+        said = {"device": self.name, "device_target": self.target, "driver": self.driver_version}
+        return {"evidence": self.evidence, **said}
+
     @abstractmethod
     def current(self) -> AbstractContextManager[None]:
         """Leaves the calling thread's own device as it was."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorize.runtime.artifact import Artifact
-from tensorize.runtime.executor import Evidence, raise_fault
+from tensorize.runtime.executor import Executor, raise_fault
 from tensorize.runtime.gpu import dlpack
 from tensorize.runtime.gpu.context import Context
 from tensorize.runtime.gpu.plan import LoadedPlan
@@ -23,10 +23,7 @@ ARGUMENT_ALIGNMENT = 16
 GRAPHS_KEPT = 8
 
 
-class GpuExecutor:
-    executed: dict[str, int] | None = None
-    threads = 1
-
+class GpuExecutor(Executor):
     def __init__(self, artifact: Artifact, context: Context) -> None:
         self._plan = plan = artifact.plan
         self._context = context
@@ -39,8 +36,11 @@ class GpuExecutor:
         self._results = [memory.handle for memory in self._outputs]
         self._graphs: dict[tuple[int, ...], Any] = {}
         self._running = threading.Lock()
-        self.device = context.name
-        self.evidence: Evidence = context.evidence
+        self.evidence = context.evidence
+
+    @property
+    def device(self) -> str:
+        return self._context.name
 
     def run(self, inputs: Sequence[Any], outputs: Sequence[np.ndarray]) -> None:
         context, guards = self._context, self._plan.guards

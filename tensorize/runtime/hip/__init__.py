@@ -9,7 +9,7 @@ from tensorize.runtime.hip.context import HipContext, choose_gpu
 from tensorize.runtime.hip.driver import Driver
 
 
-def on_hardware(artifact: Artifact) -> Executor | None:
+def on_hardware(artifact: Artifact, threads: int | None = None) -> Executor | None:
     """None unless this machine has the artifact's chip."""
     try:
         driver = Driver()

@@ -9,7 +9,7 @@ from tensorize.runtime.opencl.devices import choose_device, chosen_name, list_de
 from tensorize.runtime.opencl.driver import Driver, no_gpu
 
 
-def on_hardware(artifact: Artifact) -> Executor | None:
+def on_hardware(artifact: Artifact, threads: int | None = None) -> Executor | None:
     """None unless this machine has the artifact's chip, or the user names a device."""
     try:
         driver = Driver()

@@ -81,7 +81,7 @@ def describe(
     executor = started_default(artifact, threads)
     if executor.evidence != "hardware":
         raise _absent(target)
-    return getattr(executor, "device", host.processor()), executor.threads
+    return executor.device, executor.threads
 
 
 def _absent(target: str, lacking: str = "") -> MissingToolError:
@@ -106,7 +106,7 @@ def race(
     """The candidate's time and the default's."""
     inputs = list(made_up_inputs(default.plan.inputs).values())
     outputs = poisoned_outputs(default.plan)
-    baseline: Any = started(default, conditions.threads)
+    baseline = started(default, conditions.threads)
     baseline.run(inputs, outputs)
     one_launch = max(TICK, sum(baseline.time_steps(inputs, outputs)))
     # The first launch of a turn brings the activations into the cache, and is not counted.
@@ -118,7 +118,7 @@ def race(
     unread = cold_bytes - sum(artifact.weights.size for artifact in rotating)
     other_weights = np.ones(max(0, unread) // 8 if default.weights.size else 0, np.int64)
 
-    def turn(side: Any) -> float:
+    def turn(side: Executor) -> float:
         by_launch = np.reshape(side.time_steps(inputs, outputs), (launches, -1)).sum(axis=1)
         return float(np.median(by_launch[warm_ups:]))
 

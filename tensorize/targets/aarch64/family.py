@@ -12,7 +12,7 @@ from tensorize.emulate import qemu_tools
 from tensorize.support import host, packages
 from tensorize.support.errors import MissingToolError
 from tensorize.targets.aarch64.chips import CHIPS, arm_target, facts_of
-from tensorize.targets.cpu.chips import triple_of
+from tensorize.targets.cpu.description import changes_in, triple_of
 from tensorize.targets.family import Diagnosis, Evidence, Family, look
 from tensorize.targets.target import Target
 
@@ -38,8 +38,7 @@ def _from_tvm(description: Mapping[str, Any]) -> Target | None:
     architecture, _, system = triple_of(description, "aarch64").partition("-")
     if architecture not in ("aarch64", "arm64") or OTHER_SYSTEMS.search(system):
         return None
-    cpu, changes = str(description.get("mcpu") or "generic"), description.get("mattr", [])
-    changes = changes.split(",") if isinstance(changes, str) else [str(x) for x in changes]
+    cpu, changes = str(description.get("mcpu") or "generic"), changes_in(description)
     facts = facts_of(cpu, changes)
     return facts and arm_target(f"aarch64:{cpu}{''.join(changes)}", facts)
 

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from tensorize.emulate import qemu_tools
-from tensorize.intrin.arm.emitters import OuterProduct
+from tensorize.intrin.arm.emitters import OuterProduct, Scalable
+from tensorize.intrin.arm.routine import SHORTEST_VECTOR_BYTES
+from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.kernels.kernel import Code, Config, Kernel, Space
 from tensorize.kernels.sized import at_typical_sizes
 from tensorize.kernels.sme.kernel import SmeKernel
@@ -25,6 +27,7 @@ from tensorize.targets.target import Built
 
 # LLVM is not told of these. Only a streaming routine's own text uses them, and names those it does.
 STREAMING_FEATURES = {"sme", "sme2", "sme-f64f64"}
+TYPICAL_STREAMING_BYTES = 64
 EXTENSION = re.compile(rb"\.arch_extension (sme[\w-]*)")
 
 
@@ -32,6 +35,13 @@ EXTENSION = re.compile(rb"\.arch_extension (sme[\w-]*)")
 class ArmTarget(CpuTarget):
     # The length of a streaming vector, where the chip fixes it.
     streaming_bytes: int | None = None
+
+    def as_issued(self, record: Instruction) -> Instruction:
+        if not isinstance(record.c, Scalable):
+            return record
+        m, n, k = record.shape
+        scale = (self.streaming_bytes or TYPICAL_STREAMING_BYTES) // SHORTEST_VECTOR_BYTES
+        return replace(record, shape=Shape(m * scale, n * scale, k))
 
     def space(self, kernel: Kernel) -> Space:
         record = kernel.mapping and kernel.mapping.instruction

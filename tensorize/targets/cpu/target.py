@@ -37,7 +37,8 @@ from tensorize.support.scratch import scratch_folder
 from tensorize.targets.cpu.entry import entry_source
 from tensorize.targets.cpu.lowering import to_llvm
 from tensorize.targets.directives import NEEDS
-from tensorize.targets.target import Built
+from tensorize.targets.roofline import Core
+from tensorize.targets.target import Built, Target
 from tensorize.workarounds.bfloat_bits import without_lets_of_bfloat16
 from tensorize.workarounds.llvm_output import object_code
 from tensorize.workarounds.llvm_process import LlvmFailure, run_llvm
@@ -53,11 +54,19 @@ SOURCE = "tensorize.source"
 
 
 @dataclass(frozen=True)
-class CpuTarget:
+class CpuTarget(Target):
     chip: Chip
     architecture: str
     machine: Machine
-    executor: str = "cpu"
+    executor = "cpu"
+
+    @property
+    def roofline(self) -> Core:
+        return Core(self.machine.vector_bytes)
+
+    @property
+    def is_native(self) -> bool:
+        return self.architecture == host.architecture()
 
     def space(self, kernel: Kernel) -> Space:
         if isinstance(kernel.mapping, Winograd):
@@ -161,7 +170,7 @@ class CpuTarget:
             ) from None
 
     def _link(self, folder: Path, inputs: Sequence[str]) -> bytes | None:
-        if self.architecture != host.architecture():
+        if not self.is_native:
             return None  # the IR alone serves the emulator
         command = [host.c_compiler(), *inputs, *LINK]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)

@@ -3,27 +3,17 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
-from tensorize.emulate.simt.compiler import find_compiler
 from tensorize.runtime.cuda.driver import Driver, driver_for, installed_release
 from tensorize.support import notes
 from tensorize.support.errors import MissingToolError
 from tensorize.targets.cuda import chips, tools
 from tensorize.targets.cuda.assemble import try_out
 from tensorize.targets.cuda.target import CudaTarget
-from tensorize.targets.family import Diagnosis, Evidence, Family, look
-from tensorize.targets.target import Target
-
-
-def _by_name(chip: str) -> Target | None:
-    return CudaTarget(chips.architecture(chip)) if chips.is_chip(chip) else None
-
-
-def _from_tvm(description: Mapping[str, Any]) -> Target:
-    return CudaTarget(chips.architecture(str(description.get("arch", ""))))
+from tensorize.targets.family import Diagnosis, look
+from tensorize.targets.simt.family import diagnosis, gpu_family
 
 
 def _nvdisasm() -> tools.Tool:
@@ -39,11 +29,6 @@ def _host_compiler() -> str:
     if path := shutil.which("gcc") and shutil.which("g++"):
         return f"at {path}"
     raise MissingToolError("nvcc needs gcc and g++ on PATH. Install them (`apt install g++`).")
-
-
-def _emulator() -> str:
-    compiler = find_compiler()
-    return f"g++ {compiler.version} at {compiler.path}"
 
 
 def _nvcc() -> str:
@@ -82,16 +67,7 @@ def _examine() -> Diagnosis:
     nvcc = look("nvcc", "compiling", _nvcc)
     compiler = look("g++", "compiling", _host_compiler)
     disassembler = look("nvdisasm", "reading binaries", lambda: _where(_nvdisasm()))
-    emulator = look("emulator", "running without a GPU", _emulator)
-    driver = look("driver", "running and timing on a GPU", _gpus)
-    evidence: Evidence = "compiled"
-    if not (nvcc.found and compiler.found):
-        evidence = "none"
-    elif driver.found:
-        evidence = "hardware"
-    elif emulator.found:
-        evidence = "emulated"
-    return Diagnosis("cuda", evidence, (nvcc, compiler, disassembler, emulator, driver))
+    return diagnosis("cuda", (nvcc, compiler, disassembler), _gpus)
 
 
 def _install_for_older_driver() -> list[str]:
@@ -127,6 +103,4 @@ def _install() -> list[str]:
     return installed
 
 
-FAMILY = Family(
-    [x.name for x in chips.ARCHITECTURES], _by_name, "cuda", _from_tvm, _examine, _install
-)
+FAMILY = gpu_family(chips.CATALOG, CudaTarget, "cuda", ["arch"], _examine, _install)

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from tensorize.graph.ir import Opaque
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.nvidia.emitters import ADA
 from tensorize.intrin.nvidia.records import toolkit_for
 from tensorize.intrin.nvidia.wgmma import FEATURE
 from tensorize.intrin.nvidia.wgmma_emitters import GROUP
-from tensorize.kernels.attention import Attention, Instructions
 from tensorize.kernels.hopper.kernel import group_kernel
 from tensorize.kernels.hopper.space import LOOP, BothSpace, GroupSpace, group_space
 from tensorize.kernels.hopper.tiling import ENTRY_REGISTERS, GroupTiling
 from tensorize.kernels.kernel import Code, Config, Kernel
-from tensorize.kernels.simt.attention import offer
 from tensorize.kernels.simt.contraction import Contraction
 from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.space import TilingSpace
@@ -26,28 +22,22 @@ from tensorize.kernels.simt.tiled import tiled_kernel
 from tensorize.kernels.simt.untiled import untiled_kernel
 from tensorize.kernels.sized import at_typical_sizes, symbols_of
 from tensorize.rules.chip import Chip
-from tensorize.runtime.artifact import Step
-from tensorize.support import host, notes
+from tensorize.support import notes
 from tensorize.support.errors import MissingToolError, TensorizeError
-from tensorize.support.interrupts import Threads
 from tensorize.targets.cuda import tools
-from tensorize.targets.cuda.assemble import Binary, assemble, disassemble
+from tensorize.targets.cuda.assemble import assemble, disassemble
 from tensorize.targets.cuda.chips import ARCHITECTURES, Architecture
 from tensorize.targets.cuda.dialect import CudaDialect
 from tensorize.targets.cuda.source import cuda_source, lower, tvm_target
-from tensorize.targets.simt.opaque import opaque_kernel
-from tensorize.targets.target import Built
+from tensorize.targets.simt.lowering import DeviceFunction
+from tensorize.targets.simt.target import GpuTarget, Unit
 
-# nvcc takes about a second to start, so kernels share files. The split does not depend on the
-# machine, so that an artifact does not either.
-KERNELS_PER_UNIT = 8
 HOPPER = 90
 
 
-@dataclass(frozen=True)
-class CudaTarget:
-    architecture: Architecture
+class CudaTarget(GpuTarget[Architecture]):
     executor = "cuda"
+    peers = ("cublas", "pytorch")
 
     @cached_property
     def chip(self) -> Chip:
@@ -109,62 +99,43 @@ class CudaTarget:
         tiling = self.space(kernel).tiling(config)
         return group_kernel(tiling) if isinstance(tiling, GroupTiling) else tiled_kernel(tiling)
 
-    def attention_instructions(self, attention: Attention) -> Instructions | None:
-        return offer.attention_instructions(attention, self.device)
+    def tvm_target(self) -> Any:
+        return tvm_target(self.architecture.name)
 
-    def generate_attention(self, attention: Attention) -> Code:
-        return offer.attention_kernel(attention, self.device)
+    def lower(self, symbol: str, function: Any) -> DeviceFunction:
+        return lower(symbol, function, self.architecture.name)
 
-    def generate_opaque(self, node: Opaque) -> Code:
-        chip = self.architecture.name
-        return opaque_kernel(
-            node, self.chip.name, self.device, tvm_target(chip), lambda x: lower("trial", x, chip)
-        )
+    def source_of(self, kernels: Sequence[DeviceFunction]) -> str:
+        return cuda_source(kernels, self.architecture.name)
 
-    def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
-        chip = self.architecture.name
-        nvcc = tools.nvcc(self.architecture.toolkit, chip)
-        readable = max(self.architecture.toolkit, (nvcc.version[0], 0))
+    def assembler(self, emit: bool) -> Callable[[str], Unit]:
+        chip, toolkit = self.architecture.name, self.architecture.toolkit
+        nvcc = tools.nvcc(toolkit, chip)
+        readable = max(toolkit, (nvcc.version[0], 0))
         nvdisasm = tools.nvdisasm(readable, f"reading these cubins for {chip}") if emit else None
-        symbols = list(functions)
-        kernels: dict[str, dict[str, Any]] = {}
-        files: dict[str, bytes] = {}
-        listings: dict[str, bytes] = {}
 
-        def finish(unit: str, source: str) -> tuple[str, str, Binary, str]:
-            needed, purpose = max((self.architecture.toolkit, chip), toolkit_for(source))
+        def unit(source: str) -> Unit:
+            needed, purpose = max((toolkit, chip), toolkit_for(source))
             compiler = nvcc if nvcc.version >= needed else tools.nvcc(needed, purpose)
             binary = assemble(source, FEATURE if "wgmma." in source else chip, compiler)
-            return unit, source, binary, disassemble(binary.cubin, nvdisasm) if nvdisasm else ""
+            made = {".cu": source.encode(), ".cubin": binary.cubin}
+            listed = made | {".s": disassemble(binary.cubin, nvdisasm).encode()} if nvdisasm else {}
+            slow = [f"A kernel on wgmma will be slow, since ptxas says: {x}" for x in binary.slowed]
+            return Unit(made | {".ptx": binary.ptx}, listed, binary.usage, slow)
 
-        with Threads(host.cores()) as pool:
-            jobs = []
-            for start in range(0, len(symbols), KERNELS_PER_UNIT):
-                unit = f"kernels{start // KERNELS_PER_UNIT}"
-                group = [lower(x, functions[x], chip) for x in symbols[start:][:KERNELS_PER_UNIT]]
-                jobs.append(pool.submit(finish, unit, cuda_source(group, chip)))
-                kernels |= {x.symbol: x.facts(unit) for x in group}
-            for unit, source, binary, machine_code in (job.result() for job in jobs):
-                made = {f"{unit}.cu": source.encode(), f"{unit}.cubin": binary.cubin}
-                files |= made | {f"{unit}.ptx": binary.ptx}
-                listings |= made | {f"{unit}.s": machine_code.encode()} if emit else {}
-                for symbol, usage in binary.usage.items():
-                    kernels[symbol] |= usage
-                _check_groups(binary, kernels)
-        if any(b"wgmma." in text for name, text in files.items() if name.endswith(".cu")):
-            chip = FEATURE
-        return Built(files, {"chip": chip, "kernels": kernels}, listings)
+        return unit
 
-
-def _check_groups(binary: Binary, kernels: Mapping[str, Mapping[str, Any]]) -> None:
-    for why in binary.slowed:
-        notes.warn(f"A kernel on wgmma will be slow, since ptxas says: {why}")
-    for symbol, usage in binary.usage.items():
+    def reviewed(self, kernel: dict[str, Any], unit: Unit) -> dict[str, Any]:
         # Consumers wait for the registers that the producer gives up, so those must exist.
-        trades = "tensor_maps" in kernels[symbol] and kernels[symbol]["block"][0] > 2 * GROUP
-        if trades and usage["registers"] != ENTRY_REGISTERS and not binary.slowed:
+        trades = "tensor_maps" in kernel and kernel["block"][0] > 2 * GROUP
+        if trades and kernel["registers"] != ENTRY_REGISTERS and not unit.warnings:
             raise MissingToolError(
-                f"nvcc gave a kernel on wgmma {usage['registers']} registers, where it needs "
+                f"nvcc gave a kernel on wgmma {kernel['registers']} registers, where it needs "
                 f"{ENTRY_REGISTERS}. Run `tensorize doctor --install cuda` and unset CUDA_HOME, "
                 "or compile with --instruction mma."
             )
+        return kernel
+
+    def facts(self, files: Mapping[str, bytes]) -> dict[str, Any]:
+        has_wgmma = any(b"wgmma." in text for name, text in files.items() if name.endswith(".cu"))
+        return {"chip": FEATURE if has_wgmma else self.architecture.name}

@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from tensorize.runtime.cuda.driver import installed_release
@@ -54,6 +55,17 @@ def suits_driver(nvcc: Tool) -> bool:
 def nvdisasm(at_least: tuple[int, int] = OLDEST, purpose: str = "tensorize") -> Tool:
     """The first nvdisasm that is new enough. Give nvcc's release to be sure it reads its cubins."""
     return _find("nvdisasm", max(at_least, OLDEST), purpose)
+
+
+def in_use() -> Iterator[Path]:
+    """A chip or an instruction may pass over the first nvcc for a newer one."""
+    with suppress(MissingToolError):
+        yield Path(host.c_compiler())
+    found = nvcc()
+    with suppress(MissingToolError):
+        while True:
+            yield found.path
+            found = nvcc((found.version[0], found.version[1] + 1))
 
 
 def install(name: str) -> None:

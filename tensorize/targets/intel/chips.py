@@ -3,7 +3,8 @@
 import re
 from typing import NamedTuple
 
-from tensorize.support.errors import TensorizeError, did_you_mean
+from tensorize.targets.roofline import Peaks
+from tensorize.targets.simt.chips import Catalog
 
 
 class Architecture(NamedTuple):
@@ -21,25 +22,27 @@ class Architecture(NamedTuple):
     # Its name for the offline compiler, and its number for the disassembler.
     device: str
     generation: int
+    peaks: Peaks
     products: str
 
 
 ARCHITECTURES = [
     Architecture(
         "dg2", 8, 64, False, False, 32, 1024, "acm-g10", 0x1000002,
+        Peaks("an Arc A770", 560, 17, 0.5, 0, 0, 138, 275),
         "alchemist acm xehpg a310 a380 a580 a750 a770 a40 a50 a60 flex140 flex170",
     ),
     Architecture(
         "pvc", 16, 128, True, True, 64, 2048, "pvc", 0x1000004,
+        Peaks("a Max 1550", 3280, 52, 52, 0, 420, 840, 1680),
         "pontevecchio xehpc max1100 max1550",
     ),
     Architecture(
         "bmg", 16, 128, True, True, 20, 1024, "bmg-g21", 0x2000000,
+        Peaks("an Arc B580", 456, 14, 0.9, 0, 58, 117, 233),
         "battlemage xe2hpg b570 b580 b50 b60",
     ),
 ]  # fmt: skip
-BY_NAME = {name: x for x in ARCHITECTURES for name in (x.name, *x.products.split())}
-WITHOUT_MATRIX_ENGINES = re.compile(r"dg1|gen\d+|tgl(lp)?|iris(xe)?(max)?|uhd\d*|xelp|mtl")
 
 
 def _spelling(chip: str) -> str:
@@ -48,20 +51,12 @@ def _spelling(chip: str) -> str:
     return re.sub(words, "", re.sub(r"^arc[-_ ]?pro", "", chip.lower()))
 
 
-def is_chip(chip: str) -> bool:
-    name = _spelling(chip)
-    return name in BY_NAME or bool(WITHOUT_MATRIX_ENGINES.fullmatch(name))
-
-
-def architecture(chip: str) -> Architecture:
-    name = _spelling(chip)
-    if name in BY_NAME:
-        return BY_NAME[name]
-    known = ", ".join(x.name for x in ARCHITECTURES)
-    advice = f"Use intel:CHIP with one of {known}, or a product such as a770."
-    if WITHOUT_MATRIX_ENGINES.fullmatch(name):
-        raise TensorizeError(f"The Intel chip '{chip}' has no matrix engines. {advice}")
-    if not name:
-        raise TensorizeError(f"The OpenCL target names no Intel chip. {advice}")
-    hint = did_you_mean(name, BY_NAME)
-    raise TensorizeError(f"Unknown Intel chip '{chip}'.{hint} {advice}")
+CATALOG = Catalog(
+    "intel",
+    "Intel",
+    ARCHITECTURES,
+    example="a770",
+    spelling=_spelling,
+    retired=r"dg1|gen\d+|tgl(lp)?|iris(xe)?(max)?|uhd\d*|xelp|mtl",
+    why_retired="has no matrix engines",
+)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import tvm
@@ -38,12 +38,14 @@ SUB_GROUPS = """\
 
 
 @dataclass(frozen=True, eq=False)
-class OpenClKernel:
-    launch: DeviceFunction
-    local_bytes: int
+class OpenClKernel(DeviceFunction):
     text: str
     # What must come before it, each part once in a file.
     definitions: tuple[str, ...]
+
+    def facts(self, unit: str) -> dict[str, Any]:
+        """Local memory is declared in the text, and a launch asks for none."""
+        return super().facts(unit) | {"shared_bytes": 0}
 
     @property
     def uses_float64(self) -> bool:
@@ -89,9 +91,8 @@ def lower(symbol: str, function: Any) -> OpenClKernel:
     arrays = (x.buffer for x in collect(kernel.body, tirx.AllocBuffer))
     local_bytes = sum(bytes_of(x) for x in arrays if x.scope().startswith("shared"))
     before = [HALF] * _uses("half", text) + [SUB_GROUPS] * bool(lanes)
-    # Local memory is declared in the text, and a launch asks for none.
-    launch = replace(launch, shared_bytes=0)
-    return OpenClKernel(launch, local_bytes, text, (*before, *definitions.values()))
+    parts = (*before, *definitions.values())
+    return OpenClKernel(symbol, kernel, launch.grid, launch.block, local_bytes, text, parts)
 
 
 def opencl_source(kernels: Sequence[OpenClKernel]) -> str:

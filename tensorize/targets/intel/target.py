@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,42 +11,31 @@ from tvm import tirx
 
 from tensorize.graph.expressions import rewrite
 from tensorize.graph.ir import Opaque
-from tensorize.kernels.attention import Attention, Instructions
 from tensorize.kernels.kernel import Code, Config, Kernel
-from tensorize.kernels.simt.attention import offer
 from tensorize.kernels.simt.contraction import Contraction
 from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.loops import SPACES, LoopSpace
 from tensorize.kernels.simt.untiled import untiled_kernel
 from tensorize.kernels.sized import at_typical_sizes
 from tensorize.rules.chip import Chip
-from tensorize.runtime.artifact import Step
-from tensorize.support import host
 from tensorize.support.errors import TensorizeError
-from tensorize.support.interrupts import Threads
 from tensorize.targets.intel import tools
-from tensorize.targets.intel.assemble import OPTIONS, Binary, assemble, offline_support
+from tensorize.targets.intel.assemble import OPTIONS, assemble, offline_support
 from tensorize.targets.intel.block_loads import BlockLoads
 from tensorize.targets.intel.chips import Architecture
 from tensorize.targets.intel.dialect import OpenClDialect
 from tensorize.targets.intel.source import OpenClKernel, lower, opencl_source, tvm_target
 from tensorize.targets.intel.zebin import disassemble
-from tensorize.targets.simt.lowering import DeviceFunction
-from tensorize.targets.simt.opaque import opaque_kernel
-from tensorize.targets.target import Built
+from tensorize.targets.simt.target import GpuTarget, Unit
 
-# The compiler takes a third of a second to start, so kernels share files. The split does not
-# depend on the machine, so that an artifact does not either.
-KERNELS_PER_UNIT = 6
 # With the large register file, an Xe core holds this many lanes.
 CORE_THREADS = 512
 PLAIN_LANES = 16
 
 
-@dataclass(frozen=True)
-class IntelTarget:
-    architecture: Architecture
+class IntelTarget(GpuTarget[Architecture]):
     executor = "intel"
+    kernels_per_unit = 6
 
     @cached_property
     def chip(self) -> Chip:
@@ -109,67 +98,45 @@ class IntelTarget:
             config = self.space(likeness).default_of("pipeline")
         return self.space(kernel).code(config)
 
-    def attention_instructions(self, attention: Attention) -> Instructions | None:
-        return offer.attention_instructions(attention, self._device_for(attention))
-
-    def generate_attention(self, attention: Attention) -> Code:
-        return offer.attention_kernel(attention, self._device_for(attention))
-
-    def _device_for(self, attention: Attention) -> Device:
-        return self.device if any(attention.instructions) else self.plain_device
-
     def generate_opaque(self, node: Opaque) -> Code:
         body = rewrite(node.function.body, tirx.For, _in_scalars)
-        node = replace(node, function=node.function.with_body(body))
+        return super().generate_opaque(replace(node, function=node.function.with_body(body)))
 
-        def trial(function: Any) -> DeviceFunction:
-            kernel = lower("trial", function)
-            return replace(kernel.launch, shared_bytes=kernel.local_bytes)
+    def tvm_target(self) -> Any:
+        return tvm_target()
 
-        return opaque_kernel(node, self.chip.name, self.plain_device, tvm_target(), trial)
+    def lower(self, symbol: str, function: Any) -> OpenClKernel:
+        return lower(symbol, function)
 
-    def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
-        chip = self.architecture
-        support = offline_support(chip)
-        ocloc = support.compiler
-        disassembler = tools.disassembler(ocloc) if ocloc and emit else None
-        symbols = list(functions)
-        kernels: dict[str, dict[str, Any]] = {}
-        files: dict[str, bytes] = {}
-        listings: dict[str, bytes] = {}
-
-        with Threads(host.cores()) as pool:
-            jobs = {}
-            for start in range(0, len(symbols), KERNELS_PER_UNIT):
-                unit = f"kernels{start // KERNELS_PER_UNIT}"
-                group = [lower(x, functions[x]) for x in symbols[start:][:KERNELS_PER_UNIT]]
-                for x in group:
-                    self._check_types(x, steps)
-                    kernels[x.launch.symbol] = x.launch.facts(unit)
-                source = opencl_source(group)
-                files[f"{unit}.cl"] = source.encode()
-                if ocloc:
-                    jobs[unit] = pool.submit(assemble, source, chip, ocloc)
-            for unit, job in jobs.items():
-                binary: Binary = job.result()
-                files[f"{unit}.bin"] = binary.zebin
-                if disassembler:
-                    listings[f"{unit}.s"] = disassemble(binary.zebin, chip, disassembler).encode()
-                for symbol, usage in binary.usage.items():
-                    kernels[symbol] |= usage
-        facts = {"chip": chip.name, "options": OPTIONS, "extensions": list(support.extensions)}
-        if support.why_not:
-            facts["source_only"] = support.why_not
-        return Built(files, facts | {"kernels": kernels}, files | listings if emit else {})
-
-    def _check_types(self, kernel: OpenClKernel, steps: Sequence[Step]) -> None:
+    def check(self, kernel: OpenClKernel, source: str) -> None:
         if kernel.uses_float64 and not self.architecture.has_float64:
-            symbol = kernel.launch.symbol
-            source = next((step.source for step in steps if step.kernel == symbol), symbol)
             raise TensorizeError(
                 f"{source} computes in float64, which {self.chip.name} lacks altogether. "
                 "Convert the model to float32, or use intel:pvc or intel:bmg."
             )
+
+    def source_of(self, kernels: Sequence[OpenClKernel]) -> str:
+        return opencl_source(kernels)
+
+    def assembler(self, emit: bool) -> Callable[[str], Unit]:
+        chip, ocloc = self.architecture, offline_support(self.architecture).compiler
+        iga = tools.disassembler(ocloc) if ocloc and emit else None
+
+        def unit(source: str) -> Unit:
+            made = {".cl": source.encode()}
+            if ocloc is None:
+                return Unit(made, made, {})
+            binary = assemble(source, chip, ocloc)
+            made[".bin"] = binary.zebin
+            listed = made | {".s": disassemble(binary.zebin, chip, iga).encode()} if iga else {}
+            return Unit(made, listed, binary.usage)
+
+        return unit
+
+    def facts(self, files: Mapping[str, bytes]) -> dict[str, Any]:
+        support = offline_support(self.architecture)
+        facts = super().facts(files) | {"options": OPTIONS, "extensions": list(support.extensions)}
+        return facts | {"source_only": support.why_not} if support.why_not else facts
 
 
 def _in_scalars(loop: Any) -> Any:

@@ -74,6 +74,10 @@ def disassembler(compiler: Ocloc) -> Path:
     )
 
 
+def in_use() -> list[Path]:
+    return [ocloc().path, *ocloc().libraries("libigc.so*")] if exists_here() else []
+
+
 def install() -> list[str]:
     if not exists_here():
         return []

@@ -3,57 +3,48 @@
 from __future__ import annotations
 
 import ctypes
-import re
+import io
 import struct
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
+
+import yaml
+from elftools.elf.elffile import ELFFile
 
 from tensorize.support.errors import MissingToolError
 from tensorize.targets.intel.chips import Architecture
 
 # The compiler's own entry, which it adds when a kernel calls a function that nothing defines.
 SYMBOL_TABLE = "Intel_Symbol_Table_Void_Program"
-
-
-def sections(zebin: bytes) -> dict[str, bytes]:
-    (table,), (count, names) = (
-        struct.unpack_from("<Q", zebin, 40),
-        struct.unpack_from("<HH", zebin, 60),
-    )
-    rows = [struct.unpack_from("<I20xQQ", zebin, table + 64 * i) for i in range(count)]
-    text = zebin[rows[names][1] :][: rows[names][2]]
-    return {text[n:].partition(b"\0")[0].decode(): zebin[at : at + size] for n, at, size in rows}
+TEXT = ".text."
 
 
 def kernel_code(zebin: bytes) -> dict[str, bytes]:
-    texts = {
-        x.removeprefix(".text."): code for x, code in sections(zebin).items() if x[:6] == ".text."
-    }
+    sections = ELFFile(io.BytesIO(zebin)).iter_sections()
+    texts = {x.name.removeprefix(TEXT): x.data() for x in sections if x.name.startswith(TEXT)}
     return {name: code for name, code in texts.items() if name != SYMBOL_TABLE}
 
 
 def undefined_functions(zebin: bytes) -> list[str]:
-    parts = sections(zebin)
-    symbols = struct.iter_unpack("<IBBH16x", parts.get(".symtab", b""))
-    names = (parts[".strtab"][at:].partition(b"\0")[0] for at, _, _, home in symbols if home == 0)
+    tables: Iterable[Any] = ELFFile(io.BytesIO(zebin)).iter_sections("SHT_SYMTAB")
+    symbols = (symbol for table in tables for symbol in table.iter_symbols())
+    names = (symbol.name for symbol in symbols if symbol["st_shndx"] == "SHN_UNDEF")
     # The driver fills in its own symbols when it loads the binary.
-    return [x.decode() for x in names if x and not x.startswith((b"__INTEL", b"INTEL"))]
+    return [name for name in names if name and not name.startswith(("__INTEL", "INTEL"))]
 
 
 def usage(zebin: bytes, chip: Architecture) -> dict[str, dict[str, int]]:
     """For each kernel: its words of registers for a lane, and its bytes of other memory."""
-    description = sections(zebin)[".ze_info"].decode().partition("kernels:")[2]
-    entries = re.split(
-        r"^  - name: +(\w+)$", re.split(r"^\w", description, flags=re.M)[0], flags=re.M
-    )
+    description: Any = ELFFile(io.BytesIO(zebin)).get_section_by_name(".ze_info")
     found = {}
-    for name, entry in zip(entries[1::2], entries[2::2], strict=True):
-        numbers = {key: int(n) for key, n in re.findall(r"(\w+): +(\d+)$", entry, re.M)}
-        buffers = re.findall(r"usage: +\w+\s+size: +(\d+)", entry)
-        found[name] = {
-            "registers": numbers["grf_count"] * chip.lanes // numbers["simd_size"],
+    for kernel in yaml.load(description.data(), yaml.BaseLoader).get("kernels", ()):
+        needs, buffers = kernel["execution_env"], kernel.get("per_thread_memory_buffers", ())
+        found[kernel["name"]] = {
+            "registers": int(needs["grf_count"]) * chip.lanes // int(needs["simd_size"]),
             # Scratch memory, and private arrays that did not become registers.
-            "spill_bytes": sum(map(int, buffers)),
-            "local_bytes": numbers.get("slm_size", 0),
+            "spill_bytes": sum(int(buffer["size"]) for buffer in buffers),
+            "local_bytes": int(needs.get("slm_size", 0)),
         }
     return {name: facts for name, facts in found.items() if name != SYMBOL_TABLE}
 

@@ -6,6 +6,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import yaml
+
 from tensorize.support.errors import MissingToolError
 from tensorize.targets.rocm.chips import Architecture
 from tensorize.targets.rocm.source import llvm_target
@@ -33,12 +35,11 @@ class Binary:
 def assemble(source: str, chip: Architecture, linker: Tool) -> Binary:
     """May raise `LlvmFailure`."""
     made = run_llvm("assemble", source, llvm_target(chip) | {"opt-level": 3})
-    usage = {}
-    for kernel in re.split(
-        r"^  - ", made["s"].decode().partition("amdhsa.kernels:")[2], flags=re.M
-    ):
-        if fields := dict(re.findall(r"^    \.(\w+): +(\S+)", kernel, re.M)):
-            usage[fields["name"]] = {key: int(fields[name]) for key, name in FIGURES.items()}
+    _, metadata, _ = re.split(r"\t\.(?:end_)?amdgpu_metadata\n", made["s"].decode())
+    usage = {
+        kernel[".name"]: {key: int(kernel[f".{name}"]) for key, name in FIGURES.items()}
+        for kernel in yaml.load(metadata, yaml.BaseLoader)["amdhsa.kernels"]
+    }
     with tempfile.TemporaryDirectory(prefix="tensorize-") as folder:
         Path(folder, "unit.o").write_bytes(made["o"])
         Path(folder, "exports").write_text(EXPORTS)

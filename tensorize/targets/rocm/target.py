@@ -3,44 +3,35 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from tensorize.graph.ir import Opaque
-from tensorize.kernels.attention import Attention, Instructions
+from tensorize.kernels.attention import Attention
 from tensorize.kernels.kernel import Code, Config, Kernel
-from tensorize.kernels.simt.attention import offer
 from tensorize.kernels.simt.contraction import Contraction
 from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.tiled import tiled_kernel
 from tensorize.kernels.simt.untiled import untiled_kernel
 from tensorize.rules.chip import Chip
 from tensorize.runtime.artifact import Step
-from tensorize.support import host
 from tensorize.support.errors import TensorizeError
-from tensorize.support.interrupts import Threads
 from tensorize.targets.rocm import tools
-from tensorize.targets.rocm.assemble import Binary, assemble, disassemble
+from tensorize.targets.rocm.assemble import assemble, disassemble
 from tensorize.targets.rocm.chips import SIMDS, Architecture
 from tensorize.targets.rocm.dialect import RocmDialect, order_fence
 from tensorize.targets.rocm.source import llvm_source, lower, tvm_target
 from tensorize.targets.rocm.space import RocmSpace
 from tensorize.targets.simt.lowering import DeviceFunction
-from tensorize.targets.simt.opaque import opaque_kernel
+from tensorize.targets.simt.target import GpuTarget, Unit
 from tensorize.targets.target import Built
 from tensorize.workarounds.llvm_process import LlvmFailure
 
-# Each file costs a few processes. The split does not depend on the machine, so that an artifact
-# does not either.
-KERNELS_PER_UNIT = 8
 
-
-@dataclass(frozen=True)
-class RocmTarget:
-    architecture: Architecture
+class RocmTarget(GpuTarget[Architecture]):
     executor = "rocm"
+    uses_llvm = True
 
     @cached_property
     def chip(self) -> Chip:
@@ -71,8 +62,7 @@ class RocmTarget:
             order_fence=order_fence if facts.keeps_order else None,
         )
 
-    @cached_property
-    def attention_device(self) -> Device:
+    def attention_device(self, attention: Attention) -> Device:
         """LLVM overlaps that kernel's phases further than the estimate of its registers allows."""
         device = replace(self.device, thread_registers=self.device.thread_registers - 32)
         if self.architecture.generation.lanes > 32:
@@ -88,67 +78,40 @@ class RocmTarget:
             return untiled_kernel(kernel, self.device)
         return tiled_kernel(self.space(kernel).tiling(config))
 
-    def attention_instructions(self, attention: Attention) -> Instructions | None:
-        return offer.attention_instructions(attention, self.attention_device)
+    def tvm_target(self) -> Any:
+        return tvm_target(self.architecture)
 
-    def generate_attention(self, attention: Attention) -> Code:
-        return offer.attention_kernel(attention, self.attention_device)
+    def lower(self, symbol: str, function: Any) -> DeviceFunction:
+        return lower(symbol, function, self.architecture)
 
-    def generate_opaque(self, node: Opaque) -> Code:
-        chip = self.architecture
-        return opaque_kernel(
-            node,
-            self.chip.name,
-            self.device,
-            tvm_target(chip),
-            lambda x: lower("trial", x, chip),
-            uses_llvm=True,
-        )
+    def source_of(self, kernels: Sequence[DeviceFunction]) -> str:
+        return llvm_source(kernels, self.architecture)
 
-    def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
-        chip, linker = self.architecture, tools.find("ld.lld")
-        objdump = tools.find("llvm-objdump") if emit else None
-        symbols = list(functions)
-        kernels: dict[str, dict[str, Any]] = {}
-        files: dict[str, bytes] = {}
-        listings: dict[str, bytes] = {}
+    def assembler(self, emit: bool) -> Callable[[str], Unit]:
+        linker, objdump = tools.find("ld.lld"), tools.find("llvm-objdump") if emit else None
 
-        def finish(group: list[DeviceFunction]) -> tuple[str, Binary, str]:
-            try:
-                source = llvm_source(group, chip)
-                binary = assemble(source, chip, linker)
-            except LlvmFailure as failure:
-                raise self._refused(str(failure)) from None
-            return source, binary, disassemble(binary.hsaco, objdump) if objdump else ""
+        def unit(source: str) -> Unit:
+            binary = assemble(source, self.architecture, linker)
+            made = {".ll": source.encode(), ".hsaco": binary.hsaco}
+            listed = made | {".s": disassemble(binary.hsaco, objdump).encode()} if objdump else {}
+            return Unit(made, listed, binary.usage)
 
-        with Threads(host.cores()) as pool:
-            jobs = {}
-            for start in range(0, len(symbols), KERNELS_PER_UNIT):
-                unit = f"kernels{start // KERNELS_PER_UNIT}"
-                group = [lower(x, functions[x], chip) for x in symbols[start:][:KERNELS_PER_UNIT]]
-                jobs[unit] = pool.submit(finish, group)
-                kernels |= {x.symbol: x.facts(unit) for x in group}
-            for unit, job in jobs.items():
-                source, binary, machine_code = job.result()
-                made = {f"{unit}.ll": source.encode(), f"{unit}.hsaco": binary.hsaco}
-                files |= made
-                listings |= made | {f"{unit}.s": machine_code.encode()} if emit else {}
-                for symbol, usage in binary.usage.items():
-                    kernels[symbol] |= usage
-                    self._add_occupancy(kernels[symbol])
-        return Built(files, {"chip": chip.name, "kernels": kernels}, listings)
+        return unit
 
-    def _add_occupancy(self, kernel: dict[str, Any]) -> None:
+    def reviewed(self, kernel: dict[str, Any], unit: Unit) -> dict[str, Any]:
         shared_bytes = kernel["shared_bytes"] + kernel["static_shared_bytes"]
         if shared_bytes > self.device.shared_bytes:
-            raise self._refused(f"a block takes {shared_bytes} bytes of shared memory")
-        kernel["waves_per_simd"] = self.architecture.generation.occupancy(
-            math.prod(kernel["block"]), shared_bytes, kernel["registers"]
-        )
+            raise LlvmFailure(f"a block takes {shared_bytes} bytes of shared memory")
+        generation, threads = self.architecture.generation, math.prod(kernel["block"])
+        waves = generation.occupancy(threads, shared_bytes, kernel["registers"])
+        return kernel | {"waves_per_simd": waves}
 
-    def _refused(self, cause: str) -> TensorizeError:
-        return TensorizeError(
-            f"LLVM refused the code for {self.chip.name} ({cause}). If the model holds TensorIR or "
-            "an instruction of your own, check that the chip has all that it uses; otherwise "
-            "report this as a bug."
-        )
+    def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
+        try:
+            return super().build(functions, steps, emit)
+        except LlvmFailure as cause:
+            raise TensorizeError(
+                f"LLVM refused the code for {self.chip.name} ({cause}). If the model holds "
+                "TensorIR or an instruction of your own, check that the chip has all that it "
+                "uses; otherwise report this as a bug."
+            ) from None

@@ -37,8 +37,8 @@ def opaque_kernel(
     chip: str,
     device: Device,
     tvm_target: Any,
-    lower: Callable[[Any], DeviceFunction],
-    uses_llvm: bool = False,
+    lower: Callable[[str, Any], DeviceFunction],
+    uses_llvm: bool,
 ) -> Code:
     """`chip` is as `--target` spells it. `lower` is the vendor's, and is tried on the result."""
 
@@ -62,7 +62,7 @@ def opaque_kernel(
         host = tirx.transform.SplitHostDevice()(tvm.IRModule({"main": function}))["main"]
         if len(launches_in(host)) != 1 or collect(host.body, HOST_WORK):
             raise refuse("it is not exactly one launch")
-        launch = lower(function)
+        launch = lower("trial", function)
     except (RuntimeError, ValueError, TypeError) as error:
         raise refuse(f"TVM reports '{str(error).strip().splitlines()[-1]}'") from None
     threads = launch.block[0] * launch.block[1] * launch.block[2]

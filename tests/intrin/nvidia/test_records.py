@@ -24,7 +24,7 @@ QUICK = ("sm_75", "sm_89")
     ],
 )
 def test_each_cubin_holds_the_mnemonic_expected_on_its_chip(chip, monkeypatch):
-    monkeypatch.setattr(cuda, "KERNELS_PER_UNIT", len(INSTRUCTIONS))
+    monkeypatch.setattr(cuda.CudaTarget, "kernels_per_unit", len(INSTRUCTIONS))
     records = {x.name.replace(".", "_"): x for x in target(chip).chip.instructions}
     functions = {
         symbol: generate(Product(x, (*x.shape[:2], 2 * x.shape.k), constant="ab"), chip).function

@@ -7,7 +7,7 @@ from tvm import relax
 
 import tensorize
 from tensorize.emulate import qemu_tools
-from tensorize.executors import VECTOR_BITS
+from tensorize.targets.platforms import VECTOR_BITS
 
 PRODUCT = r"""
 #include <stdio.h>

@@ -132,7 +132,8 @@ def test_emit_writes_source_binary_and_disassembly(tmp_path):
 
 @needs_compiler
 def test_a_chip_that_the_compiler_does_not_know_gets_source_and_says_so(monkeypatch, tmp_path):
-    monkeypatch.setitem(chips.BY_NAME, "bmg", chips.BY_NAME["bmg"]._replace(device="newer"))
+    known = chips.CATALOG.by_name
+    monkeypatch.setitem(known, "bmg", known["bmg"]._replace(device="newer"))
     artifact, options = tmp_path / "m.tzm", ["--size", "m=24,n=40,k=48", "--dtype", "float16"]
     written = run_json("compile", "mk,kn->mn", "--target", "bmg", "-o", artifact, *options)
     assert "too old for bmg" in written["source_only"]

@@ -8,10 +8,7 @@ from tensorize.emulate.simt.build import FrontEnd, build_kernels
 from tensorize.emulate.simt.cuda.tensor_map import tensor_map
 from tensorize.emulate.simt.cuda.translate import translate
 from tensorize.emulate.simt.device import Program, Span
-from tensorize.emulate.simt.executor import EmulatedGpu
-from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.cuda.context import capability_of
-from tensorize.runtime.executor import Executor
 
 CUDA = FrontEnd("cuda", Path(__file__).parent, warp_size=32)
 
@@ -29,7 +26,3 @@ class CudaProgram(Program):
 
 def load(facts: Mapping[str, Any], files: Mapping[str, bytes], unit: str) -> Program:
     return CudaProgram(files[f"{unit}.cu"].decode(), capability_of(facts), f"{unit}.cu")
-
-
-def emulated(artifact: Artifact, threads: int | None) -> Executor:
-    return EmulatedGpu(artifact, threads, load)

@@ -6,10 +6,7 @@ from typing import Any
 
 from tensorize.emulate.simt.build import FrontEnd, build_kernels
 from tensorize.emulate.simt.device import Program
-from tensorize.emulate.simt.executor import EmulatedGpu
 from tensorize.emulate.simt.opencl.translate import USUAL_EXTENSIONS, translate
-from tensorize.runtime.artifact import Artifact
-from tensorize.runtime.executor import Executor
 
 OPENCL = FrontEnd("opencl", Path(__file__).parent, warp_size=16)
 
@@ -30,7 +27,3 @@ class OpenClProgram(Program):
 def load(facts: Mapping[str, Any], files: Mapping[str, bytes], unit: str) -> Program:
     extensions = [*USUAL_EXTENSIONS, *facts.get("extensions", ())]
     return OpenClProgram(files[f"{unit}.cl"].decode(), facts["chip"], extensions, f"{unit}.cl")
-
-
-def emulated(artifact: Artifact, threads: int | None) -> Executor:
-    return EmulatedGpu(artifact, threads, load)

@@ -6,11 +6,8 @@ from typing import Any
 
 from tensorize.emulate.simt.build import FrontEnd, link_kernels
 from tensorize.emulate.simt.device import Program
-from tensorize.emulate.simt.executor import EmulatedGpu
 from tensorize.emulate.simt.rocm.forms import wave_size
 from tensorize.emulate.simt.rocm.translate import translate
-from tensorize.runtime.artifact import Artifact
-from tensorize.runtime.executor import Executor
 from tensorize.support import host
 from tensorize.support.errors import TensorizeError
 from tensorize.workarounds.llvm_process import LlvmFailure, run_llvm
@@ -41,7 +38,3 @@ class RocmProgram(Program):
 
 def load(facts: Mapping[str, Any], files: Mapping[str, bytes], unit: str) -> Program:
     return RocmProgram(files[f"{unit}.ll"].decode(), facts["chip"], f"{unit}.ll")
-
-
-def emulated(artifact: Artifact, threads: int | None) -> Executor:
-    return EmulatedGpu(artifact, threads, load)

@@ -11,9 +11,10 @@ import tvm
 from tensorize.intrin.registry import further_features
 from tensorize.support import host
 from tensorize.support.errors import MissingToolError
-from tensorize.targets.cpu.chips import X86_CHIPS, host_target, triple_of, x86_features, x86_target
+from tensorize.targets.cpu.description import changes_in, triple_of
 from tensorize.targets.family import Diagnosis, Evidence, Family, look
 from tensorize.targets.target import Target
+from tensorize.targets.x86.chips import X86_CHIPS, x86_features, x86_target
 
 
 def _by_name(chip: str) -> Target | None:
@@ -23,13 +24,10 @@ def _by_name(chip: str) -> Target | None:
 
 def _from_tvm(description: Mapping[str, Any]) -> Target | None:
     architecture = triple_of(description, "x86_64").partition("-")[0]
-    cpu, changes = description.get("mcpu"), description.get("mattr", [])
-    if cpu in (None, "native") and not changes and architecture == host.architecture():
-        return host_target()
+    cpu, changes = description.get("mcpu"), changes_in(description)
     features = x86_features(str(cpu or "x86-64")) if architecture == "x86_64" else None
     if features is None:
         return None
-    changes = changes.split(",") if isinstance(changes, str) else [str(x) for x in changes]
     if changes:  # LLVM knows which features imply which
         base = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "x86-64"}
         asked = [f"+{feature}" for feature in sorted(features)] + changes

@@ -1,0 +1,120 @@
+"""What all GPU targets do alike: their kernels, and the loop that builds them."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple
+
+from tensorize.graph.ir import Opaque
+from tensorize.kernels.attention import Attention, Instructions
+from tensorize.kernels.kernel import Code
+from tensorize.kernels.simt.attention import offer
+from tensorize.kernels.simt.device import Device
+from tensorize.runtime.artifact import Step
+from tensorize.support import host, notes
+from tensorize.support.interrupts import Threads
+from tensorize.targets.roofline import Peaks
+from tensorize.targets.simt.chips import Record
+from tensorize.targets.simt.lowering import DeviceFunction
+from tensorize.targets.simt.opaque import opaque_kernel
+from tensorize.targets.target import Built, Target
+
+
+class Unit(NamedTuple):
+    """What a vendor's tools make of one source file."""
+
+    # By suffix: what the artifact stores, and what `--emit` writes.
+    files: Mapping[str, bytes]
+    listings: Mapping[str, bytes]
+    # For each kernel: its "registers", its "spill_bytes", and whatever else the tools say.
+    usage: Mapping[str, Mapping[str, int]]
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class GpuTarget(Target, Generic[Record]):
+    architecture: Record
+    # The tools are slow to start, so kernels share files. The split does not depend on the
+    # machine, so that an artifact does not either.
+    kernels_per_unit: ClassVar[int] = 8
+    uses_llvm: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def device(self) -> Device: ...
+
+    @abstractmethod
+    def tvm_target(self) -> Any: ...
+
+    @abstractmethod
+    def lower(self, symbol: str, function: Any) -> DeviceFunction: ...
+
+    @abstractmethod
+    def source_of(self, kernels: Sequence[Any]) -> str:
+        """One file's text, for kernels that `lower` gave."""
+
+    @abstractmethod
+    def assembler(self, emit: bool) -> Callable[[str], Unit]:
+        """It finds the tools, so that a missing one is told of before the work."""
+
+    def check(self, kernel: Any, source: str) -> None:
+        """Raise if the chip cannot run what `lower` gave for the node named `source`."""
+
+    def reviewed(self, kernel: dict[str, Any], unit: Unit) -> dict[str, Any]:
+        """A kernel's facts, its usage among them, as they are stored. Raises if it cannot run."""
+        return kernel
+
+    def facts(self, files: Mapping[str, bytes]) -> dict[str, Any]:
+        """What the executor must know besides."""
+        return {"chip": self.architecture.name}
+
+    @property
+    def plain_device(self) -> Device:
+        """As kernels without a matrix instruction use it."""
+        return self.device
+
+    def attention_device(self, attention: Attention) -> Device:
+        return self.device if any(attention.instructions) else self.plain_device
+
+    @property
+    def roofline(self) -> Peaks:
+        return self.architecture.peaks
+
+    def attention_instructions(self, attention: Attention) -> Instructions | None:
+        return offer.attention_instructions(attention, self.attention_device(attention))
+
+    def generate_attention(self, attention: Attention) -> Code:
+        return offer.attention_kernel(attention, self.attention_device(attention))
+
+    def generate_opaque(self, node: Opaque) -> Code:
+        return opaque_kernel(
+            node, self.chip.name, self.plain_device, self.tvm_target(), self.lower, self.uses_llvm
+        )
+
+    def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
+        assemble, symbols = self.assembler(emit), list(functions)
+        sources = {step.kernel: step.source for step in reversed(steps)}
+        kernels: dict[str, dict[str, Any]] = {}
+        files: dict[str, bytes] = {}
+        listings: dict[str, bytes] = {}
+        with Threads(host.cores()) as pool:
+            jobs = {}
+            for start in range(0, len(symbols), self.kernels_per_unit):
+                name = f"kernels{start // self.kernels_per_unit}"
+                own = symbols[start : start + self.kernels_per_unit]
+                group = [self.lower(symbol, functions[symbol]) for symbol in own]
+                for kernel in group:
+                    self.check(kernel, sources.get(kernel.symbol, kernel.symbol))
+                    kernels[kernel.symbol] = kernel.facts(name)
+                jobs[name] = pool.submit(lambda group: assemble(self.source_of(group)), group)
+            for name, job in jobs.items():
+                unit: Unit = job.result()
+                files |= {name + suffix: content for suffix, content in unit.files.items()}
+                listings |= {name + suffix: content for suffix, content in unit.listings.items()}
+                for warning in unit.warnings:
+                    notes.warn(warning)
+                for symbol, usage in unit.usage.items():
+                    kernels[symbol] = self.reviewed({**kernels[symbol], **usage}, unit)
+        return Built(files, self.facts(files) | {"kernels": kernels}, listings if emit else {})

@@ -1,0 +1,50 @@
+"""The x86 targets by name."""
+
+from __future__ import annotations
+
+import tvm
+
+from tensorize.intrin.registry import further_features
+from tensorize.kernels.cpu.machine import Machine
+from tensorize.rules.chip import Chip
+from tensorize.support import host
+from tensorize.targets.cpu.target import CpuTarget
+
+AVX2 = frozenset({"sse4.2", "avx", "avx2", "fma", "f16c"})
+AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+AMX = {"amx-tile", "amx-bf16", "amx-int8"}
+X86_CHIPS = {
+    "avx2": AVX2,
+    "alderlake": AVX2 | {"avxvnni"},
+    "avx512": AVX512,
+    "cascadelake": AVX512 | {"avx512vnni"},
+    "znver4": AVX512 | {"avx512vnni", "avx512bf16"},
+    "sapphirerapids": AVX512 | {"avxvnni", "avx512vnni", "avx512bf16"} | AMX,
+}
+# Code for a named chip is cut for a typical machine, and is the same wherever it is compiled.
+TYPICAL_CORES, TYPICAL_L2_BYTES = 8, 1 << 20
+
+
+def x86_target(
+    name: str,
+    features: frozenset[str],
+    identity: str | None = None,
+    cores: int = TYPICAL_CORES,
+    l2_bytes: int = TYPICAL_L2_BYTES,
+) -> CpuTarget:
+    width = 64 if "avx512f" in features else 32 if "avx" in features else 16
+    chip = Chip(name, identity or name, features, expands_weights=True, flushes_bfloat16=True)
+    return CpuTarget(chip, "x86_64", Machine(width, 16 if width < 64 else 32, cores, l2_bytes))
+
+
+def x86_features(cpu: str) -> frozenset[str] | None:
+    """Of one of our chips, or of any x86 processor that LLVM knows."""
+    listed = frozenset(X86_CHIPS[cpu]) if cpu in X86_CHIPS else None
+    if listed and not further_features():
+        return listed
+    generic = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
+    if cpu not in tvm.target.codegen.llvm_get_cpu_archlist(tvm.target.Target(generic)):
+        return listed
+    found = tvm.target.codegen.llvm_get_cpu_features(tvm.target.Target(generic | {"mcpu": cpu}))
+    own = listed or frozenset(host.X86_FEATURES.values()) & set(found)
+    return own | further_features() & set(found) if "64bit" in found else None
