@@ -1,11 +1,7 @@
 """The SIMT kernels for AMD chips, built by hand and emulated."""
 
-import json
-import re
-from pathlib import Path
-
 import numpy as np
-import pytest
+from support.amd_layouts import layouts
 from support.simt_kernels import Emulated
 
 from tensorize.emulate.simt.rocm import RocmProgram
@@ -14,9 +10,6 @@ from tensorize.targets.parse import parse_target
 from tensorize.targets.rocm.source import llvm_source, lower
 
 CHIPS = ["gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
-# The calculator has no gfx950.
-GENERATIONS = {"gfx908": "cdna1", "gfx90a": "cdna2", "gfx942": "cdna3"}
-GENERATIONS |= {"gfx1100": "rdna3", "gfx1201": "rdna4"}
 BY_NAME = {record.name: record for record in INSTRUCTIONS}
 MFMA, RDNA3 = BY_NAME["mfma.m16n16k16.f16.f32"], BY_NAME["rdna3-wmma.m16n16k16.f16.f32"]
 
@@ -60,12 +53,5 @@ def assert_exact(cases, chip, edit=lambda source: source):
     return every
 
 
-def published(chip):
-    """Each instruction of the chip, with its layouts from AMD's Matrix Instruction Calculator."""
-    path = Path(__file__).parents[3] / "shared/data/layouts" / f"{GENERATIONS[chip]}.json"
-    if not path.exists():
-        pytest.skip("AMD's published layouts are not beside this checkout")
-    tables = json.loads(path.read_text())
-    for record in instructions_of(chip):
-        (table,) = (x for name, x in tables.items() if re.fullmatch(record.disassembly, f"{name} "))
-        yield record, table
+def with_layouts(chip):
+    return [(record, layouts(chip, record.emit.intrinsic)) for record in instructions_of(chip)]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tvm
 from support.hand_schedules import through_shared_memory
-from support.rocm_kernels import GENERATIONS, instructions_of, published
+from support.rocm_kernels import CHIPS, instructions_of, with_layouts
 from support.small_models import prepare, run_program, small_integers
 from tvm import s_tir
 
@@ -12,9 +12,9 @@ import tensorize
 from tensorize.intrin.amd.records import INSTRUCTIONS
 
 
-@pytest.mark.parametrize("chip", GENERATIONS)
+@pytest.mark.parametrize("chip", CHIPS)
 def test_layouts_agree_with_amds_element_by_element(chip):
-    for record, table in published(chip):
+    for record, table in with_layouts(chip):
         assert record.shape == (table["m"], table["n"], table["k"])
         for name, operand, axes in zip(
             "ABD", (record.a, record.b, record.c), ("mk", "kn", "mn"), strict=True

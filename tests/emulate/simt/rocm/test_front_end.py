@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support.rocm_kernels import GENERATIONS, instructions_of, published
+from support.rocm_kernels import CHIPS, instructions_of, with_layouts
 
 from tensorize.emulate.simt.device import KernelFault
 from tensorize.emulate.simt.rocm import RocmProgram
@@ -51,7 +51,7 @@ def one_instruction(name, record):
 
 
 def in_registers(values, operand, places):
-    """As bytes. `places` is one of AMD's tables."""
+    """As bytes. `places` is one of the tables of `layouts`."""
     held = np.zeros((operand.lanes, operand.registers), operand.staged_dtype)
     lane, register, bit = np.moveaxis(np.array(places), -1, 0)
     held[lane, (32 * register + bit) // operand.bits] = values[..., None].astype(held.dtype)
@@ -59,9 +59,9 @@ def in_registers(values, operand, places):
     return held if operand.bits > 4 else held[:, ::2] & 15 | held[:, 1::2] << 4
 
 
-@pytest.mark.parametrize("chip", GENERATIONS)
-def test_each_instruction_follows_amds_published_layouts(chip):
-    records, random = list(published(chip)), np.random.default_rng(0)
+@pytest.mark.parametrize("chip", CHIPS)
+def test_each_instruction_follows_the_manuals_layouts(chip):
+    records, random = with_layouts(chip), np.random.default_rng(0)
     program = RocmProgram(
         "".join(one_instruction(f"k{i}", x[0]) for i, x in enumerate(records)), chip
     )
