@@ -131,7 +131,7 @@ def tune(
     instruction: str | None = None,
 ) -> Tuning:
     """Search for faster kernels, for `trials` or `time` seconds, and store them for `compile`."""
-    from tensorize.search.result import Job
+    from tensorize.search.job import Job
     from tensorize.search.tuning import run_job
 
     policy = Policy.parse(precision, keep_precision, instruction)

@@ -9,10 +9,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from scipy.stats import spearmanr
+
 from tensorize.bundle.format import RESULTS_FORMAT, VERSION, Json
 from tensorize.bundle.recordings import disagreements
 from tensorize.bundle.summary import failures, summarise
-from tensorize.search.estimate.ranks import rank_correlation
 from tensorize.search.records.database import Database
 from tensorize.search.records.record import HARDWARE, Record
 from tensorize.support.errors import TensorizeError
@@ -105,8 +106,10 @@ def _estimate_correlations(results: Json) -> list[float]:
         timed = [x for x in case["variants"] if "estimate" in x and "seconds" in x]
         if len(timed) >= FEWEST_RANKED:
             ratios = [x["seconds"] / x.get("default_seconds", x["seconds"]) for x in timed]
-            correlations.append(rank_correlation([float(x["estimate"]) for x in timed], ratios))
-    return [x for x in correlations if x is not None]
+            estimates = [float(x["estimate"]) for x in timed]
+            if len(set(estimates)) > 1 and len(set(ratios)) > 1:  # equal values have no order
+                correlations.append(float(spearmanr(estimates, ratios).statistic))
+    return correlations
 
 
 def _device_target(results: Json) -> str:

@@ -1,33 +1,12 @@
-"""What a tuning run is asked, and what it reports."""
+"""What a tuning run reports."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensorize.graph.policy import Policy
-from tensorize.report.text import visible
-
-
-@dataclass(frozen=True)
-class Job:
-    workload: Any
-    # The arguments of `load_workloads`.
-    workload_options: Mapping[str, Any]
-    policy: Policy
-    target: Any
-    db: str | Path | None
-    trials: int | None
-    seconds: float | None
-    seed: int
-    threads: int | None
-    # All processes share this clock.
-    started: float = field(default_factory=time.monotonic)
-    # "local", "estimate" or "rpc://host:port/key".
-    runner: str = "local"
+from tensorize.report.text import table, visible
 
 
 @dataclass(frozen=True)
@@ -78,6 +57,13 @@ class Tuning:
                 f"Nothing to tune: no contraction runs as a tiled kernel of its own on "
                 f"{self.target}."
             )
+        return (
+            "".join(f"{line}\n" for line in self._findings())
+            + f"Trials: {self.trials} in {self.seconds:.0f} s, {self.failed} failed, "
+            f"{self.reused} reused. Evidence: {self.evidence}. Records are in {self.db}."
+        )
+
+    def _findings(self) -> list[str]:
         rows = [("default ms", "tuned ms", "speedup", "uses", "trials", "kernel")]
         before = after = 0.0
         for x in sorted(self.kernels, key=lambda x: -(x.default_ms or 0) * x.uses):
@@ -88,19 +74,32 @@ class Tuning:
         unreached = len(self.kernels) - len(rows) + 1
         if len(rows) > 2:
             rows.append((*_times(before, after), "", str(self.trials), "all uses of these"))
-        lines = [
-            "".join(f"{cell:>{len(head)}}  " for cell, head in zip(row, rows[0][:-1], strict=False))
-            + row[-1]
-            for row in rows
-        ]
-        lines = [*lines, ""] if before else []
+        lines = [*table(rows, right=range(5)), ""] if before else []
         if unreached:
             lines.append(f"{unreached} of {len(self.kernels)} kernels are not timed yet.")
-        lines.append(
-            f"Trials: {self.trials} in {self.seconds:.0f} s, {self.failed} failed, "
-            f"{self.reused} reused. Evidence: {self.evidence}. Records are in {self.db}."
-        )
-        return "\n".join(lines)
+        return lines
+
+
+@dataclass(frozen=True)
+class EstimatedKernel(TunedKernel):
+    # Of the best estimate, over the default's.
+    relative_cost: float
+
+
+@dataclass(frozen=True)
+class Estimates(Tuning):
+    kernels: tuple[EstimatedKernel, ...]
+
+    def _findings(self) -> list[str]:
+        rows = [
+            (f"{x.relative_cost:.2f}", str(x.uses), str(x.trials), visible(x.source))
+            for x in sorted(self.kernels, key=lambda x: x.relative_cost)
+        ]
+        return [
+            *table([("relative cost", "uses", "trials", "kernel"), *rows], right=range(3)),
+            "",
+            "Nothing ran: costs are estimated from the compiled code. The default's is 1.",
+        ]
 
 
 def _times(before: float, after: float) -> tuple[str, str, str]:

@@ -19,7 +19,8 @@ import cloudpickle
 from tensorize.intrin import registry
 from tensorize.report.text import visible
 from tensorize.search.farm.address import parse_farm
-from tensorize.search.result import Job, Tuning
+from tensorize.search.job import Job
+from tensorize.search.result import Tuning
 from tensorize.search.trials.isolation import describe_exit
 from tensorize.support.errors import TensorizeError
 

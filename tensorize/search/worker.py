@@ -9,27 +9,22 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-import tvm_ffi
-
 from tensorize.compiler.passes import prepare
 from tensorize.frontend.load import load_workloads
 from tensorize.frontend.workload import Workload
 from tensorize.intrin import registry
 from tensorize.runtime.parent import end_with_parent
-from tensorize.search.estimate.run import run_estimate
-from tensorize.search.result import Job, Tuning
+from tensorize.search.estimate.run import Estimation
+from tensorize.search.job import Job
+from tensorize.search.result import Tuning
 from tensorize.search.session import Session
-from tensorize.search.trials.runner import OutOfTime
-from tensorize.support.errors import MissingToolError, TensorizeError
+from tensorize.support.errors import TensorizeError
 from tensorize.targets.parse import parse_target
 from tensorize.workarounds.stock_intrinsics import hide_stock_intrinsics
 
 
 def work(job: Job, folder: Path, say: Callable[[str], None]) -> Tuning:
     hide_stock_intrinsics()
-    # The builder and the runner are called through TVM, which keeps only the types that it knows.
-    for error in (TensorizeError, MissingToolError, OutOfTime):
-        tvm_ffi.register_error(error.__name__, error)
     target = parse_target(job.target)
     is_loaded = isinstance(job.workload, Workload)
     loaded = (
@@ -39,7 +34,7 @@ def work(job: Job, folder: Path, say: Callable[[str], None]) -> Tuning:
     )
     programs = [prepare(x, target, job.policy) for x in loaded]
     if job.runner == "estimate":
-        return run_estimate(job, programs, folder, say)
+        return Estimation(job, programs, say).run()
     return Session(job, programs, folder, say).run()
 
 

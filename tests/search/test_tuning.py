@@ -36,7 +36,7 @@ def db(tmp_path):
 @pytest.fixture
 def in_worker(monkeypatch):
     def change(call):
-        code = f"import tuning_faults; tuning_faults.{call}; {tuning.WORKER}"
+        code = f"from support import tuning_faults; tuning_faults.{call}; {tuning.WORKER}"
         monkeypatch.setattr(tuning, "WORKER", code)
 
     return change

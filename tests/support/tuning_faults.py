@@ -11,7 +11,7 @@ import numpy as np
 from tensorize.runtime.artifact import Artifact
 from tensorize.search import session
 from tensorize.search.trials import model_check
-from tensorize.search.trials import runner as trials
+from tensorize.search.trials import workshop as trials
 from tensorize.support import host
 from tensorize.support.errors import TensorizeError
 
@@ -99,7 +99,7 @@ def without_amx():
 
 def killed_after_two_trials():
     def report(self, started):
-        if self.trials.total() == 2:
+        if self.logbook.trials.total() == 2:
             os.kill(os.getpid(), signal.SIGKILL)
 
     session.Session._report_progress = report

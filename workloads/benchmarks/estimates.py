@@ -9,17 +9,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from scipy.stats import spearmanr
+
 from tensorize.compiler.build import build
 from tensorize.compiler.passes import prepare
 from tensorize.graph.policy import Policy
 from tensorize.kernels.kernel import Config
 from tensorize.search.estimate.costs import cost
-from tensorize.search.estimate.ranks import rank_correlation
 from tensorize.search.estimate.run import BATCH, compile_all
 from tensorize.search.estimate.shortlist import shortlist
 from tensorize.search.extract import Form, extract
+from tensorize.search.job import USUAL_TRIALS
 from tensorize.search.records.record import MARGIN
-from tensorize.search.session import USUAL_TRIALS
 from tensorize.search.task import Task
 from tensorize.search.trials import timing
 from tensorize.support import host
@@ -47,14 +48,13 @@ def _ranked(space: Mapping[str, Any]) -> dict[str, Any]:
     rows = [(task.space.normalise(config), time) for config, time in spaces.read(space)]
     configs, times = zip(*(row for row in rows if row[0]), strict=True)
     costs = _costs(task, form, configs)
+    uncompiled = [cost(task.space, x) for x in configs]
     in_order = [time for _, time in sorted(zip(costs, times, strict=True), key=lambda x: x[0])]
     return {
         "name": space["name"],
         "configurations": len(configs),
-        "rank_correlation": rank_correlation(costs, times),
-        "rank_correlation_uncompiled": rank_correlation(
-            [cost(task.space, x) for x in configs], times
-        ),
+        "rank_correlation": spearmanr(costs, times).statistic,
+        "rank_correlation_uncompiled": spearmanr(uncompiled, times).statistic,
         "time_over_default": {
             "first": in_order[0],
             "best_of_shortlist": min(in_order[:SHORTLIST]),

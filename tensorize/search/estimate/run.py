@@ -8,8 +8,6 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tensorize.compiler.program import Program
@@ -17,10 +15,10 @@ from tensorize.kernels.kernel import Config, Kernel
 from tensorize.search.estimate.costs import Compiled, compiled_figures, cost
 from tensorize.search.estimate.shortlist import shortlist
 from tensorize.search.extract import extract
-from tensorize.search.records.database import Database, default_path
-from tensorize.search.records.record import ESTIMATED, Record, standing, winners
-from tensorize.search.result import Job, TunedKernel, Tuning
-from tensorize.search.session import USUAL_SECONDS, USUAL_TRIALS
+from tensorize.search.job import Job
+from tensorize.search.logbook import Logbook
+from tensorize.search.records.record import ESTIMATED
+from tensorize.search.result import EstimatedKernel, Estimates
 from tensorize.search.task import Task
 from tensorize.search.trials.isolation import Failure, isolated
 from tensorize.support import host
@@ -33,96 +31,37 @@ DEVICE = "estimate"
 BATCH, BUILD_LIMIT_SECONDS = 7, 240.0
 
 
-@dataclass(frozen=True)
-class EstimatedKernel(TunedKernel):
-    # Of the best estimate, over the default's.
-    relative_cost: float
-
-
-@dataclass(frozen=True)
-class Estimates(Tuning):
-    kernels: tuple[EstimatedKernel, ...]
-
-    def __str__(self) -> str:
-        if not self.kernels:
-            return super().__str__()
-        rows = [
-            f"{x.relative_cost:>13.2f}  {x.uses:>4}  {x.trials:>6}  {x.source}"
-            for x in sorted(self.kernels, key=lambda x: x.relative_cost)
-        ]
-        return "\n".join(
-            [
-                "relative cost  uses  trials  kernel",
-                *rows,
-                "",
-                "Nothing ran: costs are estimated from the compiled code. The default's is 1.",
-                f"Trials: {self.trials} in {self.seconds:.0f} s, {self.failed} failed, "
-                f"{self.reused} reused. Evidence: {self.evidence}. Records are in {self.db}.",
-            ]
-        )
-
-
 def compile_all(target: Target, kernel: Kernel, configs: Sequence[Config]) -> list[Compiled]:
     functions = {f"trial_{at}": target.generate(kernel, x).function for at, x in enumerate(configs)}
     built = target.build(functions, [], True)
     return [compiled_figures(kernel, built, symbol) for symbol in functions]
 
 
-def run_estimate(
-    job: Job, programs: Sequence[Program], folder: Path, say: Callable[[str], None]
-) -> Tuning:
-    return _Run(job, programs, say).run()
-
-
-class _Run:
+class Estimation:
     def __init__(self, job: Job, programs: Sequence[Program], say: Callable[[str], None]) -> None:
         self.job, self.say, self.target = job, say, programs[0].target
         self.kernels: dict[Task, Any] = {
             task: forms[0].program.kernels[0] for task, forms in extract(programs).items()
         }
-        unbounded = job.trials is None and job.seconds is None
-        most = USUAL_TRIALS * len(self.kernels) if unbounded else job.trials
-        self.most_trials = math.inf if most is None else most
-        self.deadline = job.started + (USUAL_SECONDS if unbounded else job.seconds or math.inf)
-        for task in self.kernels:
-            # Only a measurement may choose an instruction that the user did not ask for.
-            task.space = task.space.without_requests().on_threads(job.threads)
-        self.threads = max((task.space.threads for task in self.kernels), default=0)
+        self.most_trials, seconds = job.budget(len(self.kernels))
+        self.deadline = job.started + seconds
+        self.logbook = Logbook(job, self.target.chip, ESTIMATED, say)
         self.default_costs: dict[Task, float] = {}
-        self.trials: Counter[Task] = Counter()
-        self.failed = 0
         # Of one kernel in the last batch. Until that is known, a short --time gets small batches.
         self.build_seconds = 3.0
 
     def run(self) -> Estimates:
-        # A run that lacks its compiler should leave no new file.
-        path = default_path() if self.job.db is None else Path(self.job.db).expanduser()
-        for task in self.kernels if path.exists() else ():
-            for record in standing(self.database.records(self.target.chip.identity, task.key)):
-                is_ours = record.conditions == (ESTIMATED, DEVICE, self.threads)
-                if is_ours and task.applies(record.config):
-                    task.remember(record)
-        reused = sum(len(task.records) for task in self.kernels)
+        for task in self.kernels:
+            # Only a measurement may choose an instruction that the user did not ask for.
+            task.space = task.space.without_requests().on_threads(self.job.threads)
+        threads = max((task.space.threads for task in self.kernels), default=0)
+        self.logbook.start(self.kernels, DEVICE, threads)
         self._search()
-        return Estimates(
-            trials=self.trials.total(),
-            reused=reused,
-            failed=self.failed,
-            evidence=ESTIMATED,
-            target=self.target.chip.name,
-            db=str(self.database.path),
-            threads=self.threads,
-            seconds=time.monotonic() - self.job.started,
-            kernels=tuple(map(self._row, self.kernels)),
-        )
-
-    @functools.cached_property
-    def database(self) -> Database:
-        return Database(self.job.db, write=True)
+        return Estimates(**self.logbook.totals(), kernels=tuple(map(self._row, self.kernels)))
 
     def _search(self) -> None:
         sources = {task: shortlist(task, self.job.seed) for task in self.kernels}
-        while sources and self.trials.total() < self.most_trials and self._seconds_left() > 0:
+        while sources and self._trials_left() > 0 and self._seconds_left() > 0:
             batches: list[tuple[Task, list[Config]]] = []
             while sources and len(batches) < host.cores() and (size := self._batch_size(batches)):
                 planned = Counter(task for task, configs in batches for _ in configs)
@@ -136,13 +75,16 @@ class _Run:
                     del sources[task]
             self._try(batches)
 
+    def _trials_left(self) -> float:
+        return self.most_trials - self.logbook.trials.total()
+
     def _seconds_left(self) -> float:
         return self.deadline - time.monotonic()
 
     def _batch_size(self, planned: Sequence[tuple[Task, list[Config]]]) -> int:
         if self._seconds_left() <= 0:
             return 0
-        wanted = self.most_trials - self.trials.total() - sum(len(x) for _, x in planned)
+        wanted = self._trials_left() - sum(len(x) for _, x in planned)
         share, affordable = self.most_trials / len(self.kernels), self._seconds_left() / 2
         return int(min(wanted, max(1, min(BATCH, share, affordable / self.build_seconds))))
 
@@ -174,51 +116,27 @@ class _Run:
                     f"{result.message}"
                 )
             else:
-                self.failed += 1
-                self.say(f"A candidate for {task.name} failed: {result.message}")
-                self._store(task, configs, [result])
+                self.logbook.add_trial(task, configs[0], result.message)
+                self._report_progress(task)
 
-    def _store(
-        self, task: Task, configs: Sequence[Config], outcomes: Sequence[Compiled | Failure]
-    ) -> None:
-        records = []
-        for config, outcome in zip(configs, outcomes, strict=True):
-            if isinstance(outcome, Failure):
-                records.append(self._record(task, config, None, outcome.message))
-            elif config == task.default:
-                self.default_costs[task] = cost(task.space, config, outcome)
-            else:
-                ratio = cost(task.space, config, outcome) / self.default_costs[task]
-                records.append(self._record(task, config, ratio, None))
-        self.database.add(records)
-        self.trials[task] += len(records)
+    def _store(self, task: Task, configs: Sequence[Config], results: Sequence[Compiled]) -> None:
+        for config, compiled in zip(configs, results, strict=True):
+            cycles = cost(task.space, config, compiled)
+            if config == task.default:
+                self.default_costs[task] = cycles
+            else:  # no time is known, so the record holds only the ratio
+                ratio = round(cycles / self.default_costs[task], 4)
+                self.logbook.add_trial(task, config, (ratio, 1.0))
+        self._report_progress(task)
+
+    def _report_progress(self, task: Task) -> None:
         total = "" if self.most_trials == math.inf else f" of {self.most_trials}"
         self.say(
-            f"Trial {self.trials.total()}{total}: {task.name} has an estimated "
-            f"{task.best_ratio:.2f} of its default's cost, {self.failed} failed"
+            f"Trial {self.logbook.trials.total()}{total}: {task.name} has an estimated "
+            f"{task.best_ratio:.2f} of its default's cost, {self.logbook.failed} failed"
         )
-
-    def _record(self, task: Task, config: Config, ratio: float | None, why: str | None) -> Record:
-        record = Record(
-            key=task.key,
-            chip=self.target.chip.identity,
-            device=DEVICE,
-            threads=self.threads,
-            evidence=ESTIMATED,
-            config=config,
-            default_config=task.default,
-            # No time is known, so these hold only the ratio.
-            seconds=ratio and round(ratio, 4),
-            default_seconds=ratio and 1.0,
-            failure=why,
-            features=task.features(config),
-        )
-        task.remember(record)
-        return record
 
     def _row(self, task: Task) -> EstimatedKernel:
-        # From the database, where measurements have the last word.
-        stored = winners(self.database.records(self.target.chip.identity, task.key))
-        config = next((record.config for record in stored if task.applies(record.config)), None)
-        counts = task.uses, self.trials[task]
+        best = self.logbook.in_use(task)
+        counts, config = (task.uses, self.logbook.trials[task]), best.config if best else None
         return EstimatedKernel(task.name, task.key, *counts, None, None, config, task.best_ratio)

@@ -21,8 +21,8 @@ from tensorize.runtime.parent import end_with_parent
 from tensorize.search.farm.address import Address
 from tensorize.search.trials.isolation import Failure, isolated
 from tensorize.search.trials.model_check import time_models
-from tensorize.search.trials.runner import race_files
 from tensorize.search.trials.timing import describe
+from tensorize.search.trials.workshop import race_files
 from tensorize.support.errors import MissingToolError, TensorizeError
 
 FUNCTION = "tensorize.measure"

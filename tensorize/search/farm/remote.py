@@ -20,7 +20,7 @@ from tensorize.search.farm.processes import FUNCTION
 from tensorize.search.records.record import spell
 from tensorize.search.task import Task
 from tensorize.search.trials.isolation import Failure
-from tensorize.search.trials.runner import Measurement, Workshop
+from tensorize.search.trials.workshop import Measurement, Workshop
 from tensorize.support import host
 from tensorize.support.errors import MissingToolError, TensorizeError
 

@@ -12,7 +12,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from tensorize.kernels.kernel import Config
 from tensorize.search.propose.cost_model import CostModel
-from tensorize.search.traces import Traces
+from tensorize.search.propose.traces import Traces
 
 POPULATION, PARENTS, GENERATIONS = 48, 24, 4
 # The chance that a mutation changes a second knob: a taller tile must often be a narrower one.
@@ -96,7 +96,7 @@ def evolve(
     parents, seen = parents[:PARENTS], list[Config]()
     context = ms.TuneContext(
         traces.module,
-        # Only a placeholder: the builder knows the real target.
+        # Only a placeholder: no code is built from these traces.
         target="llvm",
         space_generator=ms.space_generator.ScheduleFn(
             traces.sample,

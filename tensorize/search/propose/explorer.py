@@ -11,9 +11,9 @@ from tensorize.kernels.kernel import Config
 from tensorize.search.propose.cost_model import CostModel
 from tensorize.search.propose.evolution import PARENTS, evolve
 from tensorize.search.propose.nearest import best_of_each, nearest
+from tensorize.search.propose.traces import Traces
 from tensorize.search.records.record import Record, spell
 from tensorize.search.task import Task
-from tensorize.search.traces import Traces
 
 # So many of the nearest shapes' best, and of a space's own starts, are tried on trust.
 NEAREST, STARTS = 3, 4
@@ -37,7 +37,7 @@ class Explorer:
         device: str = "",
         threads: int = 0,
     ) -> None:
-        self.traces = {task.key: Traces(task) for task in tasks}
+        self._traces = {task.key: Traces(task) for task in tasks}
         self._tasks, self._threads, self._rng = tasks, threads, random.Random(seed)
         self._model = CostModel(tasks, others, device, threads, self._rng.getrandbits(30))
         self._winners = best_of_each(others)
@@ -72,7 +72,7 @@ class Explorer:
             return
         measured = [task.default, *(record.config for record in task.ranking)]
         parents = _distinct([*measured[: PARENTS // 2], *seeds])
-        bred = evolve(self.traces[task.key], parents, self._model, self._rng)
+        bred = evolve(self._traces[task.key], parents, self._model, self._rng)
         pool = _distinct(x for x in bred if task.is_new(x))
         scores, counted = self._model.scores(task, pool), 0
         settings = [set(task.in_full(x).items()) for x in pool]

@@ -70,6 +70,10 @@ def default_path() -> Path:
     return Path(override) if override else platformdirs.user_cache_path("tensorize") / "tuning.db"
 
 
+def path_of(given: Path | str | None) -> Path:
+    return (default_path() if given is None else Path(given)).expanduser().absolute()
+
+
 class Database:
     """No file stays open between calls, and each `add` is committed before it returns.
 
@@ -79,7 +83,7 @@ class Database:
 
     def __init__(self, path: Path | str | None = None, *, write: bool = False) -> None:
         """None is the default database, which may be absent. Only `write` creates a file."""
-        self.path = (default_path() if path is None else Path(path)).expanduser().absolute()
+        self.path = path_of(path)
         self._absent = not self._check_header()
         if write:
             self.check_writable()

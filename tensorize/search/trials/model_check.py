@@ -25,8 +25,8 @@ from tensorize.runtime.artifact import Artifact
 from tensorize.search.extract import key_of_kernel, weight_bytes
 from tensorize.search.task import FINALISTS, Task
 from tensorize.search.trials.isolation import Failure
-from tensorize.search.trials.runner import Measurement, Workshop, save_build
 from tensorize.search.trials.timing import FEWEST_ROUNDS, cautious_times, in_turns, poisoned_outputs
+from tensorize.search.trials.workshop import Measurement, Workshop, save_build
 from tensorize.support import host
 
 TIMING_SECONDS, LONGEST_TIMING_SECONDS, LIMIT_SECONDS = 5.0, 60.0, 3600.0

@@ -17,12 +17,11 @@ from tensorize.runtime.artifact import Artifact
 from tensorize.search.estimate import run as estimate
 from tensorize.search.estimate.costs import Compiled, cost
 from tensorize.search.estimate.listing import Count, MachineCode, read_kernel
-from tensorize.search.estimate.ranks import rank_correlation
 from tensorize.search.estimate.shortlist import shortlist
 from tensorize.search.extract import extract
+from tensorize.search.job import Job
 from tensorize.search.records.database import Database
 from tensorize.search.records.record import MARGIN, Record, spell
-from tensorize.search.result import Job
 from tensorize.targets.parse import parse_target
 
 
@@ -38,7 +37,7 @@ def task_of(*arguments, **sizes):
 
 def run_here(program, db, trials=None, seconds=None):
     job = Job(None, {}, Policy(), None, db, trials, seconds, 0, None)
-    return estimate.run_estimate(job, [program], db.parent, lambda message: None)
+    return estimate.Estimation(job, [program], lambda message: None).run()
 
 
 @pytest.mark.parametrize(
@@ -216,10 +215,3 @@ def test_real_listings_show_their_main_loop(target, dtype):
     assert 1 < compiled.code.loop_products < len(compiled.code.main_loop)
     assert len(compiled.code.main_loop) < compiled.code.whole.instructions
     assert (compiled.registers > 0) == (program.target.executor != "cpu")
-
-
-def test_rank_correlation():
-    assert rank_correlation([1, 2, 3, 4], [1, 10, 100, 1000]) == pytest.approx(1)
-    assert rank_correlation([1, 2, 3, 4, 5], [2, 1, 4, 3, 5]) == pytest.approx(0.8)
-    assert rank_correlation([1, 1, 2], [3, 2, 1]) == pytest.approx(-(3**0.5) / 2)
-    assert rank_correlation([1, 1, 1], [1, 2, 3]) is None

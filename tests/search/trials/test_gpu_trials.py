@@ -7,7 +7,7 @@ from support.gpu_plan import cuda_artifact, example
 from support.mock_cuda import MockGpu
 
 from tensorize.search.trials import isolation
-from tensorize.search.trials import runner as trials
+from tensorize.search.trials import workshop as trials
 from tensorize.search.trials.expected import Expected
 from tensorize.search.trials.isolation import isolated, off_the_clock
 from tensorize.support.errors import MissingToolError

@@ -1,7 +1,7 @@
 """Configurations as MetaSchedule traces that hold decisions and nothing else.
 
 A configuration may change a packed weight's shape, which no schedule primitive can. So a trace
-only samples each knob and notes the choice on an empty function, and the builder makes the code.
+only samples each knob and notes the choice on an empty function, and the target makes the code.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ from tvm.script import tirx as T
 from tensorize.kernels.kernel import Config
 from tensorize.search.task import Task
 
-KEY = "tensorize.key"
 # The chance that a random sample leaves a knob as the default has it, on top of its even share.
 NEAR_DEFAULT = 0.4
 
@@ -33,7 +32,7 @@ class Traces:
 
     def __init__(self, task: Task) -> None:
         self.task = task
-        self.module = tvm.IRModule({"main": _empty.with_attr(KEY, task.key)})
+        self.module = tvm.IRModule({"main": _empty})
         self._knobs = dict(task.space.knobs)
         self._default = task.in_full(task.space.default)
         # A normalised configuration may hold values that no knob lists. They are added here.
@@ -83,7 +82,3 @@ class Traces:
             chances = [at != now and 1 / abs(at - now) for at in range(listed)]
             trace = trace.with_decision(step, rng.choices(range(listed), chances)[0], True)
         return trace
-
-
-def key_of(module: Any) -> str:
-    return str(module["main"].attrs[KEY])

@@ -3,7 +3,7 @@ from tvm import relax
 from tvm.relax import op
 
 from tensorize.search.extract import extract
-from tensorize.search.traces import Traces
+from tensorize.search.propose.traces import Traces
 
 
 def test_a_knob_that_is_left_out_stays_off_though_the_default_has_it_on():

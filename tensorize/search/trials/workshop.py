@@ -1,4 +1,4 @@
-"""MetaSchedule's builder and runner, for traces that hold only decisions."""
+"""Build candidates and race them against the default, each in a child process."""
 
 from __future__ import annotations
 
@@ -10,10 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tvm.ir.utils import derived_object
-from tvm.s_tir import meta_schedule as ms
-from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
-
 from tensorize.compiler.build import build
 from tensorize.compiler.code import Configs
 from tensorize.compiler.program import Program
@@ -22,9 +18,7 @@ from tensorize.rules.chip import Chip
 from tensorize.runtime.artifact import Artifact
 from tensorize.search.extract import Form
 from tensorize.search.records.record import spell
-from tensorize.search.result import Job
 from tensorize.search.task import Task
-from tensorize.search.traces import Traces, key_of
 from tensorize.search.trials.expected import Expected, expected_of
 from tensorize.search.trials.isolation import Failure, isolated
 from tensorize.search.trials.timing import Conditions, check, describe, race, started_default
@@ -78,7 +72,7 @@ def _save_expected(program: Program, path: Path) -> None:
 
 
 class Workshop:
-    """Builds and races kernels, each in a child process, and keeps their files in `folder`."""
+    """It keeps the kernels' files in `folder`."""
 
     def __init__(
         self,
@@ -161,6 +155,14 @@ class Workshop:
             RUN_LIMIT_SECONDS + RUN_LIMIT_LAUNCHES * launch,
         )
 
+    def trial(self, task: Task, config: Config) -> tuple[float, float] | Failure:
+        """The time of a configuration that is built, and the default's. Its files are removed."""
+        times = self.race(task, config, 0, proof=False)
+        if not isinstance(times, Failure) and task.is_finalist(times[0] / times[1]):
+            times = self.confirm(task, config)
+        self.discard(task, config)
+        return times
+
     def confirm(self, task: Task, config: Config) -> tuple[float, float] | Failure:
         """Check and time it afresh, for longer, and on every form: the mean of one launch."""
         forms = self.forms[task]
@@ -189,52 +191,3 @@ class Workshop:
         if isinstance(found, Failure):
             raise TensorizeError(f"Cannot tune {task.name}, which does not load: {found.message}")
         return found[0], found[1]
-
-
-def workshop_for(job: Job, forms: Mapping[Task, list[Form]], folder: Path) -> Workshop:
-    if job.runner == "local":
-        return Workshop(forms, folder, job.threads)
-    from tensorize.search.farm.remote import RemoteWorkshop
-
-    return RemoteWorkshop(forms, folder, job.threads, job.runner)
-
-
-@derived_object
-class Builder(ms.builder.PyBuilder):
-    """Takes the modules of one task, and notes what each file holds for the runner."""
-
-    def __init__(self, workshop: Workshop, traces: Mapping[str, Traces]) -> None:
-        self.workshop, self.traces = workshop, traces
-        self.built: dict[str, tuple[Task, Config]] = {}
-
-    def build(self, build_inputs: Sequence[Any]) -> list[Any]:
-        traces = self.traces[key_of(build_inputs[0].mod)]
-        task = traces.task
-        configs = [traces.config_of_module(x.mod) or task.default for x in build_inputs]
-        failures = self.workshop.build(task, [(config, 0) for config in configs])
-        self.built = {str(self.workshop.path(task, config)): (task, config) for config in configs}
-        return [
-            ms.builder.BuilderResult(*((None, failure.message) if failure else (path, None)))
-            for path, failure in zip(self.built, failures, strict=True)
-        ]
-
-
-@derived_object
-class Runner(ms.runner.PyRunner):
-    """A result's `run_secs` are the candidate's time and the default's."""
-
-    def __init__(self, builder: Any) -> None:
-        self.builder = builder
-
-    def run(self, runner_inputs: Sequence[Any]) -> list[Any]:
-        return [self._run_one(*self.builder.built[str(x.artifact_path)]) for x in runner_inputs]
-
-    def _run_one(self, task: Task, config: Config) -> Any:
-        workshop = self.builder.workshop
-        times = workshop.race(task, config, 0, proof=False)
-        if not isinstance(times, Failure) and task.is_finalist(times[0] / times[1]):
-            times = workshop.confirm(task, config)
-        workshop.discard(task, config)
-        if isinstance(times, Failure):
-            return LocalRunnerFuture(error_message=times.message)
-        return LocalRunnerFuture(res=list(times))
