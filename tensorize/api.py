@@ -23,6 +23,7 @@ from tensorize.support.scratch import explaining_full_disks
 
 if TYPE_CHECKING:
     from tensorize.compiler.code import Configs
+    from tensorize.frontend.options import Assignments
     from tensorize.frontend.workload import Workload
     from tensorize.intrin.outside import OutsideInstruction as Instruction  # noqa: F401
     from tensorize.intrin.registry import instruction as instruction
@@ -48,8 +49,8 @@ def check(
     target: Any = "host",
     *,
     db: str | Path | None = None,
-    shapes: Mapping[str, Any] | None = None,
-    sizes: Mapping[str, int] | str | None = None,
+    shapes: Assignments | None = None,
+    sizes: Assignments | None = None,
     dtype: Any = None,
     precision: str = "keep",
     keep_precision: str | Iterable[str] | None = None,
@@ -71,8 +72,8 @@ def compile(
     target: Any = "host",
     *,
     db: str | Path | None = None,
-    shapes: Mapping[str, Any] | None = None,
-    sizes: Mapping[str, int] | str | None = None,
+    shapes: Assignments | None = None,
+    sizes: Assignments | None = None,
     dtype: Any = None,
     precision: str = "keep",
     keep_precision: str | Iterable[str] | None = None,
@@ -123,8 +124,8 @@ def tune(
     seed: int = 0,
     runner: str = "local",
     threads: int | None = None,
-    shapes: Mapping[str, Any] | None = None,
-    sizes: Mapping[str, int] | str | None = None,
+    shapes: Assignments | None = None,
+    sizes: Assignments | None = None,
     dtype: Any = None,
     precision: str = "keep",
     keep_precision: str | Iterable[str] | None = None,
@@ -160,8 +161,8 @@ def verify(
     db: str | Path | None = None,
     inputs: Mapping[str, Any] | None = None,
     tolerance: float | None = None,
-    shapes: Mapping[str, Any] | None = None,
-    sizes: Mapping[str, int] | str | None = None,
+    shapes: Assignments | None = None,
+    sizes: Assignments | None = None,
     dtype: Any = None,
     precision: str = "keep",
     keep_precision: str | Iterable[str] | None = None,

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Unpack
 
 from typer import Argument, Option
 
@@ -11,6 +11,7 @@ from tensorize.cli.output import Result
 from tensorize.support.errors import TensorizeError
 
 
+@flags.with_options
 def pack(
     output: Annotated[Path, Option("--output", "-o", metavar="BUNDLE", help="The file to write.")],
     target: Annotated[
@@ -27,23 +28,18 @@ def pack(
     ] = 200,
     seed: Annotated[int, Option(metavar="N", help="For the choice of candidates.")] = 0,
     db: flags.Database = None,
-    shape: flags.Shapes = None,
-    size: flags.Sizes = None,
-    dtype: flags.Dtypes = None,
-    precision: flags.Precision = "keep",
-    keep_precision: flags.KeepPrecision = None,
-    instruction: flags.Instruction = None,
     json: flags.Json = False,
+    **options: Unpack[flags.Options],
 ) -> Result:
     """Write kernels, their checks and a runner to one file, for a GPU machine."""
     from tensorize.cli.files import check_writable
     from tensorize.graph.policy import Policy
     from tensorize.search.records.database import default_path
 
-    policy = Policy.parse(precision, keep_precision, instruction)
+    policy, loading = flags.policy(options), flags.loading(options)
     if everything == (workload is not None):
         raise TensorizeError("Give either a WORKLOAD to tune, or --all for every hardware check.")
-    if everything and (shape or size or dtype or policy != Policy()):
+    if everything and (any(loading.values()) or policy != Policy()):
         raise TensorizeError(
             "--all has its own shapes, types and instructions. Leave those flags out, or give a "
             "WORKLOAD in its place."
@@ -54,20 +50,11 @@ def pack(
     def tell(message: str) -> None:
         print(f"{message}...", file=sys.stderr)
 
+    common: dict[str, Any] = {"candidates": candidates, "seed": seed, "db": db, "tell": tell}
     if everything:
-        data = packing.pack_all(output, target, candidates=candidates, seed=seed, db=db, tell=tell)
+        data = packing.pack_all(output, target, **common)
     else:
-        data = packing.pack(
-            *(workload, output, target),
-            candidates=candidates,
-            seed=seed,
-            db=db,
-            policy=policy,
-            tell=tell,
-            shapes=shape,
-            sizes=size,
-            dtype=dtype,
-        )
+        data = packing.pack(workload, output, target, policy=policy, **common, **loading)
     return Result(
         data,
         f"Wrote {output} for {data['target']}: {data['cases']} cases, {data['candidates']} "

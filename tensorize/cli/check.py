@@ -3,7 +3,7 @@
 import functools
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Unpack
 
 from typer import Option
 
@@ -15,6 +15,7 @@ from tensorize.support.errors import TensorizeError
 from tensorize.support.files import replacing
 
 
+@flags.with_options
 def check(
     workload: flags.WorkloadArgument,
     targets: Annotated[
@@ -32,17 +33,11 @@ def check(
         bool, Option("--all", help="List every block and kernel, not only the largest.")
     ] = False,
     db: flags.Database = None,
-    shape: flags.Shapes = None,
-    size: flags.Sizes = None,
-    dtype: flags.Dtypes = None,
-    precision: flags.Precision = "keep",
-    keep_precision: flags.KeepPrecision = None,
-    instruction: flags.Instruction = None,
     json: flags.Json = False,
+    **options: Unpack[flags.Options],
 ) -> Result:
     """Report which contractions map on instructions, and why not."""
     from tensorize.cli.files import check_writable
-    from tensorize.graph.policy import Policy
     from tensorize.report.analysis import check_targets
     from tensorize.search.records.database import best_configs
 
@@ -50,10 +45,11 @@ def check(
         raise TensorizeError(f"--fail-under {fail_under:g} is no fraction. Give one like 0.9.")
     if html is not None:
         check_writable(html, workload)
-    policy = Policy.parse(precision, keep_precision, instruction)
-    options = {"shapes": shape, "sizes": size, "dtype": dtype}
+    policy = flags.policy(options)
     records = functools.partial(best_configs, db)
-    checked = check_targets(workload, targets or ["host"], policy, records, **options)
+    checked = check_targets(
+        workload, targets or ["host"], policy, records, **flags.loading(options)
+    )
     reports = [report.to_json() for report in checked]
     width = text_width()
     sections = [] if json else [render(reports, width, everything, _takes_colour())]

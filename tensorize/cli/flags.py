@@ -1,29 +1,16 @@
 """The flags that several commands share."""
 
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
 from typer import Argument, Option
 
+if TYPE_CHECKING:
+    from tensorize.graph.policy import Policy
 
-def options(
-    shape: list[str] | None,
-    size: list[str] | None,
-    dtype: list[str] | None,
-    precision: str,
-    keep_precision: list[str] | None,
-    instruction: str | None,
-) -> dict[str, Any]:
-    """The flags that describe a workload, by the names that the Python functions give them."""
-    return {
-        "shapes": shape,
-        "sizes": size,
-        "dtype": dtype,
-        "precision": precision,
-        "keep_precision": keep_precision,
-        "instruction": instruction,
-    }
-
+_DEFAULTS = {"precision": "keep"}
 
 WorkloadArgument = Annotated[
     str,
@@ -37,50 +24,6 @@ TARGET_OPTION = Option(
     "--target", metavar="TARGET", help="host, or FAMILY:CHIP as in x86:avx2 or cuda:sm_80."
 )
 Target = Annotated[str, TARGET_OPTION]
-Shapes = Annotated[
-    list[str] | None,
-    Option(
-        "--shape",
-        metavar="NAME=SIZE",
-        help="An input's shape (input_ids=1x128) or a symbolic dimension's size. Repeatable.",
-    ),
-]
-Sizes = Annotated[
-    list[str] | None,
-    Option("--size", metavar="i=N,...", help="The extent of each index of an expression."),
-]
-Dtypes = Annotated[
-    list[str] | None,
-    Option(
-        "--dtype",
-        metavar="TYPE",
-        help="The type of an expression's inputs: one for all (float32), or A=uint8,B=int8.",
-    ),
-]
-Precision = Annotated[
-    str,
-    Option(
-        "--precision",
-        metavar="keep|tf32|fp16|bf16",
-        help="The type that float32 operands of contractions may be converted to.",
-    ),
-]
-KeepPrecision = Annotated[
-    list[str] | None,
-    Option(
-        "--keep-precision",
-        metavar="GLOB",
-        help="Exempt nodes from --precision and from Winograd's form. Repeatable.",
-    ),
-]
-Instruction = Annotated[
-    str | None,
-    Option(
-        "--instruction",
-        metavar="NAME|FAMILY|none",
-        help="Use this wherever it fits, even where other code is faster.",
-    ),
-]
 Database = Annotated[
     Path | None,
     Option(
@@ -98,3 +41,74 @@ Threads = Annotated[
     Option("--threads", min=1, metavar="N", help="Default: the cores that the process may use."),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+class Options(TypedDict):
+    """The flags that describe a workload, by the names that the Python functions give them."""
+
+    shapes: Annotated[
+        list[str] | None,
+        Option(
+            "--shape",
+            metavar="NAME=SIZE",
+            help="An input's shape (input_ids=1x128) or a symbolic dimension's size. Repeatable.",
+        ),
+    ]
+    sizes: Annotated[
+        list[str] | None,
+        Option("--size", metavar="i=N,...", help="The extent of each index of an expression."),
+    ]
+    dtype: Annotated[
+        list[str] | None,
+        Option(
+            "--dtype",
+            metavar="TYPE",
+            help="The type of an expression's inputs: one for all (float32), or A=uint8,B=int8.",
+        ),
+    ]
+    precision: Annotated[
+        str,
+        Option(
+            "--precision",
+            metavar="keep|tf32|fp16|bf16",
+            help="The type that float32 operands of contractions may be converted to.",
+        ),
+    ]
+    keep_precision: Annotated[
+        list[str] | None,
+        Option(
+            "--keep-precision",
+            metavar="GLOB",
+            help="Exempt nodes from --precision and from Winograd's form. Repeatable.",
+        ),
+    ]
+    instruction: Annotated[
+        str | None,
+        Option(
+            "--instruction",
+            metavar="NAME|FAMILY|none",
+            help="Use this wherever it fits, even where other code is faster.",
+        ),
+    ]
+
+
+def with_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Show Typer the command's `**options: Unpack[Options]` as one parameter for each flag."""
+    *own, _ = signature(command).parameters.values()
+    shared = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=_DEFAULTS.get(name), annotation=flag)
+        for name, flag in Options.__annotations__.items()
+    ]
+    command.__signature__ = Signature([*own, *shared])  # type: ignore[attr-defined]
+    return command
+
+
+def loading(options: Options) -> dict[str, Any]:
+    """The arguments of `load_workloads`."""
+    return {"shapes": options["shapes"], "sizes": options["sizes"], "dtype": options["dtype"]}
+
+
+def policy(options: Options) -> "Policy":
+    from tensorize.graph.policy import Policy
+
+    return Policy.parse(options["precision"], options["keep_precision"], options["instruction"])

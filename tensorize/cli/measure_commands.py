@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 from typer import Argument, Option
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tensorize.measure.verification import Verification
 
 
+@flags.with_options
 def verify(
     workload: flags.WorkloadArgument,
     target: flags.Target = "host",
@@ -33,19 +34,13 @@ def verify(
             metavar="X", help="The largest error of an element, over its scale. For float32: 1e-4."
         ),
     ] = None,
-    shape: flags.Shapes = None,
-    size: flags.Sizes = None,
-    dtype: flags.Dtypes = None,
-    precision: flags.Precision = "keep",
-    keep_precision: flags.KeepPrecision = None,
-    instruction: flags.Instruction = None,
     json: flags.Json = False,
+    **options: Unpack[flags.Options],
 ) -> Result:
     """Compare a compiled workload's outputs with a reference's."""
     from tensorize import api
     from tensorize.cli.files import read_arrays
 
-    options = flags.options(shape, size, dtype, precision, keep_precision, instruction)
     arrays = read_arrays(inputs) if inputs else None
     result = api.verify(workload, target, db=db, inputs=arrays, tolerance=tolerance, **options)
     verdict = f"{_verdict(result)} against {result.reference} ({result.evidence})"
@@ -70,6 +65,7 @@ def _verdict(result: "Verification") -> str:
     return "OK" if result else "NOT VERIFIED" if result.untested else "MISMATCH"
 
 
+@flags.with_options
 def bench(
     workload: Annotated[
         str, Argument(metavar="WORKLOAD|ARTIFACT", help="A workload, or what `compile` wrote.")
@@ -85,13 +81,8 @@ def bench(
     profile: Annotated[
         bool, Option("--profile", help="Also time each kernel, against the machine's peaks.")
     ] = False,
-    shape: flags.Shapes = None,
-    size: flags.Sizes = None,
-    dtype: flags.Dtypes = None,
-    precision: flags.Precision = "keep",
-    keep_precision: flags.KeepPrecision = None,
-    instruction: flags.Instruction = None,
     json: flags.Json = False,
+    **options: Unpack[flags.Options],
 ) -> Result:
     """Time a workload or an artifact, alone or against other engines."""
     from tensorize import api
@@ -102,14 +93,15 @@ def bench(
 
     peers = peer_names(against or ())
     arrays = as_arrays(read_arrays(inputs) if inputs else None)
-    options = flags.options(shape, size, dtype, precision, keep_precision, instruction)
     if not _is_artifact(workload):
         compiling = {"target": target or "host", "db": db, "threads": threads}
         return _bench_result(dict(_races(workload, peers, arrays, options, compiling, profile)))
     for flag, value in {
-        **{"--against": against, "--target": target, "--db": db, "--shape": shape, "--size": size},
-        **{"--dtype": dtype, "--precision": precision != "keep", "--instruction": instruction},
-        "--keep-precision": keep_precision,
+        **{"--against": against, "--target": target, "--db": db, "--shape": options["shapes"]},
+        **{"--size": options["sizes"], "--dtype": options["dtype"]},
+        "--precision": options["precision"] != "keep",
+        "--instruction": options["instruction"],
+        "--keep-precision": options["keep_precision"],
     }.items():
         if value:
             raise TensorizeError(
@@ -137,19 +129,17 @@ def _races(
     workload: str,
     peers: Sequence[str],
     arrays: Any,
-    options: dict[str, Any],
+    options: flags.Options,
     compiling: Any,
     profile: bool,
 ) -> "Iterator[tuple[str, Race]]":
     from tensorize import api
     from tensorize.frontend.load import for_other_engines, load_workloads
-    from tensorize.graph.policy import Policy
     from tensorize.measure.benchmark import race
     from tensorize.measure.inputs import shapes_of
     from tensorize.measure.peers import check_can_run
 
-    precision = Policy.parse(options["precision"]).precision
-    loading = {key: options[key] for key in ("shapes", "sizes", "dtype")}
+    precision, loading = flags.policy(options).precision, flags.loading(options)
     members = load_workloads(workload, input_shapes=shapes_of(arrays), **loading)
     for number, member in enumerate(map(for_other_engines, members), 1):
         for peer in peers:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 from time import monotonic
-from typing import Annotated, Any
+from typing import Annotated, Any, Unpack
 
 from typer import Argument, Option
 
@@ -12,6 +12,7 @@ from tensorize.cli.output import Result
 from tensorize.report.text import visible
 
 
+@flags.with_options
 def tune(
     workload: flags.WorkloadArgument,
     target: flags.Target = "host",
@@ -29,13 +30,8 @@ def tune(
     html: Annotated[
         Path | None, Option(metavar="FILE", help="Also write a page with the search's curves.")
     ] = None,
-    shape: flags.Shapes = None,
-    size: flags.Sizes = None,
-    dtype: flags.Dtypes = None,
-    precision: flags.Precision = "keep",
-    keep_precision: flags.KeepPrecision = None,
-    instruction: flags.Instruction = None,
     json: flags.Json = False,
+    **options: Unpack[flags.Options],
 ) -> Result:
     """Search for faster kernels, and store them for `compile`."""
     started = monotonic()
@@ -54,8 +50,7 @@ def tune(
             from tensorize.frontend.load import load_workloads
 
             # To see which files it reads: tuning loads it in another process.
-            load_workloads(workload, fixed=True, shapes=shape, sizes=size, dtype=dtype)
-    options = flags.options(shape, size, dtype, precision, keep_precision, instruction)
+            load_workloads(workload, fixed=True, **flags.loading(options))
     if time is not None and time > 0:  # the imports above are a tenth of a short budget
         time = max(time / 2, time - (monotonic() - started))
     budget: dict[str, Any] = {"trials": trials, "time": time, "seed": seed}
@@ -66,6 +61,7 @@ def tune(
     return Result(tuning.to_json(), str(tuning))
 
 
+@flags.with_options
 def compile(
     workload: flags.WorkloadArgument,
     output: Annotated[
@@ -76,13 +72,8 @@ def compile(
     emit: Annotated[
         Path | None, Option(metavar="DIR", help="Also write source, binaries and disassembly.")
     ] = None,
-    shape: flags.Shapes = None,
-    size: flags.Sizes = None,
-    dtype: flags.Dtypes = None,
-    precision: flags.Precision = "keep",
-    keep_precision: flags.KeepPrecision = None,
-    instruction: flags.Instruction = None,
     json: flags.Json = False,
+    **options: Unpack[flags.Options],
 ) -> Result:
     """Compile a workload to one file, with its weights in it."""
     from tensorize import api
@@ -92,7 +83,6 @@ def compile(
     check_writable(output, workload, db or default_path())
     if emit is not None:
         check_folder(emit)
-    options = flags.options(shape, size, dtype, precision, keep_precision, instruction)
     model = api.compile(workload, target, db=db, emit=emit, **options)
     model.save(output)
     data: dict[str, Any] = {"artifact": str(output), "target": model.target}
