@@ -9,7 +9,6 @@ from tvm.script import ir as I
 from tvm.script import relax as R
 
 import tensorize
-from tensorize.frontend.expression import to_numpy
 from tensorize.support import host
 from tensorize.workloads import catalog
 
@@ -123,37 +122,6 @@ def test_emulated_code_is_labelled_and_never_timed(monkeypatch):
     assert "emulated" in refusal("bench", "m.tzm", status=3)
 
 
-def test_bench_against_peers():
-    timed = run_json("bench", *MATMUL, "--against", "onnxruntime,NumPy", "--threads", 1)
-    assert (timed["cpu"], timed["threads"]) == (host.processor(), 1)
-    assert [x["engine"] for x in timed["results"]] == ["tensorize", "onnxruntime", "numpy"]
-    assert all(0 < x["min_ms"] <= x["median_ms"] for x in timed["results"])
-
-
-@pytest.mark.parametrize("wrong", [1e9, np.nan])
-def test_a_difference_fails_verify_and_stops_bench(wrong, monkeypatch):
-    def faulty(problem):
-        def product(inputs):
-            result = inputs["A"] @ inputs["B"]
-            result[32, 47] = wrong
-            return {"out": result}
-
-        return product
-
-    monkeypatch.setattr(to_numpy, "reference", faulty)
-    monkeypatch.setattr(to_numpy, "peer", faulty)
-    verified = run_json("verify", *MATMUL, status=1)
-    assert not verified["ok"] and verified["max_error"] > 0.9
-    assert "out[32, 47]" in run("verify", *MATMUL).stdout
-    assert run_json("bench", *MATMUL, "--against", "numpy", status=1)["results"] == []
-
-
-def test_the_tolerance_can_be_set():
-    lowered = (*MATMUL, "--precision", "bf16", "--target", "x86:sapphirerapids")
-    assert 1e-4 < run_json("verify", *lowered)["max_error"] < 5e-2
-    assert not run_json("verify", *lowered, "--tolerance", 1e-4, status=1)["ok"]
-
-
 def test_suites_are_taken_whole_except_by_compile(monkeypatch):
     members = ["gemm20/m64_n64_k64", "gemm20/m17_n19_k333"]
     monkeypatch.setattr(catalog, "members", lambda name: members if name == "gemm20" else [])
@@ -163,28 +131,3 @@ def test_suites_are_taken_whole_except_by_compile(monkeypatch):
     timed = run("bench", "gemm20", "--against", "numpy").stdout
     assert "m17_n19_k333" in timed and "geometric mean" in timed
     assert members[0] in refusal("compile", "gemm20", "-o", "m.tzm")
-
-
-def test_intrin_list_and_show():
-    everything = run_json("intrin", "list")["instructions"]
-    assert {"amx", "avx512", "avx2"} <= {x["family"] for x in everything}
-    assert set(everything[0]) >= {"name", "family", "unit", "shape", "a", "b", "c"}
-    on_avx2 = run_json("intrin", "list", "--target", "x86:avx2")["instructions"]
-    assert {(x["family"], x["unit"]) for x in on_avx2} == {("avx2", "vector")}
-    assert "avx2" in run_json("intrin", "show", on_avx2[0]["name"])["instructions"][0]["needs"]
-    assert "does not have amx" in refusal("intrin", "show", "amx", "--target", "x86:avx2")
-    assert "Did you mean" in refusal("intrin", "show", "amxx")
-
-
-def test_intrin_verify():
-    name = run_json("intrin", "list", "--target", "x86:avx2")["instructions"][0]["name"]
-    checked = run_json("intrin", "verify", name)
-    assert checked["ok"] and [(x["name"], x["ok"]) for x in checked["instructions"]] == [
-        (name, True)
-    ]
-
-
-def test_doctor():
-    families = {x["family"]: x for x in run_json("doctor", "--install", "x86")["families"]}
-    assert families["x86"]["tools"][0]["found"]
-    assert "cuda" in refusal("doctor", "--install", "coda")

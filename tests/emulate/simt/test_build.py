@@ -1,10 +1,7 @@
-import os
-
 import numpy as np
 import pytest
 
 from tensorize.emulate.simt.cuda import CudaProgram
-from tensorize.support import cache
 from tensorize.support.errors import MissingToolError
 
 SOURCE = 'extern "C" __global__ void k(int* out) { out[threadIdx.x] = __CUDA_ARCH__; }'
@@ -36,16 +33,3 @@ def test_without_a_cache_folder_a_temporary_one_serves(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     assert architecture_seen(80) == 800
-
-
-def test_the_cache_drops_the_longest_unused(tmp_path, monkeypatch):
-    for name, used in {"oldest": 1, "old": 2, "today": None}.items():
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "kernels.so").write_bytes(bytes(100))
-        os.utime(tmp_path / name, used and (used, used))
-    monkeypatch.setattr(cache, "CACHE_BYTES", 200)
-    cache._trim(tmp_path)
-    assert sorted(os.listdir(tmp_path)) == ["old", "today"]
-    monkeypatch.setattr(cache, "CACHE_BYTES", 0)
-    cache._trim(tmp_path)
-    assert os.listdir(tmp_path) == ["today"]

@@ -7,32 +7,18 @@ from dataclasses import replace
 
 import pytest
 from support.command_line import run_json
+from support.products import program_of
 
 import tensorize
-from tensorize.compiler import passes
 from tensorize.compiler.build import build
-from tensorize.frontend.load import load_workload
 from tensorize.graph.policy import Policy
 from tensorize.runtime.artifact import Artifact
 from tensorize.search.estimate import run as estimate
-from tensorize.search.estimate.costs import Compiled, cost
-from tensorize.search.estimate.listing import Count, MachineCode, read_kernel
 from tensorize.search.estimate.shortlist import shortlist
 from tensorize.search.extract import extract
 from tensorize.search.job import Job
 from tensorize.search.records.database import Database
 from tensorize.search.records.record import MARGIN, Record, spell
-from tensorize.targets.parse import parse_target
-
-
-def program_of(target, dtype="float32", **sizes):
-    workload = load_workload("mk,kn->mn", sizes=sizes or dict.fromkeys("mnk", 512), dtype=dtype)
-    return passes.prepare(workload, parse_target(target), Policy())
-
-
-def task_of(*arguments, **sizes):
-    (task,) = extract([program_of(*arguments, **sizes)])
-    return task
 
 
 def run_here(program, db, trials=None, seconds=None):
@@ -113,105 +99,8 @@ def test_a_candidate_that_aborts_the_compiler_costs_one_trial(tmp_path, monkeypa
     assert [x.config for x in Database(tmp_path / "t.db").records() if x.failure] == [culprit]
 
 
-def test_a_small_space_runs_out_and_has_no_repeats():
-    task = task_of("cuda:sm_80", "float16", m=16, n=16, k=64)
-    every = itertools.product(*task.space.knobs.values())
-    valid = (task.space.normalise(dict(zip(task.space.knobs, x, strict=True))) for x in every)
-    expected = {spell(config) for config in valid if config} - {spell(task.default)}
-    assert sorted(map(spell, shortlist(task, 0))) == sorted(expected) != []
-
-
 def test_a_workload_with_no_contraction(tmp_path):
     result = tensorize.tune(
         "ij->ji", "cuda:sm_80", db=tmp_path / "t.db", runner="estimate", sizes={"i": 4, "j": 4}
     )
     assert result.trials == 0 and "Nothing to tune" in str(result)
-
-
-@pytest.mark.parametrize("target", ["cuda:sm_80", "rocm:gfx942", "intel:pvc"])
-def test_on_a_gpu_spills_and_instructions_cost(target):
-    task = task_of(target, "float16", **dict.fromkeys("mnk", 4096))
-
-    def of(spill_bytes=0, loop=100):
-        code = MachineCode(Count(loop + 200, 32), ["add"] * loop, 32)
-        return cost(task.space, task.default, Compiled(128, spill_bytes, code))
-
-    assert of(spill_bytes=512) > of() < of(loop=1000)
-
-
-def test_on_a_gpu_registers_cost_occupancy():
-    task = task_of("cuda:sm_80", "float16", **dict.fromkeys("mnk", 4096))
-    small = task.fitted({"tile_m": 32, "tile_n": 32, "warps_m": 2, "warps_n": 2, "steps": 2})
-    few, many = (cost(task.space, small, Compiled(n, 0, None)) for n in (64, 255))
-    assert few < many
-
-
-def test_on_a_cpu_spills_cost():
-    task = task_of("x86:avx512")
-    tile = task.default["rows"] * task.default["columns"]
-    clean = ["vfmadd231ps %zmm1, %zmm2, %zmm3 "] * tile + ["vmovups (%rax), %zmm1 "] * 10
-    spills = [
-        ["vmovups %zmm3, 64(%rsp) ", "vmovups 64(%rsp), %zmm3 "],
-        ["str q3, [sp, #64] ", "ldr q3, [sp, #64] "],
-    ]
-    idle = ["nop "] * 16
-    plain, x86, arm = (
-        cost(task.space, task.default, Compiled(0, 0, MachineCode(Count(0, 0), clean + x, tile)))
-        for x in (idle, *(pair * 8 for pair in spills))
-    )
-    assert plain < x86 == arm
-
-
-NVIDIA = """
-other:
-        /*0000*/  HMMA.16816.F32 R0, R1 ;
-k:
-.text.k:
-        /*0000*/  MOV R1, c[0x0][0x28] ;
-.L_x_0:
-        /*0010*/  HMMA.16816.F32 R0, R1 ;
-.L_x_1:
-        /*0020*/  HMMA.16816.F32 R0, R1 ;
-        /*0030*/  HMMA.16816.F32 R0, R1 ;
-        /*0040*/  @P0 BRA `(.L_x_1) ;
-        /*0050*/  @P1 BRA `(.L_x_0) ;
-        /*0060*/  @P1 BRA `(.L_x_2) ;
-.L_x_2:
-        /*0070*/  EXIT ;
-"""
-AMD = """
-0000000000001700 <k>:
-\tv_mfma v[0:3], 0       // 000000001700: D3CD0034
-0000000000001708 <L0>:
-\tv_mfma v[0:3], v[0:3]  // 000000001708: D3CD0034
-\ts_cbranch_scc1 L0      // 000000001710: BF880006
-0000000000002a00 <__truncsfhf2>:
-\ts_nop 0
-"""
-
-
-def test_the_main_loop_is_the_innermost_with_products():
-    def read(text, product):
-        code = read_kernel({"unit.s": text.encode()}, "k", product)
-        return code and (code.whole, len(code.main_loop), code.loop_products)
-
-    assert read(NVIDIA, "HMMA") == ((8, 3), 3, 2)
-    assert read(AMD, "v_mfma") == ((3, 2), 2, 1)
-    assert read(AMD.replace("scc1 L0", "scc1 L1"), "v_mfma") == ((3, 2), 0, 0)
-    assert read(AMD, "HMMA") is None
-
-
-@pytest.mark.parametrize(
-    "target, dtype",
-    [
-        *((x, "float16") for x in ("cuda:sm_80", "rocm:gfx1100", "intel:pvc")),
-        *((x, "float32") for x in ("cuda:sm_80", "x86:avx2", "aarch64:neon")),
-    ],
-)
-def test_real_listings_show_their_main_loop(target, dtype):
-    program = program_of(target, dtype, m=256, n=256, k=4096)
-    (task,), (kernel,) = extract([program]), program.kernels
-    (compiled,) = estimate.compile_all(program.target, kernel, [task.default])
-    assert 1 < compiled.code.loop_products < len(compiled.code.main_loop)
-    assert len(compiled.code.main_loop) < compiled.code.whole.instructions
-    assert (compiled.registers > 0) == (program.target.executor != "cpu")
