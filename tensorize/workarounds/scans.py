@@ -1,43 +1,64 @@
-"""Running sums of fixed length. TVM's adds each element to one total, which drifts in floats."""
+"""Running sums, in blocks.
+
+TVM's scan adds each element to one total, which drifts in floats, and it needs a fixed shape.
+"""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from tvm import relax, te, tirx, topi
 
-_BLOCK = 256
+from tensorize.sizes import Extent, is_fixed, largest
+from tensorize.sizes.tir import to_expression, to_extent
+from tensorize.workarounds.extents import as_looped
+
+# The longest axis that is not cut. Where sizes vary a block costs its square, so it is smaller,
+# and two levels of blocks leave so few totals that each can be summed over all the others.
+_BLOCK, _VARYING_BLOCK, _VARYING_LEVELS = 256, 64, 2
 
 
-def running_sum(builder: Any, x: Any, axis: int, exclusive: bool) -> Any:
+def _summed(x: Any, axis: int, exclusive: bool) -> Any:
+    def element(*index: Any) -> Any:
+        k = te.reduce_axis((to_expression(0), x.shape[axis]), "k")
+        term = x(*index[:axis], k, *index[axis + 1 :])
+        is_before = k.var + int(exclusive) <= index[axis]
+        return te.sum(tirx.if_then_else(is_before, term, tirx.const(0, str(x.dtype))), k)
+
+    return te.compute(x.shape, element, "cumsum")
+
+
+def running_sum(builder: Any, x: Any, axis: int, exclusive: bool, level: int = 0) -> Any:
     """Each block is scanned alone, and then takes the running sum of the totals before it."""
-    shape, dtype = list(x.ty.shape.values), str(x.ty.dtype)
-    is_fixed = all(isinstance(extent, tirx.IntImm) for extent in shape)
-    if "float" not in dtype or not is_fixed or int(shape[axis]) <= _BLOCK:
+    shape: list[Extent] = list(map(to_extent, x.ty.shape.values))
+    dtype = str(x.ty.dtype)
+    if None in shape or (is_fixed(*shape) and "float" not in dtype):
         return builder.emit_te(topi.cumsum, x, axis, exclusive=exclusive)
-    extent, outer, inner = int(shape[axis]), shape[:axis], shape[axis + 1 :]
+    scan, size = (topi.cumsum, _BLOCK) if is_fixed(*shape) else (_summed, _VARYING_BLOCK)
+    extent, outer, inner = shape[axis], shape[:axis], shape[axis + 1 :]
+    if largest(extent) <= _BLOCK or (scan is _summed and level == _VARYING_LEVELS):
+        return builder.emit_te(scan, x, axis, exclusive=exclusive)
 
     def in_blocks(source: Any) -> Any:
         def element(*index: Any) -> Any:
-            at = index[axis] * _BLOCK + index[axis + 1]
+            at = index[axis] * size + index[axis + 1]
             value = source(*index[:axis], at, *index[axis + 2 :])
             return tirx.if_then_else(at < extent, value, tirx.const(0, dtype))
 
-        return te.compute([*outer, math.ceil(extent / _BLOCK), _BLOCK, *inner], element, "blocks")
+        return te.compute(as_looped([*outer, -(-extent // size), size, *inner]), element, "blocks")
 
     def joined(within: Any, before: Any) -> Any:
         def element(*index: Any) -> Any:
-            block, at = index[axis] // _BLOCK, index[axis] % _BLOCK
+            block, at = index[axis] // size, index[axis] % size
             own = within(*index[:axis], block, at, *index[axis + 1 :])
             return own + before(*index[:axis], block, *index[axis + 1 :])
 
-        return te.compute(shape, element, "cumsum")
+        return te.compute(as_looped(shape), element, "cumsum")
 
     blocks = builder.emit_te(in_blocks, x)
-    within = builder.emit_te(topi.cumsum, blocks, axis + 1, exclusive=exclusive)
+    within = builder.emit_te(scan, blocks, axis + 1, exclusive=exclusive)
     totals = builder.emit_te(topi.sum, blocks, axis + 1)
-    return builder.emit_te(joined, within, running_sum(builder, totals, axis, exclusive=True))
+    return builder.emit_te(joined, within, running_sum(builder, totals, axis, True, level + 1))
 
 
 def legalized_cumsum(builder: Any, call: Any) -> Any:

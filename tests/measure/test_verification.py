@@ -8,7 +8,9 @@ from support.onnx_graphs import floats, model, node
 from tvm import relax
 
 import tensorize
-from tensorize.frontend.onnx import converters, stock
+from tensorize.frontend.onnx.converters import Operator
+from tensorize.frontend.onnx.ops import stock
+from tensorize.frontend.onnx.ops.table import OPERATORS
 
 W = floats(48, 32)
 LOWERED = {"target": "x86:sapphirerapids", "precision": "bf16"}
@@ -46,7 +48,7 @@ def test_masked_logits_do_not_hide_a_fault_from_bench(monkeypatch, tmp_path):
 
     command = "bench", saved(masked_logits(), tmp_path), "--against", "onnxruntime"
     assert run_json(*command)["results"]
-    monkeypatch.setitem(converters.CONVERTERS, "MatMul", wrong)
+    monkeypatch.setitem(OPERATORS, ("ai.onnx", "MatMul"), Operator(wrong))
     monkeypatch.setenv("TENSORIZE_NO_CACHE", "1")
     assert run_json(*command, status=1)["disagreements"]
 

@@ -11,8 +11,10 @@ from onnx.backend.test.loader import load_model_tests
 from support.onnx_graphs import by_onnxruntime
 
 import tensorize
-from tensorize.frontend.onnx.converters import CONVERTERS
+from tensorize.frontend.onnx.converters import Refusal
 from tensorize.frontend.onnx.deciding import deciding_inputs
+from tensorize.frontend.onnx.functions import by_definition
+from tensorize.frontend.onnx.ops.table import OPERATORS
 
 # Its answer counts positions past the padding, which neither ONNX Runtime nor PyTorch does.
 DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
@@ -31,12 +33,18 @@ def operators(graph):
             yield from operators(attribute.g)
 
 
+def has_converter(name):
+    operator = OPERATORS.get(("ai.onnx", name))
+    convert = operator.convert if operator and name not in ("If", "Scan") else by_definition
+    return convert is not by_definition and not isinstance(convert, Refusal)
+
+
 def check_refusal(name, model, message):
     """It must name its cause, and the cause must be no ordinary use of a supported operator."""
     graph = model.graph
     names = [*operators(graph), *(f"'{x.name}'" for x in (*graph.input, *graph.output))]
     assert any(x in message for x in names) and "conversion" not in message, message
-    if len(graph.node) == 1 and graph.node[0].op_type in CONVERTERS:
+    if len(graph.node) == 1 and has_converter(graph.node[0].op_type):
         assert EXOTIC.search(name + message), message
 
 

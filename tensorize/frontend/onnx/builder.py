@@ -15,6 +15,7 @@ from tensorize.frontend.limits import check_tensor
 from tensorize.frontend.onnx.node import (
     RUN_TIME_TYPES,
     Expr,
+    Sizes,
     Unsupported,
     Value,
     dtype_of,
@@ -35,6 +36,9 @@ class Builder:
         self.inputs: dict[Expr, TensorSpec] = {}
         self.sources: dict[str, str] = {}
         self.source = ""  # of the node that is being converted
+        # The ratio behind each 16-bit softmax. What no product uses is dropped later.
+        self.ratios: dict[Expr, Any] = {}
+        self.unrolled = 0  # the nodes of all loops, since their limit holds for them together
         self._weights: dict[Expr, np.ndarray] = {}
         self._parameters: dict[int, tuple[weakref.ref[np.ndarray], Expr]] = {}
         self._body: Any = None
@@ -56,7 +60,9 @@ class Builder:
         is_empty = 0 in spec.shape and is_fixed(*spec.shape)
         return np.empty(spec.shape, spec.dtype) if is_empty else parameter
 
-    def emit(self, value: Expr | np.ndarray) -> Expr:
+    def emit(self, value: Value) -> Expr:
+        if isinstance(value, Sizes):
+            value = self.blocks.call_te(value.computed)
         if isinstance(value, np.ndarray):
             _check_type(value.dtype.name)
             return self._constant(value)

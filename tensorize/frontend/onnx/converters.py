@@ -1,115 +1,88 @@
-"""Which converter each operator has, and the checks that every conversion must pass."""
+"""What the importer knows of an operator, and the checks that every conversion must pass."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NoReturn
 
 import numpy as np
 
 from tensorize.frontend.dimensions import Learned
-from tensorize.frontend.onnx import einsum, operators, recurrent, sequences, stock
+from tensorize.frontend.onnx.gaps import Unknown
 from tensorize.frontend.onnx.inference import TensorType, describe, first_line
+from tensorize.frontend.onnx.needs import Coinciding
 from tensorize.frontend.onnx.node import (
     Converter,
     Invalid,
     Node,
+    Sizes,
     Unsupported,
     Value,
     dtype_of,
     shape_of,
 )
-from tensorize.frontend.onnx.ops import (
-    contractions,
-    elementwise,
-    grid_sample,
-    indexing,
-    movement,
-    normalisation,
-    pooling,
-    quantisation,
-    reductions,
-    resize,
-    top_k,
-)
-from tensorize.frontend.onnx.ops import integer_products as quantized
 from tensorize.support.errors import TensorizeError
 
-# In place of TVM's.
-REPLACED: dict[str, Converter] = {
-    **contractions.CONVERTERS,
-    **elementwise.CONVERTERS,
-    **grid_sample.CONVERTERS,
-    **indexing.CONVERTERS,
-    **movement.CONVERTERS,
-    **normalisation.CONVERTERS,
-    **pooling.CONVERTERS,
-    **quantisation.CONVERTERS,
-    **reductions.CONVERTERS,
-    **resize.CONVERTERS,
-    **top_k.CONVERTERS,
-}
-CONVERTERS: dict[str, Converter] = {
-    **stock.CONVERTERS,
-    **REPLACED,
-    **einsum.CONVERTERS,
-    **operators.CONVERTERS,
-    **quantized.CONVERTERS,
-    **recurrent.CONVERTERS,
-    **sequences.CONVERTERS,
-}
 
-_RANDOM = {
-    *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"),
-    "RandomUniformLike",
-}
-_CONTROL_FLOW = {"Loop", "SequenceMap"}
-_DATA_DEPENDENT = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
-# ONNX's shape inference contradicts these operators' definitions in corner cases.
-_MISINFERRED = {"AveragePool", "ConvTranspose", "LpPool", "MaxPool", "Resize", "Upsample"}
+@dataclass(frozen=True)
+class Operator:
+    convert: Converter
+    # The positions of the inputs that decide a shape or a branch, and so cannot be data.
+    deciding: tuple[int, ...] = ()
+    # Whether a node of constants, with a result of that type, is left to ONNX's reference.
+    folds: Callable[[Node, TensorType | None], bool] = lambda node, result: False
+    # Works a node of sizes and small constants out. It gives None if it cannot.
+    on_sizes: Converter = lambda node: None
+    # What of ONNX's inference holds. With "nothing" the converter checks the node itself, and
+    # neither ONNX's definition nor its reference stands in for it.
+    inferred: Literal["shapes", "types", "nothing"] = "shapes"
+    # A model of an earlier opset gets the operator of this one.
+    first_opset: int = 0
 
 
-def refuse_outright(operator: str) -> None:
-    if operator in _RANDOM:
-        raise Unsupported("it draws random numbers", "Make them an input of the model")
-    if operator in _CONTROL_FLOW:
-        raise Unsupported("control flow is not supported", "Export the model with it unrolled")
+@dataclass(frozen=True)
+class Refusal:
+    """The converter of an operator that is not imported."""
+
+    reason: str
+    fix: str = "Rewrite the model without it"
+
+    def __call__(self, node: Node) -> NoReturn:
+        raise Unsupported(self.reason, self.fix)
 
 
-def no_converter(operator: str) -> Unsupported:
-    if operator in _DATA_DEPENDENT:
-        return Unsupported(
-            "the shape of its result depends on the data", "Move that step out of the model"
-        )
-    return Unsupported(f"the operator {operator} is not supported")
-
-
-def convert(node: Node, converter: Converter | None = None) -> list[Value]:
+def convert(node: Node, converter: Converter) -> list[Value]:
+    kept = np.ndarray | Sizes | list | Unknown | None
     try:
-        results = (converter or CONVERTERS[node.operator])(node)
+        results = converter(node)
         values = [
-            result if isinstance(result, np.ndarray | list) else node.emit(result)
+            result if isinstance(result, kept) else node.emit(result)
             for result in (results if isinstance(results, tuple) else (results,))
         ]
     except (Unsupported, Invalid, Learned, TensorizeError):
         raise
     except Exception as error:
         raise Unsupported(f"its conversion failed ({first_line(error)})") from None
-    _ignore_harmless(node)
-    if unread := node.unread():
-        raise Unsupported(f"{unread[0]} is not supported")
-    return values
-
-
-def _ignore_harmless(node: Node) -> None:
     node.attribute("consumed_inputs")  # a hint about memory in the earliest opsets
     if "axis" not in node.attributes:
         node.attribute("broadcast")  # without an axis, it is NumPy's
-    if node.operator == "Cast":
-        node.read_attributes |= {"saturate", "round_mode"}  # only for float8, which is refused
+    node.refuse_unread()
+    return values
+
+
+def respell(node: Node, found: Coinciding) -> None:
+    """Gives the node views of its inputs, with one formula for both extents."""
+    tensors = {at: x for at, x in enumerate(node.inputs) if not isinstance(x, list | None)}
+    if not (having := {at: x for at, x in tensors.items() if found.longer in shape_of(x)}):
+        raise found
+    for at, x in having.items():
+        shape = [found.shorter if n == found.longer else n for n in shape_of(x)]
+        node.inputs[at] = node.compute(shape, lambda index, source: source(*index), x)
 
 
 def check_results(
-    node: Node, results: Sequence[Value], expected: Sequence[TensorType | None]
+    node: Node, operator: Operator, results: Sequence[Value], expected: Sequence[TensorType | None]
 ) -> None:
     """No result may be missing, or differ in type or shape from what ONNX infers."""
     if any(node.outputs[len(results) :]):
@@ -117,7 +90,7 @@ def check_results(
     for result, ty in zip(results, expected, strict=False):
         if ty is None or result is None:
             continue
-        fits = node.operator in _MISINFERRED or ty.admits(shape_of(result))
+        fits = operator.inferred == "types" or ty.admits(shape_of(result))
         if not fits or dtype_of(result) != ty.dtype:
             wanted = f"{ty.dtype}{list(ty.shape or ())}"
             raise Unsupported(f"its conversion gives {describe(result)} where {wanted} is due")

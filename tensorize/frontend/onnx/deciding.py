@@ -2,16 +2,9 @@
 
 import onnx
 
+from tensorize.frontend.onnx.names import domain_of
+from tensorize.frontend.onnx.ops.table import OPERATORS
 from tensorize.frontend.onnx.order import reads
-
-# By their positions among an operator's inputs.
-_DECIDING = {
-    **dict.fromkeys(("AffineGrid", "CenterCropPad", "CumProd", "CumSum", "Expand", "OneHot"), (1,)),
-    **dict.fromkeys(("Reshape", "Split", "Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"), (1,)),
-    **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"), (0,)),
-    **{"Dropout": (1, 2), "If": (0,), "Pad": (1, 3), "Range": (0, 1, 2)},
-    **{"Resize": (1, 2, 3), "Slice": (1, 2, 3, 4), "SplitToSequence": (1,)},
-}
 
 
 def deciding_inputs(graph: onnx.GraphProto) -> list[str]:
@@ -19,8 +12,9 @@ def deciding_inputs(graph: onnx.GraphProto) -> list[str]:
     pending = [
         name
         for node in graph.node
+        if (operator := OPERATORS.get((domain_of(node), node.op_type)))
         for at, name in enumerate(node.input)
-        if at in ((1,) if node.op_type.startswith("Reduce") else _DECIDING.get(node.op_type, ()))
+        if at in operator.deciding
     ]
     needed = set()
     while pending:

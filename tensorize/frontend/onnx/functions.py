@@ -8,9 +8,9 @@ from typing import Any
 import onnx
 
 from tensorize.frontend.limits import check_inlined
-from tensorize.frontend.onnx.inference import type_proto
+from tensorize.frontend.onnx.inference import attribute_defaults, type_proto
 from tensorize.frontend.onnx.names import domain_of
-from tensorize.frontend.onnx.node import Value
+from tensorize.frontend.onnx.node import Node, Unsupported, Value
 
 
 def check_size(model: onnx.ModelProto) -> None:
@@ -37,10 +37,22 @@ def has_body(schema: Any) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
-def standard_body(
+def by_definition(node: Node) -> tuple[Value, ...]:
+    """The converter of an operator that ONNX defines by others."""
+    schema = onnx.defs.get_schema(node.operator, node.version, node.proto.domain)
+    if not (body := _standard_body(schema, node.proto, node.inputs)):
+        raise Unsupported(f"the operator {node.operator} is not supported")
+    node.read_attributes.update(node.attributes)
+    inputs = [node.value(index) for index in range(len(node.inputs))]
+    try:
+        return tuple(node.run_function(body, inputs, attribute_defaults(schema)))
+    except Unsupported as why:
+        raise Unsupported(f"a step of its definition fails: {why}") from None
+
+
+def _standard_body(
     schema: Any, node: onnx.NodeProto, inputs: Sequence[Value | None]
 ) -> onnx.FunctionProto | None:
-    """The definition that ONNX gives for this node, if it gives one."""
     if schema.has_context_dependent_function:
         version = max(schema.context_dependent_function_opset_versions)
         types = [type_proto(value).SerializeToString() for value in inputs]
@@ -79,8 +91,9 @@ def with_inputs(node: onnx.NodeProto, inputs: Sequence[Value | None]) -> onnx.No
     names = [
         name if value is not None else "" for name, value in zip(node.input, inputs, strict=True)
     ]
-    if names == node.input and not node.domain:
+    if names == node.input and node.domain != "ai.onnx":
         return node
     plain = onnx.NodeProto(op_type=node.op_type, input=names, output=node.output)
     plain.attribute.extend(node.attribute)
+    plain.domain = "" if node.domain == "ai.onnx" else node.domain  # ONNX's tools know only this
     return plain

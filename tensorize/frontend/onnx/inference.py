@@ -80,6 +80,15 @@ def attribute_defaults(schema: onnx.defs.OpSchema) -> dict[str, onnx.AttributePr
     return {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
 
 
+def is_random(schema: Any) -> bool:
+    return schema.node_determinism == schema.NodeDeterminism.NonDeterministic
+
+
+def _as_data(value: np.ndarray, name: str) -> onnx.TensorProto:
+    """Axes of int32 are valid, but trip the inference."""
+    return onnx.numpy_helper.from_array(value.astype("i8") if value.dtype == "i4" else value, name)
+
+
 def infer(
     schema: onnx.defs.OpSchema,
     node: onnx.NodeProto,
@@ -90,10 +99,8 @@ def infer(
     if schema.deprecated or any(isinstance(value, list) for value in inputs):
         return [None] * len(node.output)
     given = {name: value for name, value in zip(node.input, inputs, strict=True) if name}
-    if node.op_type == "Pad" and len(inputs) > 3 and isinstance(inputs[3], np.ndarray):
-        given[node.input[3]] = inputs[3].astype("int64")  # int32 is valid, but trips the inference
     data = {
-        name: onnx.numpy_helper.from_array(value, name)
+        name: _as_data(value, name)
         for name, value in given.items()
         if isinstance(value, np.ndarray) and value.ndim < 2 and value.size <= _LARGEST_SHAPE_OPERAND
     }

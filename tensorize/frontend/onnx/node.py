@@ -6,19 +6,22 @@ converter reads, so that the importer can refuse the node when something was lef
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
+import onnx
 from tvm import relax, te, tirx
 
+from tensorize.frontend.onnx.needs import Needs
 from tensorize.sizes import Extent, is_fixed
 from tensorize.sizes.tir import to_expression, to_extent
+from tensorize.workarounds.extents import as_looped
 
 Shape = tuple[Extent, ...]
 Expr = Any  # a Relax expression
-Value = Any  # a Relax variable, a NumPy array for a constant, or a list of these for a sequence
+Value = Any  # a Relax variable, a NumPy array for a constant, `Sizes`, or a list for a sequence
 Converter = Callable[["Node"], Any]  # gives a value or an expression, or a tuple of them
 
 HALF_TYPES = ("float16", "bfloat16")
@@ -39,16 +42,44 @@ class Invalid(Exception):
     """The node contradicts its operator's definition or the shapes of its inputs."""
 
 
+@dataclass(frozen=True, eq=False)
+class Sizes:
+    """A small integer tensor that follows from shapes. Some element is no number."""
+
+    elements: np.ndarray
+    dtype: str
+
+    def computed(self) -> te.Tensor:
+        *others, last = map(to_expression, self.elements.flat)
+
+        def element(*index: Any) -> Any:
+            at, result = to_expression(0), last
+            for i, extent in zip(index, self.elements.shape, strict=True):
+                at = at * extent + i
+            for number, other in enumerate(others):
+                result = tirx.Select(at == number, other, result)
+            return result.astype(self.dtype)
+
+        return te.compute(list(map(to_expression, self.elements.shape)), element, name="sizes")
+
+
+def sizes(elements: Any, dtype: str = "int64") -> Sizes | np.ndarray:
+    array = np.array(elements, object)
+    return array.astype(dtype) if is_fixed(*array.flat) else Sizes(array, dtype)
+
+
 class Emitter(Protocol):
     blocks: relax.BlockBuilder
+    ratios: dict[Expr, Any]
+    unrolled: int
 
-    def emit(self, value: Expr | np.ndarray) -> Expr:
+    def emit(self, value: Value) -> Expr:
         """A variable or a Relax constant that holds `value`."""
 
 
 def shape_of(value: Value) -> Shape:
-    if isinstance(value, np.ndarray):
-        return value.shape
+    if isinstance(value, np.ndarray | Sizes):
+        return (value.elements if isinstance(value, Sizes) else value).shape
     extents = getattr(value.ty.shape, "values", None)
     if extents is None or None in (shape := tuple(map(to_extent, extents))):
         raise Unsupported("the shape of its result cannot be worked out")
@@ -68,6 +99,8 @@ def broadcast_shapes(*shapes: Sequence[Extent]) -> Shape:
 
 
 def dtype_of(value: Value) -> str:
+    if isinstance(value, Sizes):
+        return value.dtype
     return value.dtype.name if isinstance(value, np.ndarray) else str(value.ty.dtype.dtype)
 
 
@@ -99,6 +132,13 @@ class Node:
     attributes: dict[str, Any]  # those that the node gives
     defaults: dict[str, Any]
     emitter: Emitter
+    needs: Needs
+    proto: onnx.NodeProto
+    # These import a subgraph or a function, for a node that holds or stands for others.
+    # The nodes of a branch keep their own names. Any others count as this one.
+    run_branch: Callable[[onnx.GraphProto], list[Value]]
+    run_graph: Callable[[onnx.GraphProto, Mapping[str, Value]], list[Value]]
+    run_function: Callable[[onnx.FunctionProto, Sequence[Value], Mapping[str, Any]], list[Value]]
     read_inputs: set[int] = field(default_factory=set)
     read_attributes: set[str] = field(default_factory=set)
 
@@ -126,6 +166,18 @@ class Node:
     def shape(self, index: int) -> Shape:
         return shape_of(self.inputs[index])
 
+    def shapes(self, start: int = 0) -> list[Shape]:
+        """Those of the inputs that are given, from that one on."""
+        return [shape_of(value) for value in self.inputs[start:] if value is not None]
+
+    def expect(self, index: int, shape: Shape) -> None:
+        """The input must have that shape, if it is given."""
+        if self.has(index):
+            self.needs.alike(shape, self.shape(index))
+            if self.shape(index) != shape:
+                name = self.input_names[index]
+                raise Invalid(f"its input '{name}' should have the shape {list(shape)}")
+
     def dtype(self, index: int) -> str:
         return dtype_of(self.inputs[index])
 
@@ -152,25 +204,18 @@ class Node:
             return [int(n) for n in self.constant(index).reshape(-1)]
         return self.attribute(name)
 
-    def emit(self, value: Expr | np.ndarray) -> Expr:
+    def extents_in(self, name: str, index: int) -> list[Extent] | None:
+        """As `integers`, but they may be sizes that vary."""
+        if isinstance(value := self.value(index), Sizes):
+            return list(value.elements.flat)
+        return self.integers(name, index)
+
+    def emit(self, value: Value) -> Expr:
         return self.emitter.emit(value)
 
     def extents(self, extents: Extent | Sequence[Extent], dtype: str = "int64") -> Expr:
         """A tensor of one extent, or a few."""
-        elements = np.array(extents, object)
-        if is_fixed(*elements.flat):
-            return self.emit(elements.astype(dtype))
-        *others, last = map(to_expression, elements.flat)
-
-        def element(index: Sequence[Any]) -> Any:
-            at, result = to_expression(0), last
-            for i, extent in zip(index, elements.shape, strict=True):
-                at = at * extent + i
-            for number, other in enumerate(others):
-                result = tirx.Select(at == number, other, result)
-            return result.astype(dtype)
-
-        return self.compute(elements.shape, element)
+        return self.emit(sizes(extents, dtype))
 
     def cast(self, value: Expr | np.ndarray, dtype: str) -> Expr:
         value = self.emit(value)
@@ -181,6 +226,8 @@ class Node:
         if isinstance(value, np.ndarray):
             return self.emit(value.reshape(shape))
         value = self.emit(value)
+        if not shape:
+            self.needs.single(shape_of(value))
         if shape_of(value) == shape:
             return value
         return self.emit(relax.op.reshape(value, relax.ShapeExpr(list(map(to_expression, shape)))))
@@ -195,7 +242,7 @@ class Node:
         self, shape: Sequence[int], element: Callable[..., Any], *operands: Expr | np.ndarray
     ) -> Expr:
         """Emits the tensor whose element at `index` is `element(index, *operands)`."""
-        extents = [to_expression(extent) for extent in shape]
+        extents = as_looped(shape)
 
         def build(*tensors: te.Tensor) -> te.Tensor:
             name = self.operator.lower()
@@ -207,6 +254,7 @@ class Node:
         """Emits `function` of the operands' elements, with broadcasting."""
         emitted = [self.emit(operand) for operand in operands]
         shapes = [shape_of(operand) for operand in emitted]
+        self.needs.broadcast(*shapes)
 
         def element(index: Sequence[Any], *tensors: te.Tensor) -> Any:
             pairs = zip(tensors, shapes, strict=True)
@@ -214,19 +262,16 @@ class Node:
 
         return self.compute(broadcast_shapes(*shapes), element, *emitted)
 
-    def unread(self) -> list[str]:
-        """What the node gives, beyond the defaults, that its converter did not look at."""
-        attributes = [
-            f"the attribute {name}={value!r}"
-            for name, value in self.attributes.items()
-            if name not in self.read_attributes and value != self.defaults.get(name)
-        ]
-        inputs = [
-            f"the input '{name}'"
-            for index, name in enumerate(self.input_names)
-            if self.has(index) and index not in self.read_inputs
-        ]
-        return attributes + inputs
+    def refuse_unread(self) -> None:
+        """For what the node gives, beyond the defaults, that its converter did not look at."""
+        for name, value in self.attributes.items():
+            if name in self.read_attributes:
+                continue
+            if name not in self.defaults or value != self.defaults[name]:
+                raise Unsupported(f"the attribute {name}={value!r} is not supported")
+        for index, name in enumerate(self.input_names):
+            if self.has(index) and index not in self.read_inputs:
+                raise Unsupported(f"the input '{name}' is not supported")
 
 
 def broadcast_index(index: Sequence[Any], shape: Shape) -> list[Any]:

@@ -16,7 +16,9 @@ from support.onnx_graphs import (
 from tvm import relax
 
 import tensorize
-from tensorize.frontend.onnx import converters, load_onnx
+from tensorize.frontend.onnx import load_onnx
+from tensorize.frontend.onnx.converters import Operator
+from tensorize.frontend.onnx.ops.table import OPERATORS
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.support.errors import TensorizeError
 
@@ -212,6 +214,6 @@ def test_refusals_name_their_cause(case, message):
     ],
 )
 def test_a_faulty_converter_is_caught(monkeypatch, converter, message):
-    monkeypatch.setitem(converters.CONVERTERS, "Add", converter)
+    monkeypatch.setitem(OPERATORS, ("ai.onnx", "Add"), Operator(converter))
     (gap,) = load(single("Add", floats(4), floats(4))[0]).not_imported
     assert message in gap.message

@@ -9,55 +9,27 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from tensorize.frontend.onnx.agreements import Needs
-from tensorize.frontend.onnx.inference import attribute_value
-from tensorize.frontend.onnx.node import (
-    Invalid,
-    Unsupported,
-    Value,
-    dtype_of,
-)
+from tensorize.frontend.onnx.converters import Operator
+from tensorize.frontend.onnx.node import Invalid, Node, Unsupported, Value, dtype_of
 
-DOMAIN = "com.microsoft"
 OPSET = 21
 
 
 class Body:
-    """A function of standard nodes that stands for one node, and the values to call it on."""
+    """The standard nodes that stand for one node, and the values that they take."""
 
-    def __init__(
-        self, node: onnx.NodeProto, inputs: Sequence[Value | None], needs: Needs, define: Definition
-    ) -> None:
-        self.values, self._given, self.needs = list(inputs), list(inputs), needs
-        self.attributes = {x.name: attribute_value(x) for x in node.attribute}
-        self._outputs = list(node.output)
-        self._nodes: list[onnx.NodeProto] = []
-        made = define(self)
-        if not node.output or (isinstance(made, str) and len(node.output) != 1):
-            raise Invalid("it should have one output")
-        results = [made] if isinstance(made, str) else made
-        for at, name in enumerate(node.output):
-            if name and not any(results[at : at + 1]):
-                raise Unsupported(f"its output number {at} is not supported")
-        if self.attributes:
-            raise Unsupported(f"the attribute {next(iter(self.attributes))} is not supported")
-        names = [f"input{at}" for at in range(len(self.values))]
-        opsets = [helper.make_opsetid("", OPSET)]
-        self.function = helper.make_function("", node.op_type, names, results, self._nodes, opsets)
+    def __init__(self, node: Node) -> None:
+        self.node, self.needs, self.has, self.wants = node, node.needs, node.has, node.wants
+        self.values = list(node.inputs)
+        self.nodes: list[onnx.NodeProto] = []
 
     def __len__(self) -> int:
-        return len(self._given)
-
-    def has(self, index: int) -> bool:
-        return index < len(self._given) and self._given[index] is not None
-
-    def wants(self, index: int) -> bool:
-        return any(self._outputs[index : index + 1])
+        return len(self.node.inputs)
 
     def value(self, index: int) -> Value:
         if not self.has(index):
             raise Invalid(f"its input number {index} is missing")
-        return self._given[index]
+        return self.node.value(index)
 
     def constant(self, index: int) -> np.ndarray:
         if not isinstance(value := self.value(index), np.ndarray):
@@ -67,20 +39,20 @@ class Body:
         return value
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        if default is None and name not in self.attributes:
+        if default is None and name not in self.node.attributes:
             raise Invalid(f"it lacks the attribute {name}")
-        return self.attributes.pop(name, default)
+        return self.node.attribute(name, default)
 
     def others(self) -> dict[str, Any]:
         """The attributes that were not asked for, to be handed to a standard node."""
-        others, self.attributes = self.attributes, {}
-        return others
+        unread = [name for name in self.node.attributes if name not in self.node.read_attributes]
+        return {name: self.attribute(name) for name in unread}
 
     def add(self, operator: str, *inputs: int | str | np.ndarray, **attributes: Any) -> str:
         """An input is the number of one of the node's own, an earlier result, or a constant."""
         names = [self._name(x) for x in inputs]
-        result = f"result{len(self._nodes)}"
-        self._nodes.append(helper.make_node(operator, names, [result], **attributes))
+        result = f"result{len(self.nodes)}"
+        self.nodes.append(helper.make_node(operator, names, [result], **attributes))
         return result
 
     def _name(self, value: int | str | np.ndarray) -> str:
@@ -101,3 +73,21 @@ class Body:
 
 
 Definition = Callable[[Body], str | Sequence[str]]
+
+
+def defined(define: Definition) -> Operator:
+    def convert(node: Node) -> tuple[Value, ...]:
+        made = define(body := Body(node))
+        if not node.outputs or (isinstance(made, str) and len(node.outputs) != 1):
+            raise Invalid("it should have one output")
+        results = [made] if isinstance(made, str) else made
+        for at, is_asked in enumerate(node.outputs):
+            if is_asked and not any(results[at : at + 1]):
+                raise Unsupported(f"its output number {at} is not supported")
+        node.refuse_unread()
+        names = [f"input{at}" for at in range(len(body.values))]
+        opsets = [helper.make_opsetid("", OPSET)]
+        function = helper.make_function("", node.operator, names, results, body.nodes, opsets)
+        return tuple(node.run_function(function, body.values, {}))
+
+    return Operator(convert)

@@ -1,4 +1,4 @@
-"""ONNX products and convolutions that TVM converts wrongly. Each converter says how."""
+"""Products and convolutions."""
 
 from __future__ import annotations
 
@@ -8,24 +8,51 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
+from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.node import (
     FLOAT_TYPES,
-    Converter,
     Expr,
     Invalid,
     Node,
+    Shape,
     Unsupported,
     Value,
     broadcast_shapes,
     reduce_axes,
+    replaced,
     scalar,
     shape_of,
     wide_type,
 )
+from tensorize.frontend.onnx.ops import stock
 from tensorize.frontend.onnx.ops.reductions import reduced
-from tensorize.frontend.onnx.ops.window import Slide, auto_pad, explicit_pads, per_axis, slides
+from tensorize.frontend.onnx.ops.softmax import ratio_of
+from tensorize.frontend.onnx.ops.window import (
+    Slide,
+    auto_pad,
+    check_kernel,
+    explicit_pads,
+    per_axis,
+    slides,
+)
 
 _CONVOLUTIONS = {1: relax.op.nn.conv1d, 2: relax.op.nn.conv2d, 3: relax.op.nn.conv3d}
+
+
+def factors_agree(node: Node, a: Shape, b: Shape) -> None:
+    node.needs.alike(a[-1:], b[-2:])
+    node.needs.broadcast(a[:-2], b[:-2])
+
+
+def matmul(node: Node) -> Value:
+    factors_agree(node, *node.shapes())
+    if not node.shape(0)[-1]:
+        return np.matmul(node.constant(0), node.constant(1)).astype(node.dtype(0))
+    if (ratio := ratio_of(node, 0)) and min(map(len, node.shapes())) > 1:
+        node.read_inputs.add(0)
+        total = relax.op.matmul(ratio.terms, node.tensor(1), out_dtype="float32")
+        return node.cast(node.emit(total) / ratio.sums, node.dtype(1))
+    return stock.convert(node)
 
 
 def gemm(node: Node) -> Expr:
@@ -35,11 +62,12 @@ def gemm(node: Node) -> Expr:
         rank = len(node.shape(index))
         if not node.attribute(flag) or rank < 2:
             return node.tensor(index)
-        return relax.op.permute_dims(node.tensor(index), [*range(rank - 2), rank - 1, rank - 2])
+        order = [*range(rank - 2), rank - 1, rank - 2]
+        return node.emit(relax.op.permute_dims(node.tensor(index), order))
 
-    work = wide_type(node.dtype(0))
-    product = relax.op.matmul(operand(0, "transA"), operand(1, "transB"), out_dtype=work)
-    return gemm_result(node, product)
+    a, b = operand(0, "transA"), operand(1, "transB")
+    factors_agree(node, shape_of(a), shape_of(b))
+    return gemm_result(node, relax.op.matmul(a, b, out_dtype=wide_type(node.dtype(0))))
 
 
 def gemm_result(node: Node, product: Expr) -> Expr:
@@ -53,6 +81,7 @@ def gemm_result(node: Node, product: Expr) -> Expr:
 
     result = node.emit(scaled(product, node.attribute("alpha")))
     addend, beta = node.value(2), node.attribute("beta")
+    node.needs.spread(shape_of(result), *node.shapes(2))
     if addend is not None and beta != 0:
         if broadcast_shapes(node.shape(2), shape_of(result)) != shape_of(result):
             raise Invalid(f"C does not broadcast to the product, {shape_of(result)}")
@@ -63,6 +92,7 @@ def gemm_result(node: Node, product: Expr) -> Expr:
 def conv_window(node: Node, weight: int) -> list[Slide]:
     """The window of a convolution whose weight is input number `weight`."""
     x, w, groups = node.shape(0), node.shape(weight), node.attribute("group")
+    node.needs.alike(x[1:], [n * groups for n in w[1:2]])
     if len(x) != len(w) or groups < 1 or x[1] != w[1] * groups or w[0] % groups:
         raise Invalid(f"the input's channels do not fit the weight's, with group={groups}")
     if len(x) - 2 not in _CONVOLUTIONS:
@@ -88,6 +118,7 @@ def per_channel(node: Node, value: Value, channels: int) -> Expr:
     """One number, or one for each channel, shaped to broadcast over a convolution's output."""
     if shape_of(value) in ((), (1,)):
         return node.reshape(value, ())
+    node.needs.alike(shape_of(value), [channels])
     if shape_of(value) != (channels,):
         raise Invalid(f"an input of shape {shape_of(value)} should have {channels} values")
     return node.reshape(value, (1, channels) + (1,) * (len(node.shape(0)) - 2))
@@ -113,8 +144,7 @@ def _transposed_slides(node: Node) -> list[Slide]:
     """For each axis, `before` is what is cut from the full output and `steps` is what is left."""
     sizes, kernel = node.shape(0)[2:], node.shape(1)[2:]
     rank = len(sizes)
-    if tuple(node.attribute("kernel_shape", kernel)) != kernel:
-        raise Invalid("kernel_shape is not the weight's")
+    check_kernel(node, kernel)
     strides, dilations = per_axis(node, "strides", rank, 1), per_axis(node, "dilations", rank, 1)
     extra, mode = per_axis(node, "output_padding", rank, 0), auto_pad(node)
     pads, wanted = explicit_pads(node, rank), node.attribute("output_shape")
@@ -136,6 +166,7 @@ def _transposed_slides(node: Node) -> list[Slide]:
 def conv_transpose(node: Node) -> Expr:
     """TVM ignores `output_shape`, and multiplies the zeros of a dilated kernel."""
     x, w, groups = node.shape(0), node.shape(1), node.attribute("group")
+    node.needs.alike(x[1:], w[:1])
     if len(x) != len(w) or groups < 1 or x[1] != w[0] or w[0] % groups:
         raise Invalid(f"the input's channels do not fit the weight's, with group={groups}")
     window, dtype = _transposed_slides(node), node.dtype(0)
@@ -193,6 +224,7 @@ def per_row(node: Node, value: Value) -> Expr:
 
 def integer_product(node: Node, a: Expr, b: Expr, a_zero: Value, b_zero: Value) -> Expr:
     """(a - a_zero) @ (b - b_zero) in int32, with the 8-bit operands multiplied as they are."""
+    factors_agree(node, shape_of(a), shape_of(b))
     result = node.emit(relax.op.matmul(a, b, out_dtype="int32"))
     if a_zero is None and b_zero is None:
         return result
@@ -203,6 +235,7 @@ def integer_product(node: Node, a: Expr, b: Expr, a_zero: Value, b_zero: Value) 
         return node.reshape(integer_product(node, a, b, a_zero, b_zero), final)
     if b_zero is not None:
         b_zero = node.cast(b_zero, "int32")
+        node.needs.spread(replaced(b_shape, len(b_shape) - 2, 1), shape_of(b_zero))
         rows = reduced(node, te.sum, a, [len(a_shape) - 1], dtype="int32")
         result = relax.op.subtract(result, relax.op.multiply(rows, b_zero))
     if a_zero is not None:
@@ -211,6 +244,7 @@ def integer_product(node: Node, a: Expr, b: Expr, a_zero: Value, b_zero: Value) 
             depth = scalar(a_shape[-1], "int32")
             columns = relax.op.subtract(columns, relax.op.multiply(b_zero, depth))
         a_zero = node.cast(per_row(node, a_zero), "int32")
+        node.needs.spread((*a_shape[:-1], 1), shape_of(a_zero))
         result = relax.op.subtract(result, relax.op.multiply(columns, a_zero))
     return result
 
@@ -221,9 +255,11 @@ def matmul_integer(node: Node) -> Expr:
     return integer_product(node, node.tensor(0), node.tensor(1), *zeros)
 
 
-CONVERTERS: dict[str, Converter] = {
-    "Conv": conv,
-    "ConvTranspose": conv_transpose,
-    "Gemm": gemm,
-    "MatMulInteger": matmul_integer,
+OPERATORS = {
+    "Conv": Operator(conv),
+    # ONNX's inference contradicts its definition in corner cases.
+    "ConvTranspose": Operator(conv_transpose, inferred="types"),
+    "Gemm": Operator(gemm),
+    "MatMul": Operator(matmul),
+    "MatMulInteger": Operator(matmul_integer),
 }

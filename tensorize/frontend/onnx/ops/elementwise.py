@@ -1,32 +1,65 @@
-"""Element-wise ONNX operators that TVM converts wrongly. Each converter says how."""
+"""Arithmetic, comparisons, logic and casts, element by element."""
 
 from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import onnx
 from tvm import relax, tirx
 
+from tensorize.frontend.onnx.converters import Operator
+from tensorize.frontend.onnx.folding import is_small
 from tensorize.frontend.onnx.node import (
     FLOAT_TYPES,
     Converter,
     Expr,
+    Invalid,
     Node,
-    Unsupported,
+    Sizes,
     Value,
     broadcast_shapes,
     dtype_of,
     scalar,
     wide_type,
 )
+from tensorize.frontend.onnx.ops import softmax, stock
+from tensorize.frontend.onnx.size_values import divided, each, moved
+from tensorize.sizes import Extent, proven
 from tensorize.workarounds import activations
 
 _LARGEST_MULTIPLIED_POWER = 4
 # A float32 holds every integer below this.
 _EXACT_EXPONENTS = 1 << 24
+
+
+def broadcasting(node: Node) -> Expr:
+    node.needs.broadcast(*node.shapes())
+    return stock.convert(node)
+
+
+def _divides_by_zero(node: Node) -> bool:
+    divisor = node.inputs[1]
+    return "int" in node.dtype(1) and isinstance(divisor, np.ndarray) and not divisor.all()
+
+
+def _division(convert: Converter, part: int) -> Operator:
+    """For the quotient or the remainder."""
+
+    def checked(node: Node) -> Expr:
+        if _divides_by_zero(node):
+            raise Invalid("it divides integers by zero")
+        return convert(node)
+
+    return Operator(
+        checked,
+        folds=lambda node, ty: is_small(node, ty) and not _divides_by_zero(node),
+        on_sizes=each(lambda a, b: divided(a, b)[part]),
+    )
 
 
 def mod(node: Node) -> Expr:
@@ -110,17 +143,6 @@ def _power_of_integers(node: Node) -> Expr:
     return node.elementwise(any_power, node.tensor(0), node.tensor(1, "float64"))
 
 
-def _widened(function: Callable[..., Any], *attributes: str) -> Converter:
-    """For a function of each element and of some attributes, whose tail TVM rounds to nothing."""
-
-    def convert(node: Node) -> Expr:
-        work = wide_type(node.dtype(0))
-        numbers = (scalar(node.attribute(name), work) for name in attributes)
-        return node.cast(node.elementwise(function, node.tensor(0, work), *numbers), node.dtype(0))
-
-    return convert
-
-
 def bit_shift(node: Node) -> Expr:
     """TVM leaves a shift by the type's width or more undefined."""
     dtype, left = node.dtype(0), node.choice("direction", "LEFT", "RIGHT") == "LEFT"
@@ -150,6 +172,10 @@ def is_inf(node: Node) -> Expr:
     return functools.reduce(relax.op.logical_or, tests)
 
 
+def is_nan(node: Node) -> Expr:
+    return relax.op.isnan(node.tensor(0, wide_type(node.dtype(0))))
+
+
 def clip(node: Node) -> Expr:
     """With bounds as attributes, TVM turns float16 into float32."""
     dtype, x = node.dtype(0), node.tensor(0)
@@ -177,6 +203,7 @@ def extreme(node: Node) -> Expr:
 
 def total(node: Node) -> Expr:
     """TVM's Sum and Mean copy their operands into one stack, which nothing can fuse through."""
+    node.needs.broadcast(*node.shapes())
     dtype, count = node.dtype(0), len(node.inputs)
     work = wide_type(dtype)
     result = functools.reduce(relax.op.add, [node.tensor(index, work) for index in range(count)])
@@ -185,35 +212,60 @@ def total(node: Node) -> Expr:
     return node.cast(result, dtype)
 
 
-def dropout(node: Node) -> tuple[Value, ...]:
-    """TVM ignores `training_mode`, and its mask is not boolean."""
-    training = node.constant(2).any() if node.has(2) else not node.attribute("is_test", 1)
-    ratio = node.value(1) if node.has(1) else np.array(node.attribute("ratio", 0.5))
-    node.attribute("seed")
-    if training and not (isinstance(ratio, np.ndarray) and ratio == 0):
-        raise Unsupported("it drops values at random", "Export the model in evaluation mode")
-    if not node.wants(1):
-        return (node.value(0),)
-    mask = np.ones((), bool if node.version >= 10 else node.dtype(0))
-    return node.value(0), np.broadcast_to(mask, node.shape(0))
+def cast(node: Node) -> Expr:
+    node.read_attributes |= {"saturate", "round_mode"}  # only for float8, which is refused
+    return softmax.with_ratio(node, stock.convert(node), softmax.ratio_of(node, 0))
 
 
-CONVERTERS: dict[str, Converter] = {
-    "BitShift": bit_shift,
-    "Clip": clip,
-    "Dropout": dropout,
-    "Elu": _widened(activations.elu, "alpha"),
-    "Expm1": _widened(activations.expm1),
-    "IsInf": is_inf,
-    "Log1p": _widened(activations.log1p),
-    "Max": extreme,
-    "Mean": total,
-    "Min": extreme,
-    "Mish": _widened(activations.mish),
-    "Mod": mod,
-    "Pow": power,
-    "Selu": _widened(lambda x, alpha, gamma: gamma * activations.elu(x, alpha), "alpha", "gamma"),
-    "Softplus": _widened(activations.softplus),
-    "Sum": total,
-    "Swish": _widened(lambda x, alpha: x * tirx.sigmoid(alpha * x), "alpha"),
+def _cast_sizes(node: Node) -> Value | None:
+    dtype = {onnx.TensorProto.INT64: "int64", onnx.TensorProto.INT32: "int32"}
+    to = dtype.get(node.attribute("to"))
+    return Sizes(node.value(0).elements, to) if to else None
+
+
+def where(node: Node) -> Expr:
+    return softmax.with_ratio(node, broadcasting(node), softmax.without_masked_rows(node))
+
+
+def _is_equal(a: Extent, b: Extent) -> bool:
+    return a == b or not (proven(a - b - 1) or a < b or a > b)
+
+
+def _of_shapes(convert: Converter, function: Callable[..., Any], dtype: str = "") -> Operator:
+    """For what shapes are computed with. `function` does that for one element."""
+    return Operator(convert, folds=is_small, on_sizes=each(function, dtype))
+
+
+_WIDENED_OR_FOLDED = Operator(stock.widened, folds=is_small)
+OPERATORS = {
+    **dict.fromkeys(("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh"), Operator(stock.widened)),
+    **dict.fromkeys(("Cos", "Cosh", "Erf", "Sin", "Sinh", "Tan"), Operator(stock.widened)),
+    **dict.fromkeys(("Ceil", "Floor", "Round", "Sign"), _WIDENED_OR_FOLDED),
+    **dict.fromkeys(("Exp", "Log", "Reciprocal", "Sqrt"), _WIDENED_OR_FOLDED),
+    **dict.fromkeys(("And", "Not", "Or", "Xor"), Operator(broadcasting, folds=is_small)),
+    **dict.fromkeys(("BitwiseAnd", "BitwiseOr", "BitwiseXor"), Operator(broadcasting)),
+    "Abs": _of_shapes(stock.convert, lambda a: max(a, -a)),
+    "Add": _of_shapes(broadcasting, operator.add),
+    "BitShift": Operator(bit_shift),
+    "BitwiseNot": Operator(stock.convert),
+    "Cast": Operator(cast, folds=is_small, on_sizes=_cast_sizes),
+    "Clip": Operator(clip, folds=is_small),
+    "Div": _division(broadcasting, 0),
+    "Equal": _of_shapes(broadcasting, _is_equal, "bool"),
+    "Greater": _of_shapes(broadcasting, operator.gt, "bool"),
+    "GreaterOrEqual": _of_shapes(broadcasting, operator.ge, "bool"),
+    "IsInf": Operator(is_inf, folds=is_small),
+    "IsNaN": Operator(is_nan, folds=is_small),
+    "Less": _of_shapes(broadcasting, operator.lt, "bool"),
+    "LessOrEqual": _of_shapes(broadcasting, operator.le, "bool"),
+    "Max": _of_shapes(extreme, lambda *all_of: max(all_of)),
+    "Mean": Operator(total),
+    "Min": _of_shapes(extreme, lambda *all_of: min(all_of)),
+    "Mod": _division(mod, 1),
+    "Mul": _of_shapes(broadcasting, operator.mul),
+    "Neg": _of_shapes(stock.convert, operator.neg),
+    "Pow": Operator(power, folds=is_small),
+    "Sub": _of_shapes(broadcasting, operator.sub),
+    "Sum": Operator(total, folds=is_small),
+    "Where": Operator(where, folds=is_small, on_sizes=moved(1, 2)),
 }

@@ -1,4 +1,4 @@
-"""ONNX's GridSample.
+"""GridSample, and the AffineGrid that feeds it.
 
 TVM repeats the whole computation of a position in every tap, and the expression takes minutes to
 compile. Here each axis first gets tensors of the rows and weights of its taps.
@@ -14,15 +14,16 @@ from typing import Any
 
 from tvm import tirx
 
+from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.node import (
     FLOAT_TYPES,
-    Converter,
     Expr,
     Node,
     Unsupported,
     shape_of,
     wide_type,
 )
+from tensorize.frontend.onnx.ops import stock
 
 _TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
 _CUBIC = -0.75
@@ -71,6 +72,7 @@ def grid_sample(node: Node) -> Expr:
     if node.dtype(0) not in FLOAT_TYPES:
         raise Unsupported("it samples a tensor that is not of floats", "Cast the input to a float")
     (batch, channels, *sizes), count = node.shape(0), _TAPS[node.choice("mode", *_TAPS)]
+    node.expect(1, (batch, *node.shape(1)[1:-1], len(sizes)))
     tables = [table for axis in range(len(sizes)) for table in _taps(node, axis, count)]
 
     def element(index: Sequence[Any], source: Any, *tensors: Any) -> Any:
@@ -88,4 +90,13 @@ def grid_sample(node: Node) -> Expr:
     return node.cast(node.compute(shape, element, x, *tables), node.dtype(0))
 
 
-CONVERTERS: dict[str, Converter] = {"GridSample": grid_sample}
+def affine_grid(node: Node) -> Expr:
+    size = node.integers("size", 1) or []
+    node.needs.alike(node.shape(0), [*size[:1], len(size) - 2, len(size) - 1])
+    return stock.widened(node)
+
+
+OPERATORS = {
+    "AffineGrid": Operator(affine_grid, deciding=(1,)),
+    "GridSample": Operator(grid_sample),
+}

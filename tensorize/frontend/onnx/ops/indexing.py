@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx
 
+from tensorize.frontend.onnx.converters import Operator, Refusal
+from tensorize.frontend.onnx.folding import is_small
 from tensorize.frontend.onnx.node import (
-    Converter,
     Expr,
     Invalid,
     Node,
@@ -26,6 +27,7 @@ from tensorize.frontend.onnx.node import (
     wide_type,
 )
 from tensorize.frontend.onnx.ops.scatter_kernel import scatter_kernel
+from tensorize.frontend.onnx.size_values import moved
 from tensorize.sizes import is_fixed
 
 
@@ -49,7 +51,10 @@ def _wrapped(node: Node, indices: Value, extents: int | Sequence[int]) -> Value:
 
 def gather(node: Node) -> Expr:
     axis, shape = node.axis(), node.shape(0)
-    indices = _wrapped(node, node.value(1), shape[axis])
+    if isinstance(given := node.value(1), np.ndarray):
+        reach = max(int(given.max(initial=0)) + 1, -int(given.min(initial=0)))
+        node.needs.at_most(reach, shape[axis])
+    indices = _wrapped(node, given, shape[axis])
     rank = len(shape_of(indices))
     result = replaced(shape, axis, *shape_of(indices))
     if isinstance(indices, np.ndarray) and indices.size == 1:
@@ -62,9 +67,10 @@ def gather(node: Node) -> Expr:
 
 def _check_elements(node: Node, axis: int) -> None:
     data, indices = node.shape(0), node.shape(1)
-    pairs = zip(replaced(data, axis), replaced(indices, axis), strict=False)
-    others = [pair for pair in pairs if is_fixed(*pair)]  # each run checks those that vary
-    if len(data) != len(indices) or any(count > extent for extent, count in others):
+    pairs = list(zip(replaced(indices, axis), replaced(data, axis), strict=False))
+    for count, extent in pairs:
+        node.needs.at_most(count, extent)
+    if len(data) != len(indices) or any(is_fixed(a, b) and a > b for a, b in pairs):
         raise Invalid("its indices should have the data's rank, and fit it on the other axes")
 
 
@@ -80,6 +86,7 @@ def gather_elements(node: Node) -> Expr:
 def gather_nd(node: Node) -> Expr:
     shape, batch = node.shape(0), node.attribute("batch_dims", 0)
     *outer, depth = node.shape(1)
+    node.needs.alike(shape[:batch], outer)
     if batch + depth > len(shape) or tuple(outer[:batch]) != shape[:batch]:
         raise Invalid(f"its indices do not fit the data, with batch_dims={batch}")
 
@@ -123,9 +130,8 @@ def _unchanged(node: Node) -> Value:
 
 def scatter_elements(node: Node) -> Expr:
     axis, shape = node.axis(), node.shape(0)
+    node.expect(2, node.shape(1))
     _check_elements(node, axis)
-    if node.shape(1) != node.shape(2):
-        raise Invalid("its indices and updates should have the same shape")
     if 0 in node.shape(2):
         return _unchanged(node)
     rows = node.compute(
@@ -139,8 +145,10 @@ def scatter_elements(node: Node) -> Expr:
 
 def scatter_nd(node: Node) -> Expr:
     shape, (*outer, depth) = node.shape(0), node.shape(1)
-    if depth > len(shape) or node.shape(2) != (*outer, *shape[depth:]):
-        raise Invalid("its updates do not fit its indices and data")
+    node.needs.equal(depth, len(shape) + len(outer) - len(node.shape(2)))
+    if depth > len(shape):
+        raise Invalid("its indices do not fit its data")
+    node.expect(2, (*outer, *shape[depth:]))
     if 0 in node.shape(2):
         return _unchanged(node)
 
@@ -152,10 +160,15 @@ def scatter_nd(node: Node) -> Expr:
     return _scatter_rows(node, node.compute(outer, element, *operands), depth)
 
 
+def _scatter_sizes(node: Node) -> Value | None:
+    return moved(0, 2)(node) if node.attribute("reduction", "none") == "none" else None
+
+
 def one_hot(node: Node) -> Expr:
     """TVM loses the type of `values`, and needs them constant."""
     shape, depth = node.shape(0), int(node.constant(1).reshape(()))
     axis = checked_axis(node.attribute("axis"), len(shape) + 1)
+    node.expect(2, (2,))
 
     def element(index: Sequence[Any], indices: Any, values: Any) -> Any:
         given = indices(*replaced(index, axis))
@@ -166,12 +179,14 @@ def one_hot(node: Node) -> Expr:
     return node.compute(result, element, node.tensor(0, "int64"), node.tensor(2))
 
 
-CONVERTERS: dict[str, Converter] = {
-    "Gather": gather,
-    "GatherElements": gather_elements,
-    "GatherND": gather_nd,
-    "OneHot": one_hot,
-    "Scatter": scatter_elements,
-    "ScatterElements": scatter_elements,
-    "ScatterND": scatter_nd,
+_OF_DATA = Refusal("the shape of its result depends on the data", "Move that step out of the model")
+OPERATORS = {
+    **dict.fromkeys(("Compress", "NonMaxSuppression", "NonZero", "Unique"), Operator(_OF_DATA)),
+    "Gather": Operator(gather, folds=is_small, on_sizes=moved(0)),
+    "GatherElements": Operator(gather_elements, folds=is_small),
+    "GatherND": Operator(gather_nd, folds=is_small),
+    "OneHot": Operator(one_hot, deciding=(1,)),
+    "Scatter": Operator(scatter_elements),
+    "ScatterElements": Operator(scatter_elements, folds=is_small),
+    "ScatterND": Operator(scatter_nd, folds=is_small, on_sizes=_scatter_sizes),
 }

@@ -8,9 +8,9 @@ from typing import Any
 
 from tvm import relax, te
 
+from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.node import (
     INTEGER_TYPES,
-    Converter,
     Expr,
     Node,
     Unsupported,
@@ -78,7 +78,9 @@ def integer_convolution(
 def _requantized(node: Node, sums: Expr, left_scale: Expr, right_scale: Expr) -> Expr:
     scales = left_scale, right_scale, node.value(6)
     left, right, output = (node.cast(scale, "float32") for scale in scales)
-    steps = node.cast(sums, "float32") * (left * right / node.reshape(output, ()))
+    sums = node.cast(sums, "float32")
+    node.needs.spread(shape_of(sums), shape_of(left), shape_of(right))
+    steps = sums * (left * right / node.reshape(output, ()))
     return saturated(node, steps, node.reshape(node.value(7), ()), node.dtype(7))
 
 
@@ -99,8 +101,8 @@ def _qlinear_matmul(node: Node) -> Expr:
     return _requantized(node, sums, per_row(node, node.value(1)), right)
 
 
-CONVERTERS: dict[str, Converter] = {
-    "ConvInteger": lambda node: _convolution_of(node, 1, 2, 3),
-    "QLinearConv": _qlinear_conv,
-    "QLinearMatMul": _qlinear_matmul,
+OPERATORS = {
+    "ConvInteger": Operator(lambda node: _convolution_of(node, 1, 2, 3)),
+    "QLinearConv": Operator(_qlinear_conv),
+    "QLinearMatMul": Operator(_qlinear_matmul),
 }

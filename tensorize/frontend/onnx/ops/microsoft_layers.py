@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from tensorize.frontend.onnx.node import Invalid, Unsupported, dtype_of, shape_of
-from tensorize.frontend.onnx.ops.body import Body
+from tensorize.frontend.onnx.ops.body import Body, defined
 from tensorize.sizes import Extent, is_fixed
 
 _AS_EXPORTED = "Use the model as it was before optimisation"
@@ -204,7 +204,7 @@ def _embed_layer_normalization(body: Body) -> Sequence[str]:
 
 def _fused_matmul(body: Body) -> str:
     ranks = [len(shape_of(body.value(at))) for at in (0, 1)]
-    if body.attributes.get("transA") and ranks[0] > ranks[1] == 1:
+    if body.attribute("transA", 0) and ranks[0] > ranks[1] == 1:
         raise Unsupported(
             "it has transA and a vector B, for which ONNX Runtime's result is undefined",
             _AS_EXPORTED,
@@ -235,13 +235,13 @@ def _gelu(approximate: str) -> Callable[[Body], str]:
     return define
 
 
-LAYERS: dict[str, Callable[[Body], str | Sequence[str]]] = {
-    "Attention": _attention,
-    "BiasGelu": _gelu("none"),
-    "EmbedLayerNormalization": _embed_layer_normalization,
-    "FastGelu": _gelu("tanh"),
-    "FusedMatMul": _fused_matmul,
-    "Gelu": _gelu("none"),
-    "MultiHeadAttention": _multi_head_attention,
-    "SkipLayerNormalization": _skip_layer_normalization,
+OPERATORS = {
+    "Attention": defined(_attention),
+    "BiasGelu": defined(_gelu("none")),
+    "EmbedLayerNormalization": defined(_embed_layer_normalization),
+    "FastGelu": defined(_gelu("tanh")),
+    "FusedMatMul": defined(_fused_matmul),
+    "Gelu": defined(_gelu("none")),
+    "MultiHeadAttention": defined(_multi_head_attention),
+    "SkipLayerNormalization": defined(_skip_layer_normalization),
 }

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, cast
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx
 
 from tensorize.frontend.onnx.node import (
-    Emitter,
     Invalid,
     Node,
     Shape,
@@ -17,7 +17,7 @@ from tensorize.frontend.onnx.node import (
     dtype_of,
     shape_of,
 )
-from tensorize.frontend.onnx.ops.body import OPSET, Body, Definition
+from tensorize.frontend.onnx.ops.body import Body, defined
 from tensorize.frontend.onnx.ops.window import slides
 
 
@@ -37,7 +37,7 @@ def _pool(operator: str) -> Callable[[Body], str]:
             x = body.add("Transpose", x, perm=[0, len(shape) - 1, *(at - 1 for at in spatial)])
         attributes = body.others()
         if attributes.get("ceil_mode") and attributes.get("count_include_pad"):
-            attributes = _with_overhang_counted(attributes, shape[1:-1] if is_last else shape[2:])
+            attributes |= _overhang_counted(body.node, shape[1:-1] if is_last else shape[2:])
         x = body.add(operator, x, **attributes)
         x = body.add("Transpose", x, perm=[0, *spatial, 1]) if is_last else x
         return body.quantised(x, 3, 0)
@@ -45,13 +45,12 @@ def _pool(operator: str) -> Callable[[Body], str]:
     return define
 
 
-def _with_overhang_counted(attributes: dict[str, Any], sizes: Shape) -> dict[str, Any]:
+def _overhang_counted(node: Node, sizes: Shape) -> dict[str, Any]:
     """ONNX Runtime divides by the whole kernel, even where that reaches beyond the padding."""
-    x, nothing = np.broadcast_to(0, (1, 1, *map(int, sizes))), cast(Emitter, None)
-    node = Node("AveragePool", OPSET, [x], ["X"], [True], attributes, {}, nothing)
-    window = slides(node, attributes.get("kernel_shape", ()))
+    x = np.broadcast_to(0, (1, 1, *map(int, sizes)))
+    window = slides(replace(node, inputs=[x]), node.attribute("kernel_shape", ()))
     pads = [*(slide.before for slide in window), *(slide.overhang for slide in window)]
-    return attributes | {"auto_pad": "NOTSET", "ceil_mode": 0, "pads": pads}
+    return {"auto_pad": "NOTSET", "ceil_mode": 0, "pads": pads}
 
 
 def _concat(body: Body) -> str:
@@ -119,15 +118,15 @@ def _matmul_n_bits(body: Body) -> str:
     return body.add("Add", product, 5) if body.has(5) else product
 
 
-OPERATORS: dict[str, Definition] = {
-    "MatMulNBits": _matmul_n_bits,
-    "QGemm": _gemm,
-    "QLinearAdd": _binary("Add"),
-    "QLinearAveragePool": _pool("AveragePool"),
-    "QLinearConcat": _concat,
-    "QLinearGlobalAveragePool": _pool("GlobalAveragePool"),
-    "QLinearLeakyRelu": _unary("LeakyRelu"),
-    "QLinearMul": _binary("Mul"),
-    "QLinearSigmoid": _unary("Sigmoid"),
-    "QLinearSoftmax": _softmax,
+OPERATORS = {
+    "MatMulNBits": defined(_matmul_n_bits),
+    "QGemm": defined(_gemm),
+    "QLinearAdd": defined(_binary("Add")),
+    "QLinearAveragePool": defined(_pool("AveragePool")),
+    "QLinearConcat": defined(_concat),
+    "QLinearGlobalAveragePool": defined(_pool("GlobalAveragePool")),
+    "QLinearLeakyRelu": defined(_unary("LeakyRelu")),
+    "QLinearMul": defined(_binary("Mul")),
+    "QLinearSigmoid": defined(_unary("Sigmoid")),
+    "QLinearSoftmax": defined(_softmax),
 }

@@ -1,14 +1,14 @@
-"""ONNX normalisations that TVM converts wrongly. Each converter says how."""
+"""Normalisations."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
-from tvm import relax
+from tvm import relax, te
 
+from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.node import (
-    Converter,
     Expr,
     Invalid,
     Node,
@@ -18,7 +18,9 @@ from tensorize.frontend.onnx.node import (
     scalar,
     wide_type,
 )
-from tensorize.workarounds.activations import log1p
+from tensorize.frontend.onnx.ops import stock
+from tensorize.frontend.onnx.ops.elementwise import raised
+from tensorize.frontend.onnx.ops.reductions import reduced
 
 _STASH_TYPES = {1: "float32", 11: "float64", 16: "bfloat16"}
 
@@ -43,6 +45,7 @@ def _standardized(node: Node, x: Expr, axes: Sequence[int]) -> tuple[Expr, Expr,
 def layer_normalization(node: Node) -> tuple[Expr, ...]:
     """TVM gives 0 for the mean and the deviation, and takes the axes from the scale's rank."""
     shape, dtype, axis, work = node.shape(0), node.dtype(0), node.axis(), _work_type(node)
+    node.needs.spread(*node.shapes())
     axes, x, scale = list(range(axis, len(shape))), node.tensor(0, work), node.tensor(1, work)
     whole = all(node.shape(i) == shape[axis:] for i in (1, 2) if node.has(i))
     if whole and work == "float32" and not (node.wants(1) or node.wants(2)):
@@ -58,13 +61,13 @@ def layer_normalization(node: Node) -> tuple[Expr, ...]:
 def group_normalization(node: Node) -> Expr:
     """TVM takes the variance as E[x^2] - E[x]^2, which cancels when the mean is large."""
     shape, groups, work = node.shape(0), node.attribute("num_groups"), _work_type(node)
+    for index in 1, 2:
+        node.expect(index, shape[1:2] if node.version >= 21 else (groups,))
     if groups < 1 or shape[1] % groups:
         raise Invalid(f"{shape[1]} channels do not divide into {groups} groups")
     grouped = (shape[0], groups, shape[1] // groups, math.prod(shape[2:]))
     result, _, _ = _standardized(node, node.reshape(node.tensor(0, work), grouped), [2, 3])
     affine = (groups, grouped[2] if node.version >= 21 else 1, 1)
-    if any(node.shape(i) != (math.prod(affine),) for i in (1, 2)):
-        raise Invalid(f"its scale and bias should have {math.prod(affine)} values")
     scale, bias = (node.reshape(node.tensor(i, work), affine) for i in (1, 2))
     return node.reshape(node.cast(result * scale + bias, node.dtype(0)), shape)
 
@@ -77,10 +80,10 @@ def batch_normalization(node: Node) -> Expr:
     node.attribute("momentum")
     shape, dtype = node.shape(0), node.dtype(0)
     work, channels = wide_type(dtype), shape[1:2] or (1,)
-    if not node.attribute("spatial", 1) and node.shape(1) != channels:
+    if not node.attribute("spatial", 1) and len(node.shape(1)) > 1:
         channels = shape[1:]
-    if any(node.shape(i) != channels for i in range(1, 5)):
-        raise Invalid(f"its scale, bias, mean and variance should have the shape {channels}")
+    for index in range(1, 5):
+        node.expect(index, channels)
     scale, bias, mean, variance = (node.tensor(i, work) for i in range(1, 5))
     factor = node.emit(scale / relax.op.sqrt(variance + scalar(node.attribute("epsilon"), work)))
     aligned = channels + (1,) * (len(shape) - 1 - len(channels))
@@ -88,18 +91,17 @@ def batch_normalization(node: Node) -> Expr:
     return node.cast(node.tensor(0, work) * factor + shift, dtype)
 
 
-def log_softmax(node: Node) -> Expr:
-    """TVM's sum starts from the largest term, 1, so the log of a share near 1 has no digits."""
-    work, axis = wide_type(node.dtype(0)), node.axis()
-    axes = [axis] if node.version >= 13 else list(range(axis, len(node.shape(0))))
-    x, zero, one = node.tensor(0, work), scalar(0, work), scalar(1, work)
-    below = node.emit(x - relax.op.max(x, axes, keepdims=True))
-    is_largest = node.emit(relax.op.equal(below, zero))
-    ties, others = (
-        relax.op.sum(relax.op.where(is_largest, *terms), axes, keepdims=True)
-        for terms in ((one, zero), (zero, relax.op.exp(below)))
-    )
-    return node.cast(below - node.elementwise(log1p, others + (ties - one)), node.dtype(0))
+def instance_normalization(node: Node) -> Expr:
+    node.needs.alike(node.shape(0)[1:], *node.shapes(1))
+    return stock.widened(node)
+
+
+def lp_normalization(node: Node) -> Expr:
+    work = wide_type(node.dtype(0))
+    x, zero, p = node.tensor(0, work), scalar(0, work), node.attribute("p")
+    sums = reduced(node, te.sum, raised(node, relax.op.abs(x), p), [node.axis()])
+    norm = node.emit(raised(node, sums, 1 / p))
+    return node.cast(relax.op.where(relax.op.equal(norm, zero), zero, x / norm), node.dtype(0))
 
 
 def mean_variance_normalization(node: Node) -> Expr:
@@ -114,10 +116,12 @@ def mean_variance_normalization(node: Node) -> Expr:
     return node.cast(x / (deviation + scalar(1e-9, work)), node.dtype(0))
 
 
-CONVERTERS: dict[str, Converter] = {
-    "BatchNormalization": batch_normalization,
-    "GroupNormalization": group_normalization,
-    "LayerNormalization": layer_normalization,
-    "LogSoftmax": log_softmax,
-    "MeanVarianceNormalization": mean_variance_normalization,
+OPERATORS = {
+    "BatchNormalization": Operator(batch_normalization),
+    "GroupNormalization": Operator(group_normalization),
+    "InstanceNormalization": Operator(instance_normalization),
+    # ONNX Runtime's optimiser writes it whatever the model's opset.
+    "LayerNormalization": Operator(layer_normalization, first_opset=17),
+    "LpNormalization": Operator(lp_normalization),
+    "MeanVarianceNormalization": Operator(mean_variance_normalization),
 }

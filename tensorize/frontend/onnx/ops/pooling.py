@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
+from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.node import (
-    Converter,
     Expr,
     Node,
     reduce_axes,
@@ -23,6 +23,7 @@ from tensorize.frontend.onnx.node import (
     scalar,
     wide_type,
 )
+from tensorize.frontend.onnx.ops import stock
 from tensorize.frontend.onnx.ops.elementwise import raised
 from tensorize.frontend.onnx.ops.reductions import largest, lowest, reduced
 from tensorize.frontend.onnx.ops.window import Slide, output_extents, padded, slides, window_index
@@ -97,6 +98,11 @@ def lp_pool(node: Node) -> Expr:
     return node.cast(raised(node, sums, 1 / p), dtype)
 
 
+def global_max_pool(node: Node) -> Expr:
+    """TVM's starts from the lowest finite number."""
+    return reduced(node, largest, node.tensor(0), range(2, len(node.shape(0))))
+
+
 def global_lp_pool(node: Node) -> Expr:
     p, x = node.attribute("p"), node.tensor(0, wide_type(node.dtype(0)))
     sums = reduced(node, te.sum, raised(node, relax.op.abs(x), p), range(2, len(node.shape(0))))
@@ -121,10 +127,13 @@ def local_response_normalization(node: Node) -> Expr:
     return node.cast(x / raised(node, base, node.attribute("beta")), dtype)
 
 
-CONVERTERS: dict[str, Converter] = {
-    "AveragePool": average_pool,
-    "GlobalLpPool": global_lp_pool,
-    "LRN": local_response_normalization,
-    "LpPool": lp_pool,
-    "MaxPool": max_pool,
+OPERATORS = {
+    "GlobalAveragePool": Operator(stock.widened),
+    "GlobalLpPool": Operator(global_lp_pool),
+    "GlobalMaxPool": Operator(global_max_pool),
+    "LRN": Operator(local_response_normalization),
+    # ONNX's inference contradicts their definitions in corner cases.
+    "AveragePool": Operator(average_pool, inferred="types"),
+    "LpPool": Operator(lp_pool, inferred="types"),
+    "MaxPool": Operator(max_pool, inferred="types"),
 }

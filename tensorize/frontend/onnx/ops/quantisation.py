@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 from tvm import relax, te, tirx
 
+from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.node import (
     FLOAT_TYPES,
     INTEGER_TYPES,
     RUN_TIME_TYPES,
-    Converter,
     Expr,
     Invalid,
     Node,
@@ -55,6 +55,7 @@ def _spread(node: Node, parameter: Value) -> Expr:
         return node.reshape(parameter, ())
     axis = node.axis(1)
     expected = replaced(shape, axis, -(-shape[axis] // block)) if block else (shape[axis],)
+    node.needs.alike(expected, given)
     if given != expected:
         raise Invalid(f"its scale and zero point should have the shape {expected}")
     if not block:
@@ -118,8 +119,8 @@ def dynamic_quantize_linear(node: Node) -> tuple[Expr, Expr, Expr]:
     return saturated(node, x / scale, point, "uint8"), scale, point
 
 
-CONVERTERS: dict[str, Converter] = {
-    "DequantizeLinear": dequantize_linear,
-    "DynamicQuantizeLinear": dynamic_quantize_linear,
-    "QuantizeLinear": quantize_linear,
+OPERATORS = {
+    "DequantizeLinear": Operator(dequantize_linear),
+    "DynamicQuantizeLinear": Operator(dynamic_quantize_linear),
+    "QuantizeLinear": Operator(quantize_linear),
 }

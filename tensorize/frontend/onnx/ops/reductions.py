@@ -1,4 +1,4 @@
-"""ONNX reductions that TVM converts wrongly.
+"""Reductions, and running sums and products.
 
 TVM starts a maximum from the lowest finite number and drops NaNs. So the maximum of -inf is
 finite, and its ArgMax is -1. With `noop_with_empty_axes` it also skips the element-wise part of
@@ -8,27 +8,34 @@ CumSum has no legalisation.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from tvm import relax, te, tirx, topi
 
+from tensorize.frontend.onnx.converters import Operator
+from tensorize.frontend.onnx.folding import is_small
 from tensorize.frontend.onnx.node import (
     FLOAT_TYPES,
-    Converter,
     Expr,
     Invalid,
     Node,
+    Sizes,
+    Value,
     checked_axis,
     dtype_of,
     reduce_axes,
     replaced,
     scalar,
     shape_of,
+    sizes,
     wide_type,
 )
+from tensorize.frontend.onnx.ops import stock
 from tensorize.sizes.tir import to_expression
 from tensorize.workarounds.scans import running_sum
 
@@ -65,7 +72,7 @@ def reduced(
     return node.compute([1 if a in axes else n for a, n in enumerate(shape)], element, x)
 
 
-def _extreme(node: Node, reducer: Callable[..., Any], x: Expr, axes: Sequence[int]) -> Expr:
+def _extreme(reducer: Callable[..., Any], node: Node, x: Expr, axes: Sequence[int]) -> Expr:
     dtype = dtype_of(x)
     result = reduced(node, reducer, x, axes, "uint8" if dtype == "bool" else dtype)
     if dtype not in FLOAT_TYPES:
@@ -92,16 +99,10 @@ def _mean(node: Node, x: Expr, axes: Sequence[int]) -> Expr:
     return relax.op.divide(reduced(node, te.sum, x, axes, work), node.extents(count, work))
 
 
-_REDUCTIONS: dict[str, Callable[[Node, Expr, Sequence[int]], Expr]] = {
-    "ReduceMax": lambda node, x, axes: _extreme(node, largest, x, axes),
-    "ReduceMin": lambda node, x, axes: _extreme(node, smallest, x, axes),
-    "ReduceMean": _mean,
-    "ReduceL1": lambda node, x, axes: reduced(node, te.sum, relax.op.abs(x), axes),
-    "ReduceL2": lambda node, x, axes: relax.op.sqrt(reduced(node, te.sum, x * x, axes)),
-    "ReduceSumSquare": lambda node, x, axes: reduced(node, te.sum, x * x, axes),
-    "ReduceLogSum": lambda node, x, axes: relax.op.log(reduced(node, te.sum, x, axes)),
-    "ReduceLogSumExp": _log_sum_exp,
-}
+def _squares(node: Node, x: Expr, axes: Sequence[int]) -> Expr:
+    return reduced(node, te.sum, x * x, axes)
+
+
 _OF_REAL_NUMBERS = ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
 
 
@@ -111,18 +112,14 @@ def _drop_axes(node: Node, kept: Expr, axes: Sequence[int]) -> Expr:
     return node.reshape(kept, [n for a, n in enumerate(node.shape(0)) if a not in axes])
 
 
-def reduce(node: Node) -> Expr:
+def reduce(function: Callable[[Node, Expr, Sequence[int]], Expr], node: Node) -> Expr:
     dtype, rank = node.dtype(0), len(node.shape(0))
     axes = sorted({checked_axis(axis, rank) for axis in node.integers("axes", 1) or ()})
     if not node.attribute("noop_with_empty_axes") and not axes:
         axes = list(range(rank))
     widen = node.operator in _OF_REAL_NUMBERS and dtype not in FLOAT_TYPES
     x = node.tensor(0, "float64" if widen else wide_type(dtype))
-    return _drop_axes(node, node.cast(_REDUCTIONS[node.operator](node, x, axes), dtype), axes)
-
-
-def global_max_pool(node: Node) -> Expr:
-    return reduced(node, largest, node.tensor(0), range(2, len(node.shape(0))))
+    return _drop_axes(node, node.cast(function(node, x, axes), dtype), axes)
 
 
 def _positions(node: Node, shape: Sequence[int], axis: int) -> Expr:
@@ -139,7 +136,7 @@ def _arg_extreme(node: Node, reducer: Callable[..., Any], x: Expr, axis: int, la
         found = tirx.any(value == best, tirx.isnan(value)) if is_float else value == best
         return tirx.Select(found, at, elsewhere)
 
-    best = _extreme(node, reducer, x, [axis])
+    best = _extreme(reducer, node, x, [axis])
     candidates = node.elementwise(position, x, best, _positions(node, shape, axis))
     return reduced(node, te.max if last else te.min, candidates, [axis])
 
@@ -175,11 +172,33 @@ def cumulative(node: Node) -> Expr:
     return node.cast(relax.op.flip(x, axis) if reverse else x, dtype)
 
 
-CONVERTERS: dict[str, Converter] = {
-    **dict.fromkeys(_REDUCTIONS, reduce),
-    "ArgMax": arg_extreme,
-    "ArgMin": arg_extreme,
-    "CumSum": cumulative,
-    "GlobalMaxPool": global_max_pool,
-    "Hardmax": hardmax,
+def _of_sizes(node: Node) -> Value | None:
+    x, keepdims = node.value(0), bool(node.attribute("keepdims"))
+    if not isinstance(x, Sizes) or x.elements.ndim != 1 or node.attribute("noop_with_empty_axes"):
+        return None
+    return sizes(np.prod(x.elements, keepdims=keepdims), x.dtype)
+
+
+def _reduction(function: Callable[[Node, Expr, Sequence[int]], Expr]) -> Operator:
+    """ONNX's reference takes an empty input."""
+    convert = functools.partial(reduce, function)
+    return Operator(convert, deciding=(1,), folds=lambda node, _: 0 in node.shape(0))
+
+
+OPERATORS = {
+    "ArgMax": Operator(arg_extreme),
+    "ArgMin": Operator(arg_extreme),
+    "CumProd": Operator(cumulative, deciding=(1,)),
+    "CumSum": Operator(cumulative, deciding=(1,), folds=is_small),
+    "Hardmax": Operator(hardmax),
+    "ReduceL1": _reduction(lambda node, x, axes: reduced(node, te.sum, relax.op.abs(x), axes)),
+    "ReduceL2": _reduction(lambda node, x, axes: relax.op.sqrt(_squares(node, x, axes))),
+    "ReduceLogSum": _reduction(lambda node, x, axes: relax.op.log(reduced(node, te.sum, x, axes))),
+    "ReduceLogSumExp": _reduction(_log_sum_exp),
+    "ReduceMax": replace(_reduction(functools.partial(_extreme, largest)), folds=is_small),
+    "ReduceMean": _reduction(_mean),
+    "ReduceMin": replace(_reduction(functools.partial(_extreme, smallest)), folds=is_small),
+    "ReduceProd": Operator(stock.widened, deciding=(1,), folds=is_small, on_sizes=_of_sizes),
+    "ReduceSum": Operator(stock.widened, deciding=(1,), folds=is_small),
+    "ReduceSumSquare": _reduction(_squares),
 }

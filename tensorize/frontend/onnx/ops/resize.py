@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
+from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.node import (
     FLOAT_TYPES,
-    Converter,
     Expr,
     Invalid,
     Node,
@@ -184,4 +184,8 @@ def resize(node: Node) -> Expr:
     return node.cast(x, dtype)
 
 
-CONVERTERS: dict[str, Converter] = {"Resize": resize, "Upsample": resize}
+# ONNX's inference contradicts their definitions in corner cases.
+OPERATORS = {
+    "Resize": Operator(resize, deciding=(1, 2, 3), inferred="types"),
+    "Upsample": Operator(resize, deciding=(1,), inferred="types"),
+}

@@ -6,7 +6,8 @@ import math
 from tvm import relax
 from tvm.script import tirx as T
 
-from tensorize.frontend.onnx.node import Converter, Expr, Invalid, Node, replaced, wide_type
+from tensorize.frontend.onnx.converters import Operator
+from tensorize.frontend.onnx.node import Expr, Invalid, Node, replaced, wide_type
 
 _AT, _CHILD, _LAST = range(3)
 
@@ -78,4 +79,4 @@ def top_k(node: Node) -> tuple[Expr, Expr]:
     return relax.op.gather_elements(node.tensor(0), indices, axis), indices
 
 
-CONVERTERS: dict[str, Converter] = {"TopK": top_k}
+OPERATORS = {"TopK": Operator(top_k, deciding=(1,))}

@@ -57,11 +57,16 @@ def explicit_pads(node: Node, rank: int) -> list[int]:
     return pads
 
 
-def slides(node: Node, kernel: Sequence[int]) -> list[Slide]:
-    sizes = node.shape(0)[2:]
-    rank = len(sizes)
-    if len(kernel) != rank or list(node.attribute("kernel_shape", kernel)) != list(kernel):
+def check_kernel(node: Node, kernel: Sequence[int]) -> None:
+    stated = node.attribute("kernel_shape", kernel)
+    node.needs.alike(kernel, stated)
+    if len(kernel) != len(node.shape(0)) - 2 or list(stated) != list(kernel):
         raise Invalid(f"its kernel {list(kernel)} does not fit kernel_shape or the input's rank")
+
+
+def slides(node: Node, kernel: Sequence[int]) -> list[Slide]:
+    check_kernel(node, kernel)
+    sizes, rank = node.shape(0)[2:], len(kernel)
     strides, dilations = per_axis(node, "strides", rank, 1), per_axis(node, "dilations", rank, 1)
     pads, mode = explicit_pads(node, rank), auto_pad(node)
     round_up = node.attribute("ceil_mode", 0)

@@ -1,5 +1,6 @@
 """For each replaced converter, a node that tensorize gets right and TVM's importer does not."""
 
+import inspect
 import warnings
 
 import numpy as np
@@ -15,11 +16,13 @@ from support.onnx_graphs import (
     ours,
     single,
 )
+from support.onnx_node_cases import has_converter
 from tvm import relax
-from tvm.relax.frontend.onnx import from_onnx
+from tvm.relax.frontend.onnx import from_onnx, onnx_frontend
 
 from tensorize.frontend.onnx import load_onnx
-from tensorize.frontend.onnx.converters import REPLACED
+from tensorize.frontend.onnx.ops import stock
+from tensorize.frontend.onnx.ops.table import OPERATORS
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.support.errors import TensorizeError
 
@@ -115,6 +118,14 @@ ACCEPTED = {
     "ScatterElements": single("ScatterElements", floats(3, 2), Fixed([[0, 9]]), floats(1, 2)),
     "Split": single("Split", floats(6), [2, 3], outputs=2),
 }
+# These give or take what only this importer has: constants and sizes that are worked out at
+# import, lists for sequences, unrolled steps and sums in a wide type.
+OF_OUR_VALUES = {
+    *("Concat", "ConcatFromSequence", "Constant", "ConstantOfShape", "Einsum", "Expand", "EyeLike"),
+    *("Flatten", "Identity", "IsNaN", "PRelu", "Range", "Reshape", "SequenceAt", "Shape", "Size"),
+    *("SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength"),
+    *("SplitToSequence", "Tile"),
+}
 
 
 def imported_by_tvm(proto):
@@ -139,9 +150,20 @@ def answer(operator, proto, inputs):
     return (by_onnxruntime if operator in BY_ONNXRUNTIME else by_reference)(proto, inputs)
 
 
+def is_left_to_tvm(name):
+    convert = OPERATORS["ai.onnx", name].convert
+    convert = getattr(convert, "func", convert)
+    called = [convert, *(cell.cell_contents for cell in convert.__closure__ or ())]
+    source = "".join(inspect.getsource(x) for x in called if inspect.isfunction(x))
+    return inspect.getmodule(convert) is stock or "stock." in source or "broadcasting(" in source
+
+
 def test_every_replaced_converter_has_a_case():
-    cases = [*WRONG, *ROUGH, *UNUSABLE, *ACCEPTED, "GridSample", "LogSoftmax"]
-    assert sorted(cases) == sorted(REPLACED)
+    own = filter(has_converter, onnx_frontend._get_convert_map())
+    replaced = {name for name in own if not is_left_to_tvm(name)}
+    cases = {*WRONG, *ROUGH, *UNUSABLE, *ACCEPTED, "GridSample", "LogSoftmax"}
+    assert replaced <= cases | OF_OUR_VALUES
+    assert all(map(has_converter, cases)) and not any(map(is_left_to_tvm, cases))
 
 
 @pytest.mark.parametrize("operator", ROUGH)

@@ -8,8 +8,8 @@ import numpy as np
 from tvm import relax
 
 from tensorize.frontend.limits import check_nodes
+from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.node import (
-    Converter,
     Expr,
     Invalid,
     Node,
@@ -20,7 +20,7 @@ from tensorize.frontend.onnx.node import (
     shape_of,
     wide_type,
 )
-from tensorize.frontend.onnx.ops.movement import sliced
+from tensorize.frontend.onnx.ops.movement import Span, sliced
 
 _NODES_IN_A_STEP = 20
 _X, _W, _R, _BIAS, _LENGTHS, _HIDDEN, _CELL = range(7)
@@ -49,7 +49,7 @@ class _Pass:
     def own(self, index: int, axis: int = 0) -> Expr:
         """This direction's part of an input."""
         value = self.node.value(index)
-        part = sliced(self.node, value, {axis: range(self.direction, self.direction + 1)})
+        part = sliced(self.node, value, {axis: Span(self.direction, 1)})
         shape = [n for a, n in enumerate(shape_of(value)) if a != axis]
         return self.node.cast(self.node.reshape(part, shape), self.dtype)
 
@@ -58,7 +58,7 @@ class _Pass:
 
     def gates(self, x: Value, start: int, stop: int) -> Expr:
         x = self.node.emit(x)
-        span = range(start * self.width, stop * self.width)
+        span = Span(start * self.width, (stop - start) * self.width)
         return sliced(self.node, x, {len(shape_of(x)) - 1: span})
 
     def initial(self, index: int, batch: int) -> Expr:
@@ -101,13 +101,13 @@ class _Pass:
         state = [self.initial(i, batch) for i in (_HIDDEN, _CELL)[: 1 + (node.operator == "LSTM")]]
         hidden = {}
         for t in reversed(range(steps)) if backwards else range(steps):
-            share = node.reshape(sliced(node, shares, {0: range(t, t + 1)}), shape_of(shares)[1:])
+            share = node.reshape(sliced(node, shares, {0: Span(t, 1)}), shape_of(shares)[1:])
             state = [node.emit(part) for part in self.step(share, state)]
             hidden[t] = state[0]
         return [relax.op.stack([hidden[t] for t in range(steps)]), *state]
 
 
-def shapes_due(node: Node) -> list[Shape]:
+def _shapes_due(node: Node) -> list[Shape]:
     """For the inputs after the first."""
     if not all(node.has(at) and len(node.shape(at)) == 3 for at in (_X, _R)):
         raise Invalid("its X and R should have three dimensions")
@@ -120,9 +120,8 @@ def shapes_due(node: Node) -> list[Shape]:
 
 
 def _recurrent(node: Node) -> tuple[Expr, ...]:
-    for at, due in enumerate(shapes_due(node), _W):
-        if node.has(at) and node.shape(at) != due:
-            raise Invalid(f"its input '{node.input_names[at]}' should have the shape {list(due)}")
+    for at, due in enumerate(_shapes_due(node), _W):
+        node.expect(at, due)
     batch_first, dtype = node.attribute("layout", 0), node.dtype(_X)
     node.attribute("output_sequence")  # the outputs tell
     x = node.tensor(_X, wide_type(dtype))
@@ -139,4 +138,4 @@ def _recurrent(node: Node) -> tuple[Expr, ...]:
     return tuple(node.cast(result, dtype) for result in (whole, *last))
 
 
-CONVERTERS: dict[str, Converter] = dict.fromkeys(_USUAL, _recurrent)
+OPERATORS = dict.fromkeys(("GRU", "LSTM", "RNN"), Operator(_recurrent))

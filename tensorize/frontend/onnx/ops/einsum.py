@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from tvm import te
 
+from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.node import (
-    Converter,
     Expr,
     Invalid,
     Node,
@@ -49,6 +49,7 @@ def _parse(node: Node) -> tuple[list[_Term], list[str], dict[str, int]]:
         for label, extent in zip(labels, shape, strict=True):
             if extents.setdefault(label, extent) == 1:
                 extents[label] = extent
+            node.needs.broadcast([extents[label]], [extent])
             if extent not in (1, extents[label]):
                 raise Invalid(f"the index '{label}' is both {extents[label]} and {extent} long")
         terms.append(_Term(node.tensor(index), labels))
@@ -85,4 +86,4 @@ def _einsum(node: Node) -> Expr:
     return node.cast(_product(node, terms, output, extents), node.dtype(0))
 
 
-CONVERTERS: dict[str, Converter] = {"Einsum": _einsum}
+OPERATORS = {"Einsum": Operator(_einsum)}

@@ -6,7 +6,8 @@ import numpy as np
 from tvm import relax
 
 from tensorize.frontend.limits import check_nodes
-from tensorize.frontend.onnx.node import Converter, Invalid, Node, Value, replaced
+from tensorize.frontend.onnx.converters import Operator
+from tensorize.frontend.onnx.node import Invalid, Node, Value, replaced
 from tensorize.frontend.onnx.ops.movement import pieces
 
 
@@ -52,13 +53,13 @@ def _concat(node: Node) -> Value:
     return join([node.emit(item) for item in node.value(0)], node.attribute("axis"))
 
 
-CONVERTERS: dict[str, Converter] = {
-    "ConcatFromSequence": _concat,
-    "SequenceAt": lambda node: node.value(0)[_position(node, 1, len(node.value(0)))],
-    "SequenceConstruct": lambda node: [node.value(index) for index in range(len(node.inputs))],
-    "SequenceEmpty": _empty,
-    "SequenceErase": _erase,
-    "SequenceInsert": _insert,
-    "SequenceLength": lambda node: np.array(len(node.value(0)), "int64"),
-    "SplitToSequence": _split,
+OPERATORS = {
+    "ConcatFromSequence": Operator(_concat),
+    "SequenceAt": Operator(lambda node: node.value(0)[_position(node, 1, len(node.value(0)))]),
+    "SequenceConstruct": Operator(lambda node: list(map(node.value, range(len(node.inputs))))),
+    "SequenceEmpty": Operator(_empty),
+    "SequenceErase": Operator(_erase),
+    "SequenceInsert": Operator(_insert),
+    "SequenceLength": Operator(lambda node: np.array(len(node.value(0)), "int64")),
+    "SplitToSequence": Operator(_split, deciding=(1,)),
 }

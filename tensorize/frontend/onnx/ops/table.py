@@ -1,0 +1,41 @@
+"""The one table of operators, by domain and name. Any other takes ONNX's definition, if any."""
+
+from tensorize.frontend.onnx.converters import Operator
+from tensorize.frontend.onnx.ops import (
+    activations,
+    contractions,
+    control_flow,
+    einsum,
+    elementwise,
+    grid_sample,
+    indexing,
+    integer_products,
+    microsoft_layers,
+    microsoft_quantised,
+    movement,
+    normalisation,
+    pooling,
+    quantisation,
+    recurrent,
+    reductions,
+    resize,
+    sequences,
+    shapes,
+    softmax,
+    top_k,
+)
+
+FAMILIES = {
+    "ai.onnx": (
+        *(activations, contractions, control_flow, einsum, elementwise, grid_sample, indexing),
+        *(integer_products, movement, normalisation, pooling, quantisation, recurrent),
+        *(reductions, resize, sequences, shapes, softmax, top_k),
+    ),
+    "com.microsoft": (microsoft_layers, microsoft_quantised),
+}
+OPERATORS: dict[tuple[str, str], Operator] = {
+    (domain, name): operator
+    for domain, families in FAMILIES.items()
+    for family in families
+    for name, operator in family.OPERATORS.items()
+}
