@@ -98,12 +98,17 @@ def cores() -> int:
     return min([len(os.sched_getaffinity(0)), *quotas()])
 
 
-def l2_bytes() -> int | None:
+def cache_bytes(index: str = "*") -> int | None:
+    """The size of the cache that Linux numbers so, or of the largest."""
+    paths = Path("/sys/devices/system/cpu/cpu0/cache").glob(f"index{index}/size")
     try:
-        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
-        return int(size.strip().removesuffix("K")) << 10
+        return max(int(path.read_text().strip().removesuffix("K")) << 10 for path in paths)
     except (OSError, ValueError):
         return None
+
+
+def l2_bytes() -> int | None:
+    return cache_bytes("2")
 
 
 def c_compiler() -> str:

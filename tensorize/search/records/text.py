@@ -84,7 +84,7 @@ def _read_line(line: str, export: Export, path: Path) -> None:
         export.has_heading = True
     else:
         raise TensorizeError(
-            f"{path} has format version {values.get('version')}, and this tensorize reads up to "
+            f"{path} has format version {values.get('version')!r}, and this tensorize reads up to "
             f"{VERSION}. Upgrade tensorize."
         )
 

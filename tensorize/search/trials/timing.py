@@ -41,12 +41,6 @@ class Conditions:
     model_bytes: int
 
 
-def last_level_cache_bytes() -> int:
-    folder = Path("/sys/devices/system/cpu/cpu0/cache")
-    sizes = [path.read_text().strip().removesuffix("K") for path in folder.glob("index*/size")]
-    return max((int(size) << 10 for size in sizes if size.isdigit()), default=USUAL_CACHE_BYTES)
-
-
 def poisoned_outputs(plan: Plan) -> list[np.ndarray]:
     """NaN or -1 throughout, so that an element left unwritten shows."""
     blocks = [aligned_bytes(spec.nbytes) for spec in plan.outputs]
@@ -112,7 +106,7 @@ def race(
     # The first launch of a turn brings the activations into the cache, and is not counted.
     warm_ups = int(one_launch < LONG_SECONDS)
     launches = warm_ups + int(np.clip(TURN_SECONDS / one_launch, 1, MOST_LAUNCHES))
-    cold_bytes = min(conditions.model_bytes, 2 * last_level_cache_bytes())
+    cold_bytes = min(conditions.model_bytes, 2 * (host.cache_bytes() or USUAL_CACHE_BYTES))
     rotating = [rotated(x, launches, cold_bytes // 2) for x in (default, candidate)]
     sides = [started(artifact, conditions.threads) for artifact in rotating]
     unread = cold_bytes - sum(artifact.weights.size for artifact in rotating)
