@@ -12,17 +12,20 @@ from tvm import tirx
 from tensorize.bundle.data import SMALL_INTEGERS, repeating, stand_in
 from tensorize.bundle.format import Json
 from tensorize.bundle.writer import Writer
+from tensorize.graph.dtypes import is_narrow_float
 from tensorize.graph.evaluate import evaluate
 from tensorize.graph.expressions import (
     Axis,
     Buffer,
     bytes_of,
+    cast,
     collect,
     dtype_of,
     extent_of,
     is_float,
     shape_of,
 )
+from tensorize.graph.ir import Constants
 from tensorize.kernels.kernel import Code, Config, Kernel, Scratch, Sizes
 from tensorize.kernels.key import contraction_key
 from tensorize.runtime.artifact import Place, Step
@@ -36,8 +39,6 @@ from tensorize.targets.target import Target
 # The reference has every element of a small output, and as many as this of a larger one.
 MOST_SAMPLES, LEAST_SAMPLES, MOST_SAMPLED_MACS = 4096, 32, 1 << 23
 
-Arrays = Mapping[Buffer, np.ndarray]
-
 
 @dataclass(frozen=True, eq=False)
 class Contraction:
@@ -45,7 +46,7 @@ class Contraction:
     kernel: Kernel
     # The default comes first.
     configs: Sequence[Config]
-    constants: Arrays = field(default_factory=dict)
+    constants: Constants = field(default_factory=dict)
     timed: bool = True
     # What does its epilogue for cuBLAS, as a case of one variant.
     after_cublas: Json | None = None
@@ -69,13 +70,14 @@ def add_contractions(writer: Writer, target: Target, contractions: Sequence[Cont
         kernel, space = contraction.kernel, target.space(contraction.kernel)
         assert kernel.mapping is not None
         (stage,) = kernel.stages
-        inputs = [buffer for buffer in kernel.parameters if not buffer.same_as(stage.output)]
+        inputs = [x for x in kernel.parameters if x not in {stage.output, *kernel.quantised}]
         arrays = {x: _made_up(x, kernel, contraction.constants, at) for at, x in enumerate(inputs)}
+        known = arrays | {x: stand_in(record, 0) for x, record in kernel.quantised.items()}
         places = {buffer: Place("input", at, bytes_of(buffer)) for at, buffer in enumerate(inputs)}
         places[stage.output] = Place("output", 0, bytes_of(stage.output))
         variants = []
         for config, (symbol, code) in zip(contraction.configs, group.items(), strict=True):
-            arguments, weights, arena_bytes = _arguments(code, kernel, places, arrays)
+            arguments, weights, arena_bytes = _arguments(code, kernel, places, known)
             steps, features = [Step(symbol, arguments, stage.source)], space.features(config)
             variants.append(writer.variant(number, steps, weights, arena_bytes, config, features))
             if len(contraction.configs) > 1:
@@ -86,7 +88,7 @@ def add_contractions(writer: Writer, target: Target, contractions: Sequence[Cont
             contraction.name,
             "numpy",
             list(arrays.values()),
-            [_reference(writer, kernel, arrays)],
+            [_reference(writer, kernel, known)],
             variants,
             timed=contraction.timed,
             macs=kernel.mapping.roles.macs,
@@ -109,7 +111,7 @@ def _gemm(kernel: Kernel) -> Gemm | None:
     return Gemm(roles.batches, *roles.shape, dtype) if dtype in TYPES else None
 
 
-def _made_up(buffer: Buffer, kernel: Kernel, constants: Arrays, seed: int) -> np.ndarray:
+def _made_up(buffer: Buffer, kernel: Kernel, constants: Constants, seed: int) -> np.ndarray:
     dtype, (count,) = value_type(buffer, kernel), shape_of(buffer)
     if "float" in dtype:
         return repeating(SMALL_INTEGERS.astype(dtype), count, seed).view(dtype_of(buffer))
@@ -121,7 +123,7 @@ def _made_up(buffer: Buffer, kernel: Kernel, constants: Arrays, seed: int) -> np
 
 
 def _arguments(
-    code: Code, kernel: Kernel, places: Mapping[Buffer, Place], arrays: Arrays
+    code: Code, kernel: Kernel, places: Mapping[Buffer, Place], arrays: Constants
 ) -> tuple[tuple[Place, ...], np.ndarray, int]:
     arguments, weights, arena_bytes = [], np.zeros(0, np.uint8), 0
     for argument in code.arguments:
@@ -149,7 +151,7 @@ def _sample(axes: Sequence[Axis], most: int) -> np.ndarray:
     return np.array(rows)
 
 
-def _reference(writer: Writer, kernel: Kernel, arrays: Arrays) -> Json:
+def _reference(writer: Writer, kernel: Kernel, arrays: Constants) -> Json:
     """The stage's own definition, evaluated by NumPy."""
     (stage,) = kernel.stages
     reduction = stage.reduction
@@ -159,7 +161,10 @@ def _reference(writer: Writer, kernel: Kernel, arrays: Arrays) -> Json:
     each, depth = Axis.new("sample", points.shape[1]), len(reduction.axes)
     at = {axis.var: row for axis, row in zip(stage.axes, points, strict=True)}
     columns = {var: row.reshape(-1, *[1] * depth) for var, row in at.items()}
-    terms = evaluate(reduction.term, [each, *reduction.axes], arrays, columns)
+    term, staged = reduction.term, _operand_type(kernel)
+    if kernel.quantised and is_narrow_float(staged):  # made-up values are exact, but these are not
+        term = tirx.Mul(*(cast(dtype_of(x), cast(staged, x)) for x in (term.a, term.b)))
+    terms = evaluate(term, [each, *reduction.axes], arrays, columns)
     totals = terms.sum(tuple(range(1, depth + 1)), dtype=terms.dtype)
     values = evaluate(stage.value, [each], arrays, at | {reduction.total: totals})
     positions = evaluate(stage.indices[0], [each], arrays, at)
@@ -172,5 +177,5 @@ def _reference(writer: Writer, kernel: Kernel, arrays: Arrays) -> Json:
         rounds = any(is_float(dtype_of(x)) or is_float(dtype_of(x.value)) for x in casts)
         return writer.output(*sizes, absolute=int(rounds))
     # An operand that the kernel computes is rounded to tf32, which the definition does not say.
-    of_scale = 1e-3 if _operand_type(kernel) == "tf32" else 1e-5
+    of_scale = 1e-3 if staged == "tf32" else 1e-5
     return writer.output(*sizes, relative=2 * float(ml_dtypes.finfo(dtype).eps), of_scale=of_scale)

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
+
+from tensorize.frontend.quantised import Quantised
 
 # Primes, so that no tile or row is a whole number of periods; short, to fit ZIP's window.
 PERIODS = (2039, 2029, 2027, 2017, 2011, 2003)
@@ -16,8 +21,11 @@ def repeating(pool: np.ndarray, count: int, seed: int) -> np.ndarray:
     return np.resize(pool.reshape(-1)[drawn], count)
 
 
-def stand_in(constant: np.ndarray, seed: int) -> np.ndarray:
+def stand_in(constant: Any, seed: int) -> Any:
     """A small constant itself, and for a large one, values drawn from its own."""
+    if isinstance(constant, Quantised):
+        parts = {"codes": constant.codes, **constant.tables}
+        return replace(constant, **{name: stand_in(x, seed) for name, x in parts.items()})
     if constant.size <= 2 * PERIODS[0]:
         return constant
     return repeating(constant, constant.size, seed).reshape(constant.shape)

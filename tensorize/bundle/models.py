@@ -48,7 +48,7 @@ def add_model(
         return build(replace(program, graph=graph), configs)[0]
 
     def weights(program: Program) -> set[int]:
-        return {hash(x.tobytes()) for x in program.graph.constants.values()}
+        return {hash(np.asarray(x).tobytes()) for x in program.graph.constants.values()}
 
     assert all(weights(x) == weights(program) for x in (others or {}).values()), "layouts differ"
     artifact = built(program)

@@ -11,6 +11,7 @@ import numpy as np
 from tensorize.compiler.code import Configs, Function, instructions_in, write
 from tensorize.compiler.memory import Need, plan_memory
 from tensorize.compiler.program import Program
+from tensorize.frontend.quantised import Constant
 from tensorize.graph.expressions import Buffer, bytes_of
 from tensorize.graph.ir import Graph, Opaque
 from tensorize.kernels.kernel import Kernel, Scratch, Sizes
@@ -83,5 +84,5 @@ def _needs(function: Function, kernel: Kernel | Opaque, graph: Graph) -> list[Ne
     return needs
 
 
-def _copy_bytes(array: np.ndarray, into: np.ndarray) -> None:
-    into[:] = array.view(np.uint8)
+def _copy_bytes(array: Constant, into: np.ndarray) -> None:
+    into[:] = np.asarray(array).reshape(-1).view(np.uint8)

@@ -24,10 +24,9 @@ from tensorize.graph.layout import lay_out
 from tensorize.graph.lift import lift
 from tensorize.graph.narrow import narrow
 from tensorize.graph.policy import Policy
-from tensorize.graph.quantised.packed_weights import pack_weights
 from tensorize.graph.quantised.parameters import name_parameters
 from tensorize.graph.quantised.requantise import fold_requantisation
-from tensorize.graph.quantised.scales import scale_on_load
+from tensorize.graph.quantised.scales import keep_codes
 from tensorize.graph.results import drop_final_copies
 from tensorize.kernels.grouping import group
 from tensorize.rules.chip import Chip
@@ -70,11 +69,8 @@ def on_target(change: Callable[[Graph, Target], None], summary: str) -> Pass:
     return Pass(change.__name__, summary, change)
 
 
-def keep_codes(graph: Graph, chip: Chip) -> None:
-    if chip.expands_weights:
-        pack_weights(graph)
-    if chip.scales_on_load:
-        scale_on_load(graph)
+def scale_on_load(graph: Graph, chip: Chip) -> None:
+    keep_codes(graph, every_operand=chip.scales_every_operand)
 
 
 # These depend on neither the target nor the policy.
@@ -89,7 +85,7 @@ FIND = (
 DECIDE = (
     on_chip(choose_signs, "Gives 8-bit operands the signs that the chip multiplies fastest"),
     on_chip(match, "Chooses each contraction's instruction, or says why there is none"),
-    on_chip(keep_codes, "Leaves quantised weights narrow, for the kernel to scale"),
+    on_chip(scale_on_load, "Leaves quantised weights narrow, for the kernel to scale"),
     on_graph(choose_winograd, "Puts a CPU's convolutions in Winograd's form, where that pays"),
     on_target(fuse_attention, "Joins two products and the softmax between them"),
     on_chip(guard_denormals, "Sums again the rows whose denormals an instruction would drop"),

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tensorize.frontend.quantised import Constant
 from tensorize.sizes.requirement import Requirement
 from tensorize.sizes.tensors import TensorSpec
 
@@ -37,8 +38,8 @@ class Workload:
     """A Relax module whose extents are numbers or sizes, and the names that its user knows.
 
     The parameters of `main` are the inputs, then the weights, in order. It returns a tensor, or
-    a flat tuple of tensors, one for each name in `outputs`. Weights stay NumPy arrays so that
-    no pass copies them.
+    a flat tuple of tensors, one for each name in `outputs`. Weights stay NumPy arrays, or
+    records of codes and scales, so that no pass copies them.
 
     If `not_imported` is not empty the module is for reporting only: the results of those nodes
     stand among the inputs.
@@ -48,7 +49,7 @@ class Workload:
     module: IRModule
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[str, ...]
-    weights: tuple[np.ndarray, ...] = ()
+    weights: tuple[Constant, ...] = ()
     # Name of a variable of `main` -> the name that the user knows. A binding that is not listed
     # belongs to the next one that is; with none after it, it goes by its variable's name.
     sources: Mapping[str, str] = field(default_factory=dict)

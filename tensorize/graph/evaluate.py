@@ -8,6 +8,7 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import Call, TensorLoad
 
+from tensorize.frontend.quantised import Constant
 from tensorize.graph.expressions import (
     Axis,
     Buffer,
@@ -19,7 +20,7 @@ from tensorize.graph.expressions import (
     linear_form,
     shape_of,
 )
-from tensorize.graph.ir import Combiner, Stage
+from tensorize.graph.ir import Combiner, Constants, Stage
 
 _SAME_NAME = """exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan sinh cosh tanh asin acos atan
     asinh acosh atanh atan2 hypot pow fabs floor ceil trunc fmod copysign nextafter isnan"""
@@ -80,10 +81,17 @@ _COMBINE = {
 }
 
 
+def elements_of(buffer: Buffer, constant: Constant) -> np.ndarray:
+    """As the buffer holds them, flattened or not. A quantised constant is expanded."""
+    if isinstance(constant, np.ndarray):
+        return constant
+    return np.asarray(constant).reshape(shape_of(buffer)).view(dtype_of(buffer))
+
+
 def evaluate(
     expr: Expr,
     axes: Sequence[Axis],
-    constants: Mapping[Buffer, np.ndarray],
+    constants: Constants,
     known: Mapping[Var, np.ndarray] | None = None,
 ) -> np.ndarray:
     """The value at every point of `axes`. It may be a read-only view of a constant."""
@@ -98,7 +106,7 @@ def evaluate(
             values[node.var] = visit(node.value)
             return visit(node.body)
         if isinstance(node, TensorLoad):
-            array = constants[node.source]
+            array = elements_of(node.source, constants[node.source])
             view = _strided_view(array, node.indices, axes)
             if view is not None:
                 return view
@@ -140,7 +148,7 @@ def _strided_view(
     return np.lib.stride_tricks.as_strided(raw, shape, strides, writeable=False).view(array.dtype)
 
 
-def evaluate_stage(stage: Stage, constants: Mapping[Buffer, np.ndarray]) -> np.ndarray:
+def evaluate_stage(stage: Stage, constants: Constants) -> np.ndarray:
     """The output of a stage whose indices are its axes, in order."""
     known = {}
     if reduction := stage.reduction:

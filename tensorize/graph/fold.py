@@ -5,6 +5,7 @@ A view only moves, pads or converts elements: a reshape, a transposition, a slic
 
 from collections import ChainMap
 
+import numpy as np
 from tvm import tirx
 from tvm.ir import TensorLoad
 
@@ -31,6 +32,7 @@ from tensorize.graph.expressions import (
     vars_in,
 )
 from tensorize.graph.ir import Graph, Node, Recipe, Stage
+from tensorize.graph.quantised.recognise import as_quantised
 from tensorize.sizes import is_fixed
 from tensorize.support.integers import NO_FAULT
 
@@ -63,15 +65,16 @@ def fold(graph: Graph) -> None:
 
 
 def fold_stage(stage: Stage, graph: Graph) -> None:
-    """Make its result a constant. A chip may prefer to dequantise as it runs, so note how."""
-    graph.constants[stage.output] = evaluate_stage(stage, graph.constants)
+    """Make its result a constant. Note how, since a formula may serve a kernel better."""
+    graph.constants[stage.output] = values = evaluate_stage(stage, graph.constants)
     earlier = [graph.recipes[x] for x in stage.reads if x in graph.recipes]
     if stage.reduction or not all(isinstance(at, tirx.Var | tirx.IntImm) for at in stage.indices):
         return
     opened = inline(stage, {x.stage.output: x.stage for x in earlier})
     if not is_quantised(dtype_of(stage.output)) and _is_short(opened.value):
         known = ChainMap(graph.constants, *(x.constants for x in earlier))
-        graph.recipes[stage.output] = Recipe(opened, {x: known[x] for x in opened.reads})
+        graph.recipes[stage.output] = recipe = Recipe(opened, {x: known[x] for x in opened.reads})
+        graph.constants[stage.output] = as_quantised(recipe, values)
 
 
 def inline(stage: Stage, producers: dict[Buffer, Stage]) -> Stage:
@@ -96,9 +99,10 @@ def with_scalars_in_place(stage: Stage, graph: Graph) -> Stage:
         array, dtype = graph.constants.get(read.source), dtype_of(read)
         if array is None or array.size != 1 or dtype == "uint64":
             return read
+        number = np.asarray(array).item()
         if is_narrow_float(dtype):
-            return cast(dtype, constant(float(array.item()), "float32"))
-        return constant(array.item(), dtype)
+            return cast(dtype, constant(float(number), "float32"))
+        return constant(number, dtype)
 
     return stage.map(lambda expr: rewrite(expr, TensorLoad, place))
 

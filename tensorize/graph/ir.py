@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
+from tensorize.frontend.quantised import Constant
 from tensorize.graph.expressions import (
     Axis,
     Bounds,
@@ -33,6 +34,8 @@ from tensorize.graph.expressions import (
 )
 from tensorize.graph.mapping import Decision, Mapping
 from tensorize.graph.policy import Policy
+
+Constants = ReadOnlyDict[Buffer, Constant]
 
 
 class Combiner(StrEnum):
@@ -87,6 +90,8 @@ class Reduction:
     siblings: tuple[tuple[Origin, str], ...] = ()
     # Whether it may as well read its tensors rounded to the type that their other readers want.
     takes_rounded_values: bool = False
+    # Whether its kernel should read quantised constants as their codes, and scale them itself.
+    reads_codes: bool = False
 
     @property
     def mapping(self) -> Mapping | None:
@@ -304,14 +309,14 @@ class Recipe:
     """How a folded constant is made, element by element, from other constants."""
 
     stage: Stage
-    constants: dict[Buffer, np.ndarray]
+    constants: dict[Buffer, Constant]
 
 
 @dataclass
 class Graph:
     inputs: dict[str, Buffer]
     outputs: dict[str, Buffer]
-    constants: dict[Buffer, np.ndarray]
+    constants: dict[Buffer, Constant]
     nodes: list[Node]
     checks: list[Check] = field(default_factory=list)
     recipes: dict[Buffer, Recipe] = field(default_factory=dict)

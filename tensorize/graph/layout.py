@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 from tvm.ir import TensorLoad
 
+from tensorize.frontend.quantised import Constant, Quantised
 from tensorize.graph.expressions import (
     Buffer,
     Expr,
@@ -171,9 +172,11 @@ def flatten(graph: Graph, innermost: Mapping[Buffer, int]) -> None:
             value=stored(stage.value, dtype_of(old.output)),
         ).simplified()
 
-    def contents(old: Buffer) -> np.ndarray:
-        laid_out = np.ascontiguousarray(graph.constants[old].transpose(order(old)))
-        return laid_out.reshape(-1).view(storage_type(dtype_of(old)))
+    def contents(old: Buffer) -> Constant:
+        laid_out = graph.constants[old].transpose(order(old))
+        if isinstance(laid_out, Quantised):  # its groups need its dimensions
+            return laid_out
+        return np.ascontiguousarray(laid_out).reshape(-1).view(storage_type(dtype_of(old)))
 
     graph.inputs = {name: buffer(x) for name, x in graph.inputs.items()}
     graph.outputs = {name: buffer(x) for name, x in graph.outputs.items()}

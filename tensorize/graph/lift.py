@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import relax, tirx
 
+from tensorize.frontend.quantised import Constant
 from tensorize.frontend.tvm_ir.signature import specialized
 from tensorize.frontend.workload import Workload
 from tensorize.graph.expressions import (
@@ -57,7 +57,7 @@ class _Lifter:
             self.graph.outputs[name] = copy.output
             self.graph.nodes += [copy] if size_of(copy.output) else []
 
-    def _constant(self, array: np.ndarray) -> Buffer:
+    def _constant(self, array: Constant) -> Buffer:
         buffer = new_buffer(array.shape, array.dtype.name, "constant")
         self.graph.constants[buffer] = array
         return buffer

@@ -15,6 +15,7 @@ from tvm import IRModule, relax, s_tir, tirx
 
 from tensorize.compiler.code import Configs, generate
 from tensorize.compiler.program import Program
+from tensorize.frontend.quantised import Constant
 from tensorize.graph.expressions import (
     Buffer,
     bytes_of,
@@ -181,5 +182,6 @@ def _view(tensor: Any, ty: Any) -> Any:
     return relax.op.memory.view(tensor, ty.shape, str(ty.dtype))
 
 
-def _constant(array: np.ndarray, like: Buffer) -> Any:
-    return relax.const(array.view(dtype_of(like)).reshape(shape_of(like)), dtype_of(like))
+def _constant(array: Constant, like: Buffer) -> Any:
+    elements = np.asarray(array).view(dtype_of(like))
+    return relax.const(elements.reshape(shape_of(like)), dtype_of(like))

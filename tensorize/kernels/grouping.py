@@ -26,6 +26,7 @@ from tensorize.graph.ir import Graph, Opaque, Stage
 from tensorize.graph.mapping import Mapping, Roles
 from tensorize.kernels.attention import Attention
 from tensorize.kernels.kernel import Kernel
+from tensorize.kernels.quantised import read_as_codes
 from tensorize.kernels.sliding import Sliding
 from tensorize.kernels.strides import by_stride, stride_in
 from tensorize.rules.contraction import operands
@@ -49,11 +50,24 @@ def tiled_kernel(stage: Stage, graph: Graph) -> Kernel:
     return replace(kernel, mapping=_in_memory_order(stage))
 
 
-def kernel_of(stages: Sequence[Stage], graph: Graph, temporaries: Sequence[Buffer] = ()) -> Kernel:
+def kernel_of(
+    stages: Sequence[Stage],
+    graph: Graph,
+    rows: tuple[Axis, ...] = (),
+    temporaries: tuple[Buffer, ...] = (),
+) -> Kernel:
     used = dict.fromkeys(b for stage in stages for b in (*stage.reads, stage.output))
     parameters = tuple(b for b in used if b not in set(temporaries))
     constants = frozenset(b for b in parameters if b in graph.constants)
-    return Kernel(tuple(stages), parameters, constants, temporaries=tuple(temporaries))
+    quantised = read_as_codes(stages, rows, graph.constants)
+    return Kernel(
+        tuple(stages),
+        parameters,
+        constants,
+        rows=rows,
+        temporaries=temporaries,
+        quantised=quantised,
+    )
 
 
 def _in_written_order(stage: Stage) -> Stage:
@@ -115,7 +129,7 @@ class _Grouper:
             stage = replace(stage, output=written.source, indices=tuple(written.indices))
             stage = stage.map(lambda expr: rewrite(expr, TensorLoad, access)).simplified()
             stages.append(replace(stage, axes=stage.axes[depth:]))
-        return replace(kernel_of(stages, self.graph, list(local.values())), rows=rows)
+        return kernel_of(stages, self.graph, rows, tuple(local.values()))
 
 
 def _in_memory_order(stage: Stage) -> Mapping:

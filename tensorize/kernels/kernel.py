@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping as ReadOnlyDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
+from tensorize.frontend.quantised import Quantised
 from tensorize.graph.expressions import Axis, Buffer
-from tensorize.graph.ir import Stage
+from tensorize.graph.ir import Constants, Stage
 from tensorize.graph.mapping import Mapping
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.attention import Attention
@@ -39,6 +40,8 @@ class Kernel:
     temporaries: tuple[Buffer, ...] = ()
     # For the one stage of a fused attention, which has no `mapping` and no configuration.
     attention: Attention | None = None
+    # The constants that it reads as codes (see `kernels.quantised`).
+    quantised: ReadOnlyDict[Buffer, Quantised] = field(default_factory=dict)
 
     @property
     def source(self) -> str:
@@ -63,7 +66,7 @@ class Packer(Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def pack(self, constants: ReadOnlyDict[Buffer, np.ndarray], into: np.ndarray) -> None:
+    def pack(self, constants: Constants, into: np.ndarray) -> None:
         """Fill `into`, which is `nbytes` zero bytes."""
 
 

@@ -9,7 +9,6 @@ import tvm_ffi
 from tvm.ir import TensorLoad
 
 from tensorize.graph.expressions import Axis, Expr, as_choice, dtype_of, load, loads_in
-from tensorize.graph.quantised.packed_weights import is_expanded
 from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.sized import at_typical_sizes, symbols_of
 from tensorize.kernels.strides import IRREGULAR, stride_in
@@ -36,7 +35,7 @@ def contraction_key(kernel: Kernel) -> str:
     def operand(value: Expr, axes: Sequence[Axis]) -> str:
         reads = loads_in(value)
         if all(read.source in kernel.constants for read in reads):
-            return "quantised" if is_expanded(value, kernel.constants) else "constant"
+            return "quantised" if any(x.source in kernel.quantised for x in reads) else "constant"
         form = (
             "" if isinstance(value, TensorLoad) else "padded:" if as_choice(value) else "computed:"
         )
@@ -65,6 +64,8 @@ class Signature:
 
         parts: list[Any] = [list(kernel.parameters), list(kernel.temporaries), axes(kernel.rows)]
         parts.append([buffer in kernel.constants for buffer in kernel.parameters])
+        forms = {buffer: record.form for buffer, record in kernel.quantised.items()}
+        parts.append([forms.get(buffer, "") for buffer in kernel.parameters])
         for stage in kernel.stages:
             parts += [axes(stage.axes), stage.output, list(stage.indices)]
             if reduction := stage.reduction:

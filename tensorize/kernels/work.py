@@ -52,13 +52,13 @@ def bytes_moved(kernel: Kernel | Opaque) -> tuple[int, int]:
     if isinstance(kernel, Opaque):
         return sum(map(bytes_of, set(kernel.arguments))), 0
     touched: Counter[Buffer] = Counter()
-    packed = 0
+    packed, floats = 0, kernel.constants.difference(kernel.quantised)
     for stage in kernel.stages:
         axes, expressions = kernel.rows + stage.all_axes, stage.expressions
         if kernel.mapping and (record := kernel.mapping.instruction):
             expressions = [stage.value]
             for value, operand in zip(operands(stage), (record.a, record.b), strict=True):
-                if all(read.source in kernel.constants for read in loads_in(value)):
+                if all(read.source in floats for read in loads_in(value)):
                     # It is stored in the instruction's type.
                     bits = getattr(operand, "bits", 8 * operand.staged_bytes)
                     packed += _points(value, axes) * bits // 8
@@ -67,14 +67,14 @@ def bytes_moved(kernel: Kernel | Opaque) -> tuple[int, int]:
         for read in {tvm_ffi.structural_hash(x): x for x in loads_in(expressions)}.values():
             touched[read.source] += _points(read, axes)
         touched[stage.output] = size_of(stage.output)
-    moved = {buffer: _bytes_among(buffer, touched[buffer]) for buffer in kernel.parameters}
+    whole = {x: bytes_of(x) for x in kernel.parameters}
+    whole |= {x: record.nbytes for x, record in kernel.quantised.items()}
+    moved = {x: _share(nbytes, touched[x], size_of(x)) for x, nbytes in whole.items()}
     return packed + sum(moved.values()), packed + sum(moved[x] for x in kernel.constants)
 
 
-def _bytes_among(buffer: Buffer, count: Extent) -> Extent:
-    if typical(count) >= typical(size_of(buffer)):
-        return bytes_of(buffer)
-    return count * typical(bytes_of(buffer)) // typical(size_of(buffer))
+def _share(nbytes: Extent, count: Extent, size: Extent) -> Extent:
+    return nbytes if typical(count) >= typical(size) else count * typical(nbytes) // typical(size)
 
 
 def _points(value: Expr, axes: tuple[Axis, ...]) -> int:

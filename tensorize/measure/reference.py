@@ -76,7 +76,7 @@ def _stock_tvm(workload: Workload, inputs: Arrays) -> Arrays:
         else:
             yield from (array for part in value for array in flatten(part))
 
-    arrays = [*(inputs[spec.name] for spec in workload.inputs), *workload.weights]
+    arrays = [*(inputs[spec.name] for spec in workload.inputs), *map(np.asarray, workload.weights)]
     try:
         executable = tvm.compile(for_reference(workload.module), "llvm")
         machine = tvm.relax.VirtualMachine(executable, tvm.cpu())

@@ -33,7 +33,7 @@ def term_sizes(workload: Workload, inputs: Arrays) -> Arrays:
 
     def with_shaken_weights() -> Workload:
         if workload.onnx_model is None:
-            return replace(workload, weights=tuple(map(shaken, workload.weights)))
+            return replace(workload, weights=tuple(shaken(np.asarray(x)) for x in workload.weights))
         if model is None:
             return workload
         copy = onnx.ModelProto()

@@ -22,7 +22,6 @@ from tensorize.graph.expressions import (
 )
 from tensorize.graph.ir import Graph, Opaque, Reduction, Stage
 from tensorize.graph.mapping import Mapping
-from tensorize.graph.quantised.packed_weights import is_expanded
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.grouping import kernel_of
 from tensorize.kernels.kernel import Kernel
@@ -102,7 +101,7 @@ def _converted(product: Reduction, stage: Stage, graph: Graph) -> Extent:
     count = 0
     for value, operand in ((product.term.a, record.a), (product.term.b, record.b)):
         is_constant = all(read.source in graph.constants for read in loads_in(value))
-        is_packed_ahead = is_constant and not is_expanded(value, graph.constants)
+        is_packed_ahead = is_constant and not product.reads_codes
         if not is_packed_ahead and not holds(operand.dtype, exact_type(value)):
             count += extent_of(axis for axis in stage.all_axes if axis.var in vars_in(value))
     return count

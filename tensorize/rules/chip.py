@@ -13,10 +13,9 @@ class Chip:
     # Tells chips apart in the database: for `host`, it names the processor.
     identity: str
     features: frozenset[str]
-    # Whether its contractions dequantise their operands as they load them.
-    scales_on_load: bool = False
-    # Whether its contractions expand quantised weights as they pack them.
-    expands_weights: bool = False
+    # Every chip's kernels scale large matrices of quantised weights as they load them. Whether its
+    # own do so for any operand.
+    scales_every_operand: bool = False
     # Whether its bfloat16 instructions take a denormal for zero.
     flushes_bfloat16: bool = False
 

@@ -6,7 +6,6 @@ run, and a row that has one is summed again by plain loops.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +14,6 @@ from tvm import tirx
 from tensorize.graph.dtypes import exact_type
 from tensorize.graph.expressions import (
     Axis,
-    Buffer,
     Expr,
     cast,
     constant,
@@ -25,7 +23,7 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.ir import Combiner, Graph, Reduction, Stage
+from tensorize.graph.ir import Combiner, Constants, Graph, Reduction, Stage
 from tensorize.graph.mapping import Roles
 from tensorize.rules.chip import Chip
 from tensorize.rules.contraction import operands
@@ -37,12 +35,12 @@ LEAST_USUAL = 2.0**-100
 SMALLEST_NORMAL = 2.0**-126
 
 
-def smallest_in(operand: Expr, constants: Mapping[Buffer, np.ndarray]) -> float | None:
+def smallest_in(operand: Expr, constants: Constants) -> float | None:
     """The least size but 0 in a bfloat16 operand. None if it is not constant."""
     reads = loads_in(operand)
     if not all(read.source in constants for read in reads):
         return None
-    sizes = (np.abs(constants[read.source].astype("float32")) for read in reads)
+    sizes = (np.abs(np.asarray(constants[read.source], "float32")) for read in reads)
     return min((float(x.min(initial=1, where=x > 0)) for x in sizes), default=1)
 
 
@@ -83,6 +81,7 @@ def _guarded(stage: Stage, roles: Roles, graph: Graph) -> list[Stage]:
         total,
         only_if=is_needed,
         is_unread_elsewhere=True,
+        reads_codes=stage.reduction.reads_codes,
     )
     again = replace(again, value=total, reduction=reduction)
     chosen = tirx.if_then_else(is_needed, load(again.output, again.indices), stage.reduction.total)

@@ -76,7 +76,9 @@ def _families(graph: Graph) -> list[list[int]]:
         a, b = uncast(node.reduction.term.a), uncast(node.reduction.term.b)
         computed = [x for x in node.reads if x not in graph.constants]
         is_plain = isinstance(a, TensorLoad) and isinstance(b, TensorLoad)
-        if is_plain and len(computed) == 1 and b.source in graph.constants:
+        # Stacking would expand quantised weights.
+        is_floats = is_plain and b.source in graph.constants and not node.reduction.reads_codes
+        if is_floats and len(computed) == 1:
             extents = tuple(axis.extent for axis in node.all_axes)
             name = mapping.instruction and mapping.instruction.name
             families[computed[0], extents, name].append(at)

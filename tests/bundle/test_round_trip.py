@@ -17,6 +17,7 @@ import onnx
 import pytest
 from support.bundle_runs import start
 from support.command_line import refusal, run_json
+from support.quantised_models import Weights, product
 
 import tensorize
 from tensorize.bundle import data, models, pack, suite
@@ -269,6 +270,14 @@ def test_a_models_fused_kernels_agree_with_their_reference(tmp_path, precision):
     policy = Policy(precision, instruction="mma")
     pack.pack(small_network(), tmp_path / "b.pyz", "cuda:sm_80", candidates=2, policy=policy)
     assert "4 passed, 0 failed" in start(sys.executable, tmp_path / "b.pyz", tmp_path, "--emulate")
+
+
+def test_a_kernel_that_reads_codes_agrees_with_its_reference(tmp_path):
+    weights = Weights("int4", 256, 256)
+    weights.scales *= np.float32(0.123)  # so that the kernel has to round
+    proto, path = product(weights, 16)[0], tmp_path / "b.pyz"
+    pack.pack(proto, path, "cuda:sm_90", candidates=1, policy=Policy("bf16"))
+    assert "2 passed, 0 failed" in start(sys.executable, path, tmp_path, "--emulate")
 
 
 def test_recordings_and_a_whole_model_on_the_gpu(on_gpu, tmp_path):

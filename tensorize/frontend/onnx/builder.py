@@ -21,6 +21,7 @@ from tensorize.frontend.onnx.node import (
     dtype_of,
     shape_of,
 )
+from tensorize.frontend.quantised import Constant, Quantised
 from tensorize.sizes import is_fixed
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.sizes.tir import to_expression
@@ -39,7 +40,7 @@ class Builder:
         # The ratio behind each 16-bit softmax. What no product uses is dropped later.
         self.ratios: dict[Expr, Any] = {}
         self.unrolled = 0  # the nodes of all loops, since their limit holds for them together
-        self._weights: dict[Expr, np.ndarray] = {}
+        self._weights: dict[Expr, Constant] = {}
         self._parameters: dict[int, tuple[weakref.ref[np.ndarray], Expr]] = {}
         self._body: Any = None
 
@@ -63,6 +64,9 @@ class Builder:
     def emit(self, value: Value) -> Expr:
         if isinstance(value, Sizes):
             value = self.blocks.call_te(value.computed)
+        if isinstance(value, Quantised):
+            _check_type(value.dtype.name)
+            return self._weight(value)
         if isinstance(value, np.ndarray):
             _check_type(value.dtype.name)
             return self._constant(value)
@@ -83,13 +87,17 @@ class Builder:
             return relax.const(array.copy(), array.dtype.name)
         known, parameter = self._parameters.get(id(array), (None, None))
         if known is None or known() is not array:
-            ty = relax.TensorType(array.shape, array.dtype.name)
-            parameter = relax.Var(f"weight{len(self._weights)}", ty)
+            parameter = self._weight(np.ascontiguousarray(array))
             self._parameters[id(array)] = weakref.ref(array), parameter
-            self._weights[parameter] = np.ascontiguousarray(array)
         return parameter
 
-    def finish(self, results: Sequence[Expr]) -> tuple[tvm.IRModule, tuple[np.ndarray, ...]]:
+    def _weight(self, constant: Constant) -> Expr:
+        ty = relax.TensorType(constant.shape, constant.dtype.name)
+        parameter = relax.Var(f"weight{len(self._weights)}", ty)
+        self._weights[parameter] = constant
+        return parameter
+
+    def finish(self, results: Sequence[Expr]) -> tuple[tvm.IRModule, tuple[Constant, ...]]:
         """The module and its weights, without what no result depends on."""
         body = relax.SeqExpr([self._body], self.blocks.normalize(relax.Tuple(list(results))))
         body = relax.analysis.remove_all_unused(self.blocks.normalize(body))

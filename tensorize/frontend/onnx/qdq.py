@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from tvm import relax
@@ -23,53 +23,20 @@ from tensorize.frontend.onnx.ops.contractions import (
 )
 from tensorize.frontend.onnx.ops.integer_products import integer_convolution
 from tensorize.frontend.onnx.ops.pooling import max_pool
+from tensorize.frontend.onnx.ops.quantisation import dequantised, quantised_input
 from tensorize.frontend.onnx.ops.window import slides
+from tensorize.frontend.quantised import Quantised
 from tensorize.sizes import is_fixed
 
 # More products than this, each of up to 255 * 255, could overflow int32.
 LONGEST_SUM = (2**31 - 1) // 255**2
 
 
-@dataclass(frozen=True, eq=False)
-class _Quantised:
-    """The float32 tensor `(codes - zero) * scale`."""
-
-    codes: Value
-    scale: Value
-    zero: Value | None
-    # The axis along which the scale and the zero point vary.
-    axis: int | None
-
-    @property
-    def rank(self) -> int:
-        return len(shape_of(self.codes))
-
-    def spread(self, node: Node, parameter: Value | None) -> Expr:
-        """The scale or the zero point, shaped to broadcast over the codes."""
-        if parameter is None:
-            return None
-        if self.axis is None:
-            return node.reshape(parameter, ())
-        return node.reshape(parameter, shape_of(parameter) + (1,) * (self.rank - self.axis - 1))
-
-    def transposed(self, node: Node, order: list[int]) -> _Quantised:
-        codes = node.emit(relax.op.permute_dims(node.emit(self.codes), order))
-        return replace(
-            self, codes=codes, axis=None if self.axis is None else order.index(self.axis)
-        )
-
-    def real(self, node: Node) -> Expr:
-        steps = node.cast(self.codes, "int32")
-        if self.zero is not None:
-            steps = steps - node.cast(self.spread(node, self.zero), "int32")
-        return node.emit(node.cast(steps, "float32") * self.spread(node, self.scale))
-
-
 class Dequantised:
     """Remembers the codes behind each dequantised tensor."""
 
     def __init__(self) -> None:
-        self._known: dict[Expr, _Quantised] = {}
+        self._known: dict[Expr, Quantised] = {}
 
     def converter(self, node: Node, usual: Converter) -> Converter:
         """One that works on the codes of the node's inputs, if it can, and else the usual one."""
@@ -92,8 +59,9 @@ class Dequantised:
             if result is None:
                 return usual(node)
             node.read_inputs.update(range(len(known)))
-            if isinstance(result, _Quantised):
-                real = result.real(node)
+            if isinstance(result, Quantised):
+                is_weights = known[0] and known[0].is_constant  # which are to stay a record
+                real = node.emit(usual(node)) if is_weights else dequantised(node, result)
                 self._known[real] = result
                 return real
             return result
@@ -101,59 +69,76 @@ class Dequantised:
         return convert
 
     def _dequantize(self, usual: Converter, node: Node) -> Expr:
-        result, zero = node.emit(usual(node)), zero_point(node, 2)
+        result = node.emit(usual(node))
         is_bytes = node.dtype(0) in ("int8", "uint8") and not node.attribute("block_size")
         if is_bytes and dtype_of(result) == node.dtype(1) == "float32":
-            sizes = {math.prod(shape_of(x)) for x in (node.value(1), zero) if x is not None}
-            if len(sizes) == 1:
-                axis = None if sizes == {1} else node.axis(1)
-                self._known[result] = _Quantised(node.value(0), node.value(1), zero, axis)
+            self._known[result] = quantised_input(node, "float32")
         return result
+
+
+def _varies_along(x: Quantised) -> set[int]:
+    """The dimensions along which its scale or its zero point does."""
+    return {d for table in x.tables.values() for d, n in enumerate(shape_of(table)) if n != 1}
+
+
+def _transposed(node: Node, x: Quantised, order: list[int]) -> Quantised:
+    def permute(value: Value, order: list[int]) -> Value:
+        if not shape_of(value):
+            return value
+        return node.emit(relax.op.permute_dims(node.emit(value), order))
+
+    return x.transpose(order, permute)
 
 
 def _is_short(terms: int) -> bool:
     return is_fixed(terms) and terms <= LONGEST_SUM
 
 
-def _conv(node: Node, x: _Quantised, w: _Quantised) -> Expr | None:
+def _conv(node: Node, x: Quantised, w: Quantised) -> Expr | None:
     filters, *window = node.shape(1)
-    if x.axis is not None or w.axis or not _is_short(math.prod(window)):
+    if _varies_along(x) or _varies_along(w) - {0} or not _is_short(math.prod(window)):
         return None
-    sums = integer_convolution(node, 1, node.emit(x.codes), node.emit(w.codes), x.zero, w.zero)
-    scale = x.spread(node, x.scale) * per_channel(node, w.scale, filters)
+    w_scale, w_zero = (
+        None if table is None else node.reshape(table, shape_of(table)[:1])
+        for table in (w.scales, w.zeros)
+    )
+    sums = integer_convolution(node, 1, node.emit(x.codes), node.emit(w.codes), x.zeros, w_zero)
+    scale = node.emit(x.scales) * per_channel(node, w_scale, filters)
     return with_bias(node, node.cast(sums, "float32") * scale, filters)
 
 
-def _matmul(node: Node, a: _Quantised, b: _Quantised) -> Expr | None:
-    if min(a.rank, b.rank) < 2 or a.axis == a.rank - 1 or b.axis == b.rank - 2:
+def _matmul(node: Node, a: Quantised, b: Quantised) -> Expr | None:
+    a_rank, b_rank = len(a.group), len(b.group)
+    if min(a_rank, b_rank) < 2 or a_rank - 1 in _varies_along(a) or b_rank - 2 in _varies_along(b):
         return None
     if not _is_short(shape_of(a.codes)[-1]):
         return None
-    zeros = a.spread(node, a.zero), b.spread(node, b.zero)
-    sums = integer_product(node, node.emit(a.codes), node.emit(b.codes), *zeros)
-    return node.cast(sums, "float32") * (a.spread(node, a.scale) * b.spread(node, b.scale))
+    sums = integer_product(node, node.emit(a.codes), node.emit(b.codes), a.zeros, b.zeros)
+    return node.cast(sums, "float32") * (node.emit(a.scales) * node.emit(b.scales))
 
 
-def _gemm(node: Node, a: _Quantised, b: _Quantised) -> Expr | None:
-    if a.rank != 2 or b.rank != 2:
+def _gemm(node: Node, a: Quantised, b: Quantised) -> Expr | None:
+    if len(a.group) != 2 or len(b.group) != 2:
         return None
-    a = a.transposed(node, [1, 0]) if node.attribute("transA") else a
-    b = b.transposed(node, [1, 0]) if node.attribute("transB") else b
+    a = _transposed(node, a, [1, 0]) if node.attribute("transA") else a
+    b = _transposed(node, b, [1, 0]) if node.attribute("transB") else b
     product = _matmul(node, a, b)
     return None if product is None else gemm_result(node, product)
 
 
-def _transpose(node: Node, x: _Quantised) -> _Quantised | None:
-    order = list(node.attribute("perm", range(x.rank)[::-1]))
-    return x.transposed(node, order) if sorted(order) == list(range(x.rank)) else None
+def _transpose(node: Node, x: Quantised) -> Quantised | None:
+    dimensions = list(range(len(x.group)))
+    order = list(node.attribute("perm", dimensions[::-1]))
+    return _transposed(node, x, order) if sorted(order) == dimensions else None
 
 
-def _has_plain_scale(x: _Quantised) -> bool:
+def _has_plain_scale(x: Quantised) -> bool:
     """Whether it is one positive number, with which no code overflows or underflows."""
-    return x.axis is None and isinstance(x.scale, np.ndarray) and 1e-30 < x.scale.item() < 1e30
+    is_number = not _varies_along(x) and isinstance(x.scales, np.ndarray)
+    return is_number and 1e-30 < x.scales.item() < 1e30
 
 
-def _max_pool(node: Node, x: _Quantised) -> _Quantised | None:
+def _max_pool(node: Node, x: Quantised) -> Quantised | None:
     if node.wants(1) or not _has_plain_scale(x):
         return None
     for slide in slides(node, node.attribute("kernel_shape")):
@@ -163,11 +148,13 @@ def _max_pool(node: Node, x: _Quantised) -> _Quantised | None:
     return replace(x, codes=node.emit(max_pool(replace(node, inputs=[x.codes]))[0]))
 
 
-def _quantize(node: Node, x: _Quantised) -> Expr | None:
+def _quantize(node: Node, x: Quantised) -> Expr | None:
     """With the scale and the zero point that it had, a tensor gets its codes back."""
-    pairs = (x.scale, node.value(1)), (x.zero, zero_point(node, 2))
+    pairs = (x.scales, node.value(1)), (x.zeros, zero_point(node, 2))
     is_same = all(
-        old is new or (isinstance(old, np.ndarray) and new is not None and np.array_equal(old, new))
+        np.array_equal(old.ravel(), new.ravel())
+        if isinstance(old, np.ndarray) and isinstance(new, np.ndarray)
+        else old is new
         for old, new in pairs
     )
     is_plain = node.has(2) and node.dtype(1) == "float32" and set(node.attributes) <= {"axis"}

@@ -86,7 +86,7 @@ def _blocked(problem: Problem, rows: int, columns: int) -> Tiling:
     along_k = problem.step.k > 1
     if problem.b_fits_in_place and (1 in (t.row_tiles, t.panels) or b_bytes <= l2 // 16 or along_k):
         t = replace(t, pack_b=0)
-    if problem.b_is_expanded and problem.m <= FEW_ROWS:
+    if problem.b_is_quantised and problem.m <= FEW_ROWS:
         return replace(t, k_blocks=ceil_div(row_bytes * t.tile_n, EXPANDED_BLOCK_BYTES))
     if t.row_tiles == 1:
         if t.pack_b or along_k or b_bytes <= l2 // 2:

@@ -32,6 +32,7 @@ from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.sliding import SlidingWriter
 from tensorize.kernels.cpu.vectors import INTERLEAVED_VECTORS, CpuWriter, is_long, regular_axes
 from tensorize.kernels.kernel import Code, Kernel
+from tensorize.kernels.quantised import IN_STRIPS, reading_codes
 from tensorize.kernels.sliding import Sliding
 from tensorize.kernels.strides import by_stride, stride_in
 from tensorize.rules.long_sums import SHORT_CHAIN, may_drift
@@ -46,6 +47,7 @@ CHAINS = 4
 
 def generate(kernel: Kernel, machine: Machine) -> Code:
     writer = CpuWriter()
+    kernel, arguments = reading_codes(kernel, IN_STRIPS)
     points = extent_of(kernel.rows) * sum(stage.points for stage in kernel.stages)
     parallel = typical(points) >= LEAST_PARALLEL_POINTS
     for row in writer.points(kernel.rows, parallel):
@@ -60,7 +62,7 @@ def generate(kernel: Kernel, machine: Machine) -> Code:
             stage = _regular(stage, kernel.rows).substituted(row | local)
             stage = replace(stage, output=local.get(stage.output, stage.output))
             write_stage(writer, stage, machine, parallel and not kernel.rows)
-    return Code(writer.finish(kernel.parameters), tuple(range(len(kernel.parameters))))
+    return Code(writer.finish(list(arguments)), tuple(arguments.values()))
 
 
 def write_stage(writer: CpuWriter, stage: Stage, machine: Machine, parallel: bool) -> None:

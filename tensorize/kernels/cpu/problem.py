@@ -24,13 +24,13 @@ from tensorize.graph.expressions import (
     unravel,
     vars_in,
 )
-from tensorize.graph.quantised.packed_weights import is_expanded
 from tensorize.graph.storage import storage_type, stored
 from tensorize.intrin.instruction import GridEmitter, Shape
 from tensorize.intrin.operands import InMemory
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.windows import Windows
 from tensorize.kernels.kernel import Argument, Kernel
+from tensorize.kernels.quantised import IN_STRIPS, reading_codes
 from tensorize.kernels.strides import stride_in
 from tensorize.rules.contraction import operands
 from tensorize.sizes import Extent, is_fixed, typical
@@ -57,7 +57,8 @@ AS_MAPPED = View()
 class Problem:
     def __init__(self, kernel: Kernel, machine: Machine, view: View = AS_MAPPED) -> None:
         assert kernel.mapping is not None
-        (self.stage,) = kernel.stages
+        opened, self._arguments = reading_codes(kernel, IN_STRIPS)
+        (self.stage,) = opened.stages
         self.kernel, self.machine = kernel, machine
         self.roles, self.instruction = kernel.mapping.roles, kernel.mapping.instruction
         self.view, (a, b) = view, operands(self.stage)
@@ -87,10 +88,9 @@ class Problem:
             all(read.source in kernel.constants for read in loads_in(x))
             and is_fixed(self.batches, rows, self.k)
             and not sizes_in(x)
-            and not is_expanded(x, kernel.constants)
             for x, rows in ((a, self.m), (b, self.n))
         )
-        self.b_is_expanded = is_expanded(b, kernel.constants)
+        self.b_is_quantised = any(x.source not in set(kernel.parameters) for x in loads_in(b))
 
     @property
     def steps_over_least_parallel(self) -> float:
@@ -104,11 +104,11 @@ class Problem:
         return self.steps_over_least_parallel >= 1
 
     def used_parameters(self) -> dict[Buffer, Argument]:
-        """The kernel's, by position, but for those that only a packed constant is made from."""
+        """The kernel's arguments, but for those that only a packed constant is made from."""
         sides = ((self.a, self.a_is_constant), (self.b, self.b_is_constant))
         unpacked = [value for value, is_constant in sides if not is_constant]
         used = vars_in([self.stage.output, self.stage.value, *unpacked])
-        return {buffer: at for at, buffer in enumerate(self.kernel.parameters) if buffer in used}
+        return {buffer: argument for buffer, argument in self._arguments.items() if buffer in used}
 
     @cached_property
     def windows(self) -> Windows | None:

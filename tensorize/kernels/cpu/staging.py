@@ -7,7 +7,7 @@ Padding is zero, and is added after any conversion.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,6 +36,7 @@ from tensorize.graph.expressions import (
     substitute,
     unravel,
 )
+from tensorize.graph.ir import Constants
 from tensorize.kernels.cpu.k_lanes import vector as lanes_from
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.tiling import Tiling
@@ -250,14 +251,14 @@ class _Packer:
         return size_of(self.buffer) * self.tiling.problem.element_bytes
 
     def matrix(
-        self, value: Expr, classes: Sequence[Sequence[Axis]], constants: Mapping[Buffer, np.ndarray]
+        self, value: Expr, classes: Sequence[Sequence[Axis]], constants: Constants
     ) -> np.ndarray:
         values = evaluate(value, [axis for axes in classes for axis in axes], constants)
         return values.reshape([extent_of(axes) for axes in classes])
 
 
 class PackedA(_Packer):
-    def pack(self, constants: Mapping[Buffer, np.ndarray], into: np.ndarray) -> None:
+    def pack(self, constants: Constants, into: np.ndarray) -> None:
         tiling, problem = self.tiling, self.tiling.problem
         roles = problem.roles
         a = self.matrix(problem.a, [roles.batch, roles.m, roles.k], constants)
@@ -266,7 +267,7 @@ class PackedA(_Packer):
 
 
 class PackedB(_Packer):
-    def pack(self, constants: Mapping[Buffer, np.ndarray], into: np.ndarray) -> None:
+    def pack(self, constants: Constants, into: np.ndarray) -> None:
         tiling, problem = self.tiling, self.tiling.problem
         roles, width, depth = problem.roles, tiling.tile_n, problem.depth
         b = self.matrix(problem.b, [roles.batch, roles.k, roles.n], constants)

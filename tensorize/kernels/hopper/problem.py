@@ -50,6 +50,8 @@ class FedContraction:
         assert kernel.mapping is not None
         if symbols_of(kernel):
             raise UnfedError("Its sizes vary, and a tensor map is made for one size.")
+        if kernel.quantised:
+            raise UnfedError("Its weights are scaled as they are loaded.")
         if not kernel.mapping.roles.macs:
             raise UnfedError("It is empty.")
         self.records = {record.shape.n: record for record in records}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping as ReadOnlyDict
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
@@ -14,7 +13,6 @@ from tensorize.graph.evaluate import evaluate
 from tensorize.graph.expressions import (
     Axis,
     Bounds,
-    Buffer,
     Expr,
     as_choice,
     conjuncts,
@@ -31,16 +29,17 @@ from tensorize.graph.expressions import (
     substitute,
     unravel,
 )
+from tensorize.graph.ir import Constants
 from tensorize.graph.storage import stored
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.lanes import InWarp, operand_of
-from tensorize.kernels.kernel import Argument, Kernel
+from tensorize.kernels.kernel import Kernel
+from tensorize.kernels.quantised import IN_ROWS, reading_codes
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.fragments import can_transpose
 from tensorize.kernels.simt.joined import joined
 from tensorize.kernels.simt.plain import plain_instruction
 from tensorize.kernels.simt.runs import Run, item_bytes, main_address
-from tensorize.kernels.simt.scaled import codes_of
 from tensorize.kernels.strides import stride_in
 from tensorize.sizes import is_fixed, typical
 from tensorize.support.integers import ceil_div
@@ -104,7 +103,7 @@ class PackedMatrix:
     def nbytes(self) -> int:
         return int(np.prod(self.shape)) * self.operand.staged_bytes
 
-    def pack(self, constants: ReadOnlyDict[Buffer, np.ndarray], into: np.ndarray) -> None:
+    def pack(self, constants: Constants, into: np.ndarray) -> None:
         axes = [axis for group in self.groups for axis in group]
         values = evaluate(self.value, axes, constants).reshape([*map(extent_of, self.groups)])
         if self.operand.dtype == "tf32":
@@ -126,6 +125,7 @@ def _rounded_to_tf32(values: np.ndarray) -> np.ndarray:
 
 class Contraction:
     def __init__(self, kernel: Kernel, device: Device) -> None:
+        kernel, self.arguments = reading_codes(kernel, IN_ROWS)
         (stage,), mapping = kernel.stages, kernel.mapping
         assert mapping is not None and stage.reduction is not None
         term, roles = stage.reduction.term, mapping.roles
@@ -135,7 +135,6 @@ class Contraction:
         self.instruction = self.record
         if device.joins_instructions:
             self.instruction = joined(self.record, typical(extent_of(roles.k)))
-        self.arguments: dict[Buffer, Argument] = {x: i for i, x in enumerate(kernel.parameters)}
 
         groups = {name: getattr(roles, name) for name in ("batch", "m", "n", "k")}
         fused = {name: Axis.new(name, extent_of(group)) for name, group in groups.items()}
@@ -153,10 +152,7 @@ class Contraction:
             operand = operand_of(self.instruction, name)
             value = stored(getattr(term, name), operand.staged_dtype)
             own = roles.batch, groups[row], roles.k
-            if device.scales_weights and (codes := codes_of(value, operand, own, kernel)):
-                self.arguments[codes.buffer] = codes
-                value = codes.used_in(value, self.batch, fused[row], self.k)
-            elif _is_worth_packing(value, roles.batch + groups[row] + roles.k, kernel):
+            if _is_worth_packing(value, roles.batch + groups[row] + roles.k, kernel):
                 return self._packed(name, PackedMatrix(operand, value, own), fused[row])
             value, k = self._fuse(value), self.k
             if operand.per_carrier > 1:

@@ -123,5 +123,3 @@ class Device:
     spare_registers: int = 40
     # Those for the results of fp8 products, where they wait to be added to the sums.
     fp8_registers: int = 0
-    # Whether quantised constants stay as they are, for the kernel to scale.
-    scales_weights: bool = False

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from collections.abc import Mapping as ReadOnlyDict
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -22,6 +21,7 @@ from tensorize.graph.expressions import (
     ravel,
     shape_of,
 )
+from tensorize.graph.ir import Constants
 from tensorize.intrin.lanes import InLanes
 from tensorize.intrin.operands import AXES
 from tensorize.kernels.simt.contraction import Contraction, Matrix, PackedMatrix
@@ -199,7 +199,7 @@ class PackedFragments:
     def nbytes(self) -> int:
         return math.prod(self.counts) * self.fragment_bytes
 
-    def pack(self, constants: ReadOnlyDict[Buffer, np.ndarray], into: np.ndarray) -> None:
+    def pack(self, constants: Constants, into: np.ndarray) -> None:
         operand, (batches, down, along) = self.matrix.operand, self.counts
         assert isinstance(operand, InLanes)
         straight = np.zeros(self.matrix.nbytes, np.uint8)

@@ -28,6 +28,7 @@ from tensorize.graph.expressions import (
 )
 from tensorize.graph.ir import Combiner, Reduction, Stage
 from tensorize.kernels.kernel import Argument, Code, Kernel, Scratch
+from tensorize.kernels.quantised import IN_ROWS, reading_codes
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.program import Program, power_of_two_over
 from tensorize.kernels.simt.runs import Run, item_bytes, main_address
@@ -46,7 +47,7 @@ COMBINE = {
 
 
 def untiled_kernel(kernel: Kernel, device: Device) -> Code:
-    arguments: dict[Buffer, Argument] = {x: i for i, x in enumerate(kernel.parameters)}
+    kernel, arguments = reading_codes(kernel, IN_ROWS)
     if len(kernel.stages) > 1 or kernel.temporaries:
         work = max(typical(stage.points) for stage in kernel.stages)
         team = _team_size(_count(kernel.rows), work, THREADS, device)

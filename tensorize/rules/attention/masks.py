@@ -61,7 +61,7 @@ class SquareConstants:
         others = [at for d, at in enumerate(read.indices) if d not in down + across]
         row, column = read.indices[down[0]], read.indices[across[0]]
         last = self.graph.constants[read.source].shape[down[0]] - 1
-        values = self.graph.constants[table]
+        values = np.asarray(self.graph.constants[table])
         first = values.reshape(-1, values.shape[-1])[0]
         steps = np.flatnonzero(first[1:] != first[:-1])
         if len(steps) > 2 or not (values == first).all():
@@ -76,7 +76,7 @@ class SquareConstants:
         """A table with one value for each diagonal, from the last row's, if that is all it has."""
         name = square, down, across
         if name not in self._tables:
-            array = np.moveaxis(self.graph.constants[square], (down, across), (-2, -1))
+            array = np.moveaxis(np.asarray(self.graph.constants[square]), (down, across), (-2, -1))
             self._tables[name] = None
             if array.size and (array[..., 1:, 1:] == array[..., :-1, :-1]).all():
                 values = np.concatenate([array[..., :0:-1, 0], array[..., 0, :]], axis=-1)

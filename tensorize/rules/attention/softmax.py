@@ -25,7 +25,7 @@ from tensorize.graph.expressions import (
     uncast,
     vars_in,
 )
-from tensorize.graph.ir import Combiner, Stage
+from tensorize.graph.ir import Combiner, Constants, Stage
 from tensorize.sizes import typical
 
 FLOATS = ("float16", "bfloat16", "float32")
@@ -65,7 +65,7 @@ class Tracer:
     """Follows values back through the stages that made them, along one axis of keys."""
 
     stages: dict[Buffer, Stage]
-    constants: dict[Buffer, np.ndarray]
+    constants: Constants
     bounds: Bounds
     key: Axis
 

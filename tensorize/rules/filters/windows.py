@@ -16,7 +16,6 @@ from tensorize.graph.evaluate import evaluate
 from tensorize.graph.expressions import (
     Axis,
     Bounds,
-    Buffer,
     Expr,
     Var,
     as_choice,
@@ -35,7 +34,7 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.ir import Stage
+from tensorize.graph.ir import Constants, Stage
 
 # Places are listed one by one, so these bound the time and the memory that matching takes.
 LONGEST_PERIOD, MOST_TAPS, LARGEST_TABLE = 64, 1 << 14, 1 << 20
@@ -124,7 +123,7 @@ def _one_guard(value: Expr) -> Expr:
     return value
 
 
-def windows_in(stage: Stage, constants: Mapping[Buffer, np.ndarray]) -> Iterator[Window]:
+def windows_in(stage: Stage, constants: Constants) -> Iterator[Window]:
     assert stage.reduction is not None
     term = stage.reduction.term
     for weights, data in ((term.a, term.b), (term.b, term.a)):
@@ -141,9 +140,7 @@ def windows_in(stage: Stage, constants: Mapping[Buffer, np.ndarray]) -> Iterator
 
 
 class _Finder:
-    def __init__(
-        self, stage: Stage, position: Axis, tap: Axis, constants: Mapping[Buffer, np.ndarray]
-    ) -> None:
+    def __init__(self, stage: Stage, position: Axis, tap: Axis, constants: Constants) -> None:
         self.stage, self.position, self.tap, self.constants = stage, position, tap, constants
         self.pair = {position.var, tap.var}
         self.place = tirx.Var("place", "int64")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from collections.abc import Mapping as ReadOnlyDict
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,7 +15,6 @@ from tensorize.graph.evaluate import evaluate
 from tensorize.graph.expressions import (
     COMPARISONS,
     Axis,
-    Buffer,
     Expr,
     Var,
     children,
@@ -28,10 +26,9 @@ from tensorize.graph.expressions import (
     sizes_in,
     vars_in,
 )
-from tensorize.graph.ir import Graph, Stage
+from tensorize.graph.ir import Constants, Graph, Stage
 from tensorize.graph.mapping import Mapping, Roles
 from tensorize.graph.policy import PRECISIONS
-from tensorize.graph.quantised.packed_weights import is_expanded
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.intrin.operands import InVector
 from tensorize.rules.contraction import operands
@@ -134,7 +131,7 @@ class Convolution:
     def with_tile(self, down: int, across: int) -> Convolution:
         return replace(self, y=replace(self.y, outputs=down), x=replace(self.x, outputs=across))
 
-    def filters(self, weights: Expr, constants: ReadOnlyDict[Buffer, np.ndarray]) -> np.ndarray:
+    def filters(self, weights: Expr, constants: Constants) -> np.ndarray:
         """As [tap, channel, filter]."""
         values = evaluate(
             weights, [self.y.tap, self.x.tap, *self.channels, *self.roles.n], constants
@@ -236,7 +233,7 @@ def _mapped(stage: Stage, mapping: Mapping, graph: Graph, lowered: str | None) -
     if not is_fixed(*roles.shape[1:]) or not is_float(exact_type(data)) or not typical(roles.macs):
         return None
     is_constant = all(read.source in graph.constants for read in loads_in(weights))
-    if not is_constant or sizes_in(weights) or is_expanded(weights, graph.constants):
+    if not is_constant or sizes_in(weights):
         return None
     tiled = Convolution.of(data, roles, record.shape)
     channels = extent_of(tiled.channels)

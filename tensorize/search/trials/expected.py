@@ -15,7 +15,6 @@ from tensorize.compiler.program import Program
 from tensorize.graph.evaluate import evaluate
 from tensorize.graph.expressions import (
     Axis,
-    Buffer,
     Expr,
     call_name,
     collect,
@@ -26,6 +25,7 @@ from tensorize.graph.expressions import (
     rewrite,
     substitute,
 )
+from tensorize.graph.ir import Constants
 from tensorize.kernels.kernel import Kernel
 from tensorize.measure.inputs import aligned, made_up_inputs
 from tensorize.measure.scales import scales_of
@@ -139,7 +139,7 @@ def _sum_tolerance(kernel: Kernel) -> float:
     return TF32_TOLERANCE if is_short else SUM_TOLERANCE
 
 
-def _sums(kernel: Kernel, arrays: Mapping[Buffer, np.ndarray], power: int = 1) -> np.ndarray:
+def _sums(kernel: Kernel, arrays: Constants, power: int = 1) -> np.ndarray:
     """Over the batch, m and n axes, in float64, which holds any sum of narrow integers exactly."""
     assert kernel.mapping
     roles, instruction = kernel.mapping.roles, kernel.mapping.instruction

@@ -40,7 +40,9 @@ class IntelTarget(GpuTarget[Architecture]):
     @cached_property
     def chip(self) -> Chip:
         name = f"intel:{self.architecture.name}"
-        return Chip(name, name, frozenset({f"dpas{self.architecture.lanes}"}), scales_on_load=True)
+        return Chip(
+            name, name, frozenset({f"dpas{self.architecture.lanes}"}), scales_every_operand=True
+        )
 
     @cached_property
     def device(self) -> Device:
@@ -67,7 +69,6 @@ class IntelTarget(GpuTarget[Architecture]):
             most_warps=32,
             # A chip with no float64 has no 64-bit additions either, so addresses cost more.
             spare_registers=40 if facts.has_float64 else 64,
-            scales_weights=True,
         )
 
     @cached_property

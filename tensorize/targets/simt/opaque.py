@@ -13,9 +13,9 @@ from tvm.ir import Call
 
 from tensorize.graph.expressions import bytes_of, call_name, collect, constant, dtype_of, rewrite
 from tensorize.graph.ir import Opaque
+from tensorize.kernels.float8 import is_float8
 from tensorize.kernels.kernel import Code, Scratch
 from tensorize.kernels.simt.device import Device
-from tensorize.kernels.simt.float8 import is_float8
 from tensorize.support.errors import TensorizeError
 from tensorize.targets.simt.lowering import DeviceFunction, launches_in
 from tensorize.workarounds.values import safe_to_simplify

@@ -33,7 +33,7 @@ def x86_target(
     l2_bytes: int = TYPICAL_L2_BYTES,
 ) -> CpuTarget:
     width = 64 if "avx512f" in features else 32 if "avx" in features else 16
-    chip = Chip(name, identity or name, features, expands_weights=True, flushes_bfloat16=True)
+    chip = Chip(name, identity or name, features, flushes_bfloat16=True)
     return CpuTarget(chip, "x86_64", Machine(width, 16 if width < 64 else 32, cores, l2_bytes))
 
 

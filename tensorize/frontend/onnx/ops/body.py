@@ -11,6 +11,7 @@ from onnx import helper
 
 from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.node import Invalid, Node, Unsupported, Value, dtype_of
+from tensorize.frontend.quantised import Constant, Quantised
 
 OPSET = 21
 
@@ -48,16 +49,16 @@ class Body:
         unread = [name for name in self.node.attributes if name not in self.node.read_attributes]
         return {name: self.attribute(name) for name in unread}
 
-    def add(self, operator: str, *inputs: int | str | np.ndarray, **attributes: Any) -> str:
+    def add(self, operator: str, *inputs: int | str | Constant, **attributes: Any) -> str:
         """An input is the number of one of the node's own, an earlier result, or a constant."""
         names = [self._name(x) for x in inputs]
         result = f"result{len(self.nodes)}"
         self.nodes.append(helper.make_node(operator, names, [result], **attributes))
         return result
 
-    def _name(self, value: int | str | np.ndarray) -> str:
-        if isinstance(value, np.ndarray):
-            self.values.append(value)
+    def _name(self, value: int | str | Constant) -> str:
+        if isinstance(value, Constant):
+            self.values.append(self.node.emit(value) if isinstance(value, Quantised) else value)
             return f"input{len(self.values) - 1}"
         if isinstance(value, int):
             return f"input{value}" if self.has(value) else ""

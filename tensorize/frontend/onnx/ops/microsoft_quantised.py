@@ -19,6 +19,7 @@ from tensorize.frontend.onnx.node import (
 )
 from tensorize.frontend.onnx.ops.body import Body, defined
 from tensorize.frontend.onnx.ops.window import slides
+from tensorize.frontend.quantised import Quantised
 
 
 def _unary(operator: str) -> Callable[[Body], str]:
@@ -86,9 +87,8 @@ def _unpacked(packed: np.ndarray, bits: int, rows: int, count: int) -> np.ndarra
     """The first `count` codes of each row, as columns. A byte's lowest bits come first."""
     if packed.dtype != np.uint8 or packed.size != rows * -(-count * bits // 8):
         raise Invalid(f"it should have {rows} rows of {count} codes of {bits} bits, in bytes")
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)
-    codes = packed.reshape(rows, -1, 1) >> shifts & np.uint8(2**bits - 1)
-    return codes.reshape(rows, -1)[:, :count].T
+    parts = [packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
+    return np.stack(parts, axis=-1).reshape(rows, -1)[:, :count].T
 
 
 def _matmul_n_bits(body: Body) -> str:
@@ -107,13 +107,13 @@ def _matmul_n_bits(body: Body) -> str:
         return body.constant(index).reshape(n, blocks).T
 
     codes, scales = _unpacked(body.constant(1), bits, n, blocks * block)[:k], by_block(2)
-    if body.has(3) and dtype_of(body.value(3)) != "uint8":  # they need not be whole numbers
-        steps = codes.astype(scales.dtype) - by_block(3).repeat(block, 0)[:k]
-        weight: str | np.ndarray = steps * scales.repeat(block, 0)[:k]
-    else:
-        zeros = np.full(scales.shape, 2 ** (bits - 1), np.uint8)
-        zeros = _unpacked(body.constant(3), bits, n, blocks) if body.has(3) else zeros
-        weight = body.add("DequantizeLinear", codes, scales, zeros, axis=0, block_size=block)
+    if not body.has(3):
+        zeros = np.array(2 ** (bits - 1), np.uint8)
+    elif dtype_of(body.value(3)) == "uint8":
+        zeros = _unpacked(body.constant(3), bits, n, blocks)
+    else:  # they need not be whole numbers
+        zeros = by_block(3)
+    weight = Quantised(codes, scales, zeros, group=(block, 1), dtype=scales.dtype)
     product = body.add("MatMul", 0, weight)
     return body.add("Add", product, 5) if body.has(5) else product
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from tensorize.frontend.onnx.node import (
     Expr,
     Invalid,
     Node,
+    Shape,
     Unsupported,
     Value,
     dtype_of,
@@ -27,6 +29,7 @@ from tensorize.frontend.onnx.node import (
 )
 from tensorize.frontend.onnx.ops.contractions import zero_point
 from tensorize.frontend.onnx.ops.reductions import reduced
+from tensorize.frontend.quantised import Quantised
 from tensorize.sizes import typical
 
 _SHORTEST_ROW = 128
@@ -37,34 +40,65 @@ def _type_attribute(node: Node, name: str) -> str | None:
     return onnx.helper.tensor_dtype_to_np_dtype(code).name if code else None
 
 
-def _widened(value: Value) -> Value:
+def _widened(value: Value, floats: str = "float32") -> Value:
     """A constant of a type narrower than a byte, or of float8, in a type that holds it exactly."""
     dtype = dtype_of(value)
     if dtype in RUN_TIME_TYPES:
         return value
     if "int" not in dtype:
-        return value.astype("float32")
+        return value.astype(floats)
     return value.astype("uint8" if dtype.startswith("u") else "int8")
 
 
-def _spread(node: Node, parameter: Value) -> Expr:
-    """A scale or a zero point, shaped to broadcast over the first input."""
+def _table(node: Node, parameter: Value) -> Value:
+    """A scale or a zero point, as a scalar or with the rank of the first input."""
     shape, given, block = node.shape(0), shape_of(parameter), node.attribute("block_size")
     node.attribute("axis")
-    if given in ((), (1,)):
-        return node.reshape(parameter, ())
-    axis = node.axis(1)
-    expected = replaced(shape, axis, -(-shape[axis] // block)) if block else (shape[axis],)
-    node.needs.alike(expected, given)
-    if given != expected:
-        raise Invalid(f"its scale and zero point should have the shape {expected}")
-    if not block:
-        return node.reshape(parameter, given + (1,) * (len(shape) - axis - 1))
+    wanted: Shape = ()
+    if given not in ((), (1,)):
+        axis = node.axis(1)
+        expected = replaced(shape, axis, -(-shape[axis] // block)) if block else (shape[axis],)
+        node.needs.alike(expected, given)
+        if given != expected:
+            raise Invalid(f"its scale and zero point should have the shape {expected}")
+        wanted = given if block else replaced((1,) * len(shape), axis, *given)
+    table = _widened(parameter)
+    return table.reshape(wanted) if isinstance(table, np.ndarray) else node.reshape(table, wanted)
+
+
+def quantised_input(node: Node, dtype: str) -> Quantised:
+    """The first input as codes, with the scale and the zero point that follow it."""
+    zero, block = zero_point(node, 2), node.attribute("block_size")
+    scales, zeros = _table(node, node.value(1)), None if zero is None else _table(node, zero)
+    group = (1,) * len(node.shape(0))
+    if block and any(shape_of(x) for x in (scales, zeros) if x is not None):
+        group = replaced(group, node.axis(1), block)
+    return Quantised(node.value(0), scales, zeros, group, np.dtype(dtype))
+
+
+def _spread(node: Node, table: Value, x: Quantised) -> Expr:
+    """One of the tables of `x`, shaped to broadcast over its codes."""
+    if not shape_of(table) or set(x.group) == {1}:
+        return node.emit(table)
 
     def element(index: Sequence[Any], source: Any) -> Any:
-        return source(*replaced(index, axis, index[axis] // block))
+        return source(*(at // size for at, size in zip(index, x.group, strict=True)))
 
-    return node.compute(shape, element, parameter)
+    return node.compute(shape_of(x.codes), element, table)
+
+
+def dequantised(node: Node, x: Quantised) -> Expr:
+    """Weights stay a record. Anything else becomes arithmetic."""
+    if x.is_constant and x.codes.itemsize == 1:
+        dtype = dtype_of(x.codes)
+        codes = _widened(x.codes, floats=dtype if dtype.startswith("float8") else "float8_e4m3fn")
+        return node.emit(replace(x, codes=codes))
+    steps = _widened(x.codes)
+    if x.zeros is not None:
+        work = "int32" if dtype_of(steps) in INTEGER_TYPES else "float32"
+        steps = node.cast(steps, work) - node.cast(_spread(node, x.zeros, x), work)
+    scales = node.cast(_spread(node, x.scales, x), "float32")
+    return node.cast(node.cast(steps, "float32") * scales, x.dtype.name)
 
 
 def saturated(node: Node, steps: Expr, zero: Expr | None, dtype: str) -> Expr:
@@ -86,21 +120,16 @@ def quantize_linear(node: Node) -> Expr:
     node.attribute("saturate")  # it concerns only float8
     precision = _type_attribute(node, "precision") or node.dtype(1)
     precision = precision if precision in FLOAT_TYPES else "float32"
-    scale = node.cast(_spread(node, _widened(node.value(1))), precision)
+    x = quantised_input(node, precision)
+    scale = node.cast(_spread(node, x.scales, x), precision)
     steps = node.cast(relax.op.divide(node.tensor(0, precision), scale), wide_type(precision))
-    zero = zero_point(node, 2)
-    return saturated(node, steps, None if zero is None else _spread(node, zero), dtype)
+    return saturated(node, steps, None if x.zeros is None else _spread(node, x.zeros, x), dtype)
 
 
 def dequantize_linear(node: Node) -> Expr:
     """TVM lacks blocked quantisation, and weights of four bits."""
     dtype = _type_attribute(node, "output_dtype") or node.dtype(1)
-    x, zero = _widened(node.value(0)), zero_point(node, 2)
-    if zero is not None:
-        work = "int32" if dtype_of(x) in INTEGER_TYPES else "float32"
-        x = relax.op.subtract(node.cast(x, work), node.cast(_spread(node, _widened(zero)), work))
-    scale = node.cast(_spread(node, _widened(node.value(1))), "float32")
-    return node.cast(relax.op.multiply(node.cast(x, "float32"), scale), dtype)
+    return dequantised(node, quantised_input(node, dtype))
 
 
 def dynamic_quantize_linear(node: Node) -> tuple[Expr, Expr, Expr]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +24,7 @@ from tensorize.graph.expressions import (
     shared,
     substitute,
 )
-from tensorize.graph.ir import Combiner, Reduction, Stage
+from tensorize.graph.ir import Combiner, Constants, Reduction, Stage
 from tensorize.kernels.code import UNROLLED
 from tensorize.kernels.cpu.loops import write_stage
 from tensorize.kernels.cpu.vectors import CpuWriter
@@ -52,7 +52,7 @@ class PackedFloor:
     def nbytes(self) -> int:
         return 4 * (2 * len(LEVELS) + extent_of(self.plan.convolution.channels))
 
-    def pack(self, constants: Mapping[Buffer, np.ndarray], into: np.ndarray) -> None:
+    def pack(self, constants: Constants, into: np.ndarray) -> None:
         _, weights = operands(self.plan.problem.stage)
         floor = Floor.of(self.plan.convolution.filters(weights, constants))
         into.view("float32")[:] = np.concatenate([floor.gains, floor.losses, floor.scales])

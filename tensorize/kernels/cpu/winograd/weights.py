@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
 
 from tensorize.graph.evaluate import evaluate
-from tensorize.graph.expressions import Buffer
+from tensorize.graph.ir import Constants
 from tensorize.kernels.cpu.winograd.plan import Plan
 from tensorize.rules.contraction import operands
 from tensorize.rules.winograd.choice import Slide
@@ -33,7 +32,7 @@ class TransformedWeights:
     def nbytes(self) -> int:
         return 4 * self.plan.convolution.steps * self.plan.panels * self.plan.width
 
-    def pack(self, constants: Mapping[Buffer, np.ndarray], into: np.ndarray) -> None:
+    def pack(self, constants: Constants, into: np.ndarray) -> None:
         plan, tiled = self.plan, self.plan.convolution
         axes = [tiled.y.tap, tiled.x.tap, *tiled.channels, *tiled.roles.n]
         values = evaluate(operands(plan.problem.stage)[1], axes, constants).reshape(
@@ -66,7 +65,7 @@ class WeightsAsWritten:
     def nbytes(self) -> int:
         return 4 * self.plan.problem.k * self.row
 
-    def pack(self, constants: Mapping[Buffer, np.ndarray], into: np.ndarray) -> None:
+    def pack(self, constants: Constants, into: np.ndarray) -> None:
         problem = self.plan.problem
         values = evaluate(operands(problem.stage)[1], problem.roles.k + problem.roles.n, constants)
         into.view("float32").reshape(-1, self.row)[:, : problem.n] = values.reshape(-1, problem.n)
