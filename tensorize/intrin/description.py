@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from functools import reduce
+from operator import mul
 from typing import Any
 
 from tvm import s_tir, tirx
@@ -19,7 +21,10 @@ from tensorize.graph.expressions import (
     shape_of,
 )
 from tensorize.graph.storage import loaded, storage_type
+from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.operands import Operand
+
+Shapes = Sequence[Sequence[int]]
 
 
 def operand_buffer(name: str, operand: Operand, shape: Sequence[int], strided: bool = False) -> Any:
@@ -48,37 +53,55 @@ def function_over(*operands: Buffer, body: Any) -> Any:
     return tirx.PrimFunc(list(operands), root).with_attr("s_tir", True)
 
 
-def regions_read(value: Expr) -> list[Any]:
-    return [
-        tirx.BufferRegion(x.source, [Range.from_min_extent(i, index(1)) for i in x.indices])
-        for x in loads_in(value)
-    ]
+def parameters(instruction: Instruction, shapes: Shapes, strided: Container[str] = ()) -> list[Any]:
+    """One for each operand. `strided` names those whose rows may lie any distance apart."""
+    pairs = zip(instruction.operands.items(), shapes, strict=True)
+    return [operand_buffer(name.upper(), x, shape, name in strided) for (name, x), shape in pairs]
 
 
-def describe(
-    operands: Sequence[tuple[Buffer, Operand]],
-    spatial: Sequence[int],
-    reducing: Sequence[int],
-    indices: Callable[..., Sequence[Sequence[Expr]]],
-) -> Any:
-    """`C += A * B` over a grid, where `indices(*iterators)` says which element of each is meant."""
+def loops(extents: Sequence[int], kind: Any, body: Callable[..., Any]) -> Any:
+    counters = [tirx.Var(f"i{depth}", "int64") for depth in range(len(extents))]
+    nest = body(*counters)
+    for counter, extent in reversed(list(zip(counters, extents, strict=True))):
+        nest = tirx.For(counter, index(0), index(extent), kind, nest)
+    return nest
+
+
+def summing(spatial: Sequence[int], reducing: Sequence[int], update: Callable[..., Any]) -> Any:
+    """The loops of `total += term`, where `update(*iterators)` gives the two."""
     kinds = [(n, tirx.IterVar.DataPar) for n in spatial]
     kinds += [(n, tirx.IterVar.CommReduce) for n in reducing]
     iterators = [
         tirx.IterVar(Range(index(0), index(n)), tirx.Var(f"v{at}", "int64"), kind)
         for at, (n, kind) in enumerate(kinds)
     ]
-    places = indices(*(iterator.var for iterator in iterators))
-    c = operands[2][0]
-    a, b, total = (
-        cast(dtype_of(c), loaded(load(buffer, at), operand.staged_dtype))
-        for (buffer, operand), at in zip(operands, places, strict=True)
-    )
-    update = tirx.BufferStore(c, total + a * b, list(total.indices))
-    regions = regions_read(update.value)
-    loops = [tirx.Var(f"i{at}", "int64") for at in range(len(kinds))]
-    block = s_tir.SBlock(iterators, regions, regions[:1], "update", update)
-    body = s_tir.SBlockRealize(loops, True, block)
-    for loop, (extent, _) in reversed(list(zip(loops, kinds, strict=True))):
-        body = tirx.For(loop, index(0), index(extent), tirx.ForKind.SERIAL, body)
-    return function_over(*(buffer for buffer, _ in operands), body=body)
+    total, term = update(*(iterator.var for iterator in iterators))
+    store = tirx.BufferStore(total.source, total + term, list(total.indices))
+    regions = [
+        tirx.BufferRegion(x.source, [Range.from_min_extent(i, index(1)) for i in x.indices])
+        for x in loads_in(store.value)
+    ]
+    block = s_tir.SBlock(iterators, regions, regions[:1], "update", store)
+    extents, serial = [*spatial, *reducing], tirx.ForKind.SERIAL
+    return loops(extents, serial, lambda *at: s_tir.SBlockRealize(list(at), True, block))
+
+
+def describe(
+    instruction: Instruction,
+    shapes: Shapes,
+    spatial: Sequence[int],
+    reducing: Sequence[int],
+    indices: Callable[..., Sequence[Sequence[Expr]]],
+) -> Any:
+    """A CPU's product over a grid. `indices(*iterators)` says which element of each is meant."""
+    buffers = parameters(instruction, shapes)
+
+    def update(*iterators: Expr) -> tuple[Expr, Expr]:
+        places = zip(buffers, instruction.operands.values(), indices(*iterators), strict=True)
+        a, b, total, *further = (
+            cast(dtype_of(buffers[2]), loaded(load(buffer, at), operand.staged_dtype))
+            for buffer, operand, at in places
+        )
+        return total, reduce(mul, further, a * b)
+
+    return function_over(*buffers, body=summing(spatial, reducing, update))

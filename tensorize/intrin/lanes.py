@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from tensorize.intrin.instruction import Instruction
-from tensorize.intrin.operands import Operand, Step, steps_in
+from tensorize.intrin.operands import Operand, Step, steps_in, steps_to
 from tensorize.support.errors import TensorizeError
 
 
@@ -86,7 +86,7 @@ class InLanes(InWarp):
 
     def check(self, instruction: str, extents: Mapping[str, int]) -> None:
         words = f"{self.lane} {self.register}".split()
-        needed = [f"{x}{1 << bit}" for x, n in extents.items() for bit in range(n.bit_length() - 1)]
+        needed = [word for axis, extent in extents.items() for word in steps_to(axis, extent)]
         if any(n & (n - 1) for n in extents.values()):
             raise TensorizeError(
                 f"{instruction}: a lane layout needs extents that are powers of 2."

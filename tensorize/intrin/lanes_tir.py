@@ -7,41 +7,26 @@ from operator import mul
 from typing import Any
 
 import tvm
-from tvm import s_tir, tirx
+from tvm import tirx
 from tvm.ir import Range
 
-from tensorize.intrin.description import function_over, regions_read
+from tensorize.graph.expressions import index, load
+from tensorize.intrin.description import function_over, loops, summing
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.intrin.lanes import InLanes, InWarp, operand_of
 
 ONE = Shape(1, 1, 1)
 
 
-def _index(value: Any) -> Any:
-    return tirx.IntImm("int64", value) if isinstance(value, int) else value
-
-
-def _at(buffer: Any, *indices: Any) -> Any:
-    return tirx.BufferLoad(buffer, [_index(i) for i in indices])
-
-
 def _buffer(name: str, shape: Sequence[int], dtype: str, scope: str, **options: Any) -> Any:
-    extents = [_index(n) for n in shape]
+    extents = [index(n) for n in shape]
     return tirx.decl_buffer(extents, dtype, name, scope=scope, layout=None, **options)
-
-
-def _loops(extents: Sequence[int], kind: Any, body: Callable[..., Any]) -> Any:
-    counters = [tirx.Var(f"i{depth}", "int64") for depth in range(len(extents))]
-    nest = body(*counters)
-    for counter, extent in reversed(list(zip(counters, extents, strict=True))):
-        nest = tirx.For(counter, _index(0), _index(extent), kind, nest)
-    return nest
 
 
 def _element(operand: InWarp, dtype: str, buffer: Any, *indices: Any) -> Any:
     """An element's value as `dtype`. The last index counts elements, not carriers."""
-    *outer, last = map(_index, indices)
-    value = _at(buffer, *outer, last // operand.per_carrier)
+    *outer, last = map(index, indices)
+    value = load(buffer, [*outer, last // operand.per_carrier])
     if operand.per_carrier > 1:
         value = tirx.Cast(operand.dtype, value >> tirx.Cast("uint8", last % 2 * 4))
     elif operand.carrier != operand.staged_dtype:
@@ -57,16 +42,10 @@ def _description(
 ) -> Any:
     """The loops of `C += term`, where `place` finds an operand's element in its buffer."""
 
-    def update(*counters: Any) -> Any:
-        kinds = (tirx.IterVar.DataPar, tirx.IterVar.DataPar, tirx.IterVar.CommReduce)
-        axes = [
-            tirx.IterVar(Range(_index(0), _index(extent)), tirx.Var(name, "int64"), kind)
-            for name, extent, kind in zip("mnk", shape, kinds, strict=True)
-        ]
-        point = {name: axis.var for name, axis in zip("mnk", axes, strict=True)}
-        analyzer = tvm.sym.Analyzer()
-        for axis in axes:
-            analyzer.bind(axis.var, axis.dom)
+    def update(*iterators: Any) -> tuple[Any, Any]:
+        point, analyzer = dict(zip("mnk", iterators, strict=True)), tvm.sym.Analyzer()
+        for iterator, extent in zip(iterators, shape, strict=True):
+            analyzer.bind(iterator, Range(index(0), index(extent)))
 
         def read(name: str, **moved: Any) -> Any:
             at = {x: (point | moved)[x] // n for x, n in instruction.steps_of(name).items()}
@@ -74,14 +53,11 @@ def _description(
             # `tensorize` simplifies the description, but not the block that it is compared with.
             return analyzer.simplify(_element(operand, dtype, buffers[name], *place(name, at)))
 
-        c, factors = read("c"), (read(name) for name in buffers if name != "c")
+        factors = (read(name) for name in buffers if name != "c")
         term = instruction.term(read, **point) if instruction.term else reduce(mul, factors)
-        regions = regions_read(total := c + term)
-        store = tirx.BufferStore(c.source, total, c.indices)
-        block = s_tir.SBlock(axes, regions, regions[:1], "update", store)
-        return s_tir.SBlockRealize(list(counters), True, block)
+        return read("c"), term
 
-    return function_over(*buffers.values(), body=_loops(shape, tirx.ForKind.SERIAL, update))
+    return function_over(*buffers.values(), body=summing(shape[:2], shape[2:], update))
 
 
 def _for_each(instruction: Instruction, make: Callable[[str], Any]) -> list[dict[str, Any]]:
@@ -90,7 +66,7 @@ def _for_each(instruction: Instruction, make: Callable[[str], Any]) -> list[dict
 
 
 def _first(buffer: Any) -> Any:
-    return _at(buffer, *[0] * len(buffer.ty.shape))
+    return load(buffer, [0] * len(buffer.ty.shape))
 
 
 def fragments(instruction: Instruction, name: str, repeat: Shape, offset_factor: int = 0) -> Any:
@@ -119,11 +95,11 @@ def on_fragments(
 
     def one(k: Any, m: Any, n: Any) -> Any:
         at = {"m": m, "n": n, "k": k}
-        firsts = {x: _at(given[x], *(at[i] for i in instruction.steps_of(x)), 0) for x in given}
+        firsts = {x: load(given[x], [*map(at.get, instruction.steps_of(x)), 0]) for x in given}
         return multiply(instruction, **firsts)
 
     shape = [count * step for count, step in zip(repeat, instruction.shape, strict=True)]
-    body = _loops((repeat.k, repeat.m, repeat.n), tirx.ForKind.UNROLLED, one)
+    body = loops((repeat.k, repeat.m, repeat.n), tirx.ForKind.UNROLLED, one)
     description = _description(instruction, described, shape, place)
     return description, function_over(*given.values(), body=body)
 
@@ -186,13 +162,13 @@ class Copy:
 
         def one(carrier: Any) -> Any:
             register = carrier * operand.per_carrier
-            *rows, column = (_index(operand.position(x, self.lane, register)) for x in self.axes)
-            held = _at(self.fragment, *[0] * len(self.axes), carrier)
-            lying = _at(self.tile, *rows, column // operand.per_carrier)
+            *rows, column = (index(operand.position(x, self.lane, register)) for x in self.axes)
+            held = load(self.fragment, [*[0] * len(self.axes), carrier])
+            lying = load(self.tile, [*rows, column // operand.per_carrier])
             to, source = (lying, held) if is_store else (held, lying)
             return tirx.BufferStore(to.source, source, to.indices)
 
-        return _loops([operand.carriers], tirx.ForKind.UNROLLED, one)
+        return loops([operand.carriers], tirx.ForKind.UNROLLED, one)
 
 
 def _tile(instruction: Instruction, name: str) -> Any:
@@ -202,7 +178,7 @@ def _tile(instruction: Instruction, name: str) -> Any:
         (*rows, columns // operand.per_carrier),
         operand.carrier,
         "shared",
-        strides=[*(tirx.Var(f"{name}_pitch", "int64") for _ in rows), _index(1)],
+        strides=[*(tirx.Var(f"{name}_pitch", "int64") for _ in rows), index(1)],
         offset_factor=1,
     )
 
@@ -216,9 +192,9 @@ def on_tiles(
     for name, tile in tiles.items():
         operand, axes = operand_of(instruction, name), list(instruction.steps_of(name))
         copies[name] = Copy(name, operand, axes, tile, fragments(instruction, name, ONE), lane)
-    lanes, steps = _index(copies["c"].operand.lanes), tirx.SeqStmt(statements(instruction, copies))
+    lanes, steps = index(copies["c"].operand.lanes), tirx.SeqStmt(statements(instruction, copies))
     thread = tirx.IterVar(None, tirx.Var("x", "int64"), tirx.IterVar.ThreadIndex, "threadIdx.x")
-    body = tirx.For(lane, _index(0), lanes, tirx.ForKind.THREAD_BINDING, steps, thread)
+    body = tirx.For(lane, index(0), lanes, tirx.ForKind.THREAD_BINDING, steps, thread)
     description = _description(
         instruction, described, instruction.shape, lambda _, at: list(at.values())
     )

@@ -21,6 +21,11 @@ def steps_in(words: str) -> list[Step]:
     return [(match[1], int(match[2])) for match in found if match]
 
 
+def steps_to(axis: str, end: int, first: int = 1) -> list[str]:
+    """`k4` and `k8` are the steps from 4 that reach 16."""
+    return [f"{axis}{first << bit}" for bit in range((end // first).bit_length() - 1)]
+
+
 @dataclass(frozen=True)
 class Operand:
     dtype: str

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
@@ -20,16 +19,6 @@ from tensorize.support.errors import MissingToolError
 # Written last, so that an interrupted installation is not taken for a whole one.
 _COMPLETE = ".complete"
 DEBIAN_KEYS = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
-
-
-@dataclass(frozen=True)
-class Tool:
-    path: Path
-    version: tuple[int, ...]
-
-    @property
-    def version_text(self) -> str:
-        return ".".join(map(str, self.version))
 
 
 def folder(name: str) -> Path:

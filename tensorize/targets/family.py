@@ -40,8 +40,8 @@ class Family(NamedTuple):
     install: Callable[[], list[str]]
 
 
-def look(name: str, needed_for: str, describe: Callable[[], str]) -> Finding:
+def look(name: str, needed_for: str, find: Callable[[], object]) -> Finding:
     try:
-        return Finding(name, needed_for, True, describe())
+        return Finding(name, needed_for, True, str(find()))
     except TensorizeError as error:
         return Finding(name, needed_for, False, str(error))

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorize.emulate import qemu, qemu_tools
-from tensorize.runtime import cpu, hip, opencl
+from tensorize.runtime import cpu, cuda, hip, opencl
 from tensorize.runtime.artifact import Artifact, Plan
-from tensorize.runtime.cuda import executor as cuda
 from tensorize.runtime.executor import Executor
 from tensorize.support import host
 from tensorize.support.errors import TensorizeError

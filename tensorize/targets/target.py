@@ -33,6 +33,8 @@ class Target(Protocol):
 
     # The name of the executor that runs its artifacts.
     executor: ClassVar[str]
+    # The libraries that a bundle can time beside its kernels.
+    peers: ClassVar[tuple[str, ...]] = ()
 
     if TYPE_CHECKING:  # at run time it would stand in the way of a dataclass's field
 
@@ -52,11 +54,6 @@ class Target(Protocol):
     def is_native(self) -> bool:
         """Whether its code can be linked into a module that TVM builds for this machine."""
         return False
-
-    @property
-    def peers(self) -> tuple[str, ...]:
-        """The libraries that a bundle can time beside its kernels."""
-        return ()
 
     def as_issued(self, record: Instruction) -> Instruction:
         """With the shape that it has on this chip, or on a typical one, where that varies."""

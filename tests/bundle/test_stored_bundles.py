@@ -5,9 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from support import mock_cuda
 from support.command_line import run_json
 
+import tensorize
 from tensorize.bundle.format import Bundle
 from tensorize.runtime.artifact import Artifact
 from tensorize.search.records.database import Database
@@ -38,12 +40,13 @@ def test_a_version_1_bundle_runs_and_what_it_writes_is_imported(tmp_path, monkey
     assert run_json(*importing)["records"] == 2
 
 
-def test_a_version_1_bundle_finds_the_emulator_that_it_calls(tmp_path):
+@pytest.mark.parametrize("name", ["v1-sm_80.pyz", "v1-gfx942.pyz"])
+def test_a_version_1_bundle_finds_the_emulator_that_it_calls(name, tmp_path):
     """It asks for its own release, which is faked here so that the test outlives that."""
     metadata = tmp_path / "tensorize-0.1.0.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text("Name: tensorize\nVersion: 0.1.0\n")
-    settings = os.environ | {"PYTHONPATH": str(tmp_path)}
-    command = [sys.executable, BUNDLE, "--emulate"]
+    settings = os.environ | {"PYTHONPATH": f"{tmp_path}:{Path(tensorize.__file__).parents[1]}"}
+    command = [sys.executable, STORED / name, "--emulate"]
     said = subprocess.check_output(command, cwd=tmp_path, env=settings, text=True)
     assert "3 passed, 0 failed" in said

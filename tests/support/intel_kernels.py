@@ -13,7 +13,7 @@ from tensorize.frontend.load import load_workload
 from tensorize.graph.policy import Policy
 from tensorize.intrin.intel import records as intel
 from tensorize.support import host
-from tensorize.targets.intel import tools, zebin
+from tensorize.targets.intel import tools
 from tensorize.targets.intel.assemble import assemble
 from tensorize.targets.intel.source import lower, opencl_source
 from tensorize.targets.parse import parse_target
@@ -55,9 +55,8 @@ def source_of(codes):
 def compiled(source, chip):
     """For each kernel, its disassembly and what it uses."""
     architecture, ocloc = parse_target(chip).architecture, tools.ocloc()
-    binary = assemble(source, architecture, ocloc)
-    listing = zebin.disassemble(binary.zebin, architecture, tools.disassembler(ocloc))
-    parts = re.split(rf"^({'|'.join(binary.usage)}):$", listing, flags=re.M)
+    binary = assemble(source, architecture, ocloc, tools.disassembler(ocloc))
+    parts = re.split(rf"^({'|'.join(binary.usage)}):$", binary.disassembly, flags=re.M)
     return {x: (text, binary.usage[x]) for x, text in zip(parts[1::2], parts[2::2], strict=True)}
 
 

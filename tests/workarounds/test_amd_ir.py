@@ -11,7 +11,7 @@ from tvm.script import tirx as T
 
 from tensorize.targets.parse import parse_target
 from tensorize.targets.rocm import source, tools
-from tensorize.targets.rocm.assemble import assemble, disassemble
+from tensorize.targets.rocm.assemble import assemble
 from tensorize.targets.simt.lowering import device_function
 from tensorize.workarounds.llvm_process import LlvmFailure, run_llvm
 
@@ -56,8 +56,8 @@ def test_only_tvms_text_has_the_fault(texts, fault):
 
 def test_without_fences_a_wave_reaches_the_barrier_before_its_writes_arrive(texts):
     def waits(text):
-        hsaco = assemble(text, CHIP, tools.find("ld.lld")).hsaco
-        *parts, _ = disassemble(hsaco, tools.find("llvm-objdump")).split("s_barrier")
+        unit = assemble(text, CHIP, tools.find("ld.lld"), tools.find("llvm-objdump"))
+        *parts, _ = unit.disassembly.split("s_barrier")
         return all("lgkmcnt(0)" in x.rpartition("ds_write")[2] for x in parts if "ds_write" in x)
 
     assert waits(texts[1])

@@ -6,6 +6,7 @@ from itertools import product
 from tensorize.intrin.amd.emitters import Mfma, RdnaWmma
 from tensorize.intrin.instruction import Instruction, Shape, Unit
 from tensorize.intrin.lanes import InLanes
+from tensorize.intrin.operands import steps_to
 
 F16, BF16, TF32, F32, F64, I32 = "float16", "bfloat16", "tf32", "float32", "float64", "int32"
 BYTES, NIBBLES = ("int8", "uint8"), ("int4", "uint4")
@@ -27,8 +28,7 @@ def _name(prefix: str, shape: Shape, a: str, b: str, c: str) -> str:
 
 
 def _steps(axis: str, first: int, end: int) -> str:
-    """`k4 k8` for the steps from 4 that reach 16."""
-    return " ".join(f"{axis}{first << bit}" for bit in range((end // first).bit_length() - 1))
+    return " ".join(steps_to(axis, end, first))
 
 
 def _spelled(suffix: str, a: str, b: str) -> str:
@@ -80,7 +80,7 @@ def _wmma(
     """RDNA 3 holds A and B twice, once in each half of the wave. RDNA 4 splits k between them."""
     shape = Shape(16, 16, k)
     half = "0" if needs == "rdna3" else "k4" if types[0] in (F16, BF16) else f"k{k // 2}"
-    in_lane = " ".join(step for step in _steps("k", 1, k).split() if step != half)
+    in_lane = " ".join(step for step in steps_to("k", k) if step != half)
     lane, register = ("m1", "m2 m4 m8") if needs == "rdna3" else ("m8", "m1 m2 m4")
     for a, b in product(types, repeat=2):
         intrinsic = f"wmma.{'i32' if c == I32 else 'f32'}.16x16x{k}" + _spelled(suffix, a, b)

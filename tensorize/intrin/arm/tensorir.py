@@ -9,10 +9,10 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tensorize.graph.expressions import Buffer, Expr, dtype_of, index, load, new_buffer
+from tensorize.graph.expressions import Expr, dtype_of, index, load, new_buffer
 from tensorize.intrin.arm.routine import Arguments, Operation, Routine, Transpose
 from tensorize.intrin.arm.streaming import assembly_of
-from tensorize.intrin.description import describe, function_over, operand_buffer
+from tensorize.intrin.description import describe, function_over, parameters
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.workarounds.bfloat_intrinsics import with_wrappers
 
@@ -32,18 +32,13 @@ def define_blocks(
     (rows, columns, steps), depth = repeat, instruction.shape.k
     m, n = 2 * rows, 2 * columns
     shapes = [[m, steps * depth], [steps, n, depth], [m, n]]
-    operands = instruction.operands.values()
-
-    def buffers(strided: bool) -> list[Buffer]:
-        return [operand_buffer(*x, strided) for x in zip("ABC", operands, shapes, strict=True)]
 
     def indices(i: Expr, j: Expr, *k: Expr) -> Sequence[Sequence[Expr]]:
         r, d = k if steps > 1 else (index(0), *k)  # TVM drops a loop of one pass
         return [i, r * depth + d], [r, j, d], [i, j]
 
-    described = list(zip(buffers(False), operands, strict=True))
-    description = describe(described, [m, n], [steps, depth][steps == 1 :], indices)
-    a, b, c = buffers(True)
+    description = describe(instruction, shapes, [m, n], [steps, depth][steps == 1 :], indices)
+    a, b, c = parameters(instruction, shapes, strided=instruction.operands)
     sums, step = new_buffer([m * n], dtype_of(c), "sums"), tirx.Var("step", "int64")
     on_stack = {"disable_lower_builtin": tirx.const(True, "bool")}
     before, body, after = [tirx.AllocBuffer(sums, annotations=on_stack)], [], []
@@ -72,15 +67,12 @@ def call_routine(routine: Routine, arguments: Arguments, operands: Sequence[int 
 def define_outer_product(instruction: Instruction, mnemonic: str) -> tuple[Any, Any]:
     """`C[m, n] += A[m, k] * B[n, k]`; where k is 1, `C[m, n] += A[m] * B[n]`."""
     (m, n, k), word_bytes = instruction.shape, instruction.c.staged_bytes
-    operands, depth = instruction.operands.values(), [k] * (k > 1)
-
-    def buffers(strided: bool) -> list[Buffer]:
-        shapes, strides = [[m, *depth], [n, *depth], [m, n]], (False, False, strided)
-        return [operand_buffer(*x) for x in zip("ABC", operands, shapes, strides, strict=True)]
-
-    described = list(zip(buffers(False), operands, strict=True))
-    description = describe(described, [m, n], depth, lambda i, j, *r: ([i, *r], [j, *r], [i, j]))
-    a, b, c = buffers(True)
+    depth = [k] * (k > 1)
+    shapes = [[m, *depth], [n, *depth], [m, n]]
+    description = describe(
+        instruction, shapes, [m, n], depth, lambda i, j, *r: ([i, *r], [j, *r], [i, j])
+    )
+    a, b, c = parameters(instruction, shapes, strided=["c"])
     in_a, in_b, in_c = (tirx.address_of(load(x, [0] * len(x.shape))) for x in (a, b, c))
     add = Operation("add" if "int" in dtype_of(c) else "fadd", by_row=True, by_column=True)
     sizes, extensions = (instruction.a.staged_bytes, word_bytes), tuple(sorted(instruction.needs))

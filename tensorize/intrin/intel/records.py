@@ -6,6 +6,7 @@ from itertools import product
 from tensorize.intrin.instruction import Instruction, Shape, Unit
 from tensorize.intrin.intel.emitters import Dpas
 from tensorize.intrin.lanes import InLanes
+from tensorize.intrin.operands import steps_to
 
 # A row of A, or a column of B, has this many bits.
 DEPTH_BITS = 256
@@ -25,20 +26,16 @@ TYPES = {
 EXTENSION = "cl_intel_subgroup_matrix_multiply_accumulate"
 
 
-def _steps(axis: str, extent: int) -> list[str]:
-    return [f"{axis}{1 << bit}" for bit in range(extent.bit_length() - 1)]
-
-
 def _a(dtype: str, lanes: int, k: int) -> InLanes:
     """The lanes share each row, in order. Where a row is too short for all, they share two."""
-    steps = _steps("k", k) + _steps("m", ROWS)
+    steps = steps_to("k", k) + steps_to("m", ROWS)
     own = max(k // lanes, 1).bit_length() - 1
     end = own + lanes.bit_length() - 1
     return InLanes(dtype, " ".join(steps[own:end]), " ".join(steps[:own] + steps[end:]))
 
 
 def _dpas(lanes: int, types: tuple[str, ...], c: str, source: str) -> Iterator[Instruction]:
-    columns = " ".join(_steps("n", lanes))
+    columns = " ".join(steps_to("n", lanes))
     for a, b in product(types, repeat=2):
         k = DEPTH_BITS // TYPES[a][0]
         inputs = TYPES[a][1] + (TYPES[b][1] if len(types) > 1 else "")
@@ -51,8 +48,8 @@ def _dpas(lanes: int, types: tuple[str, ...], c: str, source: str) -> Iterator[I
             shape=Shape(ROWS, lanes, k),
             a=_a(a, lanes, k),
             # A lane holds a column, with neighbours along k in one word: the VNNI order.
-            b=InLanes(b, lane=columns, register=" ".join(_steps("k", k))),
-            c=InLanes(c, lane=columns, register=" ".join(_steps("m", ROWS))),
+            b=InLanes(b, lane=columns, register=" ".join(steps_to("k", k))),
+            c=InLanes(c, lane=columns, register=" ".join(steps_to("m", ROWS))),
             needs=frozenset({f"dpas{lanes}"}),
             emit=Dpas(),
             disassembly=rf"dpas\.8x{ROWS} \({lanes}\|M0\) +{operands}\b",

@@ -7,6 +7,7 @@ from itertools import product
 from tensorize.intrin.instruction import Instruction, Shape, Unit
 from tensorize.intrin.lanes import InFragment, InLanes
 from tensorize.intrin.nvidia.emitters import PTX_TYPES, MmaSync, Wmma
+from tensorize.intrin.operands import steps_to
 
 F16, BF16, TF32, F32, F64, I32 = "float16", "bfloat16", "tf32", "float32", "float64", "int32"
 BYTES, NIBBLES = ("int8", "uint8"), ("int4", "uint4")
@@ -51,7 +52,7 @@ def mnemonic_patterns(mnemonics: dict[int, str], a: str, b: str) -> tuple[tuple[
 def fragment_of(dtype: str, axis: str, rows: int, k: int) -> InLanes:
     """Four lanes share a row, a register each; further registers move 8 rows, then along k."""
     packed = PACKED[dtype]
-    registers = [f"k{1 << bit}" for bit in range(packed.bit_length() - 1)]
+    registers = steps_to("k", packed)
     registers += [f"{axis}8"] * (rows > 8) + [f"k{4 * packed}"] * (k > 4 * packed)
     lane = f"k{packed} k{2 * packed} {axis}1 {axis}2 {axis}4"
     return InLanes(dtype, lane=lane, register=" ".join(registers))

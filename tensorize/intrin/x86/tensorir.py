@@ -9,22 +9,12 @@ from typing import Any
 from tvm import tirx
 
 from tensorize.graph.expressions import Buffer, Expr, index, load, new_buffer
-from tensorize.intrin.description import describe, function_over, operand_buffer
+from tensorize.intrin.description import describe, function_over, parameters
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.support.host import AMX_PERMISSION
 from tensorize.workarounds.bfloat_intrinsics import with_wrappers
 
 AMX_TILES, AMX_ROWS, AMX_ROW_BYTES = 8, 16, 64
-
-
-def _buffers(instruction: Instruction, shapes: list[list[int]], strided: bool) -> list[Buffer]:
-    operands = instruction.operands.values()
-    return [operand_buffer(*x, strided) for x in zip("ABC", operands, shapes, strict=True)]
-
-
-def _described(instruction: Instruction, shapes: list[list[int]], *grid: Any) -> Any:
-    operands = instruction.operands.values()
-    return describe(list(zip(_buffers(instruction, shapes, False), operands, strict=True)), *grid)
 
 
 def define_vector(
@@ -34,10 +24,10 @@ def define_vector(
     _, n, k = instruction.shape
     shapes = [[k], [n, k] if k > 1 else [n], [n]]
     if k > 1:
-        description = _described(instruction, shapes, [n], [k], lambda j, r: ([r], [j, r], [j]))
+        description = describe(instruction, shapes, [n], [k], lambda j, r: ([r], [j, r], [j]))
     else:
-        description = _described(instruction, shapes, [n], [], lambda j: ([0], [j], [j]))
-    a, b, c = _buffers(instruction, shapes, False)
+        description = describe(instruction, shapes, [n], [], lambda j: ([0], [j], [j]))
+    a, b, c = parameters(instruction, shapes)
 
     def vector(buffer: Buffer, lanes: int) -> Expr:
         outer = [0] * (len(buffer.shape) - 1)
@@ -81,14 +71,14 @@ def define_amx(instruction: Instruction, intrinsic: str, repeat: Shape | None) -
     one, depth = instruction.shape, 4 // instruction.b.staged_bytes
     m, n, k = rows * one.m, columns * one.n, steps * one.k
     shapes = [[m, k], [k // depth, n, depth], [m, n]]
-    description = _described(
+    description = describe(
         instruction,
         shapes,
         [m, n],
         [k // depth, depth],
         lambda i, j, r, d: ([i, r * depth + d], [r, j, d], [i, j]),
     )
-    a, b, c = _buffers(instruction, shapes, True)
+    a, b, c = parameters(instruction, shapes, strided=instruction.operands)
     numbers = (tirx.const(number, "uint8") for number in range(AMX_TILES))
     totals = {at: next(numbers) for at in product(range(rows), range(columns))}
     a_tiles, b_tiles = ([next(numbers) for _ in range(count)] for count in (rows, columns))

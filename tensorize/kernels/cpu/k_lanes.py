@@ -11,7 +11,7 @@ import functools
 from tvm import s_tir, tirx
 
 from tensorize.graph.expressions import Buffer, Expr, dtype_of, index, load, shape_of
-from tensorize.intrin.description import describe, function_over, operand_buffer
+from tensorize.intrin.description import describe, function_over, parameters
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.x86.emitters import Fma
 from tensorize.kernels.code import UNROLLED, Writer
@@ -34,17 +34,12 @@ def vector(start: int | Expr, lanes: int) -> Expr:
 def intrinsic(record: Instruction, k: int) -> str:
     """Register `C[n * k + r] += A[r] * B[n, r]` on the record's instruction, and give its name."""
     lanes, n = record.shape.n, record.shape.n // k
-    shapes, operands = [[k], [n, k] if n > 1 else [k], [lanes]], (record.a, record.b, record.c)
-
-    def buffers() -> list[Buffer]:
-        return [operand_buffer(*x) for x in zip("ABC", operands, shapes, strict=True)]
-
-    described = list(zip(buffers(), operands, strict=True))
+    shapes = [[k], [n, k] if n > 1 else [k], [lanes]]
     if n > 1:
-        description = describe(described, [n, k], [], lambda j, r: ([r], [j, r], [j * k + r]))
+        description = describe(record, shapes, [n, k], [], lambda j, r: ([r], [j, r], [j * k + r]))
     else:
-        description = describe(described, [k], [], lambda r: ([r], [r], [r]))
-    a, b, c = buffers()
+        description = describe(record, shapes, [k], [], lambda r: ([r], [r], [r]))
+    a, b, c = parameters(record, shapes)
     row = tirx.Shuffle([load(a, [vector(0, k)])] * n, list(range(k)) * n)
     columns, total = load(b, [*[0] * (n > 1), vector(0, lanes)]), load(c, [vector(0, lanes)])
     assert isinstance(record.emit, Fma)

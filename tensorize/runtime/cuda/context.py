@@ -5,38 +5,17 @@ from __future__ import annotations
 import itertools
 import re
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_int, c_uint64, c_void_p
 from typing import Any
 
-from tensorize.runtime.cuda.driver import CONSTANTS, Driver, Gpu, driver_for
+from tensorize.runtime.cuda.driver import CONSTANTS, FUNCTIONS, Driver, Gpu, driver_for
 from tensorize.runtime.cuda.tensor_maps import encode
 from tensorize.runtime.gpu.context import DriverError, Enqueue, Facts, Owned
-from tensorize.runtime.gpu.streams import Functions, StreamContext
+from tensorize.runtime.gpu.streams import StreamContext
 from tensorize.support.errors import MissingToolError, TensorizeError
 
-FUNCTIONS = Functions(
-    allocate="cuMemAlloc_v2",
-    free="cuMemFree_v2",
-    upload="cuMemcpyHtoDAsync_v2",
-    download="cuMemcpyDtoHAsync_v2",
-    copy="cuMemcpyDtoDAsync_v2",
-    fill="cuMemsetD8Async",
-    synchronize="cuStreamSynchronize",
-    launch="cuLaunchKernel",
-    begin_capture="cuStreamBeginCapture_v2",
-    end_capture="cuStreamEndCapture",
-    instantiate="cuGraphInstantiateWithFlags",
-    replay="cuGraphLaunch",
-    destroy_graph="cuGraphDestroy",
-    destroy_instance="cuGraphExecDestroy",
-    create_event="cuEventCreate",
-    record_event="cuEventRecord",
-    await_event="cuEventSynchronize",
-    elapsed="cuEventElapsedTime",
-    destroy_event="cuEventDestroy_v2",
-)
 # A Tegra chip runs only its own cubins, and no other chip runs those.
 TEGRA = (87, 110)
 REFUSALS = (
@@ -141,16 +120,13 @@ class CudaContext(StreamContext):
             f"on this machine and build them here, for --target {self.target}."
         )
 
-    def launcher(
-        self, module: Owned, symbol: str, kernel: Facts
-    ) -> Callable[[Sequence[int]], None]:
-        function = self.driver.get(c_void_p, "cuModuleGetFunction", module.handle, symbol.encode())
+    def _prepare(self, function: int, kernel: Facts) -> Facts:
         if kernel["shared_bytes"]:
             limit = CONSTANTS["CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES"]
             self.driver.call("cuFuncSetAttribute", function, limit, kernel["shared_bytes"])
         if kernel.get("persistent"):  # its blocks share the tiles, however many there are
             kernel = {**kernel, "grid": [min(kernel["grid"][0], self._processors())]}
-        return self._launcher(function, kernel)
+        return kernel
 
     def _processors(self) -> int:
         device = self.driver.get(c_int, "cuDeviceGet", self.gpu.ordinal)

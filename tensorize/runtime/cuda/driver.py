@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
 from tensorize.runtime.gpu.context import DriverError, NoGpuError, absent, does_not_start
-from tensorize.runtime.gpu.streams import Library
+from tensorize.runtime.gpu.streams import Functions, Library
 
 LIBRARY = "libcuda.so.1"
 # The first driver for each major release of CUDA. Cubins run on any driver of their own or later.
@@ -25,6 +25,28 @@ START_FIXES = {
     "CUDA_ERROR_NOT_INITIALIZED": "If this process was forked after CUDA began, spawn it instead.",
 }
 
+FUNCTIONS = Functions(
+    allocate="cuMemAlloc_v2",
+    free="cuMemFree_v2",
+    upload="cuMemcpyHtoDAsync_v2",
+    download="cuMemcpyDtoHAsync_v2",
+    copy="cuMemcpyDtoDAsync_v2",
+    fill="cuMemsetD8Async",
+    synchronize="cuStreamSynchronize",
+    find_kernel="cuModuleGetFunction",
+    launch="cuLaunchKernel",
+    begin_capture="cuStreamBeginCapture_v2",
+    end_capture="cuStreamEndCapture",
+    instantiate="cuGraphInstantiateWithFlags",
+    replay="cuGraphLaunch",
+    destroy_graph="cuGraphDestroy",
+    destroy_instance="cuGraphExecDestroy",
+    create_event="cuEventCreate",
+    record_event="cuEventRecord",
+    await_event="cuEventSynchronize",
+    elapsed="cuEventElapsedTime",
+    destroy_event="cuEventDestroy_v2",
+)
 _out = POINTER(c_void_p)
 # By exported name. All return a CUresult; a device address is 64 bits wide.
 PROTOTYPES: dict[str, tuple[Any, ...]] = {
@@ -41,30 +63,11 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuCtxPopCurrent_v2": (_out,),
     "cuModuleLoadData": (_out, c_void_p),
     "cuModuleUnload": (c_void_p,),
-    "cuModuleGetFunction": (_out, c_void_p, c_char_p),
     "cuFuncSetAttribute": (c_void_p, c_int, c_int),
-    "cuMemAlloc_v2": (POINTER(c_uint64), c_size_t),
-    "cuMemFree_v2": (c_uint64,),
-    "cuMemcpyHtoDAsync_v2": (c_uint64, c_void_p, c_size_t, c_void_p),
-    "cuMemcpyDtoHAsync_v2": (c_void_p, c_uint64, c_size_t, c_void_p),
-    "cuMemcpyDtoDAsync_v2": (c_uint64, c_uint64, c_size_t, c_void_p),
-    "cuMemsetD8Async": (c_uint64, ctypes.c_ubyte, c_size_t, c_void_p),
     "cuStreamCreate": (_out, c_uint),
     "cuStreamDestroy_v2": (c_void_p,),
-    "cuStreamSynchronize": (c_void_p,),
-    "cuStreamBeginCapture_v2": (c_void_p, c_int),
-    "cuStreamEndCapture": (c_void_p, _out),
-    "cuGraphInstantiateWithFlags": (_out, c_void_p, ctypes.c_ulonglong),
-    "cuGraphLaunch": (c_void_p, c_void_p),
-    "cuGraphExecDestroy": (c_void_p,),
-    "cuGraphDestroy": (c_void_p,),
-    "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, _out, _out),
-    "cuEventCreate": (_out, c_uint),
-    "cuEventRecord": (c_void_p, c_void_p),
     "cuEventRecordWithFlags": (c_void_p, c_void_p, c_uint),
-    "cuEventSynchronize": (c_void_p,),
-    "cuEventElapsedTime": (POINTER(c_float), c_void_p, c_void_p),
-    "cuEventDestroy_v2": (c_void_p,),
+    **FUNCTIONS.prototypes(c_uint64),
 }
 CONSTANTS = {
     "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT": 16,
@@ -134,13 +137,6 @@ class Driver(Library):
             )
         )
         return Gpu(ordinal, name.value.decode(errors="replace"), 10 * major + minor, shared_bytes)
-
-
-def find_driver() -> Driver | None:
-    try:
-        return Driver()
-    except NoGpuError:
-        return None
 
 
 def installed_release() -> tuple[int, int] | None:

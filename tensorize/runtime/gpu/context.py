@@ -18,6 +18,7 @@ from tensorize.support.errors import MissingToolError, TensorizeError
 Facts = Mapping[str, Any]
 # Queues work on a context.
 Enqueue = Callable[[], None]
+Launcher = Callable[[Sequence[int]], None]
 
 
 class DriverError(TensorizeError):
@@ -120,9 +121,7 @@ class Context(ABC):
         """The module of one of a build's files."""
 
     @abstractmethod
-    def launcher(
-        self, module: Owned, symbol: str, kernel: Facts
-    ) -> Callable[[Sequence[int]], None]:
+    def launcher(self, module: Owned, symbol: str, kernel: Facts) -> Launcher:
         """What queues the kernel on the given addresses, while a graph is captured."""
 
     @abstractmethod

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from ctypes import byref, c_float, c_void_p
+from ctypes import POINTER, byref, c_float, c_size_t, c_uint, c_void_p
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorize.runtime.gpu.context import Context, DriverError, Enqueue, Facts, Owned
+from tensorize.runtime.gpu.context import Context, DriverError, Enqueue, Facts, Launcher, Owned
 
 # The collector may run while a thread captures a graph, and freeing then would spoil the capture.
 _capture = threading.local()
@@ -46,6 +46,7 @@ class Functions(NamedTuple):
     copy: str
     fill: str
     synchronize: str
+    find_kernel: str
     launch: str
     begin_capture: str
     end_capture: str
@@ -58,6 +59,28 @@ class Functions(NamedTuple):
     await_event: str
     elapsed: str
     destroy_event: str
+
+    def prototypes(self, address: Any) -> dict[str, tuple[Any, ...]]:
+        """Their parameters, given the C type of a device address."""
+        handle, out = c_void_p, POINTER(c_void_p)
+        alone = self.synchronize, self.destroy_graph, self.destroy_instance, self.await_event
+        return {
+            **dict.fromkeys((*alone, self.destroy_event), (handle,)),
+            **dict.fromkeys((self.replay, self.record_event), (handle, handle)),
+            self.allocate: (POINTER(address), c_size_t),
+            self.free: (address,),
+            self.upload: (address, c_void_p, c_size_t, handle),
+            self.download: (c_void_p, address, c_size_t, handle),
+            self.copy: (address, address, c_size_t, handle),
+            self.fill: (address, ctypes.c_ubyte, c_size_t, handle),
+            self.find_kernel: (out, handle, ctypes.c_char_p),
+            self.launch: (handle, *[c_uint] * 7, handle, out, out),
+            self.begin_capture: (handle, ctypes.c_int),
+            self.end_capture: (handle, out),
+            self.instantiate: (out, handle, ctypes.c_ulonglong),
+            self.create_event: (out, c_uint),
+            self.elapsed: (POINTER(c_float), handle, handle),
+        }
 
 
 class StreamContext(Context):
@@ -101,7 +124,14 @@ class StreamContext(Context):
     def _parameters(self, kernel: Facts, addresses: Sequence[int]) -> list[Any]:
         return [ctypes.c_uint64(address) for address in addresses]
 
-    def _launcher(self, function: int, kernel: Facts) -> Callable[[Sequence[int]], None]:
+    def _prepare(self, function: int, kernel: Facts) -> Facts:
+        """Make a kernel ready, and give the facts to launch it by."""
+        return kernel
+
+    def launcher(self, module: Owned, symbol: str, kernel: Facts) -> Launcher:
+        find = self.functions.find_kernel
+        function = self.driver.get(c_void_p, find, module.handle, symbol.encode())
+        kernel = self._prepare(function, kernel)
         sizes = [n for key in ("grid", "block") for n in (*kernel[key], 1, 1)[:3]]
         sizes.append(kernel["shared_bytes"])
 

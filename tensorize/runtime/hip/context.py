@@ -4,36 +4,14 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from ctypes import c_int, c_void_p
 
 from tensorize.runtime.gpu.context import DriverError, Enqueue, Facts, Owned
-from tensorize.runtime.gpu.streams import Functions, StreamContext
-from tensorize.runtime.hip.driver import CONSTANTS, Driver, Gpu
+from tensorize.runtime.gpu.streams import StreamContext
+from tensorize.runtime.hip.driver import CONSTANTS, FUNCTIONS, Driver, Gpu
 from tensorize.support.errors import MissingToolError, TensorizeError
-
-FUNCTIONS = Functions(
-    allocate="hipMalloc",
-    free="hipFree",
-    upload="hipMemcpyHtoDAsync",
-    download="hipMemcpyDtoHAsync",
-    copy="hipMemcpyDtoDAsync",
-    fill="hipMemsetD8Async",
-    synchronize="hipStreamSynchronize",
-    launch="hipModuleLaunchKernel",
-    begin_capture="hipStreamBeginCapture",
-    end_capture="hipStreamEndCapture",
-    instantiate="hipGraphInstantiateWithFlags",
-    replay="hipGraphLaunch",
-    destroy_graph="hipGraphDestroy",
-    destroy_instance="hipGraphExecDestroy",
-    create_event="hipEventCreateWithFlags",
-    record_event="hipEventRecord",
-    await_event="hipEventSynchronize",
-    elapsed="hipEventElapsedTime",
-    destroy_event="hipEventDestroy",
-)
 
 
 def choose_gpu(driver: Driver, facts: Facts) -> Gpu | None:
@@ -85,12 +63,6 @@ class HipContext(StreamContext):
                 f"({error.name}). Upgrade ROCm, or run with --emulate."
             ) from None
         return _Module(self, module, image)
-
-    def launcher(
-        self, module: Owned, symbol: str, kernel: Facts
-    ) -> Callable[[Sequence[int]], None]:
-        function = self.driver.get(c_void_p, "hipModuleGetFunction", module.handle, symbol.encode())
-        return self._launcher(function, kernel)
 
     def seconds_of_each(self, jobs: Sequence[Enqueue]) -> list[float]:
         """Launched one by one, since only recent runtimes time an event inside a graph."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 from contextlib import suppress
-from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_uint, c_void_p
 from typing import Any, NamedTuple
 
 from tensorize.runtime.gpu.context import (
@@ -15,11 +15,33 @@ from tensorize.runtime.gpu.context import (
     check_access,
     does_not_start,
 )
-from tensorize.runtime.gpu.streams import Library
+from tensorize.runtime.gpu.streams import Functions, Library
 
 LIBRARIES = ("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "libamdhip64.so")
 DEVICE_FILE = "/dev/kfd"
 
+FUNCTIONS = Functions(
+    allocate="hipMalloc",
+    free="hipFree",
+    upload="hipMemcpyHtoDAsync",
+    download="hipMemcpyDtoHAsync",
+    copy="hipMemcpyDtoDAsync",
+    fill="hipMemsetD8Async",
+    synchronize="hipStreamSynchronize",
+    find_kernel="hipModuleGetFunction",
+    launch="hipModuleLaunchKernel",
+    begin_capture="hipStreamBeginCapture",
+    end_capture="hipStreamEndCapture",
+    instantiate="hipGraphInstantiateWithFlags",
+    replay="hipGraphLaunch",
+    destroy_graph="hipGraphDestroy",
+    destroy_instance="hipGraphExecDestroy",
+    create_event="hipEventCreateWithFlags",
+    record_event="hipEventRecord",
+    await_event="hipEventSynchronize",
+    elapsed="hipEventElapsedTime",
+    destroy_event="hipEventDestroy",
+)
 _out = POINTER(c_void_p)
 # By exported name. All return a hipError_t.
 PROTOTYPES: dict[str, tuple[Any, ...]] = {
@@ -31,28 +53,9 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "hipSetDevice": (c_int,),
     "hipModuleLoadData": (_out, c_void_p),
     "hipModuleUnload": (c_void_p,),
-    "hipModuleGetFunction": (_out, c_void_p, c_char_p),
-    "hipModuleLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, _out, _out),
-    "hipMalloc": (_out, c_size_t),
-    "hipFree": (c_void_p,),
-    "hipMemcpyHtoDAsync": (c_void_p, c_void_p, c_size_t, c_void_p),
-    "hipMemcpyDtoHAsync": (c_void_p, c_void_p, c_size_t, c_void_p),
-    "hipMemcpyDtoDAsync": (c_void_p, c_void_p, c_size_t, c_void_p),
-    "hipMemsetD8Async": (c_void_p, ctypes.c_ubyte, c_size_t, c_void_p),
     "hipStreamCreateWithFlags": (_out, c_uint),
     "hipStreamDestroy": (c_void_p,),
-    "hipStreamSynchronize": (c_void_p,),
-    "hipStreamBeginCapture": (c_void_p, c_int),
-    "hipStreamEndCapture": (c_void_p, _out),
-    "hipGraphInstantiateWithFlags": (_out, c_void_p, ctypes.c_ulonglong),
-    "hipGraphLaunch": (c_void_p, c_void_p),
-    "hipGraphExecDestroy": (c_void_p,),
-    "hipGraphDestroy": (c_void_p,),
-    "hipEventCreateWithFlags": (_out, c_uint),
-    "hipEventRecord": (c_void_p, c_void_p),
-    "hipEventSynchronize": (c_void_p,),
-    "hipEventElapsedTime": (POINTER(c_float), c_void_p, c_void_p),
-    "hipEventDestroy": (c_void_p,),
+    **FUNCTIONS.prototypes(c_void_p),
 }
 CONSTANTS = {
     "hipStreamNonBlocking": 1,

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import tvm
-
 from tensorize.intrin.registry import further_features
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.rules.chip import Chip
 from tensorize.support import host
 from tensorize.targets.aarch64.target import ArmTarget
+from tensorize.targets.cpu.description import llvm_features
 
 NEON = frozenset({"neon"})
 MMLA = NEON | {"dotprod", "i8mm", "bf16"}
@@ -47,15 +46,10 @@ def arm_target(name: str, facts: Facts, identity: str | None = None) -> ArmTarge
 
 def facts_of(cpu: str, changes: Sequence[str] = ()) -> Facts | None:
     """Of one of our chips or any processor that LLVM knows, with features added or taken away."""
-    codegen, generic = tvm.target.codegen, {"kind": "llvm", "mtriple": "aarch64-linux-gnu"}
     known = CHIPS.get(cpu)
     if known and not changes:
         return known
-    if not known and cpu not in codegen.llvm_get_cpu_archlist(tvm.target.Target(generic)):
-        return None
-    # LLVM knows which features imply which.
-    asked = [*(f"+{x}" for x in sorted(known.features if known else ())), *changes]
-    described = generic | {"mcpu": "generic" if known else cpu, "mattr": asked}
-    found = codegen.llvm_get_cpu_features(tvm.target.Target(described))
-    features = further_features().union(host.ARM_FEATURES.values()) & set(found)
+    base, having = ("generic", known.features) if known else (cpu, frozenset())
+    found = llvm_features("aarch64", base, having, changes)
+    features = further_features().union(host.ARM_FEATURES.values()) & found
     return (known or Facts(NEON))._replace(features=features) if features >= NEON else None

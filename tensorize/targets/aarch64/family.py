@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tensorize.emulate import qemu_tools
 from tensorize.support import host, packages
-from tensorize.support.errors import MissingToolError
 from tensorize.targets.aarch64.chips import CHIPS, arm_target, facts_of
-from tensorize.targets.cpu.description import changes_in, triple_of
+from tensorize.targets.cpu.description import changes_in, own_processor, triple_of
 from tensorize.targets.family import Diagnosis, Evidence, Family, look
 from tensorize.targets.target import Target
+from tensorize.targets.tools import from_debian_or_conda, install_missing
 
 # The libraries are named too, so that they are unpacked beside the compiler in any case.
 COMPILER_PACKAGES = [
@@ -53,44 +53,33 @@ def _qemu() -> str:
     return f"{qemu.version} at {qemu.path}, right on a known outer product"
 
 
-def _processor() -> str:
-    if host.architecture() != "aarch64":
-        raise MissingToolError(f"This processor is {host.architecture()}. Use an Arm machine.")
-    return f"{host.processor()}: {', '.join(sorted(host.features()))}"
-
-
 def _examine() -> Diagnosis:
     linker = look("linker", "compiling", _linker)
     qemu = look("qemu", "running without the chip", _qemu)
     runtime = look(
         "tvm", "emulating sorts and scans", lambda: f"at {qemu_tools.tvm_runtime()[-1].parent}"
     )
-    processor = look("processor", "running and timing", _processor)
+    processor = look("processor", "running and timing", lambda: own_processor("aarch64", "Arm"))
     evidence: Evidence = "hardware" if processor.found else "emulated" if qemu.found else "compiled"
     tools = (linker, qemu, runtime, processor)
     return Diagnosis("aarch64", evidence if linker.found else "none", tools)
 
 
-def _fetch_compiler(into: Path) -> None:
+def _fetch_gcc(into: Path) -> None:
     if host.architecture() == "aarch64":
         qemu_tools.compiler()  # only the system can provide its own, and this says how
     packages.from_debian(COMPILER_PACKAGES, into)
 
 
 def _fetch_qemu(into: Path) -> None:
-    try:
+    def from_debian() -> None:
         packages.from_debian(["qemu-user"], into, dependencies=False, suite=QEMU_SUITE)
-    except MissingToolError as first:
-        shutil.rmtree(into, ignore_errors=True)
-        try:
-            packages.from_conda_forge([QEMU_IN_CONDA], into)
-        except MissingToolError as second:
-            raise MissingToolError(f"{first} Or: {second}") from None
-        return
-    # The package holds 450 MB of other processors' emulators.
-    (into / "bin").mkdir()
-    (into / "usr/bin/qemu-aarch64").rename(into / "bin/qemu-aarch64")
-    shutil.rmtree(into / "usr/bin")
+        # The package holds 450 MB of other processors' emulators.
+        (into / "bin").mkdir()
+        (into / "usr/bin/qemu-aarch64").rename(into / "bin/qemu-aarch64")
+        shutil.rmtree(into / "usr/bin")
+
+    from_debian_or_conda(from_debian, [QEMU_IN_CONDA], into)
 
 
 def _fetch_tvm(into: Path) -> None:
@@ -103,20 +92,11 @@ def _fetch_tvm(into: Path) -> None:
 
 
 def _install() -> list[str]:
-    tools: list[tuple[str, Callable[[], object], str, Callable[[Path], None]]] = [
-        ("linker", qemu_tools.compiler, qemu_tools.COMPILER_FOLDER, _fetch_compiler),
-        ("qemu", qemu_tools.qemu, qemu_tools.QEMU_FOLDER, _fetch_qemu),
-        ("tvm", qemu_tools.tvm_runtime, qemu_tools.tvm_folder(), _fetch_tvm),
+    return [
+        *install_missing({"linker": qemu_tools.compiler}, qemu_tools.COMPILER_FOLDER, _fetch_gcc),
+        *install_missing({"qemu": qemu_tools.qemu}, qemu_tools.QEMU_FOLDER, _fetch_qemu),
+        *install_missing({"tvm": qemu_tools.tvm_runtime}, qemu_tools.tvm_folder(), _fetch_tvm),
     ]
-    installed = []
-    for name, find, folder, fetch in tools:
-        try:
-            find()
-        except MissingToolError:
-            packages.install(folder, fetch, again=packages.installed(folder) is not None)
-            find()
-            installed.append(name)
-    return installed
 
 
 FAMILY = Family(list(CHIPS), _by_name, "llvm", _from_tvm, _examine, _install)

@@ -2,16 +2,17 @@
 
 import re
 import subprocess
-import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
 from tensorize.support.errors import MissingToolError, TensorizeError
-from tensorize.targets.cuda.tools import Tool
+from tensorize.support.scratch import scratch_folder
+from tensorize.targets.simt.lowering import Unit
+from tensorize.targets.tools import Tool
 
 USAGE = re.compile(
     r"Compiling entry function '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL
 )
+# Where ptxas serialised `wgmma`, or ignored `setmaxnreg`.
 SLOWED = re.compile(r"Potential Performance Loss: (.*)")
 # g++ asks for GNU's extensions, among which newer glibc has `cospi` (2.41) and `rsqrt` (2.42).
 # Their declarations clash with the toolkit's own.
@@ -25,30 +26,22 @@ extern "C" __global__ void trial(half* x) { *x = rsqrtf(*x); }
 """
 
 
-@dataclass(frozen=True)
-class Binary:
-    ptx: bytes
-    cubin: bytes
-    # For each kernel, its "registers" and "spill_bytes".
-    usage: dict[str, dict[str, int]]
-    # Where ptxas serialised `wgmma`, or ignored `setmaxnreg`, in its own words.
-    slowed: tuple[str, ...] = ()
-
-
-def assemble(source: str, chip: str, nvcc: Tool) -> Binary:
+def assemble(source: str, chip: str, nvcc: Tool, nvdisasm: Tool | None = None) -> Unit:
     # Given `-arch=sm_90a`, some releases also compile for sm_90, which lacks wgmma.
     virtual = chip.replace("sm_", "compute_")
     code = f"-gencode=arch={virtual},code="
-    with tempfile.TemporaryDirectory(prefix="tensorize-") as folder:
-        Path(folder, "unit.cu").write_text(source)
+    with scratch_folder() as folder:
+        (folder / "unit.cu").write_text(source)
         _run(nvcc, [code + virtual, *OPTIONS, "-ptx", "unit.cu"], folder)
         log = _run(nvcc, [code + chip, "-Xptxas=-v", "-cubin", "unit.ptx"], folder).stderr
-        usage = {
-            symbol: {"registers": int(registers), "spill_bytes": int(spills)}
-            for symbol, spills, registers in USAGE.findall(log)
-        }
-        ptx, cubin = (Path(folder, f"unit.{kind}").read_bytes() for kind in ("ptx", "cubin"))
-        return Binary(ptx, cubin, usage, tuple(SLOWED.findall(log)))
+        files = {x: (folder / f"unit{x}").read_bytes() for x in (".cu", ".cubin", ".ptx")}
+        listing = _run(nvdisasm, ["-c", "unit.cubin"], folder).stdout if nvdisasm else None
+    usage = {
+        symbol: {"registers": int(registers), "spill_bytes": int(spills)}
+        for symbol, spills, registers in USAGE.findall(log)
+    }
+    slow = [f"A kernel on wgmma will be slow, since ptxas says: {x}" for x in SLOWED.findall(log)]
+    return Unit(files, usage, listing, slow)
 
 
 def try_out(nvcc: Tool) -> None:
@@ -56,20 +49,8 @@ def try_out(nvcc: Tool) -> None:
     assemble(TRIAL, "sm_75", nvcc)
 
 
-def disassemble(cubin: bytes, nvdisasm: Tool) -> str:
-    with tempfile.TemporaryDirectory(prefix="tensorize-") as folder:
-        Path(folder, "unit.cubin").write_bytes(cubin)
-        return _run(nvdisasm, ["-c", "unit.cubin"], folder).stdout
-
-
-def _run(tool: Tool, arguments: list[str], folder: str) -> subprocess.CompletedProcess[str]:
-    done = subprocess.run(
-        [tool.path.absolute(), *arguments],
-        cwd=folder,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
+def _run(tool: Tool, arguments: list[str], folder: Path) -> subprocess.CompletedProcess[str]:
+    done = tool.run(*arguments, cwd=folder)
     if done.returncode == 0:
         return done
     lines = (done.stderr + done.stdout).strip().splitlines() or [f"status {done.returncode}"]

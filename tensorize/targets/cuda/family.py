@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Callable
 from contextlib import suppress
 
 from tensorize.runtime.cuda.driver import Driver, driver_for, installed_release
@@ -14,9 +13,10 @@ from tensorize.targets.cuda.assemble import try_out
 from tensorize.targets.cuda.target import CudaTarget
 from tensorize.targets.family import Diagnosis, look
 from tensorize.targets.simt.family import diagnosis, gpu_family
+from tensorize.targets.tools import Tool
 
 
-def _nvdisasm() -> tools.Tool:
+def _nvdisasm() -> Tool:
     try:
         major, minor, *_ = tools.nvcc().version
     except MissingToolError:
@@ -34,11 +34,7 @@ def _host_compiler() -> str:
 def _nvcc() -> str:
     nvcc = tools.nvcc()
     try_out(nvcc)
-    return _where(nvcc)
-
-
-def _where(tool: tools.Tool) -> str:
-    return f"{tool.version_text} at {tool.path}"
+    return str(nvcc)
 
 
 def _gpus() -> str:
@@ -66,7 +62,7 @@ def _gpus() -> str:
 def _examine() -> Diagnosis:
     nvcc = look("nvcc", "compiling", _nvcc)
     compiler = look("g++", "compiling", _host_compiler)
-    disassembler = look("nvdisasm", "reading binaries", lambda: _where(_nvdisasm()))
+    disassembler = look("nvdisasm", "reading binaries", _nvdisasm)
     return diagnosis("cuda", (nvcc, compiler, disassembler), _gpus)
 
 
@@ -87,18 +83,8 @@ def _install_for_older_driver() -> list[str]:
 
 def _install() -> list[str]:
     installed = _install_for_older_driver()
-    finders: dict[str, Callable[[], object]] = {
-        # A toolkit older than this lacks the newest chips.
-        "nvcc": lambda: tools.nvcc((12, 8)),
-        "nvdisasm": _nvdisasm,
-    }
-    for name, find in finders.items():
-        try:
-            find()
-        except MissingToolError:
-            tools.install(name)
-            find()
-            installed.append(name)
+    installed += tools.install("nvcc", lambda: tools.nvcc((12, 8)))  # older ones lack chips
+    installed += tools.install("nvdisasm", _nvdisasm)
     _host_compiler()
     return installed
 

@@ -25,18 +25,19 @@ from tensorize.rules.chip import Chip
 from tensorize.support import notes
 from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.targets.cuda import tools
-from tensorize.targets.cuda.assemble import assemble, disassemble
+from tensorize.targets.cuda.assemble import assemble
 from tensorize.targets.cuda.chips import ARCHITECTURES, Architecture
 from tensorize.targets.cuda.dialect import CudaDialect
 from tensorize.targets.cuda.source import cuda_source, lower, tvm_target
-from tensorize.targets.simt.lowering import DeviceFunction
-from tensorize.targets.simt.target import GpuTarget, Unit
+from tensorize.targets.simt.lowering import DeviceFunction, Unit
+from tensorize.targets.simt.target import GpuTarget
 
 HOPPER = 90
 
 
 class CudaTarget(GpuTarget[Architecture]):
     executor = "cuda"
+    unlisted = (".ptx",)
     peers = ("cublas", "pytorch")
 
     @cached_property
@@ -117,11 +118,7 @@ class CudaTarget(GpuTarget[Architecture]):
         def unit(source: str) -> Unit:
             needed, purpose = max((toolkit, chip), toolkit_for(source))
             compiler = nvcc if nvcc.version >= needed else tools.nvcc(needed, purpose)
-            binary = assemble(source, FEATURE if "wgmma." in source else chip, compiler)
-            made = {".cu": source.encode(), ".cubin": binary.cubin}
-            listed = made | {".s": disassemble(binary.cubin, nvdisasm).encode()} if nvdisasm else {}
-            slow = [f"A kernel on wgmma will be slow, since ptxas says: {x}" for x in binary.slowed]
-            return Unit(made | {".ptx": binary.ptx}, listed, binary.usage, slow)
+            return assemble(source, FEATURE if "wgmma." in source else chip, compiler, nvdisasm)
 
         return unit
 

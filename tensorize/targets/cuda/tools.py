@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.util
 import os
-import re
 import shutil
-import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +12,7 @@ from pathlib import Path
 from tensorize.runtime.cuda.driver import installed_release
 from tensorize.support import host, packages
 from tensorize.support.errors import MissingToolError
-from tensorize.support.packages import Tool as Tool
+from tensorize.targets.tools import Tool, first_since, install_missing
 
 REMEDY = "Run `tensorize doctor --install cuda`, or set CUDA_HOME to a CUDA toolkit."
 OLDEST = (11, 8)
@@ -68,18 +65,18 @@ def in_use() -> Iterator[Path]:
             found = nvcc((found.version[0], found.version[1] + 1))
 
 
-def install(name: str) -> None:
-    """Put NVIDIA's wheels for one tool in the cache folder, all of them or none."""
+def install(name: str, find: Callable[[], object]) -> list[str]:
+    """If `find` fails, put NVIDIA's wheels for that tool in the cache folder, all or none."""
 
     def fill(folder: Path) -> None:
         packages.from_wheels(WHEELS[name], folder)
-        if not any(map(_probe, _in_wheels(folder / "nvidia", name))):
+        if not any(map(Tool.at, _in_wheels(folder / "nvidia", name))):
             raise MissingToolError(
                 f"NVIDIA's {name} does not start on this machine. Install a CUDA toolkit "
                 "made for it, and set CUDA_HOME."
             )
 
-    packages.install(_package(name), fill, again=True)
+    return install_missing({name: find}, _package(name), fill)
 
 
 def install_older(try_out: Callable[[Tool], None]) -> None:
@@ -95,21 +92,11 @@ def install_older(try_out: Callable[[Tool], None]) -> None:
 
 
 def _tools(name: str) -> Iterator[Tool]:
-    return filter(None, map(_probe, _candidates(name)))
+    return filter(None, map(Tool.at, _candidates(name)))
 
 
 def _find(name: str, at_least: tuple[int, int], purpose: str) -> Tool:
-    too_old = None
-    for tool in _tools(name):
-        if tool.version >= at_least:
-            return tool
-        too_old = too_old or tool
-    if too_old:
-        raise MissingToolError(
-            f"{too_old.path} is release {too_old.version_text}, and {purpose} needs "
-            f"{at_least[0]}.{at_least[1]} or newer. {REMEDY}"
-        )
-    raise MissingToolError(f"NVIDIA's {name} was not found. {REMEDY}")
+    return first_since(at_least, _tools(name), f"NVIDIA's {name}", purpose, REMEDY)
 
 
 def _candidates(name: str) -> Iterator[Path]:
@@ -134,19 +121,3 @@ def _in_wheels(folder: Path, name: str) -> list[Path]:
 
 def _package(name: str) -> str:
     return f"{name}-{WHEELS[name][0].partition('==')[2]}"
-
-
-def _probe(path: Path) -> Tool | None:
-    try:
-        return _ask_version(path, path.stat().st_mtime_ns)
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-
-
-@functools.cache
-def _ask_version(path: Path, modified: int) -> Tool | None:
-    done = subprocess.run(
-        [path, "--version"], capture_output=True, text=True, errors="replace", timeout=60
-    )
-    found = re.search(r"release [\d.]+, V(\d+(?:\.\d+)+)", done.stdout)
-    return Tool(path, tuple(map(int, found[1].split(".")))) if found else None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import re
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.targets.intel import tools, zebin
 from tensorize.targets.intel.block_loads import EXTENSION_2D
 from tensorize.targets.intel.chips import Architecture
+from tensorize.targets.simt.lowering import Unit
 
 OPTIONS = "-cl-std=CL1.2 -cl-fp32-correctly-rounded-divide-sqrt"
 # Those that the source asks about, which older compilers lack. Chips with 16 lanes have both.
@@ -23,12 +23,6 @@ UNKNOWN_CHIP = re.compile(r"Cannot get HW Info|Could not determine device|Unknow
 
 class _UnknownChip(MissingToolError):
     pass
-
-
-@dataclass(frozen=True)
-class Binary:
-    zebin: bytes
-    usage: dict[str, dict[str, int]]
 
 
 @dataclass(frozen=True)
@@ -56,7 +50,9 @@ def offline_support(chip: Architecture) -> Support:
     return Support(ocloc, "", tuple(x for x in NEWER_EXTENSIONS if f"has_{x}" in kernels))
 
 
-def assemble(source: str, chip: Architecture, ocloc: tools.Ocloc) -> Binary:
+def assemble(source: str, chip: Architecture, ocloc: tools.Ocloc, iga: Path | None = None) -> Unit:
+    """`iga` is the disassembler's library."""
+
     def build(folder: Path) -> None:
         (folder / "unit.cl").write_text(source)
         _run(ocloc, chip, folder)
@@ -78,19 +74,13 @@ def assemble(source: str, chip: Architecture, ocloc: tools.Ocloc) -> Binary:
             f"ocloc {ocloc.version_text} does not know {missing[0]} on {chip.name}. If your own "
             "code calls it, check its name; otherwise put a newer ocloc on PATH."
         )
-    return Binary(binary, zebin.usage(binary, chip))
+    listing = zebin.disassemble(binary, chip, iga) if iga else None
+    return Unit({".cl": source.encode(), ".bin": binary}, zebin.usage(binary, chip), listing)
 
 
 def _run(ocloc: tools.Ocloc, chip: Architecture, folder: Path) -> None:
     files = ["-file", "unit.cl", "-output", "unit", "-output_no_suffix", "--format", "zebin"]
-    done = subprocess.run(
-        [str(ocloc.path), "compile", *files, "-device", chip.device, "-options", OPTIONS],
-        cwd=folder,
-        env=ocloc.environment,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
+    done = ocloc.run("compile", *files, "-device", chip.device, "-options", OPTIONS, cwd=folder)
     if done.returncode == 0:
         return
     lines = (done.stdout + done.stderr).strip().splitlines() or [f"status {done.returncode}"]

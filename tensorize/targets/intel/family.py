@@ -14,7 +14,7 @@ def _compiler() -> str:
     ocloc = tools.ocloc()
     unknown = [x.name for x in chips.ARCHITECTURES if offline_support(x).why_not]
     limit = f"; artifacts for {' and '.join(unknown)} hold source only" if unknown else ""
-    return f"{ocloc.version_text} at {ocloc.path}{limit}"
+    return f"{ocloc}{limit}"
 
 
 def _examine() -> Diagnosis:

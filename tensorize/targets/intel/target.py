@@ -25,8 +25,8 @@ from tensorize.targets.intel.block_loads import BlockLoads
 from tensorize.targets.intel.chips import Architecture
 from tensorize.targets.intel.dialect import OpenClDialect
 from tensorize.targets.intel.source import OpenClKernel, lower, opencl_source, tvm_target
-from tensorize.targets.intel.zebin import disassemble
-from tensorize.targets.simt.target import GpuTarget, Unit
+from tensorize.targets.simt.lowering import Unit
+from tensorize.targets.simt.target import GpuTarget
 
 # With the large register file, an Xe core holds this many lanes.
 CORE_THREADS = 512
@@ -121,18 +121,10 @@ class IntelTarget(GpuTarget[Architecture]):
 
     def assembler(self, emit: bool) -> Callable[[str], Unit]:
         chip, ocloc = self.architecture, offline_support(self.architecture).compiler
-        iga = tools.disassembler(ocloc) if ocloc and emit else None
-
-        def unit(source: str) -> Unit:
-            made = {".cl": source.encode()}
-            if ocloc is None:
-                return Unit(made, made, {})
-            binary = assemble(source, chip, ocloc)
-            made[".bin"] = binary.zebin
-            listed = made | {".s": disassemble(binary.zebin, chip, iga).encode()} if iga else {}
-            return Unit(made, listed, binary.usage)
-
-        return unit
+        if ocloc is None:
+            return lambda source: Unit({".cl": source.encode()}, {})
+        iga = tools.disassembler(ocloc) if emit else None
+        return lambda source: assemble(source, chip, ocloc, iga)
 
     def facts(self, files: Mapping[str, bytes]) -> dict[str, Any]:
         support = offline_support(self.architecture)

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import re
 import shutil
-import subprocess
-import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from tensorize.support import host, packages
 from tensorize.support.errors import MissingToolError
+from tensorize.support.scratch import scratch_folder
+from tensorize.targets.tools import Tool, first_since, install_missing
 
 PACKAGE = "intel-ocloc"
 # The first release that builds DPAS for DG2 and PVC is older; this is the oldest that is tested.
@@ -21,14 +18,16 @@ OLDEST = (22, 43)
 REMEDY = "Run `tensorize doctor --install intel`, or put Intel's ocloc on PATH."
 
 
-@dataclass(frozen=True)
-class Ocloc:
-    path: Path
-    version_text: str
-
+class Ocloc(Tool):
     @property
     def environment(self) -> Mapping[str, str]:
-        return _environment(self.path)
+        root = packages.folder(PACKAGE)
+        return packages.debian_environment(root) if self.path.is_relative_to(root) else os.environ
+
+    def ask_version(self) -> str:
+        with scratch_folder() as folder:
+            self.run("query", "OCL_DRIVER_VERSION", cwd=folder)
+            return (folder / "OCL_DRIVER_VERSION").read_text()
 
     def libraries(self, pattern: str) -> Iterator[Path]:
         """Those of a name that it may load, in the order in which it looks."""
@@ -46,23 +45,13 @@ def exists_here() -> bool:
 
 def ocloc() -> Ocloc:
     """The first that works and is new enough."""
-    too_old = None
-    for path in _candidates():
-        tool = _probe(path)
-        if tool and tuple(map(int, re.findall(r"\d+", tool.version_text))) >= OLDEST:
-            return tool
-        too_old = too_old or tool
-    if too_old:
-        raise MissingToolError(
-            f"{too_old.path} is release {too_old.version_text}, and DPAS needs "
-            f"{OLDEST[0]}.{OLDEST[1]} or newer. {REMEDY}"
-        )
     if not exists_here():
         raise MissingToolError(
             f"Intel's offline compiler does not exist for {host.architecture()}. Artifacts built "
             "here hold source only; compile on an x86-64 machine to get binaries."
         )
-    raise MissingToolError(f"Intel's offline compiler, ocloc, was not found. {REMEDY}")
+    tools = map(Ocloc.at, _candidates())
+    return first_since(OLDEST, tools, "Intel's offline compiler, ocloc,", "DPAS", REMEDY)
 
 
 def disassembler(compiler: Ocloc) -> Path:
@@ -79,16 +68,7 @@ def in_use() -> list[Path]:
 
 
 def install() -> list[str]:
-    if not exists_here():
-        return []
-    try:
-        ocloc()
-    except MissingToolError:
-        packages.install(PACKAGE, _fetch, again=packages.installed(PACKAGE) is not None)
-        _probe.cache_clear()
-        ocloc()
-        return ["ocloc"]
-    return []
+    return install_missing({"ocloc": ocloc}, PACKAGE, _fetch) if exists_here() else []
 
 
 def _fetch(folder: Path) -> None:
@@ -103,20 +83,3 @@ def _candidates() -> Iterator[Path]:
         yield Path(found)
     if root := packages.installed(PACKAGE):
         yield root / "usr/bin/ocloc"
-
-
-def _environment(path: Path) -> Mapping[str, str]:
-    root = packages.folder(PACKAGE)
-    return packages.debian_environment(root) if path.is_relative_to(root) else os.environ
-
-
-@functools.cache
-def _probe(path: Path) -> Ocloc | None:
-    question = "OCL_DRIVER_VERSION"
-    with tempfile.TemporaryDirectory(prefix="tensorize-") as folder:
-        try:
-            command = [str(path.absolute()), "query", question]
-            subprocess.run(command, cwd=folder, env=_environment(path), capture_output=True)
-            return Ocloc(path.absolute(), Path(folder, question).read_text().strip("\0\n "))
-        except OSError:
-            return None

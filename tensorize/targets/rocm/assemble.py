@@ -1,17 +1,16 @@
 """Compile, link and disassemble code objects."""
 
 import re
-import subprocess
-import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
 from tensorize.support.errors import MissingToolError
+from tensorize.support.scratch import scratch_folder
 from tensorize.targets.rocm.chips import Architecture
 from tensorize.targets.rocm.source import llvm_target
-from tensorize.targets.rocm.tools import Tool
+from tensorize.targets.simt.lowering import Unit
+from tensorize.targets.tools import Tool
 from tensorize.workarounds.llvm_process import LlvmFailure, run_llvm
 
 # Fields of a code object's metadata, by the keys that they get in an artifact.
@@ -25,14 +24,7 @@ FIGURES = {
 EXPORTS = "{ local: __*; };"
 
 
-@dataclass(frozen=True)
-class Binary:
-    hsaco: bytes
-    # For each kernel, the figures of `FIGURES`.
-    usage: dict[str, dict[str, int]]
-
-
-def assemble(source: str, chip: Architecture, linker: Tool) -> Binary:
+def assemble(source: str, chip: Architecture, linker: Tool, objdump: Tool | None = None) -> Unit:
     """May raise `LlvmFailure`."""
     made = run_llvm("assemble", source, llvm_target(chip) | {"opt-level": 3})
     _, metadata, _ = re.split(r"\t\.(?:end_)?amdgpu_metadata\n", made["s"].decode())
@@ -40,29 +32,18 @@ def assemble(source: str, chip: Architecture, linker: Tool) -> Binary:
         kernel[".name"]: {key: int(kernel[f".{name}"]) for key, name in FIGURES.items()}
         for kernel in yaml.load(metadata, yaml.BaseLoader)["amdhsa.kernels"]
     }
-    with tempfile.TemporaryDirectory(prefix="tensorize-") as folder:
-        Path(folder, "unit.o").write_bytes(made["o"])
-        Path(folder, "exports").write_text(EXPORTS)
+    with scratch_folder() as folder:
+        (folder / "unit.o").write_bytes(made["o"])
+        (folder / "exports").write_text(EXPORTS)
         options = ["-shared", "--no-undefined", "--gc-sections", "--version-script=exports"]
         _run(linker, [*options, "unit.o", "-o", "unit.hsaco"], folder)
-        return Binary(Path(folder, "unit.hsaco").read_bytes(), usage)
+        files = {".ll": source.encode(), ".hsaco": (folder / "unit.hsaco").read_bytes()}
+        reading = ["-d", "--symbolize-operands", "unit.hsaco"]
+        return Unit(files, usage, _run(objdump, reading, folder) if objdump else None)
 
 
-def disassemble(hsaco: bytes, objdump: Tool) -> str:
-    with tempfile.TemporaryDirectory(prefix="tensorize-") as folder:
-        Path(folder, "unit.hsaco").write_bytes(hsaco)
-        return _run(objdump, ["-d", "--symbolize-operands", "unit.hsaco"], folder)
-
-
-def _run(tool: Tool, arguments: list[str], folder: str) -> str:
-    done = subprocess.run(
-        [tool.path, *arguments],
-        cwd=folder,
-        env=tool.environment,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
+def _run(tool: Tool, arguments: list[str], folder: Path) -> str:
+    done = tool.run(*arguments, cwd=folder)
     if done.returncode == 0:
         return done.stdout
     if undefined := re.search(r"undefined symbol: (.*)", done.stderr):

@@ -14,20 +14,15 @@ define amdgpu_kernel void @trial() { ret void }
 """
 
 
-def _where(name: str) -> str:
-    tool = tools.find(name)
-    return f"{tool.version_text} at {tool.path}"
-
-
 def _linker() -> str:
     """One that starts may still lack the AMDGPU target."""
-    assemble(TRIAL, chips.ARCHITECTURES[0], tools.find("ld.lld"))
-    return _where("ld.lld")
+    assemble(TRIAL, chips.ARCHITECTURES[0], linker := tools.find("ld.lld"))
+    return str(linker)
 
 
 def _examine() -> Diagnosis:
     linker = look("lld", "compiling", _linker)
-    disassembler = look("objdump", "reading binaries", lambda: _where("llvm-objdump"))
+    disassembler = look("objdump", "reading binaries", lambda: tools.find("llvm-objdump"))
     return diagnosis("rocm", (linker, disassembler), describe_devices)
 
 

@@ -18,13 +18,13 @@ from tensorize.rules.chip import Chip
 from tensorize.runtime.artifact import Step
 from tensorize.support.errors import TensorizeError
 from tensorize.targets.rocm import tools
-from tensorize.targets.rocm.assemble import assemble, disassemble
+from tensorize.targets.rocm.assemble import assemble
 from tensorize.targets.rocm.chips import SIMDS, Architecture
 from tensorize.targets.rocm.dialect import RocmDialect, order_fence
 from tensorize.targets.rocm.source import llvm_source, lower, tvm_target
 from tensorize.targets.rocm.space import RocmSpace
-from tensorize.targets.simt.lowering import DeviceFunction
-from tensorize.targets.simt.target import GpuTarget, Unit
+from tensorize.targets.simt.lowering import DeviceFunction, Unit
+from tensorize.targets.simt.target import GpuTarget
 from tensorize.targets.target import Built
 from tensorize.workarounds.llvm_process import LlvmFailure
 
@@ -89,14 +89,7 @@ class RocmTarget(GpuTarget[Architecture]):
 
     def assembler(self, emit: bool) -> Callable[[str], Unit]:
         linker, objdump = tools.find("ld.lld"), tools.find("llvm-objdump") if emit else None
-
-        def unit(source: str) -> Unit:
-            binary = assemble(source, self.architecture, linker)
-            made = {".ll": source.encode(), ".hsaco": binary.hsaco}
-            listed = made | {".s": disassemble(binary.hsaco, objdump).encode()} if objdump else {}
-            return Unit(made, listed, binary.usage)
-
-        return unit
+        return lambda source: assemble(source, self.architecture, linker, objdump)
 
     def reviewed(self, kernel: dict[str, Any], unit: Unit) -> dict[str, Any]:
         shared_bytes = kernel["shared_bytes"] + kernel["static_shared_bytes"]

@@ -4,9 +4,9 @@ The kernels place their own barriers and buffers. TVM's usual pipeline would mov
 simplifier changes the rounding of floats, so only the passes that code generation needs are run.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
 from tvm import s_tir, tirx
@@ -31,6 +31,17 @@ class DeviceFunction:
         """What an executor needs to launch it from the files named `unit`."""
         sizes = {"grid": list(self.grid), "block": list(self.block)}
         return {"file": unit, **sizes, "shared_bytes": self.shared_bytes}
+
+
+class Unit(NamedTuple):
+    """What a vendor's tools make of one source file."""
+
+    # What the artifact stores, by suffix.
+    files: Mapping[str, bytes]
+    # For each kernel: its "registers", its "spill_bytes", and whatever else the tools say.
+    usage: Mapping[str, Mapping[str, int]]
+    disassembly: str | None = None
+    warnings: Sequence[str] = ()
 
 
 def launches_in(function: Any) -> list[Any]:

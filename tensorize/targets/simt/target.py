@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple
+from typing import Any, ClassVar, Generic
 
 from tensorize.graph.ir import Opaque
 from tensorize.kernels.attention import Attention, Instructions
@@ -17,20 +17,9 @@ from tensorize.support import host, notes
 from tensorize.support.interrupts import Threads
 from tensorize.targets.roofline import Peaks
 from tensorize.targets.simt.chips import Record
-from tensorize.targets.simt.lowering import DeviceFunction
+from tensorize.targets.simt.lowering import DeviceFunction, Unit
 from tensorize.targets.simt.opaque import opaque_kernel
 from tensorize.targets.target import Built, Target
-
-
-class Unit(NamedTuple):
-    """What a vendor's tools make of one source file."""
-
-    # By suffix: what the artifact stores, and what `--emit` writes.
-    files: Mapping[str, bytes]
-    listings: Mapping[str, bytes]
-    # For each kernel: its "registers", its "spill_bytes", and whatever else the tools say.
-    usage: Mapping[str, Mapping[str, int]]
-    warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -40,6 +29,8 @@ class GpuTarget(Target, Generic[Record]):
     # machine, so that an artifact does not either.
     kernels_per_unit: ClassVar[int] = 8
     uses_llvm: ClassVar[bool] = False
+    # The suffixes of stored files that `--emit` leaves out.
+    unlisted: ClassVar[tuple[str, ...]] = ()
 
     @property
     @abstractmethod
@@ -112,9 +103,11 @@ class GpuTarget(Target, Generic[Record]):
             for name, job in jobs.items():
                 unit: Unit = job.result()
                 files |= {name + suffix: content for suffix, content in unit.files.items()}
-                listings |= {name + suffix: content for suffix, content in unit.listings.items()}
+                if unit.disassembly is not None:
+                    listings[f"{name}.s"] = unit.disassembly.encode()
                 for warning in unit.warnings:
                     notes.warn(warning)
                 for symbol, usage in unit.usage.items():
                     kernels[symbol] = self.reviewed({**kernels[symbol], **usage}, unit)
+        listings |= {name: x for name, x in files.items() if not name.endswith(self.unlisted)}
         return Built(files, self.facts(files) | {"kernels": kernels}, listings if emit else {})

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import tvm
-
 from tensorize.intrin.registry import further_features
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.rules.chip import Chip
 from tensorize.support import host
+from tensorize.targets.cpu.description import llvm_features
 from tensorize.targets.cpu.target import CpuTarget
 
 AVX2 = frozenset({"sse4.2", "avx", "avx2", "fma", "f16c"})
@@ -42,9 +41,7 @@ def x86_features(cpu: str) -> frozenset[str] | None:
     listed = frozenset(X86_CHIPS[cpu]) if cpu in X86_CHIPS else None
     if listed and not further_features():
         return listed
-    generic = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
-    if cpu not in tvm.target.codegen.llvm_get_cpu_archlist(tvm.target.Target(generic)):
+    if not (found := llvm_features("x86_64", cpu)):
         return listed
-    found = tvm.target.codegen.llvm_get_cpu_features(tvm.target.Target(generic | {"mcpu": cpu}))
-    own = listed or frozenset(host.X86_FEATURES.values()) & set(found)
-    return own | further_features() & set(found) if "64bit" in found else None
+    own = listed or frozenset(host.X86_FEATURES.values()) & found
+    return own | further_features() & found if "64bit" in found else None

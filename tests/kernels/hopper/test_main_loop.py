@@ -74,10 +74,10 @@ def small():
 
 def test_a_serialised_kernel_would_be_noticed(small):
     source = small.artifact.files["kernels0.cu"].decode()
-    assert not assemble(source, "sm_90a", tools.nvcc()).slowed
+    assert not assemble(source, "sm_90a", tools.nvcc()).warnings
     # A sum is read while the products that write it are under way.
     peeking = re.sub(r"(wgmma_\w+\(\(&\((\w+)\[0\].*;)", r"\1 \2[0] += 1;", source)
-    assert "serialized" in assemble(peeking, "sm_90a", tools.nvcc()).slowed[0]
+    assert "serialized" in assemble(peeking, "sm_90a", tools.nvcc()).warnings[0]
 
 
 @pytest.mark.parametrize(

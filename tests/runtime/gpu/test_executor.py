@@ -274,7 +274,7 @@ def test_a_wrong_device_tensor_is_named(vendor, artifact, gpu, array, device, me
 
 def test_running_loads_no_compiler():
     code = (
-        "import sys, tensorize.runtime.cuda.executor, tensorize.emulate.simt.cuda;"
+        "import sys, tensorize.executors, tensorize.emulate.simt.cuda;"
         "import tensorize.runtime.hip, tensorize.runtime.opencl;"
         "assert not {'tvm', 'tvm_ffi', 'onnx'} & set(sys.modules)"
     )

@@ -4,7 +4,7 @@ import pytest
 from support.c_headers import disagreements, returning_status
 from support.mock_hip import PLATFORM, MockAmdGpu, headers
 
-from tensorize.runtime.hip import context, describe_devices, driver
+from tensorize.runtime.hip import describe_devices, driver
 from tensorize.support.errors import MissingToolError
 
 # In C++ the header adds templates of the same names, which hide the exported function's type.
@@ -19,7 +19,7 @@ def test_prototypes_constants_and_offsets_are_the_headers():
     layout = {f"offsetof(hipDeviceProp_t, {x})": at for x, at in driver.PROPERTY_OFFSETS.items()}
     layout["sizeof(hipDeviceProp_t)"] = driver.PROPERTIES_BYTES
     assert disagreements(HEADER, headers(), prototypes, driver.CONSTANTS | layout) == []
-    assert set(context.FUNCTIONS) <= set(driver.PROTOTYPES)
+    assert set(driver.FUNCTIONS) <= set(driver.PROTOTYPES)
 
 
 def test_a_wrong_prototype_or_constant_would_be_noticed():

@@ -10,6 +10,7 @@ from tensorize.support import packages
 from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.targets import doctor
 from tensorize.targets.cuda import family, tools
+from tensorize.targets.tools import Tool
 
 
 def script(release):
@@ -82,7 +83,7 @@ def test_an_old_toolkit_is_named_and_passed_over(bare, monkeypatch):
     with pytest.raises(MissingToolError, match=r"release 12\.0\.1, and sm_120 needs 12\.8"):
         tools.nvcc((12, 8), "sm_120")
     new = fake_tool(bare / "system", "nvcc", "13.0.1")
-    assert tools.nvcc((12, 8), "sm_120") == tools.Tool(new, (13, 0, 1))
+    assert tools.nvcc((12, 8), "sm_120") == Tool(new, (13, 0, 1))
 
 
 def test_install_adds_only_what_is_missing_and_repairs_damage(bare):
