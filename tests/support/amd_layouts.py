@@ -1,6 +1,7 @@
-"""Where AMD's matrix instructions keep each element, as lane arithmetic after the ISA manuals.
+"""Where AMD's matrix instructions keep each element, as lane arithmetic.
 
-It uses no record's layout. Each function gives an element's lanes, and its number in a lane.
+It uses no record's layout, and equals the tables of AMD's Matrix Instruction Calculator 1.3.2,
+which has no gfx950. Each function gives an element's lanes, and its number in a lane.
 """
 
 import re

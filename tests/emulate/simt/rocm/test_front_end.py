@@ -60,7 +60,7 @@ def in_registers(values, operand, places):
 
 
 @pytest.mark.parametrize("chip", CHIPS)
-def test_each_instruction_follows_the_manuals_layouts(chip):
+def test_each_instruction_follows_amds_layouts(chip):
     records, random = with_layouts(chip), np.random.default_rng(0)
     program = RocmProgram(
         "".join(one_instruction(f"k{i}", x[0]) for i, x in enumerate(records)), chip
