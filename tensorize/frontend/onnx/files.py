@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -26,17 +25,6 @@ _LARGEST_PROTOBUF = 1 << 31
 # Raw weights have no format that could fail to parse, so a small tensor would be read from these.
 _POINTER = re.compile(rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)|/annex/objects/")
 _TEXT_FAULTS = (onnx.parser.ParseError, text_format.Error, json_format.Error)
-# The tag of `ir_version`, which no text starts with.
-_BINARY_START = b"\x08"
-# The fields that lead to tensors.
-_HOLDERS = {
-    onnx.ModelProto: ("graph", "functions"),
-    onnx.GraphProto: ("initializer", "sparse_initializer", "node"),
-    onnx.FunctionProto: ("node", "attribute_proto"),
-    onnx.NodeProto: ("attribute",),
-    onnx.AttributeProto: ("t", "tensors", "sparse_tensor", "sparse_tensors", "g", "graphs"),
-    onnx.SparseTensorProto: ("values", "indices"),
-}
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -50,17 +38,13 @@ def read_model(path: Path) -> onnx.ModelProto:
                     "model's external data, name the .onnx file beside it."
                 )
             content = file.read()
-    except FileNotFoundError:
-        raise TensorizeError(f"{path} does not exist. Check the path.") from None
-    except IsADirectoryError:
-        raise TensorizeError(f"{path} is a folder. Name the .onnx file.") from None
     except OSError as error:
         raise TensorizeError(
-            f"{path} cannot be read: {error.strerror}. Check the path and its permissions."
+            f"{path} cannot be read: {error.strerror}. Name an .onnx file that you may read."
         ) from None
     if not content:
         raise TensorizeError(f"{path} is empty. {_AGAIN}")
-    model = _from_text(content, path) if _is_text(content, path) else _from_binary(content, path)
+    model = (_from_binary if _form_of(path) == "protobuf" else _from_text)(content, path)
     for location in _locations(model):  # even those of tensors that no node needs
         if os.path.isfile(path.parent / location) and may_read(location, path):
             notes.reading(path.parent / location)
@@ -81,10 +65,6 @@ def portable(path: Path) -> Path | onnx.ModelProto:
 def _form_of(path: Path) -> str:
     registry = onnx.serialization.registry
     return registry.get_format_from_file_extension(path.suffix.lower()) or "protobuf"
-
-
-def _is_text(content: bytes, path: Path) -> bool:
-    return _form_of(path) != "protobuf" and not content.startswith(_BINARY_START)
 
 
 def _from_text(content: bytes, path: Path) -> onnx.ModelProto:
@@ -120,17 +100,15 @@ def _locations(model: onnx.ModelProto) -> set[str]:
     return {os.fsdecode(x.value) for t in external for x in t.external_data if x.key == "location"}
 
 
-def _tensors(part: Any) -> Iterator[onnx.TensorProto]:
+def _tensors(part: Message) -> Iterator[onnx.TensorProto]:
     """Those of subgraphs, functions and attributes too."""
     if isinstance(part, onnx.TensorProto):
         yield part
         return
-    for name in _HOLDERS.get(type(part), ()):
-        value = getattr(part, name)
-        if isinstance(value, Message):
-            value = [value] if part.HasField(name) else []
-        for inner in value:
-            yield from _tensors(inner)
+    for field, value in part.ListFields():
+        if field.message_type:
+            for inner in [value] if isinstance(value, Message) else value:
+                yield from _tensors(inner)
 
 
 def check_complete(model: onnx.ModelProto, label: str) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tensorize.frontend.dimensions import Dimensions
 from tensorize.sizes import Extent, NotFixedError, is_fixed, symbols_in
+from tensorize.sizes.size import Quotient
 
 
 class Coinciding(NotFixedError):
@@ -15,6 +16,14 @@ class Coinciding(NotFixedError):
     def __init__(self, extents: Sequence[Extent], source: str) -> None:
         self.shorter, self.longer = sorted(extents, key=lambda x: (len(str(x)), str(x)))
         super().__init__(self.longer, source)
+
+
+def _lone_quotient(extent: Extent) -> tuple[Quotient, int] | None:
+    """The parts of `x // number + offset`."""
+    for atom in () if is_fixed(extent) else extent.atoms:
+        if isinstance(atom, Quotient) and is_fixed(atom.divisor, extent - atom.size):
+            return atom, extent - atom.size
+    return None
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,10 @@ class Needs:
                 raise Coinciding((first, other), self.source) from None
 
     def at_most(self, less: Extent, more: Extent) -> None:
+        # As a bound on a dimension it holds in every later proof, and not only when a model runs.
+        while is_fixed(less) and (parts := _lone_quotient(more)):
+            quotient, offset = parts
+            less, more = (less - offset) * quotient.divisor, quotient.dividend
         if not is_fixed(less, more):
             self.dimensions.require(less, more, self.source)
 

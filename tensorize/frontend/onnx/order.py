@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import graphlib
+import heapq
 from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import Any
 
 import onnx
 
@@ -52,22 +55,19 @@ def needed_in_order(
             node = nodes[number]
             before[number] = producers_of(reads(node), f"Node {node_name(node)} reads")
             pending += before[number]
-    return [nodes[number] for number in _sorted(before, nodes)]
+    return list(_sorted(before, nodes))
 
 
-def _sorted(before: dict[int, list[int]], nodes: Sequence[onnx.NodeProto]) -> list[int]:
-    done: dict[int, None] = {}
-    for start in sorted(before):
-        path = {start: None}
-        while path:
-            last = next(reversed(path))
-            waiting = next((number for number in before[last] if number not in done), None)
-            if waiting is None:
-                done[path.popitem()[0]] = None
-            elif waiting in path:
-                cycle = list(path)[list(path).index(waiting) :]
-                listed = ", ".join(node_name(nodes[number]) for number in cycle[:8])
-                raise TensorizeError(f"The graph has a cycle, through {listed}. {_FIX}")
-            else:
-                path[waiting] = None
-    return list(done)
+def _sorted(before: dict[int, list[int]], nodes: Sequence[onnx.NodeProto]) -> Iterator[Any]:
+    sorter = graphlib.TopologicalSorter(before)
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        listed = ", ".join(node_name(nodes[number]) for number in sorted(set(error.args[1]))[:8])
+        raise TensorizeError(f"The graph has a cycle, through {listed}. {_FIX}") from None
+    ready: list[int] = []
+    while sorter.is_active():
+        for number in sorter.get_ready():
+            heapq.heappush(ready, number)
+        sorter.done(earliest := heapq.heappop(ready))
+        yield nodes[earliest]

@@ -141,10 +141,8 @@ def _has_plain_scale(x: Quantised) -> bool:
 def _max_pool(node: Node, x: Quantised) -> Quantised | None:
     if node.wants(1) or not _has_plain_scale(x):
         return None
-    for slide in slides(node, node.attribute("kernel_shape")):
-        positions = slide.positions()
-        if not ((positions >= 0) & (positions < slide.size)).any(axis=1).all():
-            return None  # a window of padding alone has no code for its maximum
+    if any(slide.may_miss_the_input for slide in slides(node, node.attribute("kernel_shape"))):
+        return None  # a window of padding alone has no code for its maximum
     return replace(x, codes=node.emit(max_pool(replace(node, inputs=[x.codes]))[0]))
 
 

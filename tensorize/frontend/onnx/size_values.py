@@ -68,6 +68,7 @@ def moved(*positions: int) -> Converter:
 
 def divided(a: Extent, b: Extent) -> tuple[Extent, Extent]:
     """ONNX rounds a quotient towards zero, and Python down."""
-    if not (proven(a) and proven(b - 1)):
+    # The quotient may show the sign where the dividend does not, as for `n - 2 * (n // 2)`.
+    if not (proven(b - 1) and (proven(a) or proven(a // b))):
         raise NotFixedError(a + b * b)
     return divmod(a, b)

@@ -42,9 +42,9 @@ def test_a_file_that_is_no_model(tmp_path, content, message):
 
 
 def test_a_missing_file_and_a_folder(tmp_path):
-    with pytest.raises(TensorizeError, match=r"absent.onnx does not exist"):
+    with pytest.raises(TensorizeError, match=r"absent.onnx cannot be read: No such file"):
         load(tmp_path / "absent.onnx")
-    with pytest.raises(TensorizeError, match="is a folder"):
+    with pytest.raises(TensorizeError, match="Is a directory"):
         load(tmp_path)
 
 

@@ -19,6 +19,7 @@ import tensorize
 from tensorize.frontend.onnx import load_onnx
 from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.ops.table import OPERATORS
+from tensorize.frontend.onnx.order import needed_in_order
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.support.errors import TensorizeError
 
@@ -217,3 +218,10 @@ def test_a_faulty_converter_is_caught(monkeypatch, converter, message):
     monkeypatch.setitem(OPERATORS, ("ai.onnx", "Add"), Operator(converter))
     (gap,) = load(single("Add", floats(4), floats(4))[0]).not_imported
     assert message in gap.message
+
+
+def test_the_files_order_is_kept_where_it_is_valid():
+    nodes = [node("Neg", "X", "A"), node("Neg", "A", "B"), node("Abs", "X", "C")]
+    nodes += [node("Sum", "E C B"), node("Exp", "X", "E"), node("Cos", "X", "unused")]
+    ordered = needed_in_order(nodes, ["Y"], {"X"})
+    assert [x.output[0] for x in ordered] == ["A", "B", "C", "E", "Y"]

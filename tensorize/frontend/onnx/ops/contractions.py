@@ -32,9 +32,14 @@ from tensorize.frontend.onnx.ops.window import (
     auto_pad,
     check_kernel,
     explicit_pads,
+    output_extents,
+    padded,
     per_axis,
     slides,
 )
+from tensorize.sizes import is_fixed
+from tensorize.sizes.tir import to_extent
+from tensorize.workarounds.extents import as_looped
 
 _CONVOLUTIONS = {1: relax.op.nn.conv1d, 2: relax.op.nn.conv2d, 3: relax.op.nn.conv3d}
 
@@ -103,7 +108,7 @@ def conv_window(node: Node, weight: int) -> list[Slide]:
 def convolve(
     node: Node, x: Expr, w: Expr, window: Sequence[Slide], pads: Sequence[int], dtype: str
 ) -> Expr:
-    return _CONVOLUTIONS[len(window)](
+    call = _CONVOLUTIONS[len(window)](
         x,
         w,
         strides=[slide.stride for slide in window],
@@ -112,6 +117,10 @@ def convolve(
         groups=node.attribute("group"),
         out_dtype=dtype,
     )
+    given = shape_of(result := node.emit(call))
+    # TVM may reach another formula for the same extents.
+    shape = (*given[:2], *map(to_extent, as_looped(output_extents(window))))
+    return result if given == shape else node.compute(shape, lambda i, sums: sums(*i), result)
 
 
 def per_channel(node: Node, value: Value, channels: int) -> Expr:
@@ -136,7 +145,10 @@ def conv(node: Node) -> Expr:
     """TVM sums float16 in float16."""
     window = conv_window(node, 1)
     pads = [slide.before for slide in window] + [slide.after for slide in window]
-    result = convolve(node, node.tensor(0), node.tensor(1), window, pads, wide_type(node.dtype(0)))
+    x = node.tensor(0)
+    if not is_fixed(*pads):  # TVM's take only numbers
+        x, pads = padded(node, x, window, 0), [0] * len(pads)
+    result = convolve(node, x, node.tensor(1), window, pads, wide_type(node.dtype(0)))
     return with_bias(node, result, node.shape(1)[0])
 
 
@@ -157,7 +169,8 @@ def _transposed_slides(node: Node) -> list[Slide]:
             steps = wanted[axis - rank] if wanted else min(size * stride, full)
             cut = max(full - steps, 0)  # a larger output grows at its end
             before = cut // 2 if mode == "SAME_UPPER" else cut - cut // 2
-        if steps < 1:
+        node.needs.at_most(1, steps)
+        if is_fixed(steps) and steps < 1:
             raise Invalid("its pads leave no output")
         result.append(Slide(size, kernel[axis], stride, dilation, before, 0, steps))
     return result
@@ -198,14 +211,11 @@ def conv_transpose(node: Node) -> Expr:
         value = source(n, c if groups == 1 else first(f) + c, *at)
         return te.sum(value.astype(work) * weight(f, c, *taps).astype(work), axis=axes)
 
-    def build(source: te.Tensor, weight: te.Tensor) -> te.Tensor:
-        extents = [slide.steps + span for slide, span in zip(window, spans, strict=True)]
-        a = te.compute((*x[:2], *extents), lambda *i: spread(i, source), name="spread")
-        b = te.compute((filters * groups, depth, *w[2:]), lambda *i: flipped(i, weight), "flipped")
-        shape = (x[0], filters * groups, *(slide.steps for slide in window))
-        return te.compute(shape, lambda *i: element(i, a, b), name="conv_transpose")
-
-    return with_bias(node, node.call(build, node.tensor(0), node.tensor(1)), filters * groups)
+    extents = [slide.steps + span for slide, span in zip(window, spans, strict=True)]
+    a = node.compute((*x[:2], *extents), spread, node.tensor(0))
+    b = node.compute((filters * groups, depth, *w[2:]), flipped, node.tensor(1))
+    sums = node.compute((x[0], filters * groups, *output_extents(window)), element, a, b)
+    return with_bias(node, sums, filters * groups)
 
 
 def zero_point(node: Node, index: int) -> Value | None:

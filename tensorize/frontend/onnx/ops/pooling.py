@@ -6,7 +6,6 @@ its LRN has the wrong window for an even size, and its GlobalLpPool overflows fl
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +25,9 @@ from tensorize.frontend.onnx.node import (
 from tensorize.frontend.onnx.ops import stock
 from tensorize.frontend.onnx.ops.elementwise import raised
 from tensorize.frontend.onnx.ops.reductions import largest, lowest, reduced
+from tensorize.frontend.onnx.ops.tables import clipped, tabulated
 from tensorize.frontend.onnx.ops.window import Slide, output_extents, padded, slides, window_index
+from tensorize.sizes.tir import to_expression
 
 
 def _pooled(
@@ -52,7 +53,7 @@ def _positions_of_maxima(node: Node, maxima: Expr, window: Sequence[Slide]) -> E
         for i, slide in zip(at, window, strict=True):
             offset = offset * slide.size + i - slide.before
             found += [i >= slide.before, i < slide.before + slide.size]
-        none = tirx.const(total, "int64")
+        none = to_expression(total)
         return te.min(tirx.Select(tirx.all(*found), offset.astype("int64"), none), axis=taps)
 
     def column_major(offset: Any) -> Any:
@@ -78,13 +79,17 @@ def average_pool(node: Node) -> Expr:
     window, dtype = slides(node, node.attribute("kernel_shape")), node.dtype(0)
     work, with_pads = wide_type(dtype), node.attribute("count_include_pad", 0)
 
-    def counts(slide: Slide) -> np.ndarray:
-        low, high = (-slide.before, slide.size + slide.after) if with_pads else (0, slide.size)
-        positions = slide.positions()
-        return ((positions >= low) & (positions < high)).sum(axis=1)
+    def count(*steps: Any) -> Any:
+        ends = [(-x.before, x.size + x.after) if with_pads else (0, x.size) for x in window]
+        counts = [x.taps_between(y, *pair) for x, y, pair in zip(window, steps, ends, strict=True)]
+        return clipped(math.prod(counts), 1, taps)
 
-    divisor = functools.reduce(np.multiply.outer, map(counts, window)).clip(1).astype(work)
-    if (divisor == divisor.flat[0]).all():
+    taps = math.prod(slide.kernel for slide in window)
+    if not any(slide.before or slide.overhang for slide in window):
+        divisor = np.array(taps, work)
+    else:
+        divisor = tabulated(node, output_extents(window), count, work)
+    if isinstance(divisor, np.ndarray) and (divisor == divisor.flat[0]).all():
         divisor = np.array(divisor.flat[0])
     sums = _pooled(node, te.sum, node.tensor(0, work), window, 0)
     return node.cast(relax.op.divide(sums, node.emit(divisor)), dtype)

@@ -13,30 +13,36 @@ import numpy as np
 from tvm import tirx
 
 from tensorize.frontend.onnx.node import Expr, Invalid, Node, Shape, dtype_of, shape_of
+from tensorize.frontend.onnx.ops.tables import clipped
+from tensorize.sizes import Extent, is_fixed, largest, proven
 
 
 @dataclass(frozen=True)
 class Slide:
     """How a window moves along one axis of its input."""
 
-    size: int
+    size: Extent
     kernel: int
     stride: int
     dilation: int
-    before: int
-    after: int
-    steps: int
+    before: Extent
+    after: Extent
+    steps: Extent
+    # How far the last window reaches past the input, or may where that varies.
+    overhang: Extent = 0
+
+    def taps_between(self, step: Any, low: Extent, high: Extent) -> Any:
+        """How many of a step's taps lie at `low` or later in the input, and before `high`."""
+        start = step * self.stride - self.before
+        first, end = (clipped(-((start - x) // self.dilation), 0, self.kernel) for x in (low, high))
+        return end - first
 
     @property
-    def overhang(self) -> int:
-        """How far the last window reaches past the input."""
-        reach = (self.steps - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
-        return max(reach - self.before - self.size, 0)
-
-    def positions(self) -> np.ndarray:
-        """The input position of each step and tap."""
-        steps, taps = np.ogrid[: self.steps, : self.kernel]
-        return steps * self.stride + taps * self.dilation - self.before
+    def may_miss_the_input(self) -> bool:
+        """Whether a window may hold padding alone."""
+        if not is_fixed(self.size):
+            return bool(self.before or self.overhang)
+        return not self.taps_between(np.arange(self.steps), 0, self.size).all()
 
 
 def per_axis(node: Node, name: str, count: int, default: int) -> list[int]:
@@ -75,16 +81,21 @@ def slides(node: Node, kernel: Sequence[int]) -> list[Slide]:
         stride, span = strides[axis], (kernel[axis] - 1) * dilations[axis] + 1
         before, after = pads[axis], pads[rank + axis]
         if mode.startswith("SAME"):
-            padding = max((-(-size // stride) - 1) * stride + span - size, 0)
+            padding = span - 1 - (size - 1) % stride
+            padding = padding if proven(padding) else 0 if proven(-padding) else int(padding)
             before = padding // 2 if mode == "SAME_UPPER" else padding - padding // 2
-            after = padding - before
-        room = size + before + after - span
-        steps = (-(-room // stride) if round_up else room // stride) + 1
-        if round_up and (steps - 1) * stride >= size + before:
-            steps -= 1  # no window starts past the input
-        if steps < 1:
+            after = overhang = padding - before
+            steps = (size - 1) // stride + 1
+        else:
+            # Rounding up lets the last window reach further, but not start past the input.
+            slack = max(min(stride - 1, span - after - 1), -1) if round_up else 0
+            node.needs.at_most(span - before - after - slack, size)
+            last, unused = divmod(size + before + after + slack - span, stride)
+            steps, overhang = last + 1, max(largest(after + slack - unused), 0)
+        if is_fixed(steps) and steps < 1:
             raise Invalid(f"its window of {span} is larger than the padded input")
-        result.append(Slide(size, kernel[axis], stride, dilations[axis], before, after, steps))
+        along = size, kernel[axis], stride, dilations[axis]
+        result.append(Slide(*along, before, after, steps, overhang))
     return result
 
 
