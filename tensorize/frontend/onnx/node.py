@@ -23,6 +23,7 @@ Shape = tuple[Extent, ...]
 Expr = Any  # a Relax expression
 Value = Any  # a Relax variable, a NumPy array for a constant, `Sizes`, or a list for a sequence
 Converter = Callable[["Node"], Any]  # gives a value or an expression, or a tuple of them
+Element = Callable[..., Any]  # gives the expression for one element of a tensor
 
 HALF_TYPES = ("float16", "bfloat16")
 FLOAT_TYPES = (*HALF_TYPES, "float32", "float64")
@@ -181,6 +182,11 @@ class Node:
     def dtype(self, index: int) -> str:
         return dtype_of(self.inputs[index])
 
+    @property
+    def work_type(self) -> str:
+        """The type in which to compute with the first input."""
+        return wide_type(self.dtype(0))
+
     def value(self, index: int) -> Value:
         self.read_inputs.add(index)
         return self.inputs[index] if self.has(index) else None
@@ -213,10 +219,6 @@ class Node:
     def emit(self, value: Value) -> Expr:
         return self.emitter.emit(value)
 
-    def extents(self, extents: Extent | Sequence[Extent], dtype: str = "int64") -> Expr:
-        """A tensor of one extent, or a few."""
-        return self.emit(sizes(extents, dtype))
-
     def cast(self, value: Expr | np.ndarray, dtype: str) -> Expr:
         value = self.emit(value)
         return value if dtype_of(value) == dtype else self.emit(relax.op.astype(value, dtype))
@@ -232,25 +234,16 @@ class Node:
             return value
         return self.emit(relax.op.reshape(value, relax.ShapeExpr(list(map(to_expression, shape)))))
 
-    def call(self, build: Callable[..., te.Tensor], *operands: Expr | np.ndarray) -> Expr:
-        """Emits the tensor expression that `build` makes of the operands."""
-        arguments = [self.emit(operand) for operand in operands]
-        name = self.operator.lower()
-        return self.emit(self.emitter.blocks.call_te(build, *arguments, primfunc_name_hint=name))
-
-    def compute(
-        self, shape: Sequence[int], element: Callable[..., Any], *operands: Expr | np.ndarray
-    ) -> Expr:
+    def compute(self, shape: Iterable[Extent], element: Element, *operands: Value) -> Expr:
         """Emits the tensor whose element at `index` is `element(index, *operands)`."""
-        extents = as_looped(shape)
+        name, arguments = self.operator.lower(), [self.emit(operand) for operand in operands]
 
         def build(*tensors: te.Tensor) -> te.Tensor:
-            name = self.operator.lower()
-            return te.compute(extents, lambda *index: element(index, *tensors), name=name)
+            return te.compute(as_looped(shape), lambda *index: element(index, *tensors), name=name)
 
-        return self.call(build, *operands)
+        return self.emit(self.emitter.blocks.call_te(build, *arguments, primfunc_name_hint=name))
 
-    def elementwise(self, function: Callable[..., Any], *operands: Expr | np.ndarray) -> Expr:
+    def elementwise(self, function: Element, *operands: Value) -> Expr:
         """Emits `function` of the operands' elements, with broadcasting."""
         emitted = [self.emit(operand) for operand in operands]
         shapes = [shape_of(operand) for operand in emitted]

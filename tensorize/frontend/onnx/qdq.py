@@ -14,16 +14,10 @@ import numpy as np
 from tvm import relax
 
 from tensorize.frontend.onnx.node import Converter, Expr, Node, Value, dtype_of, shape_of
-from tensorize.frontend.onnx.ops.contractions import (
-    gemm_result,
-    integer_product,
-    per_channel,
-    with_bias,
-    zero_point,
-)
-from tensorize.frontend.onnx.ops.integer_products import integer_convolution
+from tensorize.frontend.onnx.ops.contractions import gemm_result, per_channel, with_bias
+from tensorize.frontend.onnx.ops.integer_products import integer_convolution, integer_product
 from tensorize.frontend.onnx.ops.pooling import max_pool
-from tensorize.frontend.onnx.ops.quantisation import dequantised, quantised_input
+from tensorize.frontend.onnx.ops.quantisation import dequantised, quantised_input, zero_point
 from tensorize.frontend.onnx.ops.window import slides
 from tensorize.frontend.quantised import Quantised
 from tensorize.sizes import is_fixed

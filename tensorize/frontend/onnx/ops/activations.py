@@ -10,7 +10,7 @@ from tvm import relax, tirx
 
 from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.folding import is_small
-from tensorize.frontend.onnx.node import Expr, Node, Unsupported, Value, scalar, shape_of, wide_type
+from tensorize.frontend.onnx.node import Expr, Node, Unsupported, Value, scalar, shape_of
 from tensorize.frontend.onnx.ops import stock
 from tensorize.workarounds.activations import elu, expm1, log1p, mish, softplus
 
@@ -19,7 +19,7 @@ def _with_tail(function: Callable[..., Any], *attributes: str) -> Operator:
     """For a function of each element and of some attributes, whose tail TVM rounds to nothing."""
 
     def convert(node: Node) -> Expr:
-        work = wide_type(node.dtype(0))
+        work = node.work_type
         numbers = (scalar(node.attribute(name), work) for name in attributes)
         return node.cast(node.elementwise(function, node.tensor(0, work), *numbers), node.dtype(0))
 
@@ -28,7 +28,7 @@ def _with_tail(function: Callable[..., Any], *attributes: str) -> Operator:
 
 def prelu(node: Node) -> Expr:
     """TVM's needs a fixed number of channels."""
-    work = wide_type(node.dtype(0))
+    work = node.work_type
     x, slope = node.tensor(0, work), node.tensor(1, work)
     if node.version < 7 and len(node.shape(1)) == 1:  # one slope for each channel
         slope = node.reshape(slope, node.shape(1) + (1,) * (len(node.shape(0)) - 2))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,23 +20,19 @@ from tensorize.frontend.onnx.node import (
     Value,
     broadcast_shapes,
     reduce_axes,
-    replaced,
     scalar,
     shape_of,
-    wide_type,
 )
 from tensorize.frontend.onnx.ops import stock
-from tensorize.frontend.onnx.ops.reductions import reduced
 from tensorize.frontend.onnx.ops.softmax import ratio_of
 from tensorize.frontend.onnx.ops.window import (
     Slide,
     auto_pad,
-    check_kernel,
-    explicit_pads,
     output_extents,
     padded,
     per_axis,
     slides,
+    stated_slides,
 )
 from tensorize.sizes import is_fixed
 from tensorize.sizes.tir import to_extent
@@ -72,12 +69,12 @@ def gemm(node: Node) -> Expr:
 
     a, b = operand(0, "transA"), operand(1, "transB")
     factors_agree(node, shape_of(a), shape_of(b))
-    return gemm_result(node, relax.op.matmul(a, b, out_dtype=wide_type(node.dtype(0))))
+    return gemm_result(node, relax.op.matmul(a, b, out_dtype=node.work_type))
 
 
 def gemm_result(node: Node, product: Expr) -> Expr:
     dtype = node.dtype(0)
-    work = wide_type(dtype)
+    work = node.work_type
 
     def scaled(x: Expr, factor: float) -> Expr:
         if dtype not in FLOAT_TYPES and factor != int(factor):
@@ -137,7 +134,7 @@ def with_bias(node: Node, result: Expr, channels: int) -> Expr:
     dtype = node.dtype(0)
     if node.has(2):
         bias = per_channel(node, node.value(2), channels)
-        result = relax.op.add(result, node.cast(bias, wide_type(dtype)))
+        result = relax.op.add(result, node.cast(bias, node.work_type))
     return node.cast(result, dtype)
 
 
@@ -148,32 +145,26 @@ def conv(node: Node) -> Expr:
     x = node.tensor(0)
     if not is_fixed(*pads):  # TVM's take only numbers
         x, pads = padded(node, x, window, 0), [0] * len(pads)
-    result = convolve(node, x, node.tensor(1), window, pads, wide_type(node.dtype(0)))
+    result = convolve(node, x, node.tensor(1), window, pads, node.work_type)
     return with_bias(node, result, node.shape(1)[0])
 
 
 def _transposed_slides(node: Node) -> list[Slide]:
     """For each axis, `before` is what is cut from the full output and `steps` is what is left."""
-    sizes, kernel = node.shape(0)[2:], node.shape(1)[2:]
-    rank = len(sizes)
-    check_kernel(node, kernel)
-    strides, dilations = per_axis(node, "strides", rank, 1), per_axis(node, "dilations", rank, 1)
-    extra, mode = per_axis(node, "output_padding", rank, 0), auto_pad(node)
-    pads, wanted = explicit_pads(node, rank), node.attribute("output_shape")
-    result = []
-    for axis, size in enumerate(sizes):
-        stride, dilation = strides[axis], dilations[axis]
-        full = stride * (size - 1) + (kernel[axis] - 1) * dilation + 1 + extra[axis]
-        before, steps = pads[axis], full - pads[axis] - pads[rank + axis]
+    window, mode = stated_slides(node, node.shape(1)[2:]), auto_pad(node)
+    extra, wanted = per_axis(node, "output_padding", len(window), 0), node.attribute("output_shape")
+    for axis, slide in enumerate(window):
+        full = slide.stride * (slide.size - 1) + slide.span + extra[axis]
+        before, steps = slide.before, full - slide.before - slide.after
         if wanted or mode.startswith("SAME"):
-            steps = wanted[axis - rank] if wanted else min(size * stride, full)
+            steps = wanted[axis - len(window)] if wanted else min(slide.size * slide.stride, full)
             cut = max(full - steps, 0)  # a larger output grows at its end
             before = cut // 2 if mode == "SAME_UPPER" else cut - cut // 2
         node.needs.at_most(1, steps)
         if is_fixed(steps) and steps < 1:
             raise Invalid("its pads leave no output")
-        result.append(Slide(size, kernel[axis], stride, dilation, before, 0, steps))
-    return result
+        window[axis] = replace(slide, before=before, steps=steps)
+    return window
 
 
 def conv_transpose(node: Node) -> Expr:
@@ -183,13 +174,12 @@ def conv_transpose(node: Node) -> Expr:
     if len(x) != len(w) or groups < 1 or x[1] != w[0] or w[0] % groups:
         raise Invalid(f"the input's channels do not fit the weight's, with group={groups}")
     window, dtype = _transposed_slides(node), node.dtype(0)
-    work, depth, filters = wide_type(dtype), x[1] // groups, w[1]
-    spans = [(slide.kernel - 1) * slide.dilation for slide in window]
+    work, depth, filters = node.work_type, x[1] // groups, w[1]
 
     def spread(index: Sequence[Any], source: Any) -> Any:
         inside, inner = [], []
-        for i, slide, span in zip(index[2:], window, spans, strict=True):
-            position = i - (span - slide.before)
+        for i, slide in zip(index[2:], window, strict=True):
+            position = i - (slide.span - 1 - slide.before)
             inside += [position >= 0, position <= (slide.size - 1) * slide.stride]
             inside += [position % slide.stride == 0] if slide.stride > 1 else []
             inner.append(position // slide.stride)
@@ -211,58 +201,11 @@ def conv_transpose(node: Node) -> Expr:
         value = source(n, c if groups == 1 else first(f) + c, *at)
         return te.sum(value.astype(work) * weight(f, c, *taps).astype(work), axis=axes)
 
-    extents = [slide.steps + span for slide, span in zip(window, spans, strict=True)]
+    extents = [slide.steps + slide.span - 1 for slide in window]
     a = node.compute((*x[:2], *extents), spread, node.tensor(0))
     b = node.compute((filters * groups, depth, *w[2:]), flipped, node.tensor(1))
     sums = node.compute((x[0], filters * groups, *output_extents(window)), element, a, b)
     return with_bias(node, sums, filters * groups)
-
-
-def zero_point(node: Node, index: int) -> Value | None:
-    """Input number `index`, or None where it is absent or all zeros."""
-    value = node.value(index)
-    return None if isinstance(value, np.ndarray) and not value.any() else value
-
-
-def per_row(node: Node, value: Value) -> Expr:
-    """A zero point or a scale of a product's left operand, shaped to broadcast over the result."""
-    shape = shape_of(value)
-    if shape in ((), (1,)):
-        return node.reshape(value, ())
-    return node.reshape(value, (*shape, 1) if len(shape) == 1 else shape)
-
-
-def integer_product(node: Node, a: Expr, b: Expr, a_zero: Value, b_zero: Value) -> Expr:
-    """(a - a_zero) @ (b - b_zero) in int32, with the 8-bit operands multiplied as they are."""
-    factors_agree(node, shape_of(a), shape_of(b))
-    result = node.emit(relax.op.matmul(a, b, out_dtype="int32"))
-    if a_zero is None and b_zero is None:
-        return result
-    a_shape, b_shape, final = shape_of(a), shape_of(b), shape_of(result)
-    if len(a_shape) == 1 or len(b_shape) == 1:
-        a = node.reshape(a, (1, *a_shape) if len(a_shape) == 1 else a_shape)
-        b = node.reshape(b, (*b_shape, 1) if len(b_shape) == 1 else b_shape)
-        return node.reshape(integer_product(node, a, b, a_zero, b_zero), final)
-    if b_zero is not None:
-        b_zero = node.cast(b_zero, "int32")
-        node.needs.spread(replaced(b_shape, len(b_shape) - 2, 1), shape_of(b_zero))
-        rows = reduced(node, te.sum, a, [len(a_shape) - 1], dtype="int32")
-        result = relax.op.subtract(result, relax.op.multiply(rows, b_zero))
-    if a_zero is not None:
-        columns = reduced(node, te.sum, b, [len(b_shape) - 2], dtype="int32")
-        if b_zero is not None:
-            depth = scalar(a_shape[-1], "int32")
-            columns = relax.op.subtract(columns, relax.op.multiply(b_zero, depth))
-        a_zero = node.cast(per_row(node, a_zero), "int32")
-        node.needs.spread((*a_shape[:-1], 1), shape_of(a_zero))
-        result = relax.op.subtract(result, relax.op.multiply(columns, a_zero))
-    return result
-
-
-def matmul_integer(node: Node) -> Expr:
-    """TVM widens both operands to int32 first, so no 8-bit instruction fits."""
-    zeros = zero_point(node, 2), zero_point(node, 3)
-    return integer_product(node, node.tensor(0), node.tensor(1), *zeros)
 
 
 OPERATORS = {
@@ -271,5 +214,4 @@ OPERATORS = {
     "ConvTranspose": Operator(conv_transpose, inferred="types"),
     "Gemm": Operator(gemm),
     "MatMul": Operator(matmul),
-    "MatMulInteger": Operator(matmul_integer),
 }

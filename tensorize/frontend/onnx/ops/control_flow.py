@@ -18,10 +18,9 @@ from tensorize.frontend.onnx.node import (
     Value,
     checked_axis,
     dtype_of,
-    replaced,
     shape_of,
 )
-from tensorize.frontend.onnx.ops.movement import Span, sliced
+from tensorize.frontend.onnx.ops.movement import picked
 
 
 def if_(node: Node) -> tuple[Value, ...]:
@@ -62,7 +61,7 @@ def scan(node: Node) -> tuple[Value, ...]:
     rows = []
     for step in steps:
         parts = [
-            _part(node, x, axis, steps[~step] if backwards else step)
+            picked(node, x, axis, steps[~step] if backwards else step)
             for x, (axis, backwards) in zip(sequences, ways, strict=True)
         ]
         values = dict(zip((x.name for x in graph.input), state + parts, strict=True))
@@ -93,11 +92,6 @@ def _ways(node: Node, side: str, ranks: Sequence[int]) -> list[tuple[int, bool]]
     if not len(axes) == len(directions) == len(ranks):
         raise Invalid(f"it needs one axis and one direction for each {side} that it scans")
     return list(zip(map(checked_axis, axes, ranks), map(bool, directions), strict=True))
-
-
-def _part(node: Node, x: Value, axis: int, step: int) -> Value:
-    part, shape = sliced(node, x, {axis: Span(step, 1)}), replaced(shape_of(x), axis)
-    return part.reshape(shape) if isinstance(part, np.ndarray) else node.reshape(part, shape)
 
 
 def _stacked(node: Node, parts: Sequence[Value], axis: int) -> Value:

@@ -11,14 +11,7 @@ from typing import Any, NamedTuple
 from tvm import te
 
 from tensorize.frontend.onnx.converters import Operator
-from tensorize.frontend.onnx.node import (
-    Expr,
-    Invalid,
-    Node,
-    reduce_axes,
-    shape_of,
-    wide_type,
-)
+from tensorize.frontend.onnx.node import Expr, Invalid, Node, reduce_axes, shape_of
 
 
 class _Term(NamedTuple):
@@ -64,7 +57,7 @@ def _parse(node: Node) -> tuple[list[_Term], list[str], dict[str, int]]:
 def _product(
     node: Node, terms: Sequence[_Term], kept: Sequence[str], extents: Mapping[str, int]
 ) -> Expr:
-    work = wide_type(node.dtype(0))
+    work = node.work_type
     summed = list(dict.fromkeys(x for term in terms for x in term.labels if x not in kept))
 
     def element(index: Sequence[Any], *tensors: Any) -> Any:

@@ -25,7 +25,6 @@ from tensorize.frontend.onnx.node import (
     broadcast_shapes,
     dtype_of,
     scalar,
-    wide_type,
 )
 from tensorize.frontend.onnx.ops import softmax, stock
 from tensorize.frontend.onnx.size_values import divided, each, moved
@@ -65,7 +64,7 @@ def _division(convert: Converter, part: int) -> Operator:
 def mod(node: Node) -> Expr:
     """TVM's floored remainder of floats loses all the digits of a large dividend."""
     dtype, floored = node.dtype(0), not node.attribute("fmod")
-    work = wide_type(dtype)
+    work = node.work_type
     zero = tirx.const(0, work)
 
     def remainder(a: Any, b: Any) -> Any:
@@ -99,7 +98,7 @@ def power(node: Node) -> Expr:
     dtype, exponent = node.dtype(0), node.value(1)
     if dtype not in FLOAT_TYPES:
         return _power_of_integers(node)
-    x = node.tensor(0, wide_type(dtype))
+    x = node.tensor(0, node.work_type)
     is_number = isinstance(exponent, np.ndarray) and exponent.size == 1
     if is_number and abs(float(exponent.item())) < _EXACT_EXPONENTS:
         result = node.cast(raised(node, x, float(exponent.item())), dtype)
@@ -160,7 +159,7 @@ def bit_shift(node: Node) -> Expr:
 
 def is_inf(node: Node) -> Expr:
     """TVM ignores `detect_negative` and `detect_positive`."""
-    dtype = wide_type(node.dtype(0))
+    dtype = node.work_type
     x = node.tensor(0, dtype)
     tests = [
         relax.op.equal(x, scalar(infinity, dtype))
@@ -173,7 +172,7 @@ def is_inf(node: Node) -> Expr:
 
 
 def is_nan(node: Node) -> Expr:
-    return relax.op.isnan(node.tensor(0, wide_type(node.dtype(0))))
+    return relax.op.isnan(node.tensor(0, node.work_type))
 
 
 def clip(node: Node) -> Expr:
@@ -197,7 +196,7 @@ def extreme(node: Node) -> Expr:
         wins = a > b if node.operator == "Max" else a < b
         return tirx.Select(tirx.any(wins, tirx.isnan(a)) if dtype in FLOAT_TYPES else wins, a, b)
 
-    operands = [node.tensor(index, wide_type(dtype)) for index in range(len(node.inputs))]
+    operands = [node.tensor(index, node.work_type) for index in range(len(node.inputs))]
     return node.cast(functools.reduce(lambda a, b: node.elementwise(pick, a, b), operands), dtype)
 
 
@@ -205,7 +204,7 @@ def total(node: Node) -> Expr:
     """TVM's Sum and Mean copy their operands into one stack, which nothing can fuse through."""
     node.needs.broadcast(*node.shapes())
     dtype, count = node.dtype(0), len(node.inputs)
-    work = wide_type(dtype)
+    work = node.work_type
     result = functools.reduce(relax.op.add, [node.tensor(index, work) for index in range(count)])
     if node.operator == "Mean":
         result = relax.op.divide(result, scalar(count, work))

@@ -15,14 +15,7 @@ from typing import Any
 from tvm import tirx
 
 from tensorize.frontend.onnx.converters import Operator
-from tensorize.frontend.onnx.node import (
-    FLOAT_TYPES,
-    Expr,
-    Node,
-    Unsupported,
-    shape_of,
-    wide_type,
-)
+from tensorize.frontend.onnx.node import FLOAT_TYPES, Expr, Node, Unsupported, shape_of
 from tensorize.frontend.onnx.ops import stock
 
 _TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
@@ -31,7 +24,7 @@ _CUBIC = -0.75
 
 def _taps(node: Node, axis: int, count: int) -> tuple[Expr, Expr]:
     """The rows and the weights along one spatial axis, with the tap as the last index."""
-    size, dtype = node.shape(0)[2 + axis], wide_type(node.dtype(0))
+    size, dtype = node.shape(0)[2 + axis], node.work_type
     *points, rank = node.shape(1)
     padding = node.choice("padding_mode", "zeros", "border", "reflection")
     low, span = (0.0, size - 1.0) if node.attribute("align_corners") else (-0.5, float(size))
@@ -86,7 +79,7 @@ def grid_sample(node: Node) -> Expr:
         return functools.reduce(operator.add, terms)
 
     shape = (batch, channels, *node.shape(1)[1:-1])
-    x = node.tensor(0, wide_type(node.dtype(0)))
+    x = node.tensor(0, node.work_type)
     return node.cast(node.compute(shape, element, x, *tables), node.dtype(0))
 
 

@@ -24,7 +24,7 @@ from tensorize.frontend.onnx.node import (
     checked_axis,
     replaced,
     shape_of,
-    wide_type,
+    sizes,
 )
 from tensorize.frontend.onnx.ops.scatter_kernel import scatter_kernel
 from tensorize.frontend.onnx.size_values import moved
@@ -46,7 +46,7 @@ def _wrapped(node: Node, indices: Value, extents: int | Sequence[int]) -> Value:
         raise Invalid("it indexes an empty axis")
     indices = node.cast(indices, "int64")
     negative = relax.op.less(indices, relax.const(0, "int64"))
-    return node.emit(relax.op.where(negative, indices + node.extents(extents), indices))
+    return node.emit(relax.op.where(negative, indices + node.emit(sizes(extents)), indices))
 
 
 def gather(node: Node) -> Expr:
@@ -103,7 +103,7 @@ def _scatter_rows(node: Node, rows: Expr, indexed_axes: int) -> Expr:
     shape, count = node.shape(0), math.prod(shape_of(rows))
     reduction = node.choice("reduction", "none", "add", "mul", "min", "max")
     height, width = math.prod(shape[:indexed_axes]), math.prod(shape[indexed_axes:])
-    work = wide_type(node.dtype(0))
+    work = node.work_type
     kernel = scatter_kernel(height, width, count, work, reduction)
     operands = [
         node.reshape(node.tensor(0, work), (height, width)),

@@ -1,4 +1,4 @@
-"""The integer convolutions and products that TVM lacks. Operands stay 8 bits wide."""
+"""Integer products and convolutions. Operands stay 8 bits wide."""
 
 from __future__ import annotations
 
@@ -16,20 +16,60 @@ from tensorize.frontend.onnx.node import (
     Unsupported,
     Value,
     reduce_axes,
+    replaced,
     scalar,
     shape_of,
 )
 from tensorize.frontend.onnx.ops.contractions import (
     conv_window,
     convolve,
-    integer_product,
+    factors_agree,
     per_channel,
-    per_row,
-    zero_point,
 )
-from tensorize.frontend.onnx.ops.quantisation import saturated
+from tensorize.frontend.onnx.ops.quantisation import saturated, zero_point
 from tensorize.frontend.onnx.ops.reductions import reduced
 from tensorize.frontend.onnx.ops.window import Slide, output_extents, padded, window_index
+
+
+def per_row(node: Node, value: Value) -> Expr:
+    """A zero point or a scale of a product's left operand, shaped to broadcast over the result."""
+    shape = shape_of(value)
+    if shape in ((), (1,)):
+        return node.reshape(value, ())
+    return node.reshape(value, (*shape, 1) if len(shape) == 1 else shape)
+
+
+def integer_product(node: Node, a: Expr, b: Expr, a_zero: Value, b_zero: Value) -> Expr:
+    """(a - a_zero) @ (b - b_zero) in int32, with the 8-bit operands multiplied as they are."""
+    factors_agree(node, shape_of(a), shape_of(b))
+    result = node.emit(relax.op.matmul(a, b, out_dtype="int32"))
+    if a_zero is None and b_zero is None:
+        return result
+    a_shape, b_shape, final = shape_of(a), shape_of(b), shape_of(result)
+    if len(a_shape) == 1 or len(b_shape) == 1:
+        a = node.reshape(a, (1, *a_shape) if len(a_shape) == 1 else a_shape)
+        b = node.reshape(b, (*b_shape, 1) if len(b_shape) == 1 else b_shape)
+        return node.reshape(integer_product(node, a, b, a_zero, b_zero), final)
+    if b_zero is not None:
+        b_zero = node.cast(b_zero, "int32")
+        node.needs.spread(replaced(b_shape, len(b_shape) - 2, 1), shape_of(b_zero))
+        rows = reduced(node, te.sum, a, [len(a_shape) - 1], dtype="int32")
+        result = relax.op.subtract(result, relax.op.multiply(rows, b_zero))
+    if a_zero is not None:
+        columns = reduced(node, te.sum, b, [len(b_shape) - 2], dtype="int32")
+        if b_zero is not None:
+            depth = scalar(a_shape[-1], "int32")
+            columns = relax.op.subtract(columns, relax.op.multiply(b_zero, depth))
+        a_zero = node.cast(per_row(node, a_zero), "int32")
+        node.needs.spread((*a_shape[:-1], 1), shape_of(a_zero))
+        result = relax.op.subtract(result, relax.op.multiply(columns, a_zero))
+    return result
+
+
+def matmul_integer(node: Node) -> Expr:
+    """TVM widens both operands to int32 first, so no 8-bit instruction fits."""
+    zeros = zero_point(node, 2), zero_point(node, 3)
+    return integer_product(node, node.tensor(0), node.tensor(1), *zeros)
 
 
 def _window_sums(node: Node, x: Expr, window: Sequence[Slide], filters: int) -> Expr:
@@ -62,7 +102,7 @@ def integer_convolution(
     filters = shape[0]
     # The padding is the real number 0, which is stored as the zero point.
     x = padded(node, x, window, 0 if x_zero is None else node.reshape(x_zero, ()))
-    result = node.emit(convolve(node, x, w, window, [0] * 2 * len(window), "int32"))
+    result = convolve(node, x, w, window, [0] * 2 * len(window), "int32")
     if w_zero is not None:
         w_zero = node.cast(per_channel(node, w_zero, filters), "int32")
         result = result - _window_sums(node, x, window, filters) * w_zero
@@ -103,6 +143,7 @@ def _qlinear_matmul(node: Node) -> Expr:
 
 OPERATORS = {
     "ConvInteger": Operator(lambda node: _convolution_of(node, 1, 2, 3)),
+    "MatMulInteger": Operator(matmul_integer),
     "QLinearConv": Operator(_qlinear_conv),
     "QLinearMatMul": Operator(_qlinear_matmul),
 }

@@ -9,14 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tensorize.frontend.onnx.node import (
-    Invalid,
-    Node,
-    Shape,
-    Unsupported,
-    dtype_of,
-    shape_of,
-)
+from tensorize.frontend.onnx.node import Invalid, Node, Shape, Unsupported, dtype_of, shape_of
 from tensorize.frontend.onnx.ops.body import Body, defined
 from tensorize.frontend.onnx.ops.window import slides
 from tensorize.frontend.quantised import Quantised

@@ -68,6 +68,12 @@ def sliced(node: Node, x: Value, spans: Mapping[int, Span]) -> Value:
     return node.compute(shape, element, x)
 
 
+def picked(node: Node, x: Value, axis: int, position: int) -> Value:
+    """One position of an axis, without that axis."""
+    part, shape = sliced(node, x, {axis: Span(position, 1)}), replaced(shape_of(x), axis)
+    return part.reshape(shape) if isinstance(part, np.ndarray) else node.reshape(part, shape)
+
+
 def _position(node: Node, given: Extent, extent: Extent, low: Extent, high: Extent) -> Extent:
     """An end of a slice, counted from the start. Sizes that vary must not cut it short."""
     if is_fixed(given, extent):
@@ -140,18 +146,21 @@ def in_blocks(node: Node) -> Expr:
     return stock.convert(node)
 
 
-def _source_position(mode: str, i: Any, extent: Extent) -> Any:
-    if mode == "edge" or extent == 1:
-        return clipped(i, 0, extent - 1)
+def _repeated(node: Node, mode: str, i: Any, extent: Extent, pads: tuple[Extent, Extent]) -> Any:
+    """The position that stands in for `i`, among those that negative pads leave."""
+    for amount in pads:
+        node.needs.at_most(0, amount)
+    first, behind = (max(-amount, 0) if is_fixed(amount) else 0 for amount in pads)
+    i, left = i - first, extent - first - behind
+    node.needs.at_most(1, left)
+    if is_fixed(left) and left < 1:
+        raise Invalid(f"mode='{mode}' needs something to repeat")
+    if mode == "edge" or left == 1:
+        return clipped(i, 0, left - 1) + first
     if mode == "wrap":
-        return i % extent
-    period = 2 * (extent - 1) if is_fixed(extent) else clipped(2 * (extent - 1), 1, 2 * extent)
-    return tirx.min(i % period, period - i % period)
-
-
-def _added(node: Node, amount: Extent) -> Extent:
-    node.needs.at_most(0, amount)
-    return max(amount, 0) if is_fixed(amount) else amount
+        return i % left + first
+    period = 2 * (left - 1) if is_fixed(left) else clipped(2 * (left - 1), 1, 2 * left)
+    return tirx.min(i % period, period - i % period) + first
 
 
 def pad(node: Node) -> Expr:
@@ -166,30 +175,18 @@ def pad(node: Node) -> Expr:
     fill = node.value(2)
     if fill is None or 0 in shape_of(fill):
         fill = np.array(node.attribute("value", 0)).astype(dtype)
-    x, shape = node.value(0), list(node.shape(0))
-    for axis, (before, after) in pads.items():
-        shape[axis] += before + after
-        node.needs.at_most(0, shape[axis])
-    if mode != "constant":  # it repeats what is left once the negative pads have cut
-        crops = {}
-        for axis, pair in pads.items():
-            before, after = pads[axis] = _added(node, pair[0]), _added(node, pair[1])
-            crops[axis] = Span(before - pair[0], shape[axis] - before - after)
-            node.needs.at_most(int(any(pads[axis])), crops[axis].length)
-        if any(is_fixed(crop.length) and crop.length < 0 for crop in crops.values()):
-            raise Invalid("its pads cut more than there is")
-        x = sliced(node, x, crops)
-        if 0 in shape_of(x):
-            raise Invalid(f"mode='{mode}' needs something to repeat")
     pads = {axis: pair for axis, pair in pads.items() if any(pair)}
-    extents, is_literal = shape_of(x), isinstance(fill, np.ndarray)
+    x, extents, is_literal = node.value(0), node.shape(0), isinstance(fill, np.ndarray)
+    shape = [extent + sum(pads.get(axis, ())) for axis, extent in enumerate(extents)]
+    for extent in shape:
+        node.needs.at_most(0, extent)
 
     def element(index: Sequence[Any], source: Any, *filler: Any) -> Any:
         at, inside = list(index), []
         for axis, (before, after) in pads.items():
             at[axis] = index[axis] - before
             if mode != "constant":
-                at[axis] = _source_position(mode, at[axis], extents[axis])
+                at[axis] = _repeated(node, mode, at[axis], extents[axis], (before, after))
                 continue
             inside += [] if proven(-before) else [at[axis] >= 0]
             inside += [] if proven(-after) else [at[axis] < extents[axis]]

@@ -16,11 +16,9 @@ from tensorize.frontend.onnx.node import (
     checked_axis,
     dtype_of,
     scalar,
-    wide_type,
 )
 from tensorize.frontend.onnx.ops import stock
-from tensorize.frontend.onnx.ops.elementwise import raised
-from tensorize.frontend.onnx.ops.reductions import reduced
+from tensorize.frontend.onnx.ops.reductions import lp_norm, reduced
 
 _STASH_TYPES = {1: "float32", 11: "float64", 16: "bfloat16"}
 
@@ -28,7 +26,7 @@ _STASH_TYPES = {1: "float32", 11: "float64", 16: "bfloat16"}
 def _work_type(node: Node) -> str:
     """At least as wide as `stash_type` asks."""
     stash = _STASH_TYPES.get(node.attribute("stash_type"))
-    return "float64" if stash == "float64" else wide_type(node.dtype(0))
+    return "float64" if stash == "float64" else node.work_type
 
 
 def _standardized(node: Node, x: Expr, axes: Sequence[int]) -> tuple[Expr, Expr, Expr]:
@@ -79,7 +77,7 @@ def batch_normalization(node: Node) -> Expr:
         raise Unsupported("it is in training mode", "Export the model in evaluation mode")
     node.attribute("momentum")
     shape, dtype = node.shape(0), node.dtype(0)
-    work, channels = wide_type(dtype), shape[1:2] or (1,)
+    work, channels = node.work_type, shape[1:2] or (1,)
     if not node.attribute("spatial", 1) and len(node.shape(1)) > 1:
         channels = shape[1:]
     for index in range(1, 5):
@@ -97,10 +95,8 @@ def instance_normalization(node: Node) -> Expr:
 
 
 def lp_normalization(node: Node) -> Expr:
-    work = wide_type(node.dtype(0))
-    x, zero, p = node.tensor(0, work), scalar(0, work), node.attribute("p")
-    sums = reduced(node, te.sum, raised(node, relax.op.abs(x), p), [node.axis()])
-    norm = node.emit(raised(node, sums, 1 / p))
+    x, zero = node.tensor(0, node.work_type), scalar(0, node.work_type)
+    norm = lp_norm(node, lambda powers: reduced(node, te.sum, powers, [node.axis()]))
     return node.cast(relax.op.where(relax.op.equal(norm, zero), zero, x / norm), node.dtype(0))
 
 
@@ -108,7 +104,7 @@ def mean_variance_normalization(node: Node) -> Expr:
     """ONNX's own definition takes the variance as E[x^2] - E[x]^2. It has no epsilon to hide the
     rounding of a large mean, so what is left of the mean is taken away too.
     """
-    rank, work = len(node.shape(0)), wide_type(node.dtype(0))
+    rank, work = len(node.shape(0)), node.work_type
     axes, x = [checked_axis(axis, rank) for axis in node.attribute("axes")], node.tensor(0, work)
     for _ in range(2):
         x = node.emit(x - relax.op.mean(x, axes or None, keepdims=True))

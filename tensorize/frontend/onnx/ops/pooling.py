@@ -14,17 +14,10 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from tensorize.frontend.onnx.converters import Operator
-from tensorize.frontend.onnx.node import (
-    Expr,
-    Node,
-    reduce_axes,
-    replaced,
-    scalar,
-    wide_type,
-)
+from tensorize.frontend.onnx.node import Expr, Node, reduce_axes, replaced, scalar
 from tensorize.frontend.onnx.ops import stock
 from tensorize.frontend.onnx.ops.elementwise import raised
-from tensorize.frontend.onnx.ops.reductions import largest, lowest, reduced
+from tensorize.frontend.onnx.ops.reductions import largest, lowest, lp_norm, reduced
 from tensorize.frontend.onnx.ops.tables import clipped, tabulated
 from tensorize.frontend.onnx.ops.window import Slide, output_extents, padded, slides, window_index
 from tensorize.sizes.tir import to_expression
@@ -77,7 +70,7 @@ def max_pool(node: Node) -> tuple[Expr, ...]:
 
 def average_pool(node: Node) -> Expr:
     window, dtype = slides(node, node.attribute("kernel_shape")), node.dtype(0)
-    work, with_pads = wide_type(dtype), node.attribute("count_include_pad", 0)
+    work, with_pads = node.work_type, node.attribute("count_include_pad", 0)
 
     def count(*steps: Any) -> Any:
         ends = [(-x.before, x.size + x.after) if with_pads else (0, x.size) for x in window]
@@ -96,11 +89,8 @@ def average_pool(node: Node) -> Expr:
 
 
 def lp_pool(node: Node) -> Expr:
-    window, dtype = slides(node, node.attribute("kernel_shape")), node.dtype(0)
-    work, p = wide_type(dtype), node.attribute("p")
-    powers = raised(node, relax.op.abs(node.tensor(0, work)), p)
-    sums = _pooled(node, te.sum, powers, window, 0)
-    return node.cast(raised(node, sums, 1 / p), dtype)
+    window = slides(node, node.attribute("kernel_shape"))
+    return node.cast(lp_norm(node, lambda x: _pooled(node, te.sum, x, window, 0)), node.dtype(0))
 
 
 def global_max_pool(node: Node) -> Expr:
@@ -109,14 +99,13 @@ def global_max_pool(node: Node) -> Expr:
 
 
 def global_lp_pool(node: Node) -> Expr:
-    p, x = node.attribute("p"), node.tensor(0, wide_type(node.dtype(0)))
-    sums = reduced(node, te.sum, raised(node, relax.op.abs(x), p), range(2, len(node.shape(0))))
-    return node.cast(raised(node, sums, 1 / p), node.dtype(0))
+    axes = range(2, len(node.shape(0)))
+    return node.cast(lp_norm(node, lambda x: reduced(node, te.sum, x, axes)), node.dtype(0))
 
 
 def local_response_normalization(node: Node) -> Expr:
     shape, dtype, size = node.shape(0), node.dtype(0), node.attribute("size")
-    work = wide_type(dtype)
+    work = node.work_type
     x = node.tensor(0, work)
 
     def element(index: Sequence[Any], squares: Any) -> Any:

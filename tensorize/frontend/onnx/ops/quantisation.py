@@ -27,12 +27,17 @@ from tensorize.frontend.onnx.node import (
     shape_of,
     wide_type,
 )
-from tensorize.frontend.onnx.ops.contractions import zero_point
 from tensorize.frontend.onnx.ops.reductions import reduced
 from tensorize.frontend.quantised import Quantised
 from tensorize.sizes import typical
 
 _SHORTEST_ROW = 128
+
+
+def zero_point(node: Node, index: int) -> Value | None:
+    """Input number `index`, or None where it is absent or all zeros."""
+    value = node.value(index)
+    return None if isinstance(value, np.ndarray) and not value.any() else value
 
 
 def _type_attribute(node: Node, name: str) -> str | None:

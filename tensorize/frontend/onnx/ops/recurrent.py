@@ -18,9 +18,8 @@ from tensorize.frontend.onnx.node import (
     Value,
     scalar,
     shape_of,
-    wide_type,
 )
-from tensorize.frontend.onnx.ops.movement import Span, sliced
+from tensorize.frontend.onnx.ops.movement import Span, picked, sliced
 
 _NODES_IN_A_STEP = 20
 _X, _W, _R, _BIAS, _LENGTHS, _HIDDEN, _CELL = range(7)
@@ -34,7 +33,7 @@ class _Pass:
 
     def __init__(self, node: Node, direction: int) -> None:
         self.node, self.direction = node, direction
-        self.dtype, self.width = wide_type(node.dtype(_X)), node.shape(_R)[2]
+        self.dtype, self.width = node.work_type, node.shape(_R)[2]
         count = len(_USUAL[node.operator])
         names = (node.attribute("activations") or _USUAL[node.operator] * 2)[direction * count :]
         if not set(names) <= set(_ACTIVATIONS):
@@ -48,10 +47,8 @@ class _Pass:
 
     def own(self, index: int, axis: int = 0) -> Expr:
         """This direction's part of an input."""
-        value = self.node.value(index)
-        part = sliced(self.node, value, {axis: Span(self.direction, 1)})
-        shape = [n for a, n in enumerate(shape_of(value)) if a != axis]
-        return self.node.cast(self.node.reshape(part, shape), self.dtype)
+        part = picked(self.node, self.node.value(index), axis, self.direction)
+        return self.node.cast(part, self.dtype)
 
     def transposed(self, index: int) -> Expr:
         return self.node.emit(relax.op.permute_dims(self.own(index)))
@@ -101,8 +98,7 @@ class _Pass:
         state = [self.initial(i, batch) for i in (_HIDDEN, _CELL)[: 1 + (node.operator == "LSTM")]]
         hidden = {}
         for t in reversed(range(steps)) if backwards else range(steps):
-            share = node.reshape(sliced(node, shares, {0: Span(t, 1)}), shape_of(shares)[1:])
-            state = [node.emit(part) for part in self.step(share, state)]
+            state = [node.emit(part) for part in self.step(picked(node, shares, 0, t), state)]
             hidden[t] = state[0]
         return [relax.op.stack([hidden[t] for t in range(steps)]), *state]
 
@@ -124,7 +120,7 @@ def _recurrent(node: Node) -> tuple[Expr, ...]:
         node.expect(at, due)
     batch_first, dtype = node.attribute("layout", 0), node.dtype(_X)
     node.attribute("output_sequence")  # the outputs tell
-    x = node.tensor(_X, wide_type(dtype))
+    x = node.tensor(_X, node.work_type)
     x = node.emit(relax.op.permute_dims(x, [1, 0, 2])) if batch_first else x
     if node.has(_LENGTHS) and (node.constant(_LENGTHS) != shape_of(x)[0]).any():
         raise Unsupported("its sequences differ in length", "Export it without sequence_lens")

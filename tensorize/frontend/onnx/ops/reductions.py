@@ -33,9 +33,9 @@ from tensorize.frontend.onnx.node import (
     scalar,
     shape_of,
     sizes,
-    wide_type,
 )
 from tensorize.frontend.onnx.ops import stock
+from tensorize.frontend.onnx.ops.elementwise import raised
 from tensorize.sizes.tir import to_expression
 from tensorize.workarounds.scans import running_sum
 
@@ -72,6 +72,12 @@ def reduced(
     return node.compute([1 if a in axes else n for a, n in enumerate(shape)], element, x)
 
 
+def lp_norm(node: Node, summed: Callable[[Expr], Expr]) -> Expr:
+    """Of the first input, in the work type. `summed` says over which elements."""
+    x, p = node.tensor(0, node.work_type), node.attribute("p")
+    return node.emit(raised(node, summed(raised(node, relax.op.abs(x), p)), 1 / p))
+
+
 def _extreme(reducer: Callable[..., Any], node: Node, x: Expr, axes: Sequence[int]) -> Expr:
     dtype = dtype_of(x)
     result = reduced(node, reducer, x, axes, "uint8" if dtype == "bool" else dtype)
@@ -96,7 +102,7 @@ def _mean(node: Node, x: Expr, axes: Sequence[int]) -> Expr:
         return relax.op.mean(x, list(axes), keepdims=True) if axes else x
     work = "uint64" if dtype_of(x).startswith("u") else "int64"
     count = math.prod(shape_of(x)[axis] for axis in axes)
-    return relax.op.divide(reduced(node, te.sum, x, axes, work), node.extents(count, work))
+    return relax.op.divide(reduced(node, te.sum, x, axes, work), node.emit(sizes(count, work)))
 
 
 def _squares(node: Node, x: Expr, axes: Sequence[int]) -> Expr:
@@ -118,7 +124,7 @@ def reduce(function: Callable[[Node, Expr, Sequence[int]], Expr], node: Node) ->
     if not node.attribute("noop_with_empty_axes") and not axes:
         axes = list(range(rank))
     widen = node.operator in _OF_REAL_NUMBERS and dtype not in FLOAT_TYPES
-    x = node.tensor(0, "float64" if widen else wide_type(dtype))
+    x = node.tensor(0, "float64" if widen else node.work_type)
     return _drop_axes(node, node.cast(function(node, x, axes), dtype), axes)
 
 
@@ -142,7 +148,7 @@ def _arg_extreme(node: Node, reducer: Callable[..., Any], x: Expr, axis: int, la
 
 
 def arg_extreme(node: Node) -> Expr:
-    axis, x = node.axis(), node.tensor(0, wide_type(node.dtype(0)))
+    axis, x = node.axis(), node.tensor(0, node.work_type)
     reducer = largest if node.operator == "ArgMax" else smallest
     found = _arg_extreme(node, reducer, x, axis, node.attribute("select_last_index", 0))
     return _drop_axes(node, found, [axis])
@@ -151,7 +157,7 @@ def arg_extreme(node: Node) -> Expr:
 def hardmax(node: Node) -> Expr:
     axis, shape, dtype = node.axis(), node.shape(0), node.dtype(0)
     flat = shape if node.version >= 13 else (*shape[:axis], math.prod(shape[axis:]))
-    x = node.reshape(node.tensor(0, wide_type(dtype)), flat)
+    x = node.reshape(node.tensor(0, node.work_type), flat)
     hot = relax.op.equal(_arg_extreme(node, largest, x, axis, False), _positions(node, flat, axis))
     return node.reshape(relax.op.where(hot, scalar(1, dtype), scalar(0, dtype)), shape)
 
@@ -163,12 +169,12 @@ def cumulative(node: Node) -> Expr:
         raise Invalid("its axis should be one number")
     axis = checked_axis(int(given.reshape(())), len(node.shape(0)))
     exclusive, reverse = bool(node.attribute("exclusive")), node.attribute("reverse")
-    x = node.tensor(0, wide_type(dtype))
-    x = relax.op.flip(x, axis) if reverse else x
+    x = node.tensor(0, node.work_type)
+    x = node.emit(relax.op.flip(x, axis)) if reverse else x
     if node.operator == "CumSum":
-        x = running_sum(node.emitter.blocks, node.emit(x), axis, exclusive)
+        x = running_sum(node.emitter.blocks, x, axis, exclusive)
     else:
-        x = node.call(lambda source: topi.cumprod(source, axis, exclusive=exclusive), x)
+        x = node.emitter.blocks.emit_te(topi.cumprod, x, axis, exclusive=exclusive)
     return node.cast(relax.op.flip(x, axis) if reverse else x, dtype)
 
 

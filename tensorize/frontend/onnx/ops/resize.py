@@ -31,7 +31,6 @@ from tensorize.frontend.onnx.node import (
     replaced,
     scalar,
     shape_of,
-    wide_type,
 )
 from tensorize.frontend.onnx.ops.tables import clipped, tabulated, where
 from tensorize.sizes import LARGEST, Extent, is_fixed
@@ -224,7 +223,7 @@ def resize(node: Node) -> Expr:
     # Each of these concerns some modes only.
     node.read_attributes |= {"cubic_coeff_a", "exclude_outside", "nearest_mode", "antialias"}
     transformation, beyond = _transformation(node), node.attribute("extrapolation_value")
-    work = dtype if mode == "nearest" else wide_type(dtype)
+    work = dtype if mode == "nearest" else node.work_type
     x, outside = node.tensor(0, work), np.array(False)
     for axis in _axes(node):
         if (axis.new_size, axis.up, axis.region) == (axis.size, axis.down, (0, 1)):

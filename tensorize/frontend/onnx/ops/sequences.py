@@ -8,7 +8,7 @@ from tvm import relax
 from tensorize.frontend.limits import check_nodes
 from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.node import Invalid, Node, Value, replaced
-from tensorize.frontend.onnx.ops.movement import pieces
+from tensorize.frontend.onnx.ops.movement import picked, pieces
 
 
 def _position(node: Node, index: int, places: int) -> int:
@@ -23,8 +23,9 @@ def _split(node: Node) -> list[Value]:
     extent = node.shape(0)[axis]
     if not node.has(1):
         check_nodes("A SplitToSequence", extent)
-        parts = pieces(node, axis, [1] * extent)
-        return parts if keep else [node.reshape(x, replaced(node.shape(0), axis)) for x in parts]
+        if not keep:
+            return [picked(node, node.value(0), axis, at) for at in range(extent)]
+        return pieces(node, axis, [1] * extent)
     sizes = node.constant(1).tolist()
     if isinstance(sizes, int):
         check_nodes("A SplitToSequence", extent // max(1, sizes))

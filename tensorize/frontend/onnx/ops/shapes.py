@@ -26,7 +26,6 @@ from tensorize.frontend.onnx.node import (
     broadcast_shapes,
     checked_axis,
     sizes,
-    wide_type,
 )
 from tensorize.frontend.onnx.ops import stock
 from tensorize.frontend.onnx.ops.movement import Span
@@ -151,7 +150,7 @@ def eye_like(node: Node) -> np.ndarray:
 
 def range_(node: Node) -> Value:
     node.attribute("stash_type")
-    work = wide_type(node.dtype(0))
+    work = node.work_type
     if "int" in work:
         (start,), (limit,), (step,) = (node.extents_in("", index) or [] for index in range(3))
         count = Span.between(node, start, limit, int(step)).length

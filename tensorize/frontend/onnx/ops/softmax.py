@@ -15,16 +15,7 @@ from tvm import relax
 
 from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.functions import by_definition
-from tensorize.frontend.onnx.node import (
-    HALF_TYPES,
-    Expr,
-    Node,
-    Value,
-    dtype_of,
-    scalar,
-    shape_of,
-    wide_type,
-)
+from tensorize.frontend.onnx.node import HALF_TYPES, Expr, Node, Value, dtype_of, scalar, shape_of
 from tensorize.frontend.onnx.ops import stock
 from tensorize.workarounds.activations import log1p
 
@@ -74,7 +65,7 @@ def without_masked_rows(node: Node) -> Ratio | None:
 
 def log_softmax(node: Node) -> Expr:
     """TVM's sum starts from the largest term, 1, so the log of a share near 1 has no digits."""
-    work, axis = wide_type(node.dtype(0)), node.axis()
+    work, axis = node.work_type, node.axis()
     axes = [axis] if node.version >= 13 else list(range(axis, len(node.shape(0))))
     x, zero, one = node.tensor(0, work), scalar(0, work), scalar(1, work)
     below = node.emit(x - relax.op.max(x, axes, keepdims=True))

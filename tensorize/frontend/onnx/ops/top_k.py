@@ -7,7 +7,7 @@ from tvm import relax
 from tvm.script import tirx as T
 
 from tensorize.frontend.onnx.converters import Operator
-from tensorize.frontend.onnx.node import Expr, Invalid, Node, replaced, wide_type
+from tensorize.frontend.onnx.node import Expr, Invalid, Node, replaced
 
 _AT, _CHILD, _LAST = range(3)
 
@@ -63,7 +63,7 @@ def _kernel(outer: int, extent: int, inner: int, k: int, dtype: str, largest: bo
 
 
 def top_k(node: Node) -> tuple[Expr, Expr]:
-    shape, axis, dtype = node.shape(0), node.axis(), wide_type(node.dtype(0))
+    shape, axis, dtype = node.shape(0), node.axis(), node.work_type
     k = int(node.constant(1).reshape(())) if node.has(1) else node.attribute("k")
     if not 0 < k <= shape[axis]:
         raise Invalid(f"k={k} is out of range for an axis of {shape[axis]}")

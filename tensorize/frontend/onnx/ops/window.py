@@ -6,7 +6,7 @@ For pools, TVM works out `auto_pad` without the dilation, and rounds SAME_LOWER'
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,9 +27,13 @@ class Slide:
     dilation: int
     before: Extent
     after: Extent
-    steps: Extent
+    steps: Extent = 0
     # How far the last window reaches past the input, or may where that varies.
     overhang: Extent = 0
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
 
     def taps_between(self, step: Any, low: Extent, high: Extent) -> Any:
         """How many of a step's taps lie at `low` or later in the input, and before `high`."""
@@ -56,30 +60,25 @@ def auto_pad(node: Node) -> str:
     return node.choice("auto_pad", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID")
 
 
-def explicit_pads(node: Node, rank: int) -> list[int]:
-    pads = per_axis(node, "pads", 2 * rank, 0)
-    if any(pads) and auto_pad(node) != "NOTSET":
-        raise Invalid(f"it has both pads={pads} and auto_pad={auto_pad(node)}")
-    return pads
-
-
-def check_kernel(node: Node, kernel: Sequence[int]) -> None:
-    stated = node.attribute("kernel_shape", kernel)
+def stated_slides(node: Node, kernel: Sequence[int]) -> list[Slide]:
+    """As the attributes give them, before `auto_pad` and with no steps."""
+    sizes, rank, stated = node.shape(0)[2:], len(kernel), node.attribute("kernel_shape", kernel)
     node.needs.alike(kernel, stated)
-    if len(kernel) != len(node.shape(0)) - 2 or list(stated) != list(kernel):
+    if len(sizes) != rank or list(stated) != list(kernel):
         raise Invalid(f"its kernel {list(kernel)} does not fit kernel_shape or the input's rank")
+    strides, dilations = per_axis(node, "strides", rank, 1), per_axis(node, "dilations", rank, 1)
+    pads = per_axis(node, "pads", 2 * rank, 0)
+    if auto_pad(node) != "NOTSET" and any(pads):
+        raise Invalid(f"it has both pads={pads} and auto_pad={auto_pad(node)}")
+    return list(map(Slide, sizes, kernel, strides, dilations, pads[:rank], pads[rank:]))
 
 
 def slides(node: Node, kernel: Sequence[int]) -> list[Slide]:
-    check_kernel(node, kernel)
-    sizes, rank = node.shape(0)[2:], len(kernel)
-    strides, dilations = per_axis(node, "strides", rank, 1), per_axis(node, "dilations", rank, 1)
-    pads, mode = explicit_pads(node, rank), auto_pad(node)
-    round_up = node.attribute("ceil_mode", 0)
+    mode, round_up = auto_pad(node), node.attribute("ceil_mode", 0)
     result = []
-    for axis, size in enumerate(sizes):
-        stride, span = strides[axis], (kernel[axis] - 1) * dilations[axis] + 1
-        before, after = pads[axis], pads[rank + axis]
+    for slide in stated_slides(node, kernel):
+        size, stride, span = slide.size, slide.stride, slide.span
+        before, after = slide.before, slide.after
         if mode.startswith("SAME"):
             padding = span - 1 - (size - 1) % stride
             padding = padding if proven(padding) else 0 if proven(-padding) else int(padding)
@@ -94,8 +93,7 @@ def slides(node: Node, kernel: Sequence[int]) -> list[Slide]:
             steps, overhang = last + 1, max(largest(after + slack - unused), 0)
         if is_fixed(steps) and steps < 1:
             raise Invalid(f"its window of {span} is larger than the padded input")
-        along = size, kernel[axis], stride, dilations[axis]
-        result.append(Slide(*along, before, after, steps, overhang))
+        result.append(replace(slide, before=before, after=after, steps=steps, overhang=overhang))
     return result
 
 

@@ -70,6 +70,12 @@ def test_transposed_convolutions():
     assert_right(s, results, [(1, 1, 1), *SIZES])
 
 
+def test_a_lone_row_is_its_own_reflection():
+    s = Script(x=IMAGE)
+    proto, x = s.model(s.Pad("x", [0, 0, 2, 0, 0, 0, 1, 0], mode="reflect")), floats(1, 2, 1, 3)
+    assert_same(list(tensorize.compile(proto).run({"x": x}).values()), [x.repeat(4, axis=2)])
+
+
 def test_pads():
     s = Script(x=IMAGE)
     modes = "constant", "reflect", "edge", "wrap"
@@ -109,6 +115,14 @@ def test_resizing_to_sizes():
     ]
     results += [s.Resize("x", "", [1, 1, 0.5, 0.5], mode="linear", antialias=1)]
     assert_right(s, results, SIZES)
+
+
+@pytest.mark.parametrize("transformation", ["align_corners", "pytorch_half_pixel"])
+def test_resizing_between_a_fixed_size_and_one_that_varies(transformation):
+    s = Script(x=IMAGE)
+    form = {"mode": "linear", "coordinate_transformation_mode": transformation}
+    small = s.Resize("x", "", "", s.shape(s.extent("x", 0), 2, 1, 3), **form)
+    assert_right(s, [small, s.Resize(small, "", "", s.Shape("x"), **form)], [(2, 1, 1), *SIZES])
 
 
 def test_a_scale_that_is_not_exact_needs_a_fixed_size():
