@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import tvm
 from tvm import relax, tirx
@@ -11,6 +13,7 @@ from tensorize.frontend.quantised import Constant
 from tensorize.frontend.tvm_ir.signature import specialized
 from tensorize.frontend.workload import Workload
 from tensorize.graph.expressions import (
+    Axis,
     Buffer,
     cast,
     constant,
@@ -22,7 +25,7 @@ from tensorize.graph.expressions import (
     vars_in,
 )
 from tensorize.graph.fold import with_scalars_in_place
-from tensorize.graph.ir import Graph, Opaque, Stage
+from tensorize.graph.ir import Graph, Node, Opaque, Stage
 from tensorize.graph.pieces import nodes_of
 from tensorize.sizes import NotFixedError, is_fixed
 from tensorize.sizes.tir import to_extent
@@ -36,11 +39,19 @@ def lift(workload: Workload) -> Graph:
     return _Lifter(workload).graph
 
 
+class _Call(NamedTuple):
+    inputs: list[Buffer]
+    nodes: list[Node]
+    results: list[Buffer]
+
+
 class _Lifter:
     def __init__(self, workload: Workload) -> None:
         self.module = legalize(workload.module)
         self.graph = Graph({}, {}, {}, [])
         self.values: dict[Any, Value] = {}
+        # A model's layers repeat, and reading a function takes longer than copying its stages.
+        self.calls: dict[Hashable, _Call] = {}
         main = self.module["main"]
         for parameter, spec in zip(main.params, workload.inputs, strict=False):
             buffer = new_buffer(spec.shape, spec.dtype, spec.name)
@@ -85,7 +96,6 @@ class _Lifter:
         )
 
     def _call(self, call: Any, source: str) -> Value:
-        function = self.module[call.args[0]]
         passed = [
             x if tvm.ir.is_prim_expr(x) else _tensor(self._value(x, source), source)
             for x in call.args[1].fields
@@ -95,28 +105,73 @@ class _Lifter:
         types = list(call.ty.fields) if is_tuple else [call.ty]
         places = [int(i) for i in getattr(call.attrs, "inplace_indices", [-1] * len(types))]
         fresh = [_declared(ty, source) for ty, at in zip(types, places, strict=True) if at < 0]
-        function = _with_our_sizes(function, passed + fresh)
-        _check_fit(function, inputs + fresh, source)
-        later = iter(range(len(inputs), len(function.params)))
-        written = [function.params[next(later) if at < 0 else at] for at in places]
-        given = dict(zip(function.params, inputs, strict=False))
-        nodes, holds = nodes_of(function, given, written, source)
-        for extent in (n for x in function.params for n in shape_of(x)):
-            if not is_fixed(extent) and any(isinstance(node, Opaque) for node in nodes):
-                raise NotFixedError(extent, source)
+        # Each tensor has a place of its own among these, unless it is passed twice.
+        numbers = {x: at for at, x in enumerate(inputs + fresh)}
+        kinds = (
+            (numbers[x], shape_of(x), dtype_of(x)) if tirx.is_buffer_var(x) else to_extent(x)
+            for x in passed + fresh
+        )
+        key = call.args[0], *places, *kinds
+        if key in self.calls:
+            made = _repeated(self.calls[key], inputs, source)
+        else:
+            function = _with_our_sizes(self.module[call.args[0]], passed + fresh)
+            _check_fit(function, inputs + fresh, source)
+            made = _read(function, inputs, places, source)
+            if not any(isinstance(node, Opaque) for node in made.nodes):
+                self.calls[key] = made
         self.graph.nodes += [
-            with_scalars_in_place(x, self.graph) if isinstance(x, Stage) else x for x in nodes
+            with_scalars_in_place(x, self.graph) if isinstance(x, Stage) else x for x in made.nodes
         ]
-        results = [holds[x] if x in holds else self._unwritten(x, source) for x in written]
-        return tuple(results) if is_tuple else results[0]
+        return tuple(made.results) if is_tuple else made.results[0]
 
-    def _unwritten(self, parameter: Buffer, source: str) -> Buffer:
-        """TVM drops a nest that sums over nothing, and its zeros with it."""
-        output = new_buffer(shape_of(parameter), dtype_of(parameter), parameter.name)
+
+def _read(function: Any, inputs: list[Buffer], places: list[int], source: str) -> _Call:
+    """`places` has, for each result, the input that it updates, or -1."""
+    later = iter(range(len(inputs), len(function.params)))
+    written = [function.params[next(later) if at < 0 else at] for at in places]
+    given = dict(zip(function.params, inputs, strict=False))
+    nodes, holds = nodes_of(function, given, written, source)
+    for extent in (n for x in function.params for n in shape_of(x)):
+        if not is_fixed(extent) and any(isinstance(node, Opaque) for node in nodes):
+            raise NotFixedError(extent, source)
+    # TVM drops a nest that sums over nothing, and its zeros with it.
+    for parameter in (x for x in written if x not in holds):
+        holds[parameter] = output = _like(parameter)
         if size_of(output):
-            zero = constant(0, dtype_of(output))
-            self.graph.nodes.append(Stage.over(output, lambda _: zero, source))
-        return output
+            nodes.append(_zeros(output, source))
+    return _Call(inputs, nodes, [holds[x] for x in written])
+
+
+def _repeated(call: _Call, inputs: list[Buffer], source: str) -> _Call:
+    """The same stages on other inputs, with tensors, axes and origins of their own."""
+    new: dict[Any, Any] = dict(zip(call.inputs, inputs, strict=True))
+
+    def renewed(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+        own = tuple(Axis.new(axis.name, axis.extent) for axis in axes)
+        new.update((old.var, axis.var) for old, axis in zip(axes, own, strict=True))
+        return own
+
+    nodes: list[Node] = []
+    for stage in call.nodes:
+        assert isinstance(stage, Stage)
+        new[stage.output] = output = _like(stage.output)
+        if old := stage.reduction:
+            new[old.total] = total = tirx.Var("total", dtype_of(old.total))
+            origin = old.origin and replace(old.origin)
+            reduction = replace(old, axes=renewed(old.axes), total=total, origin=origin)
+            stage = replace(stage, reduction=reduction)
+        stage = replace(stage, output=output, axes=renewed(stage.axes), source=source)
+        nodes.append(stage.substituted(new))
+    return _Call(inputs, nodes, [new.get(x, x) for x in call.results])
+
+
+def _zeros(output: Buffer, source: str) -> Stage:
+    return Stage.over(output, lambda _: constant(0, dtype_of(output)), source)
+
+
+def _like(buffer: Buffer) -> Buffer:
+    return new_buffer(shape_of(buffer), dtype_of(buffer), buffer.name)
 
 
 def _sources(bindings: list[Any], workload: Workload) -> list[str]:
