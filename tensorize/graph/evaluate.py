@@ -17,6 +17,7 @@ from tensorize.graph.expressions import (
     call_name,
     children,
     dtype_of,
+    extent_of,
     linear_form,
     shape_of,
 )
@@ -124,6 +125,14 @@ def evaluate(
 
     with np.errstate(all="ignore"):
         return np.broadcast_to(visit(expr), extents)
+
+
+def evaluate_matrix(
+    expr: Expr, classes: Sequence[Sequence[Axis]], constants: Constants
+) -> np.ndarray:
+    """With one dimension for each class of axes."""
+    values = evaluate(expr, [axis for axes in classes for axis in axes], constants)
+    return values.reshape([extent_of(axes) for axes in classes])
 
 
 def _strided_view(

@@ -6,6 +6,7 @@ place of that read, over buffers that are packed from the record in the order of
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,7 +17,7 @@ from tvm import tirx
 from tvm.ir import TensorLoad
 
 from tensorize.frontend.quantised import Quantised, common_group
-from tensorize.graph.evaluate import evaluate
+from tensorize.graph.evaluate import evaluate, evaluate_matrix
 from tensorize.graph.expressions import (
     Axis,
     Bounds,
@@ -33,7 +34,6 @@ from tensorize.graph.expressions import (
     new_buffer,
     ravel,
     rewrite,
-    size_of,
     sizes_in,
     substitute,
     unravel,
@@ -170,9 +170,7 @@ class _Matrix:
         return nibble - constant(8, "int32") if dtype == "int8" else nibble
 
     def _packed_codes(self, layout: Layout, shape: Sequence[int], record: Quantised) -> np.ndarray:
-        classes = self.batch, self.rows, self.k
-        codes = _gathered(record.codes, self.indices, [x for axes in classes for x in axes])
-        codes = codes.reshape([extent_of(axes) for axes in classes]).view(np.uint8)
+        codes = _gathered(record.codes, self.indices, [self.batch, self.rows, self.k]).view("uint8")
         _, strips, depth, strip_rows = shape
         missing = strips * strip_rows - codes.shape[1], depth - codes.shape[2]
         codes = np.pad(codes, [(0, 0), *((0, n) for n in missing)])
@@ -195,7 +193,11 @@ class _Matrix:
         shape = [x.extent for x in axes]
         place = [x.var // groups[x.var] if x.extent > 1 else index(0) for x in axes]
         return self._load(
-            name, shape, table.dtype.name, place, lambda x: _gathered(x.tables[name], firsts, axes)
+            name,
+            shape,
+            table.dtype.name,
+            place,
+            lambda x: _gathered(x.tables[name], firsts, [axes]),
         )
 
     def _group(self, axis: Axis, indices: Sequence[Expr]) -> int:
@@ -215,8 +217,7 @@ class _Matrix:
         place: list[Expr],
         take: Callable[[Quantised], np.ndarray],
     ) -> Expr:
-        typed = new_buffer(shape, dtype, name)
-        flat = new_buffer([size_of(typed)], storage_type(dtype), name)
+        flat = new_buffer([math.prod(shape)], storage_type(dtype), name)
         self.arguments[flat] = _Packer(self.source, bytes_of(flat), take)
         address = Bounds(self.axes).simplify_index(ravel(place, shape))
         return loaded(load(flat, [address]), dtype)
@@ -226,6 +227,6 @@ def _fused(axes: Sequence[Axis]) -> Expr:
     return ravel([x.var for x in axes], [x.extent for x in axes])
 
 
-def _gathered(array: np.ndarray, indices: Sequence[Expr], axes: Sequence[Axis]) -> np.ndarray:
+def _gathered(array: np.ndarray, indices: Sequence[Expr], axes: list[list[Axis]]) -> np.ndarray:
     buffer = new_buffer(array.shape, array.dtype.name, "part")
-    return evaluate(load(buffer, indices), axes, {buffer: array})
+    return evaluate_matrix(load(buffer, indices), axes, {buffer: array})

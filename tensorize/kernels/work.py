@@ -19,6 +19,7 @@ from tensorize.graph.expressions import (
     vars_in,
 )
 from tensorize.graph.ir import Opaque
+from tensorize.intrin.lanes import InWarp
 from tensorize.kernels.kernel import Code, Kernel
 from tensorize.rules.contraction import operands
 from tensorize.sizes import Extent, typical
@@ -60,7 +61,7 @@ def bytes_moved(kernel: Kernel | Opaque) -> tuple[int, int]:
             for value, operand in zip(operands(stage), (record.a, record.b), strict=True):
                 if all(read.source in floats for read in loads_in(value)):
                     # It is stored in the instruction's type.
-                    bits = getattr(operand, "bits", 8 * operand.staged_bytes)
+                    bits = operand.bits if isinstance(operand, InWarp) else 8 * operand.staged_bytes
                     packed += _points(value, axes) * bits // 8
                 else:
                     expressions.append(value)

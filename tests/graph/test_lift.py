@@ -178,3 +178,17 @@ def test_a_long_chain_of_shuffles_does_not_explode():
     for shape in shapes:
         wanted = wanted.reshape(shape).transpose(2, 0, 1)
     np.testing.assert_array_equal(run(body, {"x": x}), wanted)
+
+
+def test_calls_of_one_function_keep_their_own_tensors_and_products():
+    """The first call passes one tensor twice, which the others must not copy."""
+
+    def body(builder, x, y):
+        square = builder.emit(relax.op.matmul(x, x))
+        return relax.op.matmul(builder.emit(relax.op.matmul(square, y)), x)
+
+    inputs = {"x": small_integers((5, 5)), "y": small_integers((5, 5), seed=1)}
+    module, (x, y) = relax_model(body, inputs), inputs.values()
+    (result,) = tensorize.compile(module).run(inputs).values()
+    np.testing.assert_array_equal(result, x @ x @ y @ x)
+    assert [block.macs for block in tensorize.check(module).blocks] == [125] * 3

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from tensorize.graph.evaluate import evaluate
+from tensorize.graph.evaluate import evaluate_matrix
 from tensorize.graph.expressions import (
     Axis,
     Bounds,
@@ -25,7 +25,6 @@ from tensorize.graph.expressions import (
     conjuncts,
     constant,
     dtype_of,
-    extent_of,
     index,
     is_index_condition,
     linear_form,
@@ -250,18 +249,12 @@ class _Packer:
     def nbytes(self) -> int:
         return size_of(self.buffer) * self.tiling.problem.element_bytes
 
-    def matrix(
-        self, value: Expr, classes: Sequence[Sequence[Axis]], constants: Constants
-    ) -> np.ndarray:
-        values = evaluate(value, [axis for axes in classes for axis in axes], constants)
-        return values.reshape([extent_of(axes) for axes in classes])
-
 
 class PackedA(_Packer):
     def pack(self, constants: Constants, into: np.ndarray) -> None:
         tiling, problem = self.tiling, self.tiling.problem
         roles = problem.roles
-        a = self.matrix(problem.a, [roles.batch, roles.m, roles.k], constants)
+        a = evaluate_matrix(problem.a, [roles.batch, roles.m, roles.k], constants)
         rows = into.view(a.dtype).reshape(problem.batches, tiling.a_rows, tiling.a_row_length)
         rows[:, : problem.m, : problem.k] = a
 
@@ -270,7 +263,7 @@ class PackedB(_Packer):
     def pack(self, constants: Constants, into: np.ndarray) -> None:
         tiling, problem = self.tiling, self.tiling.problem
         roles, width, depth = problem.roles, tiling.tile_n, problem.depth
-        b = self.matrix(problem.b, [roles.batch, roles.k, roles.n], constants)
+        b = evaluate_matrix(problem.b, [roles.batch, roles.k, roles.n], constants)
         panels = into.view(b.dtype).reshape(problem.batches, tiling.panels, -1, width, depth)
         for panel in range(tiling.panels):
             for d in range(depth):

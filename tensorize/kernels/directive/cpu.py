@@ -74,7 +74,7 @@ def _dense_kernel(tile: Tile, record: Instruction, orders: list[str]) -> Kernel:
 
     def element(name: str, order: str) -> Expr:
         rows, columns = (every[role] for role in order)
-        dtype = storage_type(getattr(record, name).staged_dtype)
+        dtype = storage_type(record.operands[name].staged_dtype)
         i, j = (axis.var if axis.extent > 1 else index(0) for axis in (rows, columns))
         buffer = new_buffer([rows.extent * columns.extent], dtype, f"tile_{name}")
         return load(buffer, [i * columns.extent + j])

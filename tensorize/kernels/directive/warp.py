@@ -54,7 +54,7 @@ class WarpTile:
         return bound_loop(self.lane.var, self.lane.extent, "threadIdx.x", body)
 
     def _layout(self, name: str) -> InLanes:
-        layout = getattr(self.record, name)
+        layout = self.record.operands[name]
         assert isinstance(layout, InLanes)
         return layout
 

@@ -9,7 +9,7 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.evaluate import evaluate
+from tensorize.graph.evaluate import evaluate_matrix
 from tensorize.graph.expressions import (
     Axis,
     Bounds,
@@ -104,8 +104,7 @@ class PackedMatrix:
         return int(np.prod(self.shape)) * self.operand.staged_bytes
 
     def pack(self, constants: Constants, into: np.ndarray) -> None:
-        axes = [axis for group in self.groups for axis in group]
-        values = evaluate(self.value, axes, constants).reshape([*map(extent_of, self.groups)])
+        values = evaluate_matrix(self.value, self.groups, constants)
         if self.operand.dtype == "tf32":
             values = _rounded_to_tf32(values)
         packed = into.view(self.operand.carrier).reshape(self.shape)

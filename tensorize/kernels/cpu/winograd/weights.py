@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from tensorize.graph.evaluate import evaluate
+from tensorize.graph.evaluate import evaluate_matrix
 from tensorize.graph.ir import Constants
 from tensorize.kernels.cpu.winograd.plan import Plan
 from tensorize.rules.contraction import operands
@@ -34,10 +34,8 @@ class TransformedWeights:
 
     def pack(self, constants: Constants, into: np.ndarray) -> None:
         plan, tiled = self.plan, self.plan.convolution
-        axes = [tiled.y.tap, tiled.x.tap, *tiled.channels, *tiled.roles.n]
-        values = evaluate(operands(plan.problem.stage)[1], axes, constants).reshape(
-            -1, plan.problem.n
-        )
+        k = [tiled.y.tap, tiled.x.tap, *tiled.channels]
+        values = evaluate_matrix(operands(plan.problem.stage)[1], [k, tiled.roles.n], constants)
         values = np.pad(values, [(0, 0), (0, plan.panels * plan.width - plan.problem.n)])
         values = values.reshape(-1, plan.channels, tiled.depth, plan.panels, plan.width)
         values = values.transpose(3, 0, 1, 4, 2)
@@ -66,6 +64,6 @@ class WeightsAsWritten:
         return 4 * self.plan.problem.k * self.row
 
     def pack(self, constants: Constants, into: np.ndarray) -> None:
-        problem = self.plan.problem
-        values = evaluate(operands(problem.stage)[1], problem.roles.k + problem.roles.n, constants)
-        into.view("float32").reshape(-1, self.row)[:, : problem.n] = values.reshape(-1, problem.n)
+        problem, roles = self.plan.problem, self.plan.problem.roles
+        values = evaluate_matrix(operands(problem.stage)[1], [roles.k, roles.n], constants)
+        into.view("float32").reshape(-1, self.row)[:, : problem.n] = values

@@ -96,7 +96,8 @@ class Handover:
     @cached_property
     def shares(self) -> InLanes:
         """The second product's operand, for one span."""
-        operand, shape = getattr(self.second, self.sides.own), self.second.shape
+        operand, shape = self.second.operands[self.sides.own], self.second.shape
+        assert isinstance(operand, InLanes)
         grid = _doubling("k", shape.k, self.span)
         grid += _doubling("q", getattr(shape, self.sides.query), self.queries)
         parts = operand.lane_steps, operand.register_steps + grid
