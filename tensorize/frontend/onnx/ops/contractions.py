@@ -140,6 +140,7 @@ def with_bias(node: Node, result: Expr, channels: int) -> Expr:
 
 def conv(node: Node) -> Expr:
     """TVM sums float16 in float16."""
+    node.needs.spread(node.shape(1)[:1], *node.shapes(2))
     window = conv_window(node, 1)
     pads = [slide.before for slide in window] + [slide.after for slide in window]
     x = node.tensor(0)

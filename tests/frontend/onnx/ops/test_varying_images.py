@@ -63,6 +63,19 @@ def test_convolutions():
     assert_right(s, results, SIZES)
 
 
+def test_a_bias_decides_the_filters_and_a_kernel_may_vary():
+    s = Script(x=[2, 2, "length"], w=["filters", 1, "taps"])
+    windows = {"pads": [1, 2], "strides": [2]}, {"auto_pad": "SAME_UPPER"}
+    proto = s.model(*(s.Conv("x", "w", s.weight(4), group=2, **window) for window in windows))
+    compiled = tensorize.compile(proto)
+    assert compiled.inputs[1].shape[0] == 4
+    for length, taps in (1, 1), (2, 5), (21, 4):
+        inputs = {"x": floats(2, 2, length), "w": floats(4, 1, taps)}
+        assert_same(list(compiled.run(inputs).values()), by_onnxruntime(proto, inputs))
+    with pytest.raises(TensorizeError, match="Conv"):
+        compiled.run({"x": floats(2, 2, 2), "w": floats(4, 1, 6)})
+
+
 def test_transposed_convolutions():
     s = Script(x=IMAGE)
     windows = [*WINDOWS[:4], WINDOWS[1] | {"output_padding": [1, 2], "group": 2}]
