@@ -12,19 +12,7 @@ from tvm import tirx
 from tensorize.bundle.data import SMALL_INTEGERS, repeating, stand_in
 from tensorize.bundle.format import Json
 from tensorize.bundle.writer import Writer
-from tensorize.graph.dtypes import is_narrow_float
 from tensorize.graph.evaluate import evaluate
-from tensorize.graph.expressions import (
-    Axis,
-    Buffer,
-    bytes_of,
-    cast,
-    collect,
-    dtype_of,
-    extent_of,
-    is_float,
-    shape_of,
-)
 from tensorize.graph.ir import Constants
 from tensorize.kernels.kernel import Code, Config, Kernel, Scratch, Sizes
 from tensorize.kernels.key import contraction_key
@@ -35,6 +23,18 @@ from tensorize.search.extract import value_type
 from tensorize.support.errors import MissingToolError
 from tensorize.support.integers import round_up
 from tensorize.targets.target import Target
+from tensorize.tir.dtypes import is_narrow_float
+from tensorize.tir.expressions import (
+    Axis,
+    Buffer,
+    bytes_of,
+    cast,
+    collect,
+    dtype_of,
+    extent_of,
+    is_float,
+    shape_of,
+)
 
 # The reference has every element of a small output, and as many as this of a larger one.
 MOST_SAMPLES, LEAST_SAMPLES, MOST_SAMPLED_MACS = 4096, 32, 1 << 23

@@ -15,16 +15,16 @@ from tensorize.compiler.passes import prepare
 from tensorize.compiler.program import Program
 from tensorize.emulate.simt import cuda
 from tensorize.frontend.load import load_workload, load_workloads
-from tensorize.graph.expressions import Axis, cast, load, new_buffer
 from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
 from tensorize.graph.mapping import Mapping, Roles
 from tensorize.graph.policy import Policy
-from tensorize.graph.storage import loaded, storage_type
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.kernel import Kernel
 from tensorize.runtime.artifact import Place, Step
 from tensorize.targets.simt.target import GpuTarget
 from tensorize.targets.target import Target
+from tensorize.tir.expressions import Axis, cast, load, new_buffer
+from tensorize.tir.storage import loaded, storage_type
 
 MODELS = ("minilm", "resnet50")
 PROGRAMS = "programs"

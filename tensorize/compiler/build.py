@@ -12,12 +12,12 @@ from tensorize.compiler.code import Configs, Function, instructions_in, write
 from tensorize.compiler.memory import Need, plan_memory
 from tensorize.compiler.program import Program
 from tensorize.frontend.quantised import Constant
-from tensorize.graph.expressions import Buffer, bytes_of
 from tensorize.graph.ir import Graph, Opaque
 from tensorize.kernels.kernel import Kernel, Scratch, Sizes
 from tensorize.kernels.work import work_of
 from tensorize.runtime.arena import laid_out
 from tensorize.runtime.artifact import Artifact, Guard, Place, Plan, Step, Variation
+from tensorize.tir.expressions import Buffer, bytes_of
 
 
 def build(

@@ -15,7 +15,6 @@ from tensorize.compiler.requests import settle_requests
 from tensorize.frontend.workload import Workload
 from tensorize.graph.checks import add_checks
 from tensorize.graph.crop import crop
-from tensorize.graph.expressions import dtype_of, shape_of
 from tensorize.graph.fold import fold
 from tensorize.graph.fuse import fuse_epilogues, inline_elementwise
 from tensorize.graph.heads import join_heads
@@ -42,6 +41,7 @@ from tensorize.sizes.tensors import TensorSpec
 from tensorize.support.errors import TensorizeError
 from tensorize.targets.directives import decide_directives
 from tensorize.targets.target import Target
+from tensorize.tir.expressions import dtype_of, shape_of
 
 
 class Pass(NamedTuple):

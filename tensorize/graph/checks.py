@@ -11,7 +11,10 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Check, Combiner, Graph, Node, Reduction, Stage
+from tensorize.sizes import Extent, NotFixedError, proven
+from tensorize.support.integers import NO_FAULT
+from tensorize.tir.expressions import (
     Bounds,
     Buffer,
     Expr,
@@ -29,9 +32,6 @@ from tensorize.graph.expressions import (
     shape_of,
     vars_in,
 )
-from tensorize.graph.ir import Check, Combiner, Graph, Node, Reduction, Stage
-from tensorize.sizes import Extent, NotFixedError, proven
-from tensorize.support.integers import NO_FAULT
 
 DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 

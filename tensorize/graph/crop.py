@@ -12,7 +12,10 @@ from typing import NamedTuple
 import tvm_ffi
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Graph, Node, Stage
+from tensorize.graph.reads import reads_of, redirected
+from tensorize.sizes import Extent, is_fixed
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Buffer,
@@ -24,9 +27,6 @@ from tensorize.graph.expressions import (
     shape_of,
     vars_in,
 )
-from tensorize.graph.ir import Graph, Node, Stage
-from tensorize.graph.reads import reads_of, redirected
-from tensorize.sizes import Extent, is_fixed
 
 # A smaller saving is not worth an extent that tiles may divide less well.
 LARGEST_SHARE_KEPT = 0.75

@@ -9,7 +9,8 @@ from tvm import tirx
 from tvm.ir import Call, TensorLoad
 
 from tensorize.frontend.quantised import Constant
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Combiner, Constants, Stage
+from tensorize.tir.expressions import (
     Axis,
     Buffer,
     Expr,
@@ -21,7 +22,6 @@ from tensorize.graph.expressions import (
     linear_form,
     shape_of,
 )
-from tensorize.graph.ir import Combiner, Constants, Stage
 
 _SAME_NAME = """exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan sinh cosh tanh asin acos atan
     asinh acosh atanh atan2 hypot pow fabs floor ceil trunc fmod copysign nextafter isnan"""

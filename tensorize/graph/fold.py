@@ -10,9 +10,13 @@ from tvm import tirx
 from tvm.ir import TensorLoad
 
 from tensorize.frontend.limits import MOST_COMPUTED_BYTES
-from tensorize.graph.dtypes import converted, is_narrow_float, is_quantised
 from tensorize.graph.evaluate import evaluate_stage
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Graph, Node, Recipe, Stage
+from tensorize.graph.quantised.recognise import as_quantised
+from tensorize.sizes import is_fixed
+from tensorize.support.integers import NO_FAULT
+from tensorize.tir.dtypes import converted, is_narrow_float, is_quantised
+from tensorize.tir.expressions import (
     Buffer,
     Expr,
     as_choice,
@@ -31,10 +35,6 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.ir import Graph, Node, Recipe, Stage
-from tensorize.graph.quantised.recognise import as_quantised
-from tensorize.sizes import is_fixed
-from tensorize.support.integers import NO_FAULT
 
 # NumPy holds every term of a reduction at once, so larger ones are left for run time.
 LARGEST_FOLDED_REDUCTION = 1 << 24

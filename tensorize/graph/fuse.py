@@ -6,7 +6,12 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import (
+from tensorize.graph.fold import inline
+from tensorize.graph.ir import Graph, Node, Stage
+from tensorize.graph.reads import reads_of
+from tensorize.sizes import typical
+from tensorize.sizes.tir import to_extent
+from tensorize.tir.expressions import (
     Bounds,
     Expr,
     Var,
@@ -22,11 +27,6 @@ from tensorize.graph.expressions import (
     substitute,
     unravel,
 )
-from tensorize.graph.fold import inline
-from tensorize.graph.ir import Graph, Node, Stage
-from tensorize.graph.reads import reads_of
-from tensorize.sizes import typical
-from tensorize.sizes.tir import to_extent
 
 # An inlined value is repeated for each use, so a chain could otherwise double at every step.
 MOST_NODES = 600

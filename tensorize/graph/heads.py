@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Graph, Stage
+from tensorize.graph.reads import reads_of
+from tensorize.tir.expressions import (
     Buffer,
     Expr,
     dtype_of,
@@ -14,8 +16,6 @@ from tensorize.graph.expressions import (
     shape_of,
     vars_in,
 )
-from tensorize.graph.ir import Graph, Stage
-from tensorize.graph.reads import reads_of
 
 
 def join_heads(graph: Graph) -> None:

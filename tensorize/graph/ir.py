@@ -15,7 +15,9 @@ import numpy as np
 from tvm import tirx
 
 from tensorize.frontend.quantised import Constant
-from tensorize.graph.expressions import (
+from tensorize.graph.mapping import Decision, Mapping
+from tensorize.graph.policy import Policy
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Buffer,
@@ -32,8 +34,6 @@ from tensorize.graph.expressions import (
     shape_of,
     substitute,
 )
-from tensorize.graph.mapping import Decision, Mapping
-from tensorize.graph.policy import Policy
 
 Constants = ReadOnlyDict[Buffer, Constant]
 

@@ -13,7 +13,9 @@ import numpy as np
 from tvm.ir import TensorLoad
 
 from tensorize.frontend.quantised import Constant, Quantised
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Graph, Node, Opaque, Stage
+from tensorize.sizes import typical
+from tensorize.tir.expressions import (
     Buffer,
     Expr,
     Var,
@@ -28,10 +30,8 @@ from tensorize.graph.expressions import (
     size_of,
     vars_in,
 )
-from tensorize.graph.functions import with_functions_defined
-from tensorize.graph.ir import Graph, Node, Opaque, Stage
-from tensorize.graph.storage import in_storage_types, storage_type, stored
-from tensorize.sizes import typical
+from tensorize.tir.functions import with_functions_defined
+from tensorize.tir.storage import in_storage_types, storage_type, stored
 
 
 def lay_out(graph: Graph) -> None:

@@ -12,7 +12,13 @@ from tvm import relax, tirx
 from tensorize.frontend.quantised import Constant
 from tensorize.frontend.tvm_ir.signature import specialized
 from tensorize.frontend.workload import Workload
-from tensorize.graph.expressions import (
+from tensorize.graph.fold import with_scalars_in_place
+from tensorize.graph.ir import Graph, Node, Opaque, Stage
+from tensorize.graph.pieces import nodes_of
+from tensorize.sizes import NotFixedError, is_fixed
+from tensorize.sizes.tir import to_extent
+from tensorize.support.errors import TensorizeError
+from tensorize.tir.expressions import (
     Axis,
     Buffer,
     cast,
@@ -24,12 +30,6 @@ from tensorize.graph.expressions import (
     size_of,
     vars_in,
 )
-from tensorize.graph.fold import with_scalars_in_place
-from tensorize.graph.ir import Graph, Node, Opaque, Stage
-from tensorize.graph.pieces import nodes_of
-from tensorize.sizes import NotFixedError, is_fixed
-from tensorize.sizes.tir import to_extent
-from tensorize.support.errors import TensorizeError
 from tensorize.workarounds.legalize import legalize
 
 Value = Any  # a buffer, or a tuple of values

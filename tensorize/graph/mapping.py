@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 
-from tensorize.graph.expressions import Axis, Var, extent_of
 from tensorize.intrin.instruction import Instruction, Shape
+from tensorize.tir.expressions import Axis, Var, extent_of
 
 
 @dataclass(frozen=True, eq=False)

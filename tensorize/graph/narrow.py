@@ -6,7 +6,9 @@ from dataclasses import replace
 
 from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Graph, Node, Reduction, Stage
+from tensorize.graph.reads import redirected
+from tensorize.tir.expressions import (
     Buffer,
     Expr,
     as_choice,
@@ -19,8 +21,6 @@ from tensorize.graph.expressions import (
     rewrite,
     shape_of,
 )
-from tensorize.graph.ir import Graph, Node, Reduction, Stage
-from tensorize.graph.reads import redirected
 
 NARROW_TYPES = ({"float16"}, {"bfloat16"})
 

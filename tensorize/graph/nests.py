@@ -11,9 +11,9 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tensorize.graph.expressions import Expr, Var, loads_in, substitute, vars_in
 from tensorize.sizes import Extent
 from tensorize.sizes.tir import to_extent
+from tensorize.tir.expressions import Expr, Var, loads_in, substitute, vars_in
 
 
 class IrregularError(Exception):

@@ -10,7 +10,9 @@ from tvm import s_tir, tirx
 from tvm.ir import TensorLoad
 
 from tensorize.frontend.tvm_ir.marks import is_directive
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Node, Opaque, Origin, Stage
+from tensorize.graph.stages import factors
+from tensorize.tir.expressions import (
     Buffer,
     cast,
     collect,
@@ -22,8 +24,6 @@ from tensorize.graph.expressions import (
     shape_of,
     size_of,
 )
-from tensorize.graph.ir import Node, Opaque, Origin, Stage
-from tensorize.graph.stages import factors
 from tensorize.workarounds.narrow_floats import types_to_widen, widened
 
 

@@ -7,11 +7,11 @@ from typing import Any
 from tvm import s_tir, tirx
 
 from tensorize.frontend.tvm_ir.marks import AS_WRITTEN, directives_in
-from tensorize.graph.expressions import Buffer, collect, vars_in
 from tensorize.graph.ir import Node
 from tensorize.graph.nests import IrregularError
 from tensorize.graph.opaque import opaque_nodes
 from tensorize.graph.stages import stages_of
+from tensorize.tir.expressions import Buffer, collect, vars_in
 
 _BY_HAND = "it is scheduled by hand"
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import Buffer, Expr, loads_in, rewrite
 from tensorize.graph.ir import Node, Stage
+from tensorize.tir.expressions import Buffer, Expr, loads_in, rewrite
 
 
 def reads_of(stage: Stage, tensor: Buffer) -> list[Expr]:

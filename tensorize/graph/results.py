@@ -9,9 +9,9 @@ from dataclasses import replace
 import tvm_ffi
 from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import Buffer, dtype_of, load, shape_of
 from tensorize.graph.ir import Graph, Node, Opaque, Stage
 from tensorize.graph.reads import redirected
+from tensorize.tir.expressions import Buffer, dtype_of, load, shape_of
 
 
 def drop_final_copies(graph: Graph) -> None:

@@ -11,9 +11,13 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, TensorLoad
 
-from tensorize.graph.dtypes import computing_type, converted, is_narrow_float
 from tensorize.graph.evaluate import FUNCTIONS, OPERATORS
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
+from tensorize.graph.nests import IrregularError, Nest, read_nests
+from tensorize.sizes.tir import SYMBOLS
+from tensorize.support.errors import TensorizeError
+from tensorize.tir.dtypes import computing_type, converted, is_narrow_float
+from tensorize.tir.expressions import (
     COMPARISONS,
     Axis,
     Buffer,
@@ -36,10 +40,6 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
-from tensorize.graph.nests import IrregularError, Nest, read_nests
-from tensorize.sizes.tir import SYMBOLS
-from tensorize.support.errors import TensorizeError
 
 COMBINERS = {
     tirx.Add: Combiner.SUM,

@@ -9,7 +9,8 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Graph
+from tensorize.tir.expressions import (
     Axis,
     Buffer,
     Expr,
@@ -23,7 +24,6 @@ from tensorize.graph.expressions import (
     rebuild,
     shape_of,
 )
-from tensorize.graph.ir import Graph
 
 # Each leaves every float as it is, the sign of zero included.
 _IDENTITIES = {tirx.Mul: 1.0, tirx.Div: 1.0, tirx.Add: -0.0}

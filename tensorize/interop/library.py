@@ -16,16 +16,6 @@ from tvm import IRModule, relax, s_tir, tirx
 from tensorize.compiler.code import Configs, generate
 from tensorize.compiler.program import Program
 from tensorize.frontend.quantised import Constant
-from tensorize.graph.expressions import (
-    Buffer,
-    bytes_of,
-    dtype_of,
-    index,
-    load,
-    new_buffer,
-    shape_of,
-    size_of,
-)
 from tensorize.graph.ir import Graph
 from tensorize.interop.processor import with_features_checked
 from tensorize.kernels.code import Writer
@@ -37,6 +27,16 @@ from tensorize.runtime.executor import fault_message
 from tensorize.support.errors import TensorizeError
 from tensorize.support.integers import NO_FAULT
 from tensorize.targets.cpu.target import SPECIAL_FEATURES
+from tensorize.tir.expressions import (
+    Buffer,
+    bytes_of,
+    dtype_of,
+    index,
+    load,
+    new_buffer,
+    shape_of,
+    size_of,
+)
 from tensorize.workarounds.ramps import with_whole_vectors
 
 # In a process without tensorize, an exported library raises a RuntimeError.

@@ -7,8 +7,8 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tensorize.graph.expressions import call_name, collect
 from tensorize.support import host
+from tensorize.tir.expressions import call_name, collect
 from tensorize.workarounds.target_features import CHECK_PREFIX
 
 # The first processor's entry is shorter.

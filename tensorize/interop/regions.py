@@ -10,7 +10,7 @@ import tvm
 from tvm import IRModule, relax, s_tir, tirx
 
 from tensorize.frontend.tvm_ir.marks import AS_WRITTEN
-from tensorize.graph.expressions import collect, rewrite
+from tensorize.tir.expressions import collect, rewrite
 
 
 def is_scheduled(function: Any) -> bool:

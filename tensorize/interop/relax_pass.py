@@ -15,13 +15,13 @@ from tensorize.compiler.passes import prepare
 from tensorize.compiler.program import Program
 from tensorize.frontend.load import load_workload
 from tensorize.frontend.tvm_ir.marks import AS_WRITTEN, CONFIGS, ORIGINAL, as_tensors
-from tensorize.graph.expressions import rewrite
 from tensorize.graph.policy import Policy
 from tensorize.interop.library import Library
 from tensorize.interop.regions import Region, is_eligible, is_scheduled, region_of, variables_in
 from tensorize.kernels.kernel import Kernel
 from tensorize.support.errors import TensorizeError
 from tensorize.targets.target import Target
+from tensorize.tir.expressions import rewrite
 
 # Functions that are ours already, or that a fusion or another compiler has claimed.
 CLAIMED = {ORIGINAL, "Primitive", "Codegen", "Composite"}

@@ -13,7 +13,6 @@ from tvm import s_tir, tirx
 from tvm.ir import Range
 
 from tensorize.frontend.tvm_ir.files import cause_of
-from tensorize.graph.expressions import cast, collect, dtype_of, substitute, vars_in
 from tensorize.graph.policy import PRECISIONS, Policy
 from tensorize.interop.processor import names_a_processor, with_features_checked
 from tensorize.intrin import registry
@@ -24,6 +23,7 @@ from tensorize.kernels.directive.tile import TRUE, Settings, Tile, all_of, marke
 from tensorize.support.errors import TensorizeError
 from tensorize.targets.directives import choose, code_for
 from tensorize.targets.parse import parse_target
+from tensorize.tir.expressions import cast, collect, dtype_of, substitute, vars_in
 from tensorize.workarounds.target_features import refuse_lacking_targets
 
 INSTRUCTION = "tensorize.instruction"

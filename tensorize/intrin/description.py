@@ -10,7 +10,9 @@ from typing import Any
 from tvm import s_tir, tirx
 from tvm.ir import Range
 
-from tensorize.graph.expressions import (
+from tensorize.intrin.instruction import Instruction
+from tensorize.intrin.operands import Operand
+from tensorize.tir.expressions import (
     Buffer,
     Expr,
     cast,
@@ -20,9 +22,7 @@ from tensorize.graph.expressions import (
     loads_in,
     shape_of,
 )
-from tensorize.graph.storage import loaded, storage_type
-from tensorize.intrin.instruction import Instruction
-from tensorize.intrin.operands import Operand
+from tensorize.tir.storage import loaded, storage_type
 
 Shapes = Sequence[Sequence[int]]
 

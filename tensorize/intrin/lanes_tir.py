@@ -10,10 +10,10 @@ import tvm
 from tvm import tirx
 from tvm.ir import Range
 
-from tensorize.graph.expressions import index, load
 from tensorize.intrin.description import function_over, loops, summing
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.intrin.lanes import InLanes, InWarp, operand_of
+from tensorize.tir.expressions import index, load
 
 ONE = Shape(1, 1, 1)
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensorize.graph.expressions import Axis, Buffer, Expr, Var, extent_of
 from tensorize.graph.ir import Causal, Stage
 from tensorize.graph.mapping import Mapping, Roles
 from tensorize.intrin.instruction import Instruction
 from tensorize.sizes import Extent
+from tensorize.tir.expressions import Axis, Buffer, Expr, Var, extent_of
 
 # For the product of Q and K, and for that of the shares and V. None stands for plain code.
 Instructions = tuple[Instruction | None, Instruction | None]

@@ -9,7 +9,8 @@ from typing import Any
 from tvm import s_tir, tirx
 from tvm.ir import Range, TensorLoad
 
-from tensorize.graph.expressions import (
+from tensorize.sizes import Extent, is_fixed
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Buffer,
@@ -24,7 +25,6 @@ from tensorize.graph.expressions import (
     sizes_in,
     substitute,
 )
-from tensorize.sizes import Extent, is_fixed
 
 SERIAL, PARALLEL = tirx.ForKind.SERIAL, tirx.ForKind.PARALLEL
 UNROLLED, VECTORIZED = tirx.ForKind.UNROLLED, tirx.ForKind.VECTORIZED

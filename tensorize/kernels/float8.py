@@ -10,7 +10,8 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import Call
 
-from tensorize.graph.expressions import (
+from tensorize.support.errors import TensorizeError
+from tensorize.tir.expressions import (
     Expr,
     as_choice,
     call_name,
@@ -21,7 +22,6 @@ from tensorize.graph.expressions import (
     rewrite,
     shared,
 )
-from tensorize.support.errors import TensorizeError
 
 SIGN = 0x80
 

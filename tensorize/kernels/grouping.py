@@ -7,7 +7,16 @@ from dataclasses import replace
 
 from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Graph, Opaque, Stage
+from tensorize.graph.mapping import Mapping, Roles
+from tensorize.kernels.attention import Attention
+from tensorize.kernels.kernel import Kernel
+from tensorize.kernels.quantised import read_as_codes
+from tensorize.kernels.sliding import Sliding
+from tensorize.kernels.strides import by_stride, stride_in
+from tensorize.rules.contraction import operands
+from tensorize.sizes import typical
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Buffer,
@@ -22,15 +31,6 @@ from tensorize.graph.expressions import (
     size_of,
     vars_in,
 )
-from tensorize.graph.ir import Graph, Opaque, Stage
-from tensorize.graph.mapping import Mapping, Roles
-from tensorize.kernels.attention import Attention
-from tensorize.kernels.kernel import Kernel
-from tensorize.kernels.quantised import read_as_codes
-from tensorize.kernels.sliding import Sliding
-from tensorize.kernels.strides import by_stride, stride_in
-from tensorize.rules.contraction import operands
-from tensorize.sizes import typical
 
 # A row's work, in elements: enough to fill vectors, and little enough to stay in the cache.
 SHORTEST_ROW, LONGEST_ROW = 8, 1 << 14

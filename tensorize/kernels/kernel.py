@@ -10,12 +10,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from tensorize.frontend.quantised import Quantised
-from tensorize.graph.expressions import Axis, Buffer
 from tensorize.graph.ir import Constants, Stage
 from tensorize.graph.mapping import Mapping
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.attention import Attention
 from tensorize.sizes import Extent, Size
+from tensorize.tir.expressions import Axis, Buffer
 
 # The decisions that make one kernel out of a mapping. It is stored as JSON.
 Config = ReadOnlyDict[str, int | str]

@@ -8,12 +8,12 @@ from typing import Any
 import tvm_ffi
 from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import Axis, Expr, as_choice, dtype_of, load, loads_in
 from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.sized import at_typical_sizes, symbols_of
 from tensorize.kernels.strides import IRREGULAR, stride_in
 from tensorize.rules.contraction import operands
 from tensorize.rules.winograd.choice import Winograd
+from tensorize.tir.expressions import Axis, Expr, as_choice, dtype_of, load, loads_in
 
 
 def contraction_key(kernel: Kernel) -> str:

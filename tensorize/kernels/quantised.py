@@ -18,7 +18,12 @@ from tvm.ir import TensorLoad
 
 from tensorize.frontend.quantised import Quantised, common_group
 from tensorize.graph.evaluate import evaluate, evaluate_matrix
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Constants, Stage
+from tensorize.kernels.float8 import without_float8
+from tensorize.kernels.kernel import Argument, Kernel
+from tensorize.sizes import is_fixed
+from tensorize.support.integers import ceil_div, round_up
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Buffer,
@@ -39,12 +44,7 @@ from tensorize.graph.expressions import (
     unravel,
     vars_in,
 )
-from tensorize.graph.ir import Constants, Stage
-from tensorize.graph.storage import loaded, storage_type, stored
-from tensorize.kernels.float8 import without_float8
-from tensorize.kernels.kernel import Argument, Kernel
-from tensorize.sizes import is_fixed
-from tensorize.support.integers import ceil_div, round_up
+from tensorize.tir.storage import loaded, storage_type, stored
 
 # k is padded to a multiple of this, so that every row starts a vector of bytes.
 K_MULTIPLE = 16

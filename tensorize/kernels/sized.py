@@ -8,7 +8,12 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Stage
+from tensorize.graph.mapping import Roles
+from tensorize.kernels.kernel import Code, Kernel, Sizes
+from tensorize.sizes import Symbol, is_fixed, largest, symbols_in, typical
+from tensorize.support.integers import SIZE_TYPE
+from tensorize.tir.expressions import (
     Axis,
     Buffer,
     cast,
@@ -21,11 +26,6 @@ from tensorize.graph.expressions import (
     sizes_in,
     substitute,
 )
-from tensorize.graph.ir import Stage
-from tensorize.graph.mapping import Roles
-from tensorize.kernels.kernel import Code, Kernel, Sizes
-from tensorize.sizes import Symbol, is_fixed, largest, symbols_in, typical
-from tensorize.support.integers import SIZE_TYPE
 
 # No tensor has more elements.
 MOST_ELEMENTS = 1 << 44

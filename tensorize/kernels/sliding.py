@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Stage
+from tensorize.kernels.strides import by_stride
+from tensorize.rules.long_sums import SHORT_CHAIN, may_drift
+from tensorize.sizes import is_fixed, largest, typical
+from tensorize.tir.expressions import (
     Axis,
     extent_of,
     linear_form,
@@ -13,10 +17,6 @@ from tensorize.graph.expressions import (
     size_of,
     vars_in,
 )
-from tensorize.graph.ir import Stage
-from tensorize.kernels.strides import by_stride
-from tensorize.rules.long_sums import SHORT_CHAIN, may_drift
-from tensorize.sizes import is_fixed, largest, typical
 
 FEWEST_CHANNELS = 4
 # A kernel writes the term out for each tap of a row.

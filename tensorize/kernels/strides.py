@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tensorize.graph.evaluate import evaluate
-from tensorize.graph.expressions import (
+from tensorize.tir.expressions import (
     Axis,
     Expr,
     dtype_of,

@@ -7,7 +7,12 @@ from typing import Any
 
 import tvm_ffi
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Opaque
+from tensorize.intrin.lanes import InWarp
+from tensorize.kernels.kernel import Code, Kernel
+from tensorize.rules.contraction import operands
+from tensorize.sizes import Extent, typical
+from tensorize.tir.expressions import (
     Axis,
     Buffer,
     Expr,
@@ -18,11 +23,6 @@ from tensorize.graph.expressions import (
     size_of,
     vars_in,
 )
-from tensorize.graph.ir import Opaque
-from tensorize.intrin.lanes import InWarp
-from tensorize.kernels.kernel import Code, Kernel
-from tensorize.rules.contraction import operands
-from tensorize.sizes import Extent, typical
 
 
 def work_of(kernel: Kernel | Opaque, code: Code) -> dict[str, Any]:

@@ -11,15 +11,6 @@ import numpy as np
 from tvm import s_tir
 
 from tensorize.executors import start
-from tensorize.graph.expressions import (
-    Buffer,
-    bytes_of,
-    dtype_of,
-    index,
-    load,
-    new_buffer,
-    shape_of,
-)
 from tensorize.intrin import registry
 from tensorize.intrin.instruction import GridEmitter, Instruction, Shape, register_with_tvm
 from tensorize.intrin.operands import InMemory
@@ -31,6 +22,15 @@ from tensorize.runtime.artifact import Artifact, Place, Plan, Step
 from tensorize.support.integers import round_up
 from tensorize.support.memory import aligned_bytes
 from tensorize.targets.parse import host_target
+from tensorize.tir.expressions import (
+    Buffer,
+    bytes_of,
+    dtype_of,
+    index,
+    load,
+    new_buffer,
+    shape_of,
+)
 
 _TYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
 _TYPES |= {"int8": "int8", "uint8": "int8"}

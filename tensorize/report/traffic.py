@@ -10,16 +10,6 @@ from typing import NamedTuple
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.dtypes import exact_type, holds
-from tensorize.graph.expressions import (
-    Buffer,
-    Expr,
-    as_choice,
-    dtype_of,
-    extent_of,
-    loads_in,
-    vars_in,
-)
 from tensorize.graph.ir import Graph, Opaque, Reduction, Stage
 from tensorize.graph.mapping import Mapping
 from tensorize.intrin.instruction import Instruction
@@ -28,6 +18,16 @@ from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.work import bytes_moved
 from tensorize.sizes import Extent, Symbol, value_of
 from tensorize.targets.roofline import Roofline
+from tensorize.tir.dtypes import exact_type, holds
+from tensorize.tir.expressions import (
+    Buffer,
+    Expr,
+    as_choice,
+    dtype_of,
+    extent_of,
+    loads_in,
+    vars_in,
+)
 
 # The plain operations that it takes to round an element and put it in its place.
 _CONVERSION = 2

@@ -6,7 +6,10 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Graph, Stage
+from tensorize.graph.mapping import Roles
+from tensorize.rules.phases import split_by_phase
+from tensorize.tir.expressions import (
     Axis,
     Expr,
     collect,
@@ -17,9 +20,6 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.ir import Graph, Stage
-from tensorize.graph.mapping import Roles
-from tensorize.rules.phases import split_by_phase
 
 
 def operands(stage: Stage) -> tuple[Expr, Expr]:

@@ -11,8 +11,12 @@ from dataclasses import replace
 import numpy as np
 from tvm import tirx
 
-from tensorize.graph.dtypes import exact_type
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Combiner, Constants, Graph, Reduction, Stage
+from tensorize.graph.mapping import Roles
+from tensorize.rules.chip import Chip
+from tensorize.rules.contraction import operands
+from tensorize.tir.dtypes import exact_type
+from tensorize.tir.expressions import (
     Axis,
     Expr,
     cast,
@@ -23,10 +27,6 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.ir import Combiner, Constants, Graph, Reduction, Stage
-from tensorize.graph.mapping import Roles
-from tensorize.rules.chip import Chip
-from tensorize.rules.contraction import operands
 
 # No product of two values of at least this size is a denormal.
 LEAST_SAFE = 2.0**-63

@@ -10,8 +10,14 @@ import numpy as np
 import tvm_ffi
 from tvm import tirx
 
-from tensorize.graph.dtypes import exact_type
-from tensorize.graph.expressions import (
+from tensorize.graph.fold import can_fold, fold_stage
+from tensorize.graph.ir import Combiner, Graph, Node, Origin, Stage
+from tensorize.rules.lookalikes import look_alike
+from tensorize.rules.order import Tree, best_order
+from tensorize.rules.products import Producers, Product, TermReader
+from tensorize.sizes import typical
+from tensorize.tir.dtypes import exact_type
+from tensorize.tir.expressions import (
     Axis,
     Expr,
     collect,
@@ -22,12 +28,6 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.fold import can_fold, fold_stage
-from tensorize.graph.ir import Combiner, Graph, Node, Origin, Stage
-from tensorize.rules.lookalikes import look_alike
-from tensorize.rules.order import Tree, best_order
-from tensorize.rules.products import Producers, Product, TermReader
-from tensorize.sizes import typical
 
 
 def unmask(graph: Graph) -> None:

@@ -10,7 +10,13 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Combiner, Graph, Reduction, Stage
+from tensorize.graph.mapping import Mapping
+from tensorize.intrin.operands import InVector
+from tensorize.rules.contraction import operands
+from tensorize.sizes import is_fixed, largest, typical
+from tensorize.support.integers import ceil_div
+from tensorize.tir.expressions import (
     Axis,
     Expr,
     constant,
@@ -21,12 +27,6 @@ from tensorize.graph.expressions import (
     new_buffer,
     substitute,
 )
-from tensorize.graph.ir import Combiner, Graph, Reduction, Stage
-from tensorize.graph.mapping import Mapping
-from tensorize.intrin.operands import InVector
-from tensorize.rules.contraction import operands
-from tensorize.sizes import is_fixed, largest, typical
-from tensorize.support.integers import ceil_div
 
 # The additions that one accumulator takes: in plain loops, in a block of a tile, and in a tile
 # before it is worth cutting into a batch.

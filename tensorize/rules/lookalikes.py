@@ -8,7 +8,11 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Combiner, Origin
+from tensorize.graph.mapping import Decision, Refusal, Roles, Status
+from tensorize.graph.stages import factors
+from tensorize.rules.products import Product, TermReader
+from tensorize.tir.expressions import (
     Buffer,
     Expr,
     Var,
@@ -22,10 +26,6 @@ from tensorize.graph.expressions import (
     uncast,
     vars_in,
 )
-from tensorize.graph.ir import Combiner, Origin
-from tensorize.graph.mapping import Decision, Refusal, Roles, Status
-from tensorize.graph.stages import factors
-from tensorize.rules.products import Product, TermReader
 
 _REDUCTIONS = {Combiner.MAX: "maximum", Combiner.MIN: "minimum", Combiner.PRODUCT: "product"}
 _TERMS = {tirx.Add: "sums", tirx.Sub: "differences", tirx.Mul: "products"}

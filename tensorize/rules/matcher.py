@@ -8,16 +8,6 @@ from functools import cached_property
 
 import numpy as np
 
-from tensorize.graph.dtypes import exact_type, holds
-from tensorize.graph.expressions import (
-    Expr,
-    Var,
-    as_choice,
-    dtype_of,
-    loads_in,
-    shape_of,
-    vars_in,
-)
 from tensorize.graph.ir import Graph, Stage
 from tensorize.graph.mapping import Decision, Mapping, Refusal, Roles, Status
 from tensorize.graph.policy import PRECISIONS, Policy
@@ -33,6 +23,16 @@ from tensorize.rules.lookalikes import LookAlike
 from tensorize.rules.signs import align_signs
 from tensorize.sizes import is_fixed, typical
 from tensorize.support.errors import TensorizeError
+from tensorize.tir.dtypes import exact_type, holds
+from tensorize.tir.expressions import (
+    Expr,
+    Var,
+    as_choice,
+    dtype_of,
+    loads_in,
+    shape_of,
+    vars_in,
+)
 
 # Rough costs in cycles, which only have to rank the two operand orders.
 PLAIN_LANES = 8

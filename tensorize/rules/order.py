@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from collections.abc import Set as ReadOnlySet
 from typing import TypeAlias
 
-from tensorize.graph.expressions import Axis, extent_of
 from tensorize.sizes import typical
+from tensorize.tir.expressions import Axis, extent_of
 
 # Reading or writing an element takes about as long as this many multiply-accumulates in a tile.
 ELEMENT_COST = 8

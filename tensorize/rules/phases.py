@@ -12,7 +12,9 @@ from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Origin, Stage
+from tensorize.sizes import is_fixed
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Expr,
@@ -34,8 +36,6 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.ir import Origin, Stage
-from tensorize.sizes import is_fixed
 
 
 @dataclass(frozen=True, eq=False)

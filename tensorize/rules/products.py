@@ -12,8 +12,11 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.dtypes import converted, exact_type, holds
-from tensorize.graph.expressions import (
+from tensorize.graph.fold import inline_in
+from tensorize.graph.ir import Graph, Stage
+from tensorize.sizes import typical
+from tensorize.tir.dtypes import converted, exact_type, holds
+from tensorize.tir.expressions import (
     Bounds,
     Buffer,
     Expr,
@@ -27,9 +30,6 @@ from tensorize.graph.expressions import (
     uncast,
     vars_in,
 )
-from tensorize.graph.fold import inline_in
-from tensorize.graph.ir import Graph, Stage
-from tensorize.sizes import typical
 
 # These bound what a long chain of broadcasts, or a product of sums, can grow to.
 MOST_NODES, DEEPEST, MOST_PRODUCTS = 600, 16, 16

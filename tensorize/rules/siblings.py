@@ -12,7 +12,11 @@ from dataclasses import replace
 
 from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Graph, Node, Stage
+from tensorize.graph.reads import redirected
+from tensorize.graph.unify import Unifier, UnlikeError
+from tensorize.sizes import Extent, is_fixed
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Buffer,
@@ -26,10 +30,6 @@ from tensorize.graph.expressions import (
     uncast,
     vars_in,
 )
-from tensorize.graph.ir import Graph, Node, Stage
-from tensorize.graph.reads import redirected
-from tensorize.graph.unify import Unifier, UnlikeError
-from tensorize.sizes import Extent, is_fixed
 
 # All of a launch's results are in memory at once, and each place in it needs kernels of its own
 # for its readers. So the many experts of a mixture are merged a few at a time.

@@ -12,8 +12,13 @@ from dataclasses import replace
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.dtypes import converted, exact_type, holds
-from tensorize.graph.expressions import (
+from tensorize.graph.fold import can_fold, fold_stage
+from tensorize.graph.ir import Graph, Node, Stage
+from tensorize.intrin.instruction import Instruction, Unit
+from tensorize.rules.contraction import operands, with_operands
+from tensorize.sizes import typical
+from tensorize.tir.dtypes import converted, exact_type, holds
+from tensorize.tir.expressions import (
     Buffer,
     Expr,
     as_choice,
@@ -30,11 +35,6 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.fold import can_fold, fold_stage
-from tensorize.graph.ir import Graph, Node, Stage
-from tensorize.intrin.instruction import Instruction, Unit
-from tensorize.rules.contraction import operands, with_operands
-from tensorize.sizes import typical
 
 OTHER = {"int8": "uint8", "uint8": "int8"}
 # What is added to a code of this type to give it the other.

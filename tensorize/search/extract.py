@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from tvm.ir import Call
 
 from tensorize.compiler.program import Program
-from tensorize.graph.expressions import Buffer, call_name, collect, dtype_of, loads_in, shape_of
 from tensorize.graph.ir import Graph, Opaque
 from tensorize.graph.mapping import Mapping
 from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.key import Signature, contraction_key
 from tensorize.search.task import Task
 from tensorize.sizes.tensors import TensorSpec
+from tensorize.tir.expressions import Buffer, call_name, collect, dtype_of, loads_in, shape_of
 
 
 @dataclass(eq=False)

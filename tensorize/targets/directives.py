@@ -9,7 +9,6 @@ from typing import Any
 from tvm import tirx
 
 from tensorize.frontend.tvm_ir.marks import directives_in, is_directive
-from tensorize.graph.expressions import Axis, collect, rewrite
 from tensorize.graph.ir import Graph, Opaque, Origin
 from tensorize.graph.mapping import Decision, Mapping, Refusal, Roles, Status
 from tensorize.graph.policy import Policy
@@ -24,6 +23,7 @@ from tensorize.kernels.kernel import Code, Kernel
 from tensorize.rules.chip import Chip
 from tensorize.support.errors import TensorizeError
 from tensorize.targets.target import Target
+from tensorize.tir.expressions import Axis, collect, rewrite
 
 # On a function for a CPU: the features that its instructions need.
 NEEDS = "tensorize.needs"

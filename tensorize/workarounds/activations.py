@@ -1,6 +1,6 @@
 """Element-wise functions whose definitions in TVM lose a NaN, or every digit of a small result.
 
-They are written with four further operators, which `graph/functions.py` defines for all targets.
+They are written with four further operators, which `tir/functions.py` defines for all targets.
 """
 
 from __future__ import annotations

@@ -4,8 +4,8 @@ from support.small_models import floats, leave_out, prepare, relax_model, run_pr
 from tvm import relax
 from tvm.relax import op
 
-from tensorize.graph.expressions import dtype_of
 from tensorize.graph.policy import Policy
+from tensorize.tir.expressions import dtype_of
 
 INPUTS = {"x": floats(1, 16, 6, 6)}
 TARGETS = [("cuda:sm_80", "fp16"), ("cuda:sm_80", "bf16"), ("x86:sapphirerapids", "bf16")]

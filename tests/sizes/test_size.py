@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from tensorize.graph.evaluate import evaluate
-from tensorize.graph.expressions import Axis, Bounds, ravel, substitute, unravel
 from tensorize.sizes import NotFixedError, Symbol, largest, proven, typical, value_of
 from tensorize.sizes.tir import to_extent
 from tensorize.sizes.to_tir import variable_of
 from tensorize.support.integers import ceil_div
+from tensorize.tir.expressions import Axis, Bounds, ravel, substitute, unravel
 
 BATCH, LENGTH, PAST = Symbol("batch"), Symbol("length", 1, 512, 128), Symbol("past", 0, typical=7)
 B, S, P = BATCH.size, LENGTH.size, PAST.size

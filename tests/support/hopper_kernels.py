@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from tensorize import executors
-from tensorize.graph.expressions import bytes_of, dtype_of
 from tensorize.runtime.artifact import Artifact, Place, Plan, Step
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.support.memory import aligned_bytes
 from tensorize.targets.cuda.chips import CATALOG
 from tensorize.targets.cuda.target import CudaTarget
+from tensorize.tir.expressions import bytes_of, dtype_of
 
 # With so few processors, even a small product gives each block several tiles.
 SMALL = CudaTarget(CATALOG.find("sm_90")._replace(processors=3))

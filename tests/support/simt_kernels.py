@@ -4,14 +4,14 @@ import numpy as np
 from tvm import tirx
 
 from tensorize.emulate.simt.cuda import CudaProgram
-from tensorize.graph.expressions import Axis, bytes_of, cast, dtype_of, load, new_buffer
 from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
 from tensorize.graph.mapping import Mapping, Roles
-from tensorize.graph.storage import loaded, storage_type
 from tensorize.kernels.kernel import Kernel, Scratch
 from tensorize.targets.cuda.chips import CATALOG
 from tensorize.targets.cuda.source import cuda_source, lower
 from tensorize.targets.cuda.target import CudaTarget
+from tensorize.tir.expressions import Axis, bytes_of, cast, dtype_of, load, new_buffer
+from tensorize.tir.storage import loaded, storage_type
 
 
 def target(chip):

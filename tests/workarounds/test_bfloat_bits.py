@@ -2,7 +2,7 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from tensorize.graph.storage import stored
+from tensorize.tir.storage import stored
 from tensorize.workarounds.bfloat_bits import without_lets_of_bfloat16
 
 

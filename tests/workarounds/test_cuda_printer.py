@@ -6,12 +6,12 @@ from support.simt_kernels import Emulated, target
 from support.small_models import run, small_integers
 from tvm import relax, tirx
 
-from tensorize.graph.expressions import cast, constant, load, new_buffer
 from tensorize.graph.ir import Stage
 from tensorize.kernels.kernel import Kernel
 from tensorize.support.errors import TensorizeError
 from tensorize.targets.cuda import source
 from tensorize.targets.simt import lowering
+from tensorize.tir.expressions import cast, constant, load, new_buffer
 
 CASES = {
     "a small float64": (np.ones(2), lambda x: x * constant(1e-20, "float64"), [1e-20] * 2),

@@ -2,7 +2,7 @@ import pytest
 import tvm
 from tvm import tirx
 
-from tensorize.graph.expressions import index
+from tensorize.tir.expressions import index
 from tensorize.workarounds.index_lets import without_index_lets
 
 

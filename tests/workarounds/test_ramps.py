@@ -1,7 +1,7 @@
 import tvm
 from tvm import tirx
 
-from tensorize.graph.expressions import collect, index, load, new_buffer
+from tensorize.tir.expressions import collect, index, load, new_buffer
 from tensorize.workarounds.ramps import with_whole_vectors
 
 

@@ -7,7 +7,6 @@ from typing import Any
 from tensorize.compiler.build import build
 from tensorize.compiler.passes import prepare
 from tensorize.frontend.load import load_workload
-from tensorize.graph.expressions import dtype_of, loads_in, size_of
 from tensorize.graph.policy import Policy
 from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.key import contraction_key
@@ -18,6 +17,7 @@ from tensorize.search.estimate.listing import read_kernel
 from tensorize.support.errors import MissingToolError
 from tensorize.targets.intel import tools
 from tensorize.targets.parse import parse_target
+from tensorize.tir.expressions import dtype_of, loads_in, size_of
 from tensorize.workloads.benchmarks import driver
 
 WORKLOADS = {

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Graph, Stage
+from tensorize.tir.expressions import (
     Expr,
     call_name,
     children,
@@ -14,7 +15,6 @@ from tensorize.graph.expressions import (
     new_buffer,
     rebuild,
 )
-from tensorize.graph.ir import Graph, Stage
 
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div)
 _SEEN_THROUGH = (*_ARITHMETIC, tirx.Min, tirx.Max, tirx.Cast)

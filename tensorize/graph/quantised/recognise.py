@@ -4,11 +4,11 @@ import numpy as np
 from tvm import tirx
 
 from tensorize.frontend.quantised import Constant, Quantised, common_group
-from tensorize.graph.dtypes import converted, exact_type, is_quantised
 from tensorize.graph.evaluate import evaluate
-from tensorize.graph.expressions import Expr, dtype_of, loads_in, size_of, uncast, vars_in
 from tensorize.graph.ir import Recipe
-from tensorize.graph.storage import WIDENED
+from tensorize.tir.dtypes import converted, exact_type, is_quantised
+from tensorize.tir.expressions import Expr, dtype_of, loads_in, size_of, uncast, vars_in
+from tensorize.tir.storage import WIDENED
 
 # From the outside in: each table, the operation that applies it, and the one that applies -table.
 _STEPS = (

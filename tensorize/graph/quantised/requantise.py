@@ -14,7 +14,8 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Graph, Stage
+from tensorize.tir.expressions import (
     Expr,
     call_name,
     cast,
@@ -26,7 +27,6 @@ from tensorize.graph.expressions import (
     rewrite,
     shape_of,
 )
-from tensorize.graph.ir import Graph, Stage
 
 _BYTES = ("int8", "uint8")
 _MOST_STEPS = 2.0**30

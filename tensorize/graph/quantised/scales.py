@@ -7,8 +7,11 @@ from tvm import tirx
 from tvm.ir import TensorLoad
 
 from tensorize.frontend.quantised import SMALLEST_GROUP, Quantised
-from tensorize.graph.dtypes import is_quantised
-from tensorize.graph.expressions import (
+from tensorize.graph.fold import inline
+from tensorize.graph.ir import Graph, Stage
+from tensorize.sizes import typical
+from tensorize.tir.dtypes import is_quantised
+from tensorize.tir.expressions import (
     Buffer,
     Expr,
     children,
@@ -18,9 +21,6 @@ from tensorize.graph.expressions import (
     size_of,
     vars_in,
 )
-from tensorize.graph.fold import inline
-from tensorize.graph.ir import Graph, Stage
-from tensorize.sizes import typical
 
 ARITHMETIC = (tirx.Cast, tirx.Add, tirx.Sub, tirx.Mul)
 # A smaller matrix stays in the cache as floats, which are read faster.

@@ -9,11 +9,11 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tensorize.graph.expressions import Expr, dtype_of, index, load, new_buffer
 from tensorize.intrin.arm.routine import Arguments, Operation, Routine, Transpose
 from tensorize.intrin.arm.streaming import assembly_of
 from tensorize.intrin.description import describe, function_over, parameters
 from tensorize.intrin.instruction import Instruction, Shape
+from tensorize.tir.expressions import Expr, dtype_of, index, load, new_buffer
 from tensorize.workarounds.bfloat_intrinsics import with_wrappers
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from tvm import tirx
 
-from tensorize.graph.expressions import Buffer, Expr, index, load, new_buffer
 from tensorize.intrin.description import describe, function_over, parameters
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.support.host import AMX_PERMISSION
+from tensorize.tir.expressions import Buffer, Expr, index, load, new_buffer
 from tensorize.workarounds.bfloat_intrinsics import with_wrappers
 
 AMX_TILES, AMX_ROWS, AMX_ROW_BYTES = 8, 16, 64

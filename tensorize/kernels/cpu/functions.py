@@ -12,7 +12,7 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import Call
 
-from tensorize.graph.expressions import (
+from tensorize.tir.expressions import (
     Expr,
     call_name,
     cast,
@@ -22,7 +22,7 @@ from tensorize.graph.expressions import (
     rewrite,
     shared,
 )
-from tensorize.graph.functions import polynomial
+from tensorize.tir.functions import polynomial
 from tensorize.workarounds.nan import keep_nan
 
 EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.04166839, 0.008368736, 0.0013814558)

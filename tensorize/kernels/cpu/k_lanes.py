@@ -10,12 +10,12 @@ import functools
 
 from tvm import s_tir, tirx
 
-from tensorize.graph.expressions import Buffer, Expr, dtype_of, index, load, shape_of
 from tensorize.intrin.description import describe, function_over, parameters
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.x86.emitters import Fma
 from tensorize.kernels.code import UNROLLED, Writer
 from tensorize.support.integers import ceil_div
+from tensorize.tir.expressions import Buffer, Expr, dtype_of, index, load, shape_of
 
 
 def choices(record: Instruction | None) -> list[int]:

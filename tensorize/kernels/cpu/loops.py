@@ -7,7 +7,19 @@ from dataclasses import replace
 
 from tvm.ir import Call
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Stage
+from tensorize.graph.stages import OPERATIONS
+from tensorize.kernels.code import PARALLEL, SERIAL, VECTORIZED
+from tensorize.kernels.cpu.machine import Machine
+from tensorize.kernels.cpu.sliding import SlidingWriter
+from tensorize.kernels.cpu.vectors import INTERLEAVED_VECTORS, CpuWriter, is_long, regular_axes
+from tensorize.kernels.kernel import Code, Kernel
+from tensorize.kernels.quantised import IN_STRIPS, reading_codes
+from tensorize.kernels.sliding import Sliding
+from tensorize.kernels.strides import by_stride, stride_in
+from tensorize.rules.long_sums import SHORT_CHAIN, may_drift
+from tensorize.sizes import is_fixed, largest, typical
+from tensorize.tir.expressions import (
     Axis,
     Buffer,
     Expr,
@@ -25,18 +37,6 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.ir import Stage
-from tensorize.graph.stages import OPERATIONS
-from tensorize.kernels.code import PARALLEL, SERIAL, VECTORIZED
-from tensorize.kernels.cpu.machine import Machine
-from tensorize.kernels.cpu.sliding import SlidingWriter
-from tensorize.kernels.cpu.vectors import INTERLEAVED_VECTORS, CpuWriter, is_long, regular_axes
-from tensorize.kernels.kernel import Code, Kernel
-from tensorize.kernels.quantised import IN_STRIPS, reading_codes
-from tensorize.kernels.sliding import Sliding
-from tensorize.kernels.strides import by_stride, stride_in
-from tensorize.rules.long_sums import SHORT_CHAIN, may_drift
-from tensorize.sizes import is_fixed, largest, typical
 
 # Below this many elements, waking a thread costs more than it saves.
 LEAST_PARALLEL_POINTS = 1 << 14

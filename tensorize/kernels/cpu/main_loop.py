@@ -8,7 +8,6 @@ from functools import partial
 
 from tvm import tirx
 
-from tensorize.graph.expressions import Buffer, Expr, extent_of, index, load, substitute, unravel
 from tensorize.intrin.instruction import Shape, register_with_tvm
 from tensorize.kernels.code import UNROLLED, VECTORIZED
 from tensorize.kernels.cpu import k_lanes
@@ -16,6 +15,7 @@ from tensorize.kernels.cpu.operands import Corner, OperandA, OperandB
 from tensorize.kernels.cpu.place import Place
 from tensorize.kernels.cpu.windows import Windows
 from tensorize.sizes import is_fixed
+from tensorize.tir.expressions import Buffer, Expr, extent_of, index, load, substitute, unravel
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.kernels.cpu.place import Place, edges
+from tensorize.kernels.cpu.staging import PackedA, PackedB, pack_panel, stage_row
+from tensorize.kernels.cpu.tiling import Staging, Tiling
+from tensorize.kernels.cpu.vectors import CpuWriter
+from tensorize.kernels.kernel import Argument, Scratch
+from tensorize.sizes import Extent, is_fixed
+from tensorize.support.integers import ALIGNMENT
+from tensorize.tir.expressions import (
     Buffer,
     Expr,
     bytes_of,
@@ -14,13 +21,6 @@ from tensorize.graph.expressions import (
     substitute,
     unravel,
 )
-from tensorize.kernels.cpu.place import Place, edges
-from tensorize.kernels.cpu.staging import PackedA, PackedB, pack_panel, stage_row
-from tensorize.kernels.cpu.tiling import Staging, Tiling
-from tensorize.kernels.cpu.vectors import CpuWriter
-from tensorize.kernels.kernel import Argument, Scratch
-from tensorize.sizes import Extent, is_fixed
-from tensorize.support.integers import ALIGNMENT
 
 # A buffer, and the first element of a region of it.
 Corner = tuple[Buffer, list[Expr]]

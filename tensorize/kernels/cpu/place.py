@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tensorize.graph.expressions import Expr, Var, index, unravel
 from tensorize.kernels.code import Writer
 from tensorize.kernels.cpu.tiling import Tiling
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.sizes import Extent, is_fixed, largest
 from tensorize.support.integers import ceil_div
+from tensorize.tir.expressions import Expr, Var, index, unravel
 
 
 @dataclass(frozen=True)

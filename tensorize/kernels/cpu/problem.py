@@ -8,7 +8,17 @@ from typing import NamedTuple
 import numpy as np
 from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import (
+from tensorize.intrin.instruction import GridEmitter, Shape
+from tensorize.intrin.operands import InMemory
+from tensorize.kernels.cpu.machine import Machine
+from tensorize.kernels.cpu.windows import Windows
+from tensorize.kernels.kernel import Argument, Kernel
+from tensorize.kernels.quantised import IN_STRIPS, reading_codes
+from tensorize.kernels.strides import stride_in
+from tensorize.rules.contraction import operands
+from tensorize.sizes import Extent, is_fixed, typical
+from tensorize.support.integers import round_up
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Buffer,
@@ -24,17 +34,7 @@ from tensorize.graph.expressions import (
     unravel,
     vars_in,
 )
-from tensorize.graph.storage import storage_type, stored
-from tensorize.intrin.instruction import GridEmitter, Shape
-from tensorize.intrin.operands import InMemory
-from tensorize.kernels.cpu.machine import Machine
-from tensorize.kernels.cpu.windows import Windows
-from tensorize.kernels.kernel import Argument, Kernel
-from tensorize.kernels.quantised import IN_STRIPS, reading_codes
-from tensorize.kernels.strides import stride_in
-from tensorize.rules.contraction import operands
-from tensorize.sizes import Extent, is_fixed, typical
-from tensorize.support.integers import round_up
+from tensorize.tir.storage import storage_type, stored
 
 # Below this many instructions, waking a thread costs more than it saves.
 LEAST_PARALLEL_STEPS = 3 << 14

@@ -15,7 +15,13 @@ from tvm import tirx
 from tvm.ir import Call
 
 from tensorize.graph.evaluate import evaluate
-from tensorize.graph.expressions import (
+from tensorize.graph.stages import OPERATIONS
+from tensorize.kernels.code import SERIAL, UNROLLED, VECTORIZED
+from tensorize.kernels.cpu.machine import Machine
+from tensorize.kernels.cpu.vectors import CpuWriter, is_long
+from tensorize.kernels.sliding import Sliding
+from tensorize.support.integers import ceil_div
+from tensorize.tir.expressions import (
     Buffer,
     Expr,
     Var,
@@ -31,12 +37,6 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.stages import OPERATIONS
-from tensorize.kernels.code import SERIAL, UNROLLED, VECTORIZED
-from tensorize.kernels.cpu.machine import Machine
-from tensorize.kernels.cpu.vectors import CpuWriter, is_long
-from tensorize.kernels.sliding import Sliding
-from tensorize.support.integers import ceil_div
 
 # With little to share, it pays more to read memory nearly in order.
 NARROW_BLOCK = 2

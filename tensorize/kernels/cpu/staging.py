@@ -14,7 +14,14 @@ import numpy as np
 from tvm import tirx
 
 from tensorize.graph.evaluate import evaluate_matrix
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Constants
+from tensorize.kernels.cpu.k_lanes import vector as lanes_from
+from tensorize.kernels.cpu.problem import Problem
+from tensorize.kernels.cpu.tiling import Tiling
+from tensorize.kernels.cpu.vectors import CpuWriter, regular_axes
+from tensorize.sizes import Extent, is_fixed, typical
+from tensorize.support.integers import round_up
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Buffer,
@@ -35,13 +42,6 @@ from tensorize.graph.expressions import (
     substitute,
     unravel,
 )
-from tensorize.graph.ir import Constants
-from tensorize.kernels.cpu.k_lanes import vector as lanes_from
-from tensorize.kernels.cpu.problem import Problem
-from tensorize.kernels.cpu.tiling import Tiling
-from tensorize.kernels.cpu.vectors import CpuWriter, regular_axes
-from tensorize.sizes import Extent, is_fixed, typical
-from tensorize.support.integers import round_up
 
 
 def stage_row(

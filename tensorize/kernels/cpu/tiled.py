@@ -9,7 +9,18 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.intrin.instruction import Shape
+from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED
+from tensorize.kernels.cpu import k_lanes
+from tensorize.kernels.cpu.main_loop import MainLoop
+from tensorize.kernels.cpu.operands import OperandA, OperandB
+from tensorize.kernels.cpu.place import Place, edges, pieces
+from tensorize.kernels.cpu.tiling import Tiling
+from tensorize.kernels.cpu.vectors import INTERLEAVED_VECTORS, CpuWriter, is_long
+from tensorize.kernels.kernel import Code, Scratch
+from tensorize.sizes import Extent, is_fixed, largest, typical
+from tensorize.support.integers import ALIGNMENT, ceil_div
+from tensorize.tir.expressions import (
     Axis,
     Buffer,
     Expr,
@@ -26,17 +37,6 @@ from tensorize.graph.expressions import (
     substitute,
     unravel,
 )
-from tensorize.intrin.instruction import Shape
-from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED
-from tensorize.kernels.cpu import k_lanes
-from tensorize.kernels.cpu.main_loop import MainLoop
-from tensorize.kernels.cpu.operands import OperandA, OperandB
-from tensorize.kernels.cpu.place import Place, edges, pieces
-from tensorize.kernels.cpu.tiling import Tiling
-from tensorize.kernels.cpu.vectors import INTERLEAVED_VECTORS, CpuWriter, is_long
-from tensorize.kernels.kernel import Code, Scratch
-from tensorize.sizes import Extent, is_fixed, largest, typical
-from tensorize.support.integers import ALIGNMENT, ceil_div
 
 # Steps of k that take as long as a fetch from memory.
 SHORTEST_HIDING_LOOP = 32

@@ -8,7 +8,7 @@ import math
 
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Expr,

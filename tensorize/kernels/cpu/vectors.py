@@ -8,7 +8,11 @@ from contextlib import contextmanager
 import numpy as np
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.kernels.code import PARALLEL, SERIAL, VECTORIZED, Writer
+from tensorize.kernels.cpu.functions import lower_functions
+from tensorize.kernels.cpu.uniform import without_lane
+from tensorize.sizes import Extent, is_fixed, typical
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Buffer,
@@ -23,10 +27,6 @@ from tensorize.graph.expressions import (
     unravel,
     vars_in,
 )
-from tensorize.kernels.code import PARALLEL, SERIAL, VECTORIZED, Writer
-from tensorize.kernels.cpu.functions import lower_functions
-from tensorize.kernels.cpu.uniform import without_lane
-from tensorize.sizes import Extent, is_fixed, typical
 
 # This many passes keep any likely number of threads evenly busy.
 ENOUGH_TASKS = 256

@@ -9,7 +9,8 @@ from tvm import tirx
 from tvm.ir import TensorLoad
 
 from tensorize.graph.evaluate import evaluate
-from tensorize.graph.expressions import (
+from tensorize.graph.mapping import Roles
+from tensorize.tir.expressions import (
     Axis,
     Expr,
     as_choice,
@@ -20,7 +21,6 @@ from tensorize.graph.expressions import (
     loads_in,
     vars_in,
 )
-from tensorize.graph.mapping import Roles
 
 # Shorter runs cost more to find than to copy.
 SHORTEST_RUN = 8

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorize.graph.dtypes import holds
 from tensorize.graph.mapping import Refusal
 from tensorize.graph.policy import PRECISIONS
 from tensorize.intrin import registry
@@ -12,6 +11,7 @@ from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.lanes import InFragment
 from tensorize.kernels.directive.tile import Tile
 from tensorize.rules.chip import Chip
+from tensorize.tir.dtypes import holds
 
 
 def candidates(tile: Tile, records: Sequence[Instruction]) -> list[Instruction]:

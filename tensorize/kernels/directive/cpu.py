@@ -9,7 +9,14 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
+from tensorize.graph.mapping import Mapping, Roles
+from tensorize.intrin.instruction import Instruction
+from tensorize.kernels.code import PARALLEL, SERIAL, Writer
+from tensorize.kernels.directive.tile import Tile
+from tensorize.kernels.kernel import Code, Kernel
+from tensorize.support.host import AMX_PERMISSION
+from tensorize.tir.expressions import (
     Axis,
     Buffer,
     Expr,
@@ -20,14 +27,7 @@ from tensorize.graph.expressions import (
     new_buffer,
     rewrite,
 )
-from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
-from tensorize.graph.mapping import Mapping, Roles
-from tensorize.graph.storage import loaded, storage_type
-from tensorize.intrin.instruction import Instruction
-from tensorize.kernels.code import PARALLEL, SERIAL, Writer
-from tensorize.kernels.directive.tile import Tile
-from tensorize.kernels.kernel import Code, Kernel
-from tensorize.support.host import AMX_PERMISSION
+from tensorize.tir.storage import loaded, storage_type
 from tensorize.workarounds.view_stores import without_stores_to_views
 
 LARGEST_ON_STACK = 32 << 10

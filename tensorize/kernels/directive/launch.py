@@ -8,10 +8,10 @@ from typing import Any
 from tvm import s_tir, tirx
 
 from tensorize.frontend.tvm_ir.marks import is_directive
-from tensorize.graph.expressions import collect, constant, rewrite
 from tensorize.kernels.directive.warp import WarpTile, bound_loop
 from tensorize.kernels.simt.device import Device
 from tensorize.support.errors import TensorizeError
+from tensorize.tir.expressions import collect, constant, rewrite
 
 LANES = "threadIdx.x"
 

@@ -14,8 +14,11 @@ from tvm import tirx
 from tvm.ir import TensorLoad
 
 from tensorize.frontend.tvm_ir.marks import DIRECTIVE, ROLE
-from tensorize.graph.dtypes import computing_type, exact_type, holds
-from tensorize.graph.expressions import (
+from tensorize.graph.stages import SUMMED_AS, factors
+from tensorize.intrin.instruction import Shape
+from tensorize.support.errors import TensorizeError
+from tensorize.tir.dtypes import computing_type, exact_type, holds
+from tensorize.tir.expressions import (
     Axis,
     Expr,
     Var,
@@ -30,10 +33,7 @@ from tensorize.graph.expressions import (
     unravel,
     vars_in,
 )
-from tensorize.graph.stages import SUMMED_AS, factors
-from tensorize.graph.storage import stored
-from tensorize.intrin.instruction import Shape
-from tensorize.support.errors import TensorizeError
+from tensorize.tir.storage import stored
 from tensorize.workarounds.bfloat_bits import without_lets_of_bfloat16
 
 TRUE = tirx.const(True, "bool")

@@ -9,7 +9,6 @@ from typing import Any
 
 from tvm import tirx
 
-from tensorize.graph.expressions import Axis, Buffer, Expr, constant, index, load, loads_in
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.intrin.lanes import InLanes
 from tensorize.intrin.lanes_tir import fragments
@@ -20,6 +19,7 @@ from tensorize.kernels.directive.tile import Tile
 from tensorize.kernels.simt.device import Device
 from tensorize.support.errors import TensorizeError
 from tensorize.support.integers import ceil_div
+from tensorize.tir.expressions import Axis, Buffer, Expr, constant, index, load, loads_in
 
 # The side of the part of C that a warp holds at once.
 PATCH = 32

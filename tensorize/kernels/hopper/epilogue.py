@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from tensorize.graph.expressions import Buffer, Expr, dtype_of, index, load
 from tensorize.intrin.lanes import InLanes
 from tensorize.intrin.nvidia.wgmma import ROWS
 from tensorize.intrin.nvidia.wgmma_emitters import GROUP
@@ -11,6 +10,7 @@ from tensorize.kernels.hopper.tiling import RELAY_PADDING, RELAY_ROWS, GroupTili
 from tensorize.kernels.simt.device import VECTOR_BYTES
 from tensorize.kernels.simt.epilogue import store_results
 from tensorize.kernels.simt.program import Program
+from tensorize.tir.expressions import Buffer, Expr, dtype_of, index, load
 
 SUM_BYTES = 4
 

@@ -13,7 +13,8 @@ from tvm import tirx
 from tvm.ir import TensorLoad
 
 from tensorize.graph.evaluate import evaluate
-from tensorize.graph.expressions import (
+from tensorize.kernels.simt.runs import item_bytes
+from tensorize.tir.expressions import (
     Axis,
     Buffer,
     Expr,
@@ -33,7 +34,6 @@ from tensorize.graph.expressions import (
     size_of,
     vars_in,
 )
-from tensorize.kernels.simt.runs import item_bytes
 
 # Of a tensor's address and of its strides.
 ALIGNMENT = 16

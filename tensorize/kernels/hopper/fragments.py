@@ -3,12 +3,12 @@
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import Buffer, Expr, dtype_of, load, rewrite, shape_of
 from tensorize.intrin.lanes import InLanes
 from tensorize.intrin.nvidia.wgmma import ROWS
 from tensorize.intrin.nvidia.wgmma_emitters import CHUNK_BYTES, GROUP
 from tensorize.kernels.hopper.tiling import WIDEST_LINE, GroupTiling
 from tensorize.kernels.simt.program import Program
+from tensorize.tir.expressions import Buffer, Expr, dtype_of, load, rewrite, shape_of
 
 
 def load_fragments(

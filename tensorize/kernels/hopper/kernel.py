@@ -13,18 +13,6 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from tensorize.graph.expressions import (
-    Axis,
-    Buffer,
-    Expr,
-    bytes_of,
-    cast,
-    constant,
-    dtype_of,
-    index,
-    load,
-    unravel,
-)
 from tensorize.intrin.instruction import Shape, register_with_tvm
 from tensorize.intrin.lanes import operand_of
 from tensorize.intrin.lanes_tir import fragments
@@ -43,6 +31,18 @@ from tensorize.kernels.hopper.tiling import (
     GroupTiling,
 )
 from tensorize.kernels.kernel import Code
+from tensorize.tir.expressions import (
+    Axis,
+    Buffer,
+    Expr,
+    bytes_of,
+    cast,
+    constant,
+    dtype_of,
+    index,
+    load,
+    unravel,
+)
 
 WARPS = 4
 

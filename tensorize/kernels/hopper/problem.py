@@ -8,7 +8,17 @@ from dataclasses import fields, replace
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import (
+from tensorize.graph.mapping import Roles
+from tensorize.intrin.instruction import Instruction
+from tensorize.kernels.hopper.feeds import Access, Feed, UnfedError, box_feed, split_k
+from tensorize.kernels.hopper.im2col import image_feed
+from tensorize.kernels.kernel import Kernel
+from tensorize.kernels.simt.contraction import Contraction, Matrix
+from tensorize.kernels.simt.device import Device
+from tensorize.kernels.simt.runs import item_bytes
+from tensorize.kernels.sized import symbols_of
+from tensorize.kernels.strides import stride_in
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Expr,
@@ -20,17 +30,7 @@ from tensorize.graph.expressions import (
     ravel,
     substitute,
 )
-from tensorize.graph.mapping import Roles
-from tensorize.graph.storage import stored
-from tensorize.intrin.instruction import Instruction
-from tensorize.kernels.hopper.feeds import Access, Feed, UnfedError, box_feed, split_k
-from tensorize.kernels.hopper.im2col import image_feed
-from tensorize.kernels.kernel import Kernel
-from tensorize.kernels.simt.contraction import Contraction, Matrix
-from tensorize.kernels.simt.device import Device
-from tensorize.kernels.simt.runs import item_bytes
-from tensorize.kernels.sized import symbols_of
-from tensorize.kernels.strides import stride_in
+from tensorize.tir.storage import stored
 
 # The k of one instruction, in bytes.
 STEP_BYTES = 32

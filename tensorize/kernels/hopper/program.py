@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from tvm import tirx
 
-from tensorize.graph.expressions import Axis, Buffer, Expr, Var, bytes_of, cast, index, substitute
 from tensorize.kernels.kernel import Argument, Code
 from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.program import Program, power_of_two_over
 from tensorize.kernels.simt.runs import item_bytes
+from tensorize.tir.expressions import Axis, Buffer, Expr, Var, bytes_of, cast, index, substitute
 
 
 class GroupProgram(Program):

@@ -6,10 +6,10 @@ from typing import Any
 
 from tvm import tirx
 
-from tensorize.graph.expressions import Buffer, Expr, cast, dtype_of, load
 from tensorize.intrin.nvidia import wgmma_emitters as text
 from tensorize.intrin.nvidia.emitters import device_call
 from tensorize.kernels.simt.device import Statement
+from tensorize.tir.expressions import Buffer, Expr, cast, dtype_of, load
 
 # The call that stands for a tensor map until the lowering makes it a parameter.
 TENSOR_MAP = "tensorize_tensor_map"

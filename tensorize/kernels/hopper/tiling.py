@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from tensorize.graph.expressions import extent_of
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.intrin.nvidia.wgmma import ROWS
 from tensorize.intrin.nvidia.wgmma_emitters import ATOM_LINES, GROUP, Panels
 from tensorize.kernels.hopper.feeds import Feed
 from tensorize.kernels.hopper.problem import STEP_BYTES, FedContraction
 from tensorize.support.integers import ceil_div, round_up
+from tensorize.tir.expressions import extent_of
 
 WIDEST_LINE, LONGEST_BOX, BARRIER_BYTES = 128, 256, 8
 # A tile starts where the swizzle's pattern does.

@@ -10,7 +10,20 @@ from tvm import tirx
 from tvm.ir import TensorLoad
 
 from tensorize.graph.evaluate import evaluate_matrix
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Constants
+from tensorize.intrin.instruction import Instruction
+from tensorize.intrin.lanes import InWarp, operand_of
+from tensorize.kernels.kernel import Kernel
+from tensorize.kernels.quantised import IN_ROWS, reading_codes
+from tensorize.kernels.simt.device import VECTOR_BYTES, Device
+from tensorize.kernels.simt.fragments import can_transpose
+from tensorize.kernels.simt.joined import joined
+from tensorize.kernels.simt.plain import plain_instruction
+from tensorize.kernels.simt.runs import Run, item_bytes, main_address
+from tensorize.kernels.strides import stride_in
+from tensorize.sizes import is_fixed, typical
+from tensorize.support.integers import ceil_div
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Expr,
@@ -29,20 +42,7 @@ from tensorize.graph.expressions import (
     substitute,
     unravel,
 )
-from tensorize.graph.ir import Constants
-from tensorize.graph.storage import stored
-from tensorize.intrin.instruction import Instruction
-from tensorize.intrin.lanes import InWarp, operand_of
-from tensorize.kernels.kernel import Kernel
-from tensorize.kernels.quantised import IN_ROWS, reading_codes
-from tensorize.kernels.simt.device import VECTOR_BYTES, Device
-from tensorize.kernels.simt.fragments import can_transpose
-from tensorize.kernels.simt.joined import joined
-from tensorize.kernels.simt.plain import plain_instruction
-from tensorize.kernels.simt.runs import Run, item_bytes, main_address
-from tensorize.kernels.strides import stride_in
-from tensorize.sizes import is_fixed, typical
-from tensorize.support.integers import ceil_div
+from tensorize.tir.storage import stored
 
 # A packed row is a whole number of memory sectors.
 SECTOR_BYTES = 32

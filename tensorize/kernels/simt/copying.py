@@ -1,7 +1,7 @@
 """Stage an operand that needs no arithmetic, for a chip that has no asynchronous copies."""
 
-from tensorize.graph.expressions import Expr, constant, load, substitute
 from tensorize.kernels.simt.staging import Staging
+from tensorize.tir.expressions import Expr, constant, load, substitute
 
 
 class CopyingStaging(Staging):

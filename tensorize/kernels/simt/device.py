@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
-from tensorize.graph.expressions import Expr
 from tensorize.intrin.lanes import InLanes
+from tensorize.tir.expressions import Expr
 
 Statement: TypeAlias = Any
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from tensorize.graph.expressions import Expr
 from tensorize.intrin.instruction import register_with_tvm
 from tensorize.intrin.lanes_tir import fragments
 from tensorize.kernels.kernel import Code
@@ -17,6 +16,7 @@ from tensorize.kernels.simt.tiled import BlockWriter
 from tensorize.kernels.simt.tiles import BANK_BYTES
 from tensorize.kernels.simt.tiling import GLOBAL_BYTES_PER_CYCLE, Tiling
 from tensorize.support.integers import ceil_div
+from tensorize.tir.expressions import Expr
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

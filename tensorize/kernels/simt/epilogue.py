@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tensorize.graph.expressions import Buffer, Expr, cast, dtype_of, index, load, substitute
 from tensorize.intrin.lanes import InLanes
 from tensorize.intrin.warp_emitters import FragmentEmitter
 from tensorize.kernels.simt.contraction import Contraction
@@ -13,6 +12,7 @@ from tensorize.kernels.simt.runs import Run
 from tensorize.kernels.simt.tiling import Tiling
 from tensorize.kernels.strides import stride_in
 from tensorize.support.integers import ceil_div
+from tensorize.tir.expressions import Buffer, Expr, cast, dtype_of, index, load, substitute
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,6 @@
 
 import math
 
-from tensorize.graph.expressions import Buffer, Expr, index, load, shape_of
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.lanes import InLanes, InWarp, operand_of
 from tensorize.intrin.operands import AXES
@@ -10,6 +9,7 @@ from tensorize.intrin.warp_emitters import FragmentEmitter
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.program import Program
 from tensorize.kernels.simt.tiles import Padded, Panels, SharedTile
+from tensorize.tir.expressions import Buffer, Expr, index, load, shape_of
 
 
 def _suits_matrix_loads(instruction: Instruction, name: str, device: Device) -> bool:

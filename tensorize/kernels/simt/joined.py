@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from tensorize.graph.expressions import Expr, load
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.lanes import InLanes, operand_of
 from tensorize.intrin.warp_emitters import WarpEmitter
 from tensorize.kernels.simt.device import VECTOR_BYTES, Statement
+from tensorize.tir.expressions import Expr, load
 
 
 @dataclass(frozen=True)

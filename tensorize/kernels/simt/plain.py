@@ -7,11 +7,11 @@ from itertools import product
 import numpy as np
 from tvm import tirx
 
-from tensorize.graph.expressions import Expr, load
 from tensorize.intrin.instruction import Instruction, Shape, Unit
 from tensorize.intrin.lanes import InLanes
 from tensorize.intrin.warp_emitters import WarpEmitter
 from tensorize.kernels.simt.device import VECTOR_BYTES, Statement
+from tensorize.tir.expressions import Expr, load
 
 
 @dataclass(frozen=True)

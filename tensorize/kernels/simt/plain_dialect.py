@@ -4,8 +4,8 @@ from typing import NoReturn
 
 from tvm import tirx
 
-from tensorize.graph.expressions import Expr, cast, constant, shared
 from tensorize.kernels.simt.device import Statement
+from tensorize.tir.expressions import Expr, cast, constant, shared
 
 
 class PlainDialect:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensorize.graph.expressions import Expr, index
 from tensorize.intrin.instruction import register_with_tvm
 from tensorize.kernels.kernel import Code
 from tensorize.kernels.simt.tiled import Pipeline
 from tensorize.kernels.simt.tiling import Tiling
+from tensorize.tir.expressions import Expr, index
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -7,7 +7,11 @@ from functools import reduce
 import tvm
 from tvm import s_tir, tirx
 
-from tensorize.graph.expressions import (
+from tensorize.kernels.code import UNROLLED, Writer
+from tensorize.kernels.kernel import Argument, Code
+from tensorize.kernels.simt.device import VECTOR_BYTES, Device
+from tensorize.sizes import Extent, is_fixed, largest
+from tensorize.tir.expressions import (
     Axis,
     Buffer,
     Expr,
@@ -17,10 +21,6 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.kernels.code import UNROLLED, Writer
-from tensorize.kernels.kernel import Argument, Code
-from tensorize.kernels.simt.device import VECTOR_BYTES, Device
-from tensorize.sizes import Extent, is_fixed, largest
 
 MOST_BLOCKS = 2**31 - 1
 # A loop's annotation, by the name that TVM's CUDA printer knows.

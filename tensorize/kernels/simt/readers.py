@@ -11,16 +11,6 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import (
-    Buffer,
-    Expr,
-    constant,
-    index,
-    load,
-    new_buffer,
-    ravel,
-    shape_of,
-)
 from tensorize.graph.ir import Constants
 from tensorize.intrin.lanes import InLanes
 from tensorize.intrin.operands import AXES
@@ -31,6 +21,16 @@ from tensorize.kernels.simt.program import Program
 from tensorize.kernels.simt.runs import Run
 from tensorize.kernels.simt.surfaces import footprint_of
 from tensorize.support.integers import ceil_div
+from tensorize.tir.expressions import (
+    Buffer,
+    Expr,
+    constant,
+    index,
+    load,
+    new_buffer,
+    ravel,
+    shape_of,
+)
 
 CACHE_LINE = 64
 # The line and byte at which one of a tile's pieces starts.

@@ -10,7 +10,10 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import (
+from tensorize.kernels.simt.device import VECTOR_BYTES
+from tensorize.kernels.simt.program import Program
+from tensorize.sizes import typical
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Buffer,
@@ -28,9 +31,6 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.kernels.simt.device import VECTOR_BYTES
-from tensorize.kernels.simt.program import Program
-from tensorize.sizes import typical
 
 Point = Mapping[Var, Expr]
 # The registers that hold what each load has read.

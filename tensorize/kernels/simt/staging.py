@@ -5,12 +5,12 @@ from contextlib import contextmanager
 
 from tvm import tirx
 
-from tensorize.graph.expressions import Expr, constant, index, load, substitute
 from tensorize.kernels.simt.contraction import Matrix
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.runs import Held, Point, Run
 from tensorize.kernels.simt.tiles import SharedTile
 from tensorize.support.integers import ceil_div
+from tensorize.tir.expressions import Expr, constant, index, load, substitute
 
 
 def is_asynchronous(matrix: Matrix, device: Device) -> bool:

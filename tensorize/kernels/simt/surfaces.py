@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from tensorize.graph.expressions import Bounds, linear_form, load, loads_in, size_of, sizes_in
 from tensorize.kernels.simt.contraction import Matrix
 from tensorize.kernels.simt.device import Surface
 from tensorize.kernels.simt.runs import item_bytes
 from tensorize.sizes import is_fixed
+from tensorize.tir.expressions import Bounds, linear_form, load, loads_in, size_of, sizes_in
 
 # A surface's measures are 32-bit numbers.
 LARGEST = 2**31 - 1

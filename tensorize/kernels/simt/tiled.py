@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from tensorize.graph.expressions import Expr, constant, index, load, shape_of
 from tensorize.intrin.instruction import register_with_tvm
 from tensorize.intrin.lanes_tir import fragments
 from tensorize.intrin.warp_emitters import FragmentEmitter
@@ -14,6 +13,7 @@ from tensorize.kernels.simt.tiles import SharedTile
 from tensorize.kernels.simt.tiling import Tiling
 from tensorize.kernels.simt.turning import staging_for
 from tensorize.sizes import is_fixed
+from tensorize.tir.expressions import Expr, constant, index, load, shape_of
 
 # Blocks that run together take this many rows of tiles, so that they share operands in the cache.
 BAND = 8

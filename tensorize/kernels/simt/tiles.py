@@ -8,10 +8,10 @@ from functools import reduce
 
 from tvm import tirx
 
-from tensorize.graph.expressions import Buffer, Expr, cast, constant, load
 from tensorize.kernels.simt.device import VECTOR_BYTES
 from tensorize.kernels.simt.program import Program, power_of_two_over
 from tensorize.support.integers import ceil_div
+from tensorize.tir.expressions import Buffer, Expr, cast, constant, load
 
 # The banks of shared memory serve this many bytes at once.
 BANK_BYTES = 128

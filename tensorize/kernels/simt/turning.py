@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tensorize.graph.expressions import Expr, load
 from tensorize.kernels.simt.contraction import Matrix
 from tensorize.kernels.simt.copying import CopyingStaging
 from tensorize.kernels.simt.device import VECTOR_BYTES
@@ -11,6 +10,7 @@ from tensorize.kernels.simt.runs import Run
 from tensorize.kernels.simt.staging import Staging
 from tensorize.kernels.simt.tiles import SharedTile
 from tensorize.support.integers import ceil_div
+from tensorize.tir.expressions import Expr, load
 
 
 def rows_turned(matrix: Matrix, lines: int, line_bytes: int, threads: int) -> int:

@@ -7,7 +7,17 @@ from dataclasses import replace
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Combiner, Reduction, Stage
+from tensorize.kernels.kernel import Argument, Code, Kernel, Scratch
+from tensorize.kernels.quantised import IN_ROWS, reading_codes
+from tensorize.kernels.simt.device import VECTOR_BYTES, Device
+from tensorize.kernels.simt.program import Program, power_of_two_over
+from tensorize.kernels.simt.runs import Run, item_bytes, main_address
+from tensorize.kernels.strides import by_stride, stride_in
+from tensorize.rules.long_sums import SHORT_CHAIN, may_drift
+from tensorize.sizes import largest, typical
+from tensorize.support.integers import ceil_div
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Buffer,
@@ -26,16 +36,6 @@ from tensorize.graph.expressions import (
     substitute,
     unravel,
 )
-from tensorize.graph.ir import Combiner, Reduction, Stage
-from tensorize.kernels.kernel import Argument, Code, Kernel, Scratch
-from tensorize.kernels.quantised import IN_ROWS, reading_codes
-from tensorize.kernels.simt.device import VECTOR_BYTES, Device
-from tensorize.kernels.simt.program import Program, power_of_two_over
-from tensorize.kernels.simt.runs import Run, item_bytes, main_address
-from tensorize.kernels.strides import by_stride, stride_in
-from tensorize.rules.long_sums import SHORT_CHAIN, may_drift
-from tensorize.sizes import largest, typical
-from tensorize.support.integers import ceil_div
 
 THREADS = 128
 COMBINE = {

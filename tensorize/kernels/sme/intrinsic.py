@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 from tvm import s_tir, tirx
 from tvm.ir import Range
 
-from tensorize.graph.expressions import (
+from tensorize.intrin.arm.routine import Arguments
+from tensorize.intrin.arm.tensorir import call_routine
+from tensorize.intrin.description import operand_buffer
+from tensorize.intrin.operands import Operand
+from tensorize.kernels.sme.plan import Plan
+from tensorize.sizes import Extent, is_fixed
+from tensorize.tir.expressions import (
     Buffer,
     Expr,
     cast,
@@ -21,13 +27,7 @@ from tensorize.graph.expressions import (
     new_buffer,
     shape_of,
 )
-from tensorize.graph.storage import loaded
-from tensorize.intrin.arm.routine import Arguments
-from tensorize.intrin.arm.tensorir import call_routine
-from tensorize.intrin.description import operand_buffer
-from tensorize.intrin.operands import Operand
-from tensorize.kernels.sme.plan import Plan
-from tensorize.sizes import Extent, is_fixed
+from tensorize.tir.storage import loaded
 
 
 class Point(NamedTuple):

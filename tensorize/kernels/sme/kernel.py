@@ -6,7 +6,17 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.kernels.code import PARALLEL, SERIAL
+from tensorize.kernels.cpu.operands import Corner, OperandA, OperandB
+from tensorize.kernels.cpu.place import Place, edges
+from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE
+from tensorize.kernels.cpu.vectors import CpuWriter
+from tensorize.kernels.kernel import Code
+from tensorize.kernels.sized import symbols_of
+from tensorize.kernels.sme.intrinsic import block_call, register_block
+from tensorize.kernels.sme.plan import Plan
+from tensorize.kernels.sme.way_out import Step
+from tensorize.tir.expressions import (
     Axis,
     Buffer,
     Expr,
@@ -20,16 +30,6 @@ from tensorize.graph.expressions import (
     substitute,
     unravel,
 )
-from tensorize.kernels.code import PARALLEL, SERIAL
-from tensorize.kernels.cpu.operands import Corner, OperandA, OperandB
-from tensorize.kernels.cpu.place import Place, edges
-from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE
-from tensorize.kernels.cpu.vectors import CpuWriter
-from tensorize.kernels.kernel import Code
-from tensorize.kernels.sized import symbols_of
-from tensorize.kernels.sme.intrinsic import block_call, register_block
-from tensorize.kernels.sme.plan import Plan
-from tensorize.kernels.sme.way_out import Step
 
 # Independent vectors in one pass of the epilogue, to cover their latency.
 EPILOGUE_VECTORS = 2

@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from tensorize.graph.expressions import Expr, dtype_of, load, vars_in
 from tensorize.intrin.arm.routine import LONGEST_VECTOR_BYTES
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.kernel import Kernel
 from tensorize.sizes import typical
+from tensorize.tir.expressions import Expr, dtype_of, load, vars_in
 
 # Below this many products of words, waking a thread costs more than it saves.
 LEAST_PARALLEL_PRODUCTS = 1 << 21

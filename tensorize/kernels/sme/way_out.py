@@ -9,7 +9,9 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.intrin.arm.routine import Operation
+from tensorize.kernels.sme.problem import SmeProblem
+from tensorize.tir.expressions import (
     Expr,
     Var,
     call_name,
@@ -21,8 +23,6 @@ from tensorize.graph.expressions import (
     rewrite,
     vars_in,
 )
-from tensorize.intrin.arm.routine import Operation
-from tensorize.kernels.sme.problem import SmeProblem
 
 # With the sum on the left, and on the right. `fmax` and `fmin` pass NaN on.
 FLOAT_MNEMONICS = {

@@ -10,7 +10,10 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Causal, Combiner, Reduction, Stage
+from tensorize.sizes import Extent, proven
+from tensorize.sizes.tir import to_extent
+from tensorize.tir.expressions import (
     Axis,
     Expr,
     as_choice,
@@ -23,9 +26,6 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.ir import Causal, Combiner, Reduction, Stage
-from tensorize.sizes import Extent, proven
-from tensorize.sizes.tir import to_extent
 
 # The exponential of a score that is so far below the largest is 0 in float32.
 MARGIN = 128

@@ -9,7 +9,14 @@ from dataclasses import replace
 from tvm import tirx
 from tvm.ir import Call, TensorLoad
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Combiner, Graph, Node, Softmax, Stage
+from tensorize.rules.attention.hidden_keys import with_floor
+from tensorize.rules.attention.masks import causal_bound
+from tensorize.rules.attention.scores import MOST_STEPS, Inlining, Survey, is_product
+from tensorize.rules.attention.softmax import unrounded
+from tensorize.rules.contraction import operands
+from tensorize.sizes import proven
+from tensorize.tir.expressions import (
     Axis,
     Buffer,
     Expr,
@@ -22,13 +29,6 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.ir import Combiner, Graph, Node, Softmax, Stage
-from tensorize.rules.attention.hidden_keys import with_floor
-from tensorize.rules.attention.masks import causal_bound
-from tensorize.rules.attention.scores import MOST_STEPS, Inlining, Survey, is_product
-from tensorize.rules.attention.softmax import unrounded
-from tensorize.rules.contraction import operands
-from tensorize.sizes import proven
 
 
 def join_attention(graph: Graph, decide: Callable[[Stage], Stage | None]) -> None:

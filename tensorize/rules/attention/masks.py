@@ -9,7 +9,10 @@ from tvm import tirx
 from tvm.ir import Call
 
 from tensorize.graph.evaluate import evaluate
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Causal, Graph
+from tensorize.rules.attention.hidden_keys import is_monotonic
+from tensorize.rules.attention.softmax import plain_condition
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Buffer,
@@ -33,9 +36,6 @@ from tensorize.graph.expressions import (
     uncast,
     vars_in,
 )
-from tensorize.graph.ir import Causal, Graph
-from tensorize.rules.attention.hidden_keys import is_monotonic
-from tensorize.rules.attention.softmax import plain_condition
 
 ORDERINGS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 # A fill this low is likely to hide its keys. Whether it does is worked out on each run.

@@ -8,8 +8,13 @@ from dataclasses import replace
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.dtypes import exact_type, holds
-from tensorize.graph.expressions import (
+from tensorize.graph.fuse import MOST_NODES
+from tensorize.graph.ir import Graph, Reduction, Stage
+from tensorize.rules.attention.masks import SquareConstants, folded, tidied
+from tensorize.rules.attention.softmax import Tracer, unrounded
+from tensorize.rules.contraction import operands
+from tensorize.tir.dtypes import exact_type, holds
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Buffer,
@@ -26,11 +31,6 @@ from tensorize.graph.expressions import (
     uncast,
     vars_in,
 )
-from tensorize.graph.fuse import MOST_NODES
-from tensorize.graph.ir import Graph, Reduction, Stage
-from tensorize.rules.attention.masks import SquareConstants, folded, tidied
-from tensorize.rules.attention.softmax import Tracer, unrounded
-from tensorize.rules.contraction import operands
 
 # A score is followed through at most so many stages.
 MOST_STEPS = 100

@@ -10,7 +10,9 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Combiner, Constants, Stage
+from tensorize.sizes import typical
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Buffer,
@@ -25,8 +27,6 @@ from tensorize.graph.expressions import (
     uncast,
     vars_in,
 )
-from tensorize.graph.ir import Combiner, Constants, Stage
-from tensorize.sizes import typical
 
 FLOATS = ("float16", "bfloat16", "float32")
 

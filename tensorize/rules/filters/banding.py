@@ -7,14 +7,14 @@ import math
 from collections.abc import Iterator
 from functools import cached_property
 
-from tensorize.graph.dtypes import exact_type
-from tensorize.graph.expressions import Expr, dtype_of, extent_of, loads_in, vars_in
 from tensorize.graph.ir import Graph, Stage
 from tensorize.intrin.instruction import Instruction
 from tensorize.rules.chip import Chip
 from tensorize.rules.filters.bands import Band
 from tensorize.rules.filters.costs import Costs
 from tensorize.rules.filters.windows import Window, windows_in
+from tensorize.tir.dtypes import exact_type
+from tensorize.tir.expressions import Expr, dtype_of, extent_of, loads_in, vars_in
 
 # More filters than this fill a tile's columns by themselves.
 MOST_FILTERS = 4

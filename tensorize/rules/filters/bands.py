@@ -20,9 +20,14 @@ from functools import cached_property
 import numpy as np
 from tvm import tirx
 
-from tensorize.graph.dtypes import converted, exact_type
 from tensorize.graph.evaluate import evaluate_stage
-from tensorize.graph.expressions import (
+from tensorize.graph.fold import can_fold
+from tensorize.graph.ir import Graph, Stage
+from tensorize.graph.mapping import Mapping, Roles
+from tensorize.intrin.instruction import Instruction
+from tensorize.rules.filters.windows import Window, zero_outside
+from tensorize.tir.dtypes import converted, exact_type
+from tensorize.tir.expressions import (
     Axis,
     Expr,
     Var,
@@ -40,11 +45,6 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.fold import can_fold
-from tensorize.graph.ir import Graph, Stage
-from tensorize.graph.mapping import Mapping, Roles
-from tensorize.intrin.instruction import Instruction
-from tensorize.rules.filters.windows import Window, zero_outside
 
 # In elements, so that each row of a copy starts on a whole vector.
 COPY_ALIGNMENT = 16

@@ -7,8 +7,14 @@ from dataclasses import dataclass, fields
 
 from tvm.ir import TensorLoad
 
-from tensorize.graph.dtypes import exact_type
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Graph
+from tensorize.intrin.instruction import Unit
+from tensorize.intrin.lanes import InWarp
+from tensorize.rules.chip import Chip
+from tensorize.rules.filters.bands import Band
+from tensorize.rules.filters.windows import Window
+from tensorize.tir.dtypes import exact_type
+from tensorize.tir.expressions import (
     COMPARISONS,
     Axis,
     collect,
@@ -20,12 +26,6 @@ from tensorize.graph.expressions import (
     uncast,
     vars_in,
 )
-from tensorize.graph.ir import Graph
-from tensorize.intrin.instruction import Unit
-from tensorize.intrin.lanes import InWarp
-from tensorize.rules.chip import Chip
-from tensorize.rules.filters.bands import Band
-from tensorize.rules.filters.windows import Window
 
 MATRIX_MACS_PER_CYCLE = 512
 # A convolution's result is channels-last, and an axis this long may be its channels.

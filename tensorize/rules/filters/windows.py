@@ -13,7 +13,8 @@ from tvm import tirx
 from tvm.ir import Range, TensorLoad
 
 from tensorize.graph.evaluate import evaluate
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Constants, Stage
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Expr,
@@ -34,7 +35,6 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.ir import Constants, Stage
 
 # Places are listed one by one, so these bound the time and the memory that matching takes.
 LONGEST_PERIOD, MOST_TAPS, LARGEST_TABLE = 64, 1 << 14, 1 << 20

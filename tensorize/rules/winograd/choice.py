@@ -10,9 +10,20 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.dtypes import exact_type
 from tensorize.graph.evaluate import evaluate
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Constants, Graph, Stage
+from tensorize.graph.mapping import Mapping, Roles
+from tensorize.graph.policy import PRECISIONS
+from tensorize.intrin.instruction import Instruction, Shape
+from tensorize.intrin.operands import InVector
+from tensorize.rules.contraction import operands
+from tensorize.rules.long_sums import LONGEST_CHAIN
+from tensorize.rules.winograd.floor import Floor
+from tensorize.rules.winograd.toom_cook import MOST_POINTS
+from tensorize.sizes import Extent, is_fixed, typical
+from tensorize.support.integers import ceil_div
+from tensorize.tir.dtypes import exact_type
+from tensorize.tir.expressions import (
     COMPARISONS,
     Axis,
     Expr,
@@ -26,17 +37,6 @@ from tensorize.graph.expressions import (
     sizes_in,
     vars_in,
 )
-from tensorize.graph.ir import Constants, Graph, Stage
-from tensorize.graph.mapping import Mapping, Roles
-from tensorize.graph.policy import PRECISIONS
-from tensorize.intrin.instruction import Instruction, Shape
-from tensorize.intrin.operands import InVector
-from tensorize.rules.contraction import operands
-from tensorize.rules.long_sums import LONGEST_CHAIN
-from tensorize.rules.winograd.floor import Floor
-from tensorize.rules.winograd.toom_cook import MOST_POINTS
-from tensorize.sizes import Extent, is_fixed, typical
-from tensorize.support.integers import ceil_div
 
 # Costs are in the time of one instruction, fitted on Zen 4. These are for one vector at one point.
 TO_POINTS, FROM_POINTS = 6, 6

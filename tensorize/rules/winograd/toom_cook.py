@@ -13,7 +13,7 @@ import numpy as np
 from numpy.polynomial import polynomial
 from tvm import tirx
 
-from tensorize.graph.expressions import Expr, constant
+from tensorize.tir.expressions import Expr, constant
 
 # By their number, counting infinity, which comes last. Opposite points share their sums, and
 # these have so few digits that every factor below is exact in float32. With six, the error is

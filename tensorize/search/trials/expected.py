@@ -13,7 +13,14 @@ from tvm.ir import Call
 
 from tensorize.compiler.program import Program
 from tensorize.graph.evaluate import evaluate
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Constants
+from tensorize.kernels.kernel import Kernel
+from tensorize.measure.inputs import aligned, made_up_inputs
+from tensorize.measure.scales import scales_of
+from tensorize.rules.contraction import operands
+from tensorize.rules.winograd.choice import Winograd
+from tensorize.runtime.artifact import Plan
+from tensorize.tir.expressions import (
     Axis,
     Expr,
     call_name,
@@ -25,13 +32,6 @@ from tensorize.graph.expressions import (
     rewrite,
     substitute,
 )
-from tensorize.graph.ir import Constants
-from tensorize.kernels.kernel import Kernel
-from tensorize.measure.inputs import aligned, made_up_inputs
-from tensorize.measure.scales import scales_of
-from tensorize.rules.contraction import operands
-from tensorize.rules.winograd.choice import Winograd
-from tensorize.runtime.artifact import Plan
 
 # As shares of an element's scale: how far a float sum may be off, and then its stored result.
 SUM_TOLERANCE, TF32_TOLERANCE, NARROW_TOLERANCE = 1e-4, 5e-3, 1e-2

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorize.graph.expressions import shape_of
 from tensorize.runtime.artifact import Step
+from tensorize.tir.expressions import shape_of
 
 RUNTIME = [Path(__file__).with_name(name) for name in ("stop.c", "pool.c")]
 # A run's tensors come as one handle, so that the caller need not look up their addresses: a list

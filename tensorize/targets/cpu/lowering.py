@@ -8,7 +8,7 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.ir import PointerType, PrimType
 
-from tensorize.graph.expressions import dtype_of, load, new_buffer, rewrite
+from tensorize.tir.expressions import dtype_of, load, new_buffer, rewrite
 from tensorize.workarounds.hidden_nodes import (
     with_flat_buffers,
     with_vectors,

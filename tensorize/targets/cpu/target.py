@@ -12,7 +12,6 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tensorize.graph.expressions import call_name, collect, dtype_of
 from tensorize.graph.ir import Opaque
 from tensorize.intrin import registry
 from tensorize.kernels.attention import Attention, Instructions
@@ -39,6 +38,7 @@ from tensorize.targets.cpu.lowering import to_llvm
 from tensorize.targets.directives import NEEDS
 from tensorize.targets.roofline import Core
 from tensorize.targets.target import Built, Target
+from tensorize.tir.expressions import call_name, collect, dtype_of
 from tensorize.workarounds.bfloat_bits import without_lets_of_bfloat16
 from tensorize.workarounds.llvm_output import object_code
 from tensorize.workarounds.llvm_process import LlvmFailure, run_llvm

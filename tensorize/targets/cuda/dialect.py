@@ -2,9 +2,9 @@
 
 from tvm import tirx
 
-from tensorize.graph.expressions import Expr, cast, dtype_of
 from tensorize.intrin.nvidia.emitters import PTX_TYPES, device_call
 from tensorize.kernels.simt.device import Statement
+from tensorize.tir.expressions import Expr, cast, dtype_of
 
 WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 SHARED_ADDRESS = '"r"((unsigned)__cvta_generic_to_shared({}))'

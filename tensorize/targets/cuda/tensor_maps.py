@@ -7,8 +7,8 @@ from tvm import tirx
 from tvm.ir import Call
 from tvm.script import tirx as script
 
-from tensorize.graph.expressions import Expr, call_name, rewrite
 from tensorize.kernels.hopper.ptx import TENSOR_MAP
+from tensorize.tir.expressions import Expr, call_name, rewrite
 
 
 def _is_map(call: Expr) -> bool:

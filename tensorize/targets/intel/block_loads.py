@@ -7,11 +7,11 @@ take any name for a built-in function, and drop or misread all but a few; only t
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tensorize.graph.expressions import Expr, cast, constant
 from tensorize.intrin.intel.emitters import procedure, space_of
 from tensorize.intrin.lanes import InLanes
 from tensorize.kernels.simt.device import Statement, Surface
 from tensorize.kernels.simt.fragments import block_word_bytes
+from tensorize.tir.expressions import Expr, cast, constant
 
 EXTENSION_2D = "cl_intel_subgroup_2d_block_io"
 CACHE_LINE, LARGEST_SIDE = 64, 1 << 24

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tensorize.graph.expressions import Expr, cast, dtype_of, load
 from tensorize.intrin.intel.emitters import defined_call, procedure, space_of
 from tensorize.kernels.simt.device import Statement
 from tensorize.kernels.simt.plain_dialect import PlainDialect
 from tensorize.kernels.simt.runs import item_bytes
+from tensorize.tir.expressions import Expr, cast, dtype_of, load
 
 WORDS = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}
 # Marks a kernel that takes 256 registers for each sub-group, in place of 128.

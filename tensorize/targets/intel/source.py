@@ -12,11 +12,11 @@ import tvm
 from tvm import tirx
 from tvm.ir import Call
 
-from tensorize.graph.expressions import bytes_of, call_name, collect, rewrite
 from tensorize.intrin.intel.emitters import DEFINED_CALL
 from tensorize.targets.intel.dialect import LARGE_REGISTER_FILE
 from tensorize.targets.intel.words import in_words
 from tensorize.targets.simt.lowering import DeviceFunction, device_function
+from tensorize.tir.expressions import bytes_of, call_name, collect, rewrite
 from tensorize.workarounds.opencl_printer import printed
 
 HALF = "#pragma OPENCL EXTENSION cl_khr_fp16 : enable\n"

@@ -9,7 +9,6 @@ from typing import Any
 
 from tvm import tirx
 
-from tensorize.graph.expressions import rewrite
 from tensorize.graph.ir import Opaque
 from tensorize.kernels.kernel import Code, Config, Kernel
 from tensorize.kernels.simt.contraction import Contraction
@@ -27,6 +26,7 @@ from tensorize.targets.intel.dialect import OpenClDialect
 from tensorize.targets.intel.source import OpenClKernel, lower, opencl_source, tvm_target
 from tensorize.targets.simt.lowering import Unit
 from tensorize.targets.simt.target import GpuTarget
+from tensorize.tir.expressions import rewrite
 
 # With the large register file, an Xe core holds this many lanes.
 CORE_THREADS = 512

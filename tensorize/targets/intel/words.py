@@ -10,7 +10,9 @@ import tvm
 from tvm import tirx
 from tvm.ir import Call, TensorLoad
 
-from tensorize.graph.expressions import (
+from tensorize.kernels.simt.runs import item_bytes
+from tensorize.support.integers import ceil_div
+from tensorize.tir.expressions import (
     Buffer,
     Expr,
     call_name,
@@ -19,8 +21,6 @@ from tensorize.graph.expressions import (
     dtype_of,
     size_of,
 )
-from tensorize.kernels.simt.runs import item_bytes
-from tensorize.support.integers import ceil_div
 from tensorize.workarounds.walk import collect, mapped
 
 WORD = "uint32"

@@ -6,10 +6,10 @@ from functools import reduce
 
 from tvm import tirx
 
-from tensorize.graph.expressions import Expr, cast, constant, dtype_of, shared
 from tensorize.kernels.simt.device import Statement
 from tensorize.kernels.simt.plain_dialect import PlainDialect
 from tensorize.kernels.simt.runs import item_bytes
+from tensorize.tir.expressions import Expr, cast, constant, dtype_of, shared
 from tensorize.workarounds.amd_ir import MOVE
 
 

@@ -11,7 +11,11 @@ from typing import Any
 from tvm import tirx
 from tvm.ir import Call
 
-from tensorize.graph.expressions import (
+from tensorize.kernels.cpu.functions import VECTORISED
+from tensorize.targets.rocm import doubles
+from tensorize.targets.rocm.dialect import intrinsic
+from tensorize.targets.rocm.scalars import definition
+from tensorize.tir.expressions import (
     Expr,
     call_name,
     cast,
@@ -21,10 +25,6 @@ from tensorize.graph.expressions import (
     rewrite,
     shared,
 )
-from tensorize.kernels.cpu.functions import VECTORISED
-from tensorize.targets.rocm import doubles
-from tensorize.targets.rocm.dialect import intrinsic
-from tensorize.targets.rocm.scalars import definition
 from tensorize.workarounds.nan import keep_nan
 
 PREFIX = "tensorize.math."

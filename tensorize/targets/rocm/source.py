@@ -10,7 +10,13 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, TensorLoad
 
-from tensorize.graph.expressions import (
+from tensorize.kernels.simt.program import STAYS_ROLLED
+from tensorize.support.integers import ceil_div
+from tensorize.targets.rocm.chips import SIMDS, Architecture
+from tensorize.targets.rocm.dialect import shuffle
+from tensorize.targets.rocm.functions import with_definitions, without_library_calls
+from tensorize.targets.simt.lowering import DeviceFunction, device_function
+from tensorize.tir.expressions import (
     COMPARISONS,
     call_name,
     cast,
@@ -19,12 +25,6 @@ from tensorize.graph.expressions import (
     dtype_of,
     substitute,
 )
-from tensorize.kernels.simt.program import STAYS_ROLLED
-from tensorize.support.integers import ceil_div
-from tensorize.targets.rocm.chips import SIMDS, Architecture
-from tensorize.targets.rocm.dialect import shuffle
-from tensorize.targets.rocm.functions import with_definitions, without_library_calls
-from tensorize.targets.simt.lowering import DeviceFunction, device_function
 from tensorize.workarounds.amd_ir import BFLOAT, ROLLED, UNROLLED, repaired
 from tensorize.workarounds.llvm_process import run_llvm
 from tensorize.workarounds.value_lets import without_value_lets

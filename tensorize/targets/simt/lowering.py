@@ -12,8 +12,8 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.ir import Call
 
-from tensorize.graph.expressions import call_name, collect
 from tensorize.kernels.float8 import without_float8
+from tensorize.tir.expressions import call_name, collect
 from tensorize.workarounds.cuda_printer import with_plain_names
 from tensorize.workarounds.hidden_nodes import with_flat_buffers
 from tensorize.workarounds.values import with_exact_values

@@ -11,13 +11,13 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call
 
-from tensorize.graph.expressions import bytes_of, call_name, collect, constant, dtype_of, rewrite
 from tensorize.graph.ir import Opaque
 from tensorize.kernels.float8 import is_float8
 from tensorize.kernels.kernel import Code, Scratch
 from tensorize.kernels.simt.device import Device
 from tensorize.support.errors import TensorizeError
 from tensorize.targets.simt.lowering import DeviceFunction, launches_in
+from tensorize.tir.expressions import bytes_of, call_name, collect, constant, dtype_of, rewrite
 from tensorize.workarounds.values import safe_to_simplify
 
 HOST_CALLS = {"tvm_call_packed", "tvm_call_cpacked"}

@@ -8,11 +8,11 @@ from support.onnx_graphs import by_onnxruntime, floats, model, node, single
 import tensorize
 from tensorize.compiler import passes
 from tensorize.frontend.load import load_workload
-from tensorize.graph.expressions import size_of
 from tensorize.graph.policy import Policy
 from tensorize.runtime.model import artifact_of
 from tensorize.sizes import typical
 from tensorize.targets.parse import parse_target
+from tensorize.tir.expressions import size_of
 
 TARGET, QUERIES, KEYS = "x86:avx2", 21, 26
 AXIS = {"last": np.array([-1])}

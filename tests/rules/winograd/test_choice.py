@@ -7,10 +7,10 @@ from support.small_models import floats, only_block, prepare, small_integers
 
 import tensorize
 from tensorize.graph.evaluate import evaluate
-from tensorize.graph.expressions import load, new_buffer
 from tensorize.graph.policy import Policy
 from tensorize.kernels.key import Signature, contraction_key
 from tensorize.rules.winograd import toom_cook
+from tensorize.tir.expressions import load, new_buffer
 
 TARGET = "x86:avx512"
 DATA, WEIGHTS = floats(1, 64, 28, 28), floats(64, 64, 3, 3)

@@ -11,7 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.kernels.cpu.attention.plan import BLOCK_KEYS, Plan
+from tensorize.kernels.cpu.vectors import CpuWriter
+from tensorize.kernels.strides import stride_in
+from tensorize.support.integers import ALIGNMENT, ceil_div
+from tensorize.tir.expressions import (
     Axis,
     Expr,
     Var,
@@ -22,10 +26,6 @@ from tensorize.graph.expressions import (
     substitute,
     unravel,
 )
-from tensorize.kernels.cpu.attention.plan import BLOCK_KEYS, Plan
-from tensorize.kernels.cpu.vectors import CpuWriter
-from tensorize.kernels.strides import stride_in
-from tensorize.support.integers import ALIGNMENT, ceil_div
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,18 +8,6 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tensorize.graph.expressions import (
-    Buffer,
-    Expr,
-    Var,
-    cast,
-    constant,
-    extent_of,
-    index,
-    load,
-    substitute,
-    unravel,
-)
 from tensorize.intrin.x86.emitters import Fma
 from tensorize.kernels.attention import Attention
 from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED, VECTORIZED
@@ -37,6 +25,18 @@ from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.rules.long_sums import SHORT_CHAIN
 from tensorize.sizes import is_fixed
 from tensorize.support.integers import ceil_div
+from tensorize.tir.expressions import (
+    Buffer,
+    Expr,
+    Var,
+    cast,
+    constant,
+    extent_of,
+    index,
+    load,
+    substitute,
+    unravel,
+)
 
 # The vectors of sums that one pass over V keeps in registers.
 PASS_VECTORS = 8

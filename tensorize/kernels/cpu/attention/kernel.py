@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 from tvm import tirx
 
-from tensorize.graph.expressions import index
 from tensorize.kernels.attention import Attention
 from tensorize.kernels.code import PARALLEL, SERIAL
 from tensorize.kernels.cpu.attention.few import FewQueries
@@ -15,6 +14,7 @@ from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.kernels.kernel import Code
 from tensorize.sizes import Extent, is_fixed
+from tensorize.tir.expressions import index
 
 
 def attention_kernel(plan: Plan | FewQueries) -> Code:

@@ -9,7 +9,10 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.intrin.instruction import GridEmitter, Instruction, Shape, register_with_tvm
+from tensorize.kernels.code import SERIAL, UNROLLED, VECTORIZED
+from tensorize.kernels.cpu.vectors import CpuWriter
+from tensorize.tir.expressions import (
     Buffer,
     Expr,
     cast,
@@ -19,10 +22,7 @@ from tensorize.graph.expressions import (
     shape_of,
     size_of,
 )
-from tensorize.graph.storage import storage_type, stored
-from tensorize.intrin.instruction import GridEmitter, Instruction, Shape, register_with_tvm
-from tensorize.kernels.code import SERIAL, UNROLLED, VECTORIZED
-from tensorize.kernels.cpu.vectors import CpuWriter
+from tensorize.tir.storage import storage_type, stored
 
 # More rows only save loads of B, which a tile this tall no longer waits for.
 MOST_ROWS = 8

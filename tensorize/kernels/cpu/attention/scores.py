@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.kernels.attention import Attention
+from tensorize.kernels.cpu.functions import ROUNDER
+from tensorize.tir.expressions import (
     Expr,
     Var,
     cast,
@@ -22,9 +24,7 @@ from tensorize.graph.expressions import (
     substitute,
     vars_in,
 )
-from tensorize.graph.functions import polynomial
-from tensorize.kernels.attention import Attention
-from tensorize.kernels.cpu.functions import ROUNDER
+from tensorize.tir.functions import polynomial
 
 # Minimax fits of 2^x from -1/2 to 1/2, by the type that the result is rounded to.
 EXP2 = {

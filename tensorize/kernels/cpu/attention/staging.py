@@ -8,7 +8,14 @@ from collections.abc import Callable, Iterator
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.expressions import (
+from tensorize.kernels.code import VECTORIZED
+from tensorize.kernels.cpu.attention.plan import BLOCK_KEYS, Plan
+from tensorize.kernels.cpu.attention.scores import Scores, number, upper_half
+from tensorize.kernels.cpu.staging import transpose
+from tensorize.kernels.cpu.vectors import CpuWriter
+from tensorize.sizes import Extent, is_fixed
+from tensorize.support.integers import round_up
+from tensorize.tir.expressions import (
     Buffer,
     Expr,
     Var,
@@ -18,13 +25,6 @@ from tensorize.graph.expressions import (
     load,
     substitute,
 )
-from tensorize.kernels.code import VECTORIZED
-from tensorize.kernels.cpu.attention.plan import BLOCK_KEYS, Plan
-from tensorize.kernels.cpu.attention.scores import Scores, number, upper_half
-from tensorize.kernels.cpu.staging import transpose
-from tensorize.kernels.cpu.vectors import CpuWriter
-from tensorize.sizes import Extent, is_fixed
-from tensorize.support.integers import round_up
 
 
 def in_steps(count: Expr, step: int) -> Expr:

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tensorize.graph.expressions import Buffer, Expr, constant, index, load, substitute
 from tensorize.kernels.code import UNROLLED
 from tensorize.kernels.cpu.attention.ahead import Ahead, Place, Share
 from tensorize.kernels.cpu.attention.plan import BLOCK_KEYS, Plan
@@ -26,6 +25,7 @@ from tensorize.kernels.cpu.attention.scores import (
 )
 from tensorize.kernels.cpu.attention.staging import Staging, in_steps
 from tensorize.kernels.cpu.vectors import CpuWriter
+from tensorize.tir.expressions import Buffer, Expr, constant, index, load, substitute
 
 
 @dataclass(frozen=True)

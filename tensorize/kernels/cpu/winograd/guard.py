@@ -9,7 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.graph.ir import Combiner, Constants, Reduction, Stage
+from tensorize.kernels.code import UNROLLED
+from tensorize.kernels.cpu.loops import write_stage
+from tensorize.kernels.cpu.vectors import CpuWriter
+from tensorize.kernels.cpu.winograd.plan import Plan
+from tensorize.kernels.kernel import Argument, Scratch
+from tensorize.rules.contraction import operands
+from tensorize.rules.winograd.choice import Slide
+from tensorize.rules.winograd.floor import LEVELS, MOST_CONTRAST, Floor
+from tensorize.tir.expressions import (
     Axis,
     Buffer,
     Expr,
@@ -24,15 +33,6 @@ from tensorize.graph.expressions import (
     shared,
     substitute,
 )
-from tensorize.graph.ir import Combiner, Constants, Reduction, Stage
-from tensorize.kernels.code import UNROLLED
-from tensorize.kernels.cpu.loops import write_stage
-from tensorize.kernels.cpu.vectors import CpuWriter
-from tensorize.kernels.cpu.winograd.plan import Plan
-from tensorize.kernels.kernel import Argument, Scratch
-from tensorize.rules.contraction import operands
-from tensorize.rules.winograd.choice import Slide
-from tensorize.rules.winograd.floor import LEVELS, MOST_CONTRAST, Floor
 
 # Beyond these, a sum of squares may have lost its digits.
 LEAST_ENERGY, MOST_ENERGY = 1e-30, 1e30

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 
 from tvm import tirx
 
-from tensorize.graph.expressions import Buffer, Expr, index, load, new_buffer, vars_in
-from tensorize.graph.storage import storage_type
 from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED
 from tensorize.kernels.cpu.place import edges
 from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE
@@ -18,6 +16,8 @@ from tensorize.kernels.cpu.winograd.transforms import ZERO, FromPoints, ToPoints
 from tensorize.kernels.cpu.winograd.weights import TransformedWeights, WeightsAsWritten
 from tensorize.kernels.kernel import Argument, Code
 from tensorize.support.integers import ceil_div
+from tensorize.tir.expressions import Buffer, Expr, index, load, new_buffer, vars_in
+from tensorize.tir.storage import storage_type
 
 # Weights are fetched at least so many elements before they are used.
 LEAST_LEAD = 2048

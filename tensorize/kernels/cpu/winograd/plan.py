@@ -7,11 +7,11 @@ from functools import cached_property
 
 from tvm import tirx
 
-from tensorize.graph.expressions import Axis, Expr, extent_of, index, unravel
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.rules.winograd.choice import Convolution, Slide
 from tensorize.sizes import Extent
 from tensorize.support.integers import ALIGNMENT, ceil_div
+from tensorize.tir.expressions import Axis, Expr, extent_of, index, unravel
 
 LINE = ALIGNMENT // 4
 

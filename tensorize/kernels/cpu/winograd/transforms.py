@@ -7,7 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.kernels.code import SERIAL, UNROLLED, VECTORIZED
+from tensorize.kernels.cpu.staging import interior_of
+from tensorize.kernels.cpu.vectors import CpuWriter, is_long
+from tensorize.kernels.cpu.winograd.plan import Plan, phases_at
+from tensorize.rules.contraction import operands
+from tensorize.rules.winograd.toom_cook import data_at_points, results_from
+from tensorize.tir.expressions import (
     Axis,
     Buffer,
     Expr,
@@ -23,13 +29,7 @@ from tensorize.graph.expressions import (
     substitute,
     unravel,
 )
-from tensorize.graph.storage import stored
-from tensorize.kernels.code import SERIAL, UNROLLED, VECTORIZED
-from tensorize.kernels.cpu.staging import interior_of
-from tensorize.kernels.cpu.vectors import CpuWriter, is_long
-from tensorize.kernels.cpu.winograd.plan import Plan, phases_at
-from tensorize.rules.contraction import operands
-from tensorize.rules.winograd.toom_cook import data_at_points, results_from
+from tensorize.tir.storage import stored
 
 ZERO = constant(0, "float32")
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tensorize.graph.expressions import Expr, load
 from tensorize.intrin.lanes_tir import fragments
 from tensorize.kernels.simt.attention.products import Products
 from tensorize.kernels.simt.attention.softmax import number
 from tensorize.kernels.simt.attention.tiling import AttentionTiling
 from tensorize.rules.long_sums import BLOCK_CHAIN, LONGEST_CHAIN
 from tensorize.sizes import largest
+from tensorize.tir.expressions import Expr, load
 
 
 def needs_bank(tiling: AttentionTiling) -> bool:

@@ -7,7 +7,17 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.intrin.instruction import Instruction
+from tensorize.intrin.lanes import operand_of
+from tensorize.kernels.attention import Attention
+from tensorize.kernels.simt.attention.handover import Handover
+from tensorize.kernels.simt.contraction import Matrix, matrix_of
+from tensorize.kernels.simt.device import Device
+from tensorize.kernels.simt.joined import joined
+from tensorize.kernels.simt.plain import plain_instruction
+from tensorize.kernels.simt.runs import item_bytes
+from tensorize.sizes import LARGEST
+from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Expr,
@@ -22,17 +32,7 @@ from tensorize.graph.expressions import (
     unravel,
     vars_in,
 )
-from tensorize.graph.storage import stored
-from tensorize.intrin.instruction import Instruction
-from tensorize.intrin.lanes import operand_of
-from tensorize.kernels.attention import Attention
-from tensorize.kernels.simt.attention.handover import Handover
-from tensorize.kernels.simt.contraction import Matrix, matrix_of
-from tensorize.kernels.simt.device import Device
-from tensorize.kernels.simt.joined import joined
-from tensorize.kernels.simt.plain import plain_instruction
-from tensorize.kernels.simt.runs import item_bytes
-from tensorize.sizes import LARGEST
+from tensorize.tir.storage import stored
 
 OPERAND_TYPES = ("float16", "bfloat16", "tf32", "float32")
 

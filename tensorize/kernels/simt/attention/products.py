@@ -5,14 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tensorize.graph.expressions import (
-    Buffer,
-    Expr,
-    index,
-    load,
-    shape_of,
-    substitute,
-)
 from tensorize.intrin.instruction import Instruction, register_with_tvm
 from tensorize.intrin.lanes import InLanes
 from tensorize.intrin.lanes_tir import fragments
@@ -22,6 +14,14 @@ from tensorize.kernels.simt.device import VECTOR_BYTES
 from tensorize.kernels.simt.fragments import load_fragments
 from tensorize.kernels.simt.runs import Run, item_bytes
 from tensorize.kernels.simt.tiles import SharedTile
+from tensorize.tir.expressions import (
+    Buffer,
+    Expr,
+    index,
+    load,
+    shape_of,
+    substitute,
+)
 
 # Each operand has one slot in shared memory.
 SLOT = index(0)

@@ -7,7 +7,13 @@ from contextlib import contextmanager
 import numpy as np
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.intrin.lanes import InLanes, operand_of
+from tensorize.intrin.lanes_tir import fragments
+from tensorize.kernels.simt.attention.tiling import AttentionTiling
+from tensorize.kernels.simt.device import VECTOR_BYTES
+from tensorize.kernels.simt.program import Program
+from tensorize.kernels.simt.runs import Run, item_bytes
+from tensorize.tir.expressions import (
     Buffer,
     Expr,
     constant,
@@ -17,12 +23,6 @@ from tensorize.graph.expressions import (
     shape_of,
     substitute,
 )
-from tensorize.intrin.lanes import InLanes, operand_of
-from tensorize.intrin.lanes_tir import fragments
-from tensorize.kernels.simt.attention.tiling import AttentionTiling
-from tensorize.kernels.simt.device import VECTOR_BYTES
-from tensorize.kernels.simt.program import Program
-from tensorize.kernels.simt.runs import Run, item_bytes
 
 # A row's largest score starts here, and not at -inf, so that a masked score less it is no NaN.
 LOWEST = float(np.finfo(np.float32).min)

@@ -6,13 +6,6 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tensorize.graph.expressions import (
-    Expr,
-    cast,
-    constant,
-    index,
-    load,
-)
 from tensorize.intrin.lanes import InLanes
 from tensorize.kernels.kernel import Code
 from tensorize.kernels.simt.attention.bank import Bank, needs_bank
@@ -23,6 +16,13 @@ from tensorize.kernels.simt.program import Program
 from tensorize.kernels.simt.staging import Staging
 from tensorize.kernels.simt.tiles import SharedTile
 from tensorize.kernels.simt.turning import staging_for
+from tensorize.tir.expressions import (
+    Expr,
+    cast,
+    constant,
+    index,
+    load,
+)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from tvm import tirx
 
-from tensorize.graph.expressions import (
+from tensorize.tir.expressions import (
     Expr,
     as_choice,
     cast,

@@ -9,7 +9,7 @@ import tvm
 from tvm import tirx
 from tvm.ir import Call
 
-from tensorize.graph.expressions import Expr, call_name, constant, dtype_of, rewrite, shared
+from tensorize.tir.expressions import Expr, call_name, constant, dtype_of, rewrite, shared
 
 # exp(-t^2 / 2) P(t) / Q(t) is the normal distribution's tail, by a minimax fit. It is 0 where
 # GELU would be a denormal, since those slow the next product severalfold.

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.dtypes import converted
-from tensorize.graph.expressions import (
+from tensorize.tir.dtypes import converted
+from tensorize.tir.expressions import (
     Buffer,
     Expr,
     as_choice,
