@@ -13,9 +13,10 @@ from tensorize.frontend.limits import MOST_COMPUTED_BYTES
 from tensorize.graph.evaluate import evaluate_stage
 from tensorize.graph.ir import Graph, Node, Recipe, Stage
 from tensorize.graph.quantised.recognise import as_quantised
+from tensorize.graph.reads import inline
 from tensorize.sizes import is_fixed
 from tensorize.support.integers import NO_FAULT
-from tensorize.tir.dtypes import converted, is_narrow_float, is_quantised
+from tensorize.tir.dtypes import is_narrow_float, is_quantised
 from tensorize.tir.expressions import (
     Buffer,
     Expr,
@@ -32,7 +33,6 @@ from tensorize.tir.expressions import (
     rewrite,
     size_of,
     sizes_in,
-    substitute,
     vars_in,
 )
 
@@ -75,23 +75,6 @@ def fold_stage(stage: Stage, graph: Graph) -> None:
         known = ChainMap(graph.constants, *(x.constants for x in earlier))
         graph.recipes[stage.output] = recipe = Recipe(opened, {x: known[x] for x in opened.reads})
         graph.constants[stage.output] = as_quantised(recipe, values)
-
-
-def inline(stage: Stage, producers: dict[Buffer, Stage]) -> Stage:
-    return stage.map(lambda expr: inline_in(expr, producers))
-
-
-def inline_in(expr: Expr, producers: dict[Buffer, Stage]) -> Expr:
-    def expand(read: Expr) -> Expr:
-        producer = producers.get(read.source)
-        if producer is None:
-            return read
-        return substitute(producer.value, producer.position(list(read.indices)))
-
-    def cancel(node: Expr) -> Expr:
-        return converted(node.value, dtype_of(node))
-
-    return rewrite(rewrite(expr, TensorLoad, expand), tirx.Cast, cancel)
 
 
 def with_scalars_in_place(stage: Stage, graph: Graph) -> Stage:

@@ -6,9 +6,8 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.fold import inline
 from tensorize.graph.ir import Graph, Node, Stage
-from tensorize.graph.reads import reads_of
+from tensorize.graph.reads import inline, reads_of
 from tensorize.sizes import typical
 from tensorize.sizes.tir import to_extent
 from tensorize.tir.expressions import (

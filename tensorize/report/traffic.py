@@ -51,7 +51,7 @@ class Demand(NamedTuple):
 
 @dataclass(frozen=True)
 class Meter:
-    roofline: Roofline | None
+    roofline: Roofline
     # The value at which each size that varies is reported.
     sizes: ReadOnlyDict[Symbol, int]
 

@@ -12,8 +12,8 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.fold import inline_in
 from tensorize.graph.ir import Graph, Stage
+from tensorize.graph.reads import inline_in
 from tensorize.sizes import typical
 from tensorize.tir.dtypes import converted, exact_type, holds
 from tensorize.tir.expressions import (

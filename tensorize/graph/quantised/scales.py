@@ -7,8 +7,8 @@ from tvm import tirx
 from tvm.ir import TensorLoad
 
 from tensorize.frontend.quantised import SMALLEST_GROUP, Quantised
-from tensorize.graph.fold import inline
 from tensorize.graph.ir import Graph, Stage
+from tensorize.graph.reads import inline
 from tensorize.sizes import typical
 from tensorize.tir.dtypes import is_quantised
 from tensorize.tir.expressions import (
