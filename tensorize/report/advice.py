@@ -32,7 +32,7 @@ def with_advice(
         graphs = [run(DECIDE, replace(x, policy=policy), target) for x in found]
         parts = [part for graph in graphs for part in parts_of(graph)]
         coverage = replace(report, blocks=blocks_of(parts, meter)).coverage
-        if meter.roofline and sum(map(meter.effort, graphs)) > effort:
+        if sum(map(meter.effort, graphs)) > effort:
             slower.add(fix)
         elif coverage > report.coverage:
             changes.append(Change(fix, coverage))

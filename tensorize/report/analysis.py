@@ -84,21 +84,17 @@ def _report(
         name: dict[str, Any] = {"source": workload.name} if len(members) > 1 else {}
         blocks += [replace(x, **name) for x in blocks_of(parts, meter)]
         others += [replace(x, **name) for x in kernels]
-    total = sum(x.estimated_cost or 0 for x in blocks) + sum(x.estimated_cost or 0 for x in others)
-
-    def share(cost: float | None) -> float | None:
-        return (cost or 0) / (total or 1) if meter.roofline else None
-
+    total = sum(x.estimated_cost for x in blocks) + sum(x.estimated_cost for x in others) or 1
     assumed = {name: size for x in workloads for name, size in x.assumed.items()}
     report = Report(
         target=target.chip.name,
         precision=decided[0].policy.precision,
         unit=target.chip.strongest_unit and str(target.chip.strongest_unit),
-        blocks=[replace(x, estimated_cost=share(x.estimated_cost)) for x in blocks],
+        blocks=[replace(x, estimated_cost=x.estimated_cost / total) for x in blocks],
         not_imported=[node for x in workloads for node in x.not_imported],
         assumed=assumed | {x.name: size for x, size in sizes.items()},
-        estimated_for=meter.roofline.product if meter.roofline else None,
-        other_operators=[replace(x, estimated_cost=share(x.estimated_cost)) for x in others],
+        estimated_for=meter.roofline.product,
+        other_operators=[replace(x, estimated_cost=x.estimated_cost / total) for x in others],
         instructions=instructions_in(functions),
     )
     return with_advice(report, [graph for _, graph in members], decided, target, meter)

@@ -125,7 +125,7 @@ def _block(parts: list[Part], names: Mapping[Origin, str], meter: Meter) -> Bloc
         padded=padded,
         bytes=nbytes,
         weight_bytes=sum(x.demand.weight_bytes for x in parts),
-        estimated_bound=bound if meter.roofline else None,
+        estimated_bound=bound,
         estimated_cost=sum(x.demand.cost for x in parts),
         fused_with=names[main.partner] if main.partner else None,
         issued_macs=issued if mapping or any(roles.classes.values()) else None,

@@ -48,9 +48,9 @@ class Block:
     # The part of that which is constants.
     weight_bytes: int = 0
     # "memory" or "arithmetic".
-    estimated_bound: str | None = None
+    estimated_bound: str = "memory"
     # Its share of the whole workload's cost.
-    estimated_cost: float | None = None
+    estimated_cost: float = 0
     # In attention, the name of the other product, which runs in the same kernel.
     fused_with: str | None = None
     # Those that the chip does: more with padding, and fewer in Winograd's form.
@@ -64,7 +64,7 @@ class Operator:
     source: str
     kind: str
     bytes: int
-    estimated_cost: float | None
+    estimated_cost: float
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,8 @@ class Report:
     assumed: Mapping[str, int]
     # The best first.
     changes: list[Change] = field(default_factory=list)
-    # The product whose rates the estimates use; None if there are no estimates.
-    estimated_for: str | None = None
+    # The product whose rates the estimates use.
+    estimated_for: str = ""
     other_operators: list[Operator] = field(default_factory=list)
     # All that the binary will hold.
     instructions: list[str] = field(default_factory=list)

@@ -101,7 +101,7 @@ def _block_table(
                 *(x if named else x.rpartition("=")[2] for x in loops),
                 "" if lift else runs_on,
                 view.filled(block),
-                block["estimated_bound"] or "",
+                block["estimated_bound"],
             ),
             Style.WARNING if view.standing(block) == "unmatched" and status else None,
         )

@@ -89,9 +89,7 @@ class Meter:
         self, macs: Extent, record: Instruction | None = None, summed_in: str = "float32"
     ) -> float:
         summed_in = record.c.dtype if record else summed_in
-        return (
-            self.at(macs) / self.roofline.macs_per_byte(record, summed_in) if self.roofline else 0
-        )
+        return self.at(macs) / self.roofline.macs_per_byte(record, summed_in)
 
 
 def _converted(product: Reduction, stage: Stage, graph: Graph) -> Extent:

@@ -55,8 +55,7 @@ class View:
         return percent(group.total("macs") / self.target["macs"]) if self.target["macs"] else "-"
 
     def cost(self, *groups: Group) -> str:
-        total = sum(group.total("estimated_cost") for group in groups)
-        return percent(total, 0) if self.target["estimated_for"] else ""
+        return percent(sum(group.total("estimated_cost") for group in groups), 0)
 
     def weight(self, group: Group) -> float:
         """A block earns its line by its work or by its cost."""
@@ -104,7 +103,7 @@ class View:
             "other": "other operators",
         }
         parts = [f"{self.cost(*x)} in {places[key]}" for key, x in self.costs().items() if x]
-        if len(parts) < 2 or not self.target["estimated_for"]:
+        if len(parts) < 2:
             return None
         return f"Estimated cost: {', '.join(parts)}."
 
@@ -286,8 +285,8 @@ def unreached(target: Json) -> str:
 
 
 def estimate_note(targets: Sequence[Json]) -> str | None:
-    products = list(dict.fromkeys(filter(None, (x["estimated_for"] for x in targets))))
-    if not products or not any(x["blocks"] or x["other_operators"] for x in targets):
+    products = list(dict.fromkeys(x["estimated_for"] for x in targets))
+    if not any(x["blocks"] or x["other_operators"] for x in targets):
         return None
     return (
         f"* Estimated from the peak rates of {listed(products)}, not measured. A kernel costs "

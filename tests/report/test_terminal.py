@@ -161,11 +161,6 @@ def test_causes_come_first_and_what_they_hide_is_one_line():
     assert len(text) <= 24 and "batch=1" in text[-1]
 
 
-def test_a_chip_with_no_rates_gets_no_estimates():
-    text = render([report([block("a", 1, cost=None, estimated_bound=None)], estimated_for=None)])
-    assert MMA in text and "*" not in text and "stimated" not in text
-
-
 def test_colour_adds_nothing_else():
     coloured = render([FULL], colour=True)
     assert coloured != render([FULL]) == re.sub(r"\x1b\[\d+m", "", coloured)
