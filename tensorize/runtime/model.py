@@ -162,10 +162,6 @@ class Model:
         return np.require(array, wanted, ["C_CONTIGUOUS", "ALIGNED"])
 
 
-def executor_of(model: Model) -> Executor:
-    return model._executor
-
-
 def artifact_of(model: Model) -> Artifact:
     return model._artifact
 

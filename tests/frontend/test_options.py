@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.command_line import refusal, run_json
+from support.command_line import checked, refusal, run_json
 from support.onnx_graphs import floats, info, model, node
 
 import tensorize
@@ -16,10 +16,6 @@ def layers(shape=(2, 16)):
     return model(nodes, {"X": shape}, {"W": floats(16, 8), "V": floats(8, 4)})
 
 
-def report(*arguments):
-    return run_json("check", *arguments)["targets"]
-
-
 @pytest.mark.parametrize(
     "shape",
     [
@@ -30,7 +26,7 @@ def report(*arguments):
 )
 def test_shapes(shape, tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(layers(["rows", "width"]).SerializeToString())
-    assert report(path, "--shape", shape) == report(path, "--shape", "X=3x16")
+    assert checked(path, "--shape", shape) == checked(path, "--shape", "X=3x16")
 
 
 def test_names_that_look_like_parts_of_a_shape():
@@ -56,7 +52,7 @@ def test_a_thousands_separator_is_not_taken_for_a_size():
 )
 def test_targets(clean, others):
     flags = [x for target in (clean, *others) for x in ("--target", target)]
-    first, *rest = report("mk,kn->mn", *SIZES, *flags)
+    first, *rest = checked("mk,kn->mn", *SIZES, *flags)
     assert first["target"] == clean and rest == [first] * len(others)
 
 
@@ -73,7 +69,7 @@ def test_targets(clean, others):
 )
 def test_types(flag, clean, others):
     first, *rest = (
-        report("mk,kn->mn", *SIZES, "--target", "sm_80", flag, x) for x in (clean, *others)
+        checked("mk,kn->mn", *SIZES, "--target", "sm_80", flag, x) for x in (clean, *others)
     )
     assert rest == [first] * len(others)
 
@@ -93,8 +89,8 @@ def test_types(flag, clean, others):
     ],
 )
 def test_expressions(clean, others):
-    first = report(clean, *SIZES)
-    assert [report(x, "--size", "m = 32, k=48 n=64") for x in others] == [first] * len(others)
+    first = checked(clean, *SIZES)
+    assert [checked(x, "--size", "m = 32, k=48 n=64") for x in others] == [first] * len(others)
 
 
 def test_paths_with_spaces_and_accents(tmp_path, monkeypatch):
@@ -123,7 +119,7 @@ def test_onnx_without_extension_unsorted_and_with_weights_among_its_inputs(tmp_p
     proto.graph.input.append(info("V", [8, 4]))
     for name in ("model", "model.txt"):
         (tmp_path / name).write_bytes(proto.SerializeToString())
-        assert report(name) == report("clean.onnx")
+        assert checked(name) == checked("clean.onnx")
     np.savez("in.npz", X=floats(2, 16))
     assert run_json("verify", "model.txt", "--inputs", "in.npz")["ok"]
     assert [x["name"] for x in run_json("compile", "model", "-o", "out")["inputs"]] == ["X"]

@@ -15,11 +15,6 @@ MATMUL = ("mk,kn->mn", "--size", "m=32,n=64,k=64", "--threads", 1)
 BYTES = {"scale": np.float32(0.02), "zero": np.uint8(128), "w": np.eye(8, dtype="float32")}
 
 
-@pytest.fixture(autouse=True)
-def briefly(monkeypatch):
-    monkeypatch.setattr("tensorize.measure.benchmark.SECONDS_EACH", 0.01)
-
-
 def quantising(tensor, other):
     nodes = [
         node("QuantizeLinear", f"{tensor} scale zero", "codes"),

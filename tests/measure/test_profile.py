@@ -18,12 +18,6 @@ from tensorize.targets.parse import parse_target
 STORED = Path(__file__).parents[1] / "runtime" / "stored"
 
 
-@pytest.fixture(autouse=True)
-def briefly(monkeypatch):
-    monkeypatch.setattr("tensorize.measure.benchmark.SECONDS_EACH", 0.01)
-    monkeypatch.setattr(profile, "_SECONDS", 0.01)
-
-
 def two_layers(rows):
     weights = {name: np.full((48, 48), value, "float32") for name, value in (("v", 1), ("w", 2))}
     nodes = [node("MatMul", "x v", "y"), node("MatMul", "y w", "z"), node("Softmax", "z", "Y")]

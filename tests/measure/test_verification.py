@@ -16,11 +16,6 @@ W = floats(48, 32)
 LOWERED = {"target": "x86:sapphirerapids", "precision": "bf16"}
 
 
-@pytest.fixture(autouse=True)
-def briefly(monkeypatch):
-    monkeypatch.setattr("tensorize.measure.benchmark.SECONDS_EACH", 0.01)
-
-
 def saved(proto, folder):
     onnx.save(proto, folder / "m.onnx")
     return folder / "m.onnx"

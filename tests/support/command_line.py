@@ -47,3 +47,8 @@ def refusal(*arguments, status=2):
     assert outcome.stderr.startswith("error: ") and "Traceback" not in outcome.stderr
     assert outcome.stderr.count("error: ") == 1
     return outcome.stderr
+
+
+def checked(*arguments):
+    """The report of `check` for each target."""
+    return run_json("check", *arguments)["targets"]

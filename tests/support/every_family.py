@@ -8,7 +8,6 @@ from support.small_models import POISON, relax_model
 from tvm import relax
 
 import tensorize
-from tensorize.runtime.model import executor_of
 
 # One chip of each family, and its matrix instructions.
 FAMILIES = {
@@ -45,7 +44,7 @@ def run_poisoned(model, inputs):
     outputs = [np.empty(spec.shape, spec.dtype) for spec in model.outputs]
     for output in outputs:
         output.reshape(-1).view(np.uint8)[:] = POISON
-    executor_of(model).run([np.ascontiguousarray(inputs[x.name]) for x in model.inputs], outputs)
+    model._executor.run([np.ascontiguousarray(inputs[x.name]) for x in model.inputs], outputs)
     return outputs
 
 

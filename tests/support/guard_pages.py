@@ -7,7 +7,6 @@ import traceback
 
 import numpy as np
 
-from tensorize.runtime.model import executor_of
 from tensorize.sizes import value_of
 
 
@@ -37,7 +36,7 @@ def run_between_guard_pages(model, inputs):
                     elif region == "weights":
                         block[:] = artifact.weights[at : at + nbytes]
             table = np.array([memory[x[:2]].ctypes.data for x in step.arguments], "uint64")
-            kernel = getattr(executor_of(model)._library, step.kernel)
+            kernel = getattr(model._executor._library, step.kernel)
             assert not kernel(ctypes.c_void_p(table.ctypes.data))
         for at, wanted in enumerate(expected.values()):
             assert memory["output", at].tobytes() == wanted.tobytes()

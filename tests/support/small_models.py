@@ -2,6 +2,7 @@
 
 import numpy as np
 from tvm import relax
+from tvm.script import tirx as T
 
 import tensorize
 from tensorize.compiler import passes
@@ -10,7 +11,6 @@ from tensorize.executors import model_of
 from tensorize.frontend.load import load_workload
 from tensorize.graph.policy import Policy
 from tensorize.kernels.key import contraction_key
-from tensorize.runtime.model import executor_of
 from tensorize.targets.parse import parse_target
 
 POISON = 0x7F
@@ -56,7 +56,7 @@ def run_program(program, inputs, config=None):
     outputs = [np.empty(spec.shape, spec.dtype) for spec in model.outputs]
     for output in outputs:
         output.reshape(-1).view(np.uint8)[:] = POISON
-    executor_of(model).run([np.ascontiguousarray(inputs[x.name]) for x in model.inputs], outputs)
+    model._executor.run([np.ascontiguousarray(inputs[x.name]) for x in model.inputs], outputs)
     return outputs[0]
 
 
@@ -74,3 +74,19 @@ def roles(block):
     for loop in block.loops:
         extents[loop.role] *= loop.extent
     return extents
+
+
+def only_kernel(chip, body, x):
+    (kernel,) = prepare(relax_model(body, {"x": x}), chip).kernels
+    return kernel
+
+
+@T.prim_func(s_tir=True)
+def twice_scanned(x: T.Buffer((3, 20), "float32"), out: T.Buffer((3, 20), "float32")):
+    once = T.sblock_alloc_buffer((3, 20), "float32")
+    for i in T.parallel(3):
+        once[i, 0] = x[i, 0]
+        out[i, 0] = x[i, 0]
+        for j in range(1, 20):
+            once[i, j] = once[i, j - 1] + x[i, j]
+            out[i, j] = out[i, j - 1] + once[i, j]

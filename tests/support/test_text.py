@@ -8,15 +8,11 @@ import struct
 import zipfile
 
 import pytest
-from support.command_line import refusal, run_json
+from support.command_line import checked, refusal
 from support.hand_schedules import matmul
 
 SIZES = ["--size", "m=32,k=48,n=64"]
 POINTER = b"version https://git-lfs.example/spec/v1\noid sha256:00\nsize 9\n"
-
-
-def report(*arguments):
-    return run_json("check", *arguments)["targets"]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +47,7 @@ def test_scripts_and_json(encoding, newline, tmp_path):
     texts = {"modèle 1.py": f"# é\n{module.script()}", "MODULE.JSON": tvm.ir.save_json(module)}
     for name, text in texts.items():
         (tmp_path / name).write_text(text, encoding, newline=newline)
-        assert [x["macs"] for x in report(tmp_path / name)[0]["blocks"]] == [720]
+        assert [x["macs"] for x in checked(tmp_path / name)[0]["blocks"]] == [720]
 
 
 def test_a_script_in_another_encoding(tmp_path):

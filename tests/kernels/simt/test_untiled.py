@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.simt_kernels import Emulated, target
-from support.small_models import floats, prepare, relax_model, run, small_integers
+from support.small_models import floats, only_kernel, relax_model, run, small_integers
 from tvm import relax, te
 from tvm.relax import op
 
@@ -19,11 +19,6 @@ def emulated(kernel, inputs):
     return code, Emulated([code], "sm_80").run(0, kernel, [x.reshape(-1) for x in inputs])[0]
 
 
-def only_kernel(body, x):
-    (kernel,) = prepare(relax_model(body, {"x": x}), CHIP).kernels
-    return kernel
-
-
 @pytest.mark.parametrize(
     ("shape", "axis", "dtype"),
     [
@@ -36,7 +31,7 @@ def only_kernel(body, x):
 )
 def test_sums_are_exact_however_many_threads_share_them(shape, axis, dtype):
     x = small_integers(shape, dtype)
-    _, result = emulated(only_kernel(lambda _, v: op.sum(v, axis), x), [x])
+    _, result = emulated(only_kernel(CHIP, lambda _, v: op.sum(v, axis), x), [x])
     np.testing.assert_array_equal(result, x.sum(axis).reshape(-1))
 
 
@@ -49,7 +44,7 @@ def test_narrow_values_pass_between_lanes(dtype):
 @pytest.mark.parametrize("shape", [(45, 9), (7, 384), (2, 5000)])
 def test_a_softmax_is_one_kernel(shape):
     x = floats(*shape)
-    _, result = emulated(only_kernel(lambda _, v: op.nn.softmax(v), x), [x])
+    _, result = emulated(only_kernel(CHIP, lambda _, v: op.nn.softmax(v), x), [x])
     np.testing.assert_allclose(
         result.reshape(shape), np.exp(x) / np.exp(x).sum(1, keepdims=True), 1e-5
     )
@@ -61,7 +56,7 @@ def test_rows_too_long_for_shared_memory_use_scratch():
         return op.subtract(square, op.max(square, 1, True))
 
     x = small_integers((3, 16000))
-    code, result = emulated(only_kernel(body, x), [x])
+    code, result = emulated(only_kernel(CHIP, body, x), [x])
     assert any(isinstance(argument, Scratch) for argument in code.arguments)
     np.testing.assert_array_equal(result.reshape(x.shape), x * x - (x * x).max(1, keepdims=True))
 
@@ -69,7 +64,7 @@ def test_rows_too_long_for_shared_memory_use_scratch():
 @pytest.mark.parametrize(("start", "is_vector"), [(8, True), (3, False)])
 def test_a_slice_is_read_in_vectors_only_where_it_is_aligned(start, is_vector):
     x = floats(6, 48)
-    kernel = only_kernel(lambda _, v: op.strided_slice(v, [1], [start], [start + 32]), x)
+    kernel = only_kernel(CHIP, lambda _, v: op.strided_slice(v, [1], [start], [start + 32]), x)
     code, result = emulated(kernel, [x])
     assert ("loaded" in code.function.script()) == is_vector
     np.testing.assert_array_equal(result.reshape(6, 32), x[:, start : start + 32])

@@ -6,10 +6,18 @@ import numpy as np
 import pytest
 from support.intel_kernels import Emulated, generate
 from support.simt_kernels import Product
-from support.small_models import floats, prepare, relax_model, run, run_program, small_integers
+from support.small_models import (
+    floats,
+    only_kernel,
+    prepare,
+    relax_model,
+    run,
+    run_program,
+    small_integers,
+    twice_scanned,
+)
 from tvm import relax, te, tirx
 from tvm.relax import op
-from tvm.script import tirx as T
 
 import tensorize
 from tensorize.emulate.simt.device import KernelFault
@@ -30,11 +38,6 @@ FUNCTIONS = {
 }
 BINARY = {"power": np.power, "fmod": np.fmod, "atan2": np.arctan2, "hypot": np.hypot}
 BINARY |= {"copysign": np.copysign, "nextafter": np.nextafter, "max": np.maximum, "min": np.minimum}
-
-
-def only_kernel(body, x):
-    (kernel,) = prepare(relax_model(body, {"x": x}), CHIP).kernels
-    return kernel
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -79,7 +82,7 @@ def test_choices_and_extremes_of_other_types(dtype):
 )
 def test_sums_are_exact_with_and_without_sub_groups(extensions):
     inputs = [small_integers(*x) for x in [((37, 100), "int32"), ((3, 5003), "float64")]]
-    kernels = [only_kernel(lambda _, v: op.sum(v, 1), x) for x in inputs]
+    kernels = [only_kernel(CHIP, lambda _, v: op.sum(v, 1), x) for x in inputs]
     codes = [parse_target(CHIP).generate(kernel, None) for kernel in kernels]
     emulated = Emulated(codes, "pvc", extensions=extensions)
     for number, (kernel, x) in enumerate(zip(kernels, inputs, strict=True)):
@@ -102,7 +105,7 @@ def test_rows_in_global_memory_get_a_global_fence():
         return op.subtract(square, op.max(square, 1, True))
 
     x = small_integers((3, 16000))
-    kernel = only_kernel(body, x)
+    kernel = only_kernel(CHIP, body, x)
     code = parse_target(CHIP).generate(kernel, None)
     assert any(isinstance(argument, Scratch) for argument in code.arguments)
     result, _ = Emulated([code], "pvc").run(0, kernel, [x.reshape(-1)])
@@ -119,17 +122,6 @@ def test_an_index_past_its_table_is_reported():
     with pytest.raises(tensorize.TensorizeError, match="10") as error:
         model.run({"ids": ids + 1})
     assert not isinstance(error.value, KernelFault)
-
-
-@T.prim_func(s_tir=True)
-def twice_scanned(x: T.Buffer((3, 20), "float32"), out: T.Buffer((3, 20), "float32")):
-    once = T.sblock_alloc_buffer((3, 20), "float32")
-    for i in T.parallel(3):
-        once[i, 0] = x[i, 0]
-        out[i, 0] = x[i, 0]
-        for j in range(1, 20):
-            once[i, j] = once[i, j - 1] + x[i, j]
-            out[i, j] = out[i, j - 1] + once[i, j]
 
 
 def test_a_recurrence_runs_in_one_work_item():

@@ -11,7 +11,7 @@ from support.onnx_graphs import model, node
 
 from tensorize.workloads.benchmarks import peer_tables
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PAGE = f"before\n{peer_tables.BEGIN}old\n{peer_tables.END}after\n"
 
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support.small_models import prepare, run, run_program, small_integers
+from support.small_models import prepare, run, run_program, small_integers, twice_scanned
 from tvm.relax import op
 from tvm.script import tirx as T
 
@@ -8,17 +8,6 @@ import tensorize
 from tensorize.graph.ir import Opaque
 
 CHIP = "cuda:sm_80"
-
-
-@T.prim_func(s_tir=True)
-def twice_scanned(x: T.Buffer((3, 20), "float32"), out: T.Buffer((3, 20), "float32")):
-    once = T.sblock_alloc_buffer((3, 20), "float32")
-    for i in T.parallel(3):
-        once[i, 0] = x[i, 0]
-        out[i, 0] = x[i, 0]
-        for j in range(1, 20):
-            once[i, j] = once[i, j - 1] + x[i, j]
-            out[i, j] = out[i, j - 1] + once[i, j]
 
 
 @T.prim_func(s_tir=True)
