@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -28,9 +28,9 @@ def build(
     launches = list(zip(write(program, configs), program.kernels, strict=True))
     functions = {function.symbol: function for function, _ in launches}
     needs = [_needs(function, kernel, graph) for function, kernel in launches]
-    fixed = {b: Place("input", at, bytes_of(b)) for at, b in enumerate(graph.inputs.values())}
+    fixed: dict[Hashable, Place] = {Sizes(): Place("input", len(graph.inputs), 4 * len(sizes))}
+    fixed |= {b: Place("input", at, bytes_of(b)) for at, b in enumerate(graph.inputs.values())}
     fixed |= {b: Place("output", at, bytes_of(b)) for at, b in enumerate(graph.outputs.values())}
-    fixed[Sizes()] = Place("input", len(graph.inputs), 4 * len(sizes))
     memory = plan_memory(needs, fixed)
     steps = tuple(
         Step(function.symbol, tuple(memory.places[x.name] for x in arguments), kernel.source)

@@ -90,11 +90,12 @@ def _part(uses: list[tuple[Expr, Stage]], extent: Extent) -> _Part | None:
 
 
 def _cropped(stage: Stage, parts: dict[int, _Part]) -> Stage:
-    new = {stage.indices[d]: Axis.new(stage.indices[d].name, x.length) for d, x in parts.items()}
-    indices, values = list(stage.indices), {}
+    indices, new, values = list(stage.indices), {}, {}
     for d, part in parts.items():
-        indices[d] = new[stage.indices[d]].var if part.length > 1 else index(0)
-        values[stage.indices[d]] = part.first + indices[d]
+        (old,) = vars_in(indices[d])
+        new[old] = Axis.new(old.name, part.length)
+        indices[d] = new[old].var if part.length > 1 else index(0)
+        values[old] = part.first + indices[d]
     shape = [parts[d].length if d in parts else n for d, n in enumerate(shape_of(stage.output))]
     axes = (new.get(axis.var, axis) for axis in stage.axes)
     return replace(

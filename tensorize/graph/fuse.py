@@ -12,6 +12,7 @@ from tensorize.sizes import typical
 from tensorize.sizes.tir import to_extent
 from tensorize.tir.expressions import (
     Bounds,
+    Buffer,
     Expr,
     Var,
     children,
@@ -73,9 +74,9 @@ def _depth(value: Expr) -> int:
     return 1 + max(map(_depth, children(value)), default=0)
 
 
-def _last_tiles(graph: Graph) -> dict[Var, int]:
+def _last_tiles(graph: Graph) -> dict[Buffer, int]:
     """For each tensor, the position of the last tiled product that it follows elementwise."""
-    tiles: dict[Var, int] = {}
+    tiles: dict[Buffer, int] = {}
     for at, node in enumerate(graph.nodes):
         if not isinstance(node, Stage):
             continue
@@ -86,7 +87,7 @@ def _last_tiles(graph: Graph) -> dict[Var, int]:
     return tiles
 
 
-def _reader_positions(graph: Graph) -> dict[Var, set[int]]:
+def _reader_positions(graph: Graph) -> dict[Buffer, set[int]]:
     position = {node: at for at, node in enumerate(graph.nodes)}
     return {b: {position[node] for node in nodes} for b, nodes in graph.readers().items()}
 

@@ -31,6 +31,7 @@ from tensorize.tir.expressions import (
     load,
     loads_in,
     new_buffer,
+    rewrite,
     shape_of,
     substitute,
 )
@@ -180,21 +181,35 @@ class Stage:
         return Stage.over(output, lambda at: load(of, at), source)
 
     @staticmethod
-    def summing(
+    def of(value: Expr, axes: Sequence[Axis], name: str, source: str) -> Stage:
+        """A new tensor with a dimension for each axis."""
+        output = new_buffer([axis.extent for axis in axes], dtype_of(value), name)
+        return Stage(output, tuple(axis.var for axis in axes), tuple(axes), value, source)
+
+    @staticmethod
+    def reducing(
+        how: Combiner,
         term: Expr,
         kept: Sequence[Axis],
-        summed: Sequence[Axis],
+        over: Sequence[Axis],
         name: str,
         source: str,
-        origin: Origin | None = None,
     ) -> Stage:
-        """A new tensor with a dimension for each kept axis."""
-        output = new_buffer([axis.extent for axis in kept], dtype_of(term), name)
-        indices, total = tuple(axis.var for axis in kept), tirx.Var("total", dtype_of(term))
-        if not summed and not origin:
-            return Stage(output, indices, tuple(kept), term, source)
-        reduction = Reduction(Combiner.SUM, tuple(summed), term, total, origin)
-        return Stage(output, indices, tuple(kept), total, source, reduction)
+        total = tirx.Var("total", dtype_of(term))
+        reduction = Reduction(how, tuple(over), term, total)
+        return replace(Stage.of(total, kept, name, source), reduction=reduction)
+
+    @staticmethod
+    def summing(
+        term: Expr, kept: Sequence[Axis], summed: Sequence[Axis], name: str, source: str
+    ) -> Stage:
+        if not summed:
+            return Stage.of(term, kept, name, source)
+        return Stage.reducing(Combiner.SUM, term, kept, summed, name, source)
+
+    def with_reduction(self, **changes: Any) -> Stage:
+        assert self.reduction
+        return replace(self, reduction=replace(self.reduction, **changes))
 
     @property
     def all_axes(self) -> tuple[Axis, ...]:
@@ -256,6 +271,11 @@ class Stage:
     def substituted(self, values: ReadOnlyDict[Var, int | Expr]) -> Stage:
         changed = self.map(lambda expr: substitute(expr, values))
         return replace(changed, indices=tuple(substitute(i, values) for i in self.indices))
+
+    def rehoused(self, homes: ReadOnlyDict[Buffer, Buffer]) -> Stage:
+        """With other buffers, of the same shapes, in the place of some that it reads or writes."""
+        moved = self.map(lambda expr: rewrite(expr, tirx.Var, lambda x: homes.get(x, x)))
+        return replace(moved, output=homes.get(self.output, self.output))
 
     def simplified(self) -> Stage:
         bounds = Bounds(self.all_axes)

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from tvm import tirx
 from tvm.ir import TensorLoad
 
 from tensorize.frontend.quantised import Constant, Quantised
@@ -132,7 +133,7 @@ def _with_gather_transposed(
     innermost[copy.output] = max(channels, key=lambda d: typical(shape_of(read.source)[d]))
     nodes.append(copy)
     moved = rewrite(operand, TensorLoad, lambda x: load(copy.output, x.indices))
-    term = type(stage.reduction.term)(moved, stage.reduction.term.b)
+    term = tirx.Mul(moved, stage.reduction.term.b)
     return replace(stage, reduction=replace(stage.reduction, term=term))
 
 

@@ -124,10 +124,9 @@ class _NestReader:
         start = cast(wide, self.value(running[0] if nest.init is None else nest.init))
         if vars_in(start) & {axis.var for axis in self.reducing}:
             raise IrregularError("its initial value depends on the reduced index")
-        if nest.init is not None and _is_identity(nest.init, combiner):
-            start = None
+        starts_empty = nest.init is not None and _is_identity(nest.init, combiner)
         if any(axis.extent == 0 for axis in self.reducing):
-            return None, combiner.identity(wide) if start is None else start
+            return None, combiner.identity(wide) if starts_empty else start
         total = tirx.Var("total", wide)
         term, scales, origin = cast(wide, self.value(terms[0])), [], None
         if combiner is Combiner.SUM:
@@ -138,7 +137,7 @@ class _NestReader:
                 term = tirx.Mul(functools.reduce(tirx.Mul, tensors[:-1]), tensors[-1])
                 scales, origin = [part for part in parts if not vars_in(part)], Origin(nest.name)
         value = functools.reduce(tirx.Mul, scales, total)
-        if start is not None:
+        if not starts_empty:
             value = OPERATIONS[combiner](start, value)
         return Reduction(combiner, self.reducing, term, total, origin), value
 

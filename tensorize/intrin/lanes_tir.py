@@ -95,7 +95,7 @@ def on_fragments(
 
     def one(k: Any, m: Any, n: Any) -> Any:
         at = {"m": m, "n": n, "k": k}
-        firsts = {x: load(given[x], [*map(at.get, instruction.steps_of(x)), 0]) for x in given}
+        firsts = {x: load(given[x], [*(at[y] for y in instruction.steps_of(x)), 0]) for x in given}
         return multiply(instruction, **firsts)
 
     shape = [count * step for count, step in zip(repeat, instruction.shape, strict=True)]

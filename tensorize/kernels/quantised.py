@@ -75,7 +75,7 @@ def read_as_codes(
         if not (stage.reduction and stage.reduction.reads_codes) or stage.softmax:
             wide.update(stage.reads)
             continue
-        wide |= vars_in(stage.value)
+        wide.update(read.source for read in loads_in(stage.value))
         for read in loads_in(stage.reduction.term):
             record, used = constants.get(read.source), vars_in(read)
             points = extent_of(x for x in rows + stage.all_axes if x.var in used)

@@ -21,10 +21,10 @@ from tensorize.tir.expressions import (
     index,
     load,
     new_buffer,
+    rewrite,
     shape_of,
     size_of,
     sizes_in,
-    substitute,
 )
 
 # No tensor has more elements.
@@ -89,7 +89,8 @@ def with_sizes(code: Code, symbols: Sequence[Symbol]) -> Code:
     flat = {x: _as_long_as_may_be(x) for x in varying}
     views = [x for x in varying if len(shape_of(x)) > 1]
     start += [tirx.DeclBuffer(x, data=flat[x].data) for x in views]
-    body = substitute(function.body, {x: flat[x] for x in varying if x not in set(views)})
+    direct = {x: flat[x] for x in varying if x not in set(views)}
+    body = rewrite(function.body, tirx.Var, lambda x: direct.get(x, x))
     parameters = [*(flat.get(x, x) for x in function.params), table]
     function = tirx.PrimFunc(parameters, _starting_with(start, body), attrs=function.attrs)
     return replace(code, function=function, arguments=(*code.arguments, Sizes()))

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from tensorize.graph.evaluate import evaluate
+from tensorize.sizes.tir import to_expression
 from tensorize.tir.expressions import (
     Axis,
     Expr,
     dtype_of,
-    index,
     linear_form,
     loads_in,
     sizes_in,
@@ -27,7 +27,7 @@ def stride_in(address: Expr, axis: Axis) -> int:
         return 0
     if sizes := sizes_in(address):
         # With a size of 1, a stride that varies would pass for a neighbour's.
-        address = substitute(address, {index(x.size): max(x.typical, 2) for x in sizes})
+        address = substitute(address, {to_expression(x.size): max(x.typical, 2) for x in sizes})
     if linear := linear_form(address, [axis]):
         return abs(linear[0][0]) or IRREGULAR
     reads = loads_in(address)

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 from tvm import tirx
 
-from tensorize.graph.ir import Combiner, Constants, Graph, Reduction, Stage
+from tensorize.graph.ir import Combiner, Constants, Graph, Stage
 from tensorize.graph.mapping import Roles
 from tensorize.rules.chip import Chip
 from tensorize.rules.contraction import operands
@@ -23,7 +23,6 @@ from tensorize.tir.expressions import (
     constant,
     load,
     loads_in,
-    new_buffer,
     substitute,
     vars_in,
 )
@@ -73,17 +72,16 @@ def _guarded(stage: Stage, roles: Roles, graph: Graph) -> list[Stage]:
     if not finders:
         return [stage]
     is_needed = tirx.any(*(load(x.output, x.indices) > 0 for x in finders))
-    total, again = tirx.Var("total", "float32"), _over(stage.axes, "float32", stage)
-    reduction = Reduction(
+    again = Stage.reducing(
         Combiner.SUM,
-        stage.reduction.axes,
         stage.reduction.term,
-        total,
-        only_if=is_needed,
-        is_unread_elsewhere=True,
-        reads_codes=stage.reduction.reads_codes,
+        stage.axes,
+        stage.reduction.axes,
+        "denormals",
+        stage.source,
+    ).with_reduction(
+        only_if=is_needed, is_unread_elsewhere=True, reads_codes=stage.reduction.reads_codes
     )
-    again = replace(again, value=total, reduction=reduction)
     chosen = tirx.if_then_else(is_needed, load(again.output, again.indices), stage.reduction.total)
     return [
         *finders,
@@ -92,16 +90,11 @@ def _guarded(stage: Stage, roles: Roles, graph: Graph) -> list[Stage]:
     ]
 
 
-def _over(axes: tuple[Axis, ...], dtype: str, stage: Stage) -> Stage:
-    output = new_buffer([axis.extent for axis in axes], dtype, "denormals")
-    return Stage(output, tuple(axis.var for axis in axes), axes, None, stage.source)
-
-
 def _finder(stage: Stage, operand: Expr, among: tuple[Axis, ...], least: float) -> Stage:
     used = vars_in(operand)
     kept = tuple(axis for axis in among if axis.var in used)
     searched = tuple(axis for axis in stage.all_axes if axis.var in used and axis not in kept)
-    size, total = tirx.abs(operand), tirx.Var("total", "int32")
+    size = tirx.abs(operand)
     is_small = tirx.all(size > constant(0, "float32"), size < constant(least, "float32"))
-    reduction = Reduction(Combiner.MAX, searched, cast("int32", is_small), total)
-    return replace(_over(kept, "int32", stage), value=total, reduction=reduction)
+    found = cast("int32", is_small)
+    return Stage.reducing(Combiner.MAX, found, kept, searched, "denormals", stage.source)

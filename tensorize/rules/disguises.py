@@ -148,7 +148,8 @@ class _Writer:
             # An expression goes by the name of its result, so its partial results need names too.
             self.partials += 1
             source = f"{source}.{self.partials}"
-        step = Stage.summing(term, kept, summed, "partial", source, origin)
+        step = Stage.summing(term, kept, summed, "partial", source)
+        step = step.with_reduction(origin=origin) if origin else step
         assert dtype_of(step.output) == self.reader.dtype
         if can_fold(step, self.graph):
             fold_stage(step, self.graph)

@@ -89,7 +89,10 @@ class TermReader:
     def is_product(self, product: Product) -> bool:
         """A function of one tensor is none, be it a variance's square or `x * sigmoid(x)`."""
         roots = self.producers.roots
-        kinds = {frozenset(roots.get(var, var) for var in vars_in(x)) for x in self.moving(product)}
+        kinds = {
+            frozenset([*self.axes_in(x), *(roots.get(y.source, y.source) for y in loads_in(x))])
+            for x in self.moving(product)
+        }
         return len(kinds) > 1
 
     def seen(self, value: Expr) -> Expr:

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (names the types that NumPy lacks)
 import numpy as np
@@ -16,11 +16,8 @@ from tvm.ir import Call, Range, TensorLoad
 
 from tensorize.sizes import Extent, Size, Symbol, is_fixed, proven
 from tensorize.sizes.tir import SYMBOLS, Indices, to_expression, to_extent
+from tensorize.tir.types import Buffer, Expr, Var
 from tensorize.workarounds.walk import collect, mapped
-
-Expr: TypeAlias = Any
-Var: TypeAlias = Any
-Buffer: TypeAlias = Any
 
 COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
 
@@ -39,7 +36,7 @@ class Axis:
         return str(self.var.name)
 
 
-def index(value: int | Expr) -> Expr:
+def index(value: int | Size | Expr) -> Expr:
     if isinstance(value, int | np.integer):
         return tirx.IntImm("int64", int(value))
     return to_expression(value) if isinstance(value, Size) else value
@@ -235,7 +232,7 @@ class Bounds:
             self._varies(extent)
         self.analyzer.bind(axis.var, Range(index(0), extent))
 
-    def _varies(self, expr: Expr) -> bool:
+    def _varies(self, expr: Expr | list[Expr]) -> bool:
         for symbol in set(sizes_in(expr)) - self._sizes:
             self._sizes.add(symbol)
             self.analyzer.bind(index(symbol.size), Range(index(symbol.low), index(symbol.high + 1)))

@@ -26,7 +26,7 @@ def define_vector(
     if k > 1:
         description = describe(instruction, shapes, [n], [k], lambda j, r: ([r], [j, r], [j]))
     else:
-        description = describe(instruction, shapes, [n], [], lambda j: ([0], [j], [j]))
+        description = describe(instruction, shapes, [n], [], lambda j: ([index(0)], [j], [j]))
     a, b, c = parameters(instruction, shapes)
 
     def vector(buffer: Buffer, lanes: int) -> Expr:

@@ -59,8 +59,7 @@ def generate(kernel: Kernel, machine: Machine) -> Code:
             if not kernel.rows and (sliding := Sliding.find(stage)):
                 SlidingWriter(writer, sliding, machine).write(parallel)
                 continue
-            stage = _regular(stage, kernel.rows).substituted(row | local)
-            stage = replace(stage, output=local.get(stage.output, stage.output))
+            stage = _regular(stage, kernel.rows).substituted(row).rehoused(local)
             write_stage(writer, stage, machine, parallel and not kernel.rows)
     return Code(writer.finish(list(arguments)), tuple(arguments.values()))
 

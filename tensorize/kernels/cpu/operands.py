@@ -27,10 +27,12 @@ Corner = tuple[Buffer, list[Expr]]
 
 
 class _Operand:
+    # Its copy, once that is allocated.
+    staged: Buffer
+
     def __init__(self, writer: CpuWriter, tiling: Tiling) -> None:
         self.writer, self.tiling, self.problem = writer, tiling, tiling.problem
         self.roles, self.step = self.problem.roles, self.problem.step
-        self.staged: Buffer = None
 
 
 class OperandA(_Operand):
@@ -85,6 +87,7 @@ class OperandA(_Operand):
     def at(self, place: Place, i: Expr, step: Expr) -> Corner:
         tiling, problem, k = self.tiling, self.problem, step * self.step.k
         if tiling.a_staging is Staging.IN_PLACE:
+            assert problem.a_stride is not None
             point = place.point(i, 0) | unravel(0, self.roles.k)
             row_start = substitute(problem.a.indices[0], point)
             return problem.a.source, [row_start + k * problem.a_stride]

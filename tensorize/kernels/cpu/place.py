@@ -14,6 +14,8 @@ from tensorize.sizes import Extent, is_fixed, largest
 from tensorize.support.integers import ceil_div
 from tensorize.tir.expressions import Expr, Var, index, unravel
 
+START = index(0)
+
 
 @dataclass(frozen=True)
 class Place:
@@ -23,14 +25,15 @@ class Place:
     row_tiles: tuple[Expr, Expr]
     panels: tuple[Expr, Expr]
     k_part: Expr
-    row_tile: Expr = None
-    panel: Expr = None
-    k_block: Expr = None
+    # Each is 0 until its loop is entered.
+    row_tile: Expr = START
+    panel: Expr = START
+    k_block: Expr = START
     # The extents of the current tile, which are smaller at the edges.
     rows: int = 0
     columns: Extent = 0
     # The rows of the tile that earlier pieces of it have taken (see `pieces`).
-    skip: Expr = 0
+    skip: int | Expr = 0
 
     @property
     def steps(self) -> tuple[Expr, Expr]:
@@ -61,7 +64,7 @@ def edges(writer: Writer, tile: Expr, size: int, total: Extent) -> Iterator[tupl
         yield (tile, size) if is_full else (index(full), rest)
 
 
-def pieces(writer: CpuWriter, rows: Extent, step: int) -> Iterator[tuple[Expr, int]]:
+def pieces(writer: CpuWriter, rows: Extent, step: int) -> Iterator[tuple[int | Expr, int]]:
     """The first row and the rows of each piece of a tile, where instructions have `step` rows.
 
     A tile's registers must be a number. Rows that vary are taken by their count's binary digits.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from tvm import tirx
@@ -46,14 +45,14 @@ INSTRUCTION_ATTRIBUTE = "tensorize.instruction"
 
 
 class TiledKernel:
+    # Where the tiling has them: sums that wait for the next block of k, and for its other parts.
+    partials: Buffer
+    parts: Buffer
+
     def __init__(self, tiling: Tiling) -> None:
         self.tiling, self.problem, self.step = tiling, tiling.problem, tiling.problem.step
         self.writer = CpuWriter()
         self.a, self.b = OperandA(self.writer, tiling), OperandB(self.writer, tiling)
-        # Sums that wait for the next block of k.
-        self.partials: Buffer = None
-        # Sums that wait for the other parts of k.
-        self.parts: Buffer = None
 
     def generate(self) -> Code:
         writer, tiling, problem = self.writer, self.tiling, self.problem
@@ -204,7 +203,7 @@ class TiledKernel:
             batch, down, across = (unravel(number, axes)[x.var] for x in axes)
             for panel, columns in edges(writer, across, t.tile_n, problem.n):
                 for tile, rows in edges(writer, down, t.tile_m, problem.m):
-                    place = Place(t, batch, *whole, index(0), tile, panel, None, rows, columns)
+                    place = Place(t, batch, *whole, index(0), tile, panel, index(0), rows, columns)
                     totals, _, shape = self._accumulators(place)
                     for i, j in self._elements(shape):
                         writer.store(totals, [i, j], constant(0, problem.total_type))
@@ -216,14 +215,14 @@ class TiledKernel:
                     self._epilogue(place, totals)
 
     def _elements(
-        self, shape: list[Extent], unrolled: bool = True, rows: Expr = None, vectors: int = 1
+        self, shape: list[Extent], unrolled: bool = True, rows: Expr | None = None, vectors: int = 1
     ) -> Iterator[tuple[Expr, Expr]]:
-        """Of the first `rows` rows only, where that is an expression."""
+        """Of the first `rows` rows only, if that is given."""
         kind = UNROLLED if unrolled and not self.problem.in_memory else SERIAL
         lanes = self.problem.machine.lanes if self.problem.in_memory else self.problem.lanes
         with (
             self.writer.loop(shape[0], kind, "row") as i,
-            self.writer.only_if(*([] if isinstance(rows, int | None) else [i < rows])),
+            self.writer.only_if(*([] if rows is None else [i < rows])),
         ):
             for j in self.writer.lanes(shape[1], vectors * lanes, kind):
                 yield i, j
@@ -249,9 +248,9 @@ class TiledKernel:
             for i, j in self._elements(shape):
                 writer.store(totals, [i, j], load(registers, [i, j]))
         last_vector, overlap = place.columns // self.step.n * self.step.n, self.b.overlap(place)
-        rows: Any = place.rows
+        rows = None
         if self.step.m > 1 and not is_fixed(self.problem.m):  # the last instruction may be ragged
-            rows = tirx.Min(index(rows), self.problem.m - place.row(0))
+            rows = tirx.Min(index(place.rows), self.problem.m - place.row(0))
         is_plain = self.problem.stores_vectors and is_fixed(place.columns) and not overlap
         vectors = INTERLEAVED_VECTORS if is_plain and not unrolled else 1
         for i, j in self._elements([place.rows, place.columns], unrolled, rows, vectors):

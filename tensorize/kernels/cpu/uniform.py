@@ -16,6 +16,7 @@ from tensorize.tir.expressions import (
     index,
     linear_form,
     loads_in,
+    rebuild,
     vars_in,
 )
 from tensorize.workarounds.walk import mapped
@@ -37,7 +38,7 @@ def without_lane(expr: Expr, lane: Axis, bounds: Bounds) -> Expr:
         is_by_number = isinstance(node.b, tirx.IntImm) and int(node.b) > 0
         if not is_by_number or (start := first_lane(node.a, int(node.b))) is None:
             return node
-        whole = type(node)(start, node.b)
+        whole = rebuild(node, [start, node.b])
         return whole + lane.var if isinstance(node, tirx.FloorMod) else whole
 
     def test(node: Expr) -> Expr:

@@ -46,8 +46,9 @@ class CpuWriter(Writer):
     @contextmanager
     def loop(self, extent: Extent, kind: object = SERIAL, name: str = "i") -> Iterator[Expr]:
         with super().loop(extent, kind, name) as position:
-            is_vector = kind == VECTORIZED and isinstance(position, tirx.Var) and is_fixed(extent)
-            outer, self._lane = self._lane, Axis(position, extent) if is_vector else None
+            outer, self._lane = self._lane, None
+            if kind == VECTORIZED and isinstance(position, tirx.Var) and is_fixed(extent):
+                self._lane = Axis(position, extent)
             yield position
             self._lane = outer
 

@@ -230,9 +230,9 @@ class _Ring:
             k = step * record.shape.k
             left = self._start(0, use) + a.offset(first_row + i * ROWS, k, size)
             corners = [
-                (self.views[0], [left]) if held is None else (held, [i, step, 0]),
+                (self.views[0], [left]) if held is None else (held, [i, step, index(0)]),
                 (self.views[1], [self._start(1, use) + b.offset(0, k, size)]),
-                (sums, [i, 0, 0]),
+                (sums, [i, index(0), index(0)]),
             ]
             program.tile(intrinsic, corners)
         program.emit(ptx.commit_products())

@@ -88,11 +88,11 @@ def load_fragments(
         words = operand.registers // packed
         at_once = math.gcd(4, count * words)
         with program.unrolled("matrices", count * words // at_once) as group:
-            word = group * at_once + lane // 8 % at_once
-            row, k = (operand.position(x, 0, word % words * packed) for x in (axis, "k"))
+            matrix = group * at_once + lane // 8 % at_once
+            row, k = (operand.position(x, 0, matrix % words * packed) for x in (axis, "k"))
             row, k = (row, k + lane % 8) if tile.across else (row + lane % 8, k)
             first = target(group * at_once // words, group * at_once % words * packed)
-            line = source(word // words, row, k)
+            line = source(matrix // words, row, k)
             program.emit(program.dialect.load_matrices(first, line, at_once, tile.across))
         return
 

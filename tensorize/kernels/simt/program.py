@@ -96,10 +96,9 @@ class Program(Writer):
         condition = self.all_of(conditions)
         with self._scope() as body:
             yield
-        if body and condition is None:
-            self.emit(tirx.stmt_seq(*body))
-        elif body and not is_zero(condition):
-            self.emit(tirx.IfThenElse(condition, tirx.stmt_seq(*body), None))
+        if body and (condition is None or not is_zero(condition)):
+            inside = tirx.stmt_seq(*body)
+            self.emit(inside if condition is None else tirx.IfThenElse(condition, inside, None))
 
     def code(self, arguments: Mapping[Buffer, Argument], reads_own_output: bool = False) -> Code:
         """The tensorized function, with those of the arguments that it uses."""

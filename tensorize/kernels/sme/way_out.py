@@ -20,6 +20,7 @@ from tensorize.tir.expressions import (
     dtype_of,
     is_float,
     loads_in,
+    rebuild,
     rewrite,
     vars_in,
 )
@@ -45,7 +46,7 @@ INTEGER_MNEMONICS = {
 class Step(NamedTuple):
     operation: Operation
     # Its meaning, given the sum and the operand.
-    apply: Callable[[Expr, Expr], Expr]
+    apply: Callable[..., Expr]
     operand: Expr | None = None
     row_stride: int = 0
 
@@ -91,7 +92,7 @@ def _as_step(problem: SmeProblem, node: Expr, total: Var) -> Step | None:
     )
     if mnemonics is None:
         return None
-    kind, on_right = type(node), not node.a.same_as(total)
+    on_right = not node.a.same_as(total)
     operand = node.a if on_right else node.b
     known = {*(axis.var for axis in problem.stage.axes), *problem.kernel.parameters}
     if not vars_in(operand) <= known:
@@ -101,4 +102,6 @@ def _as_step(problem: SmeProblem, node: Expr, total: Var) -> Step | None:
     if row_stride is None or (by_column and not problem.runs_along_n(operand)):
         return None
     operation = Operation(mnemonics[on_right], True, by_row, by_column)
-    return Step(operation, lambda x, y: kind(y, x) if on_right else kind(x, y), operand, row_stride)
+    return Step(
+        operation, lambda x, y: rebuild(node, [y, x] if on_right else [x, y]), operand, row_stride
+    )

@@ -58,7 +58,9 @@ class _Finder(Survey):
         (key,), in_p, in_v = second.reduction.axes, vars_in(p), vars_in(v)
         values = [x for x in second.axes if x.var not in in_p]
         queries = [x for x in second.axes if x.var not in in_v]
-        source = self.stages.get(getattr(unrounded(p), "source", None))
+        source = (
+            self.stages.get(read.source) if isinstance(read := unrounded(p), TensorLoad) else None
+        )
         if len(values) != 1 or source is None or source.reduction or not proven(key.extent - 1):
             return None
         tracer = self.tracer(second.all_axes, key)

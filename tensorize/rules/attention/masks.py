@@ -80,8 +80,8 @@ class SquareConstants:
             self._tables[name] = None
             if array.size and (array[..., 1:, 1:] == array[..., :-1, :-1]).all():
                 values = np.concatenate([array[..., :0:-1, 0], array[..., 0, :]], axis=-1)
-                self._tables[name] = new_buffer(values.shape, dtype_of(square), square.name)
-                self.graph.constants[self._tables[name]] = values
+                self._tables[name] = table = new_buffer(values.shape, dtype_of(square), square.name)
+                self.graph.constants[table] = values
         return self._tables[name]
 
     def _from_recipe(self, read: Expr) -> Expr:

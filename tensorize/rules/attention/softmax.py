@@ -100,8 +100,9 @@ class Tracer:
 
     def are_same(self, a: Expr, b: Expr) -> bool:
         a, b = self.head(a), self.head(b)
-        arrays = [self.constants.get(getattr(x, "source", None)) for x in (a, b)]
-        if arrays[0] is not None and arrays[1] is not None and np.array_equal(arrays[0], arrays[1]):
+        tables = [x.source for x in (a, b) if isinstance(x, TensorLoad)]
+        arrays = [self.constants[x] for x in tables if x in self.constants]
+        if len(arrays) == 2 and np.array_equal(arrays[0], arrays[1]):
             a, b = a.indices, b.indices  # each use of a constant may have its own copy
         return bool(tvm_ffi.structural_equal(a, b))
 

@@ -43,6 +43,7 @@ def _weighted(factors: Iterable[float], values: Sequence[Expr]) -> Expr:
             continue
         term = value if factor == 1 else tirx.Mul(value, constant(factor, "float32"))
         total = term if total is None else tirx.Add(term, total)
+    assert total is not None
     return total
 
 

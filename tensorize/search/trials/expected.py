@@ -90,8 +90,8 @@ def _expected_for(program: Program, inputs: Mapping[str, np.ndarray]) -> Expecte
     assert isinstance(kernel, Kernel) and kernel.mapping
     (stage,), roles = kernel.stages, kernel.mapping.roles
     assert stage.reduction is not None
-    arrays = {b: inputs[name].view(dtype_of(b)) for name, b in graph.inputs.items()}
-    arrays |= graph.constants
+    given = {b: inputs[name].view(dtype_of(b)) for name, b in graph.inputs.items()}
+    arrays = given | graph.constants
     total, axes = stage.reduction.total, roles.batch + roles.m + roles.n
     with np.errstate(all="ignore"):
         sums = _sums(kernel, arrays)

@@ -146,7 +146,7 @@ class Product:
             writer.store(totals, [i, j], start(i, j))
 
         def multiply(intrinsic: str, row: Expr, column: Expr, at: Expr) -> None:
-            in_b = [b[1] // self.word + at * (step.k // self.word), b[2] + column, 0]
+            in_b = [b[1] // self.word + at * (step.k // self.word), b[2] + column, index(0)]
             corners = (a[0], [a[1] + row, at * step.k]), (b[0], in_b[: len(b[0].shape)])
             writer.tile(intrinsic, [*corners, (totals, [row, column])])
 

@@ -200,7 +200,7 @@ class Staging:
             for start, count in writer.chunks(attention.value.extent, lanes):
                 corner = panel * plan.width + start, column
 
-                def value(row: Expr, lane: Expr, at: Expr = corner) -> Expr:
+                def value(row: Expr, lane: Expr, at: tuple[Expr, Expr] = corner) -> Expr:
                     return load(totals, [at[0] + row, at[1] + lane])
 
                 turned = self._turned(value, index(0), lanes, span=lanes)

@@ -24,9 +24,12 @@ LEAST_LEAD = 2048
 
 
 class WinogradKernel:
+    # A task's tiles at the points.
+    data: Buffer
+
     def __init__(self, plan: Plan) -> None:
         self.plan, self.problem, self.tiled = plan, plan.problem, plan.convolution
-        self.writer, self.data = CpuWriter(), None
+        self.writer = CpuWriter()
         self.guard = Guard(self.writer, plan)
         transformed, as_written = TransformedWeights(plan), WeightsAsWritten(plan)
         self.depth, self.storage = self.tiled.depth, storage_type(plan.dtype)
@@ -115,7 +118,10 @@ class WinogradKernel:
                 writer.loop(plan.columns, UNROLLED, "j") as j,
             ):
                 a = self.data, [(data + i * plan.data_row + k) * self.depth]
-                b = self.weights, [weights + k * plan.width + j * lanes, *(0 for _ in self.word)]
+                b = (
+                    self.weights,
+                    [weights + k * plan.width + j * lanes, *(index(0) for _ in self.word)],
+                )
                 intrinsic = self.problem.instruction.tensor_intrin()
                 writer.tile(intrinsic, [a, b, (totals, [i, j * lanes])])
         return totals

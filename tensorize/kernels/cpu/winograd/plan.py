@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 from tvm import tirx
 
@@ -11,9 +12,10 @@ from tensorize.kernels.cpu.problem import Problem
 from tensorize.rules.winograd.choice import Convolution, Slide
 from tensorize.sizes import Extent
 from tensorize.support.integers import ALIGNMENT, ceil_div
-from tensorize.tir.expressions import Axis, Expr, extent_of, index, unravel
+from tensorize.tir.expressions import Axis, Expr, Var, extent_of, index, unravel
 
 LINE = ALIGNMENT // 4
+Position = TypeVar("Position", int, Expr)
 
 
 def _odd_lines(elements: int) -> int:
@@ -114,10 +116,10 @@ class Plan:
     def sums_block(self) -> int:
         return self.convolution.points * self.sums_point
 
-    def first_panel(self, column_block: int | Expr) -> int | Expr:
+    def first_panel(self, column_block: Position) -> Position:
         return column_block * self.panels // self.column_blocks
 
-    def corner(self, tile: Expr) -> dict[Expr, Expr]:
+    def corner(self, tile: Expr) -> dict[Var, Expr]:
         """The axes of m at a tile's first result."""
         tiled = self.convolution
         slides = tiled.y, tiled.x

@@ -22,6 +22,7 @@ from typing import NamedTuple
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.intrin.lanes import InLanes
 from tensorize.intrin.operands import Step
+from tensorize.tir.expressions import Expr
 
 
 class Sides(NamedTuple):
@@ -34,6 +35,10 @@ class Sides(NamedTuple):
 
     def shape(self, queries: int, others: int, k: int = 1) -> Shape:
         return Shape(**{self.query: queries, self.other: others}, k=k)
+
+    def place(self, query: int | Expr, other: Expr, register: int | Expr) -> list[int | Expr]:
+        """In a grid of sums."""
+        return [query, other, register] if self.query == "m" else [other, query, register]
 
 
 ORIENTATIONS = Sides("a", "m", "b", "n"), Sides("b", "n", "a", "m")

@@ -104,10 +104,10 @@ class Products:
                     program.assign(each[0], each[0] * load(self.softmax.decay, [each[1]]))
             origin = SLOT, group * at_once * self.tiling.fragment[1], k
             load_fragments(program, instruction, sides.streamed, streamed, tile, origin)
-            corners = {
+            corners: dict[str, tuple[Buffer, list[int | Expr]]] = {
                 sides.own: (own[0], [0, own[1], 0]),
                 sides.streamed: (streamed, [0, 0, 0]),
-                "c": (sums, sides.shape(0, group * at_once, 0)),
+                "c": (sums, sides.place(0, group * at_once, 0)),
             }
             program.tile(register_with_tvm(instruction, repeat), [corners[x] for x in "abc"])
             if program.device.fences_products:
@@ -129,7 +129,7 @@ class Products:
             query = i * queries + layout.position(sides.query, 0, part * run)
             row = program.simplified(self.softmax.rows.register_of({"q": query}))
             column = layout.position(sides.other, self.softmax.lane, part * run)
-            register = load(self.totals, sides.shape(i, first + j, part * run))
+            register = load(self.totals, sides.place(i, first + j, part * run))
             yield register, row, (first + j) * others + column
 
     def store(self, batch: Expr, first_row: Expr, first_column: Expr) -> None:

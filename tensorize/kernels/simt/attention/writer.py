@@ -67,7 +67,7 @@ class AttentionWriter:
         self.bank = Bank(self.products) if needs_bank(tiling) else None
 
     def write(self) -> Code:
-        program, tiling = self.program, self.tiling
+        program = self.program
         self._fetch(self.q_staging, index(0))
         if self.problem.floor is None:
             self._begin_sweep(index(0), self._tiles_in_sight())
@@ -77,7 +77,7 @@ class AttentionWriter:
         else:
             self._receive(self.q_staging, index(0))
             self.products.take_queries()
-            self._sweep_while_it_matters(self._tiles_in_sight(), index(tiling.tiles))
+            self._sweep_while_it_matters(self._tiles_in_sight(), self.problem.floor)
         if self.bank:
             self.bank.withdraw()
         self.products.store(self.batch, self.first_row, self.first_column)
@@ -96,9 +96,9 @@ class AttentionWriter:
         tiles = tirx.Min((keys + (tiling.keys - 1)) // tiling.keys, index(tiling.tiles))
         return self.program.simplified(tiles)
 
-    def _sweep_while_it_matters(self, in_sight: Expr, tiles: Expr) -> None:
+    def _sweep_while_it_matters(self, in_sight: Expr, floor: Expr) -> None:
         """A row with no score above the floor shares in hidden keys too."""
-        program, lanes = self.program, self.problem.device.lanes
+        program, lanes, tiles = self.program, self.problem.device.lanes, index(self.tiling.tiles)
         goes_on = load(program.array("goes_on", 1, "int32"), [0])
         program.assign(goes_on, constant(1, "int32"))
         with program.rolled("sweep", 2, 2) as sweep, program.when(goes_on > 0):
@@ -106,7 +106,7 @@ class AttentionWriter:
             self._begin_sweep(start, count)
             self._sweep(start, count)
             program.assign(goes_on, constant(0, "int32"))
-            floor = program.at(self.problem.floor, {self.problem.batch.var: self.batch})
+            floor = program.at(floor, {self.problem.batch.var: self.batch})
             with self.softmax.each_row() as row:
                 is_low = load(self.softmax.largest, [row]) <= floor
                 program.assign(goes_on, goes_on | cast("int32", is_low))
