@@ -1,6 +1,7 @@
 """The manual's examples. Blocks marked `sh` or `python` are run, and other commands are parsed."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from support.onnx_graphs import model, node
 from tensorize.cli.app import app
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {x.name: x for x in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 ALWAYS_RUN = ("first-steps.md", "python.md")
 
 
@@ -60,7 +61,28 @@ def test_every_flag_and_page_is_in_the_manual():
         for option in command.params:
             flags = [flag for flag in option.opts if flag.startswith("-")]
             assert not flags or any(flag in manual for flag in flags), (path, flags)
-    assert [x for x in PAGES if f"docs/{x}" not in PAGES["README.md"].read_text()] == ["README.md"]
+    readme = PAGES["README.md"].read_text()
+    unlisted = [x for x, path in PAGES.items() if f"({path.relative_to(ROOT)})" not in readme]
+    assert unlisted == ["README.md"]
+
+
+def test_every_page_that_the_source_names_exists():
+    texts = (path.read_text() for path in ROOT.glob("tensorize/**/*.py"))
+    named = {name for text in texts for name in re.findall(r"docs/([\w-]+\.md)", text)}
+    assert named and named <= set(PAGES)
+
+
+def test_the_table_of_passes_is_that_of_the_list():
+    script = runpy.run_path(str(ROOT / "scripts" / "pass_table.py"))
+    page = PAGES["architecture.md"].read_text()
+    assert page == script["with_table"](page), "Run `python scripts/pass_table.py`."
+
+
+def test_the_sample_report_is_what_check_prints(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORIZE_DB", str(tmp_path / "default.db"))
+    (sample,) = (text for kind, text in blocks("check.md") if kind == "console")
+    ((_, words),) = commands(sample.partition("\n")[0])
+    assert run(*words).stdout == sample.partition("\n")[2]
 
 
 def runnable(name):

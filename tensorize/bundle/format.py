@@ -1,6 +1,6 @@
 """The two files: a bundle, which goes to the GPU machine, and the results that come back.
 
-docs/bundles.md describes both. Bundles carry this file.
+docs/formats.md describes both. Bundles carry this file.
 """
 
 from __future__ import annotations

@@ -37,6 +37,7 @@ def what_it_holds(path: str | Path) -> str:
 
 def check_typed(text: str, where: str) -> None:
     """Refuse quotes, and the signs and invisible marks that pasted text brings."""
+    # Normalising them would guess: NFKC turns 2² into 22.
     for x in text:
         if x in "'\"" or (not x.isascii() and unicodedata.category(x)[0] in "PSC"):
             raise TensorizeError(

@@ -95,7 +95,7 @@ def test_the_manual_names_every_key_of_the_json(tmp_path):
         return {*data, *keys(list(data.values()))} if isinstance(data, dict) else set()
 
     (report,) = run_json("check", hostile_model(tmp_path), "--target=sm_80")["targets"]
-    manual = (Path(__file__).parents[2] / "docs/check.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/commands.md").read_text("utf-8")
     assert keys(report | {"assumed": {}}) <= set(re.findall(r"`(\w+)`", manual))
 
 

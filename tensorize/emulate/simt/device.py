@@ -32,7 +32,7 @@ MAX_SHARED_BYTES = 227 << 10
 
 
 class KernelFault(TensorizeError):
-    """A kernel did what a GPU leaves undefined. `kind` is one of those in docs/emulator.md."""
+    """A kernel did what a GPU leaves undefined. docs/without-the-chip.md lists each `kind`."""
 
     def __init__(self, kind: str, where: str, what: str) -> None:
         fix = (

@@ -57,7 +57,7 @@ class Work:
     launches: float = 0
 
 
-# Fitted to times on one core of Zen 4; docs/matching.md shows how well they choose.
+# Fitted to times on one core of Zen 4; docs/performance.md shows how well they choose.
 CPU = Work(
     taps=2,
     bordered_taps=3,
