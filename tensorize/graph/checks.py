@@ -5,13 +5,11 @@ from zero, so that no run can crash. A further stage finds any value at fault, a
 fails with an error that names it.
 """
 
-from dataclasses import replace
-
 import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.ir import Check, Combiner, Graph, Node, Reduction, Stage
+from tensorize.graph.ir import Check, Combiner, Graph, Node, Stage
 from tensorize.sizes import Extent, NotFixedError, proven
 from tensorize.support.integers import NO_FAULT
 from tensorize.tir.expressions import (
@@ -27,7 +25,6 @@ from tensorize.tir.expressions import (
     index,
     is_float,
     loads_in,
-    new_buffer,
     rebuild,
     shape_of,
     vars_in,
@@ -89,9 +86,7 @@ class _Guard:
         return rebuild(expr, parts)
 
     def _clamp(self, position: Expr, extent: Extent, conditions: tuple[Expr, ...]) -> Expr:
-        if not loads_in(position):
-            return position
-        if self.bounds.is_within(position, extent):
+        if not loads_in(position) or self.bounds.is_within(position, extent):
             return position
         if not proven(extent - 1):  # an empty table has no element to clamp to
             raise NotFixedError(extent, self.stage.source)
@@ -118,7 +113,5 @@ class _Guard:
         self.terms.append(term)
         used = vars_in(term)
         axes = tuple(axis for axis in self.stage.all_axes if axis.var in used)
-        total = tirx.Var("total", "int64")
-        finder = Stage.over(new_buffer((), "int64", "fault"), lambda _: total, self.stage.source)
-        reduction = Reduction(Combiner.MAX, axes, term, total)
-        self.finders.append((replace(finder, reduction=reduction), limit))
+        finder = Stage.reducing(Combiner.MAX, term, (), axes, "fault", self.stage.source)
+        self.finders.append((finder, limit))

@@ -5,7 +5,6 @@ rows, and whatever only they need, are then dead.
 """
 
 import functools
-from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -39,11 +38,7 @@ class _Part(NamedTuple):
 
 def crop(graph: Graph) -> None:
     """Last to first, so that a stage that shrinks lets those before it shrink too."""
-    nodes, results = list(graph.nodes), graph.results
-    readers: dict[Buffer, list[int]] = defaultdict(list)
-    for at, node in enumerate(nodes):
-        for buffer in node.reads:
-            readers[buffer].append(at)
+    nodes, results, readers = list(graph.nodes), graph.results, graph.reader_positions()
     for at in reversed(range(len(nodes))):
         stage = nodes[at]
         if not isinstance(stage, Stage) or stage.output in results:

@@ -16,21 +16,18 @@ from tensorize.graph.quantised.recognise import as_quantised
 from tensorize.graph.reads import inline
 from tensorize.sizes import is_fixed
 from tensorize.support.integers import NO_FAULT
-from tensorize.tir.dtypes import is_narrow_float, is_quantised
+from tensorize.tir.dtypes import is_quantised, literal
 from tensorize.tir.expressions import (
     Buffer,
     Expr,
     as_choice,
     bytes_of,
-    cast,
-    constant,
     dtype_of,
     is_float,
     is_index_condition,
     is_zero,
     loads_in,
     node_count,
-    rewrite,
     size_of,
     sizes_in,
     vars_in,
@@ -82,12 +79,9 @@ def with_scalars_in_place(stage: Stage, graph: Graph) -> Stage:
         array, dtype = graph.constants.get(read.source), dtype_of(read)
         if array is None or array.size != 1 or dtype == "uint64":
             return read
-        number = np.asarray(array).item()
-        if is_narrow_float(dtype):
-            return cast(dtype, constant(float(number), "float32"))
-        return constant(number, dtype)
+        return literal(np.asarray(array), dtype)
 
-    return stage.map(lambda expr: rewrite(expr, TensorLoad, place))
+    return stage.map_reads(place)
 
 
 def _is_short(value: Expr) -> bool:

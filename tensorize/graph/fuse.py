@@ -27,6 +27,7 @@ from tensorize.tir.expressions import (
     substitute,
     unravel,
 )
+from tensorize.tir.indices import fused
 
 # An inlined value is repeated for each use, so a chain could otherwise double at every step.
 MOST_NODES = 600
@@ -37,12 +38,12 @@ MOST_DEPTH = 64
 def inline_elementwise(graph: Graph) -> None:
     """Last to first, so that the branches of a diamond have joined when its head is reached."""
     nodes: dict[int, Node] = dict(enumerate(graph.nodes))
-    readers = _reader_positions(graph)
+    readers = graph.reader_positions()
     results, tiles = graph.results, _last_tiles(graph)
     for at, producer in reversed(list(nodes.items())):
         if not isinstance(producer, Stage) or producer.reduction or producer.output in results:
             continue
-        if len(readers.get(producer.output, ())) != 1:
+        if len(readers[producer.output]) != 1:
             continue
         (reader_at,) = readers[producer.output]
         reader = nodes[reader_at]
@@ -77,19 +78,12 @@ def _depth(value: Expr) -> int:
 def _last_tiles(graph: Graph) -> dict[Buffer, int]:
     """For each tensor, the position of the last tiled product that it follows elementwise."""
     tiles: dict[Buffer, int] = {}
-    for at, node in enumerate(graph.nodes):
-        if not isinstance(node, Stage):
-            continue
+    for at, node in enumerate(graph.stages):
         if node.mapping:
             tiles[node.output] = at
         elif not node.reduction and (earlier := [tiles[x] for x in node.reads if x in tiles]):
             tiles[node.output] = max(earlier)
     return tiles
-
-
-def _reader_positions(graph: Graph) -> dict[Buffer, set[int]]:
-    position = {node: at for at, node in enumerate(graph.nodes)}
-    return {b: {position[node] for node in nodes} for b, nodes in graph.readers().items()}
 
 
 def _at_one_place(reads: list[Expr]) -> bool:
@@ -107,19 +101,19 @@ def _computes_once(producer: Stage, reader: Stage) -> bool:
 
 def fuse_epilogues(graph: Graph) -> None:
     nodes: dict[int, Node] = dict(enumerate(graph.nodes))
-    readers = _reader_positions(graph)
+    readers = graph.reader_positions()
     # Of two reductions that meet in one stage, the later takes it.
     for at, producer in reversed(list(nodes.items())):
         if not isinstance(producer, Stage) or not producer.reduction:
             continue
-        if len(readers.get(producer.output, ())) != 1:
+        if len(readers[producer.output]) != 1:
             continue
         (reader_at,) = readers[producer.output]
         reader = nodes.get(reader_at)  # a reduction may have moved on to its own epilogue
         if not isinstance(reader, Stage) or reader.reduction:
             continue
-        if fused := _with_epilogue(producer, reader):
-            nodes[reader_at] = fused
+        if joined := _with_epilogue(producer, reader):
+            nodes[reader_at] = joined
             del nodes[at]
     graph.nodes = list(nodes.values())
 
@@ -157,7 +151,6 @@ def _reading_point(producer: Stage, reader: Stage, read: list[Expr]) -> dict[Var
         return typical(to_extent(step) or 0)
 
     order = sorted(reader.axes, key=lambda axis: -stride(axis.var))
-    counted = ravel([axis.var for axis in order], [axis.extent for axis in order])
-    if not bounds.are_equal(flat, counted):
+    if not bounds.are_equal(flat, fused(order)):
         return None
     return unravel(ravel(producer.indices, shape), order)

@@ -1,30 +1,15 @@
 """Store attention's result with its heads side by side, where its reader joins them."""
 
-from dataclasses import replace
-
-from tvm.ir import TensorLoad
-
 from tensorize.graph.ir import Graph, Stage
 from tensorize.graph.reads import reads_of
-from tensorize.tir.expressions import (
-    Buffer,
-    Expr,
-    dtype_of,
-    load,
-    new_buffer,
-    rewrite,
-    shape_of,
-    vars_in,
-)
+from tensorize.tir.expressions import Buffer, Expr, dtype_of, load, new_buffer, shape_of, vars_in
 
 
 def join_heads(graph: Graph) -> None:
     """The projection that follows then reads its rows where they lie."""
     readers, results = graph.readers(), graph.results
     moved: dict[Buffer, tuple[Buffer, list[int]]] = {}
-    for node in graph.nodes:
-        if not (isinstance(node, Stage) and node.softmax) or node.output in results:
-            continue
+    for node in (x for x in graph.stages if x.softmax and x.output not in results):
         stages = [x for x in readers[node.output] if isinstance(x, Stage)]
         if not stages or len(stages) < len(readers[node.output]):
             continue
@@ -41,8 +26,4 @@ def join_heads(graph: Graph) -> None:
         buffer, order = moved[read.source]
         return load(buffer, [read.indices[d] for d in order])
 
-    for at, node in enumerate(graph.nodes):
-        if isinstance(node, Stage) and moved.keys() & {node.output, *node.reads}:
-            written = access(load(node.output, node.indices))
-            stage = node.map(lambda expr: rewrite(expr, TensorLoad, access))
-            graph.nodes[at] = replace(stage, output=written.source, indices=tuple(written.indices))
+    graph.rewrite(lambda x: x.map_accesses(access) if moved.keys() & {x.output, *x.reads} else x)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 from tvm import tirx
+from tvm.ir import TensorLoad
 
 from tensorize.frontend.quantised import Constant
 from tensorize.graph.mapping import Decision, Mapping
@@ -34,6 +35,7 @@ from tensorize.tir.expressions import (
     rewrite,
     shape_of,
     substitute,
+    vars_in,
 )
 
 Constants = ReadOnlyDict[Buffer, Constant]
@@ -44,6 +46,9 @@ class Combiner(StrEnum):
     PRODUCT = "product"
     MAX = "max"
     MIN = "min"
+
+    def apply(self, a: Expr, b: Expr) -> Expr:
+        return {"sum": tirx.Add, "product": tirx.Mul, "max": tirx.Max, "min": tirx.Min}[self](a, b)
 
     def identity(self, dtype: str) -> Expr:
         if self in (Combiner.SUM, Combiner.PRODUCT):
@@ -98,10 +103,6 @@ class Reduction:
     def mapping(self) -> Mapping | None:
         """Set if a tile will stage the two operands as they stand."""
         return self.decision.mapping if self.decision else None
-
-    def remapped(self, mapping: Mapping) -> Reduction:
-        assert self.decision
-        return replace(self, decision=replace(self.decision, mapping=mapping))
 
 
 @dataclass(frozen=True, eq=False)
@@ -211,10 +212,37 @@ class Stage:
         assert self.reduction
         return replace(self, reduction=replace(self.reduction, **changes))
 
+    def with_total(self, total: Expr) -> Stage:
+        """With that in the place of the reduced value. If it needs none, the reduction goes."""
+        reduction = self.reduction if self.total in vars_in(total) else None
+        return replace(self, value=substitute(self.value, {self.total: total}), reduction=reduction)
+
+    def remapped(self, mapping: Mapping) -> Stage:
+        assert self.reduction and self.reduction.decision
+        return self.with_reduction(decision=replace(self.reduction.decision, mapping=mapping))
+
+    @property
+    def term(self) -> Expr:
+        assert self.reduction
+        return self.reduction.term
+
+    @property
+    def total(self) -> Var:
+        assert self.reduction
+        return self.reduction.total
+
+    @property
+    def reduced(self) -> tuple[Axis, ...]:
+        return self.reduction.axes if self.reduction else ()
+
     @property
     def all_axes(self) -> tuple[Axis, ...]:
-        inner = self.softmax.product.axes if self.softmax else ()
-        return self.axes + (self.reduction.axes if self.reduction else ()) + inner
+        return self.axes + self.reduced + (self.softmax.product.axes if self.softmax else ())
+
+    @property
+    def written(self) -> Expr:
+        """The element that it stores, as a load."""
+        return load(self.output, self.indices)
 
     @property
     def softmax(self) -> Softmax | None:
@@ -227,6 +255,10 @@ class Stage:
     @property
     def origin(self) -> Origin | None:
         return self.reduction.origin if self.reduction else None
+
+    @property
+    def is_product(self) -> bool:
+        return bool(self.origin and self.origin.is_product)
 
     @property
     def mapping(self) -> Mapping | None:
@@ -271,6 +303,22 @@ class Stage:
     def substituted(self, values: ReadOnlyDict[Var, int | Expr]) -> Stage:
         changed = self.map(lambda expr: substitute(expr, values))
         return replace(changed, indices=tuple(substitute(i, values) for i in self.indices))
+
+    def map_reads(self, change: Callable[[Expr], Expr]) -> Stage:
+        return self.map(lambda expr: rewrite(expr, TensorLoad, change))
+
+    def map_accesses(self, change: Callable[[Expr], Expr]) -> Stage:
+        """Its reads, and its store as if that were one."""
+        to = change(self.written)
+        return replace(self.map_reads(change), output=to.source, indices=tuple(to.indices))
+
+    def on_new_axes(self, values: dict[Var, Expr]) -> Stage:
+        """For a stage that is no attention. It substitutes `values` on the way."""
+        new = {axis: Axis.new(axis.name, axis.extent) for axis in self.all_axes}
+        stage = self.substituted(values | {old.var: axis.var for old, axis in new.items()})
+        stage = replace(stage, axes=tuple(new[x] for x in self.axes))
+        reduced = tuple(new[x] for x in self.reduced)
+        return stage.with_reduction(axes=reduced) if reduced else stage
 
     def rehoused(self, homes: ReadOnlyDict[Buffer, Buffer]) -> Stage:
         """With other buffers, of the same shapes, in the place of some that it reads or writes."""
@@ -366,6 +414,13 @@ class Graph:
             for buffer in node.reads:
                 readers[buffer].append(node)
         return readers
+
+    def reader_positions(self) -> dict[Buffer, set[int]]:
+        position = {node: at for at, node in enumerate(self.nodes)}
+        return defaultdict(set, {b: {position[x] for x in y} for b, y in self.readers().items()})
+
+    def is_constant(self, value: Expr) -> bool:
+        return all(read.source in self.constants for read in loads_in(value))
 
     def remove_unused(self) -> None:
         needed, kept = self.results, []

@@ -44,33 +44,30 @@ def _choose_layouts(graph: Graph) -> dict[Buffer, int]:
     fixed = graph.results | set(graph.inputs.values())
     fixed.update(b for node in graph.nodes if isinstance(node, Opaque) for b in node.reads)
     innermost: dict[Buffer, int] = {}
-    nodes: list[Node] = []
-    for node in graph.nodes:
-        if isinstance(node, Stage):
-            tiled = node.mapping.roles.n if node.mapping else None
-            if tiled is None:
-                lanes = _contiguous_axes(node, graph, innermost)
-            else:
-                node = _with_gather_transposed(node, graph, innermost, nodes)
-                lanes = {axis.var for axis in tiled}
-            if node.output not in fixed:
-                _move_last(innermost, node.output, node.indices, lanes)
-            if tiled is None and (node.output in innermost or _has_window(node)):
-                for read in loads_in(node.expressions):
-                    if read.source in graph.constants and read.source not in fixed:
-                        _move_last(innermost, read.source, read.indices, lanes)
-                        fixed.add(read.source)
-        nodes.append(node)
-    graph.nodes = nodes
+
+    def placed(stage: Stage) -> list[Stage]:
+        if stage.mapping:
+            stages = _with_gather_transposed(stage, graph, innermost)
+            lanes = {axis.var for axis in stage.mapping.roles.n}
+        else:
+            stages, lanes = [stage], _contiguous_axes(stage, graph, innermost)
+        if stage.output not in fixed:
+            _move_last(innermost, stage.written, lanes)
+        if not stage.mapping and (stage.output in innermost or _has_window(stage)):
+            for read in loads_in(stage.expressions):
+                if read.source in graph.constants and read.source not in fixed:
+                    _move_last(innermost, read, lanes)
+                    fixed.add(read.source)
+        return stages
+
+    graph.rewrite(placed)
     return innermost
 
 
-def _move_last(
-    innermost: dict[Buffer, int], buffer: Buffer, indices: Sequence[Expr], lanes: set[Var]
-) -> None:
-    using = [d for d, position in enumerate(indices) if vars_in(position) & lanes]
-    if using and any(n != 1 for n in shape_of(buffer)[using[-1] + 1 :]):
-        innermost[buffer] = using[-1]
+def _move_last(innermost: dict[Buffer, int], access: Expr, lanes: set[Var]) -> None:
+    using = [d for d, position in enumerate(access.indices) if vars_in(position) & lanes]
+    if using and any(n != 1 for n in shape_of(access.source)[using[-1] + 1 :]):
+        innermost[access.source] = using[-1]
 
 
 def _innermost_index(read: Expr, innermost: Mapping[Buffer, int]) -> Expr | None:
@@ -93,48 +90,38 @@ def _contiguous_axes(stage: Stage, graph: Graph, innermost: Mapping[Buffer, int]
 
 
 def _reducing(stage: Stage) -> set[Var]:
-    return {axis.var for axis in stage.reduction.axes} if stage.reduction else set()
+    return {axis.var for axis in stage.reduced}
 
 
 def _has_window(stage: Stage) -> bool:
     """Whether some index joins a reduced axis to one of the result's."""
     if stage.reduction is None:
         return False
-    indices = (at for read in loads_in(stage.reduction.term) for at in read.indices)
+    indices = (at for read in loads_in(stage.term) for at in read.indices)
     kept, reducing = {axis.var for axis in stage.axes}, _reducing(stage)
     return any(used & kept and used & reducing for used in map(vars_in, indices))
 
 
 def _with_gather_transposed(
-    stage: Stage, graph: Graph, innermost: dict[Buffer, int], nodes: list[Node]
-) -> Stage:
+    stage: Stage, graph: Graph, innermost: dict[Buffer, int]
+) -> list[Stage]:
     """Give a sliding window that would be gathered element by element a channels-last copy."""
-    assert stage.reduction is not None
-    operand = stage.reduction.term.a
+    operand = stage.term.a
     reads = loads_in(operand)
     if len(reads) != 1 or reads[0].source in graph.constants:
-        return stage
+        return [stage]
     (read,) = reads
     reducing = _reducing(stage)
     gathered = extent_of(axis for axis in stage.all_axes if axis.var in vars_in(operand))
     last = _innermost_index(read, innermost)
-    channels = [
-        d
-        for d, position in enumerate(read.indices)
-        if vars_in(position) and vars_in(position) <= reducing
-    ]
-    if (
-        not channels
-        or typical(gathered - 2 * size_of(read.source)) < 0
-        or vars_in(last) <= reducing
-    ):
-        return stage
+    channels = [d for d, used in enumerate(map(vars_in, read.indices)) if used and used <= reducing]
+    is_reread = typical(gathered - 2 * size_of(read.source)) >= 0
+    if not channels or not is_reread or vars_in(last) <= reducing:
+        return [stage]
     copy = Stage.copy(read.source, read.source.name, stage.source)
     innermost[copy.output] = max(channels, key=lambda d: typical(shape_of(read.source)[d]))
-    nodes.append(copy)
     moved = rewrite(operand, TensorLoad, lambda x: load(copy.output, x.indices))
-    term = tirx.Mul(moved, stage.reduction.term.b)
-    return replace(stage, reduction=replace(stage.reduction, term=term))
+    return [copy, stage.with_reduction(term=tirx.Mul(moved, stage.term.b))]
 
 
 def flatten(graph: Graph, innermost: Mapping[Buffer, int]) -> None:

@@ -19,7 +19,6 @@ from tensorize.sizes import NotFixedError, is_fixed
 from tensorize.sizes.tir import to_extent
 from tensorize.support.errors import TensorizeError
 from tensorize.tir.expressions import (
-    Axis,
     Buffer,
     cast,
     constant,
@@ -146,23 +145,14 @@ def _read(function: Any, inputs: list[Buffer], places: list[int], source: str) -
 def _repeated(call: _Call, inputs: list[Buffer], source: str) -> _Call:
     """The same stages on other inputs, with tensors, axes and origins of their own."""
     new: dict[Any, Any] = dict(zip(call.inputs, inputs, strict=True))
-
-    def renewed(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
-        own = tuple(Axis.new(axis.name, axis.extent) for axis in axes)
-        new.update((old.var, axis.var) for old, axis in zip(axes, own, strict=True))
-        return own
-
     nodes: list[Node] = []
     for stage in call.nodes:
         assert isinstance(stage, Stage)
         new[stage.output] = output = _like(stage.output)
-        if old := stage.reduction:
-            new[old.total] = total = tirx.Var("total", dtype_of(old.total))
-            origin = old.origin and replace(old.origin)
-            reduction = replace(old, axes=renewed(old.axes), total=total, origin=origin)
-            stage = replace(stage, reduction=reduction)
-        stage = replace(stage, output=output, axes=renewed(stage.axes), source=source)
-        nodes.append(stage.substituted(new))
+        if stage.reduction:
+            new[stage.total] = total = tirx.Var("total", dtype_of(stage.total))
+            stage = stage.with_reduction(total=total, origin=stage.origin and replace(stage.origin))
+        nodes.append(replace(stage, output=output, source=source).on_new_axes(new))
     return _Call(inputs, nodes, [new.get(x, x) for x in call.results])
 
 

@@ -6,19 +6,17 @@ from dataclasses import replace
 
 from tvm.ir import TensorLoad
 
-from tensorize.graph.ir import Graph, Node, Reduction, Stage
+from tensorize.graph.ir import Graph, Node, Stage
 from tensorize.graph.reads import redirected
+from tensorize.tir.dtypes import unpadded
 from tensorize.tir.expressions import (
     Buffer,
     Expr,
-    as_choice,
     cast,
     dtype_of,
-    is_zero,
     load,
     loads_in,
     new_buffer,
-    rewrite,
     shape_of,
 )
 
@@ -28,7 +26,7 @@ NARROW_TYPES = ({"float16"}, {"bfloat16"})
 def narrow(graph: Graph) -> None:
     _copy_for_tiles(graph)
     wanted = _wanted(graph)
-    made = {node.output for node in graph.nodes if isinstance(node, Stage)} - graph.results
+    made = {stage.output for stage in graph.stages} - graph.results
     narrowed = {
         buffer: new_buffer(shape_of(buffer), str(*types), buffer.name)
         for buffer, types in wanted.items()
@@ -40,16 +38,14 @@ def narrow(graph: Graph) -> None:
             return read
         return cast("float32", load(narrowed[read.source], read.indices))
 
-    def changed(node: Node) -> Node:
-        if not isinstance(node, Stage):
-            return node
-        stage = node.map(lambda expr: rewrite(expr, TensorLoad, widened))
+    def changed(stage: Stage) -> Stage:
+        stage = stage.map_reads(widened)
         if (output := narrowed.get(stage.output)) is None:
             return stage
         return replace(stage, output=output, value=cast(dtype_of(output), stage.value))
 
     if narrowed:
-        graph.nodes = [changed(node) for node in graph.nodes]
+        graph.rewrite(changed)
 
 
 def _wanted(graph: Graph) -> dict[Buffer, set[str | None]]:
@@ -84,32 +80,17 @@ def _copy_for_tiles(graph: Graph) -> None:
 
 def _uses(node: Node) -> list[tuple[Buffer, str | None]]:
     """Each tensor that is read, and the type that it is at once rounded to, if any."""
-    reduction = node.reduction if isinstance(node, Stage) else None
-    if isinstance(node, Stage) and reduction and reduction.takes_rounded_values:
+    if isinstance(node, Stage) and node.reduction and node.reduction.takes_rounded_values:
         return [(read.source, None) for read in loads_in(node.value)]
-    if not isinstance(node, Stage) or reduction is None or not any(_types(reduction)):
+    if not isinstance(node, Stage) or not (node.mapping and node.mapping.instruction):
         return [(buffer, None) for buffer in node.reads]
-    uses: list[tuple[Buffer, str | None]] = [(x.source, None) for x in loads_in(node.value)]
-    operands: list[Expr] = [reduction.term.a, reduction.term.b]
-    types = _types(reduction)
-    if softmax := reduction.softmax:
-        uses += [(x.source, None) for x in loads_in(softmax.score)]
-        operands += [softmax.product.term.a, softmax.product.term.b]
-        types += _types(softmax.product)
-    for operand, dtype in zip(operands, types, strict=True):
-        reads = loads_in(operand)
-        is_plain = len(reads) == 1 and isinstance(_unpadded(operand), TensorLoad)
-        uses += [(read.source, dtype if is_plain else None) for read in reads]
+    others = [node.value, *([node.softmax.score] if node.softmax else [])]
+    uses: list[tuple[Buffer, str | None]] = [(x.source, None) for x in loads_in(others)]
+    for product in node.products:
+        record = product.mapping and product.mapping.instruction
+        types = record.types[:2] if record else (None, None)
+        for operand, dtype in zip((product.term.a, product.term.b), types, strict=True):
+            reads = loads_in(operand)
+            is_plain = len(reads) == 1 and isinstance(unpadded(operand)[0], TensorLoad)
+            uses += [(read.source, dtype if is_plain else None) for read in reads]
     return uses
-
-
-def _types(product: Reduction) -> list[str | None]:
-    """Those that its instruction takes."""
-    record = product.mapping.instruction if product.mapping else None
-    return [record.a.dtype, record.b.dtype] if record else [None, None]
-
-
-def _unpadded(value: Expr) -> Expr:
-    while (choice := as_choice(value)) and any(map(is_zero, choice[1:])):
-        value = choice[1] if is_zero(choice[2]) else choice[2]
-    return value

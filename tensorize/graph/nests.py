@@ -10,6 +10,7 @@ from typing import Any
 import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
+from tvm.ir import TensorLoad
 
 from tensorize.sizes import Extent
 from tensorize.sizes.tir import to_extent
@@ -128,7 +129,8 @@ def _read_nest(loops: tuple[Any, ...], leaf: Any) -> Nest:
         iterators, store, name = domain, _single_store(block.body), str(block.name_hint)
         if block.init is not None:
             first = _single_store(block.init)
-            if not _same_element(first, store) or store.buffer in vars_in(first.value):
+            is_same = is_own_element(tirx.BufferLoad(first.buffer, first.indices), store)
+            if not is_same or store.buffer in vars_in(first.value):
                 raise IrregularError("a block initialises one element and updates another")
             init = first.value
     remaining = {it.var: it for it in iterators}
@@ -146,11 +148,10 @@ def _as_number(expr: Expr) -> int | None:
     return int(expr) if isinstance(expr, tirx.IntImm) else None
 
 
-def _same_element(first: Any, second: Any) -> bool:
-    return bool(
-        first.buffer.same_as(second.buffer)
-        and tvm_ffi.structural_equal(first.indices, second.indices)
-    )
+def is_own_element(value: Expr, store: Any) -> bool:
+    """Whether it is a load of the element that the store writes."""
+    is_own = isinstance(value, TensorLoad) and value.source.same_as(store.buffer)
+    return is_own and bool(tvm_ffi.structural_equal(value.indices, store.indices))
 
 
 def _visits_each_point_once(loops: list[Span], domain: list[Span], bindings: list[Expr]) -> bool:

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.ir import TensorLoad
 
 from tensorize.frontend.tvm_ir.marks import is_directive
 from tensorize.graph.ir import Node, Opaque, Origin, Stage
+from tensorize.graph.nests import is_own_element
 from tensorize.graph.stages import factors
 from tensorize.tir.expressions import (
     Buffer,
@@ -111,16 +111,10 @@ def _is_recurrence(function: Any) -> bool:
             sources[store.buffer].update(read.source for read in loads_in(store.value))
         written = set(sources)
         for store in filter(_adds_a_product, inside):
-            term = [x for x in loads_in(store.value) if not _is_own_element(x, store)]
+            term = [x for x in loads_in(store.value) if not is_own_element(x, store)]
             behind = {read.source for read in term} & written
             for _ in written:
                 behind |= {x for buffer in behind for x in sources[buffer]} & written
             if store.buffer in behind:
                 return True
     return False
-
-
-def _is_own_element(read: Any, store: Any) -> bool:
-    return bool(
-        read.source.same_as(store.buffer) and tvm_ffi.structural_equal(read.indices, store.indices)
-    )

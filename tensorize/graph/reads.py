@@ -21,7 +21,7 @@ def redirected(reader: Node, tensor: Buffer, element: Callable[[list[Expr]], Exp
     def moved(read: Expr) -> Expr:
         return element(list(read.indices)) if read.source.same_as(tensor) else read
 
-    return reader.map(lambda expr: rewrite(expr, TensorLoad, moved)).simplified()
+    return reader.map_reads(moved).simplified()
 
 
 def inline(stage: Stage, producers: dict[Buffer, Stage]) -> Stage:

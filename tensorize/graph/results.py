@@ -17,7 +17,7 @@ from tensorize.tir.expressions import Buffer, dtype_of, load, shape_of
 def drop_final_copies(graph: Graph) -> None:
     """In a flattened graph, where equal addresses mean equal layouts."""
     results = graph.results
-    free = {x.output for x in graph.nodes if isinstance(x, Stage)} - results
+    free = {x.output for x in graph.stages} - results
     free.difference_update(b for x in graph.nodes if isinstance(x, Opaque) for b in x.reads)
     places: dict[Buffer, Buffer] = {}
     nodes: list[Node] = []

@@ -7,13 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, TensorLoad
 
 from tensorize.graph.evaluate import FUNCTIONS, OPERATORS
 from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
-from tensorize.graph.nests import IrregularError, Nest, read_nests
+from tensorize.graph.nests import IrregularError, Nest, is_own_element, read_nests
 from tensorize.sizes.tir import SYMBOLS
 from tensorize.support.errors import TensorizeError
 from tensorize.tir.dtypes import computing_type, converted, is_narrow_float
@@ -49,10 +48,8 @@ COMBINERS = {
     tirx.Or: Combiner.MAX,
     tirx.And: Combiner.MIN,
 }
-OPERATIONS = {combiner: kind for kind, combiner in reversed(COMBINERS.items())}
 INDEX_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max)
-SUMMED_AS = {"bool": "int32", "int4": "int32", "uint4": "int32", "int8": "int32"}
-SUMMED_AS |= {"uint8": "int32", "int16": "int32", "uint16": "int32"}
+NARROW_INTEGERS = ("bool", "int4", "uint4", "int8", "uint8", "int16", "uint16")
 
 
 def stages_of(
@@ -73,6 +70,10 @@ def stages_of(
             stages.append(_NestReader(nest, holds, source).stage(output))
         holds[target] = output
     return stages, holds
+
+
+def summed_in(dtype: str) -> str:
+    return "int32" if dtype in NARROW_INTEGERS else computing_type(dtype)
 
 
 def factors(term: Expr) -> list[Expr]:
@@ -98,7 +99,7 @@ class _NestReader:
     def stage(self, output: Buffer) -> Stage:
         nest, store = self.nest, self.nest.store
         own = [x for x in loads_in(store.value) if x.source.same_as(store.buffer)]
-        if not all(tvm_ffi.structural_equal(x.indices, store.indices) for x in own):
+        if not all(is_own_element(x, store) for x in own):
             raise IrregularError("it is a recurrence: one element depends on another")
         reduction = None
         if self.reducing or nest.init is not None:
@@ -120,7 +121,7 @@ class _NestReader:
         dtype = dtype_of(buffer)
         if dtype == "bool" and combiner is Combiner.SUM:
             combiner = Combiner.MAX
-        wide = SUMMED_AS.get(dtype, computing_type(dtype))
+        wide = summed_in(dtype)
         start = cast(wide, self.value(running[0] if nest.init is None else nest.init))
         if vars_in(start) & {axis.var for axis in self.reducing}:
             raise IrregularError("its initial value depends on the reduced index")
@@ -138,7 +139,7 @@ class _NestReader:
                 scales, origin = [part for part in parts if not vars_in(part)], Origin(nest.name)
         value = functools.reduce(tirx.Mul, scales, total)
         if not starts_empty:
-            value = OPERATIONS[combiner](start, value)
+            value = combiner.apply(start, value)
         return Reduction(combiner, self.reducing, term, total, origin), value
 
     def index(self, expr: Expr) -> Expr:

@@ -51,6 +51,11 @@ class InWarp(Operand, ABC):
     def carriers(self) -> int:
         return self.registers // self.per_carrier
 
+    @property
+    def words(self) -> int:
+        """A fragment's size, in 32 bits."""
+        return self.registers * self.bits // 32
+
     @abstractmethod
     def register_of(self, position: Mapping[str, Any]) -> Any:
         """Where in its lane's fragment an element lies."""

@@ -13,14 +13,22 @@ from tvm.ir import Range
 from tensorize.intrin.description import function_over, loops, summing
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.intrin.lanes import InLanes, InWarp, operand_of
-from tensorize.tir.expressions import index, load
+from tensorize.tir.expressions import Buffer, Expr, Var, index, load
 
 ONE = Shape(1, 1, 1)
 
 
-def _buffer(name: str, shape: Sequence[int], dtype: str, scope: str, **options: Any) -> Any:
+def scoped_buffer(
+    name: str, shape: Sequence[int], dtype: str, scope: str, **options: Any
+) -> Buffer:
     extents = [index(n) for n in shape]
     return tirx.decl_buffer(extents, dtype, name, scope=scope, layout=None, **options)
+
+
+def bound_loop(var: Var, extent: int | Expr, tag: str, body: Any) -> Any:
+    thread = tirx.IterVar(None, tirx.Var(tag, var.ty), tirx.IterVar.ThreadIndex, tag)
+    start, count = (tirx.const(n, str(var.ty.dtype)) for n in (0, int(extent)))
+    return tirx.For(var, start, count, tirx.ForKind.THREAD_BINDING, body, thread)
 
 
 def _element(operand: InWarp, dtype: str, buffer: Any, *indices: Any) -> Any:
@@ -69,11 +77,17 @@ def _first(buffer: Any) -> Any:
     return load(buffer, [0] * len(buffer.ty.shape))
 
 
+def register_after(first: Expr, distance: int | Expr) -> Expr:
+    """In the same fragment."""
+    *fragment, register = first.indices
+    return load(first.source, [*fragment, register + distance])
+
+
 def fragments(instruction: Instruction, name: str, repeat: Shape, offset_factor: int = 0) -> Any:
     """A lane's registers for one operand of a grid of instructions."""
     operand = operand_of(instruction, name)
     shape = [*(getattr(repeat, axis) for axis in instruction.steps_of(name)), operand.carriers]
-    return _buffer(
+    return scoped_buffer(
         name, shape, operand.carrier, "local", data_alignment=16, offset_factor=offset_factor
     )
 
@@ -125,7 +139,9 @@ def in_place(
             return fragments(instruction, name, ONE, 1)
         (last,) = place(name, {x: n - 1 for x, n in instruction.extents_of(name).items()})
         carrier = operand_of(instruction, name).carrier
-        return _buffer(name, [last + 1], carrier, "shared.dyn", data_alignment=16, offset_factor=1)
+        return scoped_buffer(
+            name, [last + 1], carrier, "shared.dyn", data_alignment=16, offset_factor=1
+        )
 
     described, given = _for_each(instruction, parameter)
     body = multiply(instruction, **{name: _first(buffer) for name, buffer in given.items()})
@@ -173,7 +189,7 @@ class Copy:
 
 def _tile(instruction: Instruction, name: str) -> Any:
     operand, (*rows, columns) = operand_of(instruction, name), instruction.extents_of(name).values()
-    return _buffer(
+    return scoped_buffer(
         name.upper(),
         (*rows, columns // operand.per_carrier),
         operand.carrier,
@@ -192,9 +208,8 @@ def on_tiles(
     for name, tile in tiles.items():
         operand, axes = operand_of(instruction, name), list(instruction.steps_of(name))
         copies[name] = Copy(name, operand, axes, tile, fragments(instruction, name, ONE), lane)
-    lanes, steps = index(copies["c"].operand.lanes), tirx.SeqStmt(statements(instruction, copies))
-    thread = tirx.IterVar(None, tirx.Var("x", "int64"), tirx.IterVar.ThreadIndex, "threadIdx.x")
-    body = tirx.For(lane, index(0), lanes, tirx.ForKind.THREAD_BINDING, steps, thread)
+    steps = tirx.SeqStmt(statements(instruction, copies))
+    body = bound_loop(lane, copies["c"].operand.lanes, "threadIdx.x", steps)
     description = _description(
         instruction, described, instruction.shape, lambda _, at: list(at.values())
     )

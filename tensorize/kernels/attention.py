@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from tensorize.graph.ir import Causal, Stage
 from tensorize.graph.mapping import Mapping, Roles
 from tensorize.intrin.instruction import Instruction
@@ -12,6 +14,8 @@ from tensorize.tir.expressions import Axis, Buffer, Expr, Var, extent_of
 
 # For the product of Q and K, and for that of the shares and V. None stands for plain code.
 Instructions = tuple[Instruction | None, Instruction | None]
+# A row's largest score starts here, and not at -inf, so that a masked score less it is no NaN.
+LOWEST = float(np.finfo("float32").min)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,24 +66,24 @@ class Attention:
     def of(stage: Stage, parameters: tuple[Buffer, ...]) -> Attention:
         """From a flattened stage whose reduction has a softmax."""
         softmax = stage.softmax
-        assert stage.reduction and softmax
+        assert softmax
         inner, own = softmax.product, (softmax.query.var, softmax.value.var)
         first, second = (x.mapping.instruction if x.mapping else None for x in stage.products)
         return Attention(
             batch=tuple(x for x in stage.axes if not any(map(x.var.same_as, own))),
             query=softmax.query,
-            key=stage.reduction.axes[0],
+            key=stage.reduced[0],
             depth=inner.axes[0],
             value=softmax.value,
             q=inner.term.a,
             k=inner.term.b,
-            v=stage.reduction.term.b,
+            v=stage.term.b,
             product=inner.total,
             score=softmax.score,
             causal=softmax.causal,
             drops_nan=softmax.drops_nan,
             reciprocal=softmax.reciprocal,
-            total=stage.reduction.total,
+            total=stage.total,
             result=stage.value,
             output=stage.output,
             address=stage.indices[0],

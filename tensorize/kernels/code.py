@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from tvm import s_tir, tirx
 from tvm.ir import Range, TensorLoad
 
+from tensorize.graph.ir import Stage
 from tensorize.sizes import Extent, is_fixed
 from tensorize.tir.expressions import (
     Axis,
@@ -46,6 +47,16 @@ class Writer:
         value = rewrite(self.bounds.simplify(value), tirx.Let, _renamed)
         self.emit(tirx.BufferStore(buffer, value, at))
 
+    def store_result(self, stage: Stage, point: Mapping[Var, Expr]) -> None:
+        at = [substitute(position, point) for position in stage.indices]
+        self.store(stage.output, at, substitute(stage.value, point))
+
+    def alias(self, buffer: Buffer, shape: Sequence[Extent], dtype: str) -> Buffer:
+        """The same bytes in another shape, or as another type."""
+        view = new_buffer(shape, dtype, buffer.name)
+        self.emit(tirx.DeclBuffer(view, data=buffer.data))
+        return view
+
     def allocate(self, shape: Sequence[Extent], dtype: str, name: str, on_stack: bool) -> Buffer:
         """A buffer on the stack whose indices are all constant ends up in registers."""
         on_stack = on_stack and is_fixed(*shape)
@@ -60,10 +71,10 @@ class Writer:
         yield self._scopes[-1]
         self._scopes.pop()
 
-    @contextmanager
-    def loop(self, extent: Extent, kind: Any = SERIAL, name: str = "i") -> Iterator[Expr]:
-        with self.span(0, extent, extent, kind, name) as position:
-            yield position
+    def loop(
+        self, extent: Extent, kind: Any = SERIAL, name: str = "i"
+    ) -> AbstractContextManager[Expr]:
+        return self.span(0, extent, extent, kind, name)
 
     @contextmanager
     def span(
@@ -91,14 +102,8 @@ class Writer:
     @contextmanager
     def loops(self, axes: Sequence[Axis], kind: Any = SERIAL) -> Iterator[dict[Var, Expr]]:
         """A loop for each axis, and the value of each."""
-        if not axes:
-            yield {}
-            return
-        with (
-            self.loop(axes[0].extent, kind, axes[0].name) as at,
-            self.loops(axes[1:], kind) as rest,
-        ):
-            yield {axes[0].var: at} | rest
+        with ExitStack() as stack:
+            yield {x.var: stack.enter_context(self.loop(x.extent, kind, x.name)) for x in axes}
 
     def either(self, condition: Expr) -> Iterator[bool]:
         """Run the caller's loop body once for each side of a branch that can be taken."""

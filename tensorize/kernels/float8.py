@@ -11,6 +11,7 @@ from tvm import tirx
 from tvm.ir import Call
 
 from tensorize.support.errors import TensorizeError
+from tensorize.tir.dtypes import f32
 from tensorize.tir.expressions import (
     Expr,
     as_choice,
@@ -65,10 +66,6 @@ def _u32(value: int) -> Expr:
     return constant(value, "uint32")
 
 
-def _f32(value: Any) -> Expr:
-    return constant(float(value), "float32")
-
-
 class _Format:
     def __init__(self, dtype: str) -> None:
         self.dtype, self.facts = dtype, ml_dtypes.finfo(np.dtype(dtype))
@@ -84,20 +81,20 @@ class _Format:
 
     def decode(self, bits: Expr) -> Expr:
         size = bits & _u32(SIGN - 1)
-        value = tirx.reinterpret("float32", size << _u32(self.shift)) * _f32(2.0**self.rebias)
+        value = tirx.reinterpret("float32", size << _u32(self.shift)) * f32(2.0**self.rebias)
         is_nan = tirx.EQ(bits, _u32(SIGN)) if self.nan == SIGN else size > _u32(self.largest)
-        value = tirx.Select(is_nan, _f32(np.nan), value)
+        value = tirx.Select(is_nan, f32(np.nan), value)
         if self.overflow != self.nan:
-            value = tirx.Select(tirx.EQ(size, _u32(self.overflow)), _f32(np.inf), value)
-        return value * tirx.Select(bits >= _u32(SIGN), _f32(-1), _f32(1))
+            value = tirx.Select(tirx.EQ(size, _u32(self.overflow)), f32(np.inf), value)
+        return value * tirx.Select(bits >= _u32(SIGN), f32(-1), f32(1))
 
     def encode(self, value: Expr) -> Expr:
         bits, shift = tirx.reinterpret("uint32", value), _u32(self.shift)
         size = bits & _u32(0x7FFFFFFF)
         nearest_even = (size + _u32((1 << self.shift - 1) - 1) + (size >> shift & _u32(1))) >> shift
-        steps = tirx.nearbyint(tirx.abs(value) / _f32(self.facts.smallest_subnormal))
+        steps = tirx.nearbyint(tirx.abs(value) / f32(self.facts.smallest_subnormal))
         rounded = tirx.if_then_else(
-            tirx.abs(value) < _f32(self.facts.smallest_normal),
+            tirx.abs(value) < f32(self.facts.smallest_normal),
             cast("uint32", steps),
             nearest_even - _u32(self.rebias << self.facts.nmant),
         )

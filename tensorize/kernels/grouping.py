@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tvm.ir import TensorLoad
-
 from tensorize.graph.ir import Graph, Opaque, Stage
 from tensorize.graph.mapping import Mapping, Roles
 from tensorize.kernels.attention import Attention
@@ -26,11 +24,10 @@ from tensorize.tir.expressions import (
     load,
     loads_in,
     new_buffer,
-    ravel,
-    rewrite,
     size_of,
     vars_in,
 )
+from tensorize.tir.indices import fused
 
 # A row's work, in elements: enough to fill vectors, and little enough to stay in the cache.
 SHORTEST_ROW, LONGEST_ROW = 8, 1 << 14
@@ -125,9 +122,7 @@ class _Grouper:
         for stage in run:
             same = {own.var: row.var for own, row in zip(stage.axes, rows, strict=False)}
             stage = replace(stage.substituted(same), axes=rows + stage.axes[depth:])
-            written = access(load(stage.output, stage.indices))
-            stage = replace(stage, output=written.source, indices=tuple(written.indices))
-            stage = stage.map(lambda expr: rewrite(expr, TensorLoad, access)).simplified()
+            stage = stage.map_accesses(access).simplified()
             stages.append(replace(stage, axes=stage.axes[depth:]))
         return kernel_of(stages, self.graph, rows, tuple(local.values()))
 
@@ -144,8 +139,7 @@ def _in_memory_order(stage: Stage) -> Mapping:
 
 
 def _row_start(buffer: Buffer, rows: Sequence[Axis]) -> Expr:
-    row = ravel([axis.var for axis in rows], [axis.extent for axis in rows])
-    return row * (size_of(buffer) // extent_of(rows))
+    return fused(rows) * (size_of(buffer) // extent_of(rows))
 
 
 def _depth_with(run: list[Stage], depth: int, stage: Stage) -> int:
@@ -172,7 +166,7 @@ def _stays_in_row(stage: Stage, depth: int, made: set[Buffer]) -> bool:
     rows, bounds = stage.axes[:depth], Bounds(stage.all_axes)
     row_vars = {axis.var for axis in rows}
     inner = {axis.var for axis in stage.all_axes} - row_vars
-    for access in [load(stage.output, stage.indices), *loads_in(stage.expressions)]:
+    for access in [stage.written, *loads_in(stage.expressions)]:
         (position,) = access.indices
         if vars_in(position) & inner and stride_in(position, rows[-1]) == 1:
             return False  # its vectors run across the rows

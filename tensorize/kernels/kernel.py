@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from collections.abc import Mapping as ReadOnlyDict
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -60,14 +61,13 @@ class Kernel:
         return (self.mapping,) if self.mapping else ()
 
 
-class Packer(Protocol):
+@dataclass(frozen=True, eq=False)
+class Packer:
     """Computes one of a kernel's arguments from its constants, at compile time."""
 
-    @property
-    def nbytes(self) -> int: ...
-
-    def pack(self, constants: Constants, into: np.ndarray) -> None:
-        """Fill `into`, which is `nbytes` zero bytes."""
+    nbytes: int
+    # It fills an array of so many zero bytes.
+    pack: Callable[[Constants, np.ndarray], None]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from tensorize.kernels.sized import at_typical_sizes, symbols_of
 from tensorize.kernels.strides import IRREGULAR, stride_in
 from tensorize.rules.contraction import operands
 from tensorize.rules.winograd.choice import Winograd
-from tensorize.tir.expressions import Axis, Expr, as_choice, dtype_of, load, loads_in
+from tensorize.tir.expressions import Axis, Expr, as_choice, dtype_of, loads_in
 
 
 def contraction_key(kernel: Kernel) -> str:
@@ -41,16 +41,18 @@ def contraction_key(kernel: Kernel) -> str:
         )
         return f"{form}{dtype_of(reads[-1])}[{strides(reads[-1], axes)}]"
 
-    classes = {"batch": roles.batch, "m": roles.m, "n": roles.n, "k": roles.k}
     # Its configurations are of another kind, and so must be its records.
     method = "winograd." if isinstance(kernel.mapping, Winograd) else ""
     return method + " ".join(
         [
             record.name if record else f"plain.{dtype_of(a)}",
-            *(f"{x}={'x'.join(str(i.extent) for i in axes) or 1}" for x, axes in classes.items()),
+            *(
+                f"{x}={'x'.join(str(i.extent) for i in axes) or 1}"
+                for x, axes in roles.classes.items()
+            ),
             f"a={operand(a, roles.batch + roles.m + roles.k)}",
             f"b={operand(b, roles.batch + roles.k + roles.n)}",
-            f"c=[{strides(load(stage.output, stage.indices), roles.batch + roles.m + roles.n)}]",
+            f"c=[{strides(stage.written, roles.batch + roles.m + roles.n)}]",
         ]
     )
 
@@ -77,8 +79,7 @@ class Signature:
                 parts += [softmax.drops_nan, str(softmax.causal and softmax.causal.fill)]
             parts.append(stage.expressions)
         for mapping in kernel.mappings:
-            roles = mapping.roles
-            parts += [axes(x) for x in (roles.batch, roles.m, roles.n, roles.k)]
+            parts += map(axes, mapping.roles.classes.values())
             parts.append(mapping.instruction.name if mapping.instruction else "")
             parts += [isinstance(mapping, Winograd), mapping.may_skip_padding]
         parts += [symbol.key for symbol in symbols_of(kernel)]  # TVM would take any for another

@@ -8,19 +8,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from tvm import tirx
-from tvm.ir import TensorLoad
 
 from tensorize.frontend.quantised import Quantised, common_group
 from tensorize.graph.evaluate import evaluate, evaluate_matrix
 from tensorize.graph.ir import Constants, Stage
 from tensorize.kernels.float8 import without_float8
-from tensorize.kernels.kernel import Argument, Kernel
+from tensorize.kernels.kernel import Argument, Kernel, Packer
 from tensorize.sizes import is_fixed
 from tensorize.support.integers import ceil_div, round_up
 from tensorize.tir.expressions import (
@@ -38,12 +37,12 @@ from tensorize.tir.expressions import (
     loads_in,
     new_buffer,
     ravel,
-    rewrite,
     sizes_in,
     substitute,
     unravel,
     vars_in,
 )
+from tensorize.tir.indices import fused
 from tensorize.tir.storage import loaded, storage_type, stored
 
 # k is padded to a multiple of this, so that every row starts a vector of bytes.
@@ -76,7 +75,7 @@ def read_as_codes(
             wide.update(stage.reads)
             continue
         wide.update(read.source for read in loads_in(stage.value))
-        for read in loads_in(stage.reduction.term):
+        for read in loads_in(stage.term):
             record, used = constants.get(read.source), vars_in(read)
             points = extent_of(x for x in rows + stage.all_axes if x.var in used)
             is_known = is_fixed(points) and not sizes_in(read) and not loads_in(read.indices)
@@ -99,23 +98,11 @@ def reading_codes(kernel: Kernel, layout: Layout) -> tuple[Kernel, dict[Buffer, 
             is_codes = read.source in kernel.quantised
             return _Matrix(read, kernel, stage, arguments).value(layout) if is_codes else read
 
-        return stage.map(lambda expr: rewrite(expr, TensorLoad, real))
+        return stage.map_reads(real)
 
     if kernel.quantised:
         kernel = replace(kernel, stages=tuple(map(opened, kernel.stages)), quantised={})
     return kernel, arguments
-
-
-@dataclass(frozen=True, eq=False)
-class _Packer:
-    source: Buffer
-    nbytes: int
-    take: Callable[[Quantised], np.ndarray]
-
-    def pack(self, constants: Constants, into: np.ndarray) -> None:
-        record = constants[self.source]
-        assert isinstance(record, Quantised)
-        into[:] = np.ascontiguousarray(self.take(record)).reshape(-1).view(np.uint8)
 
 
 class _Matrix:
@@ -124,11 +111,10 @@ class _Matrix:
     def __init__(
         self, read: Expr, kernel: Kernel, stage: Stage, arguments: dict[Buffer, Argument]
     ) -> None:
-        assert stage.reduction is not None
         self.source, self.arguments = read.source, arguments
         # Only its form counts: the same code serves other layers, with their own records.
         self.record = kernel.quantised[read.source]
-        classes: Sequence[Sequence[Axis]] = (), kernel.rows + stage.axes, stage.reduction.axes
+        classes: Sequence[Sequence[Axis]] = (), kernel.rows + stage.axes, stage.reduced
         if roles := kernel.mapping and kernel.mapping.roles:
             classes = roles.batch, roles.m + roles.n, roles.k
         used = vars_in(read)
@@ -153,7 +139,7 @@ class _Matrix:
 
     def _code(self, layout: Layout) -> Expr:
         dtype, per_byte = self.record.codes.dtype.name, 8 // self.record.bits
-        batch, row, k = map(_fused, (self.batch, self.rows, self.k))
+        batch, row, k = map(fused, (self.batch, self.rows, self.k))
         batches, rows, depth = map(extent_of, (self.batch, self.rows, self.k))
         strip = min(layout.strip_rows, rows)
         place = [batch, row // strip, k, row % strip]
@@ -192,12 +178,9 @@ class _Matrix:
         firsts = [substitute(at, {x: x * size for x, size in groups.items()}) for at in indices]
         shape = [x.extent for x in axes]
         place = [x.var // groups[x.var] if x.extent > 1 else index(0) for x in axes]
+        dtype = table.dtype.name
         return self._load(
-            name,
-            shape,
-            table.dtype.name,
-            place,
-            lambda x: _gathered(x.tables[name], firsts, [axes]),
+            name, shape, dtype, place, lambda x: _gathered(x.tables[name], firsts, [axes])
         )
 
     def _group(self, axis: Axis, indices: Sequence[Expr]) -> int:
@@ -217,14 +200,15 @@ class _Matrix:
         place: list[Expr],
         take: Callable[[Quantised], np.ndarray],
     ) -> Expr:
+        def pack(constants: Constants, into: np.ndarray) -> None:
+            record = constants[self.source]
+            assert isinstance(record, Quantised)
+            into[:] = np.ascontiguousarray(take(record)).reshape(-1).view(np.uint8)
+
         flat = new_buffer([math.prod(shape)], storage_type(dtype), name)
-        self.arguments[flat] = _Packer(self.source, bytes_of(flat), take)
+        self.arguments[flat] = Packer(bytes_of(flat), pack)
         address = Bounds(self.axes).simplify_index(ravel(place, shape))
         return loaded(load(flat, [address]), dtype)
-
-
-def _fused(axes: Sequence[Axis]) -> Expr:
-    return ravel([x.var for x in axes], [x.extent for x in axes])
 
 
 def _gathered(array: np.ndarray, indices: Sequence[Expr], axes: list[list[Axis]]) -> np.ndarray:

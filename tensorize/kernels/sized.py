@@ -8,7 +8,6 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from tensorize.graph.ir import Stage
 from tensorize.graph.mapping import Roles
 from tensorize.kernels.kernel import Code, Kernel, Sizes
 from tensorize.sizes import Symbol, is_fixed, largest, symbols_in, typical
@@ -55,14 +54,9 @@ def at_typical_sizes(kernel: Kernel) -> Kernel:
     def axes(among: Sequence[Axis]) -> tuple[Axis, ...]:
         return tuple(fixed[x.var] for x in among if fixed[x.var].extent > 1)
 
-    assert stage.reduction
-    likeness: Stage = replace(
-        stage,
-        output=values.get(stage.output, stage.output),
-        axes=axes(stage.axes),
-        reduction=replace(stage.reduction, axes=axes(stage.reduction.axes)),
-    )
-    classes = Roles(*map(axes, (roles.batch, roles.m, roles.n, roles.k)))
+    likeness = replace(stage, output=values.get(stage.output, stage.output), axes=axes(stage.axes))
+    likeness = likeness.with_reduction(axes=axes(stage.reduced))
+    classes = Roles(*map(axes, roles.classes.values()))
     return replace(
         kernel,
         stages=(likeness.substituted(values).simplified(),),

@@ -37,11 +37,7 @@ class Sliding:
     @staticmethod
     def find(stage: Stage) -> Sliding | None:
         reduction = stage.reduction
-        if (
-            not (reduction and reduction.axes)
-            or reduction.only_if is not None
-            or not stage.axes[1:]
-        ):
+        if not (reduction and reduction.axes and stage.axes[1:]) or reduction.only_if is not None:
             return None
         if may_drift(reduction, largest(extent_of(reduction.axes)), SHORT_CHAIN):
             return None

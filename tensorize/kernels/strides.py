@@ -5,13 +5,16 @@ from collections.abc import Iterable
 import numpy as np
 
 from tensorize.graph.evaluate import evaluate
+from tensorize.sizes import typical
 from tensorize.sizes.tir import to_expression
 from tensorize.tir.expressions import (
     Axis,
     Expr,
     dtype_of,
+    index,
     linear_form,
     loads_in,
+    size_of,
     sizes_in,
     substitute,
     vars_in,
@@ -45,3 +48,9 @@ def stride_in(address: Expr, axis: Axis) -> int:
 def by_stride(axes: Iterable[Axis], address: Expr) -> tuple[Axis, ...]:
     """The axes, with the one that moves the address least last."""
     return tuple(sorted(axes, key=lambda axis: -(stride_in(address, axis) or IRREGULAR)))
+
+
+def main_address(value: Expr) -> Expr:
+    """Where a value reads its largest tensor."""
+    reads = loads_in(value)
+    return max(reads, key=lambda x: typical(size_of(x.source))).indices[0] if reads else index(0)

@@ -32,7 +32,7 @@ def work_of(kernel: Kernel | Opaque, code: Code) -> dict[str, Any]:
     if isinstance(kernel, Opaque):
         return work if kernel.products else work | {"macs": 0}
     work["macs"] = _macs(kernel) if code.macs is None else code.macs
-    if totals := [x.reduction.total for x in kernel.stages if x.reduction and x.origin]:
+    if totals := [x.total for x in kernel.stages if x.origin]:
         work["summed_in"] = dtype_of(totals[0])
     for mapping in kernel.mappings[:1]:
         work["shape"] = [mapping.roles.batches, *mapping.roles.shape]

@@ -16,21 +16,12 @@ from tensorize.intrin.instruction import GridEmitter, Instruction, Shape, regist
 from tensorize.intrin.operands import InMemory
 from tensorize.kernels.code import PARALLEL, UNROLLED, VECTORIZED
 from tensorize.kernels.cpu.machine import Machine
-from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE
-from tensorize.kernels.cpu.vectors import CpuWriter
+from tensorize.kernels.cpu.vectors import INSTRUCTION_ATTRIBUTE, CpuWriter
 from tensorize.runtime.artifact import Artifact, Place, Plan, Step
 from tensorize.support.integers import round_up
 from tensorize.support.memory import aligned_bytes
 from tensorize.targets.parse import host_target
-from tensorize.tir.expressions import (
-    Buffer,
-    bytes_of,
-    dtype_of,
-    index,
-    load,
-    new_buffer,
-    shape_of,
-)
+from tensorize.tir.expressions import Buffer, bytes_of, dtype_of, index, load, new_buffer, shape_of
 
 _TYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
 _TYPES |= {"int8": "int8", "uint8": "int8"}

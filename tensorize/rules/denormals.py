@@ -6,8 +6,6 @@ run, and a row that has one is summed again by plain loops.
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 from tvm import tirx
 
@@ -15,17 +13,8 @@ from tensorize.graph.ir import Combiner, Constants, Graph, Stage
 from tensorize.graph.mapping import Roles
 from tensorize.rules.chip import Chip
 from tensorize.rules.contraction import operands
-from tensorize.tir.dtypes import exact_type
-from tensorize.tir.expressions import (
-    Axis,
-    Expr,
-    cast,
-    constant,
-    load,
-    loads_in,
-    substitute,
-    vars_in,
-)
+from tensorize.tir.dtypes import exact_type, f32
+from tensorize.tir.expressions import Axis, Expr, cast, constant, loads_in, vars_in
 
 # No product of two values of at least this size is a denormal.
 LEAST_SAFE = 2.0**-63
@@ -62,32 +51,23 @@ def _guarded(stage: Stage, roles: Roles, graph: Graph) -> list[Stage]:
     known = [smallest_in(x, graph.constants) for x in sides]
     least = max([LEAST_USUAL, *(SMALLEST_NORMAL / x for x in known if x)])
     # A tile's vectors run along n, so B has one answer for all its columns.
+    flagged = roles.batch + roles.m, roles.batch
     finders = [
         _finder(stage, value, kept, least)
-        for value, smallest, kept in zip(
-            sides, known, (roles.batch + roles.m, roles.batch), strict=True
-        )
+        for value, smallest, kept in zip(sides, known, flagged, strict=True)
         if smallest is None and exact_type(value) == "bfloat16"
     ]
     if not finders:
         return [stage]
-    is_needed = tirx.any(*(load(x.output, x.indices) > 0 for x in finders))
+    is_needed = tirx.any(*(x.written > 0 for x in finders))
     again = Stage.reducing(
-        Combiner.SUM,
-        stage.reduction.term,
-        stage.axes,
-        stage.reduction.axes,
-        "denormals",
-        stage.source,
-    ).with_reduction(
+        Combiner.SUM, stage.term, stage.axes, stage.reduced, "denormals", stage.source
+    )
+    again = again.with_reduction(
         only_if=is_needed, is_unread_elsewhere=True, reads_codes=stage.reduction.reads_codes
     )
-    chosen = tirx.if_then_else(is_needed, load(again.output, again.indices), stage.reduction.total)
-    return [
-        *finders,
-        again,
-        replace(stage, value=substitute(stage.value, {stage.reduction.total: chosen})),
-    ]
+    chosen = tirx.if_then_else(is_needed, again.written, stage.total)
+    return [*finders, again, stage.with_total(chosen)]
 
 
 def _finder(stage: Stage, operand: Expr, among: tuple[Axis, ...], least: float) -> Stage:
@@ -95,6 +75,5 @@ def _finder(stage: Stage, operand: Expr, among: tuple[Axis, ...], least: float) 
     kept = tuple(axis for axis in among if axis.var in used)
     searched = tuple(axis for axis in stage.all_axes if axis.var in used and axis not in kept)
     size = tirx.abs(operand)
-    is_small = tirx.all(size > constant(0, "float32"), size < constant(least, "float32"))
-    found = cast("int32", is_small)
-    return Stage.reducing(Combiner.MAX, found, kept, searched, "denormals", stage.source)
+    is_small = cast("int32", tirx.all(size > f32(0), size < constant(least, "float32")))
+    return Stage.reducing(Combiner.MAX, is_small, kept, searched, "denormals", stage.source)

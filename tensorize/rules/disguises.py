@@ -4,43 +4,31 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import tvm_ffi
 from tvm import tirx
 
 from tensorize.graph.fold import can_fold, fold_stage
-from tensorize.graph.ir import Combiner, Graph, Node, Origin, Stage
+from tensorize.graph.ir import Combiner, Graph, Origin, Stage
 from tensorize.rules.lookalikes import look_alike
 from tensorize.rules.order import Tree, best_order
 from tensorize.rules.products import Producers, Product, TermReader
 from tensorize.sizes import typical
 from tensorize.tir.dtypes import exact_type
-from tensorize.tir.expressions import (
-    Axis,
-    Expr,
-    collect,
-    constant,
-    dtype_of,
-    extent_of,
-    load,
-    substitute,
-    vars_in,
-)
+from tensorize.tir.expressions import Axis, Expr, collect, constant, dtype_of, extent_of, vars_in
 
 
 def unmask(graph: Graph) -> None:
     producers, results = Producers(graph), graph.results
-    nodes: list[Node] = []
-    for node in graph.nodes:
-        if isinstance(node, Stage) and node.reduction and node.reduction.axes:
-            is_check = node.output in results
-            nodes += [node] if is_check else _unmasked(TermReader(node, producers), graph)
-        else:
-            nodes.append(node)
+
+    def unmasked(stage: Stage) -> list[Stage]:
+        is_exempt = not stage.reduced or stage.output in results  # such a result is a check's
+        return [stage] if is_exempt else _unmasked(TermReader(stage, producers), graph)
+
+    graph.rewrite(unmasked)
     # What was seen through has lost its readers. What never had any is still to be reported.
-    needed, graph.nodes = results, []
+    needed, nodes, graph.nodes = results, graph.nodes, []
     for node in reversed(nodes):
         if any(x in needed or not producers.reader_count[x] for x in node.writes):
             needed.update(node.reads)
@@ -50,14 +38,14 @@ def unmask(graph: Graph) -> None:
 
 def _unmasked(reader: TermReader, graph: Graph) -> list[Stage]:
     stage = reader.stage
-    assert stage.reduction is not None
+    assert stage.reduction
     written = reader.as_written()
     if stage.reduction.combiner is Combiner.SUM:
         products = reader.expanded(written)
         if len(products) > 1 and any(reader.is_product(x) for x in products):
             return _Writer(reader, graph, "expanded").stages(products)
     if refused := look_alike(reader, written, graph.constants):
-        return [replace(stage, reduction=replace(stage.reduction, origin=refused))]
+        return [stage.with_reduction(origin=refused)]
     if stage.reduction.combiner is not Combiner.SUM:
         return [stage]
     if reader.is_product(written) and not _are_narrow(reader, written):
@@ -88,11 +76,8 @@ class _Writer:
         self.partials = 0
 
     def stages(self, products: Sequence[Product]) -> list[Stage]:
-        stage = self.stage
-        assert stage.reduction is not None
         total = functools.reduce(tirx.Add, map(self._sum, products))
-        value = substitute(stage.value, {stage.reduction.total: total})
-        return [*self.written, replace(stage, value=value, reduction=None)]
+        return [*self.written, self.stage.with_total(total)]
 
     def _axes(self, *values: Expr) -> list[Axis]:
         """In the order in which they index the tensors."""
@@ -155,4 +140,4 @@ class _Writer:
             fold_stage(step, self.graph)
         else:
             self.written.append(step)
-        return load(step.output, step.indices)
+        return step.written

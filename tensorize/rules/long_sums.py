@@ -16,17 +16,8 @@ from tensorize.intrin.operands import InVector
 from tensorize.rules.contraction import operands
 from tensorize.sizes import is_fixed, largest, typical
 from tensorize.support.integers import ceil_div
-from tensorize.tir.expressions import (
-    Axis,
-    Expr,
-    constant,
-    dtype_of,
-    extent_of,
-    index,
-    load,
-    new_buffer,
-    substitute,
-)
+from tensorize.tir.dtypes import f32
+from tensorize.tir.expressions import Axis, Expr, dtype_of, extent_of, index, substitute
 
 # The additions that one accumulator takes: in plain loops, in a block of a tile, and in a tile
 # before it is worth cutting into a batch.
@@ -54,14 +45,12 @@ def _is_too_long(stage: Stage) -> bool:
         return False
     # Rounding the operands costs more than any length that is not far beyond the typical one.
     is_narrow = record and record.a.dtype != "float32"
-    return may_drift(
-        reduction, (typical if is_narrow else largest)(k) // _step(mapping), LONGEST_CHAIN
-    )
+    additions = (typical if is_narrow else largest)(k) // _step(mapping)
+    return may_drift(reduction, additions, LONGEST_CHAIN)
 
 
 def _in_parts(stage: Stage, mapping: Mapping) -> tuple[Stage, Stage]:
-    assert stage.reduction
-    roles, total = mapping.roles, stage.reduction.total
+    roles, total = mapping.roles, stage.total
     cut = max(roles.k, key=lambda axis: largest(axis.extent))
     others = typical(extent_of(axis for axis in roles.k if axis is not cut))
     length = max(2, BLOCK_CHAIN * _step(mapping) // others)
@@ -76,22 +65,15 @@ def _in_parts(stage: Stage, mapping: Mapping) -> tuple[Stage, Stage]:
         value = substitute(value, {cut.var: position})
         if cut.extent % length == 0:
             return value
-        return tirx.if_then_else(position < index(cut.extent), value, constant(0, "float32"))
+        return tirx.if_then_else(position < index(cut.extent), value, f32(0))
 
     def with_step(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
         return tuple(step if axis is cut else axis for axis in axes)
 
-    kept = (part, *stage.axes)
-    sums = new_buffer([axis.extent for axis in kept], "float32", "parts")
-    term = tirx.Mul(*map(operand, operands(stage)))
     roles = replace(roles, batch=(part, *roles.batch), k=with_step(roles.k))
-    reduction = stage.reduction.remapped(replace(mapping, roles=roles))
-    reduction = replace(reduction, axes=with_step(reduction.axes), term=term)
-    parts = Stage(sums, tuple(axis.var for axis in kept), kept, total, stage.source, reduction)
-    joined = tirx.Var("total", "float32")
-    whole = replace(
-        stage,
-        value=substitute(stage.value, {total: joined}),
-        reduction=Reduction(Combiner.SUM, (part,), load(sums, parts.indices), joined),
-    )
-    return parts.simplified(), whole
+    parts = Stage.of(total, (part, *stage.axes), "parts", stage.source)
+    parts = replace(parts, reduction=stage.reduction).remapped(replace(mapping, roles=roles))
+    term = tirx.Mul(*map(operand, operands(stage)))
+    parts = parts.with_reduction(axes=with_step(stage.reduced), term=term)
+    joined = Reduction(Combiner.SUM, (part,), parts.written, tirx.Var("total", "float32"))
+    return parts.simplified(), replace(stage.with_total(joined.total), reduction=joined)

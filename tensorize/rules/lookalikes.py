@@ -69,7 +69,7 @@ def look_alike(
 ) -> LookAlike | None:
     """`product` is the stage's term, as factors."""
     stage = reader.stage
-    assert stage.reduction is not None
+    assert stage.reduction
     term = reader.seen(reader.term)
     if stage.reduction.combiner is Combiner.SUM:
         refusal = _why_no_product(reader, product, term, constants)
@@ -147,8 +147,7 @@ def _joins(reader: TermReader, value: Expr) -> bool:
 
 def _roles(reader: TermReader, term: Expr) -> Roles:
     stage = reader.stage
-    assert stage.reduction is not None
     reads = [x for x in loads_in(term) if vars_in(x) & reader.reduced] or [term]
     pairs = (pair for pair in itertools.combinations(reads, 2) if _meet(reader, *pair))
     in_a, in_b = map(vars_in, next(pairs, (reads[0], reads[-1])))
-    return Roles.of(stage.axes, stage.reduction.axes, in_a, in_b)
+    return Roles.of(stage.axes, stage.reduced, in_a, in_b)

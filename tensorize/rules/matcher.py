@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
+from tvm import tirx
 
 from tensorize.graph.ir import Graph, Stage
 from tensorize.graph.mapping import Decision, Mapping, Refusal, Roles, Status
@@ -14,7 +14,7 @@ from tensorize.graph.policy import PRECISIONS, Policy
 from tensorize.intrin import registry
 from tensorize.intrin.instruction import Instruction, Unit
 from tensorize.rules.chip import Chip
-from tensorize.rules.contraction import classify, operands, with_operands
+from tensorize.rules.contraction import classify, operands
 from tensorize.rules.denormals import LEAST_SAFE, smallest_in
 from tensorize.rules.filters.banding import MOST_FILTERS, Filter
 from tensorize.rules.filters.bands import Band
@@ -24,15 +24,7 @@ from tensorize.rules.signs import align_signs
 from tensorize.sizes import is_fixed, typical
 from tensorize.support.errors import TensorizeError
 from tensorize.tir.dtypes import exact_type, holds
-from tensorize.tir.expressions import (
-    Expr,
-    Var,
-    as_choice,
-    dtype_of,
-    loads_in,
-    shape_of,
-    vars_in,
-)
+from tensorize.tir.expressions import Expr, Var, as_choice, dtype_of, loads_in, shape_of, vars_in
 
 # Rough costs in cycles, which only have to rank the two operand orders.
 PLAIN_LANES = 8
@@ -61,17 +53,11 @@ class _Form:
     roles: Roles
     a: _Factor
     b: _Factor
-
-    @cached_property
-    def summed_in(self) -> str:
-        return dtype_of(self.a.value)
+    summed_in: str
 
     def fits(self, instruction: Instruction, lowered: str | None) -> bool:
-        return self.summed_in == instruction.c.dtype and all(
-            holds(operand.dtype, factor.dtype)
-            or (factor.dtype == "float32" and operand.dtype == lowered)
-            for factor, operand in ((self.a, instruction.a), (self.b, instruction.b))
-        )
+        types = self.a.dtype, self.b.dtype
+        return self.summed_in == instruction.c.dtype and takes(instruction, types, lowered)
 
     def cycles(self, instruction: Instruction | None) -> float:
         m, n, k = map(typical, self.roles.shape)
@@ -92,25 +78,25 @@ class _Form:
         return work + packing + (0 if a_in_rows else m * k / 2) + (0 if c_in_rows else m * n)
 
 
+def takes(record: Instruction, types: Sequence[str], lowered: str | None) -> bool:
+    """Whether it multiplies such operands exactly, or with float32 rounded to `lowered`."""
+    return all(
+        holds(operand.dtype, dtype) or (dtype, operand.dtype) == ("float32", lowered)
+        for operand, dtype in zip((record.a, record.b), types, strict=True)
+    )
+
+
 def match(graph: Graph, chip: Chip) -> None:
     """Decide for each contraction, and put its operands in order."""
-    policy = graph.policy
-    named = _forced(chip, policy)
-    requested = [record for record in named or () if record.on_request]
-    forced = None if requested else named
-    policy.check_exemptions([name for x in graph.stages for name in x.names])
+    named = _forced(chip, graph.policy)
+    graph.policy.check_exemptions([name for x in graph.stages for name in x.names])
 
     def decided(stage: Stage) -> list[Stage]:
         if isinstance(origin := stage.origin, LookAlike):
             stages, decision = [stage], origin.decision
         else:
-            stages, decision = _Matcher(stage, graph, chip, forced, requested).decide(policy)
-        return [
-            replace(x, reduction=replace(x.reduction, decision=decision))
-            if x.reduction and x.origin
-            else x
-            for x in stages
-        ]
+            stages, decision = _Matcher(stage, graph, chip, named).decide()
+        return [x.with_reduction(decision=decision) if x.origin else x for x in stages]
 
     graph.rewrite(lambda stage: decided(stage) if stage.origin else stage)
 
@@ -150,33 +136,23 @@ def _forms(stage: Stage, graph: Graph, chip: Chip) -> list[_Form]:
             [at for at, n in zip(read.indices, shape_of(read.source), strict=True) if n != 1][-1:]
             for read in reads
         ]
-        return _Factor(
-            value,
-            dtype,
-            is_constant=all(read.source in graph.constants for read in reads),
-            contiguous=frozenset(vars_in(lasts)),
-            is_window=any(
-                vars_in(at) & free and vars_in(at) & reduced
-                for read in reads
-                for at in read.indices
-            ),
-        )
+        indices = (vars_in(at) for read in reads for at in read.indices)
+        is_window = any(used & free and used & reduced for used in indices)
+        return _Factor(value, dtype, graph.is_constant(value), frozenset(vars_in(lasts)), is_window)
 
-    a, b = map(factor, operands(stage))
-    turned = with_operands(stage, b.value, a.value)
-    return [_Form(stage, roles, a, b), _Form(turned, classify(turned), b, a)]
+    (a, b), dtype = map(factor, operands(stage)), dtype_of(stage.term)
+    turned = stage.with_reduction(term=tirx.Mul(b.value, a.value))
+    return [_Form(stage, roles, a, b, dtype), _Form(turned, classify(turned), b, a, dtype)]
 
 
 class _Matcher:
     def __init__(
-        self,
-        stage: Stage,
-        graph: Graph,
-        chip: Chip,
-        forced: list[Instruction] | None,
-        requested: list[Instruction],
+        self, stage: Stage, graph: Graph, chip: Chip, named: list[Instruction] | None
     ) -> None:
-        self.graph, self.chip, self.forced, self.requested = graph, chip, forced, requested
+        self.graph, self.chip, self.policy = graph, chip, graph.policy
+        self.requested = [record for record in named or () if record.on_request]
+        self.forced = [] if self.requested else named or []
+        self.is_off = named == []
         self.forms, self.names = _forms(stage, graph, chip), stage.names
         self.strongest = chip.strongest_unit
         shape = self.forms[0].roles.shape
@@ -184,8 +160,8 @@ class _Matcher:
         is_filter = is_fixed(stage.points) and min(shape[:2]) <= MOST_FILTERS
         self.filter = Filter(stage, graph, chip) if is_filter else None
 
-    def decide(self, policy: Policy) -> tuple[list[Stage], Decision]:
-        lowered, mapping = policy.lowered_type(*self.names), None
+    def decide(self) -> tuple[list[Stage], Decision]:
+        lowered, mapping = self.policy.lowered_type(*self.names), None
         if band := self._band(lowered):
             stages, roles, mapping = band.stages(self.graph), band.mapping.roles, band.mapping
         else:
@@ -194,33 +170,33 @@ class _Matcher:
             if mapping and as_choice(form.a.value):
                 mapping = replace(mapping, may_skip_padding=self._is_finite(form.b))
         if mapping and self.requested and self._is_strongest(mapping):
-            return stages, self._with_request(mapping, policy)
+            return stages, self._with_request(mapping)
         if mapping and self.forced:
             mapping = replace(mapping, is_forced=mapping.instruction in self.forced)
         if self._is_strongest(mapping):
             return stages, Decision(roles, mapping, Status.MATCHED)
-        return stages, Decision(roles, mapping, *self._explain(policy, lowered))
+        return stages, Decision(roles, mapping, *self._explain(lowered))
 
     def _is_finite(self, factor: _Factor) -> bool:
         arrays = (self.graph.constants[read.source] for read in loads_in(factor.value))
         is_float = "float" in factor.dtype
         return not is_float or (factor.is_constant and all(np.isfinite(x).all() for x in arrays))
 
-    def _with_request(self, mapping: Mapping, policy: Policy) -> Decision:
+    def _with_request(self, mapping: Mapping) -> Decision:
         assert mapping.instruction is not None
         types = mapping.instruction.types
         if requested := tuple(record for record in self.requested if record.types == types):
             return Decision(mapping.roles, replace(mapping, requested=requested), Status.MATCHED)
-        message = f"{policy.instruction} does not multiply {types[0]} by {types[1]}."
+        message = f"{self.policy.instruction} does not multiply {types[0]} by {types[1]}."
         return Decision(mapping.roles, mapping, Status.MATCHED, Refusal("fallback", message))
 
     def _band(self, lowered: str | None) -> Band | None:
         """The fastest band: on a forced instruction, or else if it pays."""
-        if self.filter is None or self.forced == [] or not self.filter.windows:
+        if self.filter is None or self.is_off or not self.filter.windows:
             return None
-        forced = list(self._bands(self.filter, self.forced or [], lowered))
+        forced = list(self._bands(self.filter, self.forced, lowered))
         bands = forced or list(self._bands(self.filter, self.chip.instructions, lowered))
-        if not bands or (not forced and self._best(self.forms, self.forced or [], lowered)):
+        if not bands or (not forced and self._best(self.forms, self.forced, lowered)):
             return None
         band = min(bands, key=self.filter.cycles)
         return band if forced or self.filter.pays(band) else None
@@ -240,9 +216,9 @@ class _Matcher:
         return bool(mapping and mapping.instruction and mapping.instruction.unit is self.strongest)
 
     def _map(self, lowered: str | None) -> tuple[_Form, Mapping | None]:
-        if choice := self._best(self.forms, self.forced or [], lowered):
+        if choice := self._best(self.forms, self.forced, lowered):
             return choice
-        forms, records = self.forms, self.chip.instructions if self.forced != [] else []
+        forms, records = self.forms, [] if self.is_off else self.chip.instructions
         if self.is_thin:
             forms = [form for form in forms if _streams_along_n(form)]
             records = [record for record in records if record.unit is not Unit.MATRIX]
@@ -277,18 +253,18 @@ class _Matcher:
         form, record = min(fitting, key=rank)
         return form, Mapping(form.roles, record)
 
-    def _explain(self, policy: Policy, lowered: str | None) -> tuple[Status, Refusal]:
+    def _explain(self, lowered: str | None) -> tuple[Status, Refusal]:
         if self.strongest is None:
             message = f"tensorize has no instruction for {self.chip.name}, so plain code runs."
             return Status.UNMATCHED, Refusal("target", message)
         top = [record for record in self.chip.instructions if record.unit is self.strongest]
         choice = self._best(self.forms, top, lowered)
         if choice is None:
-            return Status.UNMATCHED, self._wrong_type(policy)
+            return Status.UNMATCHED, self._wrong_type(top)
         assert choice[1].instruction is not None
-        fix = f"--instruction {choice[1].instruction.name}"
-        if self.forced == [] or self._best(self.forms, self.forced or [], lowered):
-            message = f"--instruction {policy.instruction} keeps it off the {self.strongest} unit."
+        named, fix = self.policy.instruction, f"--instruction {choice[1].instruction.name}"
+        if self.is_off or self._best(self.forms, self.forced, lowered):
+            message = f"--instruction {named} keeps it off the {self.strongest} unit."
             return Status.UNMATCHED, Refusal("instruction", message, fix)
         if self.filter and self.filter.windows:
             message = (
@@ -302,20 +278,19 @@ class _Matcher:
         )
         return Status.UNPROFITABLE, Refusal("thin", message)
 
-    def _wrong_type(self, policy: Policy) -> Refusal:
+    def _wrong_type(self, top: list[Instruction]) -> Refusal:
         form = self.forms[0]
-        a, b, total = form.a.dtype, form.b.dtype, dtype_of(form.a.value)
+        a, b, total = form.a.dtype, form.b.dtype, form.summed_in
         types = f"Both operands are {a}" if a == b else f"The operands are {a} and {b}"
         summed = "" if total in (a, b) else f", summed in {total}"
         message = (
             f"{types}{summed}, and no {self.strongest} instruction of {self.chip.name} "
             "takes that exactly."
         )
-        top = [record for record in self.chip.instructions if record.unit is self.strongest]
         for name, lowered in PRECISIONS.items():
             if lowered is None or self._best(self.forms, top, lowered) is None:
                 continue
-            if policy.exempts(*self.names):
+            if self.policy.exempts(*self.names):
                 return Refusal("dtype", f"{message} --keep-precision exempts it from conversion.")
             band = self._band(lowered)
             if self._is_strongest(band.mapping if band else self._map(lowered)[1]):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from tensorize.graph.ir import Origin, Stage
+from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
 from tensorize.sizes import is_fixed
 from tensorize.tir.expressions import (
     Axis,
@@ -61,8 +61,8 @@ class _Stuffing:
 
 def split_by_phase(stage: Stage) -> list[Stage]:
     """One contraction for each phase, and a stage that interleaves them; or the stage itself."""
-    assert stage.reduction is not None and stage.origin is not None
-    term = stage.reduction.term
+    assert stage.origin is not None
+    term = stage.term
     stuffings: list[_Stuffing] = []
     for factor in (term.a, term.b):
         for guard in _guards(factor):
@@ -84,8 +84,7 @@ def split_by_phase(stage: Stage) -> list[Stage]:
             at = [axis.var // steps.get(axis, 1) for axis in stage.axes]
             here = tirx.all(*(tirx.EQ(x.position.var % x.stride, index(p)) for x, p in chosen))
             total = tirx.if_then_else(here, load(parts[-1].output, at), total)
-    value = substitute(stage.value, {stage.reduction.total: total})
-    return [*parts, replace(stage, value=value, reduction=None)]
+    return [*parts, stage.with_total(total)]
 
 
 def _guards(factor: Expr) -> list[Expr]:
@@ -97,13 +96,12 @@ def _guards(factor: Expr) -> list[Expr]:
 
 
 def _stuffing(guard: Expr, factor: Expr, stage: Stage) -> _Stuffing | None:
-    assert stage.reduction is not None
     remainders = collect(guard, tirx.FloorMod)
     if not isinstance(guard, tirx.EQ) or len(remainders) != 1 or loads_in(guard):
         return None
     used, (remainder,) = vars_in(guard), remainders
     positions = [axis for axis in stage.axes if axis.var in used]
-    taps = [axis for axis in stage.reduction.axes if axis.var in used]
+    taps = [axis for axis in stage.reduced if axis.var in used]
     outside = guard.b if guard.a.same_as(remainder) else guard.a
     periodic = isinstance(remainder.b, tirx.IntImm) and isinstance(outside, tirx.IntImm)
     if len(positions) != 1 or len(taps) > 1 or not periodic:
@@ -133,7 +131,6 @@ def _stuffing(guard: Expr, factor: Expr, stage: Stage) -> _Stuffing | None:
 
 
 def _phase_stage(stage: Stage, chosen: list[tuple[_Stuffing, int]], origin: Origin) -> Stage:
-    assert stage.reduction is not None
     counts: dict[Axis, range] = {}
     for stuffing, phase in chosen:
         counts[stuffing.position] = range(phase, stuffing.position.extent, stuffing.stride)
@@ -150,11 +147,9 @@ def _phase_stage(stage: Stage, chosen: list[tuple[_Stuffing, int]], origin: Orig
     def kept(among: tuple[Axis, ...]) -> tuple[Axis, ...]:
         return tuple(axes[old] for old in among if axes[old].extent != 1)
 
-    term = substitute(stage.reduction.term, values)
+    term = substitute(stage.term, values)
     total = tirx.Var("total", dtype_of(term))
-    reduction = replace(
-        stage.reduction, axes=kept(stage.reduction.axes), term=term, total=total, origin=origin
-    )
+    reduction = Reduction(Combiner.SUM, kept(stage.reduced), term, total, origin)
     output = new_buffer([axes[old].extent for old in stage.axes], dtype_of(term), "phase")
     indices = tuple(steps[old] for old in stage.axes)
     return Stage(output, indices, kept(stage.axes), total, stage.source, reduction).simplified()

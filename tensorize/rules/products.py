@@ -58,25 +58,22 @@ class Producers:
         # For a function of one tensor, element by element, that tensor.
         self.roots: dict[Buffer, Buffer] = {}
         self.reader_count = Counter(buffer for node in graph.nodes for buffer in node.reads)
-        for node in graph.nodes:
-            if isinstance(node, Stage) and not node.reduction and node.reads:
-                self.stages[node.output] = node
-                root, *others = {self.roots.get(x, x) for x in node.reads}
-                if not others and size_of(root) == size_of(node.output):
-                    self.roots[node.output] = root
-                size = typical(size_of(node.output))
-                if all(x in self.virtual or typical(size_of(x)) < size for x in node.reads) or (
-                    isinstance(node.value, TensorLoad) and len(node.reads) > 1
-                ):
-                    self.virtual[node.output] = node
+        for stage in (x for x in graph.stages if x.reads and not x.reduction):
+            self.stages[stage.output] = stage
+            root, *others = {self.roots.get(x, x) for x in stage.reads}
+            if not others and size_of(root) == size_of(stage.output):
+                self.roots[stage.output] = root
+            size = typical(size_of(stage.output))
+            grows = all(x in self.virtual or typical(size_of(x)) < size for x in stage.reads)
+            if grows or (isinstance(stage.value, TensorLoad) and len(stage.reads) > 1):
+                self.virtual[stage.output] = stage
 
 
 class TermReader:
     def __init__(self, stage: Stage, producers: Producers) -> None:
-        assert stage.reduction is not None
-        self.stage, self.producers, self.term = stage, producers, stage.reduction.term
+        self.stage, self.producers, self.term = stage, producers, stage.term
         self.dtype = dtype_of(self.term)
-        self.reduced = {axis.var for axis in stage.reduction.axes}
+        self.reduced = {axis.var for axis in stage.reduced}
         self.free = {axis.var for axis in stage.axes}
 
     def axes_in(self, value: Expr) -> set[Var]:
@@ -120,36 +117,31 @@ class TermReader:
         if isinstance(value, tirx.Mul):
             return self._split(value.a, depth, every) * self._split(value.b, depth, every)
         if isinstance(value, tirx.Div) and is_float(dtype_of(value)):
-            return self._split(value.a, depth, every) * Product((), (self._widened(value.b),))
+            divisor = converted(value.b, self.dtype)
+            return self._split(value.a, depth, every) * Product((), (divisor,))
         if isinstance(value, tirx.Cast):
             inner = self._split(value.value, depth, every)
             if len(inner.parts) > 1 and self._passes_through(value, inner):
                 return inner
-        elif isinstance(value, TensorLoad) and (opened := self._behind(value, depth, every)):
-            inner = self._split(opened[0], depth - 1, every)
+        elif (made := self._behind(value, depth, every)) is not None:
+            inner = self._split(made, depth - 1, every)
             if len(inner.parts) > 1:
                 return inner
-        return Product((self._widened(value),))
+        return Product((converted(value, self.dtype),))
 
-    def _behind(self, read: Expr, depth: int, every: bool) -> list[Expr]:
+    def _behind(self, read: Expr, depth: int, every: bool) -> Expr | None:
         """The value of the stage that made what is read, if it is one to look into."""
-        producers, stage = self.producers, self.producers.stages.get(read.source)
-        if (
-            stage is None
-            or depth < -DEEPEST
-            or not isinstance(uncast(stage.value), tirx.Mul | tirx.Div)
-        ):
-            return []
+        producers = self.producers
+        stage = producers.stages.get(read.source) if isinstance(read, TensorLoad) else None
+        is_product = stage and isinstance(uncast(stage.value), tirx.Mul | tirx.Div)
+        if stage is None or not is_product or depth < -DEEPEST:
+            return None
         is_broadcast = read.source in producers.virtual and (every or not self.stage.origin)
         # Any other product is left to its own stage unless this sum alone reads it, and once.
         is_once = typical(self.stage.points) <= typical(stage.points)
         is_own = producers.reader_count[read.source] == 1 and is_once
-        if is_broadcast or (depth > 0 and (every or is_own)):
-            return [self._opened(read, {read.source: stage})]
-        return []
-
-    def _widened(self, value: Expr) -> Expr:
-        return converted(value, self.dtype)
+        is_open = is_broadcast or (depth > 0 and (every or is_own))
+        return self._opened(read, {read.source: stage}) if is_open else None
 
     def _passes_through(self, conversion: Expr, product: Product) -> bool:
         """Whether to convert the factors, in place of their product."""
@@ -190,9 +182,8 @@ class TermReader:
                     return signed(value.a, depth + 1) + signed(value.b, depth + 1)
                 if isinstance(value, tirx.Sub) and not self.dtype.startswith("u"):
                     minus = Product((constant(-1, self.dtype),))
-                    return signed(value.a, depth + 1) + [
-                        x * minus for x in signed(value.b, depth + 1)
-                    ]
+                    added, taken = signed(value.a, depth + 1), signed(value.b, depth + 1)
+                    return added + [x * minus for x in taken]
             return [self._split(value, 0, every=False)]
 
         summands = signed(factor, 0)

@@ -24,7 +24,6 @@ from tensorize.tir.expressions import (
     dtype_of,
     index,
     load,
-    new_buffer,
     shape_of,
     substitute,
     uncast,
@@ -38,8 +37,7 @@ MOST_MEMBERS = 4
 
 def merge_siblings(graph: Graph) -> None:
     nodes: dict[int, Node] = dict(enumerate(graph.nodes))
-    position = {node: at for at, node in nodes.items()}
-    readers = {b: [position[x] for x in some] for b, some in graph.readers().items()}
+    readers = graph.reader_positions()
     tables: dict[Hashable, Buffer] = {}
     for family in _families(graph):
         stages = [x for at in family if isinstance(x := nodes[at], Stage)]
@@ -58,7 +56,7 @@ def merge_siblings(graph: Graph) -> None:
             del nodes[at]
         nodes[family[0]] = stage
         for tensor in stage.reads:
-            readers[tensor] = [at for at in readers.get(tensor, ()) if at not in family[1:]]
+            readers[tensor].difference_update(family[1:])
     graph.nodes = list(nodes.values())
     graph.remove_unused()
 
@@ -73,7 +71,7 @@ def _families(graph: Graph) -> list[list[int]]:
         mapping = node.mapping
         if mapping is None or node.softmax or mapping.roles.batch or len(mapping.roles.k) != 1:
             continue
-        a, b = uncast(node.reduction.term.a), uncast(node.reduction.term.b)
+        a, b = uncast(node.term.a), uncast(node.term.b)
         computed = [x for x in node.reads if x not in graph.constants]
         is_plain = isinstance(a, TensorLoad) and isinstance(b, TensorLoad)
         # Stacking would expand quantised weights.
@@ -92,27 +90,22 @@ def _families(graph: Graph) -> list[list[int]]:
 
 def _merged(stages: Sequence[Stage], graph: Graph, tables: dict[Hashable, Buffer]) -> Stage:
     first, member = stages[0], Axis.new("member", len(stages))
-    assert first.reduction and first.mapping
+    assert first.mapping
     if len({dtype_of(stage.output) for stage in stages}) > 1:
         raise UnlikeError
     terms, values, origins = [], [], []
     for stage in stages:
-        assert stage.reduction is not None
         same = {x.var: y.var for x, y in zip(stage.all_axes, first.all_axes, strict=True)}
-        terms.append(substitute(stage.reduction.term, same))
-        values.append(
-            substitute(stage.value, same | {stage.reduction.total: first.reduction.total})
-        )
+        terms.append(substitute(stage.term, same))
+        values.append(substitute(stage.value, same | {stage.total: first.total}))
         origins += [(stage.origin, stage.source)] if stage.origin else []
     term, value = (Unifier(graph, member, tables).unified(x) for x in (terms, values))
     if member.var in vars_in(term.a) or member.var not in vars_in(term.b):
         raise UnlikeError
-    axes = (member, *first.axes)
-    output = new_buffer([x.extent for x in axes], dtype_of(first.output), first.output.name)
-    roles = replace(first.mapping.roles, batch=(member,))
-    reduction = first.reduction.remapped(replace(first.mapping, roles=roles))
-    reduction = replace(reduction, term=term, siblings=tuple(origins[1:]))
-    return Stage(output, tuple(x.var for x in axes), axes, value, first.source, reduction)
+    merged = Stage.of(value, (member, *first.axes), first.output.name, first.source)
+    mapping = replace(first.mapping, roles=replace(first.mapping.roles, batch=(member,)))
+    merged = replace(merged, reduction=first.reduction).remapped(mapping)
+    return merged.with_reduction(term=term, siblings=tuple(origins[1:]))
 
 
 def _steps(stage: Stage) -> list[dict[int, Extent]]:

@@ -15,7 +15,7 @@ from tvm.ir import TensorLoad
 from tensorize.graph.fold import can_fold, fold_stage
 from tensorize.graph.ir import Graph, Node, Stage
 from tensorize.intrin.instruction import Instruction, Unit
-from tensorize.rules.contraction import operands, with_operands
+from tensorize.rules.contraction import operands
 from tensorize.sizes import typical
 from tensorize.tir.dtypes import converted, exact_type, holds
 from tensorize.tir.expressions import (
@@ -30,9 +30,7 @@ from tensorize.tir.expressions import (
     loads_in,
     new_buffer,
     rebuild,
-    rewrite,
     shape_of,
-    substitute,
     vars_in,
 )
 
@@ -45,12 +43,8 @@ FEWEST_COLUMNS = 16
 
 def align_signs(graph: Graph, records: Sequence[Instruction]) -> None:
     """For products of a constant and a computed tensor, whose producer moves it at no cost."""
-    made = {node.output for node in graph.nodes if isinstance(node, Stage)}
-    chosen = {
-        node: sides
-        for node in graph.nodes
-        if isinstance(node, Stage) and (sides := _sides_to_move(node, graph, made, records))
-    }
+    made = {stage.output for stage in graph.stages}
+    chosen = {x: sides for x in graph.stages if (sides := _sides_to_move(x, graph, made, records))}
     moves: dict[Buffer, Stage] = {}
     for stage, sides in chosen.items():
         for side in sides:
@@ -71,7 +65,7 @@ def align_signs(graph: Graph, records: Sequence[Instruction]) -> None:
             for side in chosen[node]:
                 node = _with_side_moved(node, side, moves, graph, nodes)
         elif isinstance(node, Stage) and not node.origin and moves.keys() & set(node.reads):
-            node = node.map(lambda expr: rewrite(expr, TensorLoad, moved_back))
+            node = node.map_reads(moved_back)
         nodes.append(node)
         nodes += [replace(moves[x], source=node.source) for x in node.writes if x in moves]
     graph.nodes = nodes
@@ -80,7 +74,7 @@ def align_signs(graph: Graph, records: Sequence[Instruction]) -> None:
 def _sides_to_move(
     stage: Stage, graph: Graph, made: set[Buffer], records: Sequence[Instruction]
 ) -> list[int]:
-    if not (stage.origin and stage.origin.is_product):
+    if not stage.is_product:
         return []
     pair = operands(stage)
     if dtype_of(pair[0]) != "int32" or not all(map(_is_codes, pair)):
@@ -137,8 +131,7 @@ def _with_side_moved(
     stage: Stage, side: int, moves: dict[Buffer, Stage], graph: Graph, nodes: list[Node]
 ) -> Stage:
     """Appends the sums of the other operand to `nodes`, unless they are constant."""
-    assert stage.reduction is not None
-    pair, total = list(operands(stage)), stage.reduction.total
+    pair = list(operands(stage))
     dtype, other = exact_type(pair[side]), pair[1 - side]
 
     def moved(part: Expr) -> Expr:
@@ -152,11 +145,10 @@ def _with_side_moved(
 
     pair[side] = converted(moved(pair[side]), "int32")
     kept = [axis for axis in stage.axes if axis.var in vars_in(other)]
-    sums = Stage.summing(other, kept, stage.reduction.axes, "sums", stage.source)
+    sums = Stage.summing(other, kept, stage.reduced, "sums", stage.source)
     sums = replace(sums, value=sums.value * constant(SHIFT[dtype], "int32"))
     if can_fold(sums, graph):
         fold_stage(sums, graph)
     else:
         nodes.append(sums)
-    exact = total - load(sums.output, sums.indices)
-    return with_operands(replace(stage, value=substitute(stage.value, {total: exact})), *pair)
+    return stage.with_total(stage.total - sums.written).with_reduction(term=tirx.Mul(*pair))

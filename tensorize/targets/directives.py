@@ -11,16 +11,17 @@ from tvm import tirx
 from tensorize.frontend.tvm_ir.marks import directives_in, is_directive
 from tensorize.graph.ir import Graph, Opaque, Origin
 from tensorize.graph.mapping import Decision, Mapping, Refusal, Roles, Status
-from tensorize.graph.policy import Policy
+from tensorize.graph.policy import PRECISIONS, Policy
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.lanes import InWarp
-from tensorize.kernels.directive.choice import best, candidates, takes, why_not
+from tensorize.kernels.directive.choice import best, candidates, why_not
 from tensorize.kernels.directive.cpu import on_cpu
 from tensorize.kernels.directive.launch import launched
 from tensorize.kernels.directive.tile import Tile, marked
 from tensorize.kernels.directive.warp import WarpTile
 from tensorize.kernels.kernel import Code, Kernel
 from tensorize.rules.chip import Chip
+from tensorize.rules.matcher import takes
 from tensorize.support.errors import TensorizeError
 from tensorize.targets.target import Target
 from tensorize.tir.expressions import Axis, collect, rewrite
@@ -94,7 +95,7 @@ def choose(tile: Tile, chip: Chip) -> Instruction:
             f"tensor_core cannot put the block {tile.settings.block} on an instruction. "
             f"{refusal.message}{fix}"
         )
-    if not takes(record, tile.types, tile.settings.precision):
+    if not takes(record, tile.types, PRECISIONS[tile.settings.precision]):
         tile.swap()
     return record
 

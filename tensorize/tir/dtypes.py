@@ -10,6 +10,7 @@ from tensorize.tir.expressions import (
     Expr,
     as_choice,
     cast,
+    conjuncts,
     constant,
     dtype_of,
     is_float,
@@ -28,6 +29,15 @@ def is_quantised(dtype: str) -> bool:
 
 def computing_type(dtype: str) -> str:
     return "float32" if is_narrow_float(dtype) else dtype
+
+
+def f32(value: float | np.floating) -> Expr:
+    return constant(float(np.float32(value)), "float32")
+
+
+def literal(value: np.generic | np.ndarray, dtype: str) -> Expr:
+    """An array's one element. A narrow float is written as a float32 that is rounded."""
+    return cast(dtype, constant(value.item(), computing_type(dtype)))
 
 
 def _has_infinity(dtype: str) -> bool:
@@ -70,6 +80,16 @@ def exact_type(value: Expr) -> str:
         if len(kinds) == 1:
             return kinds.pop()
     return dtype_of(value)
+
+
+def unpadded(value: Expr) -> tuple[Expr, list[Expr]]:
+    """What lies under a value's zero padding, and the conditions without which it is zero."""
+    conditions: list[Expr] = []
+    while (choice := as_choice(value)) and any(map(is_zero, choice[1:])):
+        test, then, otherwise = choice
+        conditions += conjuncts(test) if is_zero(otherwise) else [tirx.Not(test)]
+        value = then if is_zero(otherwise) else otherwise
+    return value, conditions
 
 
 def converted(value: Expr, dtype: str) -> Expr:

@@ -6,15 +6,7 @@ import numpy as np
 from tvm import tirx
 
 from tensorize.graph.ir import Graph, Stage
-from tensorize.tir.expressions import (
-    Expr,
-    call_name,
-    children,
-    dtype_of,
-    load,
-    new_buffer,
-    rebuild,
-)
+from tensorize.tir.expressions import Expr, call_name, children, dtype_of, load, new_buffer, rebuild
 
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div)
 _SEEN_THROUGH = (*_ARITHMETIC, tirx.Min, tirx.Max, tirx.Cast)
@@ -22,11 +14,12 @@ _SEEN_THROUGH = (*_ARITHMETIC, tirx.Min, tirx.Max, tirx.Cast)
 
 def name_parameters(graph: Graph) -> None:
     """In each tiled sum of integers that is requantised, make the epilogue's numbers constants."""
-    for at, node in enumerate(graph.nodes):
-        if isinstance(node, Stage) and node.reduction and node.mapping:
-            types = dtype_of(node.reduction.total), dtype_of(node.output)
-            if types in (("int32", "int8"), ("int32", "uint8")):
-                graph.nodes[at] = replace(node, value=_named(node.value, graph))
+    graph.rewrite(lambda x: replace(x, value=_named(x.value, graph)) if _requantises(x) else x)
+
+
+def _requantises(stage: Stage) -> bool:
+    is_bytes = dtype_of(stage.output) in ("int8", "uint8")
+    return bool(stage.mapping) and is_bytes and dtype_of(stage.total) == "int32"
 
 
 def _named(value: Expr, graph: Graph) -> Expr:

@@ -40,13 +40,13 @@ class _UnfitError(Exception):
 
 def fold_requantisation(graph: Graph) -> None:
     before = len(graph.constants)
-    graph.nodes = [_folded(x, graph) if isinstance(x, Stage) else x for x in graph.nodes]
+    graph.rewrite(lambda stage: _folded(stage, graph))
     if len(graph.constants) > before:
         graph.remove_unused()
 
 
 def _folded(stage: Stage, graph: Graph) -> Stage:
-    if not (stage.reduction and stage.origin and dtype_of(stage.reduction.total) == "int32"):
+    if not (stage.origin and dtype_of(stage.total) == "int32"):
         return stage
     return replace(stage, value=rewrite(stage.value, tirx.Cast, partial(_code, graph)))
 

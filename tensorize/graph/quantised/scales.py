@@ -31,14 +31,14 @@ def keep_codes(graph: Graph, every_operand: bool) -> None:
     """For large matrices of weights, or for every operand, even one that is no constant."""
 
     def marked(stage: Stage) -> Stage:
-        if not (stage.reduction and stage.origin and stage.origin.is_product):
+        if not stage.is_product:
             return stage
         if stage.mapping and stage.mapping.requested:  # it reads its operands as they lie
             return stage
-        for read in loads_in(stage.reduction.term):
+        for read in loads_in(stage.term):
             is_codes = isinstance(graph.constants.get(read.source), Quantised)
             if is_codes and (every_operand or _is_large_matrix(read, stage)):
-                return replace(stage, reduction=replace(stage.reduction, reads_codes=True))
+                return stage.with_reduction(reads_codes=True)
         return stage
 
     graph.rewrite(marked)
@@ -47,12 +47,11 @@ def keep_codes(graph: Graph, every_operand: bool) -> None:
 
 
 def _is_large_matrix(read: Expr, stage: Stage) -> bool:
-    assert stage.reduction is not None
     used, mapping = vars_in(read), stage.mapping
     if mapping and not (len(mapping.roles.n) == 1 and mapping.roles.n[0].var in used):
         return False
     weights = typical(extent_of(axis for axis in stage.all_axes if axis.var in used))
-    return len(stage.reduction.axes) == 1 and weights >= FEWEST_WEIGHTS
+    return len(stage.reduced) == 1 and weights >= FEWEST_WEIGHTS
 
 
 def _inline_scalings(graph: Graph) -> None:
@@ -63,7 +62,7 @@ def _inline_scalings(graph: Graph) -> None:
         if stage.reduction is None and _may_scale(stage, scalings):
             if _is_scaling(opened := inline(stage, scalings)):
                 scalings[stage.output] = opened
-        elif stage.reduction and stage.mapping and vars_in(stage.reduction.term) & scalings.keys():
+        elif stage.mapping and vars_in(stage.term) & scalings.keys():
             return replace(inline(stage, scalings), value=stage.value).simplified()
         return stage
 

@@ -14,11 +14,8 @@ from tensorize.intrin.arm.streaming import assembly_of
 from tensorize.intrin.description import describe, function_over, parameters
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.tir.expressions import Expr, dtype_of, index, load, new_buffer
+from tensorize.tir.indices import ramp
 from tensorize.workarounds.bfloat_intrinsics import with_wrappers
-
-
-def _vector(start: int | Expr, lanes: int) -> Expr:
-    return tirx.Ramp(index(start), index(1), lanes)
 
 
 def _joined(halves: Sequence[Expr]) -> Expr:
@@ -43,10 +40,10 @@ def define_blocks(
     on_stack = {"disable_lower_builtin": tirx.const(True, "bool")}
     before, body, after = [tirx.AllocBuffer(sums, annotations=on_stack)], [], []
     for number, (i, j) in enumerate(product(range(0, m, 2), range(0, n, 2))):
-        block, halves = load(sums, [_vector(4 * number, 4)]), (0, 1)
-        in_c = [load(c, [i + x, _vector(j, 2)]) for x in halves]
-        in_a = [load(a, [i + x, _vector(step * depth, depth)]) for x in halves]
-        total = update(_joined(in_a), load(b, [step, j, _vector(0, 2 * depth)]), block)
+        block, halves = load(sums, [ramp(4 * number, 4)]), (0, 1)
+        in_c = [load(c, [i + x, ramp(j, 2)]) for x in halves]
+        in_a = [load(a, [i + x, ramp(step * depth, depth)]) for x in halves]
+        total = update(_joined(in_a), load(b, [step, j, ramp(0, 2 * depth)]), block)
         before.append(tirx.BufferStore(sums, _joined(in_c), list(block.indices)))
         body.append(with_wrappers(tirx.BufferStore(sums, total, list(block.indices))))
         after += [

@@ -12,6 +12,7 @@ from tensorize.intrin.description import describe, function_over, parameters
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.support.host import AMX_PERMISSION
 from tensorize.tir.expressions import Buffer, Expr, index, load, new_buffer
+from tensorize.tir.indices import ramp
 from tensorize.workarounds.bfloat_intrinsics import with_wrappers
 
 AMX_TILES, AMX_ROWS, AMX_ROW_BYTES = 8, 16, 64
@@ -31,7 +32,7 @@ def define_vector(
 
     def vector(buffer: Buffer, lanes: int) -> Expr:
         outer = [0] * (len(buffer.shape) - 1)
-        return load(buffer, [*outer, tirx.Ramp(index(0), index(1), lanes) if lanes > 1 else 0])
+        return load(buffer, [*outer, ramp(0, lanes) if lanes > 1 else 0])
 
     columns, row = vector(b, n * k), vector(a, k)
     if k > 1:

@@ -15,16 +15,11 @@ L2_BYTES_PER_CYCLE, FAR_BYTES_PER_CYCLE = 32, 12
 TILE_CYCLES, WAKING_CYCLES = 30, 4000
 
 
-class Traffic(NamedTuple):
-    """Bytes of one launch, copies of the operands aside."""
+def _bytes_beyond(t: Tiling, cache: int) -> float:
+    """What one launch fetches from beyond a cache, copies of the operands aside.
 
-    from_l2: float
-    # From the shared cache, or from memory.
-    from_afar: float
-
-
-def traffic(t: Tiling) -> Traffic:
-    """An operand is read again on each pass, unless what a pass reads fits in half of a cache."""
+    An operand is read again on each pass, unless what a pass reads fits in half of the cache.
+    """
     problem, size = t.problem, t.problem.element_bytes
     a, b = (problem.batches * extent * problem.k * size for extent in (problem.m, problem.n))
     c = problem.batches * problem.m * problem.n * 4
@@ -36,14 +31,10 @@ def traffic(t: Tiling) -> Traffic:
         "knm": (rows * block, t.tile_n * block, rows * t.task_panels * t.tile_width * 4),
         "mnk": (t.tile_m * part, columns * part, 0),
     }[t.order]
-
-    def beyond(cache: int) -> float:
-        a_passes = t.panels if a_held > cache / 2 else t.column_blocks
-        b_passes = t.row_tiles if b_held > cache / 2 else t.row_blocks
-        waiting = 2 * problem.view.k_lanes * (t.k_blocks - 1) * (c_held > cache / 2)
-        return a * a_passes + b * b_passes + c * (t.k_parts * (1 + waiting))
-
-    return Traffic(beyond(L1_BYTES), beyond(problem.machine.l2_bytes))
+    a_passes = t.panels if a_held > cache / 2 else t.column_blocks
+    b_passes = t.row_tiles if b_held > cache / 2 else t.row_blocks
+    waiting = 2 * problem.view.k_lanes * (t.k_blocks - 1) * (c_held > cache / 2)
+    return a * a_passes + b * b_passes + c * (t.k_parts * (1 + waiting))
 
 
 def _copy_cycles(t: Tiling) -> tuple[float, float]:
@@ -67,11 +58,11 @@ class Costs(NamedTuple):
     staging_a: float
     packing_b: float
     from_l2: float
-    from_afar: float
+    from_afar: float  # the shared cache, or memory
 
 
 def costs_of(t: Tiling) -> Costs:
-    problem, moved = t.problem, traffic(t)
+    problem = t.problem
     inside = problem.windows.share_inside if problem.windows else 1.0
     visits = problem.batches * t.row_tiles * t.panels * t.k_parts * t.k_blocks
     results = problem.batches * problem.m * problem.n
@@ -81,8 +72,8 @@ def costs_of(t: Tiling) -> Costs:
         results * (3 * problem.view.k_lanes - 2) / problem.lanes
         + results * (not problem.stores_vectors),
         *_copy_cycles(t),
-        moved.from_l2 / L2_BYTES_PER_CYCLE,
-        moved.from_afar / FAR_BYTES_PER_CYCLE,
+        _bytes_beyond(t, L1_BYTES) / L2_BYTES_PER_CYCLE,
+        _bytes_beyond(t, problem.machine.l2_bytes) / FAR_BYTES_PER_CYCLE,
     )
 
 

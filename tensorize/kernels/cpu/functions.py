@@ -8,10 +8,10 @@ coefficients are minimax fits of the relative error. Other functions go to libm.
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
 from tvm import tirx
 from tvm.ir import Call
 
+from tensorize.tir.dtypes import f32
 from tensorize.tir.expressions import (
     Expr,
     call_name,
@@ -47,10 +47,6 @@ LIBM = """exp exp2 exp10 log log2 log10 erf tan sinh cosh tanh asin acos atan as
     atanh atan2 hypot pow fmod nextafter""".split()  # noqa: SIM905
 
 
-def _f(value: float) -> Expr:
-    return constant(float(np.float32(value)), "float32")
-
-
 def _i(value: int) -> Expr:
     return constant(value, "int32")
 
@@ -60,25 +56,25 @@ def _bits(value: Expr) -> Expr:
 
 
 def _clamp(x: Expr, low: float, high: float) -> Expr:
-    return tirx.Max(_f(low), tirx.Min(_f(high), x))  # in this order, a NaN passes
+    return tirx.Max(f32(low), tirx.Min(f32(high), x))  # in this order, a NaN passes
 
 
 def _exp(x: Expr) -> Expr:
     """2^n * exp(r). The power comes in two halves, so that the ends of the range are reached."""
 
     def scaled(x: Expr, shifted: Expr) -> Expr:
-        n, whole = tirx.Sub(shifted, _f(ROUNDER)), _bits(shifted) - _i(0x4B400000)
-        r = tirx.Add(tirx.Mul(n, _f(-LN2_LOW)), tirx.Add(tirx.Mul(n, _f(-LN2_HIGH)), x))
+        n, whole = tirx.Sub(shifted, f32(ROUNDER)), _bits(shifted) - _i(0x4B400000)
+        r = tirx.Add(tirx.Mul(n, f32(-LN2_LOW)), tirx.Add(tirx.Mul(n, f32(-LN2_HIGH)), x))
         low, high = (
             tirx.reinterpret("float32", (half + _i(127)) << _i(23))
             for half in (whole >> _i(1), whole - (whole >> _i(1)))
         )
         # A masked score must give 0 without an underflow, which many chips take slowly.
-        high = tirx.Select(x > _f(-104), high, _f(0))
+        high = tirx.Select(x > f32(-104), high, f32(0))
         return shared(r, lambda r: polynomial(EXP, r)) * low * high
 
     def reduced(x: Expr) -> Expr:
-        return shared(tirx.Add(x * _f(math.log2(math.e)), _f(ROUNDER)), lambda s: scaled(x, s))
+        return shared(tirx.Add(x * f32(math.log2(math.e)), f32(ROUNDER)), lambda s: scaled(x, s))
 
     return shared(_clamp(x, -104, 89), reduced)
 
@@ -97,14 +93,14 @@ def _erf(x: Expr) -> Expr:
         return _bits(value) & _i(0x7FFFFFFF)
 
     def of(x: Expr) -> Expr:
-        size = tirx.Min(_f(ERF_END), tirx.reinterpret("float32", size_bits(x)))
+        size = tirx.Min(f32(ERF_END), tirx.reinterpret("float32", size_bits(x)))
         u = shared(size, lambda t: t * polynomial(ERF, t))
         for _ in range(3):
             u = shared(u, lambda u: tirx.Add(u * u, u + u))
         return tirx.reinterpret("float32", size_bits(u) | (_bits(x) & _i(-(1 << 31))))
 
     if isinstance(x, tirx.Div) and isinstance(x.b, tirx.FloatImm) and 2**-8 < x.b.value < 2**8:
-        x = x.a * _f(1 / x.b.value)  # as in GELU; the product errs by less than the fit does
+        x = x.a * f32(1 / x.b.value)  # as in GELU; the product errs by less than the fit does
     return shared(x, of)
 
 
@@ -113,20 +109,20 @@ def _log(x: Expr) -> Expr:
 
     def series(m: Expr) -> Expr:
         odd = [2 / n for n in range(1, 11, 2)]
-        return shared((m - _f(1)) / (m + _f(1)), lambda s: s * polynomial(odd, s * s))
+        return shared((m - f32(1)) / (m + f32(1)), lambda s: s * polynomial(odd, s * s))
 
     def whole_range(x: Expr) -> Expr:
-        tiny = x < _f(2**-126)
+        tiny = x < f32(2**-126)
 
         def split(bits: Expr) -> Expr:
             n = (bits - _i(0x3F3504F3)) >> _i(23)
             power = cast("float32", n - tirx.Select(tiny, _i(23), _i(0)))
             rest = shared(tirx.reinterpret("float32", bits - (n << _i(23))), series)
-            return power * _f(LN2_HIGH) + (power * _f(LN2_LOW) + rest)
+            return power * f32(LN2_HIGH) + (power * f32(LN2_LOW) + rest)
 
-        finite = shared(_bits(tirx.Select(tiny, x * _f(2**23), x)), split)
-        edge = tirx.Select(tirx.EQ(x, _f(0)), _f(-math.inf), _f(math.nan))
-        return tirx.Select(x > _f(0), tirx.Select(x < _f(math.inf), finite, x), edge)
+        finite = shared(_bits(tirx.Select(tiny, x * f32(2**23), x)), split)
+        edge = tirx.Select(tirx.EQ(x, f32(0)), f32(-math.inf), f32(math.nan))
+        return tirx.Select(x > f32(0), tirx.Select(x < f32(math.inf), finite, x), edge)
 
     return shared(x, whole_range)
 
@@ -139,20 +135,17 @@ VECTORISED: dict[str, Callable[..., Expr]] = {
 }
 
 
-def _call(name: str, *arguments: Expr) -> Expr:
-    dtype = dtype_of(arguments[0])
+def _lower_call(call: Expr) -> Expr:
+    name, arguments, dtype = call_name(call), list(call.args), dtype_of(call)
+    if name == "nearbyint":  # TVM would take the whole statement lane by lane
+        return tirx.call_llvm_pure_intrin(dtype, "llvm.nearbyint", arguments[0])
+    if name == "round":
+        return tirx.nearbyint(arguments[0])
+    if name not in LIBM or not is_float(dtype):
+        return call
     if dtype == "float32" and name in VECTORISED:
         return VECTORISED[name](*arguments)
     return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *arguments)
-
-
-def _lower_call(call: Expr) -> Expr:
-    name, arguments = call_name(call), list(call.args)
-    if name == "nearbyint":  # TVM would take the whole statement lane by lane
-        return tirx.call_llvm_pure_intrin(dtype_of(call), "llvm.nearbyint", arguments[0])
-    if name == "round":
-        return tirx.nearbyint(arguments[0])
-    return _call(name, *arguments) if name in LIBM and is_float(dtype_of(call)) else call
 
 
 def _round_as_converted(value: Expr) -> Expr:

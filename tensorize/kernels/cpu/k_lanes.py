@@ -15,7 +15,8 @@ from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.x86.emitters import Fma
 from tensorize.kernels.code import UNROLLED, Writer
 from tensorize.support.integers import ceil_div
-from tensorize.tir.expressions import Buffer, Expr, dtype_of, index, load, shape_of
+from tensorize.tir.expressions import Buffer, dtype_of, load, shape_of
+from tensorize.tir.indices import ramp
 
 
 def choices(record: Instruction | None) -> list[int]:
@@ -24,10 +25,6 @@ def choices(record: Instruction | None) -> list[int]:
         return [1]
     lanes = record.shape.n
     return [1 << shift for shift in range(lanes.bit_length()) if lanes % (1 << shift) == 0]
-
-
-def vector(start: int | Expr, lanes: int) -> Expr:
-    return tirx.Ramp(index(start), index(1), lanes)
 
 
 @functools.cache
@@ -40,8 +37,8 @@ def intrinsic(record: Instruction, k: int) -> str:
     else:
         description = describe(record, shapes, [k], [], lambda r: ([r], [r], [r]))
     a, b, c = parameters(record, shapes)
-    row = tirx.Shuffle([load(a, [vector(0, k)])] * n, list(range(k)) * n)
-    columns, total = load(b, [*[0] * (n > 1), vector(0, lanes)]), load(c, [vector(0, lanes)])
+    row = tirx.Shuffle([load(a, [ramp(0, k)])] * n, list(range(k)) * n)
+    columns, total = load(b, [*[0] * (n > 1), ramp(0, lanes)]), load(c, [ramp(0, lanes)])
     assert isinstance(record.emit, Fma)
     store = tirx.BufferStore(c, record.emit.update(row, columns, total), list(total.indices))
     name = f"tensorize.{record.name}/k{k}"
@@ -60,8 +57,8 @@ def added_up(writer: Writer, totals: Buffer, k: int, lanes: int) -> Buffer:
         with writer.loop(rows, UNROLLED, "row") as i:
             for at in range(count):
                 starts = (min((2 * at + x) * lanes, width - lanes) for x in (0, 1))
-                pair = [load(totals, [i, vector(start, lanes)]) for start in starts]
+                pair = [load(totals, [i, ramp(start, lanes)]) for start in starts]
                 even, odd = (tirx.Shuffle(pair, list(range(x, 2 * lanes, 2))) for x in (0, 1))
-                writer.emit(tirx.BufferStore(halved, even + odd, [i, vector(at * lanes, lanes)]))
+                writer.emit(tirx.BufferStore(halved, even + odd, [i, ramp(at * lanes, lanes)]))
         totals = halved
     return totals

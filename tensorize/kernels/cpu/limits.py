@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import product
 
 from tensorize.intrin.x86.emitters import PairSumCall
 from tensorize.kernels.cpu.default import LATENCY
@@ -23,12 +24,12 @@ def _largest_tile(problem: Problem) -> tuple[int, int]:
 
 def tiles_of(problem: Problem) -> list[tuple[int, int]]:
     most_rows, most_columns = _largest_tile(problem)
-    return [
-        (rows, columns)
-        for rows in range(1, most_rows + 1)
-        for columns in range(1, most_columns + 1)
-        if _fits_registers(problem, rows, columns) and _patterns(problem, rows) <= MOST_PATTERNS
-    ]
+    every = product(range(1, most_rows + 1), range(1, most_columns + 1))
+    return [tile for tile in every if _fits(problem, *tile)]
+
+
+def _fits(problem: Problem, rows: int, columns: int) -> bool:
+    return _fits_registers(problem, rows, columns) and _patterns(problem, rows) <= MOST_PATTERNS
 
 
 def _fits_registers(problem: Problem, rows: int, columns: int) -> bool:
@@ -56,11 +57,7 @@ def aligned(problem: Problem, tiles: list[tuple[int, int]]) -> list[tuple[int, i
 def is_valid(t: Tiling) -> bool:
     if t.k_parts > 1 and t.k_parts * t.part_rows * t.tile_width > MOST_PARTIAL_SUMS:
         return False
-    fits = (
-        _fits_registers(t.problem, t.rows, t.columns)
-        and _patterns(t.problem, t.rows) <= MOST_PATTERNS
-    )
-    return fits and not _has_empty_block(t)
+    return _fits(t.problem, t.rows, t.columns) and not _has_empty_block(t)
 
 
 def _has_empty_block(t: Tiling) -> bool:

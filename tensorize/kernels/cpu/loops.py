@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from tvm.ir import Call
 
-from tensorize.graph.ir import Stage
-from tensorize.graph.stages import OPERATIONS
+from tensorize.graph.ir import Reduction, Stage
 from tensorize.kernels.code import PARALLEL, SERIAL, VECTORIZED
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.sliding import SlidingWriter
@@ -16,7 +15,7 @@ from tensorize.kernels.cpu.vectors import INTERLEAVED_VECTORS, CpuWriter, is_lon
 from tensorize.kernels.kernel import Code, Kernel
 from tensorize.kernels.quantised import IN_STRIPS, reading_codes
 from tensorize.kernels.sliding import Sliding
-from tensorize.kernels.strides import by_stride, stride_in
+from tensorize.kernels.strides import by_stride, main_address, stride_in
 from tensorize.rules.long_sums import SHORT_CHAIN, may_drift
 from tensorize.sizes import is_fixed, largest, typical
 from tensorize.tir.expressions import (
@@ -29,11 +28,9 @@ from tensorize.tir.expressions import (
     collect,
     dtype_of,
     extent_of,
-    index,
     load,
     loads_in,
     shape_of,
-    size_of,
     substitute,
     vars_in,
 )
@@ -65,31 +62,23 @@ def generate(kernel: Kernel, machine: Machine) -> Code:
 
 
 def write_stage(writer: CpuWriter, stage: Stage, machine: Machine, parallel: bool) -> None:
-    _StageWriter(writer, stage, machine, parallel).write()
+    kind = _ReductionWriter if stage.reduction else _StageWriter
+    kind(writer, stage, machine, parallel).write()
 
 
 def _length(axis: Axis) -> int:
     return max(1, typical(axis.extent))
 
 
-def _main_address(stage: Stage) -> Expr:
-    assert stage.reduction is not None
-    reads = loads_in(stage.reduction.term)
-    return max(reads, key=lambda x: typical(size_of(x.source))).indices[0] if reads else index(0)
-
-
 def _regular(stage: Stage, rows: Sequence[Axis]) -> Stage:
-    reducing = stage.reduction.axes if stage.reduction else ()
     is_rare = stage.reduction and stage.reduction.only_if is not None
     usual = [stage.value] if is_rare else stage.expressions
-    accesses = [load(stage.output, stage.indices), *usual]
-    axes, values = regular_axes(stage.axes, accesses, [*rows, *reducing])
+    axes, values = regular_axes(stage.axes, [stage.written, *usual], [*rows, *stage.reduced])
     stage = replace(stage, axes=tuple(axes)).substituted(values)
     if stage.reduction:
-        ordered = by_stride(reducing, _main_address(stage))
-        inner, values = regular_axes(ordered, [stage.reduction.term], [*rows, *axes])
-        stage = replace(stage, reduction=replace(stage.reduction, axes=tuple(inner)))
-        stage = stage.substituted(values)
+        ordered = by_stride(stage.reduced, main_address(stage.term))
+        inner, values = regular_axes(ordered, [stage.term], [*rows, *axes])
+        stage = stage.with_reduction(axes=tuple(inner)).substituted(values)
     return stage
 
 
@@ -99,31 +88,17 @@ class _StageWriter:
         self.last = stage.axes[-1] if stage.axes else Axis.new("only", 1)
 
     def write(self) -> None:
-        stage = self.stage
-        if stage.reduction is None:
-            for first, count in self._runs(self.lanes * self._vectors_at_once()):
-                with self.writer.loop(count, VECTORIZED, "lane") as lane:
-                    self._store(self._moved(first, lane))
-        elif stage.reduction.only_if is not None:
-            self._reduce_where_needed()
-        elif self._reduces_along_vectors():
-            self._reduce_along_vectors()
-        else:
-            for first, count in self._runs(self.lanes * CHAINS):
-                self._reduce_across_vectors(first, count)
+        for first, count in self._runs(self.lanes * self._vectors_at_once()):
+            with self.writer.loop(count, VECTORIZED, "lane") as lane:
+                self.writer.store_result(self.stage, self._moved(first, lane))
 
     def _vectors_at_once(self) -> int:
         stage, last = self.stage, self.last
-        accesses = [load(stage.output, stage.indices), *loads_in(stage.value)]
+        accesses = [stage.written, *loads_in(stage.value)]
         is_plain = all(stride_in(x.indices[0], last) in (0, 1) for x in accesses)
         tests = [choice[0] for x in collect(stage.value, Call) if (choice := as_choice(x))]
         is_plain &= is_fixed(last.extent) and last.var not in vars_in(tests)
         return INTERLEAVED_VECTORS if is_plain and is_long(stage.value) else 1
-
-    def _store(self, point: dict[Var, Expr]) -> None:
-        stage = self.stage
-        at = [substitute(position, point) for position in stage.indices]
-        self.writer.store(stage.output, at, substitute(stage.value, point))
 
     def _runs(self, width: int) -> Iterator[tuple[dict[Var, Expr], int]]:
         """The first point and the length of each run of up to `width` along the last axis."""
@@ -137,14 +112,29 @@ class _StageWriter:
     def _moved(self, point: dict[Var, Expr], lane: Expr) -> dict[Var, Expr]:
         return point | {self.last.var: point[self.last.var] + lane}
 
+
+class _ReductionWriter(_StageWriter):
+    @property
+    def reduction(self) -> Reduction:
+        assert self.stage.reduction
+        return self.stage.reduction
+
+    def write(self) -> None:
+        if self.reduction.only_if is not None:
+            self._reduce_where_needed()
+        elif self._reduces_along_vectors():
+            self._reduce_along_vectors()
+        else:
+            for first, count in self._runs(self.lanes * CHAINS):
+                self._reduce_across_vectors(first, count)
+
     def _reduces_along_vectors(self) -> bool:
         stage = self.stage
-        assert stage.reduction is not None
-        if not stage.reduction.axes or not stage.axes:
-            return bool(stage.reduction.axes)
-        address, last = _main_address(stage), stage.reduction.axes[-1]
+        if not stage.reduced or not stage.axes:
+            return bool(stage.reduced)
+        address, last = main_address(stage.term), stage.reduced[-1]
         # In `min(a[i, k] + b[k, j])`, vectors along k would gather b, and along j nothing.
-        reads = [read.indices[0] for read in loads_in(stage.reduction.term)]
+        reads = [read.indices[0] for read in loads_in(stage.term)]
         suits_all = max((stride_in(x, stage.axes[-1]) for x in reads), default=0) == 1
         suits_all &= any(stride_in(x, last) > 1 for x in reads)
         across = suits_all or stride_in(address, stage.axes[-1]) == 1
@@ -153,8 +143,7 @@ class _StageWriter:
 
     def _partials(self, count: int, sharing: int = 1) -> Buffer:
         """`sharing` of them take the terms of one result between them."""
-        reduction = self.stage.reduction
-        assert reduction is not None
+        reduction = self.reduction
         drifts = may_drift(reduction, largest(extent_of(reduction.axes)) // sharing, SHORT_CHAIN)
         dtype = "float64" if drifts else dtype_of(reduction.total)
         partials = self.writer.allocate([count], dtype, "partials", on_stack=True)
@@ -163,20 +152,16 @@ class _StageWriter:
         return partials
 
     def _combine(self, partials: Buffer, lane: Expr, term: Expr) -> None:
-        assert self.stage.reduction is not None
-        operation = OPERATIONS[self.stage.reduction.combiner]
-        total = operation(load(partials, [lane]), cast(dtype_of(partials), term))
-        self.writer.store(partials, [lane], total)
+        old, new = load(partials, [lane]), cast(dtype_of(partials), term)
+        self.writer.store(partials, [lane], self.reduction.combiner.apply(old, new))
 
     def _finish(self, point: dict[Var, Expr], partial: Expr) -> None:
-        assert self.stage.reduction is not None
-        total = self.stage.reduction.total
-        self._store(point | {total: cast(dtype_of(total), partial)})
+        total = self.stage.total
+        self.writer.store_result(self.stage, point | {total: cast(dtype_of(total), partial)})
 
     def _reduce_where_needed(self) -> None:
         """A run in which no point needs the reduction skips it."""
-        writer, reduction = self.writer, self.stage.reduction
-        assert reduction is not None
+        writer, reduction = self.writer, self.reduction
         unused = {reduction.total: reduction.combiner.identity(dtype_of(reduction.total))}
         for first, count in self._runs(self.lanes * CHAINS):
             needs = writer.allocate([count], "int32", "needs", on_stack=True)
@@ -193,12 +178,11 @@ class _StageWriter:
                     self._reduce_across_vectors(first, count)
                 elif not reduction.is_unread_elsewhere:
                     with writer.loop(count, VECTORIZED, "lane") as lane:
-                        self._store(self._moved(first, lane) | unused)
+                        self.writer.store_result(self.stage, self._moved(first, lane) | unused)
 
     def _reduce_across_vectors(self, first: dict[Var, Expr], count: int) -> None:
         """Each lane holds another element of the result."""
-        writer, reduction = self.writer, self.stage.reduction
-        assert reduction is not None
+        writer, reduction = self.writer, self.reduction
         partials = self._partials(count)
         with writer.loops(reduction.axes) as step, writer.loop(count, VECTORIZED) as lane:
             term = substitute(reduction.term, self._moved(first, lane) | step)
@@ -208,8 +192,7 @@ class _StageWriter:
 
     def _reduce_along_vectors(self) -> None:
         """All lanes work on one element of the result, and are then folded by halves."""
-        writer, reduction = self.writer, self.stage.reduction
-        assert reduction is not None
+        writer, reduction = self.writer, self.reduction
         *outer, last = reduction.axes
         longest = self.lanes * (CHAINS if _length(last) >= 4 * CHAINS * self.lanes else CHAINS // 2)
         width = min(longest, 1 << _length(last).bit_length() - 1)

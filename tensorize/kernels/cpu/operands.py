@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from tvm import tirx
 
 from tensorize.kernels.cpu.place import Place, edges
-from tensorize.kernels.cpu.staging import PackedA, PackedB, pack_panel, stage_row
+from tensorize.kernels.cpu.staging import Panel, pack_a, pack_b, stage_row
 from tensorize.kernels.cpu.tiling import Staging, Tiling
 from tensorize.kernels.cpu.vectors import CpuWriter
-from tensorize.kernels.kernel import Argument, Scratch
+from tensorize.kernels.kernel import Argument, Packer, Scratch
 from tensorize.sizes import Extent, is_fixed
 from tensorize.support.integers import ALIGNMENT
 from tensorize.tir.expressions import (
@@ -44,7 +46,7 @@ class OperandA(_Operand):
         shape = [problem.batches * tiling.a_rows, tiling.a_row_length]
         self.staged = new_buffer(shape, dtype_of(problem.a), "staged_a")
         if tiling.a_staging is Staging.CONSTANT:
-            return {self.staged: PackedA(tiling, self.staged)}
+            return {self.staged: Packer(bytes_of(self.staged), partial(pack_a, tiling))}
         with self.writer.loop(problem.batches * problem.m, threads, "row") as at:
             row = at // problem.m * tiling.a_rows + at % problem.m
             point = unravel(at, self.roles.batch + self.roles.m)
@@ -120,7 +122,7 @@ class OperandB(_Operand):
         shape = self._shape(panels * self._groups)
         self.staged = new_buffer(shape, dtype_of(problem.b), "packed_b")
         if tiling.b_staging is Staging.CONSTANT:
-            return {self.staged: PackedB(tiling, self.staged)}
+            return {self.staged: Packer(bytes_of(self.staged), partial(pack_b, tiling))}
         with self.writer.loop(panels, threads, "panel") as at:
             for panel, count in edges(self.writer, at % tiling.panels, tiling.tile_n, problem.n):
                 whole = (index(0), index(self._groups))
@@ -130,15 +132,8 @@ class OperandB(_Operand):
     def _pack(
         self, first_row: Expr, batch: Expr, panel: Expr, count: Extent, groups: tuple[Expr, Expr]
     ) -> None:
-        pack_panel(
-            self.writer,
-            self.problem,
-            self.staged,
-            first_row,
-            batch=unravel(batch, self.roles.batch),
-            columns=(panel * self.tiling.tile_n, count),
-            groups=groups,
-        )
+        point, start = unravel(batch, self.roles.batch), panel * self.tiling.tile_n
+        Panel(self.writer, self.problem, self.staged, first_row, point, start, count).pack(*groups)
 
     def overlap(self, place: Place) -> int:
         """In place, a last vector that is not full is moved back to end where B's row does."""

@@ -27,7 +27,6 @@ from tensorize.tir.expressions import (
     bytes_of,
     dtype_of,
     linear_form,
-    load,
     loads_in,
     sizes_in,
     substitute,
@@ -95,9 +94,8 @@ class Problem:
     @property
     def steps_over_least_parallel(self) -> float:
         vectors = -(-self.n * self.view.k_lanes // self.machine.lanes)
-        return typical(self.batches * self.m * vectors * self.k) / (
-            LEAST_PARALLEL_STEPS * self.depth
-        )
+        steps = typical(self.batches * self.m * vectors * self.k)
+        return steps / (LEAST_PARALLEL_STEPS * self.depth)
 
     @property
     def is_worth_threads(self) -> bool:
@@ -133,6 +131,9 @@ class Problem:
         form = linear_form(address, [fused])
         return None if form is None else 1 if extent == 1 else form[0][0]
 
+    def runs_along_n(self, access: Expr) -> bool:
+        return self._stride_along(access, self.roles.n, self.n) == 1
+
     @cached_property
     def a_stride(self) -> int | None:
         """A's stride along k, if the tile can read A where it lies."""
@@ -167,7 +168,7 @@ class Problem:
 
     @cached_property
     def b_runs_along_n(self) -> bool:
-        return self._stride_along(self.b, self.roles.n, self.n) == 1
+        return self.runs_along_n(self.b)
 
     @cached_property
     def b_runs_along_k(self) -> bool:
@@ -176,16 +177,15 @@ class Problem:
     @cached_property
     def streamed(self) -> list[Expr]:
         """The epilogue's accesses that run along n through a tensor too large for the cache."""
-        accesses = [load(self.stage.output, self.stage.indices), *loads_in(self.stage.value)]
+        accesses = [self.stage.written, *loads_in(self.stage.value)]
         return [
             access
             for access in {x.source: x for x in accesses}.values()
             if typical(bytes_of(access.source)) > self.machine.l2_bytes // 2
-            and self._stride_along(access, self.roles.n, self.n) == 1
+            and self.runs_along_n(access)
             and not loads_in(access.indices)
         ]
 
     @cached_property
     def stores_vectors(self) -> bool:
-        written = load(self.stage.output, self.stage.indices)
-        return self._stride_along(written, self.roles.n, self.n) == 1
+        return self.runs_along_n(self.stage.written)

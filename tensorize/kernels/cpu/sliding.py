@@ -15,8 +15,7 @@ from tvm import tirx
 from tvm.ir import Call
 
 from tensorize.graph.evaluate import evaluate
-from tensorize.graph.stages import OPERATIONS
-from tensorize.kernels.code import SERIAL, UNROLLED, VECTORIZED
+from tensorize.kernels.code import SERIAL, UNROLLED
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.vectors import CpuWriter, is_long
 from tensorize.kernels.sliding import Sliding
@@ -44,7 +43,7 @@ NARROW_BLOCK = 2
 
 class SlidingWriter:
     def __init__(self, writer: CpuWriter, sliding: Sliding, machine: Machine) -> None:
-        assert sliding.stage.reduction is not None
+        assert sliding.stage.reduction
         self.writer, self.stage, self.reduction = writer, sliding.stage, sliding.stage.reduction
         self.column, self.tap, self.channel = sliding.column, sliding.tap, sliding.channel
         self.dtype = dtype_of(self.reduction.total)
@@ -96,10 +95,6 @@ class SlidingWriter:
         term = self.reduction.term
         return rewrite(term, (Call, tirx.Select), decided) if self.tests else term
 
-    def _each(self, count: int, lanes: int, kind: object = UNROLLED) -> Iterator[tuple[Expr, Expr]]:
-        with self.writer.loop(count, kind) as at, self.writer.loop(lanes, VECTORIZED) as lane:
-            yield at, lane
-
     def _moved(self, corner: dict[Var, Expr], at: Expr, lane: Expr) -> dict[Var, Expr]:
         steps = ((self.column.var, at), (self.channel.var, lane))
         return corner | {var: corner[var] + step for var, step in steps}
@@ -107,7 +102,7 @@ class SlidingWriter:
     def _totals(self, corner: dict[Var, Expr], count: int, lanes: int, is_inside: bool) -> Buffer:
         writer, combiner = self.writer, self.reduction.combiner
         totals = writer.allocate([count, lanes], self.dtype, "totals", on_stack=True)
-        for place in self._each(count, lanes):
+        for place in writer.vectors(count, lanes):
             writer.store(totals, place, combiner.identity(self.dtype))
         passed = self.row_tests + (self.column_tests if is_inside else [])
         with writer.loops([x for x in self.reduction.axes if x is not self.tap]) as step:
@@ -115,9 +110,9 @@ class SlidingWriter:
             for exists in writer.either(substitute(row_exists, corner | step)):
                 term = self._term(passed if exists else None)
                 with writer.loop(self.tap.extent, UNROLLED, "tap") as tap:
-                    for place in self._each(count, lanes):
+                    for place in writer.vectors(count, lanes):
                         point = self._moved(corner, *place) | step | {self.tap.var: tap}
-                        total = OPERATIONS[combiner](load(totals, place), substitute(term, point))
+                        total = combiner.apply(load(totals, place), substitute(term, point))
                         writer.store(totals, place, total)
         return totals
 
@@ -127,9 +122,8 @@ class SlidingWriter:
         if is_long(stage.value) or not written or written[0] != [1]:
             registers, kind = totals, SERIAL
             totals = writer.allocate([count, lanes], self.dtype, "block", on_stack=True)
-            for place in self._each(count, lanes):
+            for place in writer.vectors(count, lanes):
                 writer.store(totals, place, load(registers, place))
-        for place in self._each(count, lanes, kind):
+        for place in writer.vectors(count, lanes, kind):
             point = self._moved(corner, *place) | {self.reduction.total: load(totals, place)}
-            at = [substitute(position, point) for position in stage.indices]
-            writer.store(stage.output, at, substitute(stage.value, point))
+            writer.store_result(stage, point)

@@ -15,7 +15,6 @@ from tvm import tirx
 
 from tensorize.graph.evaluate import evaluate_matrix
 from tensorize.graph.ir import Constants
-from tensorize.kernels.cpu.k_lanes import vector as lanes_from
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.tiling import Tiling
 from tensorize.kernels.cpu.vectors import CpuWriter, regular_axes
@@ -36,47 +35,32 @@ from tensorize.tir.expressions import (
     is_index_condition,
     linear_form,
     load,
-    new_buffer,
-    ravel,
-    size_of,
+    shape_of,
     substitute,
     unravel,
 )
+from tensorize.tir.indices import fused, ramp
 
 
 def stage_row(
     writer: CpuWriter, problem: Problem, staged: Buffer, row: Expr, point: dict[Var, Expr]
 ) -> None:
     """Copy the row of A at a point of its batch and m axes."""
-    interior = interior_of(problem.a, problem.roles.k)
-    if interior is None:
-        _copy_row(writer, problem, problem.a, staged, row, point)
-    else:
-        # Most windows of a convolution touch no padding, and are copied in long runs.
-        for inside in writer.either(substitute(interior, point)):
-            value = as_choice(problem.a)[1] if inside else problem.a  # type: ignore[index]
-            _copy_row(writer, problem, value, staged, row, point)
+    # Most windows of a convolution touch no padding, and are copied in long runs.
+    for is_inside in writer.either(substitute(interior_of(problem.a, problem.roles.k), point)):
+        choice = as_choice(problem.a)
+        value = choice[1] if choice and is_inside else problem.a
+        axes, values = regular_axes(problem.roles.k, [value], problem.stage.axes)
+        *outer, last = axes or [Axis.new("k", 1)]
+        # Now, since `k // 3 * 3 + k % 3` is not seen to be contiguous once a number is added to k.
+        value = Bounds([*problem.stage.axes, *axes]).simplify(substitute(value, values))
+        value = substitute(value, point)
+        with writer.loops(outer) as step:
+            start = fused(outer, step) * last.extent
+            for at in _overlapping(writer, last.extent, problem.machine.lanes):
+                writer.store(staged, [row, start + at], substitute(value, step | {last.var: at}))
     for at in writer.lanes(problem.padded_k - problem.k, problem.machine.lanes):
         writer.store(staged, [row, problem.k + at], constant(0, dtype_of(staged)))
-
-
-def _copy_row(
-    writer: CpuWriter,
-    problem: Problem,
-    value: Expr,
-    staged: Buffer,
-    row: Expr,
-    point: dict[Var, Expr],
-) -> None:
-    axes, values = regular_axes(problem.roles.k, [value], problem.stage.axes)
-    *outer, last = axes or [Axis.new("k", 1)]
-    # Now, since `k // 3 * 3 + k % 3` is not seen to be contiguous once a number is added to k.
-    value = Bounds([*problem.stage.axes, *axes]).simplify(substitute(value, values))
-    value = substitute(value, point)
-    with writer.loops(outer) as step:
-        start = ravel(list(step.values()), [axis.extent for axis in outer]) * last.extent
-        for at in _overlapping(writer, last.extent, problem.machine.lanes):
-            writer.store(staged, [row, start + at], substitute(value, step | {last.var: at}))
 
 
 def _overlapping(writer: CpuWriter, extent: Extent, width: int) -> Iterator[Expr]:
@@ -91,18 +75,16 @@ def _overlapping(writer: CpuWriter, extent: Extent, width: int) -> Iterator[Expr
         yield from (extent - count + at for at in writer.lanes(count, count))
 
 
-def interior_of(value: Expr, axes: Sequence[Axis]) -> Expr | None:
+def interior_of(value: Expr, axes: Sequence[Axis]) -> Expr:
     """A condition under which a padded value's guard holds at every point of the axes."""
-    choice = as_choice(value)
+    choice, never = as_choice(value), tirx.const(False, "bool")
     if choice is None or not is_index_condition(choice[0]):
-        return None
+        return never
     tests = []
     for test in conjuncts(choice[0]):
-        if not isinstance(test, tirx.LT | tirx.LE | tirx.GT | tirx.GE):
-            return None
-        form = linear_form(test.a - test.b, axes)
-        if form is None:
-            return None
+        is_ordering = isinstance(test, tirx.LT | tirx.LE | tirx.GT | tirx.GE)
+        if not is_ordering or (form := linear_form(test.a - test.b, axes)) is None:
+            return never
         rising = isinstance(test, tirx.LT | tirx.LE)
         worst = [(stride > 0) == rising for stride in form[0]]
         corner = {x.var: (x.extent - 1) * end for x, end in zip(axes, worst, strict=True)}
@@ -110,106 +92,105 @@ def interior_of(value: Expr, axes: Sequence[Axis]) -> Expr | None:
     return tirx.all(*tests)
 
 
-def pack_panel(
-    writer: CpuWriter,
-    problem: Problem,
-    packed: Buffer,
-    first_row: Expr,
-    *,
-    batch: dict[Var, Expr],
-    columns: tuple[Expr, Extent],
-    groups: tuple[Expr, Expr],
-) -> None:
-    """Pack `columns` (first, count) of B, for the `groups` (first, end) of `depth` k each."""
-    depth, roles, (first_column, count) = problem.depth, problem.roles, columns
-    if problem.view.k_lanes > 1:
-        _pack_in_lanes(writer, problem, packed, first_row, batch, columns, groups)
-        return
-    target, bits = packed, 8 * problem.element_bytes
-    whole = f"uint{bits * depth}"
-    if depth > 1:  # the elements of a group are joined and stored as one word
-        width = int(packed.shape[1])
-        target = new_buffer([size_of(packed) // depth // width, width], whole, "words")
-        writer.emit(tirx.DeclBuffer(target, data=packed.data))
+@dataclass(frozen=True, eq=False)
+class Panel:
+    """`count` columns of B, which go to the rows of `packed` from `first_row` on."""
 
-    is_ragged = not is_fixed(count)
-    count = int(packed.shape[1]) if is_ragged else count
+    writer: CpuWriter
+    problem: Problem
+    packed: Buffer
+    first_row: Expr
+    batch: dict[Var, Expr]
+    first_column: Expr
+    count: Extent
 
-    def element(k: Expr, column: Expr) -> Expr:
-        column += first_column
-        if is_ragged:  # the last column stands in for those beyond it, whose sums are dropped
-            column = tirx.min(column, index(problem.n - 1))
-        point = batch | unravel(k, roles.k) | unravel(column, roles.n)
-        value = substitute(problem.b, point)
-        if problem.k != problem.padded_k:
-            value = tirx.if_then_else(k < problem.k, value, constant(0, dtype_of(value)))
-        return value
+    def pack(self, first: Expr, end: Expr) -> None:
+        """Those groups, of `depth` k each."""
+        (self._in_lanes if self.problem.view.k_lanes > 1 else self._in_words)(first, end)
 
-    def word(group: Expr, column: Expr) -> Expr:
-        if depth == 1:
-            return element(group, column)
-        values = (element(group * depth + d, column) for d in range(depth))
-        # TVM cannot reinterpret a constant integer zero.
-        as_bits = tirx.reinterpret if dtype_of(packed) == "float16" else cast
-        parts = (as_bits(f"uint{bits}", x) for x in values)
-        shifted = (cast(whole, x) << constant(d * bits, whole) for d, x in enumerate(parts))
-        return functools.reduce(tirx.BitwiseOr, shifted)
+    def _element(self, k: Expr, column: Expr) -> Expr:
+        roles = self.problem.roles
+        point = self.batch | unravel(k, roles.k) | unravel(column, roles.n)
+        return substitute(self.problem.b, point)
 
-    lanes = problem.step.n
-    first, end = groups
-    if depth == 1 and problem.b_runs_along_k and typical(problem.k) >= lanes:
-        squares = (end - first) // lanes
-        for start, rows in writer.chunks(count, lanes):
-            with writer.span(0, squares, problem.k // lanes, name="square") as square:
-                reads = [element(first + square * lanes, start + row) for row in range(rows)]
-                transpose(writer, reads, target, (first_row + square * lanes, start), lanes)
-        first = first + squares * lanes
-    with writer.span(first, end, problem.padded_k // depth, name="k") as group:
-        row = first_row + group - groups[0]
-        for column in writer.lanes(count, lanes):
-            writer.store(target, [row, column], word(group, column))
-        for extra in writer.lanes(round_up(count, lanes) - count, lanes):
-            writer.store(target, [row, count + extra], constant(0, dtype_of(target)))
+    def _in_words(self, first: Expr, end: Expr) -> None:
+        """The elements of a group are joined and stored as one word."""
+        writer, problem, packed = self.writer, self.problem, self.packed
+        depth, bits, lanes = problem.depth, 8 * problem.element_bytes, problem.step.n
+        _, width = shape = shape_of(packed)[:2]
+        target = writer.alias(packed, shape, f"uint{bits * depth}") if depth > 1 else packed
+        is_ragged = not is_fixed(self.count)
+        count = width if is_ragged else self.count
 
+        def element(k: Expr, column: Expr) -> Expr:
+            column += self.first_column
+            if is_ragged:  # the last column stands in for those beyond it, whose sums are dropped
+                column = tirx.min(column, index(problem.n - 1))
+            value = self._element(k, column)
+            if problem.k != problem.padded_k:
+                value = tirx.if_then_else(k < problem.k, value, constant(0, dtype_of(value)))
+            return value
 
-def _pack_in_lanes(
-    writer: CpuWriter,
-    problem: Problem,
-    packed: Buffer,
-    first_row: Expr,
-    batch: dict[Var, Expr],
-    columns: tuple[Expr, int],
-    groups: tuple[Expr, Expr],
-) -> None:
-    """`pack_panel`, where each element of a group has a lane of its own."""
-    (_, width, depth), roles, (first_column, count) = problem.step, problem.roles, columns
-    zero, simple = constant(0, dtype_of(packed)), writer.bounds.simplify_index
+        def word(group: Expr, column: Expr) -> Expr:
+            if depth == 1:
+                return element(group, column)
+            values = (element(group * depth + d, column) for d in range(depth))
+            # TVM cannot reinterpret a constant integer zero.
+            as_bits = tirx.reinterpret if dtype_of(packed) == "float16" else cast
+            return word_of([as_bits(f"uint{bits}", x) for x in values], bits)
 
-    def element(k: Expr, column: int | Expr) -> Expr:
-        point = batch | unravel(k, roles.k) | unravel(first_column + column, roles.n)
-        return substitute(problem.b, point)
+        done = first
+        if depth == 1 and problem.b_runs_along_k and typical(problem.k) >= lanes:
+            squares = (end - first) // lanes
+            for start, rows in writer.chunks(count, lanes):
+                with writer.span(0, squares, problem.k // lanes, name="square") as square:
+                    reads = [element(first + square * lanes, start + row) for row in range(rows)]
+                    corner = self.first_row + square * lanes, start
+                    transpose(writer, reads, target, corner, lanes)
+            done = first + squares * lanes
+        with writer.span(done, end, problem.padded_k // depth, name="k") as group:
+            row = self.first_row + group - first
+            for column in writer.lanes(count, lanes):
+                writer.store(target, [row, column], word(group, column))
+            for extra in writer.lanes(round_up(count, lanes) - count, lanes):
+                writer.store(target, [row, count + extra], constant(0, dtype_of(target)))
 
-    def interleave(row: Expr, k: Expr, start: Expr) -> None:
-        reads = [element(k + d, start) for d in range(depth)]
-        rows = [load(x.source, [lanes_from(simple(x.indices[0]), width)]) for x in reads]
-        mixed = tirx.Shuffle(rows, [d * width + j for j in range(width) for d in range(depth)])
-        place = [simple(row), simple(start), lanes_from(0, width * depth)]
-        writer.emit(tirx.BufferStore(packed, mixed, place))
+    def _in_lanes(self, first: Expr, end: Expr) -> None:
+        """Each element of a group has a lane of its own."""
+        writer, problem, packed, count = self.writer, self.problem, self.packed, self.count
+        _, width, depth = problem.step
+        zero, simple = constant(0, dtype_of(packed)), writer.bounds.simplify_index
 
-    with writer.span(*groups, problem.padded_k // depth, name="k") as group:
-        row, k = first_row + group - groups[0], group * depth
-        for is_whole in writer.either(k + depth <= problem.k):
-            done = count - count % width if is_whole and width > 1 and problem.b_runs_along_n else 0
-            for start, _ in writer.chunks(done, width):
-                interleave(row, k, start)
-            with writer.span(done, count, count, name="column") as column:
+        def interleave(row: Expr, k: Expr, start: Expr) -> None:
+            reads = [self._element(k + d, self.first_column + start) for d in range(depth)]
+            rows = [load(x.source, [ramp(simple(x.indices[0]), width)]) for x in reads]
+            mixed = tirx.Shuffle(rows, [d * width + j for j in range(width) for d in range(depth)])
+            place = [simple(row), simple(start), ramp(0, width * depth)]
+            writer.emit(tirx.BufferStore(packed, mixed, place))
+
+        with writer.span(first, end, problem.padded_k // depth, name="k") as group:
+            row, k = self.first_row + group - first, group * depth
+            for is_whole in writer.either(k + depth <= problem.k):
+                in_vectors = is_whole and width > 1 and problem.b_runs_along_n
+                done = count - count % width if in_vectors else 0
+                for start, _ in writer.chunks(done, width):
+                    interleave(row, k, start)
+                with writer.span(done, count, count, name="column") as column:
+                    for d in writer.lanes(depth, depth):
+                        value = self._element(k + d, self.first_column + column)
+                        if not is_whole:
+                            value = tirx.if_then_else(k + d < problem.k, value, zero)
+                        writer.store(packed, [row, column, d], value)
+            with writer.loop(round_up(count, width) - count, name="column") as extra:
                 for d in writer.lanes(depth, depth):
-                    value = element(k + d, column)
-                    value = value if is_whole else tirx.if_then_else(k + d < problem.k, value, zero)
-                    writer.store(packed, [row, column, d], value)
-        with writer.loop(round_up(count, width) - count, name="column") as extra:
-            for d in writer.lanes(depth, depth):
-                writer.store(packed, [row, count + extra, d], zero)
+                    writer.store(packed, [row, count + extra, d], zero)
+
+
+def word_of(parts: Sequence[Expr], bits: int) -> Expr:
+    """Unsigned parts of so many bits side by side, the first lowest."""
+    whole = f"uint{bits * len(parts)}"
+    shifted = (cast(whole, x) << constant(at * bits, whole) for at, x in enumerate(parts))
+    return functools.reduce(tirx.BitwiseOr, shifted)
 
 
 def transpose(
@@ -220,10 +201,8 @@ def transpose(
     Interleaving the rows of the two halves, once for each bit of a lane's number, transposes it.
     """
 
-    def vector(start: Expr) -> Expr:
-        return tirx.Ramp(writer.bounds.simplify_index(start), index(1), lanes)
-
-    rows = [load(x.source, [vector(x.indices[0])]) for x in reads]
+    simple = writer.bounds.simplify_index
+    rows = [load(x.source, [ramp(simple(x.indices[0]), lanes)]) for x in reads]
     rows += [tirx.Broadcast(constant(0, dtype_of(target)), lanes)] * (lanes - len(rows))
     half = lanes // 2
     for _ in range(lanes.bit_length() - 1):
@@ -236,36 +215,22 @@ def transpose(
             for start in (0, half)
         ]
     for at, row in enumerate(rows):
-        place = [writer.bounds.simplify_index(corner[0] + at), vector(corner[1])]
+        place = [simple(corner[0] + at), ramp(simple(corner[1]), lanes)]
         writer.emit(tirx.BufferStore(target, row, place))
 
 
-@dataclass(frozen=True, eq=False)
-class _Packer:
-    tiling: Tiling
-    buffer: Buffer
-
-    @property
-    def nbytes(self) -> int:
-        return size_of(self.buffer) * self.tiling.problem.element_bytes
+def pack_a(tiling: Tiling, constants: Constants, into: np.ndarray) -> None:
+    problem, roles = tiling.problem, tiling.problem.roles
+    a = evaluate_matrix(problem.a, [roles.batch, roles.m, roles.k], constants)
+    rows = into.view(a.dtype).reshape(problem.batches, tiling.a_rows, tiling.a_row_length)
+    rows[:, : problem.m, : problem.k] = a
 
 
-class PackedA(_Packer):
-    def pack(self, constants: Constants, into: np.ndarray) -> None:
-        tiling, problem = self.tiling, self.tiling.problem
-        roles = problem.roles
-        a = evaluate_matrix(problem.a, [roles.batch, roles.m, roles.k], constants)
-        rows = into.view(a.dtype).reshape(problem.batches, tiling.a_rows, tiling.a_row_length)
-        rows[:, : problem.m, : problem.k] = a
-
-
-class PackedB(_Packer):
-    def pack(self, constants: Constants, into: np.ndarray) -> None:
-        tiling, problem = self.tiling, self.tiling.problem
-        roles, width, depth = problem.roles, tiling.tile_n, problem.depth
-        b = evaluate_matrix(problem.b, [roles.batch, roles.k, roles.n], constants)
-        panels = into.view(b.dtype).reshape(problem.batches, tiling.panels, -1, width, depth)
-        for panel in range(tiling.panels):
-            for d in range(depth):
-                part = b[:, d::depth, panel * width : (panel + 1) * width]
-                panels[:, panel, : part.shape[1], : part.shape[2], d] = part
+def pack_b(tiling: Tiling, constants: Constants, into: np.ndarray) -> None:
+    problem, roles, width = tiling.problem, tiling.problem.roles, tiling.tile_n
+    b = evaluate_matrix(problem.b, [roles.batch, roles.k, roles.n], constants)
+    panels = into.view(b.dtype).reshape(problem.batches, tiling.panels, -1, width, problem.depth)
+    for panel in range(tiling.panels):
+        for d in range(problem.depth):
+            part = b[:, d :: problem.depth, panel * width : (panel + 1) * width]
+            panels[:, panel, : part.shape[1], : part.shape[2], d] = part

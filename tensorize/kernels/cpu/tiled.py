@@ -41,7 +41,6 @@ from tensorize.tir.expressions import (
 SHORTEST_HIDING_LOOP = 32
 # Adding up fewer partial sums than this is not worth a second round of threads.
 LEAST_PARALLEL_SUMS = 1 << 15
-INSTRUCTION_ATTRIBUTE = "tensorize.instruction"
 
 
 class TiledKernel:
@@ -71,14 +70,10 @@ class TiledKernel:
             self._task(Place(tiling, batch, row_tiles, panels, k_part))
         if tiling.k_parts > 1:
             self._join_parts(threads if size_of(self.parts) >= LEAST_PARALLEL_SUMS else SERIAL)
-        arguments = problem.used_parameters() | staged
-        function = writer.finish(list(arguments))
-        if problem.instruction:
-            function = function.with_attr(INSTRUCTION_ATTRIBUTE, problem.instruction.name)
         macs = None
         if problem.windows and is_fixed(problem.roles.macs):  # taps on the padding are skipped
             macs = round(problem.roles.macs * problem.windows.share_inside)
-        return Code(function, tuple(arguments.values()), macs=macs)
+        return writer.code(problem.used_parameters() | staged, problem.instruction, macs)
 
     def _task(self, place: Place) -> None:
         writer, tiling, problem = self.writer, self.tiling, self.problem
@@ -88,12 +83,8 @@ class TiledKernel:
             tiles = tiling.task_row_tiles * (tiling.task_panels if tiling.order == "knm" else 1)
             shape = [(tiles if tiling.k_blocks > 1 else 1) * tiling.tile_m, tiling.tile_width]
             self.partials = writer.allocate(shape, tiling.partial_type, "partials", on_stack=False)
-        before, after = problem.grid.session() if problem.grid else ([], [])
-        for statement in before:
-            writer.emit(statement)
-        self._sweep(tiling.order, place)
-        for statement in after:
-            writer.emit(statement)
+        with writer.session(problem.grid):
+            self._sweep(tiling.order, place)
 
     def _sweep(self, order: str, place: Place) -> None:
         writer, tiling, problem = self.writer, self.tiling, self.problem
@@ -237,7 +228,6 @@ class TiledKernel:
 
     def _epilogue(self, place: Place, totals: Buffer) -> None:
         writer, stage = self.writer, self.problem.stage
-        assert stage.reduction is not None
         totals = k_lanes.added_up(writer, totals, self.problem.view.k_lanes, self.problem.lanes)
         # A long epilogue is a loop over the stored tile, and not a copy for each accumulator.
         unrolled = not is_long(stage.value) and self.problem.stores_vectors
@@ -255,9 +245,8 @@ class TiledKernel:
         vectors = INTERLEAVED_VECTORS if is_plain and not unrolled else 1
         for i, j in self._elements([place.rows, place.columns], unrolled, rows, vectors):
             held_at = j + tirx.Select(j >= last_vector, index(overlap), index(0))
-            point = place.point(i, j) | {stage.reduction.total: load(totals, [i, held_at])}
-            at = [substitute(position, point) for position in stage.indices]
-            writer.store(stage.output, at, substitute(stage.value, point))
+            point = place.point(i, j) | {stage.total: load(totals, [i, held_at])}
+            writer.store_result(stage, point)
 
 
 def _share(block: Expr, blocks: int, count: int) -> tuple[Expr, Expr]:

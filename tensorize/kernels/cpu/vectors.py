@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 from tvm import tirx
 
-from tensorize.kernels.code import PARALLEL, SERIAL, VECTORIZED, Writer
+from tensorize.intrin.instruction import GridEmitter, Instruction
+from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED, VECTORIZED, Writer
 from tensorize.kernels.cpu.functions import lower_functions
 from tensorize.kernels.cpu.uniform import without_lane
+from tensorize.kernels.kernel import Argument, Code
 from tensorize.sizes import Extent, is_fixed, typical
 from tensorize.tir.expressions import (
     Axis,
@@ -27,12 +29,14 @@ from tensorize.tir.expressions import (
     unravel,
     vars_in,
 )
+from tensorize.tir.indices import DIVISIONS, divisors_of
 
 # This many passes keep any likely number of threads evenly busy.
 ENOUGH_TASKS = 256
 LONGEST_SHORT_VALUE = 100
 # A long value's operations wait on one another, so this many vectors go through them together.
 INTERLEAVED_VECTORS = 4
+INSTRUCTION_ATTRIBUTE = "tensorize.instruction"
 
 
 def is_long(value: Expr) -> bool:
@@ -73,6 +77,32 @@ class CpuWriter(Writer):
         self.emit(
             tirx.IfThenElse(tirx.all(*conditions), statement, None) if conditions else statement
         )
+
+    @contextmanager
+    def session(self, grid: GridEmitter | None) -> Iterator[None]:
+        """Between what a grid's instructions need before their first use and after their last."""
+        before, after = grid.session() if grid else ([], [])
+        self._scopes[-1] += before
+        yield
+        self._scopes[-1] += after
+
+    def code(
+        self,
+        arguments: Mapping[Buffer, Argument],
+        record: Instruction | None,
+        macs: Extent | None = None,
+    ) -> Code:
+        """The function is built with the features that `record` needs."""
+        function = self.finish(list(arguments))
+        function = function.with_attr(INSTRUCTION_ATTRIBUTE, record.name) if record else function
+        return Code(function, tuple(arguments.values()), macs=macs)
+
+    def vectors(
+        self, count: int, lanes: int, kind: object = UNROLLED
+    ) -> Iterator[tuple[Expr, Expr]]:
+        """Each of so many vectors, and its lane."""
+        with self.loop(count, kind) as at, self.loop(lanes, VECTORIZED, "lane") as lane:
+            yield at, lane
 
     def chunks(
         self, extent: Extent, width: int, kind: object = SERIAL
@@ -120,7 +150,7 @@ def regular_axes(
         bounds = Bounds([*others, *new])
         return [bounds.simplify(substitute(x, change)) for x in expressions]
 
-    if axes and (size := _divisor(axes[-1], expressions)):
+    if axes and (size := min(divisors_of(axes[-1], list(expressions)), default=0)):
         old = axes.pop()
         axes += [Axis.new(old.name, old.extent // size), Axis.new(old.name, size)]
         values[old.var] = axes[-2].var * size + axes[-1].var
@@ -129,21 +159,8 @@ def regular_axes(
         merged = Axis.new(axes[-1].name, extent_of(axes[-2:]))
         change = unravel(merged.var, axes[-2:])
         trial = applied([*axes[:-2], merged], change)
-        if any(merged.var in vars_in(x) for x in _divisions(trial)):
+        if any(merged.var in vars_in(x) for x in collect(trial, DIVISIONS)):
             break
         axes, expressions = [*axes[:-2], merged], trial
         values = {var: substitute(value, change) for var, value in values.items()}
     return axes, values
-
-
-def _divisions(expressions: Sequence[Expr]) -> list[Expr]:
-    return collect(list(expressions), (tirx.FloorDiv, tirx.FloorMod))
-
-
-def _divisor(axis: Axis, expressions: Sequence[Expr]) -> int | None:
-    sizes = [
-        int(x.b)
-        for x in _divisions(expressions)
-        if x.a.same_as(axis.var) and isinstance(x.b, tirx.IntImm)
-    ]
-    return min((n for n in sizes if 1 < n != axis.extent and axis.extent % n == 0), default=None)

@@ -11,7 +11,7 @@ from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.lanes import InFragment
 from tensorize.kernels.directive.tile import Tile
 from tensorize.rules.chip import Chip
-from tensorize.tir.dtypes import holds
+from tensorize.rules.matcher import takes
 
 
 def candidates(tile: Tile, records: Sequence[Instruction]) -> list[Instruction]:
@@ -21,16 +21,10 @@ def candidates(tile: Tile, records: Sequence[Instruction]) -> list[Instruction]:
     return [record for record in named if not isinstance(record.c, InFragment)]
 
 
-def takes(record: Instruction, types: Sequence[str], precision: str) -> bool:
-    return all(
-        holds(operand.dtype, dtype) or (dtype, operand.dtype) == ("float32", PRECISIONS[precision])
-        for operand, dtype in zip((record.a, record.b), types, strict=True)
-    )
-
-
 def best(tile: Tile, records: Sequence[Instruction], precision: str) -> Instruction | None:
     """The strongest unit, then the fewest conversions, then the widest, then the table's first."""
-    wanted = {PRECISIONS[precision] or x if x == "float32" else x for x in tile.types}
+    lowered = PRECISIONS[precision]
+    wanted = {lowered or x if x == "float32" else x for x in tile.types}
 
     def rank(record: Instruction) -> tuple[int, ...]:
         converted = len({record.a.dtype, record.b.dtype} - wanted)
@@ -41,7 +35,7 @@ def best(tile: Tile, records: Sequence[Instruction], precision: str) -> Instruct
         record
         for record in candidates(tile, records)
         if record.c.dtype == tile.total_type
-        and any(takes(record, types, precision) for types in (tile.types, tile.types[::-1]))
+        and any(takes(record, types, lowered) for types in (tile.types, tile.types[::-1]))
     )
     return min(fitting, key=rank, default=None)
 

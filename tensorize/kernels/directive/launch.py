@@ -8,7 +8,8 @@ from typing import Any
 from tvm import s_tir, tirx
 
 from tensorize.frontend.tvm_ir.marks import is_directive
-from tensorize.kernels.directive.warp import WarpTile, bound_loop
+from tensorize.intrin.lanes_tir import bound_loop
+from tensorize.kernels.directive.warp import WarpTile
 from tensorize.kernels.simt.device import Device
 from tensorize.support.errors import TensorizeError
 from tensorize.tir.expressions import collect, constant, rewrite

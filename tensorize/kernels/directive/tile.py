@@ -9,15 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import tvm_ffi
 from tvm import tirx
-from tvm.ir import TensorLoad
 
 from tensorize.frontend.tvm_ir.marks import DIRECTIVE, ROLE
-from tensorize.graph.stages import SUMMED_AS, factors
+from tensorize.graph.nests import is_own_element
+from tensorize.graph.stages import factors, summed_in
 from tensorize.intrin.instruction import Shape
 from tensorize.support.errors import TensorizeError
-from tensorize.tir.dtypes import computing_type, exact_type, holds
+from tensorize.tir.dtypes import exact_type, holds
 from tensorize.tir.expressions import (
     Axis,
     Expr,
@@ -91,7 +90,7 @@ class Tile:
         self._conditions = conjuncts(body.condition)
         *start, self._update = getattr(body.then_case, "seq", [body.then_case])
         self._start = start[0] if start else None
-        self.total_type = _total_type(dtype_of(self._update.buffer))
+        self.total_type = summed_in(dtype_of(self._update.buffer))
         term = self._term()
         self._check_roles()
         self.a, self.b, self._scales = self._factors(term)
@@ -165,7 +164,7 @@ class Tile:
         update = self._update
         sides = [update.value.a, update.value.b] if isinstance(update.value, tirx.Add) else []
         terms = [side for side in sides if update.buffer not in vars_in(side)]
-        if len(terms) != 1 or not any(_loads_own_element(side, update) for side in sides):
+        if len(terms) != 1 or not any(is_own_element(side, update) for side in sides):
             raise self._refuse("it is no sum. Give a block that does C[...] += A[...] * B[...]")
         (term,) = terms
         while isinstance(term, tirx.Cast) and is_float(inner := dtype_of(term.value)):
@@ -208,15 +207,3 @@ class Tile:
             raise self._refuse(
                 "its predicate ties two of m, n and k together. Split each of them by itself"
             )
-
-
-def _total_type(dtype: str) -> str:
-    return SUMMED_AS.get(dtype, computing_type(dtype))
-
-
-def _loads_own_element(value: Expr, store: Any) -> bool:
-    return bool(
-        isinstance(value, TensorLoad)
-        and value.source.same_as(store.buffer)
-        and tvm_ffi.structural_equal(value.indices, store.indices)
-    )

@@ -11,7 +11,7 @@ from tvm import tirx
 
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.intrin.lanes import InLanes
-from tensorize.intrin.lanes_tir import fragments
+from tensorize.intrin.lanes_tir import bound_loop, fragments
 from tensorize.intrin.operands import AXES
 from tensorize.intrin.warp_emitters import WarpEmitter
 from tensorize.kernels.code import UNROLLED, Writer
@@ -23,12 +23,6 @@ from tensorize.tir.expressions import Axis, Buffer, Expr, constant, index, load,
 
 # The side of the part of C that a warp holds at once.
 PATCH = 32
-
-
-def bound_loop(var: Any, extent: int | Expr, tag: str, body: Any) -> Any:
-    thread = tirx.IterVar(None, tirx.Var(tag, var.ty), tirx.IterVar.ThreadIndex, tag)
-    start, count = (tirx.const(n, str(var.ty.dtype)) for n in (0, int(extent)))
-    return tirx.For(var, start, count, tirx.ForKind.THREAD_BINDING, body, thread)
 
 
 class WarpTile:

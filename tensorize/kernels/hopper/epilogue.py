@@ -27,10 +27,7 @@ class GroupEpilogue:
 
     def from_registers(self) -> None:
         program, layout, pair = self.program, self.layout, self.pair
-        with (
-            program.unrolled("i", self.tiling.rows // ROWS) as i,
-            program.unrolled("run", layout.registers // pair) as run,
-        ):
+        with program.nest(i=self.tiling.rows // ROWS, run=layout.registers // pair) as (i, run):
             m, n = (layout.position(axis, program.thread % GROUP, run * pair) for axis in "mn")
             self._finish(i * ROWS + m, n, pair, lambda j: load(self.sums, [i, 0, run * pair + j]))
 
@@ -47,11 +44,8 @@ class GroupEpilogue:
             offset = own + (row * (width + RELAY_PADDING) + column) * SUM_BYTES
             return load(memory, [program.simplified(offset)])
 
-        with (
-            program.unrolled("i", tiling.rows // ROWS) as i,
-            program.unrolled("piece", tiling.columns // width) as piece,
-            program.unrolled("half", 2) as half,
-        ):
+        pieces = tiling.columns // width
+        with program.nest(i=tiling.rows // ROWS, piece=pieces, half=2) as (i, piece, half):
             program.emit(ptx.warp_barrier())  # the last piece may still be in use
             with program.unrolled("j", width // 8) as j:
                 register = layout.register_of({"m": half * RELAY_ROWS, "n": piece * width + j * 8})

@@ -29,11 +29,11 @@ from tensorize.tir.expressions import (
     linear_form,
     load,
     loads_in,
-    ravel,
     rewrite,
     size_of,
     vars_in,
 )
+from tensorize.tir.indices import fused
 
 # Of a tensor's address and of its strides.
 ALIGNMENT = 16
@@ -57,7 +57,7 @@ class Dimension(NamedTuple):
         return extent_of(self.axes)
 
     def at(self, point: Mapping[Var, Expr]) -> Expr:
-        return ravel([point[axis.var] for axis in self.axes], [x.extent for x in self.axes])
+        return fused(self.axes, point)
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,6 +160,10 @@ class Feed:
     @property
     def across(self) -> bool:
         return self.dimensions[0] is self.rows
+
+    def can_cut(self, rows: int) -> bool:
+        """Whether no tile of so many rows straddles two of its runs."""
+        return self.period % rows == 0
 
     def fields(self, rows: int, depth: int) -> dict[str, Any]:
         box = [rows if x is self.rows else depth if x is self.depth else 1 for x in self.dimensions]

@@ -21,11 +21,7 @@ def load_fragments(
     count = 1 if layout.across else min(operand.run_along("k"), CHUNK_BYTES // size)
     raw = program.array("raw", count, dtype_of(view))
     rows, steps, registers = shape_of(held)
-    with (
-        program.unrolled("step", steps) as step,
-        program.unrolled("i", rows) as i,
-        program.unrolled("run", registers // count) as run,
-    ):
+    with program.nest(step=steps, i=rows, run=registers // count) as (step, i, run):
         row = first_row + i * ROWS + operand.position("m", lane, run * count)
         k = step * tiling.record.shape.k + operand.position("k", lane, run * count)
         plain, chunk = program.simplified(layout.offset(row, k, size)), CHUNK_BYTES // size

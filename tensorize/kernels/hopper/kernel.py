@@ -14,7 +14,6 @@ from dataclasses import replace
 from tvm import tirx
 
 from tensorize.intrin.instruction import Shape, register_with_tvm
-from tensorize.intrin.lanes import operand_of
 from tensorize.intrin.lanes_tir import fragments
 from tensorize.intrin.nvidia.wgmma import ROWS
 from tensorize.intrin.nvidia.wgmma_emitters import CHUNK_BYTES, Wgmma
@@ -37,21 +36,17 @@ from tensorize.tir.expressions import (
     Expr,
     bytes_of,
     cast,
-    constant,
     dtype_of,
     index,
     load,
+    shape_of,
     unravel,
 )
 
 WARPS = 4
 
 
-def group_kernel(tiling: GroupTiling) -> Code:
-    return _Ring(tiling).write()
-
-
-class _Ring:
+class Ring:
     def __init__(self, tiling: GroupTiling) -> None:
         self.tiling, self.problem = tiling, tiling.problem
         self.program = program = GroupProgram(self.problem.device, tiling.blocks, tiling.threads)
@@ -202,7 +197,7 @@ class _Ring:
                 with program.when(k >= int(overlaps)):
                     self._signal(self._empty(use + tiling.slots - int(overlaps)))
                 if problem.promotes:
-                    for at in self._each(sums):
+                    with program.nest(i=repeat.m, j=1, register=shape_of(sums)[2]) as at:
                         program.assign(load(sums, at), load(sums, at) + load(part, at))
             if tiling.alternate:
                 self._signal(self._turn(1 - consumer))
@@ -247,17 +242,8 @@ class _Ring:
         with self.program.when(self.program.thread % self.problem.device.lanes < 1):
             self.program.emit(ptx.arrive(barrier))
 
-    def _each(self, sums: Buffer) -> Iterator[list[Expr]]:
-        registers = operand_of(self.tiling.record, "c").registers
-        with (
-            self.program.unrolled("i", self.tiling.rows // ROWS) as i,
-            self.program.unrolled("register", registers) as register,
-        ):
-            yield [i, index(0), register]
-
     def _clear(self, sums: Buffer) -> None:
-        for at in self._each(sums):
-            self.program.assign(load(sums, at), constant(0, dtype_of(sums)))
+        self.program.clear(sums)
         self._pin(sums)
 
     def _pin(self, registers: Buffer) -> None:

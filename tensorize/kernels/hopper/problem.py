@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from contextlib import suppress
+from dataclasses import replace
 
-from tvm import tirx
 from tvm.ir import TensorLoad
 
 from tensorize.graph.mapping import Roles
@@ -24,12 +24,12 @@ from tensorize.tir.expressions import (
     Expr,
     call_name,
     children,
-    collect,
     extent_of,
     load,
     ravel,
     substitute,
 )
+from tensorize.tir.indices import divisors_of, fused
 from tensorize.tir.storage import stored
 
 # The k of one instruction, in bytes.
@@ -58,9 +58,7 @@ class FedContraction:
         self.item_bytes = ordinary.a.staged_bytes
         mapping = replace(kernel.mapping, instruction=ordinary)
         self.contraction = Contraction(replace(kernel, mapping=mapping), device)
-        reduction = kernel.stages[0].reduction
-        assert reduction is not None
-        self.roles, self._term = _without_divisions(kernel.mapping.roles, reduction.term)
+        self.roles, self._term = _without_divisions(mapping.roles, kernel.stages[0].term)
         roles = self.roles
         self.device, rows = device, {"a": roles.m, "b": roles.n}
         name = "a"
@@ -76,10 +74,10 @@ class FedContraction:
             self.a, self.b = feeds["a"], feeds["b"]
             if why := self._why_in_registers(self.b):
                 raise UnfedError(f"{why}, and wgmma takes it only as it lies in memory")
-            if not any(self.can_cut(self.b, n) for n in self.records):
+            if not any(self.b.can_cut(n) for n in self.records):
                 raise UnfedError(f"has its rows in runs of {self.b.period}, which no tile divides")
             name = "a"
-            if not self.can_cut(self.a, records[0].shape.m):
+            if not self.a.can_cut(records[0].shape.m):
                 raise UnfedError(f"has its rows in runs of {self.a.period}, which no tile divides")
         except UnfedError as error:
             raise UnfedError(f"{NAMES[name]} {error}.") from None
@@ -95,9 +93,8 @@ class FedContraction:
         matrix: Matrix = getattr(self.contraction, name)
         if matrix.packer is None:
             return stored(getattr(self._term, name), matrix.operand.staged_dtype)
-        groups = self.roles.batch, rows, self.roles.k
-        fused = [ravel([x.var for x in axes], [x.extent for x in axes]) for axes in groups]
-        return load(matrix.value.source, [ravel(fused, matrix.packer.shape)])
+        place = [fused(axes) for axes in (self.roles.batch, rows, self.roles.k)]
+        return load(matrix.value.source, [ravel(place, matrix.packer.shape)])
 
     def _feed(self, access: Access, rows: Sequence[Axis]) -> Feed:
         arguments = access, self.roles.batch, rows, (self.outer_k, self.inner_k)
@@ -109,21 +106,14 @@ class FedContraction:
                 raise
             return image_feed(*arguments)
         if feed.period and not feed.across:  # im2col goes on past the end of a run of rows
-            try:
+            with suppress(UnfedError):
                 return image_feed(*arguments)
-            except UnfedError:
-                return feed
         return feed
 
     def _why_in_registers(self, feed: Feed) -> str:
         if not feed.access.value.same_as(feed.access.read):
             return "must be converted"
         return "lies across k, but is not of 16 bits" * (feed.across and self.item_bytes != 2)
-
-    @staticmethod
-    def can_cut(feed: Feed, rows: int) -> bool:
-        """Whether no tile of so many rows straddles two runs of the feed's."""
-        return feed.period % rows == 0
 
     @property
     def depth(self) -> int:
@@ -141,18 +131,12 @@ def _operations(value: Expr) -> int:
 
 def _without_divisions(roles: Roles, term: Expr) -> tuple[Roles, Expr]:
     """An axis that an address divides, as one that joins heads does, becomes two."""
-    for role, axes in ((x.name, getattr(roles, x.name)) for x in fields(roles)):
+    for role, axes in roles.classes.items():
         for at, axis in enumerate(axes):
-            for division in collect(term, (tirx.FloorDiv, tirx.FloorMod)):
-                size = int(division.b) if isinstance(division.b, tirx.IntImm) else 0
-                if (
-                    division.a.same_as(axis.var)
-                    and 1 < size < axis.extent
-                    and not axis.extent % size
-                ):
-                    outer, inner = (Axis.new(axis.name, n) for n in (axis.extent // size, size))
-                    split = replace(roles, **{role: (*axes[:at], outer, inner, *axes[at + 1 :])})
-                    bounds = Bounds(split.batch + split.m + split.n + split.k)
-                    term = substitute(term, {axis.var: outer.var * size + inner.var})
-                    return _without_divisions(split, bounds.simplify(term))
+            if sizes := divisors_of(axis, term):
+                outer, inner = (Axis.new(axis.name, n) for n in (axis.extent // sizes[0], sizes[0]))
+                split = replace(roles, **{role: (*axes[:at], outer, inner, *axes[at + 1 :])})
+                bounds = Bounds(split.batch + split.m + split.n + split.k)
+                term = substitute(term, {axis.var: fused([outer, inner])})
+                return _without_divisions(split, bounds.simplify(term))
     return roles, term

@@ -1,9 +1,10 @@
 """What Hopper's kernel needs of a program besides what all GPUs' do."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from tvm import tirx
 
+from tensorize.intrin.lanes_tir import scoped_buffer
 from tensorize.kernels.kernel import Argument, Code
 from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.program import Program, power_of_two_over
@@ -17,12 +18,14 @@ class GroupProgram(Program):
         self._named: dict[Var, Expr] = {}
 
     def shared(self, nbytes: int, alignment: int) -> Buffer:
-        return self.declare(_shared("ring", [nbytes], "uint8", alignment))
+        return self.declare(
+            scoped_buffer("ring", [nbytes], "uint8", "shared.dyn", data_alignment=alignment)
+        )
 
     def view(self, memory: Buffer, dtype: str) -> Buffer:
         """The same bytes as another type."""
         count = bytes_of(memory) // item_bytes(tirx.Var("item", dtype))
-        buffer = _shared("tiles", [count], dtype, 16)
+        buffer = scoped_buffer("tiles", [count], dtype, "shared.dyn", data_alignment=16)
         self.emit(tirx.DeclBuffer(buffer, data=memory.data))
         return buffer
 
@@ -40,10 +43,3 @@ class GroupProgram(Program):
     def code(self, arguments: Mapping[Buffer, Argument], reads_own_output: bool = False) -> Code:
         self._scopes[0] = [substitute(x, self._named) for x in self._scopes[0]]
         return super().code(arguments, reads_own_output)
-
-
-def _shared(name: str, shape: Sequence[int], dtype: str, alignment: int) -> Buffer:
-    extents = [index(n) for n in shape]
-    return tirx.decl_buffer(
-        extents, dtype, name, scope="shared.dyn", data_alignment=alignment, layout=None
-    )

@@ -38,7 +38,7 @@ class GroupSpace(Space):
         def up_to(values: list[int] | tuple[int, ...], needed: int) -> tuple[int, ...]:
             return tuple(values[: 1 + sum(x < needed for x in values)])
 
-        widths = [x for x in sorted(problem.records) if problem.can_cut(problem.b, x)]
+        widths = [x for x in sorted(problem.records) if problem.b.can_cut(x)]
         usual = [x for x in widths if x in USUAL_COLUMNS] or widths
         # Tuning must not trade accuracy: no more than 128 products of fp8 are summed in few bits.
         depths = (1, 2, 4) if problem.promotes else (1, 2, 4, 8)

@@ -148,8 +148,8 @@ class GroupTiling:
             and self.shared_bytes <= problem.device.shared_bytes
             and max(self.block) <= LONGEST_BOX
             and all(layout.line_bytes >= 16 for layout in self.layouts)
-            and problem.can_cut(problem.a, self.block.m)
-            and problem.can_cut(problem.b, self.block.n)
+            and problem.a.can_cut(self.block.m)
+            and problem.b.can_cut(self.block.n)
         )
 
     @cached_property

@@ -13,26 +13,26 @@ from tensorize.graph.evaluate import evaluate_matrix
 from tensorize.graph.ir import Constants
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.lanes import InWarp, operand_of
-from tensorize.kernels.kernel import Kernel
+from tensorize.kernels.kernel import Kernel, Packer
 from tensorize.kernels.quantised import IN_ROWS, reading_codes
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.fragments import can_transpose
 from tensorize.kernels.simt.joined import joined
 from tensorize.kernels.simt.plain import plain_instruction
-from tensorize.kernels.simt.runs import Run, item_bytes, main_address
-from tensorize.kernels.strides import stride_in
+from tensorize.kernels.simt.program import Program
+from tensorize.kernels.simt.runs import Run, item_bytes
+from tensorize.kernels.strides import main_address, stride_in
 from tensorize.sizes import is_fixed, typical
 from tensorize.support.integers import ceil_div
+from tensorize.tir.dtypes import unpadded
 from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Expr,
-    as_choice,
-    conjuncts,
+    Var,
     constant,
     dtype_of,
     extent_of,
-    is_zero,
     load,
     loads_in,
     new_buffer,
@@ -54,7 +54,9 @@ MOST_GROWTH = 4
 class Matrix:
     """An operand, as carriers at (batch, row, k). Its rows are m or n."""
 
-    operand: InWarp
+    instruction: Instruction
+    # "a" or "b".
+    name: str
     axes: tuple[Axis, Axis, Axis]
     value: Expr
     needs_rounding: bool
@@ -74,6 +76,16 @@ class Matrix:
     least_turned: int = 1
     # Whether to load the last run again beyond an edge. LLVM awaits a load within its branch.
     is_clamped: bool = False
+
+    @cached_property
+    def operand(self) -> InWarp:
+        return operand_of(self.instruction, self.name)
+
+    def staged(self, program: Program, value: Expr, inside: list[Expr]) -> Expr:
+        """An element as the instruction takes it, or zero unless the conditions hold."""
+        value = program.dialect.round_to_tf32(value) if self.needs_rounding else value
+        exists, zero = program.all_of(inside), constant(0, self.operand.carrier)
+        return value if exists is None else tirx.if_then_else(exists, value, zero)
 
     @cached_property
     def vector_reads(self) -> list[Expr]:
@@ -126,25 +138,23 @@ class Contraction:
     def __init__(self, kernel: Kernel, device: Device) -> None:
         kernel, self.arguments = reading_codes(kernel, IN_ROWS)
         (stage,), mapping = kernel.stages, kernel.mapping
-        assert mapping is not None and stage.reduction is not None
-        term, roles = stage.reduction.term, mapping.roles
-        self.device, self.total = device, stage.reduction.total
+        assert mapping is not None
+        term, roles = stage.term, mapping.roles
+        self.device, self.total = device, stage.total
         # What the chip executes, and what the kernel takes for one step.
         self.record = mapping.instruction or plain_instruction(dtype_of(term), device.lanes)
         self.instruction = self.record
         if device.joins_instructions:
             self.instruction = joined(self.record, typical(extent_of(roles.k)))
 
-        groups = {name: getattr(roles, name) for name in ("batch", "m", "n", "k")}
+        groups = roles.classes
         fused = {name: Axis.new(name, extent_of(group)) for name, group in groups.items()}
         self.batch, self.m, self.n, self.k = fused.values()
         self._bounds = Bounds(fused.values())
-        self._point = {
-            var: value
-            for name, group in groups.items()
-            for var, value in unravel(fused[name].var, group).items()
-        }
-        self.element = self._fuse(load(stage.output, stage.indices))
+        self._point: dict[Var, Expr] = {}
+        for name, group in groups.items():
+            self._point |= unravel(fused[name].var, group)
+        self.element = self._fuse(stage.written)
         self.epilogue = self._fuse(stage.value)
 
         def matrix(name: str, row: str) -> Matrix:
@@ -166,7 +176,7 @@ class Contraction:
 
     def _packed(self, name: str, packer: PackedMatrix, row: Axis) -> Matrix:
         buffer = new_buffer([int(np.prod(packer.shape))], packer.operand.carrier, "packed")
-        self.arguments[buffer] = packer
+        self.arguments[buffer] = Packer(packer.nbytes, packer.pack)
         axes = (self.batch, row, Axis.new("k", packer.shape[-1]))
         value = load(buffer, [ravel([axis.var for axis in axes], packer.shape)])
         matrix = matrix_of(self.instruction, name, self.device, value, axes, needs_rounding=False)
@@ -196,7 +206,7 @@ def matrix_of(
     turns = device.turns_operands and not across and along_k.width == 1
     row_width = along_rows.width if turns else 1
     return Matrix(
-        operand, axes, value, needs_rounding, across, run, is_strided, verbatim, row_width
+        instruction, name, axes, value, needs_rounding, across, run, is_strided, verbatim, row_width
     )
 
 
@@ -204,9 +214,8 @@ def _is_worth_packing(value: Expr, axes: tuple[Axis, ...], kernel: Kernel) -> bo
     sources = {read.source for read in loads_in(value)}
     if not is_fixed(extent_of(axes)) or sizes_in(value):
         return False
-    return sources <= kernel.constants and extent_of(axes) <= MOST_GROWTH * sum(
-        map(size_of, sources)
-    )
+    most = MOST_GROWTH * sum(map(size_of, sources))
+    return sources <= kernel.constants and extent_of(axes) <= most
 
 
 def _paired(value: Expr, k: Axis) -> tuple[Expr, Axis]:
@@ -219,12 +228,7 @@ def _paired(value: Expr, k: Axis) -> tuple[Expr, Axis]:
 
 
 def _as_copy(value: Expr, run: Run) -> tuple[Expr, tuple[Expr, ...]] | None:
-    conditions: list[Expr] = []
-    while (choice := as_choice(value)) and any(map(is_zero, choice[1:])):
-        test, then, otherwise = choice
-        is_plain = is_zero(otherwise)
-        conditions += conjuncts(test) if is_plain else [tirx.Not(test)]
-        value = then if is_plain else otherwise
+    value, conditions = unpadded(value)
     if not isinstance(value, TensorLoad) or run.width * item_bytes(value) < 4:
         return None
     if conditions and not run.is_uniform(reduce(tirx.And, conditions)):

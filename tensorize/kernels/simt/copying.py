@@ -8,7 +8,7 @@ class CopyingStaging(Staging):
     """A run is loaded whole or stays zero, so no element is tested on its own."""
 
     def _declare_registers(self) -> None:
-        self.runs = self.width // self.matrix.run.width
+        self.runs, self.converts_late = self.width // self.matrix.run.width, False
         self.held = self.program.array("held", self.turns * self.width, self.matrix.operand.carrier)
 
     def fetch(self, number: Expr, slot: Expr) -> None:
@@ -23,9 +23,3 @@ class CopyingStaging(Staging):
             with program.when(*tests):
                 ends = load(self.held, [first]), program.at(read, point)
                 program.emit(program.dialect.move(*ends, width * self.item_bytes))
-
-    def deliver(self, number: Expr, slot: Expr) -> None:
-        with self._pieces() as (turn, line, along):
-            to = self.tile.at(slot, line, along * self.item_bytes)
-            source = load(self.held, [turn * self.width])
-            self.program.emit(self.program.dialect.move(to, source, self.piece_bytes))

@@ -123,3 +123,14 @@ class Device:
     spare_registers: int = 40
     # Those for the results of fp8 products, where they wait to be added to the sums.
     fp8_registers: int = 0
+
+    def resident(self, threads: int, registers: int, shared_bytes: int) -> int:
+        """The blocks that a processor holds at once; 0 if one is too large."""
+        fits = threads <= self.threads and registers <= self.thread_registers
+        if not fits or shared_bytes > self.shared_bytes:
+            return 0
+        return min(
+            self.processor_threads // threads,
+            self.processor_registers // (threads * registers),
+            self.processor_shared_bytes // max(shared_bytes, 1),
+        )

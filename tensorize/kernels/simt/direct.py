@@ -8,7 +8,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from tensorize.intrin.instruction import register_with_tvm
 from tensorize.intrin.lanes_tir import fragments
 from tensorize.kernels.kernel import Code
 from tensorize.kernels.simt.readers import Reader
@@ -33,8 +32,8 @@ class DirectTiling(Tiling):
     def registers(self) -> int:
         device, words = self.problem.device, 0.0
         for reader, count in zip(self.readers, self.repeat, strict=False):
-            each = reader.operand.registers * reader.operand.bits // 32
-            words += self.steps * count * each * (1 + reader.overhead * reader.matrix.growth)
+            held = self.steps * count * reader.operand.words
+            words += held * (1 + reader.overhead * reader.matrix.growth)
         sums = self.tile_m * self.tile_n * self.problem.instruction.c.staged_bytes
         # A whole warp shares most addresses here.
         return sums // (4 * device.lanes) + int(words) + device.spare_registers // 2
@@ -69,8 +68,7 @@ class Direct(BlockWriter):
             step = (number * tiling.warps_k + at.warp_k) * tiling.steps
             for reader, buffer, row in zip(tiling.readers, held, rows, strict=True):
                 reader.load(program, buffer, at.batch, row, step)
-            intrinsic = register_with_tvm(self.instruction, repeat)
-            program.tile(intrinsic, [(buffer, [0, 0, 0]) for buffer in (*held, self.sums)])
+            self._multiply(held, repeat)
         self._finish_sums()
         return program.code(tiling.problem.arguments)
 

@@ -1,9 +1,11 @@
 """Turn a block's sums into the kernel's output."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from tensorize.intrin.lanes import InLanes
+from tensorize.intrin.lanes_tir import register_after
 from tensorize.intrin.warp_emitters import FragmentEmitter
 from tensorize.kernels.simt.contraction import Contraction
 from tensorize.kernels.simt.device import VECTOR_BYTES
@@ -35,11 +37,8 @@ class Epilogue:
         self.item_bytes = self.problem.instruction.c.staged_bytes
 
     def from_registers(self) -> None:
-        def finish(m: Expr, n: Expr, first: Expr, count: int) -> None:
-            *fragment, register = first.indices
-            self._finish(m, n, count, lambda i: load(self.sums, [*fragment, register + i]))
-
-        self._each_run(finish)
+        for m, n, first, count in self._runs():
+            self._finish(m, n, count, partial(register_after, first))
 
     def through_shared(self, memory: Buffer) -> None:
         """For opaque fragments, and to add up the shares of the warps along k."""
@@ -72,16 +71,10 @@ class Epilogue:
     def _put(self, place: Callable[[Expr, Expr], Expr]) -> None:
         program, tiling, instruction = self.program, self.tiling, self.problem.instruction
         if not isinstance(instruction.emit, FragmentEmitter):
-            self._each_run(
-                lambda m, n, first, count: program.emit(
-                    program.dialect.move(place(m, n), first, count * self.item_bytes)
-                )
-            )
+            for m, n, first, count in self._runs():
+                program.emit(program.dialect.move(place(m, n), first, count * self.item_bytes))
             return
-        with (
-            program.unrolled("i", tiling.repeat.m) as i,
-            program.unrolled("j", tiling.repeat.n) as j,
-        ):
+        with program.nest(i=tiling.repeat.m, j=tiling.repeat.n) as (i, j):
             tile, fragment = place(*self._corner(i, j)), load(self.sums, [i, j, 0])
             program.emit(instruction.emit.store(instruction, tile, tiling.sums_pitch, fragment))
 
@@ -89,20 +82,16 @@ class Epilogue:
         shape = self.problem.instruction.shape
         return self.position.warp_m + i * shape.m, self.position.warp_n + j * shape.n
 
-    def _each_run(self, use: Callable[[Expr, Expr, Expr, int], None]) -> None:
-        """Pass each of a lane's runs along n: its place in the block, first register and length."""
+    def _runs(self) -> Iterator[tuple[Expr, Expr, Expr, int]]:
+        """Each of a lane's runs along n: its place in the block, first register and length."""
         program, layout = self.program, self.problem.instruction.c
         assert isinstance(layout, InLanes)
         count = min(layout.run_along("n"), VECTOR_BYTES // self.item_bytes)
-        lane = program.thread % layout.lanes
-        with (
-            program.unrolled("i", self.tiling.repeat.m) as i,
-            program.unrolled("run", layout.registers // count) as run,
-            program.unrolled("j", self.tiling.repeat.n) as j,
-        ):
+        lane, repeat = program.thread % layout.lanes, self.tiling.repeat
+        with program.nest(i=repeat.m, run=layout.registers // count, j=repeat.n) as (i, run, j):
             m, n = self._corner(i, j)
             row, column = (layout.position(axis, lane, run * count) for axis in "mn")
-            use(m + row, n + column, load(self.sums, [i, j, run * count]), count)
+            yield m + row, n + column, load(self.sums, [i, j, run * count]), count
 
     def _finish(self, m: Expr, n: Expr, count: int, total: Callable[[Expr], Expr]) -> None:
         """Store the results for `count` sums that start at (m, n) in the block."""
@@ -123,8 +112,7 @@ def store_results(
     run = Run.widest(axes, problem.n, count, lambda run: run.is_vector(problem.element.indices[0]))
     with program.unrolled("part", count // run.width) as part:
         start = part * run.width
-        values = batch, m, n + start
-        point = {x.var: program.simplified(v) for x, v in zip(axes, values, strict=True)}
+        point = program.point(axes, batch, m, n + start)
         with program.when(*(point[x.var] < x.extent for x in (problem.m, problem.n))):
             value_at = run.read(program, problem.epilogue, point)
 

@@ -38,9 +38,8 @@ def can_transpose(instruction: Instruction, name: str, device: Device) -> bool:
     """Whether this operand's fragments load well from a tile whose lines run across k."""
     if isinstance(instruction.emit, FragmentEmitter):
         return instruction.emit.can_transpose(instruction, name)
-    return operand_of(instruction, name).bits == 16 and _suits_matrix_loads(
-        instruction, name, device
-    )
+    is_halves = operand_of(instruction, name).bits == 16
+    return is_halves and _suits_matrix_loads(instruction, name, device)
 
 
 def load_fragments(
@@ -97,10 +96,7 @@ def load_fragments(
         return
 
     width = min(operand.run_along("k"), 8 * VECTOR_BYTES // operand.bits)
-    with (
-        program.unrolled("fragment", count) as number,
-        program.unrolled("run", operand.registers // width) as run,
-    ):
+    with program.nest(fragment=count, run=operand.registers // width) as (number, run):
         row, k = (operand.position(x, lane, run * width) for x in (axis, "k"))
         ends = target(number, run * width), source(number, row, k)
         program.emit(program.dialect.move(*ends, width * operand.bits // 8))

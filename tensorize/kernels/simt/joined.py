@@ -10,9 +10,10 @@ from tvm import tirx
 
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.lanes import InLanes, operand_of
+from tensorize.intrin.lanes_tir import register_after
 from tensorize.intrin.warp_emitters import WarpEmitter
 from tensorize.kernels.simt.device import VECTOR_BYTES, Statement
-from tensorize.tir.expressions import Expr, load
+from tensorize.tir.expressions import Expr
 
 
 @dataclass(frozen=True)
@@ -21,17 +22,13 @@ class InTurn(WarpEmitter):
 
     def multiply(self, instruction: Instruction, a: Expr, b: Expr, c: Expr) -> Statement:
         def share(name: str, first: Expr, number: int) -> Expr:
-            *outer, start = first.indices
-            return load(first.source, [*outer, start + number * operand_of(part, name).carriers])
+            return register_after(first, number * operand_of(part, name).carriers)
 
         part = self.part
         assert isinstance(part.emit, WarpEmitter)
-        return tirx.stmt_seq(
-            *(
-                part.emit.multiply(part, share("a", a, number), share("b", b, number), c)
-                for number in range(instruction.shape.k // part.shape.k)
-            )
-        )
+        turns = range(instruction.shape.k // part.shape.k)
+        pairs = ((share("a", a, number), share("b", b, number)) for number in turns)
+        return tirx.stmt_seq(*(part.emit.multiply(part, *pair, c) for pair in pairs))
 
 
 def joined(instruction: Instruction, k: int) -> Instruction:

@@ -57,7 +57,7 @@ class _DirectSpace(_PipelineSpace):
 
     def __init__(self, problem: Contraction) -> None:
         super().__init__(problem)
-        self.readers = reader_for(problem, "a"), reader_for(problem, "b")
+        self.readers = reader_for(problem, problem.a), reader_for(problem, problem.b)
 
     def _own_knobs(self) -> Knobs:
         least = max(reader.steps for reader in self.readers)
@@ -112,10 +112,8 @@ class LoopSpace(Space):
         return None if chosen is None else {"loop": config["loop"], **chosen}
 
     def features(self, config: Config) -> list[float]:
-        return [
-            *self._space(config).features(config),
-            *(float(config["loop"] == x) for x in SPACES),
-        ]
+        loops = [float(config["loop"] == x) for x in SPACES]
+        return self._space(config).features(config) + loops
 
     def tiling(self, config: Config) -> Tiling:
         return self._space(config).tiling(config)

@@ -9,21 +9,20 @@ from tvm import tirx
 
 from tensorize.intrin.instruction import Instruction, Shape, Unit
 from tensorize.intrin.lanes import InLanes
+from tensorize.intrin.lanes_tir import register_after
+from tensorize.intrin.operands import steps_to
 from tensorize.intrin.warp_emitters import WarpEmitter
 from tensorize.kernels.simt.device import VECTOR_BYTES, Statement
-from tensorize.tir.expressions import Expr, load
+from tensorize.tir.expressions import Expr
 
 
 @dataclass(frozen=True)
 class PlainProducts(WarpEmitter):
     def multiply(self, instruction: Instruction, a: Expr, b: Expr, c: Expr) -> Statement:
-        def register(fragment: Expr, number: int) -> Expr:
-            return load(fragment.source, [*list(fragment.indices)[:-1], number])
-
         depth, updates = instruction.shape.k, []
         for k, n in product(range(depth), range(2)):
-            total = register(c, n)
-            value = total + register(a, k) * register(b, n * depth + k)
+            total = register_after(c, n)
+            value = total + register_after(a, k) * register_after(b, n * depth + k)
             updates.append(tirx.BufferStore(total.source, value, total.indices))
         return tirx.SeqStmt(updates)
 
@@ -34,8 +33,8 @@ def plain_instruction(dtype: str, lanes: int) -> Instruction:
     if np.dtype(dtype).itemsize < 4:  # a narrow integer's sum wraps to the same bits
         dtype = "int32"
     depth = VECTOR_BYTES // np.dtype(dtype).itemsize
-    along_k = " ".join(f"k{1 << bit}" for bit in range(depth.bit_length() - 1))
-    rows = [f"m{1 << bit}" for bit in range(lanes.bit_length() - 3)]
+    along_k = " ".join(steps_to("k", depth))
+    rows = steps_to("m", lanes // 4)
     return Instruction(
         name=f"plain.{lanes}.{dtype}",
         family="plain",

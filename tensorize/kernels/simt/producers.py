@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensorize.intrin.instruction import register_with_tvm
 from tensorize.kernels.kernel import Code
 from tensorize.kernels.simt.tiled import Pipeline
 from tensorize.kernels.simt.tiling import Tiling
@@ -55,7 +54,6 @@ class Producers(Pipeline):
 
     def _consume(self, number: Expr, reads_ahead: bool) -> None:
         program, tiling = self.program, self.tiling
-        intrinsic = register_with_tvm(self.instruction, tiling.repeat)
         if not reads_ahead:
             self._load_pair(number, 0)
         for step in range(tiling.steps):
@@ -64,5 +62,4 @@ class Producers(Pipeline):
             elif reads_ahead:
                 with program.when(number + 1 < tiling.counts.k):
                     self._load_pair(number + 1, 0)
-            buffers = [*self.pairs[step % 2], self.sums]
-            program.tile(intrinsic, [(buffer, [0, 0, 0]) for buffer in buffers])
+            self._multiply(self.pairs[step % 2], tiling.repeat)

@@ -1,12 +1,13 @@
 """Write the statements that each thread of a launch runs."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
 
 import tvm
 from tvm import s_tir, tirx
 
+from tensorize.intrin.lanes_tir import bound_loop, scoped_buffer
 from tensorize.kernels.code import UNROLLED, Writer
 from tensorize.kernels.kernel import Argument, Code
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
@@ -16,8 +17,11 @@ from tensorize.tir.expressions import (
     Buffer,
     Expr,
     Var,
-    index,
+    constant,
+    dtype_of,
     is_zero,
+    load,
+    shape_of,
     substitute,
     vars_in,
 )
@@ -58,10 +62,7 @@ class Program(Writer):
     def array(self, name: str, size: int, dtype: str, scope: str = "local") -> Buffer:
         # Shared memory starts on a bank boundary, which the swizzle relies on.
         alignment = 128 if scope == "shared.dyn" else VECTOR_BYTES
-        buffer = tirx.decl_buffer(
-            [index(size)], dtype, name, scope=scope, data_alignment=alignment, layout=None
-        )
-        return self.declare(buffer)
+        return self.declare(scoped_buffer(name, [size], dtype, scope, data_alignment=alignment))
 
     def declare(self, buffer: Buffer) -> Buffer:
         self._arrays.append(buffer)
@@ -69,6 +70,9 @@ class Program(Writer):
 
     def simplified(self, position: int | Expr) -> Expr:
         return self.bounds.simplify_index(position)
+
+    def point(self, axes: Sequence[Axis], *values: Expr) -> dict[Var, Expr]:
+        return {axis.var: self.simplified(x) for axis, x in zip(axes, values, strict=True)}
 
     def at(self, value: Expr, point: Mapping[Var, int | Expr]) -> Expr:
         return self.bounds.simplify(substitute(value, point))
@@ -81,6 +85,17 @@ class Program(Writer):
     def unrolled(self, name: str, extent: int) -> AbstractContextManager[Expr]:
         """A loop that may index registers."""
         return self.loop(extent, UNROLLED, name)
+
+    @contextmanager
+    def nest(self, **extents: int) -> Iterator[list[Expr]]:
+        """Several such loops, by their names, the outermost first."""
+        with self.loops([Axis.new(*x) for x in extents.items()], UNROLLED) as point:
+            yield list(point.values())
+
+    def clear(self, sums: Buffer) -> None:
+        rows, columns, registers = shape_of(sums)
+        with self.nest(i=rows, j=columns, register=registers) as at:
+            self.assign(load(sums, at), constant(0, dtype_of(sums)))
 
     @contextmanager
     def rolled(self, name: str, count: int | Expr, limit: Extent) -> Iterator[Expr]:
@@ -110,10 +125,7 @@ class Program(Writer):
         if self._tiles:
             body = self.dialect.with_all_registers(body)
         for tag, axis in reversed(self._launch.items()):
-            thread = tirx.IterVar(None, tirx.Var(tag, "int64"), tirx.IterVar.ThreadIndex, tag)
-            kind = tirx.ForKind.THREAD_BINDING
-            extent = min(largest(axis.extent), MOST_BLOCKS)
-            body = tirx.For(axis.var, index(0), index(extent), kind, body, thread)
+            body = bound_loop(axis.var, min(largest(axis.extent), MOST_BLOCKS), tag, body)
         used = vars_in(body)
         parameters = [buffer for buffer in arguments if buffer in used]
         # An expression that is written twice defines its variables twice.

@@ -13,7 +13,9 @@ from tvm.ir import TensorLoad
 
 from tensorize.graph.ir import Constants
 from tensorize.intrin.lanes import InLanes
+from tensorize.intrin.lanes_tir import register_after
 from tensorize.intrin.operands import AXES
+from tensorize.kernels.kernel import Packer
 from tensorize.kernels.simt.contraction import Contraction, Matrix, PackedMatrix
 from tensorize.kernels.simt.device import VECTOR_BYTES, Surface, WarpLoads
 from tensorize.kernels.simt.fragments import block_word_bytes
@@ -37,11 +39,11 @@ CACHE_LINE = 64
 Pieces = tuple[Surface, int, Callable[[Expr], tuple[Expr, Expr]]]
 
 
-def reader_for(problem: Contraction, name: str) -> Reader:
-    reader = Reader(problem, name)
+def reader_for(problem: Contraction, matrix: Matrix) -> Reader:
+    reader = Reader(problem, matrix)
     if reader.matrix.packer:
-        return PackedReader(problem, name)
-    return WindowReader(problem, name) if reader.window_steps else reader
+        return PackedReader(problem, matrix)
+    return WindowReader(problem, matrix) if reader.window_steps else reader
 
 
 class Reader:
@@ -55,12 +57,11 @@ class Reader:
     # Registers for one fragment's addresses, for each that it fills.
     overhead = 0.5
 
-    def __init__(self, problem: Contraction, name: str) -> None:
-        matrix: Matrix = getattr(problem, name)
+    def __init__(self, problem: Contraction, matrix: Matrix) -> None:
         assert isinstance(matrix.operand, InLanes) and problem.device.warp_loads is not None
         self.problem, self.matrix, self.operand = problem, matrix, matrix.operand
         self.loads: WarpLoads = problem.device.warp_loads
-        self.axis, shape = AXES[name][0], problem.instruction.shape
+        self.axis, shape = AXES[matrix.name][0], problem.instruction.shape
         # A fragment's rows, and its carriers along k.
         self.rows, self.depth = getattr(shape, self.axis), shape.k // self.operand.per_carrier
         self.footprint = footprint_of(matrix)
@@ -96,10 +97,7 @@ class Reader:
 
     def load(self, program: Program, fragments: Buffer, batch: Expr, row: Expr, step: Expr) -> None:
         count, steps, _ = shape_of(fragments)
-        with (
-            program.unrolled("step", steps // self.steps) as turn,
-            program.unrolled("fragment", count) as number,
-        ):
+        with program.nest(step=steps // self.steps, fragment=count) as (turn, number):
             to = load(fragments, [number, program.simplified(turn * self.steps), 0])
             place = row + number * self.rows, step + turn * self.steps
             self._fill(program, to, batch, *map(program.simplified, place))
@@ -113,19 +111,13 @@ class Reader:
             # Rows do not mix, and those beyond the edge are never stored.
             row = tirx.Min(row + line, index(matrix.axes[1].extent - 1))
             k = step * self.depth + k // operand.per_carrier
-            values = map(program.simplified, (batch, row, k))
-            point = {axis.var: x for axis, x in zip(matrix.axes, values, strict=True)}
-            inside = k < matrix.axes[2].extent
+            point, inside = program.point(matrix.axes, batch, row, k), k < matrix.axes[2].extent
             with program.when(inside):
                 run.fetch(program, matrix.value, point, held, index(0))
             with program.unrolled("element", run.width) as element:
                 value = run.value_at(program, matrix.value, point, held, index(0), element)
-                if matrix.needs_rounding:
-                    value = program.dialect.round_to_tf32(value)
-                if (exists := program.all_of([inside])) is not None:
-                    value = tirx.if_then_else(exists, value, constant(0, operand.carrier))
-                fragment = list(to.indices)[:2]
-                program.assign(load(to.source, [*fragment, number * run.width + element]), value)
+                carrier = register_after(to, number * run.width + element)
+                program.assign(carrier, matrix.staged(program, value, [inside]))
 
     def pieces(
         self, program: Program, batch: Expr, row: Expr, step: Expr, rows: int, steps: int
@@ -152,15 +144,11 @@ class Reader:
 class WindowReader(Reader):
     """The chip cuts each fragment out of a surface."""
 
-    overhead = 0.0
+    overhead, reads_as_it_lies = 0.0, True
 
-    def __init__(self, problem: Contraction, name: str) -> None:
-        super().__init__(problem, name)
+    def __init__(self, problem: Contraction, matrix: Matrix) -> None:
+        super().__init__(problem, matrix)
         self.steps = self.window_steps
-
-    @property
-    def reads_as_it_lies(self) -> bool:
-        return True
 
     def _fill(self, program: Program, to: Expr, batch: Expr, row: Expr, step: Expr) -> None:
         assert self.footprint is not None
@@ -217,20 +205,16 @@ class PackedFragments:
 class PackedReader(Reader):
     """A constant lies as the registers want it, so one block load fills a fragment."""
 
-    overhead = 0.0
+    overhead, reads_as_it_lies = 0.0, True
 
-    def __init__(self, problem: Contraction, name: str) -> None:
-        super().__init__(problem, name)
+    def __init__(self, problem: Contraction, matrix: Matrix) -> None:
+        super().__init__(problem, matrix)
         assert self.matrix.packer is not None
         self.word_bytes = block_word_bytes(self.operand) or 4
         word = self.word_bytes // self.operand.staged_bytes
         self.packer = PackedFragments(self.matrix.packer, self.axis, self.rows, self.depth, word)
         self.buffer = new_buffer([self.packer.nbytes], "uint8", "fragments")
-        problem.arguments[self.buffer] = self.packer
-
-    @property
-    def reads_as_it_lies(self) -> bool:
-        return True
+        problem.arguments[self.buffer] = Packer(self.packer.nbytes, self.packer.pack)
 
     def _offset(self, batch: Expr, row: Expr, step: Expr) -> Expr:
         number = tirx.Min(row // self.rows, index(self.packer.counts[1] - 1))
@@ -244,8 +228,7 @@ class PackedReader(Reader):
                 program.emit(self.loads.load_block(to, source, self.word_bytes, words))
                 continue
             with program.unrolled("carrier", self.operand.carriers) as carrier:
-                zero = constant(0, self.operand.carrier)
-                program.assign(load(to.source, [*list(to.indices)[:2], carrier]), zero)
+                program.assign(register_after(to, carrier), constant(0, self.operand.carrier))
 
     def pieces(
         self, program: Program, batch: Expr, row: Expr, step: Expr, rows: int, steps: int

@@ -12,14 +12,13 @@ from tvm.ir import TensorLoad
 
 from tensorize.kernels.simt.device import VECTOR_BYTES
 from tensorize.kernels.simt.program import Program
-from tensorize.sizes import typical
 from tensorize.tir.expressions import (
     Axis,
     Bounds,
     Buffer,
     Expr,
     Var,
-    call_name,
+    as_choice,
     children,
     constant,
     dtype_of,
@@ -27,7 +26,6 @@ from tensorize.tir.expressions import (
     load,
     loads_in,
     rewrite,
-    size_of,
     substitute,
     vars_in,
 )
@@ -39,12 +37,6 @@ Held = Mapping[Expr, Buffer]
 
 def item_bytes(value: Expr | Buffer) -> int:
     return np.dtype(dtype_of(value)).itemsize
-
-
-def main_address(value: Expr) -> Expr:
-    """Where a value reads its largest tensor."""
-    reads = loads_in(value)
-    return max(reads, key=lambda x: typical(size_of(x.source))).indices[0] if reads else index(0)
 
 
 class Run:
@@ -94,7 +86,7 @@ class Run:
             if isinstance(node, TensorLoad):
                 uses[node].append(guards)
                 guards = None
-            if call_name(node) == "if_then_else" or isinstance(node, tirx.Select):
+            if as_choice(node):
                 test = parts[0]
                 visit(test, guards)
                 for part, holds in zip(parts[1:], (test, tirx.Not(test)), strict=True):

@@ -10,7 +10,7 @@ from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.runs import Held, Point, Run
 from tensorize.kernels.simt.tiles import SharedTile
 from tensorize.support.integers import ceil_div
-from tensorize.tir.expressions import Expr, constant, index, load, substitute
+from tensorize.tir.expressions import Expr, index, load, substitute
 
 
 def is_asynchronous(matrix: Matrix, device: Device) -> bool:
@@ -134,10 +134,4 @@ class Staging:
         program, matrix = self.program, self.matrix
         with program.unrolled("step", matrix.run.width) as step:
             value = matrix.run.value_at(program, matrix.value, point, loaded, first, step)
-            program.assign(load(self.held, [first + step]), self._staged(value, inside))
-
-    def _staged(self, value: Expr, inside: list[Expr]) -> Expr:
-        if self.matrix.needs_rounding:
-            value = self.program.dialect.round_to_tf32(value)
-        exists, zero = self.program.all_of(inside), constant(0, self.matrix.operand.carrier)
-        return value if exists is None else tirx.if_then_else(exists, value, zero)
+            program.assign(load(self.held, [first + step]), matrix.staged(program, value, inside))

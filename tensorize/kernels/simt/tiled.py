@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tensorize.intrin.instruction import register_with_tvm
+from tensorize.intrin.instruction import Shape, register_with_tvm
 from tensorize.intrin.lanes_tir import fragments
 from tensorize.intrin.warp_emitters import FragmentEmitter
 from tensorize.kernels.kernel import Code
@@ -13,14 +13,10 @@ from tensorize.kernels.simt.tiles import SharedTile
 from tensorize.kernels.simt.tiling import Tiling
 from tensorize.kernels.simt.turning import staging_for
 from tensorize.sizes import is_fixed
-from tensorize.tir.expressions import Expr, constant, index, load, shape_of
+from tensorize.tir.expressions import Buffer, Expr, index, load
 
 # Blocks that run together take this many rows of tiles, so that they share operands in the cache.
 BAND = 8
-
-
-def tiled_kernel(tiling: Tiling) -> Code:
-    return Pipeline(tiling).write()
 
 
 class BlockWriter:
@@ -58,13 +54,15 @@ class BlockWriter:
 
     def _clear_sums(self) -> None:
         program, instruction = self.program, self.instruction
-        rows, columns, registers = shape_of(self.sums)
-        with program.unrolled("i", rows) as i, program.unrolled("j", columns) as j:
-            if isinstance(instruction.emit, FragmentEmitter):
-                program.emit(instruction.emit.clear(instruction, load(self.sums, [i, j, 0])))
-                return
-            with program.unrolled("register", registers) as register:
-                program.assign(load(self.sums, [i, j, register]), constant(0, instruction.c.dtype))
+        if not isinstance(instruction.emit, FragmentEmitter):
+            program.clear(self.sums)
+            return
+        with program.nest(i=self.tiling.repeat.m, j=self.tiling.repeat.n) as at:
+            program.emit(instruction.emit.clear(instruction, load(self.sums, [*at, 0])))
+
+    def _multiply(self, held: list[Buffer], repeat: Shape) -> None:
+        intrinsic = register_with_tvm(self.instruction, repeat)
+        self.program.tile(intrinsic, [(buffer, [0, 0, 0]) for buffer in (*held, self.sums)])
 
     def _finish_sums(self) -> None:
         epilogue = Epilogue(self.program, self.tiling, self.position, self.sums)
@@ -116,7 +114,6 @@ class Pipeline(BlockWriter):
         single barrier for each tile is enough. With one slot it takes this tile's, after another.
         """
         tiling, ahead = self.tiling, number + max(self.tiling.stages - 1, 1)
-        intrinsic = register_with_tvm(self.instruction, tiling.repeat)
         for step in range(tiling.steps):
             if step + 1 < tiling.steps:
                 self._load_pair(number, step + 1)
@@ -130,8 +127,7 @@ class Pipeline(BlockWriter):
             if step == 0:
                 self._fetch(ahead)
                 self.program.keep_order()
-            buffers = [*self.pairs[step % 2], self.sums]
-            self.program.tile(intrinsic, [(buffer, [0, 0, 0]) for buffer in buffers])
+            self._multiply(self.pairs[step % 2], tiling.repeat)
             self.program.keep_order()
 
     def _enter_tile(self, number: Expr) -> None:

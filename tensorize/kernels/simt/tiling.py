@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from tensorize.intrin.instruction import Instruction, Shape
+from tensorize.intrin.instruction import Shape
 from tensorize.intrin.lanes import InLanes
 from tensorize.intrin.operands import AXES
 from tensorize.intrin.warp_emitters import FragmentEmitter
@@ -24,23 +24,16 @@ SUMS_PADDING = 8
 LATENCY, BARRIER, GLOBAL_BYTES_PER_CYCLE, PLAIN_RATE, SCHEDULERS = 600, 40, 32, 64, 4
 
 
-def layout_for(
-    matrix: Matrix,
-    name: str,
-    instruction: Instruction,
-    device: Device,
-    tile: tuple[int, int],
-    threads: int,
-) -> Layout:
-    """For a tile of so many rows and k of the operand "a" or "b", which `threads` stage."""
+def layout_for(matrix: Matrix, tile: tuple[int, int], device: Device, threads: int) -> Layout:
+    """For a tile of so many rows and k, which `threads` stage."""
     lines, along = tile[::-1] if matrix.across else tile
-    bits, shape = matrix.operand.bits, instruction.shape
+    bits, shape = matrix.operand.bits, matrix.instruction.shape
     line_bytes = along * bits // 8
     if device.warp_loads and block_word_bytes(matrix.operand) and not matrix.across:
         return Panels(lines, line_bytes, shape.k * bits // 8)
-    if not isinstance(instruction.emit, FragmentEmitter):
+    if not isinstance(matrix.instruction.emit, FragmentEmitter):
         return Swizzled(lines, line_bytes, rows_turned(matrix, lines, line_bytes, threads))
-    step = getattr(shape, AXES[name][0]) if matrix.across else shape.k
+    step = getattr(shape, AXES[matrix.name][0]) if matrix.across else shape.k
     return Padded(lines, line_bytes, step * bits // 8)
 
 
@@ -114,10 +107,8 @@ class Tiling:
     @cached_property
     def layouts(self) -> tuple[Layout, Layout]:
         problem, (m, n, k), threads = self.problem, self.block, self.staging_threads
-        return (
-            layout_for(problem.a, "a", problem.instruction, problem.device, (m, k), threads),
-            layout_for(problem.b, "b", problem.instruction, problem.device, (n, k), threads),
-        )
+        a = layout_for(problem.a, (m, k), problem.device, threads)
+        return a, layout_for(problem.b, (n, k), problem.device, threads)
 
     @property
     def ends_in_registers(self) -> bool:
@@ -170,19 +161,7 @@ class Tiling:
 
     @cached_property
     def resident(self) -> int:
-        """The blocks that a processor holds at once; 0 if one is too large."""
-        device = self.problem.device
-        if (
-            self.threads > device.threads
-            or self.registers > device.thread_registers
-            or self.shared_bytes > device.shared_bytes
-        ):
-            return 0
-        return min(
-            device.processor_threads // self.threads,
-            device.processor_registers // (self.threads * self.registers),
-            device.processor_shared_bytes // max(self.shared_bytes, 1),
-        )
+        return self.problem.device.resident(self.threads, self.registers, self.shared_bytes)
 
     @cached_property
     def tile_cycles(self) -> tuple[float, float, float]:

@@ -59,6 +59,6 @@ class TurningStaging(Staging):
                 point, inside = self._point(number, line, along + step)
                 first = (turn * self.width + step) * self.run.width
                 value = self.run.value_at(program, matrix.value, point, self.loaded, first, row)
-                program.assign(load(self.held, [step]), self._staged(value, inside))
+                program.assign(load(self.held, [step]), matrix.staged(program, value, inside))
             to = self.tile.at(slot, line + row, along * self.item_bytes)
             program.emit(program.dialect.move(to, load(self.held, [0]), self.piece_bytes))

@@ -7,16 +7,17 @@ from dataclasses import replace
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.ir import Combiner, Reduction, Stage
+from tensorize.graph.ir import Reduction, Stage
 from tensorize.kernels.kernel import Argument, Code, Kernel, Scratch
 from tensorize.kernels.quantised import IN_ROWS, reading_codes
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.program import Program, power_of_two_over
-from tensorize.kernels.simt.runs import Run, item_bytes, main_address
-from tensorize.kernels.strides import by_stride, stride_in
+from tensorize.kernels.simt.runs import Run, item_bytes
+from tensorize.kernels.strides import by_stride, main_address, stride_in
 from tensorize.rules.long_sums import SHORT_CHAIN, may_drift
 from tensorize.sizes import largest, typical
 from tensorize.support.integers import ceil_div
+from tensorize.tir.dtypes import f32
 from tensorize.tir.expressions import (
     Axis,
     Bounds,
@@ -38,12 +39,6 @@ from tensorize.tir.expressions import (
 )
 
 THREADS = 128
-COMBINE = {
-    Combiner.SUM: tirx.Add,
-    Combiner.PRODUCT: tirx.Mul,
-    Combiner.MAX: tirx.Max,
-    Combiner.MIN: tirx.Min,
-}
 
 
 def untiled_kernel(kernel: Kernel, device: Device) -> Code:
@@ -57,7 +52,7 @@ def untiled_kernel(kernel: Kernel, device: Device) -> Code:
     if stage.reduction is None:
         return _elementwise(stage, axes, device).code(arguments)
     # A warp shares a sum whose terms are neighbours. Else neighbouring sums read neighbours.
-    address, summed = main_address(stage.reduction.term), stage.reduction.axes
+    address, summed = main_address(stage.term), stage.reduced
     is_dense = any(typical(axis.extent) >= 8 and stride_in(address, axis) == 1 for axis in summed)
     team = _team_size(_count(axes), _count(summed), device.lanes if is_dense else 1, device)
     team = team if stage.reduction.only_if is None else 1
@@ -80,10 +75,7 @@ def _team_size(rows: int, work: int, usual: int, device: Device) -> int:
 def _elementwise(stage: Stage, axes: tuple[Axis, ...], device: Device) -> Program:
     flat = Axis.new("point", extent_of(axes))
     bounds, point = Bounds([flat]), unravel(flat.var, axes)
-    element, value = (
-        bounds.simplify(substitute(x, point))
-        for x in (load(stage.output, stage.indices), stage.value)
-    )
+    element, value = (bounds.simplify(substitute(x, point)) for x in (stage.written, stage.value))
     most = min(8, VECTOR_BYTES // max(map(item_bytes, [element, *loads_in(value)])))
     run = Run.widest([flat], flat, most, lambda run: run.is_vector(element.indices[0]))
     runs = flat.extent // run.width
@@ -150,9 +142,9 @@ class _Teams:
             number = turn * groups + self.member // group
             point, exists = unravel(number, stage.axes), (self.has_row, number < points)
             if stage.reduction:
-                point[stage.reduction.total] = self._reduce(stage, point, exists, group)
+                point[stage.total] = self._reduce(stage, point, exists, group)
             with program.when(*exists, self.member % group < 1):
-                element = self._at(load(stage.output, stage.indices), point)
+                element = self._at(stage.written, point)
                 program.assign(element, self._at(stage.value, point))
 
     def _reduce(
@@ -161,7 +153,7 @@ class _Teams:
         """The result, which the group's first thread holds."""
         program, reduction = self.program, stage.reduction
         assert reduction is not None
-        dtype, combine = dtype_of(reduction.total), COMBINE[reduction.combiner]
+        dtype, combine = dtype_of(reduction.total), reduction.combiner.apply
         axes = by_stride(reduction.axes, main_address(reduction.term))
         total, terms = load(program.array("total", 1, dtype), [0]), extent_of(axes)
         program.assign(total, reduction.combiner.identity(dtype))
@@ -191,15 +183,13 @@ class _Teams:
         program.assign(added, term + lost)
         program.assign(earlier, total)
         program.assign(total, earlier + added)
-        is_finite = tirx.abs(total) < constant(math.inf, "float32")
-        program.assign(
-            lost, tirx.Select(is_finite, added - (total - earlier), constant(0, "float32"))
-        )
+        is_finite = tirx.abs(total) < f32(math.inf)
+        program.assign(lost, tirx.Select(is_finite, added - (total - earlier), f32(0)))
 
     def _gather(self, reduction: Reduction, total: Expr, group: int) -> None:
         """Every thread of the block takes part, whether or not it has a point."""
         program, lanes = self.program, self.program.device.lanes
-        dtype, combine = dtype_of(total), COMBINE[reduction.combiner]
+        dtype, combine = dtype_of(total), reduction.combiner.apply
         wide = cast("int32", total) if item_bytes(total) < 4 else total
         for bit in range(min(group, lanes).bit_length() - 1):
             other = cast(dtype, program.dialect.exchange(wide, 1 << bit))

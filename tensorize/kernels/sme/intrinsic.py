@@ -11,7 +11,7 @@ from tvm.ir import Range
 
 from tensorize.intrin.arm.routine import Arguments
 from tensorize.intrin.arm.tensorir import call_routine
-from tensorize.intrin.description import operand_buffer
+from tensorize.intrin.description import loops, operand_buffer
 from tensorize.intrin.operands import Operand
 from tensorize.kernels.sme.plan import Plan
 from tensorize.sizes import Extent, is_fixed
@@ -81,6 +81,7 @@ def _length(plan: Plan, access: Access, m: int, n: int) -> int:
 def _accesses(plan: Plan) -> dict[str, Access]:
     problem, depth, (a_row, a_step) = plan.problem, plan.problem.depth, plan.a_strides
     b_panel = problem.words * plan.b_stride if plan.pack_b else plan.panel
+    b_strides = Point(0, b_panel * depth, depth, plan.b_stride * depth, 1)
 
     def in_rows(value: Expr, row_stride: int, by_column: bool) -> Access:
         return Access(dtype_of(value), Point(row_stride, plan.panel * by_column, int(by_column)))
@@ -92,9 +93,7 @@ def _accesses(plan: Plan) -> dict[str, Access]:
     }
     return {
         "A": Access(dtype_of(problem.a), Point(a_row, 0, 0, a_step * depth, a_step)),
-        "B": Access(
-            dtype_of(problem.b), Point(0, b_panel * depth, depth, plan.b_stride * depth, 1)
-        ),
+        "B": Access(dtype_of(problem.b), b_strides),
         **operands,
         "C": in_rows(plan.epilogue.result, plan.c_stride, True),
     }
@@ -143,12 +142,9 @@ def _nest(point: Point, extents: Point, written: Expr, value: Expr) -> Any:
         for x in [written, *loads_in(value)]
     ]
     store = tirx.BufferStore(written.source, value, list(written.indices))
-    loops = [tirx.Var("i", "int64") for _ in iterators]
     block = s_tir.SBlock(iterators, regions[1:], regions[:1], "update", store)
-    body = s_tir.SBlockRealize(loops, True, block)
-    for loop, iterator in reversed(list(zip(loops, iterators, strict=True))):
-        body = tirx.For(loop, index(0), iterator.dom.extent, tirx.ForKind.SERIAL, body)
-    return body
+    counts, serial = [n for n in extents if n > 1], tirx.ForKind.SERIAL
+    return loops(counts, serial, lambda *at: s_tir.SBlockRealize(list(at), True, block))
 
 
 def _call(plan: Plan, m: int, n: int, buffers: Mapping[str, Buffer]) -> Any:

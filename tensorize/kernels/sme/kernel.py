@@ -9,7 +9,6 @@ from tvm import tirx
 from tensorize.kernels.code import PARALLEL, SERIAL
 from tensorize.kernels.cpu.operands import Corner, OperandA, OperandB
 from tensorize.kernels.cpu.place import Place, edges
-from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.kernels.kernel import Code
 from tensorize.kernels.sized import symbols_of
@@ -23,7 +22,6 @@ from tensorize.tir.expressions import (
     dtype_of,
     index,
     load,
-    new_buffer,
     ravel,
     shape_of,
     size_of,
@@ -51,10 +49,7 @@ class SmeKernel:
         with writer.loop(tiling.tasks, threads, "task") as task:
             batch, across, down = (unravel(task, blocks)[x.var] for x in blocks)
             self._task(batch, down, across)
-        arguments = problem.used_parameters() | staged
-        function = writer.finish(list(arguments))
-        function = function.with_attr(INSTRUCTION_ATTRIBUTE, problem.record.name)
-        return Code(function, tuple(arguments.values()))
+        return writer.code(problem.used_parameters() | staged, problem.record)
 
     def _task(self, batch: Expr, down: Expr, across: Expr) -> None:
         writer, plan, tiling, problem = self.writer, self.plan, self.tiling, self.problem
@@ -87,8 +82,7 @@ class SmeKernel:
 
     def _flat(self, buffer: Buffer, corner: list[Expr]) -> Corner:
         """Under a name of its own, since Schedule.tensorize binds no two operands to one buffer."""
-        view = new_buffer([size_of(buffer)], dtype_of(buffer), buffer.name)
-        self.writer.emit(tirx.DeclBuffer(view, data=buffer.data))
+        view = self.writer.alias(buffer, [size_of(buffer)], dtype_of(buffer))
         return view, [ravel(corner, shape_of(buffer))]
 
     def _operand(self, step: Step, place: Place) -> Corner:
@@ -101,7 +95,8 @@ class SmeKernel:
 
     def _finish(self, place: Place, tile: Buffer, rows: Expr) -> None:
         """The rest of the epilogue, outside streaming mode, while the tile is in the cache."""
-        writer, plan, stage = self.writer, self.plan, self.problem.stage
+        writer, plan = self.writer, self.plan
+        stage = replace(self.problem.stage, value=plan.epilogue.rest)
         with (
             writer.span(0, rows, plan.task_rows, name="row") as i,
             writer.span(*place.panels, self.tiling.panels, name="panel") as at,
@@ -110,5 +105,4 @@ class SmeKernel:
                 for j in writer.lanes(columns, EPILOGUE_VECTORS * self.problem.machine.lanes):
                     held = load(tile, [i, (panel - place.panel) * plan.panel + j])
                     point = replace(place, panel=panel).point(i, j) | {plan.epilogue.result: held}
-                    indices = [substitute(position, point) for position in stage.indices]
-                    writer.store(stage.output, indices, substitute(plan.epilogue.rest, point))
+                    writer.store_result(stage, point)

@@ -11,7 +11,7 @@ from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.kernel import Kernel
 from tensorize.sizes import typical
-from tensorize.tir.expressions import Expr, dtype_of, load, vars_in
+from tensorize.tir.expressions import Expr, dtype_of, vars_in
 
 # Below this many products of words, waking a thread costs more than it saves.
 LEAST_PARALLEL_PRODUCTS = 1 << 21
@@ -38,9 +38,6 @@ class SmeProblem(Problem):
     def row_stride(self, access: Expr) -> int | None:
         return _forwards(self._stride_along(access, self.roles.m, self.m))
 
-    def runs_along_n(self, access: Expr) -> bool:
-        return self._stride_along(access, self.roles.n, self.n) == 1
-
     @cached_property
     def a_lies_in_rows(self) -> bool:
         return self.a_stride == 1 and self.row_stride(self.a) is not None
@@ -61,7 +58,7 @@ class SmeProblem(Problem):
 
     def output_stride(self, value: Expr) -> int | None:
         """The output's stride along m, if rows of ZA that hold this value can be stored in it."""
-        written = load(self.stage.output, self.stage.indices)
+        written = self.stage.written
         fits = dtype_of(value) == dtype_of(written) and self.runs_along_n(written)
         return self.row_stride(written) if fits else None
 

@@ -14,6 +14,7 @@ from tensorize.intrin.arm.routine import (
     Transpose,
 )
 from tensorize.intrin.arm.za import TooManyTilesError
+from tensorize.kernels.cpu.space import BLOCK_COUNTS
 from tensorize.kernels.kernel import Config, Knobs, Space
 from tensorize.kernels.sme import costs
 from tensorize.kernels.sme.plan import Plan
@@ -22,7 +23,6 @@ from tensorize.kernels.sme.way_out import split_epilogue
 from tensorize.support.integers import ceil_div, round_up
 
 KNOBS = [field.name for field in fields(Plan) if field.name not in ("problem", "epilogues")]
-BLOCK_COUNTS = sorted({n << shift for n in (1, 3) for shift in range(12)})
 UNROLLS = [1 << shift for shift in range(LONGEST_UNROLL.bit_length())]
 
 
@@ -55,7 +55,7 @@ class SmeSpace(Space):
             "column_blocks": counts("column_blocks", problem.n // problem.tile_side),
             "transpose": [Transpose.NONE.value] if problem.a_lies_in_columns else transposing,
             "unroll": UNROLLS,
-            "pack_b": [1] if problem.b_stride is None else [0, 1],
+            "pack_b": self._packings,
             "fuse": [0, 1] if self._epilogues[1].steps else [0],
         }
         return {name: tuple(values) for name, values in choices.items()}

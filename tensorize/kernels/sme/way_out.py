@@ -60,8 +60,7 @@ class Epilogue(NamedTuple):
 
 def split_epilogue(problem: SmeProblem, most_steps: int) -> Epilogue:
     """Steps are taken from the sum outwards, so they run in the order that the model gives."""
-    assert problem.stage.reduction is not None
-    epilogue = Epilogue((), problem.stage.value, problem.stage.reduction.total)
+    epilogue = Epilogue((), problem.stage.value, problem.stage.total)
     while len(epilogue.steps) < most_steps and (longer := _with_next_step(problem, epilogue)):
         epilogue = longer
     return epilogue
@@ -87,10 +86,8 @@ def _as_step(problem: SmeProblem, node: Expr, total: Var) -> Step | None:
         converts = (dtype_of(total), dtype_of(node)) == ("int32", "float32")
         step = Step(Operation("scvtf", has_operand=False), lambda x, _: tirx.Cast("float32", x))
         return step if converts else None
-    mnemonics = (FLOAT_MNEMONICS if is_float(dtype_of(total)) else INTEGER_MNEMONICS).get(
-        type(node)
-    )
-    if mnemonics is None:
+    table = FLOAT_MNEMONICS if is_float(dtype_of(total)) else INTEGER_MNEMONICS
+    if (mnemonics := table.get(type(node))) is None:
         return None
     on_right = not node.a.same_as(total)
     operand = node.a if on_right else node.b

@@ -10,9 +10,10 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from tensorize.graph.ir import Causal, Combiner, Reduction, Stage
+from tensorize.graph.ir import Causal, Combiner, Stage
 from tensorize.sizes import Extent, proven
 from tensorize.sizes.tir import to_extent
+from tensorize.tir.dtypes import f32
 from tensorize.tir.expressions import (
     Axis,
     Expr,
@@ -21,8 +22,6 @@ from tensorize.tir.expressions import (
     children,
     constant,
     index,
-    load,
-    new_buffer,
     substitute,
     vars_in,
 )
@@ -54,39 +53,33 @@ def with_floor(attention: Stage, causal: Causal, hidden: Expr) -> list[Stage]:
     any product that Q and K could have. Its V must be finite too, since 0 times infinity is NaN.
     """
     softmax = attention.softmax
-    assert attention.reduction and softmax
-    (key,), (depth,), query = attention.reduction.axes, softmax.product.axes, softmax.query
-    q, k, v = softmax.product.term.a, softmax.product.term.b, attention.reduction.term.b
+    assert softmax
+    (key,), (depth,), query = attention.reduced, softmax.product.axes, softmax.query
+    q, k, v = softmax.product.term.a, softmax.product.term.b, attention.term.b
     others = [x for x in attention.axes if x not in (query, softmax.value)]
     heads = [x for x in others if x.var in vars_in([k, v])]
     members, source = [x for x in others if x not in heads], attention.source
     later = _keys_ever_hidden(key, query, causal)
     at_later = {key.var: later.var + (key.extent - later.extent)}
-    operands = [(tirx.Mul(substitute(v, at_later), _number(0)), [later, softmax.value])]
+    operands = [(tirx.Mul(substitute(v, at_later), f32(0)), [later, softmax.value])]
     if softmax.product.total in vars_in(hidden):
         operands += [(q, [*members, query, depth]), (substitute(k, at_later), [later, depth])]
     peaks = _peaks(operands, heads, source)
-    peak = functools.reduce(tirx.Max, (load(x.output, x.indices) for x in peaks))
+    peak = functools.reduce(tirx.Max, (x.written for x in peaks))
     # Twice the bound, for the roundings of the operands and of their sum.
     most = peak * peak * constant(2 * depth.extent, "float32")
     ends = (substitute(hidden, {softmax.product.total: x}) for x in (most, -most))
     ceiling, used = tirx.Max(*ends), vars_in(hidden)
     if {query.var, key.var} <= used:
         is_hidden = key.var > query.var + causal.offset
-        ceiling = tirx.if_then_else(is_hidden, ceiling, _number(-math.inf))
+        ceiling = tirx.if_then_else(is_hidden, ceiling, f32(-math.inf))
     highest = _largest(ceiling, heads, [x for x in (*members, query, key) if x.var in used], source)
-    floor = highest.value + _number(MARGIN)
-    endless = _number(math.inf)
-    highest = replace(
-        highest, value=tirx.Select(tirx.all(peak < endless, floor < endless), floor, endless)
-    )
-    causal = replace(causal, floor=load(highest.output, highest.indices))
-    reduction = replace(attention.reduction, softmax=replace(softmax, causal=causal))
-    return [*(_on_new_axes(x) for x in (*peaks, highest)), replace(attention, reduction=reduction)]
-
-
-def _number(value: float) -> Expr:
-    return constant(value, "float32")
+    floor, endless = highest.value + f32(MARGIN), f32(math.inf)
+    is_finite = tirx.all(peak < endless, floor < endless)
+    highest = replace(highest, value=tirx.Select(is_finite, floor, endless))
+    softmax = replace(softmax, causal=replace(causal, floor=highest.written))
+    stages = [x.on_new_axes({}).simplified() for x in (*peaks, highest)]
+    return [*stages, attention.with_reduction(softmax=softmax)]
 
 
 def _keys_ever_hidden(key: Axis, query: Axis, causal: Causal) -> Axis:
@@ -111,23 +104,12 @@ def _peaks(
             for value, axes in group
         )
         stage = _largest(functools.reduce(tirx.Max, sizes), heads, common, source)
-        reduction = stage.reduction and replace(stage.reduction, takes_rounded_values=True)
-        stages.append(replace(stage, reduction=reduction))
+        stages.append(stage.with_reduction(takes_rounded_values=True) if stage.reduction else stage)
     return stages
 
 
 def _largest(term: Expr, kept: list[Axis], reduced: list[Axis], source: str) -> Stage:
-    output = new_buffer([axis.extent for axis in kept], "float32", "bound")
     term = substitute(term, {axis.var: index(0) for axis in reduced if axis.extent == 1})
-    axes, total = tuple(x for x in reduced if x.extent != 1), tirx.Var("total", "float32")
-    reduction = Reduction(Combiner.MAX, axes, term, total) if axes else None
-    indices = tuple(axis.var for axis in kept)
-    return Stage(output, indices, tuple(kept), total if axes else term, source, reduction)
-
-
-def _on_new_axes(stage: Stage) -> Stage:
-    new = {axis: Axis.new(axis.name, axis.extent) for axis in stage.all_axes}
-    stage = stage.substituted({old.var: axis.var for old, axis in new.items()})
-    if reduction := stage.reduction:
-        reduction = replace(reduction, axes=tuple(new[x] for x in reduction.axes))
-    return replace(stage, axes=tuple(new[x] for x in stage.axes), reduction=reduction).simplified()
+    if axes := [x for x in reduced if x.extent != 1]:
+        return Stage.reducing(Combiner.MAX, term, kept, axes, "bound", source)
+    return Stage.of(term, kept, "bound", source)

@@ -9,13 +9,14 @@ from dataclasses import replace
 from tvm import tirx
 from tvm.ir import Call, TensorLoad
 
-from tensorize.graph.ir import Combiner, Graph, Node, Softmax, Stage
+from tensorize.graph.ir import Combiner, Graph, Softmax, Stage
 from tensorize.rules.attention.hidden_keys import with_floor
 from tensorize.rules.attention.masks import causal_bound
 from tensorize.rules.attention.scores import MOST_STEPS, Inlining, Survey, is_product
 from tensorize.rules.attention.softmax import unrounded
 from tensorize.rules.contraction import operands
 from tensorize.sizes import proven
+from tensorize.tir.dtypes import f32
 from tensorize.tir.expressions import (
     Axis,
     Buffer,
@@ -33,7 +34,7 @@ from tensorize.tir.expressions import (
 
 def join_attention(graph: Graph, decide: Callable[[Stage], Stage | None]) -> None:
     """Offer each attention as its one stage. Where `decide` gives None, it stays as it is."""
-    if not any(_combiner(node) is Combiner.MAX for node in graph.nodes):
+    if not any(x.reduction and x.reduction.combiner is Combiner.MAX for x in graph.stages):
         return
     finder = _Finder(graph)
     changes: dict[Stage, Sequence[Stage]] = {}
@@ -47,15 +48,10 @@ def join_attention(graph: Graph, decide: Callable[[Stage], Stage | None]) -> Non
     graph.remove_unused()
 
 
-def _combiner(node: Node) -> Combiner | None:
-    return node.reduction.combiner if isinstance(node, Stage) and node.reduction else None
-
-
 class _Finder(Survey):
     def stages_for(self, second: Stage, p: Expr, v: Expr) -> dict[Stage, list[Stage]] | None:
         """What replaces which stage, if `p` is a softmax of a product."""
-        assert second.reduction
-        (key,), in_p, in_v = second.reduction.axes, vars_in(p), vars_in(v)
+        (key,), in_p, in_v = second.reduced, vars_in(p), vars_in(v)
         values = [x for x in second.axes if x.var not in in_p]
         queries = [x for x in second.axes if x.var not in in_v]
         source = (
@@ -72,7 +68,7 @@ class _Finder(Survey):
         if score is None or inlining.product is None:
             return None
         first, product, scale = inlining.product
-        if self._is_constant(product.term.b) or self._is_constant(v):
+        if self.graph.is_constant(product.term.b) or self.graph.is_constant(v):
             return None  # weights are best packed ahead, and their number does not grow
         if any(product.total in vars_in(x) for x in collect(score, Call) if as_choice(x)):
             return None  # the scores are padded or concatenated, so K has fewer rows than V
@@ -89,14 +85,13 @@ class _Finder(Survey):
             drops_nan=shares.zeroes_nan_rows or bool(shares.blanks),
         )
         # A row that is set to 0 is still multiplied by V, whose NaNs and infinities then show.
-        total, factor, zero = second.reduction.total, softmax.reciprocal, constant(0, "float32")
+        factor, zero = softmax.reciprocal, f32(0)
         if shares.zeroes_nan_rows:
-            factor = tirx.Select(factor < constant(math.inf, "float32"), factor, zero)
+            factor = tirx.Select(factor < f32(math.inf), factor, zero)
         for condition in shares.blanks:
             factor = tirx.Select(condition, zero, factor)
-        reduction = replace(second.reduction, term=tirx.Mul(softmax.share, v), softmax=softmax)
-        value = substitute(second.value, {total: tirx.Mul(total, factor)})
-        changes = {second: replace(second, value=value, reduction=reduction).simplified()}
+        joined = second.with_reduction(term=tirx.Mul(softmax.share, v), softmax=softmax)
+        changes = {second: joined.with_total(tirx.Mul(second.total, factor)).simplified()}
         if not shares.is_divided:
             if (division := self._without_division(second, p, key)) is None:
                 return None
@@ -109,15 +104,12 @@ class _Finder(Survey):
             stages[second] = with_floor(changes[second], *causal)
         return stages
 
-    def _is_constant(self, value: Expr) -> bool:
-        return all(read.source in self.graph.constants for read in loads_in(value))
-
     def _row_tests(self, conditions: Sequence[Expr], key: Axis) -> Iterator[tuple[Stage, Stage]]:
         """What finds the rows that are all masked must not keep the mask in memory either."""
         waiting = [read.source for read in loads_in(conditions)]
         for _ in range(MOST_STEPS):
             stage = self.stages.get(waiting.pop()) if waiting else None
-            if stage is None or not stage.axes or (stage.origin and stage.origin.is_product):
+            if stage is None or not stage.axes or stage.is_product:
                 continue
             if not (reduction := stage.reduction):
                 waiting += stage.reads
@@ -125,14 +117,13 @@ class _Finder(Survey):
                 tracer = self.tracer(stage.all_axes, reduction.axes[0])
                 inlining = Inlining(self, tracer, stage.axes[-1])
                 if (term := inlining.whole(reduction.term)) is not None and not inlining.product:
-                    yield stage, replace(stage, reduction=replace(reduction, term=term))
+                    yield stage, stage.with_reduction(term=term)
 
     def _without_division(self, second: Stage, p: Expr, key: Axis) -> dict[Stage, Stage] | None:
         """Where the product is divided by the sum only afterwards."""
-        assert second.reduction
         reader, *others = self.readers.get(second.output, [None])
         is_sole = not others and second.output not in self.graph.results
-        is_plain = unrounded(second.value).same_as(second.reduction.total)
+        is_plain = unrounded(second.value).same_as(second.total)
         if not (is_sole and is_plain and isinstance(reader, Stage)) or reader.reduction:
             return None
         tracer = self.tracer([*reader.axes, key], key)

@@ -12,6 +12,7 @@ from tensorize.graph.evaluate import evaluate
 from tensorize.graph.ir import Causal, Graph
 from tensorize.rules.attention.hidden_keys import is_monotonic
 from tensorize.rules.attention.softmax import plain_condition
+from tensorize.tir.dtypes import literal
 from tensorize.tir.expressions import (
     Axis,
     Bounds,
@@ -19,7 +20,6 @@ from tensorize.tir.expressions import (
     Expr,
     Var,
     as_choice,
-    cast,
     children,
     collect,
     constant,
@@ -66,10 +66,10 @@ class SquareConstants:
         steps = np.flatnonzero(first[1:] != first[:-1])
         if len(steps) > 2 or not (values == first).all():
             return load(table, [*others, column - row + last])
-        value = _number(first[-1], dtype_of(read))
+        value = literal(first[-1], dtype_of(read))
         for step in steps[::-1]:
             is_before = tirx.LE(column, row + (int(step) - last))
-            value = tirx.Select(is_before, _number(first[step], dtype_of(read)), value)
+            value = tirx.Select(is_before, literal(first[step], dtype_of(read)), value)
         return value
 
     def _diagonals(self, square: Buffer, down: int, across: int) -> Buffer | None:
@@ -94,12 +94,6 @@ class SquareConstants:
         return substitute(recipe.stage.value, recipe.stage.position(list(read.indices)))
 
 
-def _number(value: np.generic | np.ndarray, dtype: str) -> Expr:
-    if is_float(dtype) and dtype != "float64":
-        return cast(dtype, constant(float(value), "float32"))
-    return constant(value.item(), dtype)
-
-
 def folded(value: Expr) -> Expr:
     """With what is known worked out, and the branches that cannot be taken left out."""
     if isinstance(value, tirx.Let) or not (parts := [folded(x) for x in children(value)]):
@@ -115,10 +109,9 @@ def folded(value: Expr) -> Expr:
         for known, other in ((value.a, value.b), (value.b, value.a)):
             if isinstance(known, tirx.IntImm):
                 return other if bool(known.value) == isinstance(value, tirx.And) else known
-    if all(isinstance(uncast(x), tirx.IntImm | tirx.FloatImm) for x in parts) and not vars_in(
-        value
-    ):
-        return _number(evaluate(value, [], {}), dtype_of(value))
+    are_numbers = all(isinstance(uncast(x), tirx.IntImm | tirx.FloatImm) for x in parts)
+    if are_numbers and not vars_in(value):
+        return literal(evaluate(value, [], {}), dtype_of(value))
     return value
 
 
@@ -146,9 +139,8 @@ def _level(value: Expr) -> float:
         if isinstance(value, tirx.Sub):
             return _level(value.a) - number.value
         if 0 < number.value < math.inf:
-            return _level(value.a) * (
-                number.value if isinstance(value, tirx.Mul) else 1 / number.value
-            )
+            factor = number.value if isinstance(value, tirx.Mul) else 1 / number.value
+            return _level(value.a) * factor
     return 0
 
 

@@ -40,10 +40,10 @@ LARGEST_MOVED_SCALE = 64
 
 def is_product(stage: Stage) -> bool:
     """Of float32 sums over one axis."""
-    if not (stage.reduction and stage.origin and stage.origin.is_product):
+    if not (stage.reduction and stage.is_product):
         return False
-    is_plain = stage.reduction.only_if is None and len(stage.reduction.axes) == 1
-    return is_plain and dtype_of(stage.reduction.total) == "float32"
+    is_plain = stage.reduction.only_if is None and len(stage.reduced) == 1
+    return is_plain and dtype_of(stage.total) == "float32"
 
 
 class Survey:
@@ -51,7 +51,7 @@ class Survey:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.readers = graph, dict(graph.readers())
-        self.stages = {x.output: x for x in graph.nodes if isinstance(x, Stage)}
+        self.stages = {x.output: x for x in graph.stages}
         self.squares = SquareConstants(graph)
         # Whole numbers that are computed from positions alone, and what follows a product.
         self.positions: set[Buffer] = set()
@@ -92,9 +92,8 @@ class Inlining:
         if buffer in survey.graph.constants:
             return survey.squares.formula(read, self.query, self.key) if is_square else read
         may_be_scores = buffer in survey.products and self.key.var in used
-        if self.steps > MOST_STEPS or not (
-            is_square or may_be_scores or buffer in survey.positions
-        ):
+        is_followed = is_square or may_be_scores or buffer in survey.positions
+        if self.steps > MOST_STEPS or not is_followed:
             return read
         self.steps += 1
         if (inner := self.tracer.opened(read)) is not None:
@@ -118,8 +117,8 @@ class Inlining:
         self, stage: Stage, point: dict[Var, Expr]
     ) -> tuple[Stage, Reduction, float] | None:
         assert stage.reduction
-        self.tracer.bounds.add(depth := Axis.new("depth", stage.reduction.axes[0].extent))
-        point = point | {stage.reduction.axes[0].var: depth.var}
+        self.tracer.bounds.add(depth := Axis.new("depth", stage.reduced[0].extent))
+        point = point | {stage.reduced[0].var: depth.var}
         q, k = (self.tracer.bounds.simplify(substitute(x, point)) for x in operands(stage))
         q, k = (k, q) if self.key.var in vars_in(q) else (q, k)
         (q, q_scale), (k, k_scale) = self._unscaled(q, stage), self._unscaled(k, stage)

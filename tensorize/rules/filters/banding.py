@@ -57,7 +57,6 @@ class Filter:
 
     def _suits(self, window: Window) -> bool:
         stage, weights, filters = self.stage, window.weights, window.filters
-        assert stage.reduction is not None
         if self._is_batch(window):
             return False
         # The sum of several narrow weights would need a wider type than the instruction takes.
@@ -65,7 +64,7 @@ class Filter:
         if window.most_taps_on_a_place > (MOST_TAPS_ON_A_PLACE if is_wide else 1):
             return False
         # Several filters are the phases of an upsampling: their results interleave.
-        has_channels = 1 + len(self._others(window)) < len(stage.reduction.axes)
+        has_channels = 1 + len(self._others(window)) < len(stage.reduced)
         interleave = set(filters) <= set(stage.axes[stage.axes.index(window.position) :])
         return not filters or (
             extent_of(filters) <= MOST_FILTERS and interleave and not has_channels
@@ -95,7 +94,7 @@ class Filter:
                     yield band
 
     def cycles(self, band: Band) -> float:
-        return self._costs[band.window].banded(band).cycles
+        return self._costs[band.window].banded(band)
 
     def pays(self, band: Band) -> bool:
-        return self.cycles(band) * LEAST_GAIN < self._costs[band.window].plain.cycles
+        return self.cycles(band) * LEAST_GAIN < self._costs[band.window].plain

@@ -22,7 +22,7 @@ from tvm import tirx
 
 from tensorize.graph.evaluate import evaluate_stage
 from tensorize.graph.fold import can_fold
-from tensorize.graph.ir import Graph, Stage
+from tensorize.graph.ir import Combiner, Graph, Reduction, Stage
 from tensorize.graph.mapping import Mapping, Roles
 from tensorize.intrin.instruction import Instruction
 from tensorize.rules.filters.windows import Window, zero_outside
@@ -94,13 +94,12 @@ class Band:
     @cached_property
     def mapping(self) -> Mapping:
         window, (blocks, within, span) = self.window, self.axes
-        assert window.stage.reduction is not None
         in_data = vars_in(window.data) | {blocks.var}
         in_band = vars_in(window.weights) | {within.var}
         if self.row is not None:
             in_band |= in_data - {self.row.var}
         in_band |= set() if self.repeats else {blocks.var}
-        reduced = [span if x is window.tap else x for x in window.stage.reduction.axes]
+        reduced = [span if x is window.tap else x for x in window.stage.reduced]
         sides = (in_data, in_band) if self.data_is_a else (in_band, in_data)
         roles = Roles.of(_long(self._free_axes), _long(reduced), *sides)
         return Mapping(roles, self.instruction)
@@ -132,14 +131,14 @@ class Band:
         """What takes the place of the window's stage. One of them has an origin."""
         window, (blocks, within, _) = self.window, self.axes
         stage, roles = window.stage, self.mapping.roles
-        assert stage.reduction is not None and stage.origin is not None
+        assert stage.origin is not None
         starts = self._starts()
         band = self._band(starts, graph)
         if is_constant := can_fold(band, graph):
             graph.constants[band.output] = evaluate_stage(band, graph.constants)
-        dtype = dtype_of(stage.reduction.term)
+        dtype = dtype_of(stage.term)
         copies, data = self._data(starts, graph)
-        sides = data, cast(dtype, load(band.output, band.indices))
+        sides = data, cast(dtype, band.written)
         term = tirx.Mul(*(sides if self.data_is_a else sides[::-1]))
         origin = stage.origin
         if origin.macs is None:  # otherwise it is one phase of several, which share their origin
@@ -154,7 +153,7 @@ class Band:
             tuple(_long(self._free_axes)),
             total,
             stage.source,
-            replace(stage.reduction, axes=roles.k, term=term, total=total, origin=origin),
+            Reduction(Combiner.SUM, roles.k, term, total, origin),
         )
         result = _repaired(window, load(product.output, [x.var for x in stage.axes]))
         return [*([] if is_constant else [band]), *copies, product.simplified(), result]
@@ -222,7 +221,7 @@ class Band:
             zero = constant(0, dtype_of(window.weights))
             layers.append(tirx.if_then_else(tap >= 0, substitute(window.weights, point), zero))
         value = converted(functools.reduce(tirx.Add, layers), dtype)
-        return Stage.summing(value, self.band_axes, [], "band", window.stage.source).simplified()
+        return Stage.of(value, self.band_axes, "band", window.stage.source).simplified()
 
 
 def _long(axes: list[Axis]) -> list[Axis]:
@@ -259,12 +258,8 @@ def _repaired(window: Window, banded: Expr) -> Stage:
     One of the band's zeros times an infinity or a NaN is a NaN, in a result whose own taps may
     never meet that element. Nothing else can differ, so each NaN is summed again as written.
     """
-    stage = window.stage
-    assert stage.reduction is not None
-    total = stage.reduction.total
+    stage, is_spoilt = window.stage, tirx.isnan(banded)
     if not is_float(exact_type(window.data)):
-        return replace(stage, value=substitute(stage.value, {total: banded}), reduction=None)
-    is_spoilt = tirx.isnan(banded)
-    value = substitute(stage.value, {total: tirx.Select(is_spoilt, total, banded)})
-    reduction = replace(stage.reduction, origin=None, only_if=is_spoilt)
-    return replace(stage, value=value, reduction=reduction)
+        return stage.with_total(banded)
+    repaired = stage.with_total(tirx.Select(is_spoilt, stage.total, banded))
+    return repaired.with_reduction(origin=None, only_if=is_spoilt)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import astuple, dataclass
+from operator import mul
 
 from tvm.ir import TensorLoad
 
@@ -56,6 +57,9 @@ class Work:
     gathered: float = 0
     launches: float = 0
 
+    def cycles(self, rates: Work) -> float:
+        return sum(map(mul, astuple(self), astuple(rates)))
+
 
 # Fitted to times on one core of Zen 4; docs/performance.md shows how well they choose.
 CPU = Work(
@@ -83,16 +87,6 @@ SIMT = Work(
     gathered=0.5,
     launches=300_000,
 )
-
-
-@dataclass(frozen=True)
-class Estimate:
-    work: Work
-    rates: Work
-
-    @property
-    def cycles(self) -> float:
-        return sum(getattr(self.work, x.name) * getattr(self.rates, x.name) for x in fields(Work))
 
 
 class Costs:
@@ -123,14 +117,14 @@ class Costs:
         tested = vars_in(collect(window.data, COMPARISONS))
         self.has_border = bool(tested & last) and not self.is_channels_last
         self.is_bare = isinstance(uncast(window.data), TensorLoad)
-        self.is_constant = all(x.source in graph.constants for x in loads_in(window.weights))
+        self.is_constant = graph.is_constant(window.weights)
         self.is_repaired = is_float(exact_type(window.data))
         whole = vars_in(window.data) - {x.var for y in others for x in (y.position, y.tap)}
         reach = math.prod(len(x.reach) for x in (window, *others))
         self.data_size = reach * extent_of(x for x in stage.all_axes if x.var in whole)
 
     @property
-    def plain(self) -> Estimate:
+    def plain(self) -> float:
         points, sliding = self.window.stage.points, self.along_rows
         vectors = points / self.lanes
         work = Work(bordered_taps=vectors * self.has_border)
@@ -144,9 +138,9 @@ class Costs:
             work.strided_taps = vectors
         else:  # the vectors run along the taps
             work.taps = vectors + points / sliding.tap.extent * LANE_SUM
-        return Estimate(work, self.rates)
+        return work.cycles(self.rates)
 
-    def banded(self, band: Band) -> Estimate:
+    def banded(self, band: Band) -> float:
         window, mapping = self.window, band.mapping
         rate = min(MATRIX_MACS_PER_CYCLE, math.prod(band.instruction.shape))
         work = Work(steps=mapping.issued_macs / rate, staged=band.elements / self.lanes)
@@ -161,7 +155,7 @@ class Costs:
         if not self.is_constant:
             work.gathered += extent_of(band.band_axes)
             work.launches += 1
-        return Estimate(work, self.rates)
+        return work.cycles(self.rates)
 
     def _add_pass(self, elements: int, work: Work) -> None:
         work.passed += elements / self.lanes

@@ -124,10 +124,9 @@ def _one_guard(value: Expr) -> Expr:
 
 
 def windows_in(stage: Stage, constants: Constants) -> Iterator[Window]:
-    assert stage.reduction is not None
-    term = stage.reduction.term
+    term = stage.term
     for weights, data in ((term.a, term.b), (term.b, term.a)):
-        taps = [x for x in stage.reduction.axes if x.var in vars_in(weights)]
+        taps = [x for x in stage.reduced if x.var in vars_in(weights)]
         taps = [x for x in taps if x.extent <= MOST_TAPS]
         seen = set()
         for at in (at for read in loads_in(data) for at in read.indices):

@@ -10,7 +10,7 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.evaluate import evaluate
+from tensorize.graph.evaluate import evaluate_matrix
 from tensorize.graph.ir import Constants, Graph, Stage
 from tensorize.graph.mapping import Mapping, Roles
 from tensorize.graph.policy import PRECISIONS
@@ -33,7 +33,6 @@ from tensorize.tir.expressions import (
     extent_of,
     is_float,
     linear_form,
-    loads_in,
     sizes_in,
     vars_in,
 )
@@ -133,10 +132,8 @@ class Convolution:
 
     def filters(self, weights: Expr, constants: Constants) -> np.ndarray:
         """As [tap, channel, filter]."""
-        values = evaluate(
-            weights, [self.y.tap, self.x.tap, *self.channels, *self.roles.n], constants
-        )
-        return values.reshape(-1, extent_of(self.channels), self.roles.shape.n)
+        classes = [self.y.tap, self.x.tap], self.channels, self.roles.n
+        return evaluate_matrix(weights, classes, constants)
 
     @property
     def images(self) -> list[Axis]:
@@ -216,12 +213,12 @@ class Winograd(Mapping):
 
 def choose_winograd(graph: Graph) -> None:
     def chosen(stage: Stage) -> Stage:
-        if not (stage.reduction and stage.origin and stage.mapping):
+        if not (stage.origin and stage.mapping):
             return stage
         if stage.origin.rewrite == "banded" or graph.policy.exempts(*stage.names):
             return stage
         mapping = _mapped(stage, stage.mapping, graph, PRECISIONS[graph.policy.precision])
-        return replace(stage, reduction=stage.reduction.remapped(mapping)) if mapping else stage
+        return stage.remapped(mapping) if mapping else stage
 
     graph.rewrite(chosen)
 
@@ -232,8 +229,7 @@ def _mapped(stage: Stage, mapping: Mapping, graph: Graph, lowered: str | None) -
         return None
     if not is_fixed(*roles.shape[1:]) or not is_float(exact_type(data)) or not typical(roles.macs):
         return None
-    is_constant = all(read.source in graph.constants for read in loads_in(weights))
-    if not is_constant or sizes_in(weights):
+    if not graph.is_constant(weights) or sizes_in(weights):
         return None
     tiled = Convolution.of(data, roles, record.shape)
     channels = extent_of(tiled.channels)
@@ -243,10 +239,8 @@ def _mapped(stage: Stage, mapping: Mapping, graph: Graph, lowered: str | None) -
         return None
     values = tiled.filters(weights, graph.constants)
     # Whole weights count things, as they do for a mask, and such sums are expected to be exact.
-    if (
-        not SMALLEST_SCALE < np.abs(values).max() < LARGEST_SCALE
-        or (values == values.round()).all()
-    ):
+    are_whole = (values == values.round()).all()
+    if are_whole or not SMALLEST_SCALE < np.abs(values).max() < LARGEST_SCALE:
         return None
     is_sound = Floor.of(values).is_usually_met
     return Winograd(roles, record, convolution=tiled) if is_sound else None

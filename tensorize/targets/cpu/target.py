@@ -21,8 +21,9 @@ from tensorize.kernels.cpu.attention.plan import plan_for, preferred
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.space import CpuSpace
-from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE, TiledKernel
+from tensorize.kernels.cpu.tiled import TiledKernel
 from tensorize.kernels.cpu.varying import tiling_of
+from tensorize.kernels.cpu.vectors import INSTRUCTION_ATTRIBUTE
 from tensorize.kernels.cpu.winograd import space as winograd
 from tensorize.kernels.kernel import Code, Config, Kernel, Space
 from tensorize.rules.chip import Chip

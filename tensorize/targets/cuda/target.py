@@ -11,14 +11,14 @@ from tensorize.intrin.nvidia.emitters import ADA
 from tensorize.intrin.nvidia.records import toolkit_for
 from tensorize.intrin.nvidia.wgmma import FEATURE
 from tensorize.intrin.nvidia.wgmma_emitters import GROUP
-from tensorize.kernels.hopper.kernel import group_kernel
+from tensorize.kernels.hopper.kernel import Ring
 from tensorize.kernels.hopper.space import LOOP, BothSpace, GroupSpace, group_space
 from tensorize.kernels.hopper.tiling import ENTRY_REGISTERS, GroupTiling
 from tensorize.kernels.kernel import Code, Config, Kernel
 from tensorize.kernels.simt.contraction import Contraction
 from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.space import TilingSpace
-from tensorize.kernels.simt.tiled import tiled_kernel
+from tensorize.kernels.simt.tiled import Pipeline
 from tensorize.kernels.simt.untiled import untiled_kernel
 from tensorize.kernels.sized import at_typical_sizes, symbols_of
 from tensorize.rules.chip import Chip
@@ -98,7 +98,7 @@ class CudaTarget(GpuTarget[Architecture]):
             )
             config = self.space(at_typical_sizes(kernel)).default
         tiling = self.space(kernel).tiling(config)
-        return group_kernel(tiling) if isinstance(tiling, GroupTiling) else tiled_kernel(tiling)
+        return (Ring(tiling) if isinstance(tiling, GroupTiling) else Pipeline(tiling)).write()
 
     def tvm_target(self) -> Any:
         return tvm_target(self.architecture.name)

@@ -12,7 +12,7 @@ from tensorize.kernels.attention import Attention
 from tensorize.kernels.kernel import Code, Config, Kernel
 from tensorize.kernels.simt.contraction import Contraction
 from tensorize.kernels.simt.device import Device
-from tensorize.kernels.simt.tiled import tiled_kernel
+from tensorize.kernels.simt.tiled import Pipeline
 from tensorize.kernels.simt.untiled import untiled_kernel
 from tensorize.rules.chip import Chip
 from tensorize.runtime.artifact import Step
@@ -76,7 +76,7 @@ class RocmTarget(GpuTarget[Architecture]):
     def generate(self, kernel: Kernel, config: Config | None) -> Code:
         if config is None:
             return untiled_kernel(kernel, self.device)
-        return tiled_kernel(self.space(kernel).tiling(config))
+        return Pipeline(self.space(kernel).tiling(config)).write()
 
     def tvm_target(self) -> Any:
         return tvm_target(self.architecture)

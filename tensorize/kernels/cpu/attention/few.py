@@ -9,13 +9,11 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tensorize.intrin.x86.emitters import Fma
-from tensorize.kernels.attention import Attention
+from tensorize.kernels.attention import LOWEST, Attention
 from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED, VECTORIZED
 from tensorize.kernels.cpu.attention.scores import (
     LOG2_E,
-    LOWEST,
     larger,
-    number,
     power_of_two,
     weight,
     without_divisions,
@@ -25,6 +23,7 @@ from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.rules.long_sums import SHORT_CHAIN
 from tensorize.sizes import is_fixed
 from tensorize.support.integers import ceil_div
+from tensorize.tir.dtypes import f32
 from tensorize.tir.expressions import (
     Buffer,
     Expr,
@@ -65,10 +64,6 @@ class FewQueries:
     def _added(self, total: Expr, a: Expr, b: Expr) -> Expr:
         return self.fma.update(a, b, total) if self.fma else total + a * b
 
-    def _vector(self, writer: CpuWriter) -> Iterator[Expr]:
-        with writer.loop(self.lanes, VECTORIZED, "lane") as lane:
-            yield lane
-
     def _products(self, writer: CpuWriter, point: dict[Var, Expr], row: Buffer) -> None:
         """Each key gives a vector of partial sums. A square of them is transposed and added up."""
         attention, lanes = self.attention, self.lanes
@@ -81,8 +76,8 @@ class FewQueries:
             turned = writer.allocate([lanes, lanes], "float32", "turned", on_stack=True)
             with writer.loop(lanes, name="key") as down:
                 key = {attention.key.var: tirx.min(chunk * lanes + down, index(keys - 1))}
-                for lane in self._vector(writer):
-                    writer.store(square, [down * lanes + lane], number(0))
+                with writer.loop(self.lanes, VECTORIZED, "lane") as lane:
+                    writer.store(square, [down * lanes + lane], f32(0))
                 for start, count in writer.chunks(depth.extent, lanes, UNROLLED):
                     with writer.loop(count, VECTORIZED, "lane") as lane:
                         k = substitute(attention.k, point | key | {depth.var: start + lane})
@@ -91,7 +86,7 @@ class FewQueries:
                         writer.store(square, place, value)
             reads = [load(square, [down * lanes]) for down in range(lanes)]
             transpose(writer, reads, turned, (index(0), index(0)), lanes)
-            for lane in self._vector(writer):
+            with writer.loop(self.lanes, VECTORIZED, "lane") as lane:
                 parts = [load(turned, [down, lane]) for down in range(lanes)]
                 while parts[1:]:
                     parts = [a + b for a, b in zip(parts[::2], parts[1::2], strict=True)]
@@ -105,12 +100,12 @@ class FewQueries:
             at = {attention.key.var: key, attention.product: load(row, [key])}
             writer.store(row, [key], substitute(score, point | at))
         with writer.span(keys, chunks * self.lanes, keys + self.lanes, name="padding") as key:
-            writer.store(row, [key], number(-math.inf))
+            writer.store(row, [key], f32(-math.inf))
         largest = writer.allocate([self.lanes], "float32", "most", on_stack=True)
         # Wide, so that it does not drift over a long row.
         total = writer.allocate([self.lanes], "float64", "sum", on_stack=True)
-        for lane in self._vector(writer):
-            writer.store(largest, [lane], number(LOWEST))
+        with writer.loop(self.lanes, VECTORIZED, "lane") as lane:
+            writer.store(largest, [lane], f32(LOWEST))
             writer.store(total, [lane], constant(0, "float64"))
         for key, lane in self._keys(writer):
             writer.store(largest, [lane], larger(load(row, [key]), load(largest, [lane])))
@@ -118,16 +113,16 @@ class FewQueries:
             writer.store(largest, [0], larger(load(largest, [lane]), load(largest, [0])))
         for key, lane in self._keys(writer):
             below = load(row, [key]) - load(largest, [0])
-            writer.store(row, [key], power_of_two(below * number(LOG2_E), "float32"))
+            writer.store(row, [key], power_of_two(below * f32(LOG2_E), "float32"))
             writer.store(total, [lane], load(total, [lane]) + cast("float64", load(row, [key])))
         with writer.span(1, self.lanes, self.lanes, name="lane") as lane:
             writer.store(total, [0], load(total, [0]) + load(total, [lane]))
         return total
 
     def _keys(self, writer: CpuWriter) -> Iterator[tuple[Expr, Expr]]:
-        with writer.loop(ceil_div(self.attention.key.extent, self.lanes), name="keys") as chunk:
-            for lane in self._vector(writer):
-                yield chunk * self.lanes + lane, lane
+        chunks = ceil_div(self.attention.key.extent, self.lanes)
+        for chunk, lane in writer.vectors(chunks, self.lanes, SERIAL):
+            yield chunk * self.lanes + lane, lane
 
     def _values(
         self, writer: CpuWriter, point: dict[Var, Expr], row: Buffer, total: Buffer
@@ -137,22 +132,21 @@ class FewQueries:
         for start, count in writer.chunks(attention.value.extent, PASS_VECTORS * lanes):
             sums, chain = (writer.allocate([count], "float32", x, True) for x in ("sums", "chain"))
             for at in writer.lanes(count, lanes, UNROLLED):
-                writer.store(sums, [at], number(0))
+                writer.store(sums, [at], f32(0))
             with writer.loop(ceil_div(keys, SHORT_CHAIN), name="chain") as block:
                 for at in writer.lanes(count, lanes, UNROLLED):
-                    writer.store(chain, [at], number(0))
+                    writer.store(chain, [at], f32(0))
                 end = tirx.min((block + 1) * SHORT_CHAIN, index(keys))
                 with writer.span(block * SHORT_CHAIN, end, keys, name="key") as key:
                     for at in writer.lanes(count, lanes, UNROLLED):
-                        v = substitute(
-                            attention.v, point | {attention.key.var: key, column: start + at}
-                        )
+                        here = point | {attention.key.var: key, column: start + at}
+                        v = substitute(attention.v, here)
                         share = weight(attention, load(row, [key]))
                         writer.store(chain, [at], self._added(load(chain, [at]), share, v))
                 for at in writer.lanes(count, lanes, UNROLLED):
                     writer.store(sums, [at], load(sums, [at]) + load(chain, [at]))
             for at in writer.lanes(count, lanes, UNROLLED):
                 place = point | {column: start + at, attention.total: load(sums, [at])}
-                place[attention.reciprocal] = tirx.Div(number(1), cast("float32", load(total, [0])))
+                place[attention.reciprocal] = tirx.Div(f32(1), cast("float32", load(total, [0])))
                 address = substitute(attention.address, place)
                 writer.store(attention.output, [address], substitute(attention.result, place))

@@ -10,7 +10,6 @@ from tensorize.kernels.code import PARALLEL, SERIAL
 from tensorize.kernels.cpu.attention.few import FewQueries
 from tensorize.kernels.cpu.attention.plan import Plan, few_queries
 from tensorize.kernels.cpu.attention.task import Task
-from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.kernels.kernel import Code
 from tensorize.sizes import Extent, is_fixed
@@ -29,11 +28,10 @@ def attention_kernel(plan: Plan | FewQueries) -> Code:
             threads = PARALLEL if plan.is_threaded else SERIAL
             with writer.loop(attention.batches * plan.groups, threads, "task") as task:
                 Task(plan, writer, task).write()
-    function = writer.finish(attention.parameters)
-    if records := [record for record in attention.instructions if record]:
-        strongest = max(records, key=lambda record: record.unit.strength)
-        function = function.with_attr(INSTRUCTION_ATTRIBUTE, strongest.name)
-    return Code(function, tuple(range(len(attention.parameters))), macs=_macs(attention))
+    records = filter(None, attention.instructions)
+    strongest = max(records, key=lambda record: record.unit.strength, default=None)
+    arguments = {buffer: at for at, buffer in enumerate(attention.parameters)}
+    return writer.code(arguments, strongest, _macs(attention))
 
 
 def _macs(attention: Attention) -> Extent:

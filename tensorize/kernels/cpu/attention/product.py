@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
 
 from tensorize.intrin.instruction import GridEmitter, Instruction, Shape, register_with_tvm
-from tensorize.kernels.code import SERIAL, UNROLLED, VECTORIZED
+from tensorize.kernels.code import SERIAL, UNROLLED
+from tensorize.kernels.cpu.staging import word_of
 from tensorize.kernels.cpu.vectors import CpuWriter
-from tensorize.tir.expressions import (
-    Buffer,
-    Expr,
-    cast,
-    constant,
-    index,
-    new_buffer,
-    shape_of,
-    size_of,
-)
+from tensorize.tir.dtypes import f32
+from tensorize.tir.expressions import Buffer, Expr, index, shape_of, size_of
 from tensorize.tir.storage import storage_type, stored
 
 # More rows only save loads of B, which a tile this tall no longer waits for.
@@ -104,33 +96,23 @@ class Product:
             return buffer
         rows = shape_of(buffer)[0]
         shape = rows, size_of(buffer) // rows // self.word
-        words = new_buffer(shape, f"uint{8 * self.record.b.word_bytes}", buffer.name)
-        writer.emit(tirx.DeclBuffer(words, data=buffer.data))
-        return words
+        return writer.alias(buffer, shape, f"uint{8 * self.record.b.word_bytes}")
 
     def joined(self, elements: Sequence[Expr]) -> Expr:
         """The word that holds these staged elements."""
-        if self.word == 1:
-            return elements[0]
-        whole, bits = f"uint{8 * self.record.b.word_bytes}", 8 * self.record.b.staged_bytes
-        parts = (cast(whole, x) << constant(at * bits, whole) for at, x in enumerate(elements))
-        return functools.reduce(tirx.BitwiseOr, parts)
+        return word_of(elements, 8 * self.record.b.staged_bytes) if self.word > 1 else elements[0]
 
     def elements(self, writer: CpuWriter, totals: Buffer) -> Iterator[tuple[Expr, Expr]]:
         rows, columns = shape_of(totals)
-        with (
-            writer.loop(columns // self.lanes, UNROLLED, "vector") as vector,
-            writer.loop(rows, SERIAL if self.grid else UNROLLED, "row") as row,
-            writer.loop(self.lanes, VECTORIZED, "lane") as lane,
-        ):
-            yield row, vector * self.lanes + lane
+        with writer.loop(columns // self.lanes, UNROLLED, "vector") as vector:
+            for row, lane in writer.vectors(rows, self.lanes, SERIAL if self.grid else UNROLLED):
+                yield row, vector * self.lanes + lane
 
     def tile(
         self,
         writer: CpuWriter,
         rows: int,
         vectors: int,
-        start: Callable[[Expr, Expr], Expr],
         a: tuple[Buffer, Expr],
         b: tuple[Buffer, Expr, Expr],
         k: int | Expr,
@@ -143,7 +125,7 @@ class Product:
         shape, step = [rows, vectors * self.lanes], self.record.shape
         totals = writer.allocate(shape, "float32", "totals", on_stack=True)
         for i, j in self.elements(writer, totals):
-            writer.store(totals, [i, j], start(i, j))
+            writer.store(totals, [i, j], f32(0))
 
         def multiply(intrinsic: str, row: Expr, column: Expr, at: Expr) -> None:
             in_b = [b[1] // self.word + at * (step.k // self.word), b[2] + column, index(0)]

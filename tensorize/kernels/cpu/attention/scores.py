@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import numpy as np
 from tvm import tirx
 
 from tensorize.kernels.attention import Attention
 from tensorize.kernels.cpu.functions import ROUNDER
+from tensorize.tir.dtypes import f32
 from tensorize.tir.expressions import (
     Expr,
     Var,
@@ -32,14 +32,8 @@ EXP2 = {
     "bfloat16": (1.0, 0.69328293, 0.24221097, 0.055008931),
 }
 LOG2_E = math.log2(math.e)
-# The largest score starts here and not at -inf, so that subtracting it from -inf gives no NaN.
-LOWEST = float(np.finfo("float32").min)
 # A factor within this range has a reciprocal, and leaves Q far from the ends of its range.
 LARGEST_FACTOR = 2.0**12
-
-
-def number(value: float) -> Expr:
-    return constant(float(np.float32(value)), "float32")
 
 
 def larger(new: Expr, old: Expr) -> Expr:
@@ -49,7 +43,7 @@ def larger(new: Expr, old: Expr) -> Expr:
 
 def weight(attention: Attention, share: Expr) -> Expr:
     """What V is multiplied by."""
-    return shared(share, lambda x: larger(x, number(0))) if attention.drops_nan else share
+    return shared(share, lambda x: larger(x, f32(0))) if attention.drops_nan else share
 
 
 def power_of_two(x: Expr, dtype: str) -> Expr:
@@ -57,14 +51,14 @@ def power_of_two(x: Expr, dtype: str) -> Expr:
 
     def parts(x: Expr, shifted: Expr) -> Expr:
         exponent = tirx.reinterpret("int32", shifted) << constant(23, "int32")
-        rest = tirx.Sub(x, tirx.Sub(shifted, number(ROUNDER + 127)))
+        rest = tirx.Sub(x, tirx.Sub(shifted, f32(ROUNDER + 127)))
         fraction = shared(rest, lambda r: polynomial(EXP2[dtype], r))
         return tirx.Mul(fraction, tirx.reinterpret("float32", exponent))
 
     def clamped(x: Expr) -> Expr:
-        return shared(tirx.Add(x, number(ROUNDER + 127)), lambda shifted: parts(x, shifted))
+        return shared(tirx.Add(x, f32(ROUNDER + 127)), lambda shifted: parts(x, shifted))
 
-    return shared(tirx.Max(number(-127), x), clamped)
+    return shared(tirx.Max(f32(-127), x), clamped)
 
 
 def upper_half(value: Expr, added: int = 0) -> Expr:
@@ -108,7 +102,7 @@ class Scores:
 
     def share(self, below: Expr, dtype: str = "float32") -> Expr:
         """The exponential of a score minus a larger one."""
-        return power_of_two(below if self.gain == 1 else below * number(self.gain), dtype)
+        return power_of_two(below if self.gain == 1 else below * f32(self.gain), dtype)
 
 
 def _is_factor(value: Expr) -> bool:
@@ -144,7 +138,7 @@ def _is_bare(score: Expr, product: Var) -> bool:
 
 def without_divisions(score: Expr) -> Expr:
     """A division for each score would take longer than its exponential."""
-    return rewrite(score, tirx.Div, lambda x: x.a * number(1 / x.b.value) if _is_factor(x.b) else x)
+    return rewrite(score, tirx.Div, lambda x: x.a * f32(1 / x.b.value) if _is_factor(x.b) else x)
 
 
 def reads_by_query(value: Expr, attention: Attention) -> bool:
@@ -158,5 +152,5 @@ def _with_terms_named(value: Expr, attention: Attention, terms: dict[Var, Expr])
     if attention.product in vars_in(value) or dtype not in ("bool", "float32"):
         return rebuild(value, [_with_terms_named(x, attention, terms) for x in children(value)])
     name = tirx.Var("term", "float32")
-    terms[name] = tirx.Select(value, number(1), number(0)) if dtype == "bool" else value
-    return name > number(0) if dtype == "bool" else name
+    terms[name] = tirx.Select(value, f32(1), f32(0)) if dtype == "bool" else value
+    return name > f32(0) if dtype == "bool" else name

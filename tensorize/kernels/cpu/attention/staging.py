@@ -8,23 +8,16 @@ from collections.abc import Callable, Iterator
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.kernels.code import VECTORIZED
+from tensorize.kernels.code import SERIAL, VECTORIZED
+from tensorize.kernels.cpu.attention.ahead import Place
 from tensorize.kernels.cpu.attention.plan import BLOCK_KEYS, Plan
-from tensorize.kernels.cpu.attention.scores import Scores, number, upper_half
+from tensorize.kernels.cpu.attention.scores import Scores, upper_half
 from tensorize.kernels.cpu.staging import transpose
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.sizes import Extent, is_fixed
 from tensorize.support.integers import round_up
-from tensorize.tir.expressions import (
-    Buffer,
-    Expr,
-    Var,
-    constant,
-    dtype_of,
-    index,
-    load,
-    substitute,
-)
+from tensorize.tir.dtypes import f32
+from tensorize.tir.expressions import Buffer, Expr, constant, dtype_of, index, load, substitute
 
 
 def in_steps(count: Expr, step: int) -> Expr:
@@ -35,16 +28,10 @@ class Staging:
     """The last query and the last row of K stand in for those beyond. Other padding is zero."""
 
     def __init__(
-        self,
-        plan: Plan,
-        writer: CpuWriter,
-        scores: Scores,
-        head: dict[Var, Expr],
-        first_query: Expr,
-        count: Expr,
+        self, plan: Plan, writer: CpuWriter, scores: Scores, at: Place, count: Expr
     ) -> None:
         self.plan, self.writer, self.attention, self.scores = plan, writer, plan.attention, scores
-        self.head, self.first_query = head, first_query
+        self.head, self.first_query = at.head, at.first_query
         self.query_vectors = in_steps(count, plan.lanes)
         self.depth = round_up(plan.depth, math.lcm(plan.lanes, plan.scores.word))
         self.queries, self.query_words = plan.scores.panel(
@@ -68,11 +55,8 @@ class Staging:
         """The panel, the column and the first query of each vector of queries."""
         plan = self.plan
         with self.writer.span(0, self.query_vectors, plan.task_panels * plan.vectors) as at:
-            yield (
-                at // plan.vectors,
-                at % plan.vectors * plan.lanes,
-                self.first_query + at * plan.lanes,
-            )
+            first = self.first_query + at * plan.lanes
+            yield at // plan.vectors, at % plan.vectors * plan.lanes, first
 
     def _turned(
         self,
@@ -108,7 +92,7 @@ class Staging:
     def stage_queries(self) -> None:
         writer, plan, attention, product = self.writer, self.plan, self.attention, self.plan.scores
         scale, word = self.scores.q_scale, product.word
-        q = attention.q if scale == 1 else attention.q * number(scale)
+        q = attention.q if scale == 1 else attention.q * f32(scale)
         # What was loaded in 16 bits needs no rounding.
         is_exact = word > 1 and isinstance(product.staged(q), TensorLoad)
         staged = upper_half if is_exact else product.staged
@@ -122,10 +106,7 @@ class Staging:
                 end = attention.depth.extent
                 turned = self._turned(value, square * plan.lanes, end, span=self.depth)
                 start = (panel * self.depth + square * plan.lanes) // word
-                with (
-                    writer.loop(plan.lanes // word, name="row") as row,
-                    writer.loop(plan.lanes, VECTORIZED, "lane") as lane,
-                ):
+                for row, lane in writer.vectors(plan.lanes // word, plan.lanes, SERIAL):
                     parts = [load(turned, [row * word + at, lane]) for at in range(word)]
                     joined = product.joined([staged(x) for x in parts])
                     writer.store(self.query_words, [start + row, column + lane], joined)
@@ -141,7 +122,7 @@ class Staging:
                 element = substitute(attention.k, point | {attention.depth.var: at})
                 writer.store(self.keys, [row, at], plan.scores.staged(element))
             for at in writer.lanes(plan.depth - depth, plan.lanes):
-                writer.store(self.keys, [row, depth + at], plan.scores.staged(number(0)))
+                writer.store(self.keys, [row, depth + at], plan.scores.staged(f32(0)))
         product, lanes = plan.values, plan.lanes
         side = lanes * product.word
         with (
@@ -163,7 +144,7 @@ class Staging:
                 return product.joined([element_at(key + x, column) for x in range(product.word)])
 
             turned = self._turned(word, across * lanes, attention.value.extent, plan.width)
-            for row, lane in self._square():
+            for row, lane in writer.vectors(lanes, lanes, SERIAL):
                 place = [across * lanes + row, down * lanes + lane]
                 writer.store(self.value_words, place, load(turned, [row, lane]))
 
@@ -185,7 +166,7 @@ class Staging:
                 keys = attention.key.extent
                 span = round_up(keys, step)
                 turned = self._turned(value, first_key + down * lanes, keys, span, repeats=True)
-                for row, lane in self._square():
+                for row, lane in writer.vectors(lanes, lanes, SERIAL):
                     place = [down * lanes + row, across * lanes + lane]
                     writer.store(self.terms[name], place, load(turned, [row, lane]))
 
@@ -194,9 +175,7 @@ class Staging:
         for panel, column, first in self._vectors():
             factor = writer.allocate([lanes], "float32", "factor", on_stack=True)
             with writer.loop(lanes, VECTORIZED, "lane") as lane:
-                writer.store(
-                    factor, [lane], tirx.Div(number(1), load(sums, [panel, column + lane]))
-                )
+                writer.store(factor, [lane], tirx.Div(f32(1), load(sums, [panel, column + lane])))
             for start, count in writer.chunks(attention.value.extent, lanes):
                 corner = panel * plan.width + start, column
 
@@ -216,13 +195,6 @@ class Staging:
                     point[attention.reciprocal] = load(factor, [row])
                     at = substitute(attention.address, point)
                     writer.store(attention.output, [at], substitute(attention.result, point))
-
-    def _square(self) -> Iterator[tuple[Expr, Expr]]:
-        with (
-            self.writer.loop(self.plan.lanes, name="row") as row,
-            self.writer.loop(self.plan.lanes, VECTORIZED, "lane") as lane,
-        ):
-            yield row, lane
 
 
 def _clamped(position: Expr, extent: Extent, step: int) -> Expr:

@@ -12,20 +12,16 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from tensorize.graph.ir import Causal
+from tensorize.kernels.attention import LOWEST
 from tensorize.kernels.code import UNROLLED
 from tensorize.kernels.cpu.attention.ahead import Ahead, Place, Share
 from tensorize.kernels.cpu.attention.plan import BLOCK_KEYS, Plan
-from tensorize.kernels.cpu.attention.scores import (
-    LOWEST,
-    Scores,
-    as_bfloat16,
-    larger,
-    number,
-    weight,
-)
+from tensorize.kernels.cpu.attention.scores import Scores, as_bfloat16, larger, weight
 from tensorize.kernels.cpu.attention.staging import Staging, in_steps
 from tensorize.kernels.cpu.vectors import CpuWriter
-from tensorize.tir.expressions import Buffer, Expr, constant, index, load, substitute
+from tensorize.tir.dtypes import f32
+from tensorize.tir.expressions import Buffer, Expr, index, load, substitute
 
 
 @dataclass(frozen=True)
@@ -50,7 +46,7 @@ class Task:
         own, following = (Place.of(plan, writer, x) for x in (task, task + 1))
         self.ahead, head, first = Ahead(plan, writer, own, following), own.head, own.first_query
         count = tirx.min(plan.attention.query.extent - first, plan.task_panels * plan.panel)
-        self.staging = Staging(plan, writer, self.scores, head, first, count)
+        self.staging = Staging(plan, writer, self.scores, own, count)
         self.head, self.first_query, self.queries = head, first, count
 
         def rows(count: int, name: str, on_stack: bool = False) -> Buffer:
@@ -63,36 +59,31 @@ class Task:
 
     def write(self) -> None:
         writer, plan, causal = self.writer, self.plan, self.attention.causal
-        grid = plan.scores.grid or plan.values.grid
-        before, after = grid.session() if grid else ([], [])
         self.staging.stage_queries()
-        for statement in before:
-            writer.emit(statement)
-        if causal is None:
-            self._sweep(None)
-        else:
-            # A row with no score above the floor shares in later keys too, in a second sweep.
-            everything, floor = (
-                index(self.attention.key.extent),
-                substitute(causal.floor, self.head),
-            )
-            least = writer.allocate([1], "float32", "least", on_stack=True)
-            writer.store(least, [0], number(-math.inf))
-            first = tirx.Select(floor < number(0), index(0), index(1))
-            with (
-                writer.span(first, 2, 2, name="sweep") as sweep,
-                writer.only_if(load(least, [0]) <= floor),
-            ):
-                self._sweep(tirx.Select(sweep > 0, everything, causal.offset))
-                self._find_least(least)
-        for statement in after:
-            writer.emit(statement)
+        with writer.session(plan.scores.grid or plan.values.grid):
+            if causal:
+                self._sweep_while_it_matters(causal)
+            else:
+                self._sweep(None)
         self.staging.store_results(self.totals, self.sums)
+
+    def _sweep_while_it_matters(self, causal: Causal) -> None:
+        """A row with no score above the floor shares in later keys too, in a second sweep."""
+        writer, floor = self.writer, substitute(causal.floor, self.head)
+        least = writer.allocate([1], "float32", "least", on_stack=True)
+        writer.store(least, [0], f32(-math.inf))
+        first = tirx.Select(floor < f32(0), index(0), index(1))
+        with (
+            writer.span(first, 2, 2, name="sweep") as sweep,
+            writer.only_if(load(least, [0]) <= floor),
+        ):
+            self._sweep(tirx.Select(sweep > 0, index(self.attention.key.extent), causal.offset))
+            self._find_least(least)
 
     def _find_least(self, least: Buffer) -> None:
         """Of the rows' largest scores."""
         writer, plan = self.writer, self.plan
-        writer.store(least, [0], number(math.inf))
+        writer.store(least, [0], f32(math.inf))
         with writer.span(0, self.queries, plan.task_panels * plan.panel, name="query") as at:
             row = load(self.largest, [at // plan.panel, at % plan.panel])
             writer.store(least, [0], tirx.Select(row < load(least, [0]), row, load(least, [0])))
@@ -114,7 +105,7 @@ class Task:
         ):
             with writer.span(0, panels * count, plan.task_panels * count, name="row") as row:
                 for lane in writer.lanes(plan.panel, plan.lanes, UNROLLED):
-                    writer.store(buffer, [row, lane], number(start))
+                    writer.store(buffer, [row, lane], f32(start))
         last = end(self.first_query + self.queries)
         blocks = (keys + BLOCK_KEYS - 1) // BLOCK_KEYS
         with writer.span(0, in_steps(last, BLOCK_KEYS), blocks, name="block") as block:
@@ -160,7 +151,7 @@ class Task:
         keys = index(BLOCK_KEYS) if plan.values.grid else keys
         with writer.span(piece.keys, keys, BLOCK_KEYS + 1, name="padding") as key:
             for lane in self._lanes(piece):
-                writer.store(self.block, [key, lane], number(-math.inf))
+                writer.store(self.block, [key, lane], f32(-math.inf))
         self._shares(piece, keys, largest, fading)
         self._values(piece, keys, fading)
 
@@ -174,15 +165,9 @@ class Task:
         writer, plan, attention, staging = self.writer, self.plan, self.attention, self.staging
         product = plan.scores
         for first, rows in product.tiles(writer, piece.keys, BLOCK_KEYS, piece.vectors):
-            totals = product.tile(
-                writer,
-                rows,
-                piece.vectors,
-                lambda i, j: constant(0, "float32"),
-                (staging.keys, first),
-                (staging.queries, piece.panel * staging.depth, piece.column),
-                plan.depth,
-            )
+            queries = staging.queries, piece.panel * staging.depth, piece.column
+            keys = staging.keys, first
+            totals = product.tile(writer, rows, piece.vectors, keys, queries, plan.depth)
             for score in self._forms(piece, piece.first_key + first + rows - 1):
                 for i, j in product.elements(writer, totals):
                     row = first + i
@@ -210,7 +195,7 @@ class Task:
         sums = writer.allocate([width], "float32", "sums", on_stack=True)
         shares = writer.allocate([word, width], "float32", "shares", on_stack=True)
         for lane in self._lanes(piece):
-            writer.store(sums, [lane], number(0))
+            writer.store(sums, [lane], f32(0))
         with writer.span(0, keys // word, BLOCK_KEYS // word, name="key") as group:
             for lane in self._lanes(piece):
                 for at in range(word):
@@ -240,18 +225,9 @@ class Task:
         for first, rows in product.tiles(writer, index(width), plan.width, piece.vectors):
             self._fetch_ahead(piece, Share(first, rows, width))
 
-            def place(i: Expr, j: Expr, first: Expr = first) -> list[Expr]:
-                return [piece.panel * plan.width + first + i, piece.column + j]
-
-            totals = product.tile(
-                writer,
-                rows,
-                piece.vectors,
-                lambda i, j: number(0),
-                (self.staging.values, first),
-                (self.shares, index(0), index(0)),
-                keys,
-            )
+            values, shares = (self.staging.values, first), (self.shares, index(0), index(0))
+            totals = product.tile(writer, rows, piece.vectors, values, shares, keys)
             for i, j in product.elements(writer, totals):
-                earlier = load(self.totals, place(i, j)) * load(fading, [j])
-                writer.store(self.totals, place(i, j), earlier + load(totals, [i, j]))
+                place = [piece.panel * plan.width + first + i, piece.column + j]
+                earlier = load(self.totals, place) * load(fading, [j])
+                writer.store(self.totals, place, earlier + load(totals, [i, j]))

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 from tvm import tirx
 
 from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED
 from tensorize.kernels.cpu.place import edges
-from tensorize.kernels.cpu.tiled import INSTRUCTION_ATTRIBUTE
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.kernels.cpu.winograd.guard import Guard
 from tensorize.kernels.cpu.winograd.plan import LINE, Plan, phases_at
-from tensorize.kernels.cpu.winograd.transforms import ZERO, FromPoints, ToPoints
-from tensorize.kernels.cpu.winograd.weights import TransformedWeights, WeightsAsWritten
-from tensorize.kernels.kernel import Argument, Code
+from tensorize.kernels.cpu.winograd.transforms import FromPoints, ToPoints
+from tensorize.kernels.cpu.winograd.weights import pack_as_written, pack_transformed
+from tensorize.kernels.kernel import Argument, Code, Packer
 from tensorize.support.integers import ceil_div
-from tensorize.tir.expressions import Buffer, Expr, index, load, new_buffer, vars_in
+from tensorize.tir.dtypes import f32
+from tensorize.tir.expressions import Buffer, Expr, bytes_of, index, load, new_buffer, vars_in
 from tensorize.tir.storage import storage_type
 
 # Weights are fetched at least so many elements before they are used.
@@ -31,17 +32,20 @@ class WinogradKernel:
         self.plan, self.problem, self.tiled = plan, plan.problem, plan.convolution
         self.writer = CpuWriter()
         self.guard = Guard(self.writer, plan)
-        transformed, as_written = TransformedWeights(plan), WeightsAsWritten(plan)
+        words, row = (
+            self.tiled.steps * plan.panels * plan.width,
+            self.tiled.vectors * self.tiled.lanes,
+        )
         self.depth, self.storage = self.tiled.depth, storage_type(plan.dtype)
         self.word = [self.depth] * (self.depth > 1)
-        self.weights = new_buffer([transformed.nbytes // 4, *self.word], self.storage, "weights")
-        self.as_written = new_buffer([self.problem.k, as_written.row], "float32", "as_written")
+        self.weights = new_buffer([words, *self.word], self.storage, "weights")
+        self.as_written = new_buffer([self.problem.k, row], "float32", "as_written")
         stage, parameters = self.problem.stage, self.problem.kernel.parameters
         used = vars_in([stage.output, stage.value, self.problem.a])
         self.arguments: dict[Buffer, Argument] = {
             **{buffer: at for at, buffer in enumerate(parameters) if buffer in used},
-            self.weights: transformed,
-            self.as_written: as_written,
+            self.weights: Packer(bytes_of(self.weights), partial(pack_transformed, plan)),
+            self.as_written: Packer(bytes_of(self.as_written), partial(pack_as_written, plan)),
             **self.guard.arguments,
         }
 
@@ -50,11 +54,8 @@ class WinogradKernel:
         self.guard.prepare()
         with self.writer.loop(self.plan.tasks, threads, "task") as task:
             self._task(task % self.plan.row_blocks, task // self.plan.row_blocks)
-        assert self.problem.instruction is not None
-        function = self.writer.finish(list(self.arguments))
-        function = function.with_attr(INSTRUCTION_ATTRIBUTE, self.problem.instruction.name)
         macs = self.tiled.tiles * self.tiled.steps * self.depth * self.problem.n
-        return Code(function, tuple(self.arguments.values()), macs=macs)
+        return self.writer.code(self.arguments, self.problem.instruction, macs)
 
     def _task(self, row_block: Expr, share: Expr) -> None:
         writer, plan = self.writer, self.plan
@@ -105,7 +106,7 @@ class WinogradKernel:
         assert self.problem.instruction is not None
         totals = writer.allocate([plan.rows, plan.width], "float32", "totals", on_stack=True)
         for at in self._accumulators():
-            writer.store(totals, at, ZERO)
+            writer.store(totals, at, f32(0))
         with writer.span(0, steps, plan.longest_k, name="k") as k:
             if plan.prefetch:  # each group fetches its share of the next panel
                 share = ceil_div(plan.width, plan.block_groups)

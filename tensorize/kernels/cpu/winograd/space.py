@@ -13,7 +13,6 @@ from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.winograd.kernel import WinogradKernel
 from tensorize.kernels.cpu.winograd.plan import Plan
 from tensorize.kernels.kernel import Code, Config, Kernel, Knobs, Space
-from tensorize.rules.contraction import operands
 from tensorize.rules.winograd.choice import BYTES_PER_MAC, Convolution, overlapped
 from tensorize.sizes import typical
 from tensorize.support.integers import ceil_div
@@ -105,7 +104,7 @@ class WinogradSpace(Space):
     def __init__(self, kernel: Kernel, machine: Machine, threads: int | None = None) -> None:
         self.problem = problem = Problem(kernel, machine)
         self.machine, self.threads = machine, threads or machine.cores
-        self.convolution = Convolution.of(operands(problem.stage)[0], problem.roles, problem.step)
+        self.convolution = Convolution.of(problem.stage.term.a, problem.roles, problem.step)
 
     def on_threads(self, threads: int | None) -> WinogradSpace:
         return WinogradSpace(self.problem.kernel, self.machine, threads)
@@ -165,8 +164,8 @@ class WinogradSpace(Space):
         if config.keys() != {"down", "across", *KNOBS}:
             return None
         for name, value in config.items():
-            if not isinstance(value, int) or (
-                value not in (0, 1) if name == "prefetch" else value < 1
+            if not (
+                isinstance(value, int) and (value in (0, 1) if name == "prefetch" else value > 0)
             ):
                 return None
         plan, usual = self.plan(config), self.convolution

@@ -11,8 +11,8 @@ from tensorize.kernels.code import SERIAL, UNROLLED, VECTORIZED
 from tensorize.kernels.cpu.staging import interior_of
 from tensorize.kernels.cpu.vectors import CpuWriter, is_long
 from tensorize.kernels.cpu.winograd.plan import Plan, phases_at
-from tensorize.rules.contraction import operands
 from tensorize.rules.winograd.toom_cook import data_at_points, results_from
+from tensorize.tir.dtypes import f32
 from tensorize.tir.expressions import (
     Axis,
     Buffer,
@@ -25,20 +25,18 @@ from tensorize.tir.expressions import (
     is_index_condition,
     is_zero,
     load,
-    ravel,
     substitute,
     unravel,
 )
+from tensorize.tir.indices import fused, ramp
 from tensorize.tir.storage import stored
-
-ZERO = constant(0, "float32")
 
 
 class _Transform:
     def __init__(self, writer: CpuWriter, plan: Plan) -> None:
         self.writer, self.plan, self.problem = writer, plan, plan.problem
         self.y, self.x, self.lanes = plan.convolution.y, plan.convolution.x, plan.convolution.lanes
-        self.depth, (self.data, _) = plan.convolution.depth, operands(plan.problem.stage)
+        self.depth, self.data = plan.convolution.depth, plan.problem.stage.term.a
 
     def _data(self) -> Expr:
         """Zero beyond the last window, where a ragged tile reaches."""
@@ -47,14 +45,10 @@ class _Transform:
             value, tests = choice[1], [choice[0]]
         for slide in (self.y, self.x):
             tests.append(slide.position.var * slide.stride + slide.tap.var < index(slide.reach))
-        return tirx.if_then_else(tirx.all(*tests), value, ZERO)
+        return tirx.if_then_else(tirx.all(*tests), value, f32(0))
 
     def _registers(self, *shape: int) -> Buffer:
         return self.writer.allocate(shape, "float32", "held", on_stack=True)
-
-    def _each(self, count: int, lanes: int, kind: object = UNROLLED) -> Iterator[tuple[Expr, Expr]]:
-        with self.writer.loop(count, kind) as at, self.writer.loop(lanes, VECTORIZED) as lane:
-            yield at, lane
 
     def _along_rows(
         self,
@@ -65,12 +59,10 @@ class _Transform:
     ) -> Buffer:
         """The first of the two passes, over `element(row, column, lane)`."""
         writer = self.writer
-        held, row = (
-            self._registers(self.y.points, length, lanes),
-            self._registers(self.x.points, lanes),
-        )
+        held = self._registers(self.y.points, length, lanes)
+        row = self._registers(self.x.points, lanes)
         with writer.loop(self.y.points, UNROLLED, "row") as i:
-            for j, lane in self._each(self.x.points, lanes):
+            for j, lane in writer.vectors(self.x.points, lanes):
                 writer.store(row, [j, lane], element(i, j, lane))
             with writer.loop(lanes, VECTORIZED, "lane") as lane:
                 values = transform([load(row, [j, lane]) for j in range(self.x.points)])
@@ -94,10 +86,10 @@ class ToPoints(_Transform):
         phases = [Axis(y.tap.var, y.phases), Axis(x.tap.var, x.phases)]
         data = substitute(self._data(), point)
         interior = interior_of(data, [row, column, *phases, *outer, last])
-        for is_inside in writer.either(tirx.const(False, "bool") if interior is None else interior):
+        for is_inside in writer.either(interior):
             value = data.args[1] if is_inside else data
             with writer.loops(phases) as phase, writer.loops(outer) as step:
-                run = ravel(list(step.values()), [axis.extent for axis in outer]) * last.extent
+                run = fused(outer, step) * last.extent
                 for first, count in writer.chunks(last.extent, self.lanes):
 
                     def element(i: Expr, j: Expr, lane: Expr) -> Expr:
@@ -155,7 +147,7 @@ class FromPoints(_Transform):
                     self._epilogue(point, results, at, column, count)
                 continue
             kept = self._registers(self.y.outputs * self.x.outputs, self.lanes)
-            for at, lane in self._each(self.y.outputs * self.x.outputs, self.lanes):
+            for at, lane in writer.vectors(self.y.outputs * self.x.outputs, self.lanes):
                 writer.store(kept, [at, lane], load(results, [at, lane]))
             with writer.only_if(tirx.Not(is_right)):
                 self._sum_as_written(corner, kept, column)
@@ -171,7 +163,7 @@ class FromPoints(_Transform):
         back = functools.partial(results_from, outputs=x.outputs)
         held = self._along_rows(element, back, x.outputs, self.lanes)
         results = self._registers(y.outputs * x.outputs, self.lanes)
-        for j, lane in self._each(x.outputs, self.lanes):
+        for j, lane in self.writer.vectors(x.outputs, self.lanes):
             for i, value in enumerate(results_from(self._column(held, j, lane), y.outputs)):
                 self.writer.store(results, [i * x.outputs + j, lane], value)
         return results
@@ -187,7 +179,7 @@ class FromPoints(_Transform):
             # Only the exponent of what is not finite makes this negative.
             exponent = tirx.reinterpret("int32", terms[0]) & constant(0x7F800000, "int32")
             writer.store(marks, [lane], tirx.Sub(constant(0x7F000000, "int32"), exponent))
-        vector = load(marks, [tirx.Ramp(index(0), index(1), self.lanes)])
+        vector = load(marks, [ramp(0, self.lanes)])
         mark = writer.allocate([1], "int32", "mark", on_stack=True)
         joined = tirx.call_llvm_pure_intrin("int32", "llvm.vector.reduce.or", vector)
         writer.emit(tirx.BufferStore(mark, joined, [index(0)]))
@@ -214,7 +206,7 @@ class FromPoints(_Transform):
         *outer, last = channels or [Axis.new("only", 1)]
         with writer.loops(pixels) as pixel, writer.loops(outer) as step:
             taps = {x.tap.var: at for x, at in zip(slides, pixel.values(), strict=True)}
-            run = ravel(list(step.values()), [axis.extent for axis in outer]) * last.extent
+            run = fused(outer, step) * last.extent
             for at in writer.lanes(last.extent, self.lanes):
                 value = substitute(self._data(), corner | taps | step | {last.var: at})
                 writer.store(patch, [*pixel.values(), run + at], value)
@@ -224,31 +216,27 @@ class FromPoints(_Transform):
         """A tap at a time, with all the tile's results in registers."""
         writer, y, x, channels = self.writer, self.y, self.x, self.plan.convolution.channels
         patch, count, k = self._patch(corner), y.outputs * x.outputs, self.problem.roles.k
-        for at, lane in self._each(count, self.lanes):
-            writer.store(kept, [at, lane], ZERO)
+        for at, lane in writer.vectors(count, self.lanes):
+            writer.store(kept, [at, lane], f32(0))
         with writer.loops([y.tap, x.tap]) as tap:
             sums = self._registers(count, self.lanes)
-            for at, lane in self._each(count, self.lanes):
-                writer.store(sums, [at, lane], ZERO)
+            for at, lane in writer.vectors(count, self.lanes):
+                writer.store(sums, [at, lane], f32(0))
             with writer.loops(channels) as step:
-                channel = ravel(list(step.values()), [axis.extent for axis in channels])
-                row = ravel([(tap | step)[axis.var] for axis in k], [axis.extent for axis in k])
-                for at, lane in self._each(count, self.lanes):
+                channel, row = fused(channels, step), fused(k, tap | step)
+                for at, lane in writer.vectors(count, self.lanes):
                     down = at // x.outputs * y.stride + tap[y.tap.var]
                     across = at % x.outputs * x.stride + tap[x.tap.var]
                     weight = load(self.as_written, [row, column + lane])
                     product = load(patch, [down, across, channel]) * weight
                     writer.store(sums, [at, lane], product + load(sums, [at, lane]))
-            for at, lane in self._each(count, self.lanes):
+            for at, lane in writer.vectors(count, self.lanes):
                 writer.store(kept, [at, lane], load(kept, [at, lane]) + load(sums, [at, lane]))
 
     def _epilogue(
         self, point: dict[Var, Expr], results: Buffer, at: Expr, column: Expr, count: int
     ) -> None:
         stage = self.problem.stage
-        assert stage.reduction is not None
         with self.writer.loop(count, VECTORIZED, "lane") as lane:
             point = point | unravel(column + lane, self.problem.roles.n)
-            point[stage.reduction.total] = load(results, [at, lane])
-            place = [substitute(position, point) for position in stage.indices]
-            self.writer.store(stage.output, place, substitute(stage.value, point))
+            self.writer.store_result(stage, point | {stage.total: load(results, [at, lane])})

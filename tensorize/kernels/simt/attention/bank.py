@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from tensorize.intrin.lanes_tir import fragments
 from tensorize.kernels.simt.attention.products import Products
-from tensorize.kernels.simt.attention.softmax import number
 from tensorize.kernels.simt.attention.tiling import AttentionTiling
 from tensorize.rules.long_sums import BLOCK_CHAIN, LONGEST_CHAIN
 from tensorize.sizes import largest
+from tensorize.tir.dtypes import f32
 from tensorize.tir.expressions import Expr, load
 
 
@@ -27,7 +27,7 @@ class Bank:
         self.sums, self.decay = (
             self.program.array(x, self.softmax.rows.registers, "float32") for x in ("sums", "decay")
         )
-        self._for_each(lambda _, kept, __: self.program.assign(kept, number(0)))
+        self._for_each(lambda _, kept, __: self.program.assign(kept, f32(0)))
         self._restart()
 
     def after_tile(self, tile: Expr) -> None:
@@ -38,7 +38,7 @@ class Bank:
 
         def deposit(running: Expr, kept: Expr, decay: Expr) -> None:
             program.assign(kept, kept * decay + running)
-            program.assign(running, number(0))
+            program.assign(running, f32(0))
 
         with program.when((tile + 1) % period < 1):
             self._for_each(deposit)
@@ -49,7 +49,7 @@ class Bank:
 
     def _restart(self) -> None:
         with self.softmax.each_row() as row:
-            self.program.assign(load(self.decay, [row]), number(1))
+            self.program.assign(load(self.decay, [row]), f32(1))
 
     def _for_each(self, write: Callable[[Expr, Expr, Expr], None]) -> None:
         """It is given a running sum, what was put aside of it, and that one's factor."""

@@ -7,21 +7,14 @@ from contextlib import contextmanager
 
 from tensorize.intrin.instruction import Instruction, register_with_tvm
 from tensorize.intrin.lanes import InLanes
-from tensorize.intrin.lanes_tir import fragments
-from tensorize.kernels.simt.attention.softmax import OnlineSoftmax, number
+from tensorize.intrin.lanes_tir import fragments, register_after
+from tensorize.kernels.simt.attention.softmax import OnlineSoftmax
 from tensorize.kernels.simt.attention.tiling import AttentionTiling
 from tensorize.kernels.simt.device import VECTOR_BYTES
 from tensorize.kernels.simt.fragments import load_fragments
 from tensorize.kernels.simt.runs import Run, item_bytes
 from tensorize.kernels.simt.tiles import SharedTile
-from tensorize.tir.expressions import (
-    Buffer,
-    Expr,
-    index,
-    load,
-    shape_of,
-    substitute,
-)
+from tensorize.tir.expressions import Buffer, Expr, index, load, shape_of, substitute
 
 # Each operand has one slot in shared memory.
 SLOT = index(0)
@@ -44,7 +37,7 @@ class Products:
         self.queries = program.declare(fragments(way.first, way.sides.own, held))
         self.grid = way.sides.shape(count, tiling.columns // others)
         self.totals = program.declare(fragments(way.second, "c", self.grid))
-        self._clear(self.totals)
+        self.program.clear(self.totals)
 
     def take_queries(self) -> None:
         if self.tiling.holds_queries:
@@ -57,18 +50,9 @@ class Products:
             self.program, first, self.way.sides.own, self.queries, self.q, origin, column
         )
 
-    def _clear(self, sums: Buffer) -> None:
-        program, (rows, columns, registers) = self.program, shape_of(sums)
-        with (
-            program.unrolled("i", rows) as i,
-            program.unrolled("j", columns) as j,
-            program.unrolled("register", registers) as register,
-        ):
-            program.assign(load(sums, [i, j, register]), number(0))
-
     def multiply_keys(self) -> None:
         first, scores = self.way.first, self.softmax.scores
-        self._clear(scores)
+        self.program.clear(scores)
         with self.program.unrolled("step", self.steps) as step:
             column = step if self.tiling.holds_queries else index(0)
             if not self.tiling.holds_queries:
@@ -121,11 +105,8 @@ class Products:
         program, sides, layout = self.program, self.way.sides, self.way.second.c
         assert isinstance(layout, InLanes)
         queries, others = self.tiling.fragment
-        with (
-            program.unrolled("i", self.tiling.warp_rows // queries) as i,
-            program.unrolled("j", count) as j,
-            program.unrolled("run", layout.registers // run) as part,
-        ):
+        rows, runs = self.tiling.warp_rows // queries, layout.registers // run
+        with program.nest(i=rows, j=count, run=runs) as (i, j, part):
             query = i * queries + layout.position(sides.query, 0, part * run)
             row = program.simplified(self.softmax.rows.register_of({"q": query}))
             column = layout.position(sides.other, self.softmax.lane, part * run)
@@ -136,24 +117,19 @@ class Products:
         program, problem, softmax = self.program, self.problem, self.softmax
         axes, layout = (problem.batch, problem.row, problem.value), self.way.second.c
         assert isinstance(layout, InLanes)
-        most = min(
-            layout.run_along(self.way.sides.other), VECTOR_BYTES // item_bytes(problem.element)
-        )
-        run = Run.widest(
-            axes, problem.value, most, lambda x: x.is_vector(problem.element.indices[0])
-        )
+        neighbours, (address,) = layout.run_along(self.way.sides.other), problem.element.indices
+        most = min(neighbours, VECTOR_BYTES // item_bytes(problem.element))
+        run = Run.widest(axes, problem.value, most, lambda x: x.is_vector(address))
         softmax.finish()
         count = self.tiling.columns // self.tiling.fragment[1]
         with self.each_total(0, count, run.width) as (first, row, column):
             query = first_row + self.warp_row + softmax.rows.position("q", softmax.lane, row)
-            values = map(program.simplified, (batch, query, first_column + column))
-            point = {axis.var: x for axis, x in zip(axes, values, strict=True)}
+            point = program.point(axes, batch, query, first_column + column)
             with program.when(*(point[x.var] < x.extent for x in axes[1:])):
                 value_at = run.read(program, problem.result, point)
 
                 def result(step: Expr) -> Expr:
-                    *fragment, register = first.indices
-                    total = load(self.totals, [*fragment, register + step])
+                    total = register_after(first, step)
                     attention, reciprocal = problem.attention, load(softmax.decay, [row])
                     known = {attention.total: total, attention.reciprocal: reciprocal}
                     return substitute(value_at(step), known)

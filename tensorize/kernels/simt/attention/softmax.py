@@ -1,18 +1,19 @@
 """The online softmax, on a warp's sums as they lie in its registers."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
-import numpy as np
 from tvm import tirx
 
 from tensorize.intrin.lanes import InLanes, operand_of
 from tensorize.intrin.lanes_tir import fragments
+from tensorize.kernels.attention import LOWEST
 from tensorize.kernels.simt.attention.tiling import AttentionTiling
 from tensorize.kernels.simt.device import VECTOR_BYTES
 from tensorize.kernels.simt.program import Program
 from tensorize.kernels.simt.runs import Run, item_bytes
+from tensorize.tir.dtypes import f32
 from tensorize.tir.expressions import (
     Buffer,
     Expr,
@@ -23,13 +24,6 @@ from tensorize.tir.expressions import (
     shape_of,
     substitute,
 )
-
-# A row's largest score starts here, and not at -inf, so that a masked score less it is no NaN.
-LOWEST = float(np.finfo(np.float32).min)
-
-
-def number(value: float) -> Expr:
-    return constant(value, "float32")
 
 
 class OnlineSoftmax:
@@ -45,24 +39,19 @@ class OnlineSoftmax:
         self._has_spare_rows = bool(self.problem.row.extent % tiling.rows)
         self.rows, self.keys = way.along("q"), way.along("k")
         count, steps = tiling.warp_rows // queries, way.span // way.second.shape.k
-        self.scores, self.shares = (
-            program.declare(fragments(*x))
-            for x in (
-                (way.first, "c", way.sides.shape(count, tiling.keys // others)),
-                (way.second, way.sides.own, way.sides.shape(count, 1, steps)),
-            )
-        )
+        scores = way.sides.shape(count, tiling.keys // others)
+        shares = way.sides.shape(count, 1, steps)
+        self.scores = program.declare(fragments(way.first, "c", scores))
+        self.shares = program.declare(fragments(way.second, way.sides.own, shares))
         self.largest, self.sums, self.decay = (
             program.array(x, self.rows.registers, "float32") for x in ("largest", "sums", "decay")
         )
         with self.each_row() as row:
-            program.assign(load(self.largest, [row]), number(LOWEST))
-            program.assign(load(self.sums, [row]), number(0))
+            program.assign(load(self.largest, [row]), f32(LOWEST))
+            program.assign(load(self.sums, [row]), f32(0))
 
-    @contextmanager
-    def each_row(self) -> Iterator[Expr]:
-        with self.program.unrolled("row", self.rows.registers) as row:
-            yield row
+    def each_row(self) -> AbstractContextManager[Expr]:
+        return self.program.unrolled("row", self.rows.registers)
 
     def _numbered(self, buffer: Buffer, register: int | Expr) -> Expr:
         """An element of a grid of fragments, by its number among all."""
@@ -89,11 +78,9 @@ class OnlineSoftmax:
         axes, reads = (problem.batch, problem.row, problem.key), loads_in(value)
         most = min(self.keys.run_along("k"), VECTOR_BYTES // max(map(item_bytes, reads), default=4))
         run = Run.widest(axes, problem.key, most, lambda x: bool(x.vector_reads(value)))
-        held, hidden = run.arrays(program, value, 1), number(-math.inf)
-        with (
-            program.unrolled("run", self.keys.registers // run.width) as part,
-            self.each_row() as row,
-        ):
+        held, hidden = run.arrays(program, value, 1), f32(-math.inf)
+        runs = self.keys.registers // run.width
+        with program.nest(run=runs, row=self.rows.registers) as (part, row):
             query = corner[1] + self.rows.position("q", self.lane, row)
             key = corner[2] + self.keys.position("k", self.lane, part * run.width)
             exists = program.all_of([key < problem.key.extent] if is_ragged else [])
@@ -102,8 +89,7 @@ class OnlineSoftmax:
                 query = tirx.Min(query, index(problem.row.extent - 1))
             if reads and is_ragged:
                 key = tirx.Min(key, index(problem.key.extent - run.width))
-            values = map(program.simplified, (corner[0], query, key))
-            point = {axis.var: x for axis, x in zip(axes, values, strict=True)}
+            point = program.point(axes, corner[0], query, key)
             run.fetch(program, value, point, held, index(0))
             with program.unrolled("step", run.width) as step:
                 element = self._score(row, part * run.width + step)
@@ -111,7 +97,7 @@ class OnlineSoftmax:
                 program.assign(element, substitute(score, {product: element}))
                 if exists is not None and value.same_as(product):
                     # Under a select, LLVM would move products into the other branch, and spill.
-                    program.assign(element, element + tirx.Select(exists, number(0), hidden))
+                    program.assign(element, element + tirx.Select(exists, f32(0), hidden))
                 elif exists is not None:
                     program.assign(element, tirx.Select(exists, element, hidden))
 
@@ -140,12 +126,13 @@ class OnlineSoftmax:
 
     def _weight(self, share: Expr) -> Expr:
         drops_nan = self.problem.attention.drops_nan
-        return self.program.dialect.larger(share, number(0)) if drops_nan else share
+        return self.program.dialect.larger(share, f32(0)) if drops_nan else share
 
     def _share(self, score: Expr, row: Expr) -> Expr:
         # One multiply-add would leave the rounding error of a huge score in the exponent.
         below = score - load(self.largest, [row])
-        return self.program.dialect.rough_exp2(below * number(self.problem.scale / math.log(2)))
+        gain = constant(self.problem.scale / math.log(2), "float32")
+        return self.program.dialect.rough_exp2(below * gain)
 
     def hand_over(self, span: Expr) -> None:
         """Fill `shares`, the second product's operand, for one span of the keys."""
@@ -192,7 +179,7 @@ class OnlineSoftmax:
         with self.each_row() as row:
             total = load(self.sums, [row])
             self._gather(total, tirx.Add)
-            self.program.assign(load(self.decay, [row]), tirx.Div(number(1), total))
+            self.program.assign(load(self.decay, [row]), tirx.Div(f32(1), total))
 
     def _gather(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> None:
         for bit in self.way.row_lanes:

@@ -41,11 +41,6 @@ def _long(length: Extent) -> int:
     return max(typical(length), min(largest(length), LONG))
 
 
-def _words(instruction: Instruction, name: str) -> int:
-    operand = operand_of(instruction, name)
-    return operand.registers * operand.bits // 32
-
-
 @dataclass(frozen=True, eq=False)
 class AttentionTiling:
     problem: Problem
@@ -99,22 +94,16 @@ class AttentionTiling:
 
     def streamed_at_once(self, instruction: Instruction, count: int) -> int:
         """How many of `count` fragments of K or V are loaded before they are multiplied."""
-        words = _words(instruction, self.problem.handover.sides.streamed)
+        words = operand_of(instruction, self.problem.handover.sides.streamed).words
         return math.gcd(count, max(STREAMED_REGISTERS // words, 1))
 
     @cached_property
     def layouts(self) -> tuple[Layout, Layout, Layout]:
         """Of Q, K and V."""
-        problem, way = self.problem, self.problem.handover
-        q, k, v = (
-            layout_for(matrix, name, instruction, problem.device, tile, self.threads)
-            for matrix, name, instruction, tile in (
-                (problem.q, way.sides.own, way.first, (self.rows, self.depth)),
-                (problem.k, way.sides.streamed, way.first, (self.keys, self.depth)),
-                (problem.v, way.sides.streamed, way.second, (self.columns, self.keys)),
-            )
-        )
-        return q, k, v
+        problem, threads = self.problem, self.threads
+        q = layout_for(problem.q, (self.rows, self.depth), problem.device, threads)
+        k = layout_for(problem.k, (self.keys, self.depth), problem.device, threads)
+        return q, k, layout_for(problem.v, (self.columns, self.keys), problem.device, threads)
 
     @property
     def starts(self) -> tuple[int, int, int]:
@@ -130,12 +119,11 @@ class AttentionTiling:
     def _fragment_words(self) -> tuple[int, int, int]:
         """What a lane reads of all of Q, and of a tile of K and of V."""
         way, (queries, others) = self.problem.handover, self.fragment
-        first, second, sides = way.first, way.second, way.sides
-        steps = self.depth // first.shape.k, self.keys // second.shape.k
+        steps = self.depth // way.first.shape.k, self.keys // way.second.shape.k
         return (
-            self.warp_rows // queries * steps[0] * _words(first, sides.own),
-            self.keys // others * steps[0] * _words(first, sides.streamed),
-            self.columns // others * steps[1] * _words(second, sides.streamed),
+            self.warp_rows // queries * steps[0] * self.problem.q.operand.words,
+            self.keys // others * steps[0] * self.problem.k.operand.words,
+            self.columns // others * steps[1] * self.problem.v.operand.words,
         )
 
     @cached_property
@@ -167,21 +155,11 @@ class AttentionTiling:
         has_edges = problem.attention.causal or problem.key.extent % self.keys
         return words + EDGE_REGISTERS * bool(has_edges)
 
-    @property
-    def fits_memory(self) -> bool:
-        return self.shared_bytes <= self.problem.device.shared_bytes
-
     @cached_property
     def resident(self) -> int:
-        """The blocks that a processor holds at once; 0 if one is too large."""
-        device = self.problem.device
-        if not self.fits_memory or self.registers > min(device.thread_registers, MOST_REGISTERS):
+        if self.registers > MOST_REGISTERS:
             return 0
-        return min(
-            device.processor_threads // self.threads,
-            device.processor_registers // (self.threads * self.registers),
-            device.processor_shared_bytes // self.shared_bytes,
-        )
+        return self.problem.device.resident(self.threads, self.registers, self.shared_bytes)
 
     @cached_property
     def cycles(self) -> float:
@@ -231,7 +209,8 @@ def tilings_of(problem: Problem) -> Iterator[AttentionTiling]:
         (True, False),
     ):
         tiling = AttentionTiling(problem, warps, rows, keys, slices, holds_queries)
-        if (slices - 1) * tiling.columns < problem.value.extent and tiling.fits_memory:
+        has_no_idle_slice = (slices - 1) * tiling.columns < problem.value.extent
+        if has_no_idle_slice and tiling.shared_bytes <= device.shared_bytes:
             yield tiling
 
 
