@@ -7,19 +7,9 @@ from tensorize.support.errors import TensorizeError
 
 if TYPE_CHECKING:
     from tensorize import backend
-    from tensorize.api import (
-        Instruction,
-        check,
-        compile,
-        instruction,
-        load,
-        pipeline,
-        profile,
-        register,
-        tensor_core,
-        tune,
-        verify,
-    )
+    from tensorize.api import check, compile, load, pipeline, profile, tensor_core, tune, verify
+    from tensorize.intrin.outside import OutsideInstruction as Instruction
+    from tensorize.intrin.registry import instruction, register
 
 __all__ = [
     "Instruction",
@@ -44,6 +34,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'tensorize' has no attribute '{name}'")
     if name == "backend":
         return importlib.import_module("tensorize.backend")
-    from tensorize import api
-
-    return getattr(api, name)
+    # The instructions are slow to load, and a compile that is cached has no need of them.
+    if name == "Instruction":
+        return importlib.import_module("tensorize.intrin.outside").OutsideInstruction
+    home = "intrin.registry" if name in ("instruction", "register") else "api"
+    return getattr(importlib.import_module(f"tensorize.{home}"), name)

@@ -14,7 +14,7 @@ from tensorize.graph.policy import Policy
 from tensorize.reuse.store import reused
 from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.model import Model
-from tensorize.search.records.database import best_configs, default_path
+from tensorize.search.records.database import best_configs, path_of
 from tensorize.support import notes
 from tensorize.support.errors import TensorizeError
 from tensorize.support.files import check_not_read, write_files
@@ -24,23 +24,10 @@ from tensorize.support.scratch import explaining_full_disks
 if TYPE_CHECKING:
     from tensorize.compiler.code import Configs
     from tensorize.frontend.options import Assignments
-    from tensorize.frontend.workload import Workload
-    from tensorize.intrin.outside import OutsideInstruction as Instruction  # noqa: F401
-    from tensorize.intrin.registry import instruction as instruction
-    from tensorize.intrin.registry import register as register
     from tensorize.measure.verification import Verification
     from tensorize.report.profile import Profile
     from tensorize.report.report import Report
     from tensorize.search.result import Tuning
-
-
-def __getattr__(name: str) -> Any:
-    """The instructions are slow to load, and a compile that is cached has no need of them."""
-    if name not in ("Instruction", "instruction", "register"):
-        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    from tensorize.intrin import outside, registry
-
-    return outside.OutsideInstruction if name == "Instruction" else getattr(registry, name)
 
 
 @interruptible
@@ -87,16 +74,17 @@ def compile(
     options = {"shapes": shapes, "sizes": sizes, "dtype": dtype}
 
     def sources() -> tuple[Path, ...]:
-        return *taken.files, Path(db or default_path()).expanduser().absolute()
+        return *taken.files, path_of(db)
 
     def compiler(records: Callable[[str], Configs]) -> Artifact:
         from tensorize.compiler.build import build
         from tensorize.compiler.passes import prepare
+        from tensorize.frontend.load import load_workload
         from tensorize.targets.parse import parse_target
 
         chosen = parse_target(target)
         configs = records(chosen.chip.identity)
-        loaded = _loaded(workload, **options)
+        loaded = load_workload(workload, **options)
         program = prepare(loaded, chosen, policy)
         configs = ChainMap(dict(loaded.configs), configs)  # type: ignore[arg-type]
         artifact, listings = build(program, configs, emit is not None)
@@ -169,6 +157,7 @@ def verify(
     instruction: str | None = None,
 ) -> Verification:
     """Compile, run, and compare with an independent reference, on `inputs` or made-up ones."""
+    from tensorize.frontend.load import for_other_engines, load_workloads
     from tensorize.measure.inputs import as_arrays, shapes_of
     from tensorize.measure.verification import check_tolerance, of_suite, verify_model
     from tensorize.targets.parse import parse_target
@@ -180,10 +169,9 @@ def verify(
     def compiler(source: Any, given: Any) -> Model:
         return compile(source, target, db=db, shapes=shapes_of(given), **asdict(policy))
 
-    results = []
-    for member in _members(
-        workload, shapes=shapes, sizes=sizes, dtype=dtype, input_shapes=shapes_of(arrays)
-    ):
+    results, options = [], {"shapes": shapes, "sizes": sizes, "dtype": dtype}
+    members = load_workloads(workload, input_shapes=shapes_of(arrays), **options)
+    for member in [for_other_engines(x) for x in members]:
         model = compile(member, target, db=db, **asdict(policy))
         results.append(verify_model(member, model, policy.precision, arrays, tolerance, compiler))
     return results[0] if len(results) == 1 else of_suite(str(workload), results)
@@ -228,18 +216,3 @@ def pipeline(target: Any = "host", db: str | Path | None = None, *, precision: s
 
     chosen = parse_target(target)
     return relax_pass(chosen, best_configs(db, chosen.chip.identity), Policy.parse(precision))
-
-
-def _members(workload: Any, **options: Any) -> list[Workload]:
-    from tensorize.frontend.load import for_other_engines, load_workloads
-    from tensorize.frontend.workload import Workload
-
-    members = [workload] if isinstance(workload, Workload) else load_workloads(workload, **options)
-    return [for_other_engines(member) for member in members]
-
-
-def _loaded(workload: Any, **options: Any) -> Workload:
-    from tensorize.frontend.load import load_workload
-    from tensorize.frontend.workload import Workload
-
-    return workload if isinstance(workload, Workload) else load_workload(workload, **options)

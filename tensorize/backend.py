@@ -13,6 +13,7 @@ from onnx.backend import base
 
 from tensorize import api
 from tensorize.frontend.onnx.deciding import deciding_inputs
+from tensorize.frontend.onnx.inference import declaration
 from tensorize.runtime.model import Model
 from tensorize.sizes import NotFixedError
 from tensorize.support.errors import TensorizeError
@@ -60,11 +61,8 @@ class _Prepared(base.BackendRep):
     def _by_name(self, inputs: Any) -> dict[str, np.ndarray]:
         if not isinstance(inputs, Mapping):
             values = inputs if isinstance(inputs, list | tuple) else [inputs]
-            inputs = (
-                dict(zip(self._names, values, strict=False))
-                if len(values) == len(self._names)
-                else {}
-            )
+            is_complete = len(values) == len(self._names)
+            inputs = dict(zip(self._names, values, strict=True)) if is_complete else {}
         if set(inputs) != set(self._names):
             raise TensorizeError(f"Give one array for each input: {', '.join(self._names)}.")
         return {name: _as_array(name, inputs[name]) for name in self._names}
@@ -117,15 +115,9 @@ def run_node(
     if len(inputs) != len(names):
         raise TensorizeError(f"Give one array for each of the node's inputs: {', '.join(names)}.")
     arrays = {name: _as_array(name, x) for name, x in zip(names, inputs, strict=True)}
-    declared = [
-        onnx.helper.make_tensor_value_info(
-            name, onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape
-        )
-        for name, x in arrays.items()
-    ]
+    declared = [declaration(name, x) for name, x in arrays.items()]
     results = [onnx.helper.make_empty_tensor_value_info(name) for name in node.output if name]
     opset = onnx.helper.make_opsetid("", opset_version or onnx.defs.onnx_opset_version())
     graph = onnx.helper.make_graph([node], "node", declared, results)
-    return run_model(
-        onnx.helper.make_model(graph, opset_imports=[opset]), arrays, device, **options
-    )
+    model = onnx.helper.make_model(graph, opset_imports=[opset])
+    return run_model(model, arrays, device, **options)

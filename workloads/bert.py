@@ -20,7 +20,7 @@ def minilm() -> onnx.ModelProto:
         scope = f"encoder/layer.{layer}"
         attended = _attention(graph, f"{scope}/attention/self", x, mask)
         x = _residual(graph, f"{scope}/attention/output", attended, _WIDTH, x)
-        inner = _dense(graph, f"{scope}/intermediate/dense", x, _WIDTH, _INNER)
+        inner = graph.dense(f"{scope}/intermediate/dense", x, _WIDTH, _INNER)
         x = _residual(graph, f"{scope}/output", _gelu(graph, f"{scope}/gelu", inner), _INNER, x)
     return graph.finish("last_hidden_state", ("float32", (*_TOKENS, _WIDTH)))
 
@@ -53,7 +53,7 @@ def _attention(graph: GraphBuilder, scope: str, x: str, mask: str) -> str:
     def heads(name: str, order: list[int]) -> str:
         part = f"{scope}/{name}"
         shape = graph.constant(f"{part}.shape", [0, 0, _HEADS, _WIDTH // _HEADS], "int64")
-        split = graph.node(part, "Reshape", _dense(graph, part, x, _WIDTH, _WIDTH), shape)
+        split = graph.node(part, "Reshape", graph.dense(part, x, _WIDTH, _WIDTH), shape)
         return graph.node(part, "Transpose", split, perm=order)
 
     query, key = heads("query", [0, 2, 1, 3]), heads("key", [0, 2, 3, 1])
@@ -67,14 +67,8 @@ def _attention(graph: GraphBuilder, scope: str, x: str, mask: str) -> str:
     return graph.node(scope, "Reshape", context, merged)
 
 
-def _dense(graph: GraphBuilder, scope: str, x: str, inputs: int, outputs: int) -> str:
-    weight = graph.weight(f"{scope}.weight", (inputs, outputs), inputs**-0.5)
-    bias = graph.weight(f"{scope}.bias", (outputs,), 0.05)
-    return graph.node(scope, "Add", graph.node(scope, "MatMul", x, weight), bias)
-
-
 def _residual(graph: GraphBuilder, scope: str, y: str, width: int, x: str) -> str:
-    y = _dense(graph, f"{scope}/dense", y, width, _WIDTH)
+    y = graph.dense(f"{scope}/dense", y, width, _WIDTH)
     return _normalize(graph, scope, graph.node(scope, "Add", y, x))
 
 

@@ -1,5 +1,6 @@
 """A small builder of ONNX graphs with seeded weights."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from onnx import helper, numpy_helper
 
 # A tensor's type and extents; a string is a symbolic extent.
 Declaration = tuple[str, Sequence[int | str]]
+_CLASSES = 1000
 
 
 class GraphBuilder:
@@ -33,6 +35,30 @@ class GraphBuilder:
         node = helper.make_node(operator, inputs, [f"{name}_output"], name, **attributes)
         self._model.graph.node.append(node)
         return node.output[0]
+
+    def dense(self, scope: str, x: str, inputs: int, outputs: int) -> str:
+        weight = self.weight(f"{scope}.weight", (inputs, outputs), inputs**-0.5)
+        bias = self.weight(f"{scope}.bias", (outputs,), 0.05)
+        return self.node(scope, "Add", self.node(scope, "MatMul", x, weight), bias)
+
+    def conv(
+        self, scope: str, x: str, shape: tuple[int, int, int], gain: float, stride: int, **more: Any
+    ) -> str:
+        """`gain` is the weights' variance, times the number of inputs to each sum."""
+        filters, channels, size = shape
+        deviation = math.sqrt(gain / (channels * size * size))
+        weight = self.weight(f"{scope}.weight", (filters, channels, size, size), deviation)
+        bias = self.weight(f"{scope}.bias", (filters,), 0.05)
+        window = {"strides": [stride] * 2, "pads": [size // 2] * 4}
+        return self.node(scope, "Conv", x, weight, bias, **window, **more)
+
+    def classifier(self, x: str, channels: int) -> onnx.ModelProto:
+        """The model, ending in the logits of the image `x`."""
+        x = self.node("pool", "Flatten", self.node("pool", "GlobalAveragePool", x))
+        weight = self.weight("classifier.weight", (_CLASSES, channels), channels**-0.5)
+        bias = self.weight("classifier.bias", (_CLASSES,), 0.05)
+        self.node("classifier", "Gemm", x, weight, bias, transB=1)
+        return self.finish("logits", ("float32", ("batch_size", _CLASSES)))
 
     def finish(self, output: str, declaration: Declaration) -> onnx.ModelProto:
         """The model, with the last node's result as its output."""

@@ -1,7 +1,5 @@
 """MobileNetV2 with seeded weights, and batch normalisation folded in."""
 
-import math
-
 import onnx
 
 from tensorize.workloads.builder import GraphBuilder
@@ -11,8 +9,8 @@ _STAGES = (
     *((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2)),
     *((6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)),
 )
-_STEM, _HEAD, _CLASSES = 32, 1280, 1000
-# The weights' variance, times the number of inputs to each sum, as in resnet.py.
+_STEM, _HEAD = 32, 1280
+# Gains, as in resnet.py.
 _BEFORE_RELU, _PROJECTION, _BRANCH_END = 2.0, 1.0, 0.1
 
 
@@ -22,13 +20,7 @@ def mobilenet_v2() -> onnx.ModelProto:
     ends = [graph.constant(f"relu6.{end}", end, "float32") for end in (0, 6)]
 
     def conv(scope: str, x: str, shape: tuple[int, int, int], gain: float, stride: int = 1) -> str:
-        filters, channels, size = shape
-        deviation = math.sqrt(gain / (channels * size * size))
-        weight = graph.weight(f"{scope}.weight", (filters, channels, size, size), deviation)
-        bias = graph.weight(f"{scope}.bias", (filters,), 0.05)
-        window = {"strides": [stride] * 2, "pads": [size // 2] * 4}
-        groups = filters if channels == 1 else 1
-        y = graph.node(scope, "Conv", x, weight, bias, group=groups, **window)
+        y = graph.conv(scope, x, shape, gain, stride, group=shape[0] if shape[1] == 1 else 1)
         return graph.node(scope, "Clip", y, *ends) if gain == _BEFORE_RELU else y
 
     x, channels = conv("stem", "pixel_values", (_STEM, 3, 3), _BEFORE_RELU, 2), _STEM
@@ -42,9 +34,4 @@ def mobilenet_v2() -> onnx.ModelProto:
                 f"{scope}/project", y, (width, inner, 1), _BRANCH_END if block else _PROJECTION
             )
             x, channels = graph.node(scope, "Add", y, x) if block else y, width
-    x = conv("head", x, (_HEAD, channels, 1), _BEFORE_RELU)
-    x = graph.node("pool", "Flatten", graph.node("pool", "GlobalAveragePool", x))
-    weight = graph.weight("classifier.weight", (_CLASSES, _HEAD), _HEAD**-0.5)
-    bias = graph.weight("classifier.bias", (_CLASSES,), 0.05)
-    graph.node("classifier", "Gemm", x, weight, bias, transB=1)
-    return graph.finish("logits", ("float32", ("batch_size", _CLASSES)))
+    return graph.classifier(conv("head", x, (_HEAD, channels, 1), _BEFORE_RELU), _HEAD)

@@ -200,11 +200,7 @@ class EmulatedDevice:
     def __init__(self, bundle: Bundle) -> None:
         self.bundle, wanted = bundle, bundle.manifest["release"]
         self.description: dict[str, Any] = {"evidence": "emulated", "device": "the emulator"}
-        try:
-            installed = metadata.version("tensorize")
-        except metadata.PackageNotFoundError:
-            installed = None
-        if installed != wanted:
+        if [x.version for x in metadata.distributions(name="tensorize")][:1] != [wanted]:
             raise MissingToolError(
                 f"--emulate needs tensorize {wanted}, which packed this bundle. Install it, or "
                 "run the bundle on a GPU."

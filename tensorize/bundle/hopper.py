@@ -65,10 +65,8 @@ def _programs(target: Target) -> Iterator[tuple[str, Program]]:
 
     # More tiles than blocks, so that the ring runs on from one into the next.
     inputs = {"a": ((3, 1100, 200), "float16"), "b": ((3, 200, 136), "float16")}
-    yield (
-        "batched",
-        program_of(lambda a, b: relax.op.matmul(a, b, "float32"), inputs, target, policy),
-    )
+    batched = partial(relax.op.matmul, out_dtype="float32")
+    yield "batched", program_of(batched, inputs, target, policy)
 
     def converted(x: Any) -> Any:
         return relax.op.matmul(x, relax.op.astype(weight(164, 200), "float32"))

@@ -14,7 +14,7 @@ from pathlib import Path
 from tensorize.bundle.format import RESULTS_FORMAT, VERSION, Json
 from tensorize.bundle.summary import has_run
 from tensorize.support.errors import TensorizeError
-from tensorize.support.files import replacing
+from tensorize.support.files import write_whole
 
 # An item of work is a variant's number, or a peer. A case has a peer if it has this key.
 PEERS = {"cublas": "gemm", "pytorch": "pytorch_model"}
@@ -106,8 +106,7 @@ class Progress:
             known = _kept(case["variants"][item], VARIANT_KEYS)
             verdict = {} if "skipped" in result else {"ok": "failure" not in result}
             case["variants"][item] = known | verdict | result
-        with replacing(self._path) as partial:
-            partial.write_text(json.dumps(self.results))
+        write_whole(self._path, json.dumps(self.results))
         with suppress(OSError):
             self._hold()
 

@@ -34,7 +34,7 @@ def pack(
     """Write kernels, their checks and a runner to one file, for a GPU machine."""
     from tensorize.cli.files import check_writable
     from tensorize.graph.policy import Policy
-    from tensorize.search.records.database import default_path
+    from tensorize.search.records.database import path_of
 
     policy, loading = flags.policy(options), flags.loading(options)
     if everything == (workload is not None):
@@ -44,7 +44,7 @@ def pack(
             "--all has its own shapes, types and instructions. Leave those flags out, or give a "
             "WORKLOAD in its place."
         )
-    check_writable(output, workload, db or default_path())
+    check_writable(output, workload, path_of(db))
     from tensorize.bundle import pack as packing
 
     def tell(message: str) -> None:

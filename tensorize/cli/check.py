@@ -12,7 +12,7 @@ from tensorize.cli.output import Result, result_stream, text_width
 from tensorize.report.terminal import render
 from tensorize.report.text import percent, visible, wrap
 from tensorize.support.errors import TensorizeError
-from tensorize.support.files import replacing
+from tensorize.support.files import write_whole
 
 
 @flags.with_options
@@ -71,8 +71,7 @@ def _write_page(path: Path, workload: str, reports: list[dict[str, Any]]) -> Non
     from tensorize.report.page import page
 
     title = os.path.basename(workload) if os.path.isfile(workload) else workload
-    with replacing(path) as partial:
-        partial.write_text(page(title, reports), "utf-8")
+    write_whole(path, page(title, reports))
 
 
 def _shortfall(report: dict[str, Any], least: float) -> str | None:

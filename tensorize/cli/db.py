@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from tensorize.cli.flags import Database, Json
 from tensorize.cli.output import Result, text_width
-from tensorize.report.terminal import table, wrap
+from tensorize.report.text import table, wrap
 from tensorize.support.errors import TensorizeError
 
 Words = Annotated[
@@ -88,7 +88,7 @@ def export(
     from tensorize.cli.files import check_writable
     from tensorize.search.records import database
     from tensorize.search.records.text import export_text
-    from tensorize.support.files import replacing
+    from tensorize.support.files import write_whole
 
     if file and output:
         raise TensorizeError(f"Both {file} and {output} are named to write to. Give one.")
@@ -100,8 +100,7 @@ def export(
     check_writable(path, source.path)
     if database.is_sqlite(path):
         raise TensorizeError(f"{path} is a database. To export it, name it with --db.")
-    with replacing(path) as partial:
-        partial.write_text(text)
+    write_whole(path, text)
     data = {"records": len(records), "path": str(path)}
     return Result(data, f"Wrote {len(records)} records to {path}.")
 

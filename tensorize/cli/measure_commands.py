@@ -14,7 +14,7 @@ from typer import Argument, Option
 from tensorize.cli import flags
 from tensorize.cli.output import Result, text_width
 from tensorize.report.profile import render as render_profile
-from tensorize.report.terminal import table, wrap
+from tensorize.report.text import table, wrap
 from tensorize.support.errors import TensorizeError
 
 if TYPE_CHECKING:

@@ -38,14 +38,14 @@ def tune(
     from tensorize import api
     from tensorize.cli.files import check_writable
     from tensorize.search.page import html_page
-    from tensorize.search.records.database import default_path
+    from tensorize.search.records.database import path_of
     from tensorize.support.errors import TensorizeError
-    from tensorize.support.files import replacing
+    from tensorize.support.files import write_whole
 
     if html is not None:
-        if html.resolve() == (db or default_path()).resolve():  # which may not exist yet
+        if html.resolve() == path_of(db).resolve():  # which may not exist yet
             raise TensorizeError(f"{html} is also the tuning database. Write to another file.")
-        check_writable(html, workload, db or default_path())
+        check_writable(html, workload, path_of(db))
         if html.is_file() and os.path.isfile(os.path.expanduser(workload)):
             from tensorize.frontend.load import load_workloads
 
@@ -56,8 +56,7 @@ def tune(
     budget: dict[str, Any] = {"trials": trials, "time": time, "seed": seed}
     tuning = api.tune(workload, target, db=db, runner=runner, threads=threads, **budget, **options)
     if html is not None:
-        with replacing(html) as partial:
-            partial.write_text(html_page(tuning), "utf-8")
+        write_whole(html, html_page(tuning))
     return Result(tuning.to_json(), str(tuning))
 
 
@@ -78,9 +77,9 @@ def compile(
     """Compile a workload to one file, with its weights in it."""
     from tensorize import api
     from tensorize.cli.files import check_folder, check_writable
-    from tensorize.search.records.database import default_path
+    from tensorize.search.records.database import path_of
 
-    check_writable(output, workload, db or default_path())
+    check_writable(output, workload, path_of(db))
     if emit is not None:
         check_folder(emit)
     model = api.compile(workload, target, db=db, emit=emit, **options)

@@ -8,7 +8,8 @@ from typer import Argument, Option
 
 from tensorize.cli.flags import Json
 from tensorize.cli.output import Result, text_width
-from tensorize.report.terminal import table, wrap
+from tensorize.report.text import table, wrap
+from tensorize.support.errors import TensorizeError
 
 if TYPE_CHECKING:
     from tensorize.intrin.instruction import Instruction
@@ -64,17 +65,22 @@ def intrin_show(
 
 def intrin_verify(name: Name = None, target: OnlyTarget = None, json: Json = False) -> Result:
     """Build and run kernels on each instruction, and check every element."""
-    from tensorize.measure.instructions import verify_instructions
+    from tensorize.measure.instructions import verify_instruction
+    from tensorize.targets.parse import parse_target
 
-    checks = verify_instructions(
-        name, target, progress=lambda check: print(f"Checked {check.name}", file=sys.stderr)
-    )
-    rows = [(x.name, "ok" if x.ok else "FAILED", x.evidence, x.target) for x in checks.instructions]
+    checks = []
+    for record in _select(name, target):
+        checks.append(verify_instruction(record, None if target is None else parse_target(target)))
+        print(f"Checked {record.name}", file=sys.stderr)
+    if not checks:
+        raise TensorizeError(f"{target} has no instruction to verify. Leave out --target.")
+    rows = [(x.name, "ok" if x.ok else "FAILED", x.evidence, x.target) for x in checks]
     lines = table([("name", "result", "evidence", "target"), *rows])
-    for check in checks.instructions:
+    for check in checks:
         if check.detail:
             lines += ["", wrap(f"{check.name}: {check.detail}", text_width(), rest="  ")]
-    return Result(checks.to_json(), "\n".join(lines), int(not checks.ok))
+    data = {"ok": all(x.ok for x in checks), "instructions": list(map(asdict, checks))}
+    return Result(data, "\n".join(lines), int(not data["ok"]))
 
 
 def doctor(
@@ -85,10 +91,15 @@ def doctor(
     json: Json = False,
 ) -> Result:
     """Show the tools found, and the evidence that they allow."""
-    from tensorize.targets import doctor as engine
+    from tensorize.targets.parse import FAMILIES
 
-    installed = [tool for family in install or () for tool in engine.install(family)]
-    families = engine.diagnose()
+    installed = []
+    for name in install or ():
+        if name.lower() not in FAMILIES:
+            known = ", ".join(FAMILIES)
+            raise TensorizeError(f"There is no target family {name!r}. Choose from: {known}.")
+        installed += FAMILIES[name.lower()].install()
+    families = [family.examine() for family in FAMILIES.values()]
     sections = [f"Installed {', '.join(installed)}."] if installed else []
     for family in families:
         lines = [f"{family.family}: {_EVIDENCE[family.evidence]}"]
@@ -111,7 +122,6 @@ _EVIDENCE = {
 
 def _select(name: str | None, target: str | None) -> "list[Instruction]":
     from tensorize.intrin import registry
-    from tensorize.support.errors import TensorizeError
 
     found = registry.instructions() if name is None else registry.select(name)
     if target is None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import signal
 import subprocess
 from collections.abc import Sequence
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -32,28 +31,24 @@ PROCESSORS = {
 }
 
 
-def emulated(artifact: Artifact, threads: int | None, vector_bits: int | None) -> QemuExecutor:
-    return QemuExecutor(artifact, threads, vector_bits or DEFAULT_VECTOR_BITS)
-
-
 class QemuExecutor(Executor):
     """Each run is a process of its own."""
 
     evidence: Evidence = "emulated"
 
     def __init__(
-        self, artifact: Artifact, threads: int | None, vector_bits: int, guard_before: bool = False
+        self, artifact: Artifact, threads: int | None, bits: int | None, guard_before: bool = False
     ) -> None:
         """Each buffer ends at a guard page, or with `guard_before` starts at one."""
         self._artifact, self._guard_before = artifact, guard_before
         self.threads = min(threads or host.cores(), MOST_THREADS)
-        self._qemu, plan = qemu_tools.qemu(), artifact.plan
-        with_sme = {self._qemu.sme_cpu(vector_bits): set(host.ARM_FEATURES.values())}
+        self._qemu, plan, bits = qemu_tools.qemu(), artifact.plan, bits or DEFAULT_VECTOR_BITS
+        with_sme = {self._qemu.sme_cpu(bits): set(host.ARM_FEATURES.values())}
         fitting = (
             x for x, has in (PROCESSORS | with_sme).items() if has >= {*plan.facts["features"]}
         )
         # An outside instruction may need anything.
-        self._cpu = next(fitting, f"max,sme-default-vector-length={vector_bits // 8}")
+        self._cpu = next(fitting, f"max,sme-default-vector-length={bits // 8}")
         library = artifact.files[LIBRARY]
         # Those that TVM's own pipeline built. They may call its runtime, and count on alignment.
         packed = [x for x in plan.steps if f"__tvm_ffi_{x.kernel}\0".encode() in library]
@@ -71,17 +66,14 @@ class QemuExecutor(Executor):
         counts = [self._guard_before, len(slots), len(given), len(results), len(fences)]
         header = np.array([*counts, *(starts[place] for place in table), *fences], np.int64)
         try:
-            with (
-                scratch_folder() as name,
-                Path(name, "memory").open("w+b", buffering=0) as memory,
-            ):
+            with scratch_folder() as folder, (folder / "memory").open("w+b", buffering=0) as memory:
                 memory.truncate(fences[-1] + FENCE)
                 _write(memory, 0, header)
                 for place, array in (given | results | constants).items():
                     _write(memory, starts[place], array)
-                Path(name, LIBRARY).write_bytes(self._artifact.files[LIBRARY])
+                (folder / LIBRARY).write_bytes(self._artifact.files[LIBRARY])
                 arguments = [f"./{LIBRARY}", "memory", str(self.threads), *map(str, self._tvm)]
-                runner = self._qemu.compiler.runner_in(Path(name))
+                runner = self._qemu.compiler.runner_in(folder)
                 done = self._qemu.run(self._cpu, runner, arguments)
                 if done.returncode:
                     raise self._failure(done, starts)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tvm
 
 from tensorize.emulate.x86_substitution import count_calls, retarget, substitute
 from tensorize.intrin import registry
@@ -19,7 +20,7 @@ from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.cpu import CpuExecutor
 from tensorize.runtime.library import Library
 from tensorize.support import host
-from tensorize.support.errors import MissingToolError, TensorizeError
+from tensorize.support.errors import TensorizeError
 from tensorize.support.scratch import scratch_folder
 from tensorize.workarounds.llvm_output import object_code
 
@@ -97,19 +98,15 @@ def _host_features() -> tuple[str, ...]:
 
 
 def _host_target() -> dict[str, Any]:
-    from tvm.target.codegen import llvm_get_system_triple
-
     return {
         "kind": "llvm",
-        "mtriple": llvm_get_system_triple(),
+        "mtriple": tvm.target.codegen.llvm_get_system_triple(),
         "mcpu": "x86-64" if host.architecture() == "x86_64" else "generic",
         "mattr": [f"+{feature}" for feature in _host_features()],
     }
 
 
 def _compile_ir(ir: str, path: Path) -> Path:
-    import tvm
-
     path.write_text(retarget(ir, _host_target()))
     path.with_suffix(".o").write_bytes(object_code(tvm.runtime.load_module(str(path))))
     return path.with_suffix(".o")
@@ -134,13 +131,5 @@ def _semantics() -> bytes:
 
 
 def _run_compiler(folder: Path, *arguments: str | Path) -> None:
-    compiler = host.c_compiler()
     flags = ["-O3", "-fPIC", *(f"-m{feature}" for feature in _host_features())]
-    done = subprocess.run(
-        [compiler, *flags, *arguments], cwd=folder, capture_output=True, text=True
-    )
-    if done.returncode:
-        raise MissingToolError(
-            f"{compiler} could not build the emulated model: {done.stderr.strip()[-600:]}\n"
-            "Check that it can compile C11 and link a shared library."
-        )
+    host.compile_c("build the emulated model", *flags, *arguments, folder=folder)

@@ -1,6 +1,6 @@
 """Turn the shapes that a workload declares, and what the user said, into numbers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tensorize.frontend.dimensions import Dimensions
@@ -32,8 +32,8 @@ def with_fallbacks(
         extents = declared[name]
         if extents is not None and len(extents) != len(shape):
             raise TensorizeError(
-                f"Input {name} has shape {_spelled(shape)}, but the model takes "
-                f"{_spelled(extents)}. Reshape it."
+                f"Input {name} has shape {spelled(shape)}, but the model takes "
+                f"{spelled(extents)}. Reshape it."
             )
         if extents is None or None in extents:
             given.setdefault(name, shape)
@@ -48,35 +48,59 @@ def with_fallbacks(
     return replace(shapes, given=unbound_defaults | given)
 
 
+def given_sizes(
+    given: Mapping[str, int | tuple[int, ...]], declared: Declared, others: Sequence[str] = ()
+) -> tuple[dict[str, tuple[int, ...]], dict[str, Extent]]:
+    """The shapes given for inputs, and the sizes of named dimensions that follow from all.
+
+    `others` are dimensions that are no input's own extent.
+    """
+    names = [*others, *(d for x in declared.values() for d in x or () if isinstance(d, str))]
+    whole: dict[str, tuple[int, ...]] = {}
+    sizes: dict[str, Extent] = {}
+    origins: dict[str, str] = {}
+    for name, value in given.items():
+        shape = (value,) if isinstance(value, int) else value
+        flag, extents = f"--shape {name}={spelled(shape)}", declared.get(name)
+        if name in names and len(shape) == 1:
+            extents = (name,)
+        elif name in declared:
+            whole[name] = shape
+        elif name in names:
+            raise TensorizeError(f"{flag}: '{name}' is a dimension. Give it one number.")
+        else:
+            raise TensorizeError(
+                f"{flag}: the model has no input or dimension '{name}'."
+                f"{did_you_mean(name, [*declared, *names])} Its inputs are {described(declared)}."
+                + f" Its dimensions are {', '.join(others)}."
+                * bool(others)
+            )
+        if extents is not None and len(extents) != len(shape):
+            raise TensorizeError(
+                f"{flag} has rank {len(shape)}, but the input '{name}' has rank "
+                f"{len(extents)}: {_shown(extents)}. Give a size for each dimension."
+            )
+        for axis, (extent, size) in enumerate(zip(extents or (), shape, strict=False)):
+            if isinstance(extent, int) and extent != size:
+                raise TensorizeError(
+                    f"{flag}: the model fixes axis {axis} of '{name}' at {extent}: "
+                    f"{_shown(extents)}. Use that size, or export the model with a dynamic axis."
+                )
+            if isinstance(extent, str):
+                origin = origins.setdefault(extent, flag)
+                if sizes.setdefault(extent, size) != size:
+                    raise TensorizeError(
+                        f"{flag} makes '{extent}' {size}, but {origin} makes it "
+                        f"{sizes[extent]}. Make them agree."
+                    )
+    return whole, sizes
+
+
 def resolve(
     shapes: ShapeBindings, declared: Declared, symbols: list[str]
 ) -> tuple[dict[str, tuple[int, ...]], dict[str, Extent], dict[str, int]]:
     """The whole shapes that were given, the size of every symbol, and the sizes assumed."""
-    whole: dict[str, tuple[int, ...]] = {}
-    sizes: dict[str, Extent] = {}
-    for name, value in shapes.given.items():
-        if name in symbols and isinstance(value, int):
-            sizes[name] = value
-        elif name in declared:
-            whole[name] = (value,) if isinstance(value, int) else value
-        elif name in symbols:
-            raise TensorizeError(f"{name} is one dimension. Write --shape {name}=128, say.")
-        else:
-            known = [*declared, *symbols]
-            raise TensorizeError(
-                f"--shape names {name}, which is no input or symbolic dimension."
-                f"{did_you_mean(name, known)} Choose from {', '.join(known) or 'none: remove it'}."
-            )
-    for name, shape in whole.items():
-        extents = declared[name]
-        if extents is not None and len(extents) != len(shape):
-            raise misfit(name, shape, extents)
-        for extent, size in zip(extents or (), shape, strict=False):
-            if isinstance(extent, str) and sizes.setdefault(extent, size) != size:
-                raise TensorizeError(
-                    f"--shape makes {extent} both {sizes[extent]} and, in {name}, {size}. "
-                    "Give it one size."
-                )
+    whole, sizes = given_sizes(shapes.given, declared, symbols)
     leading = {extents[0] for extents in declared.values() if extents and len(extents) > 1}
     assumed = {
         name: _ASSUMED_BATCH if name in leading and _is_batch(name) else _ASSUMED_EXTENT
@@ -84,10 +108,7 @@ def resolve(
         if name not in sizes
     }
     if not shapes.assume:
-        varying, read = (
-            Dimensions(shapes),
-            {str(x) for each in declared.values() for x in each or ()},
-        )
+        varying, read = Dimensions(shapes), {str(x) for y in declared.values() for x in y or ()}
         sizes |= {
             name: varying.size(name, assumed.pop(name)) for name in read.intersection(assumed)
         }
@@ -110,21 +131,24 @@ def unknown_shape(name: str, rank: int, shapes: ShapeBindings) -> tuple[int, ...
     if rank < 0 or not shapes.assume:
         raise TensorizeError(
             f"The shape of the input {name} is not declared. "
-            f"Add, for example, --shape {name}={_spelled(shape)}."
+            f"Add, for example, --shape {name}={spelled(shape)}."
         )
     return shape
-
-
-def misfit(name: str, shape: tuple[int, ...], extents: tuple[object, ...]) -> TensorizeError:
-    return TensorizeError(
-        f"The shape {_spelled(shape)} does not fit the input {name}, which is declared as "
-        f"{_spelled(extents)}. Correct --shape or the input."
-    )
 
 
 def _is_batch(name: str) -> bool:
     return name.lower() == "b" or "batch" in name.lower()
 
 
-def _spelled(extents: tuple[object, ...]) -> str:
+def spelled(extents: tuple[object, ...]) -> str:
     return "x".join("?" if extent is None else str(extent) for extent in extents) or "a scalar"
+
+
+def described(declared: Declared) -> str:
+    return ", ".join(f"{name} {_shown(extents)}" for name, extents in declared.items()) or "none"
+
+
+def _shown(extents: tuple[object, ...] | None) -> str:
+    if extents is None:
+        return "[of any rank]"
+    return "[" + ", ".join("?" if d is None else str(d) for d in extents) + "]"

@@ -7,12 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorize.frontend.binding import Declared, with_fallbacks
-from tensorize.frontend.options import (
-    Assignments,
-    parse_shapes,
-    parse_sizes,
-)
+from tensorize.frontend.binding import with_fallbacks
+from tensorize.frontend.options import Assignments, parse_shapes, parse_sizes
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.frontend.workload import Workload
 from tensorize.sizes import is_fixed, typical
@@ -56,12 +52,14 @@ def load_workloads(
     fixed: bool = False,
     input_shapes: Mapping[str, tuple[int, ...]] | None = None,
 ) -> list[Workload]:
-    """The workload, or every member of a suite.
+    """The workload, or every member of a suite. One that is loaded already stays as it is.
 
     Sizes that are left unbound or given a range vary. With `fixed` they take their typical
     values. With `assume` they are assumed, and a range stands for its upper bound.
     `input_shapes`, those of the user's own arrays, bind what `shapes` leaves unbound.
     """
+    if isinstance(workload, Workload):
+        return [workload]
     given, ranges = parse_shapes(shapes)
     upper_bounds = {name: high for name, (_, high) in ranges.items() if assume and high is not None}
     bindings = ShapeBindings(given | upper_bounds, assume, {} if assume else ranges)
@@ -208,25 +206,11 @@ def _load_object(workload: Any, options: _Options) -> Workload:
 
 
 def _load_onnx(source: Any, options: _Options, default_sizes: Mapping[str, int]) -> Workload:
-    from tensorize.frontend.onnx import load_onnx
+    from tensorize.frontend.onnx import files, inputs, load_onnx
 
     shapes = options.shapes
-    if (options.arrays or default_sizes) and (declared := _onnx_inputs(source)):
-        shapes = with_fallbacks(shapes, declared, options.arrays, default_sizes)
+    if options.arrays or default_sizes:
+        model = files.read_model(source) if isinstance(source, Path) else source
+        if declared := {name: x.shape for name, x in inputs.declared_inputs(model.graph).items()}:
+            shapes = with_fallbacks(shapes, declared, options.arrays, default_sizes)
     return load_onnx(source, shapes)
-
-
-def _onnx_inputs(source: Any) -> Declared:
-    from tensorize.frontend.onnx.files import read_model
-
-    source = read_model(source) if isinstance(source, Path) else source
-    constants = {tensor.name for tensor in source.graph.initializer}
-
-    def extents(tensor: Any) -> tuple[int | str | None, ...]:
-        return tuple(
-            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
-            for d in tensor.shape.dim
-        )
-
-    tensors = {x.name: x.type.tensor_type for x in source.graph.input if x.name not in constants}
-    return {name: extents(t) if t.HasField("shape") else None for name, t in tensors.items()}

@@ -65,11 +65,8 @@ def parse_shapes(shapes: Assignments | None) -> tuple[dict[str, Shape], dict[str
             continue
         if isinstance(value, str) and not value.isdecimal():
             value = _extents(value)
-        if (
-            isinstance(value, Iterable)
-            and not isinstance(value, str)
-            and getattr(value, "ndim", True)
-        ):
+        is_listed = isinstance(value, Iterable) and not isinstance(value, str)
+        if is_listed and getattr(value, "ndim", True):
             bindings[name] = tuple(_size(extent, flag, example) for extent in value)
         else:
             bindings[name] = _size(value, flag, example)

@@ -10,7 +10,8 @@ import tvm
 from tvm import IRModule, relax, s_tir, tirx
 
 from tensorize.frontend.tvm_ir.marks import AS_WRITTEN
-from tensorize.tir.expressions import collect, rewrite
+from tensorize.frontend.tvm_ir.signature import variables_in
+from tensorize.tir.expressions import collect, substitute
 
 
 def is_scheduled(function: Any) -> bool:
@@ -69,10 +70,6 @@ def is_eligible(binding: Any, module: IRModule) -> bool:
     return value.op.get_attr("FLegalize") is not None and not is_training
 
 
-def variables_in(node: Any) -> list[Any]:
-    return list(dict.fromkeys(collect(node, tvm.ir.Var)))
-
-
 @dataclass(frozen=True, eq=False)
 class Region:
     inputs: list[Any]
@@ -93,7 +90,6 @@ def region_of(bindings: Sequence[Any], used_later: set[Any], module: IRModule) -
     builder = relax.BlockBuilder(IRModule({var: module[var] for var in called}))
     with builder.function("main", list(names.values()), private=True):
         for binding in bindings:
-            value = rewrite(binding.value, tvm.ir.Var, lambda var: names.get(var, var))
-            names[binding.var] = builder.emit(value, binding.var.name)
+            names[binding.var] = builder.emit(substitute(binding.value, names), binding.var.name)
         builder.emit_func_output(relax.Tuple([names[var] for var in outputs]))
     return Region(inputs, outputs, builder.get())

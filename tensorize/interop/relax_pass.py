@@ -15,9 +15,10 @@ from tensorize.compiler.passes import prepare
 from tensorize.compiler.program import Program
 from tensorize.frontend.load import load_workload
 from tensorize.frontend.tvm_ir.marks import AS_WRITTEN, CONFIGS, ORIGINAL, as_tensors
+from tensorize.frontend.tvm_ir.signature import variables_in
 from tensorize.graph.policy import Policy
 from tensorize.interop.library import Library
-from tensorize.interop.regions import Region, is_eligible, is_scheduled, region_of, variables_in
+from tensorize.interop.regions import Region, is_eligible, is_scheduled, region_of
 from tensorize.kernels.kernel import Kernel
 from tensorize.support.errors import TensorizeError
 from tensorize.targets.target import Target

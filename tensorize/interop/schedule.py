@@ -12,7 +12,6 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.ir import Range
 
-from tensorize.frontend.tvm_ir.files import cause_of
 from tensorize.graph.policy import PRECISIONS, Policy
 from tensorize.interop.processor import names_a_processor, with_features_checked
 from tensorize.intrin import registry
@@ -20,7 +19,7 @@ from tensorize.intrin.lanes import InWarp
 from tensorize.kernels.directive.choice import best
 from tensorize.kernels.directive.launch import LANES, tag_of
 from tensorize.kernels.directive.tile import TRUE, Settings, Tile, all_of, marked, plain_loops
-from tensorize.support.errors import TensorizeError
+from tensorize.support.errors import TensorizeError, cause_of
 from tensorize.targets.directives import choose, code_for
 from tensorize.targets.parse import parse_target
 from tensorize.tir.expressions import cast, collect, dtype_of, substitute, vars_in

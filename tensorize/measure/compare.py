@@ -8,10 +8,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import tvm
-import tvm_ffi
 
 from tensorize.frontend.workload import Arrays, Workload
 from tensorize.measure.scales import scales_of
+from tensorize.workarounds.walk import collect
 
 _TOLERANCE = 1e-4
 # By the start of a type's name, or a value of --precision. A few units in the last place.
@@ -130,10 +130,5 @@ def _computed_types(module: tvm.IRModule) -> Iterator[str]:
     for block in module["main"].body.blocks:
         for binding in block.bindings:
             yield from of(binding.var.ty)
-    stores: list[Any] = []
-    for function in module.functions.values():
-        if isinstance(function, tvm.tirx.PrimFunc):
-            tvm_ffi.structural_walk(
-                function.body, (tvm.tirx.BufferStore, lambda x: stores.append(x))
-            )
-    yield from (str(store.buffer.dtype) for store in stores)
+    kernels = [x.body for x in module.functions.values() if isinstance(x, tvm.tirx.PrimFunc)]
+    yield from (str(store.buffer.dtype) for store in collect(kernels, tvm.tirx.BufferStore))

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from tensorize.frontend.workload import Arrays
+from tensorize.runtime.model import as_array
 from tensorize.sizes import typical
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.support.errors import TensorizeError
@@ -33,11 +34,7 @@ def as_arrays(inputs: Mapping[str, Any] | None) -> dict[str, np.ndarray] | None:
         raise TensorizeError(f"The inputs are a {type(inputs).__name__}. Give a dict by name.")
     arrays = {}
     for name, value in inputs.items():
-        is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-        try:
-            array = np.from_dlpack(value) if is_foreign else np.asarray(value)
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            raise TensorizeError(f"Input {name} is no array ({error}). Give a NumPy one.") from None
+        array = as_array(value, name)
         arrays[name] = np.asarray(array, array.dtype.newbyteorder("="), order="C")
     return arrays
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,11 +18,11 @@ from tensorize.intrin import registry
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.kernel import Kernel
 from tensorize.measure.exact_cases import ExactModel, exact_model
+from tensorize.measure.inputs import aligned
 from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.executor import Executor
 from tensorize.runtime.gpu.context import StartError
 from tensorize.support.errors import MissingToolError, NotEmulatedError, TensorizeError
-from tensorize.support.memory import aligned_bytes
 from tensorize.targets.parse import FAMILIES, parse_target
 from tensorize.targets.target import Target
 
@@ -42,46 +41,11 @@ class InstructionCheck:
     detail: str = ""
 
 
-@dataclass(frozen=True)
-class InstructionChecks:
-    instructions: tuple[InstructionCheck, ...]
-
-    @property
-    def ok(self) -> bool:
-        return all(check.ok for check in self.instructions)
-
-    def to_json(self) -> dict[str, Any]:
-        return {"ok": self.ok, "instructions": [asdict(check) for check in self.instructions]}
-
-
-def verify_instructions(
-    name: str | None = None,
-    target: Any = None,
-    *,
-    emulate: bool = False,
-    progress: Callable[[InstructionCheck], None] = lambda check: None,
-) -> InstructionChecks:
-    """Check one instruction, a family, all that a target has, or with neither, all.
-
-    Without a target each is built for the host if that has it, else for the first chip that does.
-    """
-    records = registry.instructions() if name is None else registry.select(name)
-    chosen = None if target is None else parse_target(target)
-    if chosen is not None:
-        records = [record for record in records if record.needs <= chosen.chip.features]
-        if not records:
-            raise TensorizeError(
-                f"{chosen.chip.name} has no {name or 'instruction that tensorize knows'}. "
-                "Leave out --target, and a chip that has it is chosen."
-            )
-    checks = []
-    for record in records:
-        checks.append(verify_instruction(record, chosen or _target_for(record), emulate))
-        progress(checks[-1])
-    return InstructionChecks(tuple(checks))
-
-
-def verify_instruction(record: Instruction, target: Target, emulate: bool) -> InstructionCheck:
+def verify_instruction(
+    record: Instruction, target: Target | None = None, emulate: bool = False
+) -> InstructionCheck:
+    """Without a target it is built for the host if that has it, else for a chip that does."""
+    target = target or _target_for(record)
     model, evidence, note = exact_model(record), "none", ""
     precision = "tf32" if record.a.dtype == "tf32" else "keep"
     faults: list[str] = []
@@ -145,11 +109,9 @@ def _listing_faults(record: Instruction, listings: Mapping[str, bytes]) -> Itera
 
 
 def _run_faults(record: Instruction, model: ExactModel, executor: Executor) -> Iterator[str]:
-    outputs = []
-    for wanted in model.expected.values():
-        block = aligned_bytes(wanted.nbytes)
-        block.fill(POISON)
-        outputs.append(block.view(wanted.dtype).reshape(wanted.shape))
+    outputs = [aligned(x, x.dtype.name) for x in model.expected.values()]
+    for output in outputs:
+        output.view(np.uint8).fill(POISON)
     executor.run(list(model.inputs.values()), outputs)
     for (case, wanted), got in zip(model.expected.items(), outputs, strict=True):
         if len(wrong := np.argwhere(got != wanted)):

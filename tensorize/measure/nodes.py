@@ -10,12 +10,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from tensorize.frontend.onnx.inference import declaration
 from tensorize.frontend.onnx.names import module_path, node_name
 from tensorize.frontend.onnx.ops import microsoft_quantised as microsoft
 from tensorize.frontend.onnx.order import needed_in_order, reads
 from tensorize.frontend.workload import Arrays, Workload
 from tensorize.measure.compare import Difference, compare
-from tensorize.measure.reference import reference_answer, whole_model
+from tensorize.measure.reference import reference_answer
 from tensorize.measure.terms import term_sizes
 from tensorize.runtime.model import Model
 from tensorize.support.errors import TensorizeError
@@ -63,30 +64,16 @@ class Nodes:
     compiler: Compiler
     tolerance: float
 
-    @staticmethod
-    def of(
-        workload: Workload, inputs: Arrays, compiler: Compiler, tolerance: float
-    ) -> Nodes | None:
-        model = whole_model(workload)
-        return None if model is None else Nodes(workload, model, inputs, compiler, tolerance)
-
-    def _varying(self) -> Iterator[onnx.NodeProto]:
-        return _varying(self.model, self.inputs)
-
-    @property
-    def is_quantised(self) -> bool:
-        return any(node.op_type in _QUANTISERS for node in self._varying())
-
     def between_quantisers(self) -> list[Difference]:
         """Whatever reads a quantised tensor gets the reference's, so no step's error spreads."""
-        cuts = {x: n for n in self._varying() if n.op_type in _QUANTISERS for x in n.output if x}
+        quantisers = (x for x in _varying(self.model, self.inputs) if x.op_type in _QUANTISERS)
+        cuts = {x: node for node in quantisers for x in node.output if x}
         return self._differences(cuts, cut=set(cuts))
 
     def first_that_differs(self) -> str:
         """A sentence for the notes."""
-        makers = {
-            x: n for n in self._varying() if "Sequence" not in n.op_type for x in n.output if x
-        }
+        varying = _varying(self.model, self.inputs)
+        makers = {x: n for n in varying if "Sequence" not in n.op_type for x in n.output if x}
         cut = {name for name, node in makers.items() if node.op_type in _QUANTISERS}
         try:
             differences = self._differences(makers, cut)
@@ -111,23 +98,14 @@ class Nodes:
         given = {**self.inputs, **{name + _GIVEN: expected[name] for name in cut}}
         for node in graph.node:
             node.input[:] = [name + _GIVEN * (name in cut) for name in node.input]
-        for name in sorted(cut):
-            kind, shape = (
-                onnx.helper.np_dtype_to_tensor_dtype(expected[name].dtype),
-                expected[name].shape,
-            )
-            graph.input.append(onnx.helper.make_tensor_value_info(name + _GIVEN, kind, shape))
+        graph.input.extend(declaration(x + _GIVEN, expected[x]) for x in sorted(cut))
         results, differences = self.compiler(model, given).run(given), []
         terms = cache(partial(term_sizes, wider, given))
         for name in names:
             got, wanted = results[name], np.asarray(expected[name])
             (found,) = compare({name: got}, {name: wanted}, self.tolerance, terms)
-            if (
-                name in cut
-                and found.differs
-                and got.dtype.kind in "iu"
-                and got.shape == wanted.shape
-            ):
+            are_codes = name in cut and got.dtype.kind in "iu" and got.shape == wanted.shape
+            if are_codes and found.differs:
                 steps, node = got.astype("int64") - wanted, makers[name]
                 # Where its zero point rounds the other way, all its values move with that.
                 if node.op_type == "DynamicQuantizeLinear" and name == node.output[0]:

@@ -53,11 +53,8 @@ class Peaks:
     bandwidth: dict[int, float]
 
     def bandwidth_for(self, nbytes: int) -> float:
-        return self.bandwidth[max((n for n in self.bandwidth if n <= nbytes), default=self._least)]
-
-    @property
-    def _least(self) -> int:
-        return min(self.bandwidth)
+        fitting = (n for n in self.bandwidth if n <= nbytes)
+        return self.bandwidth[max(fitting, default=min(self.bandwidth))]
 
 
 class PeakMeter:

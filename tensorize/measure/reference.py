@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import onnx
+import tvm
 
 from tensorize.frontend.workload import Arrays, Workload
 from tensorize.measure.peers import first_line, install_command, onnxruntime_session
 from tensorize.support.errors import MissingToolError
+from tensorize.workarounds.stock_reference import for_reference
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,6 @@ def _onnx_answer(workload: Workload, inputs: Arrays) -> Answer:
 
 
 def _stock_tvm(workload: Workload, inputs: Arrays) -> Arrays:
-    import tvm
-
-    from tensorize.workarounds.stock_reference import for_reference
-
     def flatten(value: Any) -> Iterator[np.ndarray]:
         if isinstance(value, tvm.runtime.Tensor):
             yield value.numpy()

@@ -16,7 +16,7 @@ _FEWEST_ROUNDS = 5
 _TURN_SECONDS, _WARM_UP_SECONDS = 0.05, 0.01
 # Calls shorter than this are timed several at once.
 _SAMPLE_SECONDS = 2e-4
-_LONGEST_WAIT_SECONDS, _BLIND_WAIT_SECONDS = 2.0, 0.3
+_LONGEST_WAIT_SECONDS, _HOPELESS_WAIT_SECONDS = 2.0, 0.3
 _THREADS = Path("/proc/self/task")
 
 
@@ -40,7 +40,7 @@ def interleave(
     while rounds < _FEWEST_ROUNDS or spent < seconds * len(names):
         first = rounds % len(names)
         for name in names[first:] + names[:first]:
-            quiet &= wait_until_quiet(_LONGEST_WAIT_SECONDS if quiet else _BLIND_WAIT_SECONDS)
+            quiet &= wait_until_quiet(_LONGEST_WAIT_SECONDS if quiet else _HOPELESS_WAIT_SECONDS)
             start, turn = clock(), min(_TURN_SECONDS, seconds / _FEWEST_ROUNDS)
             samples[name] += _turn(engines[name], turn, clock)
             spent += clock() - start
@@ -50,9 +50,6 @@ def interleave(
 
 def wait_until_quiet(seconds: float) -> bool:
     """Wait, for so long at most, until every other thread of this process sleeps."""
-    if not _THREADS.is_dir():
-        time.sleep(_BLIND_WAIT_SECONDS)
-        return True
     deadline, calm_looks = time.monotonic() + seconds, 0
     while calm_looks < 2:
         if time.monotonic() > deadline:

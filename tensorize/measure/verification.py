@@ -9,8 +9,8 @@ from typing import Any
 from tensorize.frontend.workload import Arrays, Workload
 from tensorize.measure.compare import Difference, compare, default_tolerance, is_finite
 from tensorize.measure.inputs import from_carriers, made_up_inputs
-from tensorize.measure.nodes import MOST_DRIFT, Compiler, Nodes, terms_of
-from tensorize.measure.reference import Answer, reference_answer
+from tensorize.measure.nodes import MOST_DRIFT, Compiler, Nodes, quantises, terms_of
+from tensorize.measure.reference import Answer, reference_answer, whole_model
 from tensorize.runtime.model import Model
 from tensorize.sizes import symbols_in, value_of
 from tensorize.sizes.requirement import Requirement
@@ -73,10 +73,11 @@ def verify_model(
         differences = compare(outputs, answer.outputs, tolerance, terms_of(workload, arrays))
         if compiler is None or not _differ(differences):
             return answer, differences
-        if (nodes := Nodes.of(workload, arrays, compiler, tolerance)) is None:
+        if (whole := whole_model(workload)) is None:
             return answer, differences
+        nodes = Nodes(workload, whole, arrays, compiler, tolerance)
         drift = largest_error(differences)
-        if nodes.is_quantised and not is_given and drift <= MOST_DRIFT:
+        if quantises(workload) and not is_given and drift <= MOST_DRIFT:
             pieces = nodes.between_quantisers()
             if not _differ(pieces):
                 notes.append(

@@ -43,8 +43,7 @@ def check_targets(
 
     @functools.cache
     def found(assume: bool) -> list[tuple[Workload, Graph]]:
-        is_loaded = isinstance(workload, Workload)
-        members = [workload] if is_loaded else load_workloads(workload, assume=assume, **options)
+        members = load_workloads(workload, assume=assume, **options)
         return [(x, run(FIND, replace(lift(x), policy=policy), chosen[0])) for x in members]
 
     def report(target: Target) -> Report:

@@ -13,6 +13,7 @@ _NUMBERS = ("share", "cost*", "filled", "traffic")
 
 def blocks(report: View) -> Markup:
     has_batch = any(view.extent(group.first, "batch") > 1 for group in report.blocks)
+    roles = ROLES if has_batch else ROLES[1:]
 
     def row(group: Group) -> Markup:
         block = group.first
@@ -20,7 +21,7 @@ def blocks(report: View) -> Markup:
             "share": report.share(group),
             "source": _name(group),
             "status": _status(report, block),
-            **{role: _loops(block, role) for role in (ROLES if has_batch else ROLES[1:])},
+            **{role: _loops(block, role) for role in roles},
             "instruction": [
                 tag("span.name", view.runs_on(block)),
                 view.treatment(block) and [" ", tag("small.quiet", view.treatment(block))],
@@ -32,7 +33,6 @@ def blocks(report: View) -> Markup:
         }
         return _row(cells, **_figures(group, block["status"]), data_macs=group.total("macs"))
 
-    roles = ROLES if has_batch else ROLES[1:]
     headings = ("share", "source", "status", *roles, "instruction", "filled", "traffic")
     return _table((*headings, "bound*", "cost*"), map(row, report.blocks))
 

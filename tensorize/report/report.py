@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tensorize.frontend.workload import NotImported
 from tensorize.intrin.instruction import Unit
 from tensorize.report.terminal import render
-
-if TYPE_CHECKING:
-    from tensorize.frontend.workload import NotImported
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,8 @@ from tensorize.report import view
 from tensorize.report.comparison import comparison
 from tensorize.report.folding import Group, Json
 from tensorize.report.listing import Line, Row, Style, first_of, fits, listing, paragraph
-from tensorize.report.text import all_visible, counted, percent, size, table, wrap
+from tensorize.report.text import all_visible, counted, size
 from tensorize.report.view import ROLES, Notes, View
-
-__all__ = ["percent", "render", "table", "wrap"]
 
 _MOST_BLOCKS, _MOST_OTHERS = 20, 5
 # Of a model that cannot be compiled, the causes are what matters. A longer table needs --all.

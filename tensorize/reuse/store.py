@@ -24,7 +24,7 @@ from tensorize.runtime.artifact import Artifact
 from tensorize.search.records.database import best_configs
 from tensorize.support import notes
 from tensorize.support.errors import TensorizeError
-from tensorize.support.files import replacing
+from tensorize.support.files import write_whole
 
 SWITCH = "TENSORIZE_NO_CACHE"
 MOST_BYTES, MOST_FILES = 4 << 30, 2000
@@ -107,8 +107,7 @@ class _Entry:
             return
         self._folder.mkdir(0o700, parents=True, exist_ok=True)  # it holds the user's weights
         artifact.save(path)
-        with replacing(self._recipe_path) as partial:
-            partial.write_text(json.dumps(asdict(recipe)))
+        write_whole(self._recipe_path, json.dumps(asdict(recipe)))
         _trim(self._folder)
 
     def _artifact_path(self, recipe: _Recipe) -> Path:

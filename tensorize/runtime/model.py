@@ -148,7 +148,7 @@ class Model:
         is_elsewhere = is_foreign and value.__dlpack_device__()[0] != DLPACK_CPU
         if is_elsewhere and (taken := self._executor.from_device(value, spec)) is not None:
             return taken
-        array, wanted = as_array(value, spec), np.dtype(spec.dtype)
+        array, wanted = as_array(value, spec.name), np.dtype(spec.dtype)
         if array.shape != spec.shape:
             raise TensorizeError(
                 f"The input '{spec.name}' has the shape {list(array.shape)}, and the model was "
@@ -171,13 +171,13 @@ def launch_of(model: Model, inputs: Mapping[str, Any]) -> Launch:
     return model._launch(inputs)
 
 
-def as_array(value: Any, spec: TensorSpec) -> np.ndarray:
+def as_array(value: Any, name: str) -> np.ndarray:
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
             return np.from_dlpack(value)
         return np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TensorizeError(
-            f"The input '{spec.name}' cannot be read as an array in host memory ({error}). "
+            f"The input '{name}' cannot be read as an array in host memory ({error}). "
             "Pass a NumPy array."
         ) from None

@@ -81,7 +81,7 @@ class VariableModel(Model):
         """The sizes, the checked inputs with the sizes after them, and outputs to fill."""
         if not isinstance(inputs, Mapping) or set(inputs) != {x.name for x in self.inputs}:
             raise self._wrong_names(inputs)
-        arrays = [as_array(inputs[spec.name], spec) for spec in self.inputs]
+        arrays = [as_array(inputs[spec.name], spec.name) for spec in self.inputs]
         sizes = self._sizes_of(arrays)
         shapes = [tuple(value_of(n, sizes) for n in shape) for shape in self._shapes]
         for at, (spec, kind) in enumerate(zip(self.inputs, self._kinds[0], strict=True)):

@@ -41,11 +41,7 @@ def extract(programs: Sequence[Program]) -> dict[Task, list[Form]]:
     for program in programs:
         model_bytes = weight_bytes(program)
         for kernel in program.kernels:
-            if (
-                not isinstance(kernel, Kernel)
-                or not kernel.mapping
-                or not kernel.mapping.roles.macs
-            ):
+            if not (isinstance(kernel, Kernel) and kernel.mapping and kernel.mapping.roles.macs):
                 continue
             key = contraction_key(kernel)
             if key not in tasks:

@@ -40,8 +40,11 @@ class Task:
     def fitted(self, config: Config) -> Config | None:
         """This space's nearest to a configuration, which may be another's."""
         full = self.in_full({**self.default, **config})
+        return self._normalised({name: full[name] for name in self.space.knobs})
+
+    def _normalised(self, config: Config) -> Config | None:
         try:
-            return self.space.normalise({name: full[name] for name in self.space.knobs})
+            return self.space.normalise(config)
         except (KeyError, TypeError, ValueError):
             return None
 
@@ -57,10 +60,7 @@ class Task:
 
     def applies(self, config: Config) -> bool:
         """Whether a stored configuration, maybe of another release, is one of this space's."""
-        try:
-            return self.space.normalise(config) == config
-        except (KeyError, TypeError, ValueError):
-            return False
+        return self._normalised(config) == config
 
     @property
     def ranking(self) -> list[Record]:

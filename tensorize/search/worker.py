@@ -11,7 +11,6 @@ from pathlib import Path
 
 from tensorize.compiler.passes import prepare
 from tensorize.frontend.load import load_workloads
-from tensorize.frontend.workload import Workload
 from tensorize.intrin import registry
 from tensorize.runtime.parent import end_with_parent
 from tensorize.search.estimate.run import Estimation
@@ -26,12 +25,7 @@ from tensorize.workarounds.stock_intrinsics import hide_stock_intrinsics
 def work(job: Job, folder: Path, say: Callable[[str], None]) -> Tuning:
     hide_stock_intrinsics()
     target = parse_target(job.target)
-    is_loaded = isinstance(job.workload, Workload)
-    loaded = (
-        [job.workload]
-        if is_loaded
-        else load_workloads(job.workload, fixed=True, **job.workload_options)
-    )
+    loaded = load_workloads(job.workload, fixed=True, **job.workload_options)
     programs = [prepare(x, target, job.policy) for x in loaded]
     if job.runner == "estimate":
         return Estimation(job, programs, say).run()

@@ -102,6 +102,11 @@ def check_not_read(outputs: Iterable[str | Path], sources: Collection[str | Path
                 )
 
 
+def write_whole(path: str | Path, content: str | bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
 def write_files(folder: str | Path, files: Mapping[str, bytes]) -> None:
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
@@ -110,5 +115,4 @@ def write_files(folder: str | Path, files: Mapping[str, bytes]) -> None:
             f"Cannot make the folder {folder}: {error.strerror}. Choose another path."
         ) from None
     for name, content in files.items():
-        with replacing(Path(folder, name)) as partial:
-            partial.write_bytes(content)
+        write_whole(Path(folder, name), content)

@@ -5,6 +5,7 @@ import functools
 import os
 import platform
 import shutil
+import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -45,8 +46,7 @@ PR_SME_GET_VL = 64
 
 @functools.cache
 def _cpuinfo() -> dict[str, str]:
-    path = Path("/proc/cpuinfo")
-    first = path.read_text().partition("\n\n")[0] if path.exists() else ""
+    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     lines = (line.partition(":") for line in first.splitlines())
     return {key.strip(): value.strip() for key, _, value in lines}
 
@@ -116,3 +116,13 @@ def c_compiler() -> str:
         if path := shutil.which(name):
             return path
     raise MissingToolError("No C compiler was found to link with. Install one (`apt install gcc`).")
+
+
+def compile_c(purpose: str, *arguments: str | Path, folder: Path | None = None) -> str:
+    done = subprocess.run([c_compiler(), *arguments], cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        raise MissingToolError(
+            f"{c_compiler()} could not {purpose}: {done.stderr.strip()[-600:]}\n"
+            "Check that it can build a shared library of C11 (`apt install gcc libc6-dev`)."
+        )
+    return done.stdout.strip()

@@ -130,17 +130,9 @@ def from_conda_forge(packages: Sequence[str], into: Path) -> None:
             f"Fetching {names} from conda-forge needs micromamba, mamba or conda on PATH. "
             "Install one of them, and try again."
         )
-    options = [
-        "--yes",
-        "--quiet",
-        "--prefix",
-        str(into),
-        "--override-channels",
-        "-c",
-        "conda-forge",
-    ]
+    options = ["--yes", "--quiet", "--override-channels", "-c", "conda-forge"]
     remedy = f"Check that {Path(manager).name} can reach conda-forge."
-    _fetch([manager, "create", *options, *packages], names, remedy)
+    _fetch([manager, "create", "--prefix", str(into), *options, *packages], names, remedy)
 
 
 def from_wheels(wheels: Sequence[str], into: Path, platform: str | None = None) -> None:

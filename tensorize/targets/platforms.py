@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorize.emulate import qemu, qemu_tools
-from tensorize.runtime import cpu, cuda, hip, opencl
+from tensorize.runtime import cpu, on_gpu
 from tensorize.runtime.artifact import Artifact, Plan
 from tensorize.runtime.executor import Executor
 from tensorize.support import host
@@ -51,13 +51,13 @@ def _emulated_gpu(front_end: str) -> Callable[[Artifact, int | None, int | None]
 PLATFORMS = {
     "x86_64": Platform(cpu.on_hardware, _emulated_x86, lambda: [host.c_compiler()]),
     "aarch64": Platform(
-        cpu.on_hardware, qemu.emulated, lambda: [qemu_tools.compiler().path], VECTOR_BITS
+        cpu.on_hardware, qemu.QemuExecutor, lambda: [qemu_tools.compiler().path], VECTOR_BITS
     ),
-    "cuda": Platform(cuda.on_hardware, _emulated_gpu("cuda"), cuda_tools.in_use),
+    "cuda": Platform(on_gpu.on_hardware, _emulated_gpu("cuda"), cuda_tools.in_use),
     "rocm": Platform(
-        hip.on_hardware, _emulated_gpu("rocm"), lambda: [rocm_tools.find("ld.lld").path]
+        on_gpu.on_hardware, _emulated_gpu("rocm"), lambda: [rocm_tools.find("ld.lld").path]
     ),
-    "intel": Platform(opencl.on_hardware, _emulated_gpu("opencl"), intel_tools.in_use),
+    "intel": Platform(on_gpu.on_hardware, _emulated_gpu("opencl"), intel_tools.in_use),
 }
 
 

@@ -3,8 +3,9 @@
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
+
+from tensorize.workarounds.walk import collect
 
 PREFIX = "bfloat."
 WRAPPER = """
@@ -24,9 +25,7 @@ def call_with_bfloat_operands(intrinsic: str, total: Any, a: Any, b: Any) -> Any
 
 
 def with_wrappers(statement: Any) -> Any:
-    calls: list[Any] = []
-    tvm_ffi.structural_walk(statement, (tvm.ir.Call, calls.append))
-    for call in calls:
+    for call in collect(statement, tvm.ir.Call):
         name = call.args[0].value if isinstance(call.args[0], tvm.ir.StringImm) else ""
         if name.startswith(PREFIX):
             lanes = call.ty.dtype.lanes

@@ -5,9 +5,10 @@ import struct
 from itertools import count
 from typing import Any
 
-import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call
+
+from tensorize.workarounds.walk import mapped
 
 ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.LShift, tirx.BitwiseNot)
 NARROW_INTEGERS = ("int8", "uint8", "int16", "uint16")
@@ -25,7 +26,7 @@ def with_plain_names(function: Any) -> Any:
         return renamed[var]
 
     parameters = [rename(var) for var in function.params]
-    body = tvm_ffi.structural_map(function.body, (tirx.Var, rename))
+    body = mapped(function.body, (tirx.Var, rename))
     return tirx.PrimFunc(parameters, body, attrs=function.attrs)
 
 
@@ -37,7 +38,7 @@ def printable(function: Any) -> Any:
         (ARITHMETIC, _wrapped),
         ((tirx.Min, tirx.Max), _keeping_nan),
     ]
-    return function.with_body(tvm_ffi.structural_map(function.body, rules))
+    return function.with_body(mapped(function.body, *rules))
 
 
 def _exact_double(number: Any) -> Any:

@@ -21,13 +21,9 @@ def inline_calls(module: IRModule) -> relax.Function:
 
 @relax.expr_functor.mutator
 class _Inliner(relax.PyExprMutator):
-    def __init__(self, module: IRModule) -> None:
-        super().__init__(module)
-        self.module = module
-
     def visit_call_(self, call: Any) -> Any:
         call = self.visit_expr_post_order(call)
-        callee = self.module[call.op] if isinstance(call.op, tvm.ir.GlobalVar) else None
+        callee = self.builder_.get()[call.op] if isinstance(call.op, tvm.ir.GlobalVar) else None
         if not isinstance(callee, relax.Function):
             return call
         callee = relax.utils.copy_with_new_vars(callee)

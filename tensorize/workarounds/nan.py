@@ -3,16 +3,13 @@
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
+
+from tensorize.workarounds.walk import mapped
 
 
 def _is_float(expr: Any) -> bool:
     return "float" in str(expr.ty.dtype)
-
-
-def _is_nan(x: Any) -> Any:
-    return tirx.Not(tirx.EQ(x, x))
 
 
 def _extreme(node: Any) -> Any:
@@ -30,13 +27,10 @@ def _unequal(node: Any) -> Any:
 
 
 def _test(node: Any) -> Any:
-    return _is_nan(node.args[0]) if getattr(node.op, "name", "") == "tirx.isnan" else node
+    is_test = getattr(node.op, "name", "") == "tirx.isnan"
+    return tirx.Not(tirx.EQ(node.args[0], node.args[0])) if is_test else node
 
 
 def keep_nan(value: Any) -> Any:
-    rules = [
-        ((tirx.Max, tirx.Min), _extreme),
-        (tirx.NE, _unequal),
-        (tvm.ir.Call, _test),
-    ]
-    return tvm_ffi.structural_map(value, rules)
+    rules = ((tirx.Max, tirx.Min), _extreme), (tirx.NE, _unequal), (tvm.ir.Call, _test)
+    return mapped(value, *rules)

@@ -5,8 +5,9 @@ LLVM keeps such a buffer in scalar registers, even if it holds a loop's accumula
 
 from typing import Any
 
-import tvm_ffi
 from tvm import tirx
+
+from tensorize.workarounds.walk import mapped
 
 
 def _joined(node: Any) -> Any:
@@ -16,4 +17,4 @@ def _joined(node: Any) -> Any:
 
 
 def with_whole_vectors(function: Any) -> Any:
-    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.Add, _joined)))
+    return function.with_body(mapped(function.body, (tirx.Add, _joined)))

@@ -9,11 +9,10 @@ and it warns of a crash at every `take`, though our own run has checked the indi
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import IRModule, relax, s_tir, tirx, topi
 
 from tensorize.workarounds.narrow_floats import types_to_widen, widened
-from tensorize.workarounds.walk import collect
+from tensorize.workarounds.walk import collect, mapped
 
 
 def for_reference(module: IRModule) -> IRModule:
@@ -55,7 +54,7 @@ def _serial(body: Any) -> Any:
         kind = tirx.ForKind.SERIAL
         return tirx.For(loop.loop_var, loop.min, loop.extent, kind, loop.body, step=loop.step)
 
-    return tvm_ffi.structural_map(body, (tirx.For, rewrite))
+    return mapped(body, (tirx.For, rewrite))
 
 
 def _with_empty_sums(body: Any) -> Any:
@@ -80,8 +79,8 @@ def _with_empty_sums(body: Any) -> Any:
             return loop
         return tirx.For(loop.loop_var, loop.min, loop.extent + 1, loop.kind, loop.body)
 
-    body = tvm_ffi.structural_map(body, (s_tir.SBlockRealize, initialize))
-    return tvm_ffi.structural_map(body, (tirx.For, once))
+    body = mapped(body, (s_tir.SBlockRealize, initialize))
+    return mapped(body, (tirx.For, once))
 
 
 def _is_zero(extent: Any) -> bool:
@@ -107,15 +106,11 @@ class _OutputClearer(relax.PyExprMutator):
 class _Widener(relax.PyExprMutator):
     """Call a float32 copy of each function that accumulates in a narrow float."""
 
-    def __init__(self, module: IRModule) -> None:
-        super().__init__(module)
-        self.module = module
-
     def visit_call_(self, call: Any) -> Any:
         call = self.visit_expr_post_order(call)
         if getattr(call.op, "name", "") not in ("relax.call_tir", "relax.call_tir_inplace"):
             return call
-        function = self.module[call.args[0]]
+        function = self.builder_.get()[call.args[0]]
         narrow = types_to_widen(function)
         if not narrow:
             return call

@@ -6,10 +6,9 @@ So such a store is made to the buffer itself, as a vector of its elements.
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 
-from tensorize.workarounds.walk import collect
+from tensorize.workarounds.walk import collect, mapped
 
 
 def without_stores_to_views(function: Any) -> Any:
@@ -41,4 +40,4 @@ def without_stores_to_views(function: Any) -> Any:
         return tirx.BufferStore(base, value, element.indices)
 
     function = tirx.transform.VectorizeLoop()(tvm.IRModule({"main": function}))["main"]
-    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.BufferStore, direct)))
+    return function.with_body(mapped(function.body, (tirx.BufferStore, direct)))

@@ -1,5 +1,7 @@
 from support.command_line import refusal, run_json
 
+from tensorize.measure import instructions
+
 
 def test_intrin_list_and_show():
     everything = run_json("intrin", "list")["instructions"]
@@ -20,7 +22,18 @@ def test_intrin_verify():
     ]
 
 
+def test_a_target_selects_what_is_verified(monkeypatch):
+    def pretend(record, target):
+        return instructions.InstructionCheck(record.name, True, "none", target.chip.name)
+
+    monkeypatch.setattr(instructions, "verify_instruction", pretend)
+    checks = run_json("intrin", "verify", "--target", "x86:avx2")["instructions"]
+    assert {check["name"].split(".m1")[0] for check in checks} == {"avx2.fma", "avx2.madd"}
+    assert "does not have amx" in refusal("intrin", "verify", "amx", "--target", "x86:avx2")
+    assert "no instruction to verify" in refusal("intrin", "verify", "--target", "x86:x86-64")
+
+
 def test_doctor():
-    families = {x["family"]: x for x in run_json("doctor", "--install", "x86")["families"]}
+    families = {x["family"]: x for x in run_json("doctor", "--install", "X86")["families"]}
     assert families["x86"]["tools"][0]["found"]
-    assert "cuda" in refusal("doctor", "--install", "coda")
+    assert "x86, cuda" in refusal("doctor", "--install", "coda")

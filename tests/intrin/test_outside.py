@@ -16,6 +16,7 @@ import tensorize
 from tensorize import TensorizeError
 from tensorize.intrin import registry
 from tensorize.support import host
+from tensorize.targets.parse import parse_target
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "int16-dot"
 PRODUCT = ["mk,kn->mn", "--size", "m=24,k=30,n=40"]
@@ -115,10 +116,11 @@ def test_a_registered_instruction_reaches_the_tuning_process(tmp_path):
     ids=["none", "right", "wrong", "broken"],
 )
 def test_it_brings_its_semantics_or_is_only_compiled(semantics, ok, evidence):
-    from tensorize.measure.instructions import verify_instructions
+    from tensorize.measure.instructions import verify_instruction
 
     tensorize.register(signed_bytes(semantics=semantics))
-    (check,) = verify_instructions("vnni-int8", "x86:sierraforest", emulate=True).instructions
+    (record,) = registry.select("vnni-int8")
+    check = verify_instruction(record, parse_target("x86:sierraforest"), emulate=True)
     assert (check.ok, check.evidence) == (ok, evidence), check.detail
 
 
@@ -145,7 +147,7 @@ def test_only_chips_with_the_feature_use_it():
 def test_an_instruction_for_a_gpu(opcode, evidence):
     from tvm.backend.cuda.op import cuda_func_call
 
-    from tensorize.measure.instructions import verify_instructions
+    from tensorize.measure.instructions import verify_instruction
 
     source = f"""__device__ void short_mma(void *a, void *b, void *c) {{
       asm volatile("{opcode} {{%0,%1,%2,%3}}, {{%4,%5}}, {{%6}}, {{%0,%1,%2,%3}};"
@@ -166,7 +168,7 @@ def test_an_instruction_for_a_gpu(opcode, evidence):
         source="PTX ISA",
     )
     tensorize.register(record)
-    (check,) = verify_instructions(record.name, emulate=True).instructions
+    check = verify_instruction(registry.instruction(record.name), emulate=True)
     assert (check.ok, check.evidence) == (True, evidence), check.detail
 
 

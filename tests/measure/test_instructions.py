@@ -13,9 +13,8 @@ from tensorize.intrin.x86.emitters import AmxCall, PairSumCall
 from tensorize.kernels.kernel import Scratch
 from tensorize.measure import instructions
 from tensorize.measure.exact_cases import exact_model
-from tensorize.measure.instructions import verify_instructions
+from tensorize.measure.instructions import verify_instruction
 from tensorize.support import host
-from tensorize.support.errors import TensorizeError
 
 # One of each way to emit an instruction; the rest are slow tests.
 QUICK = {
@@ -60,20 +59,20 @@ def test_every_instruction_reaches_its_kernel_through_tensorize(name, monkeypatc
     "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in NAMES]
 )
 def test_every_instruction_verifies(name):
-    (check,) = verify_instructions(name).to_json()["instructions"]
-    assert (check["name"], check["ok"], check["detail"]) == (name, True, "")
     record = registry.instruction(name)
-    if not check["target"].startswith("cuda"):
-        assert check["evidence"] == ("hardware" if record.needs <= host.features() else "emulated")
+    check = verify_instruction(record)
+    assert (check.name, check.ok, check.detail) == (name, True, "")
+    if not check.target.startswith("cuda"):
+        assert check.evidence == ("hardware" if record.needs <= host.features() else "emulated")
 
 
 def fault_with(monkeypatch, name, **changes):
     monkeypatch.setitem(
         registry._BY_NAME, name, dataclasses.replace(registry.instruction(name), **changes)
     )
-    result = verify_instructions(name)
-    assert not result.ok
-    return result.instructions[0].detail
+    check = verify_instruction(registry.instruction(name))
+    assert not check.ok
+    return check.detail
 
 
 def test_an_emitter_of_the_wrong_signs_fails(monkeypatch):
@@ -114,14 +113,3 @@ def test_a_corrupted_packing_fails(monkeypatch):
     monkeypatch.setattr(writing, "generate", corrupting)
     detail = fault_with(monkeypatch, "amx.m16n16k32.bf16.f32")
     assert "constant product is wrong" in detail and "aligned" not in detail
-
-
-def test_a_target_selects_what_it_has(monkeypatch):
-    def pretend(record, target, emulate):
-        return instructions.InstructionCheck(record.name, True, "none", target.chip.name)
-
-    monkeypatch.setattr(instructions, "verify_instruction", pretend)
-    checks = verify_instructions(target="x86:avx2").instructions
-    assert {check.name.split(".m1")[0] for check in checks} == {"avx2.fma", "avx2.madd"}
-    with pytest.raises(TensorizeError, match="x86:avx2 has no amx"):
-        verify_instructions("amx", "x86:avx2")

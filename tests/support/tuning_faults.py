@@ -57,7 +57,7 @@ def bad_candidates():
 def scripted_times(first, again, in_model):
     """Every candidate takes these multiples of the default's time."""
 
-    def race(default, candidate, conditions, seconds, proof):
+    def race(default, candidate, threads, model_bytes, seconds, proof):
         return (again if proof else first) * 1e-3, 1e-3
 
     def time_models(*arguments):

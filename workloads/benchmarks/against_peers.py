@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,6 +32,7 @@ from tensorize.support import host
 from tensorize.support.errors import TensorizeError
 from tensorize.workloads import catalog
 from tensorize.workloads.benchmarks import driver, peer_tables
+from tensorize.workloads.benchmarks.gemm import with_constant_b
 
 Json = dict[str, Any]
 TYPES = ("fp32", "bf16", "int8")
@@ -149,9 +149,7 @@ def _precision(case: Json) -> str:
 def _gemm(case: Json, threads: int, seconds: float, db: Path) -> Json:
     sizes = dict(zip("mnk", case["shape"], strict=True))
     dtype = {"A": "uint8", "B": "int8"} if case["type"] == "int8" else None
-    workload = load_workload("mk,kn->mn", sizes=sizes, dtype=dtype)
-    a, b = workload.inputs
-    workload = replace(workload, inputs=(a,), weights=tuple(made_up_inputs([b]).values()))
+    workload = with_constant_b(load_workload("mk,kn->mn", sizes=sizes, dtype=dtype))
     model = api.compile(workload, db=db, threads=threads, precision=_precision(case))
     found = profile(model, None, seconds)
     rate = 2 * sizes["m"] * sizes["n"] * sizes["k"] / found["total_ms"] / 1e6

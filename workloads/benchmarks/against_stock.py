@@ -4,7 +4,6 @@ import argparse
 import functools
 import json
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -63,15 +62,12 @@ def _one_shape(log: dict[str, Any], trials: int, db: Path) -> dict[str, Any]:
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     on_one_thread()
     logs = [json.loads(path.read_text()) for path in arguments.logs]
-    with tempfile.TemporaryDirectory() as folder:
-        results = [_one_shape(x, arguments.trials, Path(folder, x["shape"])) for x in logs]
+    results = [_one_shape(x, arguments.trials, arguments.scratch / x["shape"]) for x in logs]
     return {"threads": 1, "shapes": results}
 
 
 if __name__ == "__main__":
-    flags = argparse.ArgumentParser(description=__doc__)
+    flags = driver.parser(__doc__, timing_flags=False)
     flags.add_argument("logs", nargs="+", type=Path, help="what stock_search wrote")
     flags.add_argument("--trials", type=int, default=32)
-    flags.add_argument("-o", "--output", type=Path, help="the JSON file to write; default: stdout")
-    flags.set_defaults(db=None)
     driver.drive("against_stock", flags, measure)

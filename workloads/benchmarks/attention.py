@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 
 import tensorize
 from tensorize.frontend.load import load_workload
@@ -19,56 +18,46 @@ from tensorize.measure.peaks import PeakMeter, type_name
 from tensorize.measure.peers import peer_names, start_peer
 from tensorize.support.errors import TensorizeError
 from tensorize.workloads.benchmarks import driver
+from tensorize.workloads.builder import Declaration, GraphBuilder
 
 TOKENS, HEAD_SIZES, HEADS = (128, 512, 2048), (32, 64), 12
-FORMS = ("plain", "padded", "causal")
+FORMS, LOWEST = ("plain", "padded", "causal"), np.finfo("float32").min
 # By --precision: the type of the operands, and how far two engines' results may differ.
 TYPES = {"keep": ("float32", 1e-4), "bf16": ("bfloat16", 0.25)}
 
 
 def exported(tokens: int, size: int, form: str) -> onnx.ModelProto:
     """The plain form is that of ViT and Whisper. PyTorch writes the others for BERT and GPT-2."""
-    lowest = np.finfo("float32").min
-    nodes: list[onnx.NodeProto] = []
-    constants: dict[str, Any] = {"scale": np.float32(size ** (-0.5 if form == "plain" else -0.25))}
+    whole: Declaration = ("float32", (1, HEADS, tokens, size))
+    padding = {"mask": ("float32", (tokens,))} if form == "padded" else {}
+    graph = GraphBuilder("attention", {**dict.fromkeys("QKV", whole), **padding})
+    scale = graph.constant("scale", size ** (-0.5 if form == "plain" else -0.25), "float32")
+    numbers = itertools.count()
 
-    def add(operator: str, *inputs: str, name: str = "", **attributes: Any) -> str:
-        nodes.append(helper.make_node(operator, inputs, [name or f"t{len(nodes)}"], **attributes))
-        return str(nodes[-1].output[0])
+    def add(operator: str, *inputs: str, **attributes: Any) -> str:
+        return graph.node(str(next(numbers)), operator, *inputs, **attributes)
 
     turned = add("Transpose", "K", perm=[0, 1, 3, 2])
     if form == "plain":
-        shares = add("Softmax", add("Mul", add("MatMul", "Q", turned), "scale"), axis=-1)
+        shares = add("Softmax", add("Mul", add("MatMul", "Q", turned), scale), axis=-1)
     else:
-        product = add("MatMul", add("Mul", "Q", "scale"), add("Mul", turned, "scale"))
+        product = add("MatMul", add("Mul", "Q", scale), add("Mul", turned, scale))
         shares = add("Softmax", add("Add", product, "mask"), axis=-1)
-        shares = add("Where", add("IsNaN", shares), "zero", shares)
-        constants["zero"] = np.float32(0)
+        shares = add("Where", add("IsNaN", shares), graph.constant("zero", 0, "float32"), shares)
     if form == "causal":
-        constants["mask"] = np.triu(np.full((tokens, tokens), lowest), 1)
-    add("MatMul", shares, "V", name="Y")
-    *inputs, output = (
-        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, HEADS, tokens, size])
-        for name in "QKVY"
-    )
-    if form == "padded":
-        inputs.append(helper.make_tensor_value_info("mask", onnx.TensorProto.FLOAT, [tokens]))
-    stored = [numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items()]
-    graph = helper.make_graph(nodes, "attention", inputs, [output], stored)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
+        graph.constant("mask", np.triu(np.full((tokens, tokens), LOWEST), 1), "float32")
+    add("MatMul", shares, "V")
+    return graph.finish("Y", whole)
 
 
 def _run(
     tokens: int, size: int, form: str, threads: int, arguments: argparse.Namespace
 ) -> dict[str, Any]:
     precision, random = arguments.precision, np.random.default_rng(0)
-    (dtype, tolerance), workload = (
-        TYPES[precision],
-        load_workload(exported(tokens, size, form)),
-    )
+    (dtype, tolerance), workload = TYPES[precision], load_workload(exported(tokens, size, form))
     inputs = {x: random.standard_normal((1, HEADS, tokens, size), "float32") for x in "QKV"}
     if form == "padded":
-        inputs["mask"] = np.where(np.arange(tokens) < tokens - 5, 0, np.finfo("float32").min)
+        inputs["mask"] = np.where(np.arange(tokens) < tokens - 5, 0, LOWEST)
     model = tensorize.compile(workload, threads=threads, precision=precision)
     meter, ours = PeakMeter([type_name(dtype)], threads), model.run(inputs)["Y"]
     engines: dict[str, Callable[[], object]] = {"tensorize": functools.partial(model.run, inputs)}

@@ -36,16 +36,15 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 def _shape(
     name: str, workload: Workload, threads: int, arguments: argparse.Namespace
 ) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as scratch:
-        empty = Database(Path(scratch, "empty.db"), write=True).path
-        db = arguments.db or Path(scratch, "tuned.db")
-        tuning = tensorize.tune(workload, db=db, trials=arguments.trials, threads=threads)
-        if not tensorize.verify(workload, db=db).ok:
-            raise TensorizeError(f"The tuned {name} is wrong. Run `tensorize verify`.")
-        models = {
-            side: tensorize.compile(workload, db=path, threads=threads)
-            for side, path in {"default": empty, "tuned": db}.items()
-        }
+    empty = Database(arguments.scratch / "empty.db", write=True).path
+    db = arguments.db or Path(tempfile.mkdtemp(dir=arguments.scratch), "tuned.db")
+    tuning = tensorize.tune(workload, db=db, trials=arguments.trials, threads=threads)
+    if not tensorize.verify(workload, db=db).ok:
+        raise TensorizeError(f"The tuned {name} is wrong. Run `tensorize verify`.")
+    models = {
+        side: tensorize.compile(workload, db=path, threads=threads)
+        for side, path in {"default": empty, "tuned": db}.items()
+    }
     inputs = made_up_inputs(workload.inputs)
     engines = {side: partial(model.run, inputs) for side, model in models.items()}
     times = driver.median_ms(engines, threads, seconds=1.0)

@@ -2,8 +2,7 @@
 
 import argparse
 import statistics
-import tempfile
-from pathlib import Path
+from itertools import product
 from typing import Any
 
 from tensorize.frontend.load import load_workload
@@ -30,21 +29,14 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         "none": {"instruction": "none"},
     }
     filters: list[dict[str, Any]] = []
-    with tempfile.TemporaryDirectory() as scratch:
-        _, db = max(driver.databases(arguments, Path(scratch)).items())
-        for text, sizes in FILTERS[: arguments.first]:
-            for dtype in TYPES:
-                workload = load_workload(text, sizes=sizes, dtype=dtype)
-                for threads in driver.thread_counts(arguments):
-                    run = timed(workload, variants, db, threads, arguments.seconds)
-                    times, is_banded = run["median_ms"], run["ran"]["default"]["banded"]
-                    loss = times["band" if is_banded else "none"] / min(
-                        times["band"], times["none"]
-                    )
-                    facts = {"expression": text, "sizes": sizes, "dtype": dtype, "threads": threads}
-                    filters.append(
-                        facts | {"chose_band": is_banded, "loss": loss, "median_ms": times}
-                    )
+    db, counts = driver.database(arguments), driver.thread_counts(arguments)
+    for (text, sizes), dtype, threads in product(FILTERS[: arguments.first], TYPES, counts):
+        workload = load_workload(text, sizes=sizes, dtype=dtype)
+        run = timed(workload, variants, db, threads, arguments.seconds)
+        times, is_banded = run["median_ms"], run["ran"]["default"]["banded"]
+        loss = times["band" if is_banded else "none"] / min(times["band"], times["none"])
+        facts = {"expression": text, "sizes": sizes, "dtype": dtype, "threads": threads}
+        filters.append(facts | {"chose_band": is_banded, "loss": loss, "median_ms": times})
     losses = [x["loss"] for x in filters]
     return {
         "chose_the_faster": losses.count(1),

@@ -2,18 +2,12 @@
 
 import argparse
 import itertools
-import json
-import resource
-import subprocess
-import sys
-import tempfile
+import os
 import time
-from pathlib import Path
 from typing import Any
 
 import onnx
 
-from tensorize.support.errors import TensorizeError
 from tensorize.workloads.benchmarks import driver
 from tensorize.workloads.builder import GraphBuilder
 
@@ -65,39 +59,27 @@ def _layer(graph: GraphBuilder, scope: str, x: str, heads: int) -> str:
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as scratch:
-        return {"runs": [_run(arguments, alike, Path(scratch)) for alike in (True, False)]}
+    return {"runs": [_run(arguments, alike) for alike in (True, False)]}
 
 
-def _run(arguments: argparse.Namespace, alike: bool, scratch: Path) -> dict[str, Any]:
-    model = transformer(arguments.nodes, alike)
-    onnx.save(model, scratch / "deep.onnx")
-    command = [sys.executable, "-m", "tensorize", "check", str(scratch / "deep.onnx"), "--json"]
-    command += [f"--target={target}" for target in arguments.target or ["cuda:sm_80"]]
+def _run(arguments: argparse.Namespace, alike: bool) -> dict[str, Any]:
+    onnx.save(model := transformer(arguments.nodes, alike), path := arguments.scratch / "deep.onnx")
+    targets = [f"--target={target}" for target in arguments.target or ["cuda:sm_80"]]
     # In float32 no block matches on the default chip, so `check` also tries each precision.
-    wall, processor = time.perf_counter(), _children_seconds()
-    done = subprocess.run(command, stdout=subprocess.PIPE)
-    wall, processor = time.perf_counter() - wall, _children_seconds() - processor
-    if done.returncode:
-        raise TensorizeError(f"`tensorize check` ended with status {done.returncode}.")
+    wall, processor = time.perf_counter(), sum(os.times()[2:4])  # those of child processes
+    report = driver.answer("check", str(path), *targets)
+    wall, processor = time.perf_counter() - wall, sum(os.times()[2:4]) - processor
     return {
         "nodes": len(model.graph.node),
         "layers": "alike" if alike else "all different",
-        "blocks": len(json.loads(done.stdout)["targets"][0]["blocks"]),
+        "blocks": len(report["targets"][0]["blocks"]),
         "seconds": wall,
         "cpu_seconds": processor,
     }
 
 
-def _children_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 if __name__ == "__main__":
-    flags = argparse.ArgumentParser(description=__doc__)
-    flags.add_argument("-o", "--output", type=Path, help="the JSON file to write; default: stdout")
+    flags = driver.parser(__doc__, timing_flags=False)
     flags.add_argument("--nodes", type=int, default=5000, help="default: 5000")
     flags.add_argument("--target", action="append", help="repeatable; default: cuda:sm_80")
-    flags.set_defaults(db=None)
     driver.drive("check", flags, measure)

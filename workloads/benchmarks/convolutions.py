@@ -3,7 +3,6 @@
 import argparse
 import functools
 import math
-import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -87,13 +86,11 @@ def compare(layer: Layer, db: Path, threads: int, seconds: float) -> dict[str, A
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as scratch:
-        _, db = max(driver.databases(arguments, Path(scratch)).items())
-        layers = [
-            compare(layer, db, threads, arguments.seconds)
-            for layer in LAYERS[: arguments.first]
-            for threads in driver.thread_counts(arguments)
-        ]
+    layers = [
+        compare(layer, driver.database(arguments), threads, arguments.seconds)
+        for layer in LAYERS[: arguments.first]
+        for threads in driver.thread_counts(arguments)
+    ]
     return {"layers": layers}
 
 

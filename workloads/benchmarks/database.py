@@ -2,7 +2,6 @@
 
 import argparse
 import statistics
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -51,8 +50,7 @@ def _one_size(folder: Path, count: int) -> dict[str, Any]:
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        return {"sizes": [_one_size(Path(folder), count) for count in (10_000, 30_000, 100_000)]}
+    return {"sizes": [_one_size(arguments.scratch, count) for count in (10_000, 30_000, 100_000)]}
 
 
 if __name__ == "__main__":

@@ -5,7 +5,9 @@ import datetime
 import json
 import shlex
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from importlib import metadata
@@ -14,9 +16,10 @@ from typing import Any
 
 from tensorize.cli.files import check_writable
 from tensorize.measure.timing import interleave
+from tensorize.search.records.database import Database
 from tensorize.support import host
 from tensorize.support.errors import TensorizeError
-from tensorize.support.files import replacing
+from tensorize.support.files import write_whole
 
 _TURN_SECONDS = 0.004
 _PACKAGES = ("tensorize", "apache-tvm", "onnxruntime", "numpy")
@@ -25,11 +28,10 @@ _PACKAGES = ("tensorize", "apache-tvm", "onnxruntime", "numpy")
 def parser(description: str | None, timing_flags: bool = True) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(description=description)
     flags.add_argument("-o", "--output", type=Path, help="the JSON file to write; default: stdout")
-    if not timing_flags:
-        flags.set_defaults(db=None)
-        return flags
-    flags.add_argument("--db", type=Path, help="also measure with this tuning database")
-    flags.add_argument("--threads", type=int, action="append", help="default: 1, and all cores")
+    flags.set_defaults(db=None)
+    if timing_flags:
+        flags.add_argument("--db", type=Path, help="also measure with this tuning database")
+        flags.add_argument("--threads", type=int, action="append", help="default: 1, and all cores")
     return flags
 
 
@@ -37,12 +39,26 @@ def thread_counts(arguments: argparse.Namespace) -> list[int]:
     return arguments.threads or sorted({1, host.cores()})
 
 
-def databases(arguments: argparse.Namespace, scratch: Path) -> dict[bool, Path]:
+def databases(arguments: argparse.Namespace) -> dict[bool, Path]:
     """By whether it is tuned. Untuned is an empty database, for the default may have records."""
-    from tensorize.search.records.database import Database
-
-    untuned = {False: Database(scratch / "empty.db", write=True).path}
+    untuned = {False: Database(arguments.scratch / "empty.db", write=True).path}
     return untuned | ({True: Database(arguments.db).path} if arguments.db else {})
+
+
+def database(arguments: argparse.Namespace) -> Path:
+    return databases(arguments)[bool(arguments.db)]
+
+
+def answer(*arguments: str, wait: Callable[[Any], object] = subprocess.Popen.wait) -> Any:
+    """The JSON of a `tensorize` command. `wait` is given its process, and returns once it ends."""
+    print("tensorize", *arguments, file=sys.stderr)
+    with tempfile.TemporaryFile("w+") as output:
+        command = [sys.executable, "-m", "tensorize", *arguments, "--json"]
+        wait(process := subprocess.Popen(command, stdout=output))
+        output.seek(0)
+        if status := process.returncode:
+            raise TensorizeError(f"`tensorize {arguments[0]}` exited {status}: {output.read()}")
+        return json.load(output)
 
 
 def median_ms(
@@ -91,8 +107,7 @@ def recorded(name: str, results: dict[str, Any]) -> dict[str, Any]:
 def write(path: Path | None, record: dict[str, Any]) -> None:
     text = json.dumps(record, indent=1) + "\n"
     if path:
-        with replacing(path) as partial:
-            partial.write_text(text)
+        write_whole(path, text)
     else:
         sys.stdout.write(text)
 
@@ -102,11 +117,14 @@ def drive(
     flags: argparse.ArgumentParser,
     measure: Callable[[argparse.Namespace], dict[str, Any]],
 ) -> None:
+    """`measure` is given the flags, and an empty folder as `scratch`."""
     arguments = flags.parse_args()
     try:
         if arguments.output:
             check_writable(arguments.output, arguments.db)
-        write(arguments.output, recorded(name, measure(arguments)))
+        with tempfile.TemporaryDirectory(prefix="tensorize-") as scratch:
+            arguments.scratch = Path(scratch)
+            write(arguments.output, recorded(name, measure(arguments)))
     except TensorizeError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import json
 import statistics
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,20 +11,17 @@ from typing import Any
 from scipy.stats import spearmanr
 
 from tensorize.compiler.build import build
-from tensorize.compiler.passes import prepare
-from tensorize.graph.policy import Policy
 from tensorize.kernels.kernel import Config
 from tensorize.search.estimate.costs import cost
 from tensorize.search.estimate.run import BATCH, compile_all
 from tensorize.search.estimate.shortlist import shortlist
-from tensorize.search.extract import Form, extract
+from tensorize.search.extract import Form
 from tensorize.search.job import USUAL_TRIALS
 from tensorize.search.records.record import MARGIN
 from tensorize.search.task import Task
 from tensorize.search.trials import timing
 from tensorize.support import host
 from tensorize.support.errors import TensorizeError
-from tensorize.targets.parse import parse_target
 from tensorize.workloads.benchmarks import awkward_shapes, driver, spaces
 
 SHORTLIST, SECONDS = 8, 0.4
@@ -68,27 +64,18 @@ def _ranked(space: Mapping[str, Any]) -> dict[str, Any]:
 def _chosen(name: str) -> dict[str, Any]:
     """What `compile` builds after the usual number of estimated trials, timed on one thread."""
     print(name, file=sys.stderr)
-    program = prepare(awkward_shapes.SHAPES[name](), parse_target("host"), Policy())
-    ((task, (form,)),) = extract([program]).items()
-    task.space = task.space.on_threads(1)
+    task, form = spaces.only_task(awkward_shapes.SHAPES[name](), "host")
     configs = list(itertools.islice(shortlist(task, 0), USUAL_TRIALS))
     least, config = min(zip(_costs(task, form, configs), configs, strict=True), key=lambda x: x[0])
     if least >= 1 - MARGIN:
         return {"name": name, "config": None, "cost": 1.0, "time_over_default": 1.0}
     default, ours = (build(form.program, {task.key: x})[0] for x in ([], [config]))
-    times = timing.race(default, ours, timing.Conditions(1, form.model_bytes), SECONDS, False)
+    times = timing.race(default, ours, 1, form.model_bytes, SECONDS, False)
     return {"name": name, "config": config, "cost": least, "time_over_default": times[0] / times[1]}
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    try:
-        measured = json.loads(arguments.times.read_text())
-        cpu, grids = measured["cpu"], measured["spaces"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise TensorizeError(
-            f"{arguments.times} holds no measured spaces ({error}). Give what the benchmark "
-            "`spaces` wrote."
-        ) from None
+    cpu, grids = spaces.read_log(arguments.times)
     if cpu != host.processor():
         raise TensorizeError(
             f"{arguments.times} was measured on {cpu}. Run the benchmark `spaces` on this machine."

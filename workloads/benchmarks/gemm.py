@@ -5,7 +5,6 @@ import copy
 import itertools
 import statistics
 import sys
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,23 +26,18 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     with_inputs = load_workloads(arguments.workload)
     forms = {"constant": list(map(with_constant_b, with_inputs)), "input": with_inputs}
     runs = []
-    with tempfile.TemporaryDirectory() as scratch:
-        for (tuned, db), form, threads in itertools.product(
-            driver.databases(arguments, Path(scratch)).items(),
-            arguments.b or forms,
-            driver.thread_counts(arguments),
-        ):
-            print(f"B is {form}, threads={threads}, tuned={tuned}", file=sys.stderr)
-            shapes = [_shape(x, db, threads, peers, arguments.seconds) for x in forms[form]]
-            speeds = [shape["speed"] for shape in shapes]
-            summary = {"geometric_mean": statistics.geometric_mean(speeds), "worst": min(speeds)}
-            print(
-                "  geometric mean {geometric_mean:.2f}, worst {worst:.2f}".format(**summary),
-                file=sys.stderr,
-            )
-            runs.append(
-                {"b": form, "threads": threads, "tuned": tuned, **summary, "shapes": shapes}
-            )
+    for (tuned, db), form, threads in itertools.product(
+        driver.databases(arguments).items(), arguments.b or forms, driver.thread_counts(arguments)
+    ):
+        print(f"B is {form}, threads={threads}, tuned={tuned}", file=sys.stderr)
+        shapes = [_shape(x, db, threads, peers, arguments.seconds) for x in forms[form]]
+        speeds = [shape["speed"] for shape in shapes]
+        summary = {"geometric_mean": statistics.geometric_mean(speeds), "worst": min(speeds)}
+        print(
+            "  geometric mean {geometric_mean:.2f}, worst {worst:.2f}".format(**summary),
+            file=sys.stderr,
+        )
+        runs.append({"b": form, "threads": threads, "tuned": tuned, **summary, "shapes": shapes})
     return {"runs": runs}
 
 
@@ -86,10 +80,7 @@ if __name__ == "__main__":
     flags = driver.parser(__doc__)
     flags.add_argument("workload", nargs="?", default="gemm20", help="another suite, or a member")
     flags.add_argument(
-        "--b",
-        choices=("constant", "input"),
-        action="append",
-        help="the right operand; default: both",
+        "--b", choices=("constant", "input"), action="append", help="default: both forms of B"
     )
     flags.add_argument("--seconds", type=float, default=0.3, help="for each engine and shape")
     driver.drive("gemm", flags, measure)

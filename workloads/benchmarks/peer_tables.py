@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorize.support.errors import TensorizeError
-from tensorize.support.files import replacing
+from tensorize.support.files import write_whole
 
 Json = dict[str, Any]
 BEGIN, END = "<!-- against_peers: begin -->\n", "<!-- against_peers: end -->\n"
@@ -30,9 +30,7 @@ def with_tables(text: str, log: Json) -> str:
 
 
 def write(page: Path, log: Json) -> None:
-    text = with_tables(page.read_text(), log)
-    with replacing(page) as partial:
-        partial.write_text(text)
+    write_whole(page, with_tables(page.read_text(), log))
 
 
 def progress(case: Json) -> str:
@@ -89,10 +87,8 @@ def _speeds(cases: Sequence[Json]) -> Iterator[tuple[str, str, dict[str, float]]
 def _summary(cases: Sequence[Json]) -> Iterator[list[str]]:
     for name, build, speeds in _speeds(cases):
         count = f"{len(speeds)} of {sum(case['type'] == name for case in cases)}"
-        mean, worst = (
-            statistics.geometric_mean(speeds.values()),
-            min(speeds, key=speeds.__getitem__),
-        )
+        mean = statistics.geometric_mean(speeds.values())
+        worst = min(speeds, key=speeds.__getitem__)
         yield [name, build, count, f"{mean:.2f}", f"{speeds[worst]:.2f}, `{worst}`"]
 
 

@@ -3,7 +3,6 @@
 import argparse
 import statistics
 import sys
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -39,17 +38,15 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    programs = []
-    with tempfile.TemporaryDirectory() as scratch:
-        tuned, db = max(driver.databases(arguments, Path(scratch)).items())
-        for name in suite_members(arguments.workload) or [arguments.workload]:
-            workload = load_workload(name)
-            counts = driver.thread_counts(arguments)
-            runs = [timed(workload, VARIANTS, db, n, arguments.seconds) for n in counts]
-            matches = {
-                x: _outcome(tensorize.check(workload, x, precision=y)) for x, y in TARGETS.items()
-            }
-            programs.append({"workload": name, "targets": matches, "runs": runs})
+    programs, tuned, db = [], bool(arguments.db), driver.database(arguments)
+    for name in suite_members(arguments.workload) or [arguments.workload]:
+        workload = load_workload(name)
+        counts = driver.thread_counts(arguments)
+        runs = [timed(workload, VARIANTS, db, n, arguments.seconds) for n in counts]
+        matches = {
+            x: _outcome(tensorize.check(workload, x, precision=y)) for x, y in TARGETS.items()
+        }
+        programs.append({"workload": name, "targets": matches, "runs": runs})
     suites = {name: _counts(name) for name in SHAPE_SUITES if arguments.shapes}
     return {"precisions": TARGETS, "tuned": tuned, "programs": programs, "shapes": suites}
 

@@ -1,7 +1,6 @@
 """Quantised models of any form against other engines, in short turns."""
 
 import argparse
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,7 +14,6 @@ from onnx import helper, numpy_helper
 
 import tensorize
 from tensorize.frontend.load import load_workload
-from tensorize.frontend.workload import Workload
 from tensorize.measure.compare import compare
 from tensorize.measure.inputs import made_up_inputs
 from tensorize.measure.peers import peer_names, start_peer
@@ -44,14 +42,9 @@ def four_bit_layers(rows: int) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
-def _workload(name: str) -> Workload:
-    kind, _, rows = name.partition(":")
-    return load_workload(four_bit_layers(int(rows)) if kind == "4-bit" else name)
-
-
 def _timed(name: str, peers: list[str], db: Path, threads: int, seconds: float) -> dict[str, Any]:
-    start = time.process_time()
-    workload = _workload(name)
+    start, (kind, _, rows) = time.process_time(), name.partition(":")
+    workload = load_workload(four_bit_layers(int(rows)) if kind == "4-bit" else name)
     model = tensorize.compile(workload, db=db, threads=threads)
     compiling = time.process_time() - start
     inputs = made_up_inputs(model.inputs)
@@ -74,13 +67,12 @@ def _timed(name: str, peers: list[str], db: Path, threads: int, seconds: float) 
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as scratch:
-        tuned, db = max(driver.databases(arguments, Path(scratch)).items())
-        runs = [
-            _timed(name, peer_names(arguments.against), db, threads, arguments.seconds)
-            for name in arguments.models
-            for threads in driver.thread_counts(arguments)
-        ]
+    tuned, db = bool(arguments.db), driver.database(arguments)
+    runs = [
+        _timed(name, peer_names(arguments.against), db, threads, arguments.seconds)
+        for name in arguments.models
+        for threads in driver.thread_counts(arguments)
+    ]
     return {"tuned": tuned, "models": runs}
 
 

@@ -1,7 +1,6 @@
 """Replay searches on measured spaces: the trials that each needs to come within 3% of the best."""
 
 import argparse
-import json
 import random
 import statistics
 import sys
@@ -109,13 +108,7 @@ def _replay(measured: Mapping[str, Any], device: str, target: str) -> dict[str, 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     hide_stock_intrinsics()
-    try:
-        log = json.loads(arguments.log.read_text())
-        measured, device = log["spaces"], log["cpu"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise TensorizeError(
-            f"Cannot read {arguments.log} ({error}). Give a file that the `spaces` driver wrote."
-        ) from None
+    device, measured = spaces.read_log(arguments.log)
     return {"spaces": [_replay(space, device, arguments.target) for space in measured]}
 
 

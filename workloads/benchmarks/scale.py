@@ -5,9 +5,8 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,13 +46,8 @@ def transformer(layers: int, width: int = 128, widening: int = 0) -> onnx.ModelP
     declared = ("float32", (1, "tokens", width))
     graph, x, keys = GraphBuilder("transformer", {"x": declared}), "x", []
 
-    def dense(scope: str, x: str, inputs: int, outputs: int) -> str:
-        weight = graph.weight(f"{scope}.weight", (inputs, outputs), inputs**-0.5)
-        bias = graph.weight(f"{scope}.bias", (outputs,), 0.05)
-        return graph.node(scope, "Add", graph.node(scope, "MatMul", x, weight), bias)
-
     def heads(scope: str, x: str, order: list[int]) -> str:
-        parts = graph.node(scope, "Reshape", dense(scope, x, width, width), split)
+        parts = graph.node(scope, "Reshape", graph.dense(scope, x, width, width), split)
         return graph.node(scope, "Transpose", parts, perm=order)
 
     def residual(scope: str, x: str, y: str) -> str:
@@ -68,10 +62,12 @@ def transformer(layers: int, width: int = 128, widening: int = 0) -> onnx.ModelP
         shares = graph.node(f"{at}", "Softmax", scores)
         mixed = graph.node(f"{at}", "MatMul", shares, heads(f"{at}/value", x, [0, 2, 1, 3]))
         mixed = graph.node(f"{at}", "Transpose", mixed, perm=[0, 2, 1, 3])
-        mixed = dense(f"{at}/out", graph.node(f"{at}", "Reshape", mixed, joined), width, width)
+        mixed = graph.dense(
+            f"{at}/out", graph.node(f"{at}", "Reshape", mixed, joined), width, width
+        )
         x, inner = residual(f"{at}/first", x, mixed), 4 * width + widening * at
-        y = graph.node(f"{at}", "Relu", dense(f"{at}/up", x, width, inner))
-        x = residual(f"{at}/second", x, dense(f"{at}/down", y, inner, width))
+        y = graph.node(f"{at}", "Relu", graph.dense(f"{at}/up", x, width, inner))
+        x = residual(f"{at}/second", x, graph.dense(f"{at}/down", y, inner, width))
     model = graph.finish("y", declared)
     model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, keys))
     return model
@@ -157,16 +153,12 @@ def _again(folder: Path, name: str) -> dict[str, Any]:
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    parts, results = arguments.part or PARTS, {}
-    with tempfile.TemporaryDirectory(prefix="tensorize-") as name:
-        for part, run in {
-            "layers": _layers,
-            "large": _large,
-            "again": lambda folder: [_again(folder, x) for x in arguments.model or ["minilm"]],
-        }.items():
-            if part in parts:
-                results[part] = run(Path(name))
-    return results
+    parts: dict[str, Callable[[Path], Any]] = {
+        "layers": _layers,
+        "large": _large,
+        "again": lambda folder: [_again(folder, x) for x in arguments.model or ["minilm"]],
+    }
+    return {part: parts[part](arguments.scratch) for part in arguments.part or PARTS}
 
 
 if __name__ == "__main__":

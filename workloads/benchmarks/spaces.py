@@ -2,8 +2,10 @@
 
 import argparse
 import itertools
+import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from tensorize.compiler.build import build
@@ -14,6 +16,7 @@ from tensorize.search.extract import Form, extract
 from tensorize.search.records.record import spell
 from tensorize.search.task import Task
 from tensorize.search.trials import timing
+from tensorize.support.errors import TensorizeError
 from tensorize.targets.parse import parse_target
 from tensorize.workloads.benchmarks import driver
 from tensorize.workloads.benchmarks.awkward_shapes import convolution, product
@@ -45,7 +48,11 @@ SECONDS, LEADERS, LEADERS_SECONDS = 0.06, 0.15, 0.4
 
 
 def task_of(name: str, target: str) -> tuple[Task, Form]:
-    program = prepare(SHAPES[name][0](), parse_target(target), Policy())
+    return only_task(SHAPES[name][0](), target)
+
+
+def only_task(workload: Workload, target: str) -> tuple[Task, Form]:
+    program = prepare(workload, parse_target(target), Policy())
     ((task, (form,)),) = extract([program]).items()
     task.space = task.space.on_threads(1)
     return task, form
@@ -58,11 +65,11 @@ def _space(name: str) -> dict[str, Any]:
     rows = (dict(zip(grid, row, strict=True)) for row in itertools.product(*grid.values()))
     configs = list({spell(x): x for x in map(task.space.normalise, rows) if x}.values())
     print(f"{name}: {len(configs)} configurations", file=sys.stderr)
-    baseline, conditions = build(form.program, {})[0], timing.Conditions(1, form.model_bytes)
+    baseline = build(form.program, {})[0]
     built = [build(form.program, {task.key: [config]})[0] for config in configs]
 
     def race(at: int, seconds: float) -> float:
-        ours, theirs = timing.race(baseline, built[at], conditions, seconds, False)
+        ours, theirs = timing.race(baseline, built[at], 1, form.model_bytes, seconds, False)
         return 1.0 if configs[at] == task.default else ours / theirs
 
     ratios = [race(at, SECONDS) for at in range(len(configs))]
@@ -79,6 +86,17 @@ def _space(name: str) -> dict[str, Any]:
         "columns": " ".join([*grid, "time_over_default"]),
         "rows": lines,
     }
+
+
+def read_log(path: Path) -> tuple[str, list[Any]]:
+    """The processor, and the spaces that were measured on it."""
+    try:
+        log = json.loads(path.read_text())
+        return log["cpu"], log["spaces"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise TensorizeError(
+            f"{path} holds no measured spaces ({error}). Give what the benchmark `spaces` wrote."
+        ) from None
 
 
 def read(space: Mapping[str, Any]) -> list[tuple[dict[str, int | str], float]]:

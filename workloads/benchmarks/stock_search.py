@@ -5,7 +5,6 @@ import importlib
 import json
 import os
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,10 +31,8 @@ class Gemm(NamedTuple):
         return "C[m,n] += A[m,k] * B[k,n]"
 
     def function(self) -> Any:
-        a, b = (
-            te.placeholder((self.m, self.k), name="A"),
-            te.placeholder((self.k, self.n), name="B"),
-        )
+        a = te.placeholder((self.m, self.k), name="A")
+        b = te.placeholder((self.k, self.n), name="B")
         k = te.reduce_axis((0, self.k), "k")
         c = te.compute((self.m, self.n), lambda m, n: te.sum(a[m, k] * b[k, n], k), "C")
         return te.create_prim_func([a, b, c])
@@ -88,17 +85,16 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     on_one_thread()
     started = time.monotonic()
     _load_cpu_intrinsics_only()
-    with tempfile.TemporaryDirectory() as folder:
-        database = ms.tune_tir(
-            SHAPES[arguments.shape].function(),
-            stock_target(),
-            folder,
-            arguments.trials,
-            builder=ms.builder.LocalBuilder(max_workers=1, initializer=hide_stock_intrinsics),
-            num_tuning_cores=1,
-            seed=1,
-        )
-        records = sorted(database.get_all_tuning_records(), key=_seconds)
+    database = ms.tune_tir(
+        SHAPES[arguments.shape].function(),
+        stock_target(),
+        str(arguments.scratch),
+        arguments.trials,
+        builder=ms.builder.LocalBuilder(max_workers=1, initializer=hide_stock_intrinsics),
+        num_tuning_cores=1,
+        seed=1,
+    )
+    records = sorted(database.get_all_tuning_records(), key=_seconds)
     return {
         "shape": arguments.shape,
         "features": sorted(host.features()),
@@ -121,9 +117,7 @@ def _seconds(record: Any) -> float:
 
 
 if __name__ == "__main__":
-    flags = argparse.ArgumentParser(description=__doc__)
+    flags = driver.parser(__doc__, timing_flags=False)
     flags.add_argument("shape", choices=SHAPES)
     flags.add_argument("--trials", type=int, default=320)
-    flags.add_argument("-o", "--output", type=Path, help="the JSON file to write; default: stdout")
-    flags.set_defaults(db=None)
     driver.drive("stock_search", flags, measure)

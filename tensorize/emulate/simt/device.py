@@ -71,10 +71,6 @@ class Counts:
     # Extra passes through shared memory, by "load", "store", "copy", "matrix load" and so on.
     conflicts: Counter[str] = field(default_factory=Counter)
 
-    @property
-    def bank_conflicts(self) -> int:
-        return self.conflicts.total()
-
 
 class Memory:
     """Blocks of the given sizes, shared with the worker. They start poisoned."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorize.frontend.dimensions import Learned
 from tensorize.frontend.onnx.gaps import Unknown
-from tensorize.frontend.onnx.inference import TensorType, describe, first_line
+from tensorize.frontend.onnx.inference import TensorType, describe
 from tensorize.frontend.onnx.needs import Coinciding
 from tensorize.frontend.onnx.node import (
     Converter,
@@ -22,7 +22,7 @@ from tensorize.frontend.onnx.node import (
     dtype_of,
     shape_of,
 )
-from tensorize.support.errors import TensorizeError
+from tensorize.support.errors import TensorizeError, cause_of
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def convert(node: Node, converter: Converter) -> list[Value]:
     except (Unsupported, Invalid, Learned, TensorizeError):
         raise
     except Exception as error:
-        raise Unsupported(f"its conversion failed ({first_line(error)})") from None
+        raise Unsupported(f"its conversion failed ({cause_of(error)})") from None
     node.attribute("consumed_inputs")  # a hint about memory in the earliest opsets
     if "axis" not in node.attributes:
         node.attribute("broadcast")  # without an axis, it is NumPy's

@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
-from tensorize.frontend.onnx.inference import TensorType, first_line
+from tensorize.frontend.onnx.inference import TensorType
 from tensorize.frontend.onnx.node import RUN_TIME_TYPES, Invalid, Node, Unsupported
+from tensorize.support.errors import cause_of
 
 # Beyond these a result is a weight, and the compiler makes it without a copy at each step.
 _MOST_FLOATS, _MOST_INTEGERS = 2**16, 2**20
@@ -40,9 +41,9 @@ def fold(node: Node) -> tuple[np.ndarray, ...]:
     try:
         arrays = ReferenceEvaluator(graph, opsets={"": node.version}).run(None, feeds)
     except IndexError as error:
-        raise Invalid(first_line(error)) from None
+        raise Invalid(cause_of(error)) from None
     except Exception as error:
-        reason = first_line(error.__cause__ if isinstance(error.__cause__, Exception) else error)
+        reason = cause_of(error.__cause__ if isinstance(error.__cause__, Exception) else error)
         raise Unsupported(f"its constant result cannot be worked out ({reason})") from None
     if not all(isinstance(array, np.ndarray | np.generic) for array in arrays):
         raise Unsupported("its result is not a tensor")

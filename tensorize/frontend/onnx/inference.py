@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from onnx import helper
 
 from tensorize.frontend.onnx.node import Invalid, Shape, Value, dtype_of, shape_of
 from tensorize.sizes import is_fixed
+from tensorize.support.errors import cause_of
 
 Dimension = int | str | None
 
@@ -62,6 +62,10 @@ def type_proto(value: Value | None) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
 
 
+def declaration(name: str, like: np.ndarray) -> onnx.ValueInfoProto:
+    return helper.make_value_info(name, type_proto(like))
+
+
 def describe(value: Value) -> str:
     if isinstance(value, list):
         return "a sequence"
@@ -109,10 +113,5 @@ def infer(
     try:
         found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, imports)
     except Exception as error:  # besides its own two kinds, any that C++ throws
-        raise Invalid(first_line(error)) from None
+        raise Invalid(cause_of(error)) from None
     return [tensor_type(found[name]) if name in found else None for name in node.output]
-
-
-def first_line(error: Exception) -> str:
-    line = next(iter(str(error).strip().splitlines()), type(error).__name__)
-    return re.sub(r"\[\w+Error\] ", "", line).rstrip(". ")[:300]

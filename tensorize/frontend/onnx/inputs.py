@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import onnx
 
+from tensorize.frontend.binding import described, given_sizes
 from tensorize.frontend.dimensions import Dimensions, usual_size
 from tensorize.frontend.onnx.inference import Dimension, TensorType, tensor_type
-from tensorize.frontend.onnx.node import RUN_TIME_TYPES, Shape
+from tensorize.frontend.onnx.node import RUN_TIME_TYPES
 from tensorize.sizes import Extent, is_fixed
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.support.errors import TensorizeError
@@ -25,16 +26,18 @@ class BoundInputs:
     varying: Dimensions
 
 
+def declared_inputs(graph: onnx.GraphProto) -> dict[str, TensorType]:
+    """An input that has an initializer is a weight."""
+    weights = {t.name for t in (*graph.initializer, *(x.values for x in graph.sparse_initializer))}
+    return {x.name: _declared(x) for x in graph.input if x.name not in weights}
+
+
 def bind_inputs(graph: onnx.GraphProto, varying: Dimensions) -> BoundInputs:
-    shapes = varying.shapes
-    # An input that has an initializer is a weight.
-    weights = {t.name for t in graph.initializer} | {
-        t.values.name for t in graph.sparse_initializer
-    }
-    declared = {x.name: _declared(x) for x in graph.input if x.name not in weights}
-    whole, sizes = _given(declared, shapes.given)
+    shapes, declared = varying.shapes, declared_inputs(graph)
+    extents = {name: ty.shape for name, ty in declared.items()}
+    whole, sizes = given_sizes(shapes.given, extents)
     assumed: dict[str, int] = {}
-    ranked = {name: ty.shape for name, ty in declared.items() if ty.shape is not None}
+    ranked = {name: shape for name, shape in extents.items() if shape is not None}
     unbound = [
         (name, axis, dimension)
         for name, shape in ranked.items()
@@ -61,7 +64,7 @@ def bind_inputs(graph: onnx.GraphProto, varying: Dimensions) -> BoundInputs:
     for name in set(shapes.ranges) - {str(d or f"{x}[{axis}]") for x, axis, d in unbound}:
         raise TensorizeError(
             f"--shape gives a range for '{name}', which is no unbound dimension. The inputs are "
-            f"{', '.join(f'{key} {_shown(ty.shape)}' for key, ty in declared.items())}."
+            f"{described(extents)}."
         )
     specs = []
     for name, ty in declared.items():
@@ -119,58 +122,3 @@ def _declared(value: onnx.ValueInfoProto) -> TensorType:
         "not supported. Export the model so that it takes tensors of booleans, of integers of "
         "8 bits or more, or of floats of 16 bits or more."
     )
-
-
-def _given(
-    declared: Mapping[str, TensorType], given: Mapping[str, int | Shape]
-) -> tuple[dict[str, Shape], dict[str, Extent]]:
-    """The shapes given for inputs, and the sizes of named dimensions that follow from all."""
-    names = [d for ty in declared.values() for d in ty.shape or () if isinstance(d, str)]
-    whole: dict[str, Shape] = {}
-    sizes: dict[str, Extent] = {}
-    origins: dict[str, str] = {}
-    for name, value in given.items():
-        shape = tuple(map(int, value)) if isinstance(value, Sequence) else (int(value),)
-        flag = f"--shape {name}={'x'.join(map(str, shape))}"
-        dimensions: Sequence[Dimension] | None
-        if min(shape, default=0) < 0:
-            raise TensorizeError(f"{flag} has a negative size. Sizes are 0 or more.")
-        if name in names and len(shape) == 1:
-            dimensions = [name]
-        elif name in declared:
-            whole[name], dimensions = shape, declared[name].shape
-        elif name in names:
-            raise TensorizeError(f"{flag}: '{name}' is a dimension. Give it one number.")
-        else:
-            raise TensorizeError(
-                f"{flag}: the model has no input or dimension '{name}'. Its inputs are "
-                + (", ".join(f"{key} {_shown(ty.shape)}" for key, ty in declared.items()) or "none")
-                + "."
-            )
-        if dimensions is None:
-            continue
-        if len(dimensions) != len(shape):
-            raise TensorizeError(
-                f"{flag} has rank {len(shape)}, but the input '{name}' has rank "
-                f"{len(dimensions)}: {_shown(dimensions)}. Give a size for each dimension."
-            )
-        for axis, (dimension, size) in enumerate(zip(dimensions, shape, strict=True)):
-            if isinstance(dimension, int) and dimension != size:
-                raise TensorizeError(
-                    f"{flag}: the model fixes axis {axis} of '{name}' at {dimension}: "
-                    f"{_shown(dimensions)}. Use that size, or export the model with a dynamic axis."
-                )
-            if isinstance(dimension, str):
-                origin = origins.setdefault(dimension, flag)
-                if sizes.setdefault(dimension, size) != size:
-                    raise TensorizeError(
-                        f"{flag} makes '{dimension}' {size}, but {origin} makes it "
-                        f"{sizes[dimension]}. Make them agree."
-                    )
-    return whole, sizes
-
-
-def _shown(shape: Sequence[Dimension] | None) -> str:
-    if shape is None:
-        return "[of any rank]"
-    return "[" + ", ".join("?" if d is None else str(d) for d in shape) + "]"

@@ -7,13 +7,13 @@ from typing import Any
 from tvm import IRModule, relax, tirx
 
 from tensorize.frontend.shapes import ShapeBindings
-from tensorize.frontend.tvm_ir.files import cause_of, read_tvm_file
+from tensorize.frontend.tvm_ir.files import read_tvm_file
 from tensorize.frontend.tvm_ir.limits import check_calls, check_tensors
 from tensorize.frontend.tvm_ir.marks import configs_in, portable, without_generated_code
 from tensorize.frontend.tvm_ir.relax_function import load_relax
 from tensorize.frontend.tvm_ir.tensor_function import wrap_in_relax
 from tensorize.frontend.workload import Workload
-from tensorize.support.errors import TensorizeError
+from tensorize.support.errors import TensorizeError, cause_of
 
 __all__ = ["load_tvm", "read_tvm_file"]
 

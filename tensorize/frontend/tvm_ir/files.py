@@ -17,7 +17,7 @@ from tvm import IRModule, relax, tirx
 
 from tensorize.frontend.tvm_ir.opened import noting_files
 from tensorize.support import notes
-from tensorize.support.errors import TensorizeError
+from tensorize.support.errors import TensorizeError, cause_of
 from tensorize.support.text import decoded, what_it_holds
 
 _FUNCTIONS = (relax.Function, tirx.PrimFunc)
@@ -44,12 +44,6 @@ def read_tvm_file(path: Path) -> Any:
         return _from_json(path, text)
     with noting_files():
         return _from_script(path, text)
-
-
-def cause_of(error: BaseException) -> str:
-    """The first sentence or two of an error, without TVM's prefixes."""
-    first = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-    return re.sub(r"^(error: |Check failed: .*? is false: )+", "", first).rstrip(". ")[:300]
 
 
 def _from_json(path: Path, text: str) -> Any:

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm import IRModule, relax, tirx
 
-from tensorize.workarounds.walk import collect
+from tensorize.workarounds.walk import collect, mapped
 
 # On a loop of one pass around a directive's loops: its settings, as JSON.
 DIRECTIVE = "tensorize.tensor_core"
@@ -40,7 +39,7 @@ def without_generated_code(function: Any) -> Any:
 
     if not isinstance(function, tirx.PrimFunc) or not directives_in(function.body):
         return function
-    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.IfThenElse, loops)))
+    return function.with_body(mapped(function.body, (tirx.IfThenElse, loops)))
 
 
 def portable(module: IRModule) -> IRModule:
@@ -61,7 +60,7 @@ def as_tensors(module: IRModule) -> list[Any]:
     weights = {
         x: relax.Var("weight", x.ty) for x in constants if isinstance(x.ty, relax.TensorType)
     }
-    body = tvm_ffi.structural_map(main.body, (tvm.ir.GenericConst, lambda x: weights.get(x, x)))
+    body = mapped(main.body, (tvm.ir.GenericConst, lambda x: weights.get(x, x)))
     module["main"] = relax.Function([*main.params, *weights.values()], body, main.ret_ty)
     text = np.frombuffer(tvm.ir.save_json(module).encode(), np.uint8)
     return [tvm.runtime.tensor(text), *(weight.value for weight in weights)]
@@ -80,7 +79,7 @@ def _merged(original: IRModule, builder: Any) -> Any:
     functions = (x for x in original.functions_items() if x[0].name_hint != "main")
     names = {var.name_hint: builder.add_func(f, var.name_hint) for var, f in functions}
     renamed = (relax.GlobalVar, lambda var: names[var.name_hint])
-    return tvm_ffi.structural_map(original["main"].without_attr("global_symbol"), renamed)
+    return mapped(original["main"].without_attr("global_symbol"), renamed)
 
 
 def configs_in(module: IRModule) -> dict[str, list[Any]]:

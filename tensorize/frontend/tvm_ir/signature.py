@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 
 from tensorize.frontend import binding
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.sizes import Extent
 from tensorize.sizes.tir import to_expression, to_extent
+from tensorize.support.errors import TensorizeError
+from tensorize.tir.expressions import substitute
+from tensorize.workarounds.walk import collect
 
 
 @dataclass(frozen=True)
@@ -22,13 +24,7 @@ class Signature:
 
 
 def variables_in(node: Any) -> list[Any]:
-    found: list[Any] = []
-    tvm_ffi.structural_walk(node, (tvm.ir.Var, lambda var: found.append(var)))
-    return list(dict.fromkeys(found))
-
-
-def substitute(node: Any, values: Mapping[Any, Any]) -> Any:
-    return tvm_ffi.structural_map(node, (tvm.ir.Var, lambda var: values.get(var, var)))
+    return list(dict.fromkeys(collect(node, tvm.ir.Var)))
 
 
 def evaluate(extents: Sequence[Any], values: Mapping[Any, Any]) -> tuple[Extent, ...]:
@@ -78,7 +74,10 @@ def bind(
             bound[name] = binding.unknown_shape(name, extents, shapes)
             assumed |= {f"{name}[{axis}]": size for axis, size in enumerate(bound[name])}
         if whole.get(name, bound[name]) != bound[name]:
-            raise binding.misfit(name, whole[name], bound[name])
+            raise TensorizeError(
+                f"The shape {binding.spelled(whole[name])} does not fit the input {name}, which is "
+                f"declared as {binding.spelled(bound[name])}. Correct --shape or the input."
+            )
     return Signature(bound, values, assumed)
 
 

@@ -20,15 +20,11 @@ def with_static_calls(module: IRModule) -> IRModule:
 
 @relax.expr_functor.mutator
 class _Specializer(relax.PyExprMutator):
-    def __init__(self, module: IRModule) -> None:
-        super().__init__(module)
-        self.module = module
-
     def visit_call_(self, call: Any) -> Any:
         call = self.visit_expr_post_order(call)
         if getattr(call.op, "name", "") not in ("relax.call_tir", "relax.call_tir_inplace"):
             return call
-        function, arguments = self.module[call.args[0]], list(call.args[1].fields)
+        function, arguments = self.builder_.get()[call.args[0]], list(call.args[1].fields)
         results = list(call.ty.fields) if isinstance(call.ty, tvm.ir.TupleType) else [call.ty]
         places = [int(i) for i in getattr(call.attrs, "inplace_indices", [-1] * len(results))]
         passed = [x.ty if isinstance(x.ty, relax.TensorType) else x for x in arguments]

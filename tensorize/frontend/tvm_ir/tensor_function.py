@@ -11,20 +11,17 @@ from tensorize.frontend.tvm_ir.signature import (
     bind,
     evaluate,
     specialized,
-    substitute,
     unique_names,
     variables_in,
 )
 from tensorize.frontend.workload import Workload
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.support.errors import TensorizeError
+from tensorize.tir.expressions import substitute
 
 
 def wrap_in_relax(
-    function: tirx.PrimFunc,
-    name: str,
-    shapes: ShapeBindings,
-    arrays: Mapping[str, tuple[int, ...]],
+    function: tirx.PrimFunc, name: str, shapes: ShapeBindings, arrays: Mapping[str, tuple[int, ...]]
 ) -> Workload:
     label = str(function.attrs.get("global_symbol", "main"))
     function = _with_buffers_for_floats(function, name)

@@ -33,7 +33,7 @@ from tensorize.tir.expressions import (
     vars_in,
 )
 from tensorize.tir.storage import stored
-from tensorize.workarounds.bfloat_bits import without_lets_of_bfloat16
+from tensorize.workarounds.inlined_lets import without_lets_of_bfloat16
 
 TRUE = tirx.const(True, "bool")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any
 from tensorize.runtime.cuda.driver import CONSTANTS, FUNCTIONS, Driver, Gpu, driver_for
 from tensorize.runtime.cuda.tensor_maps import encode
 from tensorize.runtime.gpu.context import DriverError, Enqueue, Facts, Owned
-from tensorize.runtime.gpu.streams import StreamContext
+from tensorize.runtime.gpu.streams import Memories, StreamContext
 from tensorize.support.errors import MissingToolError, TensorizeError
 
 # A Tegra chip runs only its own cubins, and no other chip runs those.
@@ -80,7 +79,8 @@ class CudaContext(StreamContext):
         self.driver, self.gpu = driver, gpu
         self.name, self.target = gpu.name, f"cuda:sm_{gpu.capability}"
         self.driver_version = "{}.{}".format(*driver.version)
-        device = driver.get(c_int, "cuDeviceGet", gpu.ordinal)
+        self.memories = Memories(gpu.ordinal, "CUDA_VISIBLE_DEVICES", own=2, pinned=3, managed=13)
+        self._device = device = driver.get(c_int, "cuDeviceGet", gpu.ordinal)
         self._handle = driver.get(c_void_p, "cuDevicePrimaryCtxRetain", device)
         with self.current():
             flags = CONSTANTS["CU_STREAM_NON_BLOCKING"]
@@ -125,13 +125,10 @@ class CudaContext(StreamContext):
             limit = CONSTANTS["CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES"]
             self.driver.call("cuFuncSetAttribute", function, limit, kernel["shared_bytes"])
         if kernel.get("persistent"):  # its blocks share the tiles, however many there are
-            kernel = {**kernel, "grid": [min(kernel["grid"][0], self._processors())]}
+            attribute = CONSTANTS["CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT"]
+            processors = self.driver.get(c_int, "cuDeviceGetAttribute", attribute, self._device)
+            kernel = {**kernel, "grid": [min(kernel["grid"][0], processors)]}
         return kernel
-
-    def _processors(self) -> int:
-        device = self.driver.get(c_int, "cuDeviceGet", self.gpu.ordinal)
-        attribute = CONSTANTS["CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT"]
-        return int(self.driver.get(c_int, "cuDeviceGetAttribute", attribute, device))
 
     def _parameters(self, kernel: Facts, addresses: Sequence[int]) -> list[Any]:
         maps = [encode(self.driver, x, addresses) for x in kernel.get("tensor_maps", ())]
@@ -153,8 +150,7 @@ class CudaContext(StreamContext):
 
         graph = self.capture(enqueue)
         self.replay(graph)
-        self.synchronize()
-        return [self._between(*pair) for pair in itertools.pairwise(events)]
+        return self._between(events)
 
 
 def _close(driver: Driver, context: int, stream: int, device: int) -> None:

@@ -36,7 +36,7 @@ class DriverError(TensorizeError):
 
 
 class NoGpuError(MissingToolError):
-    """The machine has none. Only then does the emulator take a GPU's place unasked."""
+    """The machine has none, so the emulator takes a GPU's place unasked."""
 
 
 def absent(cause: str, needed: str) -> NoGpuError:
@@ -44,6 +44,16 @@ def absent(cause: str, needed: str) -> NoGpuError:
         f"There is no GPU to use: {cause}. Use a machine with {needed}. "
         "Without one, `tensorize run` and `tensorize verify` emulate."
     )
+
+
+class OtherChipError(TensorizeError):
+    """The kernels run on their own chip and on no other, so the emulator takes this one's place."""
+
+    def __init__(self, built: str, name: str, family: str, chip: str) -> None:
+        super().__init__(
+            f"These kernels were built for {built}, and the {name} is a {chip}. "
+            f"Build them with --target {family}:{chip}, or run with --emulate."
+        )
 
 
 class StartError(MissingToolError):
@@ -66,8 +76,8 @@ def check_access(driver: str, node: str | os.PathLike[str]) -> None:
 class Owned:
     """Something in a context that is given back when the last reference to it goes."""
 
-    def __init__(self, context: Context, handle: int, release: str) -> None:
-        self.handle = handle
+    def __init__(self, context: Context, handle: int, release: str, keeps: object = None) -> None:
+        self.handle, self._kept = handle, keeps
         weakref.finalize(self, context.release, release, handle).atexit = False
 
 
@@ -109,6 +119,9 @@ class Context(ABC):
 
     @abstractmethod
     def download(self, array: np.ndarray, address: int) -> None: ...
+
+    @abstractmethod
+    def copy(self, to: int, source: int, nbytes: int) -> None: ...
 
     @abstractmethod
     def fill(self, address: int, byte: int, nbytes: int) -> None: ...

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorize.runtime.gpu.streams import StreamContext
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.support.errors import TensorizeError
 
-CUDA, CUDA_HOST, ROCM, ROCM_HOST, CUDA_MANAGED = 2, 3, 10, 11, 13
 SIZED_TYPES = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
 NAMED_TYPES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
 NAMED_TYPES |= {11: "float8_e4m3fnuz", 13: "float8_e5m2fnuz"}
@@ -39,26 +39,15 @@ _open_capsule = ctypes.PYFUNCTYPE(POINTER(DLTensor), ctypes.py_object, ctypes.c_
 )
 
 
-class Device(NamedTuple):
-    ordinal: int
-    # DLPack's types for its own memory and for pinned host memory.
-    own: int
-    pinned: int
-    # The environment variable that chooses among the vendor's GPUs.
-    variable: str
-    # The type for memory that all of them can read, if there is one.
-    managed: int | None = None
-
-
 class DeviceTensor(NamedTuple):
     address: int
     # Left unconsumed: it keeps the tensor alive, and releases it when it goes.
     capsule: Any
 
 
-def borrow(value: Any, spec: TensorSpec, gpu: Device, stream: int) -> DeviceTensor | np.ndarray:
-    """Its producer makes `stream` wait until it is written. Pinned host memory gives its bytes."""
-    kind, number = map(int, value.__dlpack_device__())
+def borrow(value: Any, spec: TensorSpec, context: StreamContext) -> DeviceTensor | np.ndarray:
+    """Its producer makes our stream wait until it is written. Pinned memory gives its bytes."""
+    (kind, number), gpu = map(int, value.__dlpack_device__()), context.memories
     if kind not in (gpu.pinned, gpu.managed) and (kind, number) != (gpu.own, gpu.ordinal):
         where = f"GPU {number}" if kind == gpu.own else f"a device of DLPack type {kind}"
         raise TensorizeError(
@@ -66,7 +55,7 @@ def borrow(value: Any, spec: TensorSpec, gpu: Device, stream: int) -> DeviceTens
             f"Move it there, or choose the GPU with {gpu.variable}."
         )
     try:
-        capsule = value.__dlpack__(stream=None if kind == gpu.pinned else stream)
+        capsule = value.__dlpack__(stream=None if kind == gpu.pinned else context.stream)
         tensor = _open_capsule(capsule, b"dltensor").contents
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TensorizeError(

@@ -64,12 +64,23 @@ class GpuExecutor(Executor):
             steps = (slice(at, at + 1) for at in range(len(self._plan.steps)))
             return self._context.seconds_of_each([functools.partial(enqueue, x) for x in steps])
 
+    def from_device(self, value: Any, spec: TensorSpec) -> Any:
+        if not isinstance(self._context, StreamContext):
+            return None
+        with self._running:  # the producer touches our stream, which may be capturing
+            return dlpack.borrow(value, spec, self._context)
+
     def _place(self, inputs: Sequence[Any]) -> tuple[int, ...]:
         triples = zip(inputs, self._inputs, self._plan.inputs, strict=True)
         return tuple(self._address(value, own.handle, spec) for value, own, spec in triples)
 
     def _address(self, value: Any, own: int, spec: TensorSpec) -> int:
-        self._context.upload(own, value)
+        if not isinstance(value, dlpack.DeviceTensor):
+            self._context.upload(own, value)
+        elif value.address % ARGUMENT_ALIGNMENT:
+            self._context.copy(own, value.address, spec.nbytes)
+        else:
+            return value.address
         return own
 
     def _graph(self, inputs: tuple[int, ...]) -> Any:
@@ -80,25 +91,3 @@ class GpuExecutor(Executor):
         if len(self._graphs) > GRAPHS_KEPT:
             del self._graphs[next(iter(self._graphs))]
         return graph
-
-
-class StreamExecutor(GpuExecutor):
-    """It also takes DLPack tensors that are on its GPU already."""
-
-    _context: StreamContext
-
-    def __init__(self, artifact: Artifact, context: StreamContext, gpu: dlpack.Device) -> None:
-        super().__init__(artifact, context)
-        self._gpu = gpu
-
-    def from_device(self, value: Any, spec: TensorSpec) -> Any:
-        with self._running:  # the producer touches our stream, which may be capturing
-            return dlpack.borrow(value, spec, self._gpu, self._context.stream)
-
-    def _address(self, value: Any, own: int, spec: TensorSpec) -> int:
-        if not isinstance(value, dlpack.DeviceTensor):
-            return super()._address(value, own, spec)
-        if value.address % ARGUMENT_ALIGNMENT == 0:
-            return value.address
-        self._context.copy(own, value.address, spec.nbytes)
-        return own

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from ctypes import POINTER, byref, c_float, c_size_t, c_uint, c_void_p
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,16 +57,15 @@ class Functions(NamedTuple):
     destroy_instance: str
     create_event: str
     record_event: str
-    await_event: str
     elapsed: str
     destroy_event: str
 
     def prototypes(self, address: Any) -> dict[str, tuple[Any, ...]]:
         """Their parameters, given the C type of a device address."""
         handle, out = c_void_p, POINTER(c_void_p)
-        alone = self.synchronize, self.destroy_graph, self.destroy_instance, self.await_event
+        alone = self.synchronize, self.destroy_graph, self.destroy_instance, self.destroy_event
         return {
-            **dict.fromkeys((*alone, self.destroy_event), (handle,)),
+            **dict.fromkeys(alone, (handle,)),
             **dict.fromkeys((self.replay, self.record_event), (handle, handle)),
             self.allocate: (POINTER(address), c_size_t),
             self.free: (address,),
@@ -83,6 +83,19 @@ class Functions(NamedTuple):
         }
 
 
+class Memories(NamedTuple):
+    """Where a GPU takes DLPack tensors from."""
+
+    ordinal: int
+    # The environment variable that chooses among the vendor's GPUs.
+    variable: str
+    # DLPack's types for its own memory and for pinned host memory.
+    own: int
+    pinned: int
+    # The type for memory that all of them can read, if there is one.
+    managed: int | None = None
+
+
 class StreamContext(Context):
     functions: Functions
     # The C type of a device address, and the mode that lets other threads go on during a capture.
@@ -90,6 +103,7 @@ class StreamContext(Context):
     thread_local_capture: int
     driver: Library
     stream: int
+    memories: Memories
 
     def release(self, function: str, handle: int) -> None:
         if (postponed := getattr(_capture, "postponed", None)) is not None:
@@ -167,12 +181,15 @@ class StreamContext(Context):
         self.driver.call(self.functions.replay, graph.handle, self.stream)
 
     def seconds(self, graph: Owned) -> float:
-        start, stop = self._event(), self._event()
-        self._record(start)
-        self.replay(graph)
-        self._record(stop)
-        self.driver.call(self.functions.await_event, stop.handle)
-        return self._between(start, stop)
+        return self._one_by_one([lambda: self.replay(graph)])[0]
+
+    def _one_by_one(self, jobs: Sequence[Enqueue]) -> list[float]:
+        events = [self._event() for _ in range(len(jobs) + 1)]
+        self._record(events[0])
+        for job, event in zip(jobs, events[1:], strict=True):
+            job()
+            self._record(event)
+        return self._between(events)
 
     def _event(self) -> Owned:
         handle = self.driver.get(c_void_p, self.functions.create_event, 0)
@@ -181,5 +198,7 @@ class StreamContext(Context):
     def _record(self, event: Owned) -> None:
         self.driver.call(self.functions.record_event, event.handle, self.stream)
 
-    def _between(self, start: Owned, stop: Owned) -> float:
-        return self.driver.get(c_float, self.functions.elapsed, start.handle, stop.handle) / 1e3
+    def _between(self, events: Sequence[Owned]) -> list[float]:
+        self.synchronize()
+        pairs = pairwise(event.handle for event in events)
+        return [self.driver.get(c_float, self.functions.elapsed, *pair) / 1e3 for pair in pairs]

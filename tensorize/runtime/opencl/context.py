@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from ctypes import byref, c_char_p, c_size_t, c_ubyte, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorize.runtime.gpu.context import Context, DriverError, Enqueue, Facts, Owned
-from tensorize.runtime.opencl.devices import CHOICE, Device, choose_device, list_devices
-from tensorize.runtime.opencl.driver import CONSTANTS, STATUSES, Driver, error, no_gpu
-from tensorize.support.errors import MissingToolError, TensorizeError
+from tensorize.runtime.gpu.context import Context, DriverError, Enqueue, Facts, Launcher, Owned
+from tensorize.runtime.opencl.devices import CHOICE, Device, find_device
+from tensorize.runtime.opencl.driver import CONSTANTS, STATUSES, Driver, error
+from tensorize.support.errors import MissingToolError
 
 INTEL_OPTIONS = ("-cl-intel-", "-ze-")
 NO_EVENTS = (0, None, None)
@@ -24,16 +24,7 @@ UNRESTRICTED_SIZE, WIDE_ADDRESSES = 1 << 23, "-cl-intel-greater-than-4GB-buffer-
 
 
 def open_context(builds: Sequence[Facts]) -> OpenClContext:
-    driver, chip = Driver(), builds[0]["chip"]
-    devices = list_devices(driver)
-    if device := choose_device(devices, chip):
-        return OpenClContext(driver, device, chip)
-    if other := next((device for device in devices if device.chip), None):
-        raise TensorizeError(
-            f"These kernels were built for {chip}, and the {other.name} is a {other.chip}. "
-            f"Build them with --target intel:{other.chip}, or run with --emulate."
-        )
-    raise no_gpu(f"OpenCL sees no {chip}")
+    return OpenClContext(*find_device(builds[0]["chip"]), builds[0]["chip"])
 
 
 class Launch(NamedTuple):
@@ -61,12 +52,8 @@ class OpenClContext(Context):
         self._devices = (1, (c_void_p * 1)(device.handle))
         self._handle = driver.create("clCreateContext", None, *self._devices, None, None)
         timed = (CONSTANTS["CL_QUEUE_PROPERTIES"], CONSTANTS["CL_QUEUE_PROFILING_ENABLE"], 0)
-        self._queue = driver.create(
-            "clCreateCommandQueueWithProperties",
-            self._handle,
-            device.handle,
-            (c_uint64 * 3)(*timed),
-        )
+        queue = self._handle, device.handle, (c_uint64 * 3)(*timed)
+        self._queue = driver.create("clCreateCommandQueueWithProperties", *queue)
         weakref.finalize(self, _close, driver, self._handle, self._queue).atexit = False
         self._captured: list[Launch] = []
 
@@ -90,12 +77,12 @@ class OpenClContext(Context):
         raise error("clSVMAlloc", STATUSES["CL_MEM_OBJECT_ALLOCATION_FAILURE"])
 
     def upload(self, address: int, array: np.ndarray) -> None:
-        self._copy(address, array.ctypes.data, array.nbytes)
+        self.copy(address, array.ctypes.data, array.nbytes)
 
     def download(self, array: np.ndarray, address: int) -> None:
-        self._copy(array.ctypes.data, address, array.nbytes)
+        self.copy(array.ctypes.data, address, array.nbytes)
 
-    def _copy(self, to: int, source: int, nbytes: int) -> None:
+    def copy(self, to: int, source: int, nbytes: int) -> None:
         if nbytes:
             self.driver.call("clEnqueueSVMMemcpy", self._queue, 0, to, source, nbytes, *NO_EVENTS)
 
@@ -152,9 +139,7 @@ class OpenClContext(Context):
         text = " ".join(options).encode()
         self.driver.call("clBuildProgram", program.handle, *self._devices, text, None, None)
 
-    def launcher(
-        self, module: Owned, symbol: str, kernel: Facts
-    ) -> Callable[[Sequence[int]], None]:
+    def launcher(self, module: Owned, symbol: str, kernel: Facts) -> Launcher:
         grid, block = ((*kernel[key], 1, 1)[:3] for key in ("grid", "block"))
         total = (c_size_t * 3)(*(groups * size for groups, size in zip(grid, block, strict=True)))
         bound: dict[tuple[int, ...], Launch] = {}

@@ -8,8 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorize.runtime.gpu.context import DriverError, check_access, does_not_start
-from tensorize.runtime.opencl.driver import CONSTANTS, Driver
+from tensorize.runtime.gpu.context import (
+    DriverError,
+    NoGpuError,
+    OtherChipError,
+    check_access,
+    does_not_start,
+)
+from tensorize.runtime.opencl.driver import CONSTANTS, Driver, no_gpu
 from tensorize.support.errors import MissingToolError
 
 # A device's number, or a part of its name.
@@ -48,7 +54,7 @@ def list_devices(driver: Driver) -> list[Device]:
         except DriverError as error:
             if _is_intels(driver, platform):  # another vendor's broken driver does not matter
                 fault = error
-    if not (chosen_name() or any(device.chip for device in devices)):
+    if not (_chosen_name() or any(device.chip for device in devices)):
         if fault:
             raise does_not_start("Intel's OpenCL driver", fault.cause, "Check it with `clinfo`.")
         for node in _device_files():
@@ -93,13 +99,13 @@ def _describe(driver: Driver, number: int, handle: int) -> Device:
     return Device(number, handle, name, version, chip, bool(memory), most)
 
 
-def chosen_name() -> str:
+def _chosen_name() -> str:
     return os.environ.get(CHOICE, "").strip()
 
 
 def choose_device(devices: Sequence[Device], chip: str) -> Device | None:
     """The one that the user names, and otherwise the first that is this chip."""
-    if not (choice := chosen_name()):
+    if not (choice := _chosen_name()):
         return next((device for device in devices if device.chip == chip), None)
     if choice.isdecimal() and any(str(device.number) == choice for device in devices):
         return next(device for device in devices if str(device.number) == choice)
@@ -112,3 +118,17 @@ def choose_device(devices: Sequence[Device], chip: str) -> Device | None:
             f"are: {', '.join(map(str, devices)) or 'none'}. Name one of them, or unset it."
         )
     return next((device for device in named if device.chip == chip), named[0])
+
+
+def find_device(chip: str) -> tuple[Driver, Device]:
+    try:
+        driver = Driver()
+    except NoGpuError as absence:  # nothing may take the place of a device that the user names
+        raise MissingToolError(str(absence)) if _chosen_name() else absence from None
+    devices = list_devices(driver)
+    if device := choose_device(devices, chip):
+        return driver, device
+    for other in devices:
+        if other.chip:
+            raise OtherChipError(chip, other.name, "intel", other.chip)
+    raise no_gpu(f"OpenCL sees no {chip}")

@@ -12,6 +12,7 @@ from tensorize.runtime.gpu.context import DriverError, NoGpuError, absent
 LIBRARY = "libOpenCL.so.1"
 
 _out, _sizes, _status = POINTER(c_void_p), POINTER(c_size_t), POINTER(c_int)
+_properties = POINTER(c_uint64)
 _answer, _events = (c_uint, c_size_t, c_void_p, _sizes), (c_uint, _out, _out)
 # By name: the result, then the parameters.
 PROTOTYPES: dict[str, tuple[Any, ...]] = {
@@ -19,15 +20,9 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "clGetPlatformInfo": (c_int, c_void_p, *_answer),
     "clGetDeviceIDs": (c_int, c_void_p, c_uint64, c_uint, _out, POINTER(c_uint)),
     "clGetDeviceInfo": (c_int, c_void_p, *_answer),
-    "clCreateContext": (c_void_p, POINTER(c_uint64), c_uint, _out, c_void_p, c_void_p, _status),
+    "clCreateContext": (c_void_p, _properties, c_uint, _out, c_void_p, c_void_p, _status),
     "clReleaseContext": (c_int, c_void_p),
-    "clCreateCommandQueueWithProperties": (
-        c_void_p,
-        c_void_p,
-        c_void_p,
-        POINTER(c_uint64),
-        _status,
-    ),
+    "clCreateCommandQueueWithProperties": (c_void_p, c_void_p, c_void_p, _properties, _status),
     "clReleaseCommandQueue": (c_int, c_void_p),
     "clFinish": (c_int, c_void_p),
     "clSVMAlloc": (c_void_p, c_void_p, c_uint64, c_size_t, c_uint),

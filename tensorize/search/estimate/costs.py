@@ -86,9 +86,9 @@ def _instructions_of_a_warp(tiling: Any, code: MachineCode | None) -> float:
     record = problem.record
     each = math.prod(record.shape) if record.disassembly else problem.device.lanes
     needed = math.prod(tiling.block) * tiling.counts.k / each / warps
-    left = needed - (code.whole.products - code.loop_products)
+    left = needed - (code.products - code.loop_products)
     trips = max(1, left / code.loop_products) if code.loop_products else 0
-    return code.whole.instructions - loop + loop * trips
+    return code.instructions - loop + loop * trips
 
 
 class _Step(NamedTuple):

@@ -12,14 +12,10 @@ LOCAL_LABEL = re.compile(r"[.$]|L\d+$|_*\d*_?BB")
 COMMENT = re.compile(r"/\*.*?\*/|//.*|(?<!\S)# .*")
 
 
-class Count(NamedTuple):
+class MachineCode(NamedTuple):
     instructions: int
     # Those that multiply and accumulate.
     products: int
-
-
-class MachineCode(NamedTuple):
-    whole: Count
     # The innermost loop with the most products; none if the products are in no loop.
     main_loop: Sequence[str]
     loop_products: int
@@ -46,8 +42,8 @@ def read_kernel(listings: Mapping[str, bytes], symbol: str, product: str) -> Mac
         if not any(x != loop and loop.start <= x.start and x.stop <= loop.stop for x in products)
     ]
     main = max(innermost, key=lambda loop: (products[loop], -len(loop)), default=range(0))
-    whole = Count(len(instructions), len(matches))
-    return MachineCode(whole, instructions[main.start : main.stop], products.get(main, 0))
+    main_loop = instructions[main.start : main.stop]
+    return MachineCode(len(instructions), len(matches), main_loop, products.get(main, 0))
 
 
 def _lines_of(listings: Mapping[str, bytes], symbol: str) -> list[str]:

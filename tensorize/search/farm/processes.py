@@ -24,6 +24,7 @@ from tensorize.search.trials.model_check import time_models
 from tensorize.search.trials.timing import describe
 from tensorize.search.trials.workshop import race_files
 from tensorize.support.errors import MissingToolError, TensorizeError
+from tensorize.support.interrupts import interruptibly
 
 FUNCTION = "tensorize.measure"
 SERVER_PORTS = 9200, 9400
@@ -61,30 +62,13 @@ def run_server(
 def _listening(start: Callable[..., Any], host: str, port: int, usual: tuple[int, int]) -> Any:
     first, end = (port, port + 1) if port else usual
     try:
-        return _in_daemon_thread(lambda: start(port=first, port_end=end))
+        # It runs in a daemon thread, so TVM's threads are daemons too, and do not outlive Ctrl-C.
+        return interruptibly(lambda: start(port=first, port_end=end))
     except (OSError, ValueError, OverflowError) as error:
         raise TensorizeError(
             f"Cannot listen on {Address(host, first)} ({error}). Give --host an address of this "
             "machine, and --port a number that is free."
         ) from None
-
-
-def _in_daemon_thread(start: Callable[[], Any]) -> Any:
-    """Threads that it starts are daemons too, so they do not outlive Ctrl-C."""
-    outcome: list[Any] = []
-
-    def attempt() -> None:
-        try:
-            outcome.append(start())
-        except Exception as error:
-            outcome.append(error)
-
-    thread = threading.Thread(target=attempt, daemon=True)
-    thread.start()
-    thread.join()
-    if isinstance(outcome[0], Exception):
-        raise outcome[0]
-    return outcome[0]
 
 
 def _measure(text: str) -> str:

@@ -65,13 +65,11 @@ def is_sqlite(path: Path) -> bool:
     return False
 
 
-def default_path() -> Path:
-    override = os.environ.get("TENSORIZE_DB")
-    return Path(override) if override else platformdirs.user_cache_path("tensorize") / "tuning.db"
-
-
 def path_of(given: Path | str | None) -> Path:
-    return (default_path() if given is None else Path(given)).expanduser().absolute()
+    if given is None:
+        in_cache = platformdirs.user_cache_path("tensorize") / "tuning.db"
+        given = os.environ.get("TENSORIZE_DB") or in_cache
+    return Path(given).expanduser().absolute()
 
 
 class Database:
@@ -158,10 +156,6 @@ class Database:
 
     def kernels(self) -> list[tuple[str, str]]:
         return self._select("SELECT DISTINCT chip, key FROM record ORDER BY chip, key")
-
-    def keys(self, chip: str) -> list[str]:
-        query = "SELECT DISTINCT key FROM record WHERE chip = ? ORDER BY key"
-        return [key for (key,) in self._select(query, chip)]
 
     def _select(self, query: str, *values: Any) -> list[Any]:
         if self._absent:
@@ -304,7 +298,7 @@ class _BestConfigs(Mapping[str, Sequence["Config"]]):
         return self._found[key]
 
     def __iter__(self) -> Iterator[str]:
-        return (key for key in self._database.keys(self._chip) if key in self)
+        return (key for chip, key in self._database.kernels() if chip == self._chip and key in self)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

@@ -30,12 +30,7 @@ def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
-@functools.cache
-def _release() -> str:
-    try:
-        return metadata.version("tensorize")
-    except metadata.PackageNotFoundError:
-        return "unknown"
+_release = functools.cache(lambda: metadata.version("tensorize"))
 
 
 @dataclass(frozen=True, kw_only=True)

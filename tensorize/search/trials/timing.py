@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +32,6 @@ LONG_SECONDS = 0.05
 USUAL_CACHE_BYTES = 32 << 20
 # A coarse clock may read no time at all.
 TICK = 1e-9
-
-
-@dataclass(frozen=True)
-class Conditions:
-    threads: int | None
-    # How much of other weights the model reads between two uses of this kernel's.
-    model_bytes: int
 
 
 def poisoned_outputs(plan: Plan) -> list[np.ndarray]:
@@ -95,20 +88,28 @@ def check(candidate: Artifact, expected: Expected, threads: int | None) -> Failu
 
 
 def race(
-    default: Artifact, candidate: Artifact, conditions: Conditions, seconds: float, proof: bool
+    default: Artifact,
+    candidate: Artifact,
+    threads: int | None,
+    model_bytes: int,
+    seconds: float,
+    proof: bool,
 ) -> tuple[float, float]:
-    """The candidate's time and the default's."""
+    """The candidate's time and the default's.
+
+    `model_bytes` of other weights are read between two uses of this kernel's.
+    """
     inputs = list(made_up_inputs(default.plan.inputs).values())
     outputs = poisoned_outputs(default.plan)
-    baseline = started(default, conditions.threads)
+    baseline = started(default, threads)
     baseline.run(inputs, outputs)
     one_launch = max(TICK, sum(baseline.time_steps(inputs, outputs)))
     # The first launch of a turn brings the activations into the cache, and is not counted.
     warm_ups = int(one_launch < LONG_SECONDS)
     launches = warm_ups + int(np.clip(TURN_SECONDS / one_launch, 1, MOST_LAUNCHES))
-    cold_bytes = min(conditions.model_bytes, 2 * (host.cache_bytes() or USUAL_CACHE_BYTES))
+    cold_bytes = min(model_bytes, 2 * (host.cache_bytes() or USUAL_CACHE_BYTES))
     rotating = [rotated(x, launches, cold_bytes // 2) for x in (default, candidate)]
-    sides = [started(artifact, conditions.threads) for artifact in rotating]
+    sides = [started(artifact, threads) for artifact in rotating]
     unread = cold_bytes - sum(artifact.weights.size for artifact in rotating)
     other_weights = np.ones(max(0, unread) // 8 if default.weights.size else 0, np.int64)
 

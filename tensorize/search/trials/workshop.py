@@ -21,7 +21,7 @@ from tensorize.search.records.record import spell
 from tensorize.search.task import Task
 from tensorize.search.trials.expected import Expected, expected_of
 from tensorize.search.trials.isolation import Failure, isolated
-from tensorize.search.trials.timing import Conditions, check, describe, race, started_default
+from tensorize.search.trials.timing import check, describe, race, started_default
 from tensorize.support import host
 from tensorize.support.errors import TensorizeError
 
@@ -62,7 +62,7 @@ def race_files(
     default, candidate = map(Artifact.load, paths[:2])
     _keeps_the_device_open = started_default(default, threads)
     failure = check(candidate, Expected.load(paths[2], candidate.plan), threads)
-    return failure or race(default, candidate, Conditions(threads, model_bytes), seconds, proof)
+    return failure or race(default, candidate, threads, model_bytes, seconds, proof)
 
 
 def _save_expected(program: Program, path: Path) -> None:
@@ -74,14 +74,8 @@ def _save_expected(program: Program, path: Path) -> None:
 class Workshop:
     """It keeps the kernels' files in `folder`."""
 
-    def __init__(
-        self,
-        forms: Mapping[Task, list[Form]],
-        folder: Path,
-        threads: int | None,
-        deadline: float = math.inf,
-    ) -> None:
-        self.forms, self.folder, self.threads, self.deadline = forms, folder, threads, deadline
+    def __init__(self, forms: Mapping[Task, list[Form]], folder: Path, threads: int | None) -> None:
+        self.forms, self.folder, self.threads, self.deadline = forms, folder, threads, math.inf
         # For each batch built so far: how long its slowest kernel took.
         self.build_seconds: list[float] = []
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from tensorize.emulate import qemu_tools
 from tensorize.runtime.artifact import Artifact, Place, Plan, Step
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.support.integers import NO_FAULT
+from tensorize.support.scratch import scratch_folder
 
 SYMBOL, HEADER, OBJECT = "tensorize_kernel", "kernel.h", "kernel.o"
 SUPPORT = Path(__file__).with_suffix(".c")
@@ -65,8 +65,7 @@ def files(objects: Mapping[str, bytes], artifact: Artifact) -> dict[str, bytes]:
         return dict(objects)
     compiler, header = qemu_tools.compiler(), _header(artifact.plan).encode()
     sources = {HEADER: header, "entry.c": _source(artifact.plan).encode(), **objects}
-    with tempfile.TemporaryDirectory(prefix="tensorize-") as name:
-        folder = Path(name)
+    with scratch_folder() as folder:
         for file, content in sources.items():
             (folder / file).write_bytes(content)
         artifact.weights.tofile(folder / "weights.bin")

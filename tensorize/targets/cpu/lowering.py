@@ -14,7 +14,7 @@ from tensorize.workarounds.hidden_nodes import (
     with_vectors,
     without_match_buffers,
 )
-from tensorize.workarounds.index_lets import without_index_lets
+from tensorize.workarounds.inlined_lets import without_index_lets
 from tensorize.workarounds.ramps import with_whole_vectors
 from tensorize.workarounds.value_lets import without_value_lets
 from tensorize.workarounds.values import with_exact_values

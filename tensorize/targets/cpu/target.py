@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,7 +30,7 @@ from tensorize.rules.winograd.choice import Winograd
 from tensorize.runtime.artifact import Step
 from tensorize.runtime.cpu import LIBRARY
 from tensorize.support import host
-from tensorize.support.errors import MissingToolError, TensorizeError
+from tensorize.support.errors import TensorizeError
 from tensorize.support.interrupts import Threads
 from tensorize.support.scratch import scratch_folder
 from tensorize.targets.cpu.entry import entry_source
@@ -40,7 +39,7 @@ from tensorize.targets.directives import NEEDS
 from tensorize.targets.roofline import Core
 from tensorize.targets.target import Built, Target
 from tensorize.tir.expressions import call_name, collect, dtype_of
-from tensorize.workarounds.bfloat_bits import without_lets_of_bfloat16
+from tensorize.workarounds.inlined_lets import without_lets_of_bfloat16
 from tensorize.workarounds.llvm_output import object_code
 from tensorize.workarounds.llvm_process import LlvmFailure, run_llvm
 from tensorize.workarounds.nan import keep_nan
@@ -173,13 +172,7 @@ class CpuTarget(Target):
     def _link(self, folder: Path, inputs: Sequence[str]) -> bytes | None:
         if not self.is_native:
             return None  # the IR alone serves the emulator
-        command = [host.c_compiler(), *inputs, *LINK]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-        if done.returncode:
-            raise MissingToolError(
-                f"{command[0]} could not link the model: {done.stderr.strip()[-600:]}\n"
-                "Check that it can build a shared library (`apt install gcc libc6-dev`)."
-            )
+        host.compile_c("link the model", *inputs, *LINK, folder=folder)
         return (folder / LIBRARY).read_bytes()
 
     def tvm_target(self, features: frozenset[str]) -> Any:

@@ -6,6 +6,7 @@ its `sin` and `cos` are rough, and it lacks the rest. Those are computed in floa
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tvm import tirx
@@ -28,14 +29,9 @@ from tensorize.tir.expressions import (
 from tensorize.workarounds.nan import keep_nan
 
 PREFIX = "tensorize.math."
-
-
-def _native(name: str) -> Callable[[Expr], Expr]:
-    return lambda x: intrinsic("float32", name, x)
-
-
+NATIVE = ("exp", "exp2", "exp10", "log", "log2", "log10")
 SINGLES: dict[str, Callable[..., Expr]] = {
-    **{name: _native(name) for name in ("exp", "exp2", "exp10", "log", "log2", "log10")},
+    **{name: partial(intrinsic, "float32", name) for name in NATIVE},
     **{name: VECTORISED[name] for name in ("erf", "tanh")},
 }
 

@@ -6,7 +6,6 @@ from itertools import count
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, TensorLoad
 
@@ -28,6 +27,7 @@ from tensorize.tir.expressions import (
 from tensorize.workarounds.amd_ir import BFLOAT, ROLLED, UNROLLED, repaired
 from tensorize.workarounds.llvm_process import run_llvm
 from tensorize.workarounds.value_lets import without_value_lets
+from tensorize.workarounds.walk import mapped
 
 SHORT_LOOP = 12
 # The lane that each of TVM's shuffles reads, within a group of `width`.
@@ -73,7 +73,7 @@ def lower(symbol: str, function: Any, chip: Architecture) -> DeviceFunction:
         ((TensorLoad, tirx.BufferStore), _in_one_access),
         (COMPARISONS, _of_integers),
     ]
-    body = tvm_ffi.structural_map(without_library_calls(launch.function.body), rules)
+    body = mapped(without_library_calls(launch.function.body), *rules)
     function = without_value_lets(launch.function.with_body(body))
     module = tvm.IRModule({symbol: function.with_attr("target", tvm.target.Target("llvm"))})
     for step in (

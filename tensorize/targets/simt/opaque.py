@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call
 
@@ -19,6 +18,7 @@ from tensorize.support.errors import TensorizeError
 from tensorize.targets.simt.lowering import DeviceFunction, launches_in
 from tensorize.tir.expressions import bytes_of, call_name, collect, constant, dtype_of, rewrite
 from tensorize.workarounds.values import safe_to_simplify
+from tensorize.workarounds.walk import mapped
 
 HOST_CALLS = {"tvm_call_packed", "tvm_call_cpacked"}
 LLVM_CALLS = {"call_llvm_intrin", "call_llvm_pure_intrin"}
@@ -123,5 +123,5 @@ def _with_parameters(function: Any, allocated: list[Any]) -> Any:
     def dropped(statement: Any) -> Any:
         return tirx.Evaluate(0) if statement.buffer in set(allocated) else statement
 
-    body = tvm_ffi.structural_map(function.body, (tirx.AllocBuffer, dropped))
+    body = mapped(function.body, (tirx.AllocBuffer, dropped))
     return tirx.PrimFunc([*function.params, *allocated], body, attrs=function.attrs)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import subprocess
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,9 +31,7 @@ def _from_tvm(description: Mapping[str, Any]) -> Target | None:
 
 
 def _linker() -> str:
-    path = host.c_compiler()
-    done = subprocess.run([path, "-dumpversion"], capture_output=True, text=True)
-    return f"{done.stdout.strip()} at {path}"
+    return f"{host.compile_c('name its release', '-dumpversion')} at {host.c_compiler()}"
 
 
 def _examine() -> Diagnosis:

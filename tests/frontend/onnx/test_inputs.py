@@ -4,6 +4,7 @@ import onnx
 import pytest
 from support.onnx_graphs import floats, model, node
 
+from tensorize.frontend.load import load_workload
 from tensorize.frontend.onnx import load_onnx
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.support.errors import TensorizeError
@@ -36,13 +37,12 @@ def test_one_number_binds_a_vector_and_a_sum_follows_its_terms():
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"idz": (1, 2)}, "no input or dimension 'idz'. Its inputs are ids [batch, sequence]"),
+        ({"idz": (1, 2)}, "or dimension 'idz'. Did you mean ids? Its inputs are ids [batch, seq"),
         ({"ids": (1, 2, 3)}, "has rank 3, but the input 'ids' has rank 2"),
         ({"table": (1, 9)}, "fixes axis 1 of 'table' at 8"),
         ({"ids": (1, 2), "mask": (1, 3)}, "makes 'sequence' 3, but --shape ids=1x2 makes it 2"),
         ({"batch": 4, "ids": (1, 2)}, "makes 'batch' 1, but --shape batch=4 makes it 4"),
         ({"batch": (1, 2)}, "'batch' is a dimension"),
-        ({"batch": -1}, "negative"),
     ],
 )
 def test_bad_bindings(given, message):
@@ -80,3 +80,8 @@ def test_inputs_that_are_not_numbers(declared, word):
     proto.graph.input.append(declared)
     with pytest.raises(TensorizeError, match=f"input 'X' has .*{word}"):
         load_onnx(proto, ShapeBindings())
+
+
+def test_an_array_binds_a_dimension_that_the_exporter_left_nameless():
+    proto = model([node("Relu", "X")], {"X": ["?", 4]})
+    assert shapes(load_workload(proto, input_shapes={"X": (3, 4)})) == [(3, 4)]

@@ -90,7 +90,7 @@ def test_the_large_default_has_no_spills_and_no_bank_conflicts(order):
         assert mnemonic in built.listings["kernels0.s"]
     _, counts = Emulated([code], "sm_80").run(0, product.kernel, product.inputs, block_limit=1)
     assert counts.executed[MMA.name] > 0
-    assert counts.bank_conflicts == 0
+    assert counts.conflicts.total() == 0
 
 
 def test_without_the_swizzle_banks_conflict(monkeypatch):

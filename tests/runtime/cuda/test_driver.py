@@ -2,7 +2,8 @@ import pytest
 from support.c_headers import disagreements, returning_status
 from support.mock_cuda import MockGpu, toolkit_headers
 
-from tensorize.measure.instructions import verify_instructions
+from tensorize.intrin import registry
+from tensorize.measure.instructions import verify_instruction
 from tensorize.runtime.cuda import driver, tensor_maps
 from tensorize.support.errors import MissingToolError
 
@@ -45,4 +46,4 @@ def test_a_driver_without_a_gpu(tmp_path, monkeypatch):
 def test_instructions_are_not_emulated_behind_a_failing_driver(tmp_path, monkeypatch):
     MockGpu(tmp_path, monkeypatch).set(init_error=802)
     with pytest.raises(MissingToolError, match="CUDA_ERROR_SYSTEM_NOT_READY"):
-        verify_instructions("mma.m16n8k8.f16.f32", "sm_80")
+        verify_instruction(registry.instruction("mma.m16n8k8.f16.f32"))

@@ -17,11 +17,13 @@ from tensorize.runtime import hip
 from tensorize.runtime.cuda import driver
 from tensorize.runtime.cuda.context import CudaContext
 from tensorize.runtime.gpu import dlpack
+from tensorize.runtime.on_gpu import on_hardware
 from tensorize.support.errors import MissingToolError, TensorizeError
 
 only_cuda, only_rocm = (pytest.mark.parametrize("vendor", [x]) for x in ("cuda", "rocm"))
-OWN = {"cuda": dlpack.CUDA, "rocm": dlpack.ROCM}
-PINNED = {"cuda": dlpack.CUDA_HOST, "rocm": dlpack.ROCM_HOST}
+# As dlpack.h numbers them.
+OWN = {"cuda": 2, "rocm": 10}
+PINNED = {"cuda": 3, "rocm": 11}
 
 
 @pytest.fixture(params=["cuda", "rocm"])
@@ -78,10 +80,10 @@ def test_a_driver_without_a_gpu_leaves_it_to_the_emulator(artifact, gpu, status)
 def test_a_gpu_that_the_user_may_not_open_is_an_error(artifact, gpu, tmp_path, monkeypatch):
     gpu.set(chips="")
     monkeypatch.setattr(hip.driver, "DEVICE_FILE", tmp_path)
-    assert hip.on_hardware(artifact) is None
+    assert on_hardware(artifact) is None
     monkeypatch.setattr("os.access", lambda *_: False)  # no mode keeps root out
     with pytest.raises(MissingToolError, match=r"may not open.*`render`"):
-        hip.on_hardware(artifact)
+        on_hardware(artifact)
 
 
 def test_the_plan_is_captured_once_and_replayed(artifact, gpu):
@@ -100,7 +102,7 @@ def test_emulation_can_be_asked_for(artifact, gpu):
 @only_rocm
 def test_the_gpu_of_its_chip_is_used_and_the_callers_stays_current(artifact, gpu):
     gpu.set(chips="gfx90a gfx1100")
-    assert hip.on_hardware(artifact) is None
+    assert on_hardware(artifact) is None
     gpu.set(chips="gfx90a gfx942")
     check(model_of(artifact))
     assert ctypes.c_int.in_dll(gpu.hip, "mock_last_stream_device").value == 1

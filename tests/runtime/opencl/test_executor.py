@@ -19,7 +19,8 @@ from tensorize.frontend.load import load_workload
 from tensorize.measure.compare import compare
 from tensorize.measure.inputs import made_up_inputs
 from tensorize.measure.reference import reference_answer
-from tensorize.runtime.opencl import describe_devices, devices, driver, on_hardware
+from tensorize.runtime.on_gpu import on_hardware
+from tensorize.runtime.opencl import describe_devices, devices, driver
 from tensorize.support.errors import MissingToolError
 
 SOURCE = b"""
@@ -47,7 +48,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np, tensorize
 from tensorize.runtime.artifact import Artifact
-from tensorize.runtime.opencl import describe_devices, on_hardware
+from tensorize.runtime.opencl import describe_devices
+from tensorize.runtime.on_gpu import on_hardware
 artifact, inputs = Artifact.load("m.tzm"), dict(np.load("in.npz"))
 """
 

@@ -2,7 +2,7 @@ import pytest
 from support.products import task_of
 
 from tensorize.search.estimate.costs import Compiled, cost
-from tensorize.search.estimate.listing import Count, MachineCode
+from tensorize.search.estimate.listing import MachineCode
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_80", "rocm:gfx942", "intel:pvc"])
@@ -10,7 +10,7 @@ def test_on_a_gpu_spills_and_instructions_cost(target):
     task = task_of(target, "float16", **dict.fromkeys("mnk", 4096))
 
     def of(spill_bytes=0, loop=100):
-        code = MachineCode(Count(loop + 200, 32), ["add"] * loop, 32)
+        code = MachineCode(loop + 200, 32, ["add"] * loop, 32)
         return cost(task.space, task.default, Compiled(128, spill_bytes, code))
 
     assert of(spill_bytes=512) > of() < of(loop=1000)
@@ -33,7 +33,7 @@ def test_on_a_cpu_spills_cost():
     ]
     idle = ["nop "] * 16
     plain, x86, arm = (
-        cost(task.space, task.default, Compiled(0, 0, MachineCode(Count(0, 0), clean + x, tile)))
+        cost(task.space, task.default, Compiled(0, 0, MachineCode(0, 0, clean + x, tile)))
         for x in (idle, *(pair * 8 for pair in spills))
     )
     assert plain < x86 == arm

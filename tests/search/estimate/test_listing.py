@@ -36,7 +36,11 @@ AMD = """
 def test_the_main_loop_is_the_innermost_with_products():
     def read(text, product):
         code = read_kernel({"unit.s": text.encode()}, "k", product)
-        return code and (code.whole, len(code.main_loop), code.loop_products)
+        return code and (
+            (code.instructions, code.products),
+            len(code.main_loop),
+            code.loop_products,
+        )
 
     assert read(NVIDIA, "HMMA") == ((8, 3), 3, 2)
     assert read(AMD, "v_mfma") == ((3, 2), 2, 1)
@@ -56,5 +60,5 @@ def test_real_listings_show_their_main_loop(target, dtype):
     (task,), (kernel,) = extract([program]), program.kernels
     (compiled,) = estimate.compile_all(program.target, kernel, [task.default])
     assert 1 < compiled.code.loop_products < len(compiled.code.main_loop)
-    assert len(compiled.code.main_loop) < compiled.code.whole.instructions
+    assert len(compiled.code.main_loop) < compiled.code.instructions
     assert (compiled.registers > 0) == (program.target.executor != "cpu")

@@ -56,7 +56,7 @@ def test_a_driver_that_never_starts_is_an_error(monkeypatch):
 
 
 def test_the_budget_ends_even_a_start(tmp_path):
+    workshop = trials.Workshop({}, tmp_path, None)
+    workshop.deadline = time.monotonic() + 0.2
     with pytest.raises(trials.OutOfTime):
-        trials.Workshop({}, tmp_path, None, time.monotonic() + 0.2).in_children(
-            [never_starts], 3600
-        )
+        workshop.in_children([never_starts], 3600)

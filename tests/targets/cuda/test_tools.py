@@ -7,8 +7,7 @@ from support.mock_cuda import MockGpu, library
 
 import tensorize
 from tensorize.support import packages
-from tensorize.support.errors import MissingToolError, TensorizeError
-from tensorize.targets import doctor
+from tensorize.support.errors import MissingToolError
 from tensorize.targets.cuda import family, tools
 from tensorize.targets.tools import Tool
 
@@ -89,16 +88,16 @@ def test_an_old_toolkit_is_named_and_passed_over(bare, monkeypatch):
 def test_install_adds_only_what_is_missing_and_repairs_damage(bare):
     fake_tool(bare / "system", "nvcc", "13.0.1")
     fake_wheel(bare, "nvdisasm")
-    assert doctor.install("CUDA") == ["nvdisasm"]
+    assert family.FAMILY.install() == ["nvdisasm"]
     assert tools.nvdisasm().path.is_relative_to(bare / "cache")
-    assert doctor.install("cuda") == []
+    assert family.FAMILY.install() == []
     tools.nvdisasm().path.unlink()
-    assert doctor.install("cuda") == ["nvdisasm"]
+    assert family.FAMILY.install() == ["nvdisasm"]
 
 
 def test_a_failed_install_leaves_nothing(bare):
     with pytest.raises(MissingToolError, match="Could not fetch fake-nvcc"):
-        doctor.install("cuda")
+        family.FAMILY.install()
     assert os.listdir(bare / "cache" / "tensorize" / "tools") == []
 
 
@@ -134,7 +133,7 @@ def older_driver(bare, monkeypatch):
 @pytest.mark.parametrize("folder", ["absent", "cuda-12.4"])
 def test_installing_hides_no_toolkit_that_suits_the_driver(bare, older_driver, folder):
     suiting = fake_tool(bare / folder, "nvcc", "12.4.1")
-    doctor.install("cuda")
+    family.FAMILY.install()
     assert tools.nvcc().path == suiting
     assert cuda_diagnosis().evidence == "hardware"
     assert tools.nvcc((12, 8), "sm_120").version == (13, 0, 1)
@@ -144,7 +143,7 @@ def test_installing_hides_no_toolkit_that_suits_the_driver(bare, older_driver, f
 
 def test_a_driver_that_is_too_old_for_the_only_nvcc_is_named(older_driver):
     with pytest.warns(match="No nvcc for this machine's driver.*micromamba"):
-        assert doctor.install("cuda") == ["nvcc", "nvdisasm"]
+        assert family.FAMILY.install() == ["nvcc", "nvdisasm"]
     assert cuda_diagnosis().evidence != "hardware"
     assert "nvcc 13.0.1 compiles needs driver 580" in finding("driver").detail
 
@@ -154,10 +153,10 @@ def test_an_older_driver_gets_an_older_nvcc(older_driver, monkeypatch):
         fake_tool(into, "nvcc", f"{names[0].partition('=')[2]}.1")
 
     monkeypatch.setattr(packages, "from_conda_forge", fetch)
-    assert doctor.install("cuda") == ["nvcc", "nvdisasm"]
+    assert family.FAMILY.install() == ["nvcc", "nvdisasm"]
     assert tools.nvcc().version == (12, 9, 1)
     assert cuda_diagnosis().evidence == "hardware"
-    assert doctor.install("cuda") == []
+    assert family.FAMILY.install() == []
 
 
 @pytest.mark.parametrize(
@@ -172,8 +171,3 @@ def test_a_gpu_that_would_run_nothing_is_named(bare, older_driver, settings, mes
     fake_tool(bare / "system", "nvcc", "12.4.1")
     older_driver.set(**settings)
     assert not finding("driver").found and message in finding("driver").detail
-
-
-def test_an_unknown_family_lists_the_known_ones():
-    with pytest.raises(TensorizeError, match="x86, cuda"):
-        doctor.install("tpu")

@@ -145,7 +145,7 @@ def test_a_tile_is_multiplied_between_asking_for_the_next_and_waiting_for_it():
 def test_the_large_default_has_no_bank_conflicts(order):
     config = parse_target("gfx942").space(Product(MFMA, (4096,) * 3, order).kernel).default
     (counts,) = assert_exact([(Product(MFMA, (256, 256, 128), order), config)], "gfx942")
-    assert counts.bank_conflicts == 0
+    assert counts.conflicts.total() == 0
 
 
 @pytest.mark.parametrize(

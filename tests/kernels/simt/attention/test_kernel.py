@@ -263,7 +263,7 @@ def test_shared_memory_has_no_bank_conflicts(depth):
     code = parse_target("sm_80").generate_attention(kernel.attention)
     arrays = [inputs[x.name].reshape(-1) for x in kernel.parameters[:-1]]
     _, counts = simt_kernels.Emulated([code], "sm_80").run(0, kernel, arrays)
-    assert counts.executed.total() and not counts.bank_conflicts
+    assert counts.executed.total() and not counts.conflicts.total()
 
 
 def assert_no_spills(chip, forms):
