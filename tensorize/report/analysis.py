@@ -21,7 +21,7 @@ from tensorize.report.collect import blocks_of, launched, parts_of
 from tensorize.report.report import Block, Operator, Report
 from tensorize.report.traffic import Meter
 from tensorize.sizes import symbols_in
-from tensorize.support.errors import TensorizeError
+from tensorize.support.errors import OverwriteError, TensorizeError
 from tensorize.targets.parse import parse_target
 from tensorize.targets.target import Target
 
@@ -50,6 +50,8 @@ def check_targets(
         configs = records(target.chip.identity)
         try:
             return _report(found(False), target, configs, ends)
+        except OverwriteError:  # a script need not read the file again, so no retry would see it
+            raise
         except TensorizeError as error:
             # `compile` would end so. Where fixed sizes cure that, say so, and report on those.
             try:

@@ -17,6 +17,10 @@ class MissingToolError(TensorizeError):
     exit_status = 3
 
 
+class OverwriteError(TensorizeError):
+    """An output is also an input."""
+
+
 class NotEmulatedError(TensorizeError):
     """The emulator has no semantics for an instruction."""
 
