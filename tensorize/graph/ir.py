@@ -248,7 +248,7 @@ class Stage:
     def softmax(self) -> Softmax | None:
         return self.reduction.softmax if self.reduction else None
 
-    @property
+    @cached_property
     def points(self) -> int:
         return extent_of(self.all_axes)
 

@@ -29,6 +29,7 @@ from tensorize.support.memory import aligned_bytes, empty_array
 
 # Room for the largest of each size so far is kept, unless it takes this many times more memory.
 MOST_WASTE = 4
+NEAR = 256
 Sizes = Mapping[Symbol, int]
 
 
@@ -122,8 +123,20 @@ class VariableModel(Model):
         for requirement in self._variation.requirements:
             if not requirement.holds(sizes):
                 raise TensorizeError(
-                    f"The inputs have {_spelled(sizes)}, and {requirement}. Change the inputs."
+                    f"The inputs have {_spelled(sizes)}, and {requirement}. "
+                    f"Change the inputs{self._nearest(sizes)}."
                 )
+
+    def _nearest(self, sizes: Sizes) -> str:
+        """The next sizes that fit, such as a U-Net's multiples of 16, if some are near."""
+        fitting = dict(sizes)
+        for symbol, size in sizes.items():
+            own = [x for x in self._variation.requirements if x.symbols == {symbol}]
+            larger = range(size, min(size + NEAR, symbol.high) + 1)
+            fits = (n for n in larger if all(x.holds({symbol: n}) for x in own))
+            fitting[symbol] = next(fits, size)
+        is_found = all(x.holds(fitting) for x in self._variation.requirements)
+        return f", for example to {_spelled(fitting)}" if is_found else ""
 
     def _with_room_for(self, sizes: Sizes) -> tuple[Executor, Plan]:
         with self._starting:

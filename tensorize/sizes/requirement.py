@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tensorize.sizes.size import Extent, Symbol, value_of
+from tensorize.sizes.size import Extent, Symbol, symbols_in, value_of
 
 
 class Requirement(NamedTuple):
@@ -13,6 +13,10 @@ class Requirement(NamedTuple):
     more: Extent
     # The node or the flag that asks for it.
     source: str
+
+    @property
+    def symbols(self) -> set[Symbol]:
+        return symbols_in([self.less, self.more])
 
     def holds(self, values: Mapping[Symbol, int]) -> bool:
         return value_of(self.less, values) <= value_of(self.more, values)

@@ -128,10 +128,10 @@ def _operator(apply: Callable[[Any, Any], Any]) -> Callable[[Callable[..., Any]]
 
 
 class Size:
-    __slots__ = ("terms",)
+    __slots__ = ("_expression", "terms")
 
     def __init__(self, terms: Terms) -> None:
-        self.terms = terms
+        self.terms, self._expression = terms, None
 
     @property
     def atoms(self) -> set[Atom]:
@@ -224,7 +224,9 @@ class Size:
     def __tvm_ffi_object__(self) -> Any:
         from tensorize.sizes.to_tir import sum_of_products
 
-        return sum_of_products(ordered(self))
+        if self._expression is None:
+            self._expression = sum_of_products(ordered(self))
+        return self._expression
 
     def __repr__(self) -> str:
         def term(atoms: tuple[Atom, ...], factor: int) -> str:

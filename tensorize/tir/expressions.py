@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (names the types that NumPy lacks)
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, Range, TensorLoad
 
@@ -54,6 +55,7 @@ def shape_of(buffer: Buffer) -> tuple[Extent, ...]:
     return tuple(map(to_extent, buffer.ty.shape))
 
 
+@functools.lru_cache(maxsize=1024)
 def size_of(buffer: Buffer) -> Extent:
     return math.prod(shape_of(buffer))
 
@@ -212,6 +214,12 @@ def linear_form(expr: Expr, axes: Sequence[Axis]) -> tuple[list[Extent], Expr] |
     return None if not terms or None in strides else (strides, terms[-1])
 
 
+@functools.lru_cache(maxsize=4096)
+def _alike(*key: Hashable) -> list[tuple[Expr, list[Var], Expr]]:
+    """The indices of one form that were simplified, each with its variables and its result."""
+    return []
+
+
 class Bounds:
     """Simplifies index arithmetic with the ranges of the axes known.
 
@@ -219,7 +227,8 @@ class Bounds:
     """
 
     def __init__(self, axes: Iterable[Axis] = ()) -> None:
-        self.analyzer = tvm.sym.Analyzer()
+        self._analyzer = tvm.sym.Analyzer()
+        self._unbound: list[Axis] = []
         self._extents: dict[Var, Extent] = {}
         self._indices = Indices(self._extents)
         self._sizes: set[Symbol] = set()
@@ -227,15 +236,25 @@ class Bounds:
             self.add(axis)
 
     def add(self, axis: Axis) -> None:
-        self._extents[axis.var], extent = axis.extent, index(axis.extent)
-        if not is_fixed(axis.extent):
-            self._varies(extent)
-        self.analyzer.bind(axis.var, Range(index(0), extent))
+        self._extents[axis.var] = axis.extent
+        self._unbound.append(axis)
+
+    @property
+    def analyzer(self) -> Any:
+        """Binding takes long, and most stages have no index that needs it."""
+        axes, self._unbound = self._unbound, []
+        for axis in axes:
+            extent = index(axis.extent)
+            if not is_fixed(axis.extent):
+                self._varies(extent)
+            self._analyzer.bind(axis.var, Range(index(0), extent))
+        return self._analyzer
 
     def _varies(self, expr: Expr | list[Expr]) -> bool:
+        analyzer = self.analyzer
         for symbol in set(sizes_in(expr)) - self._sizes:
             self._sizes.add(symbol)
-            self.analyzer.bind(index(symbol.size), Range(index(symbol.low), index(symbol.high + 1)))
+            analyzer.bind(index(symbol.size), Range(index(symbol.low), index(symbol.high + 1)))
         return bool(self._sizes)
 
     def simplify_index(self, expr: int | Expr) -> Expr:
@@ -243,8 +262,29 @@ class Bounds:
         expr = index(expr)
         if isinstance(expr, tirx.IntImm):
             return expr
+        if isinstance(expr, tirx.Var) and self._is_long(expr):
+            return expr
+        used = list(dict.fromkeys(collect(expr, tirx.Var)))
+        kinds = tuple(self._extents[x] if x in self._extents else SYMBOLS.get(x) for x in used)
+        if None in kinds:  # a tensor, or a variable that only the analyzer may know
+            return self._simplified(expr)
+        # A model's layers repeat their indices, over other axes of the same extents.
+        varies = bool(self._sizes) or not is_fixed(*self._extents.values())
+        known = _alike(tvm_ffi.structural_hash(expr, map_free_vars=True), kinds, varies)
+        for old, variables, result in known:
+            if tvm_ffi.structural_equal(old, expr, map_free_vars=True):
+                return substitute(result, dict(zip(variables, used, strict=True)))
+        known.append((expr, used, result := self._simplified(expr)))
+        return result
+
+    def _simplified(self, expr: Expr) -> Expr:
         expr = self._indices.simplified(expr) if self._varies(expr) else expr
         return expr if loads_in(expr) else self.analyzer.simplify(expr)
+
+    def _is_long(self, var: Var) -> bool:
+        """Whether it is an axis that may take several values."""
+        extent = self._extents.get(var, 0)
+        return not is_fixed(extent) or extent > 1
 
     def are_equal(self, a: Expr, b: Expr) -> bool:
         if self._varies([a, b]):

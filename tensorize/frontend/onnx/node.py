@@ -6,6 +6,7 @@ converter reads, so that the importer can refuse the node when something was lef
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -81,7 +82,12 @@ class Emitter(Protocol):
 def shape_of(value: Value) -> Shape:
     if isinstance(value, np.ndarray | Sizes):
         return (value.elements if isinstance(value, Sizes) else value).shape
-    extents = getattr(value.ty.shape, "values", None)
+    return _declared_shape(value)
+
+
+@functools.lru_cache(maxsize=64)
+def _declared_shape(tensor: Expr) -> Shape:
+    extents = getattr(tensor.ty.shape, "values", None)
     if extents is None or None in (shape := tuple(map(to_extent, extents))):
         raise Unsupported("the shape of its result cannot be worked out")
     return shape

@@ -198,6 +198,6 @@ def test_a_u_net_takes_any_size(joined, target):
 
 def test_a_u_net_that_only_doubles_takes_the_sizes_that_fit():
     compiled = assert_right(*u_net(doubled), [(1, 4, 4), (2, 12, 8), (1, 20, 36)])
-    for shape in (1, 2, 8, 9), (1, 2, 10, 8):
-        with pytest.raises(TensorizeError, match="Concat"):
+    for shape, fits in ((1, 2, 8, 9), "8, width=12"), ((1, 2, 10, 8), "12, width=8"):
+        with pytest.raises(TensorizeError, match=f"Concat.*for example to .*height={fits}"):
             compiled.run({"x": np.zeros(shape, "float32")})
