@@ -6,7 +6,7 @@ from dataclasses import replace
 from tensorize.frontend.dimensions import Dimensions
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.sizes import Extent
-from tensorize.support.errors import TensorizeError, did_you_mean
+from tensorize.support.errors import TensorizeError, UnboundError, did_you_mean
 
 # For each input, its extents: a number, a symbol's name, or None. None again for unknown rank.
 Declared = Mapping[str, tuple[int | str | None, ...] | None]
@@ -119,9 +119,7 @@ def resolve(
             )
     if assumed and not shapes.assume:
         flags = " ".join(f"--shape {name}={size}" for name, size in assumed.items())
-        raise TensorizeError(
-            f"No size is given for {', '.join(assumed)}. Add, for example, {flags}."
-        )
+        raise UnboundError(f"No size is given for {', '.join(assumed)}. Add, for example, {flags}.")
     return whole, sizes | assumed, assumed
 
 
@@ -129,7 +127,7 @@ def unknown_shape(name: str, rank: int, shapes: ShapeBindings) -> tuple[int, ...
     """The shape to assume for an input that declares its rank at most."""
     shape = (_ASSUMED_EXTENT,) * (rank if rank >= 0 else 2)
     if rank < 0 or not shapes.assume:
-        raise TensorizeError(
+        raise UnboundError(
             f"The shape of the input {name} is not declared. "
             f"Add, for example, --shape {name}={spelled(shape)}."
         )

@@ -21,7 +21,7 @@ from tensorize.report.collect import blocks_of, launched, parts_of
 from tensorize.report.report import Block, Operator, Report
 from tensorize.report.traffic import Meter
 from tensorize.sizes import symbols_in
-from tensorize.support.errors import OverwriteError, TensorizeError
+from tensorize.support.errors import TensorizeError, UnboundError
 from tensorize.targets.parse import parse_target
 from tensorize.targets.target import Target
 
@@ -50,18 +50,19 @@ def check_targets(
         configs = records(target.chip.identity)
         try:
             return _report(found(False), target, configs, ends)
-        except OverwriteError:  # a script need not read the file again, so no retry would see it
-            raise
-        except TensorizeError as error:
-            # `compile` would end so. Where fixed sizes cure that, say so, and report on those.
+        except UnboundError as error:  # say so, and report on assumed sizes
             try:
                 fixed = _report(found(True), target, configs, {})
             except TensorizeError:
                 raise error from None
-            refusal = NotImported(found(True)[0][0].name, "", str(error), str(error))
+            refusal = _refusal(found(True)[0][0], error)
             return replace(fixed, not_imported=fixed.not_imported or [refusal])
 
     return [report(target) for target in chosen]
+
+
+def _refusal(workload: Workload, error: TensorizeError) -> NotImported:
+    return NotImported(workload.name, "", str(error), str(error))
 
 
 def _report(
@@ -74,10 +75,13 @@ def _report(
     decided = [run(DECIDE, graph, target) for _, graph in members]
     blocks: list[Block] = []
     others: list[Operator] = []
-    functions = []
+    functions, refusals = [], [node for x in workloads for node in x.not_imported]
     for workload, graph in zip(workloads, decided, strict=True):
         program = program_of(workload, graph, target, ARRANGE)
-        own = write(program, ChainMap(workload.configs, configs))  # type: ignore[arg-type]
+        try:
+            own = write(program, ChainMap(workload.configs, configs))  # type: ignore[arg-type]
+        except TensorizeError as error:  # the decisions still say what there is to mend
+            own, refusals = [], [*refusals, _refusal(workload, error)]
         functions += own
         parts, kernels = launched(program, own, meter)
         order = {x.origin: at for at, x in enumerate(parts_of(graph))}  # fusion moves them
@@ -92,7 +96,7 @@ def _report(
         precision=decided[0].policy.precision,
         unit=target.chip.strongest_unit and str(target.chip.strongest_unit),
         blocks=[replace(x, estimated_cost=x.estimated_cost / total) for x in blocks],
-        not_imported=[node for x in workloads for node in x.not_imported],
+        not_imported=refusals,
         assumed=assumed | {x.name: size for x, size in sizes.items()},
         estimated_for=meter.roofline.product,
         other_operators=[replace(x, estimated_cost=x.estimated_cost / total) for x in others],

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import zip_longest
 from typing import NamedTuple
 
 from tensorize.compiler.code import Function
@@ -52,12 +53,15 @@ def _parts_in(node: Node) -> Iterator[Part]:
 def launched(
     program: Program, functions: Iterable[Function], meter: Meter
 ) -> tuple[list[Part], list[Operator]]:
-    """The parts with their kernels' instructions and demands, and the kernels that have none."""
+    """The parts with their kernels' instructions and demands, and the kernels that have none.
+
+    There are no functions if their code could not be written.
+    """
     parts, others = [], []
     checks = {check.result for check in program.graph.checks}
-    for kernel, function in zip(program.kernels, functions, strict=True):
+    for kernel, function in zip_longest(program.kernels, functions):
         nodes = kernel.stages if isinstance(kernel, Kernel) else [kernel]
-        chosen = function.code.instruction
+        chosen = function.code.instruction if function else None
         own = [_on_chip(x, chosen, program) for node in nodes for x in _parts_in(node)]
         tiles = [(x.decision.mapping, x.members) for x in own if x.decision.mapping]
         demand = meter.demand(kernel, tiles)

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NoReturn, TypeAlias
 
-from tensorize.support.errors import TensorizeError
+from tensorize.support.errors import UnboundError
 
 # The bound of a dimension that was given none.
 LARGEST = 2**31 - 1
@@ -27,7 +27,7 @@ LARGEST = 2**31 - 1
 Extent: TypeAlias = Any
 
 
-class NotFixedError(TensorizeError):
+class NotFixedError(UnboundError):
     """Something needs a number, and was given a size that varies."""
 
     def __init__(self, size: Extent, what: str = "A step of the model") -> None:

@@ -17,8 +17,8 @@ class MissingToolError(TensorizeError):
     exit_status = 3
 
 
-class OverwriteError(TensorizeError):
-    """An output is also an input."""
+class UnboundError(TensorizeError):
+    """A size must be given with --shape."""
 
 
 class NotEmulatedError(TensorizeError):

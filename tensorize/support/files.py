@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from tensorize.support.errors import OverwriteError, TensorizeError
+from tensorize.support.errors import TensorizeError
 
 _PARTIAL = re.compile(r"\.[0-9a-f]{12}\.partial")
 # A new partial file is empty until its writer has locked it.
@@ -96,7 +96,7 @@ def check_not_read(outputs: Iterable[str | Path], sources: Collection[str | Path
     for output in filter(os.path.isfile, outputs):
         for source in filter(os.path.isfile, sources):
             if os.path.samefile(output, source):
-                raise OverwriteError(
+                raise TensorizeError(
                     f"{output} is also read, so writing to it would destroy an input. "
                     "Write to another file."
                 )

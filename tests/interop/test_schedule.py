@@ -207,7 +207,9 @@ def test_drawn_schedules(target):
 
 def test_precision_is_lowered_only_when_allowed():
     function = whole(matmul(20, 20, 20, "float32", "float32"))
-    (block,) = tensorize.check(function, "cuda:sm_80").blocks
+    report = tensorize.check(function, "cuda:sm_80")
+    (block,), (refusal,) = report.blocks, report.not_imported
+    assert "--precision fp16" in refusal.message
     assert (block.status, block.reason.fix) == ("unmatched", "--precision fp16")
     with pytest.raises(TensorizeError, match="--precision fp16"):
         tensorize.compile(function, "cuda:sm_80")
