@@ -26,4 +26,5 @@ def main() -> None:
     if status == INTERRUPTED:  # taking a large graph apart would keep the user waiting
         atexit._run_exitfuncs()
         os._exit(status)
+    gc.freeze()  # or Python would search all that was made for cycles, to free none that matter
     sys.exit(status)

@@ -81,7 +81,8 @@ def with_scalars_in_place(stage: Stage, graph: Graph) -> Stage:
             return read
         return literal(np.asarray(array), dtype)
 
-    return stage.map_reads(place)
+    has_any = any(graph.constants[x].size == 1 for x in stage.reads if x in graph.constants)
+    return stage.map_reads(place) if has_any else stage
 
 
 def _is_short(value: Expr) -> bool:
@@ -106,7 +107,7 @@ def _is_view(value: Expr) -> bool:
 
 def _quantises(stage: Stage, graph: Graph) -> bool:
     """Whether it makes bytes of computed floats. As a view, it would leave those in memory."""
-    computed = [x for x in stage.reads if x not in graph.inputs.values()]
+    computed = (x for x in stage.reads if x not in graph.inputs.values())
     is_bytes = dtype_of(stage.output) in ("int8", "uint8")
     return is_bytes and any(is_float(dtype_of(x)) for x in computed)
 

@@ -15,7 +15,7 @@ from tensorize.frontend.workload import Workload
 from tensorize.graph.fold import with_scalars_in_place
 from tensorize.graph.ir import Graph, Node, Opaque, Stage
 from tensorize.graph.pieces import nodes_of
-from tensorize.sizes import NotFixedError, is_fixed
+from tensorize.sizes import Extent, NotFixedError, is_fixed
 from tensorize.sizes.tir import to_extent
 from tensorize.support.errors import TensorizeError
 from tensorize.tir.expressions import (
@@ -103,17 +103,18 @@ class _Lifter:
         is_tuple = isinstance(call.ty, tvm.ir.TupleType)
         types = list(call.ty.fields) if is_tuple else [call.ty]
         places = [int(i) for i in getattr(call.attrs, "inplace_indices", [-1] * len(types))]
-        fresh = [_declared(ty, source) for ty, at in zip(types, places, strict=True) if at < 0]
+        declared = [_declared(ty, source) for ty, at in zip(types, places, strict=True) if at < 0]
         # Each tensor has a place of its own among these, unless it is passed twice.
-        numbers = {x: at for at, x in enumerate(inputs + fresh)}
+        numbers = {x: at for at, x in enumerate(inputs)}
         kinds = (
             (numbers[x], shape_of(x), dtype_of(x)) if tirx.is_buffer_var(x) else to_extent(x)
-            for x in passed + fresh
+            for x in passed
         )
-        key = call.args[0], *places, *kinds
+        key = call.args[0], *places, *kinds, *declared
         if key in self.calls:
             made = _repeated(self.calls[key], inputs, source)
         else:
+            fresh = [new_buffer(shape, dtype, source) for shape, dtype in declared]
             function = _with_our_sizes(self.module[call.args[0]], passed + fresh)
             _check_fit(function, inputs + fresh, source)
             made = _read(function, inputs, places, source)
@@ -189,14 +190,14 @@ def _tensor(value: Value, source: str) -> Buffer:
     return value
 
 
-def _declared(ty: Any, source: str) -> Buffer:
+def _declared(ty: Any, source: str) -> tuple[tuple[Extent, ...], str]:
     extents = getattr(getattr(ty, "shape", None), "values", None)
-    if extents is None or None in (shape := list(map(to_extent, extents))):
+    if extents is None or None in (shape := tuple(map(to_extent, extents))):
         raise TensorizeError(
             f"The shape of {source} is not known at compile time. Bind the model's symbolic "
             "sizes with --shape; shapes that depend on the data are not supported."
         )
-    return new_buffer(shape, str(ty.dtype), source)
+    return shape, str(ty.dtype)
 
 
 def _with_our_sizes(function: Any, passed: list[Any]) -> Any:

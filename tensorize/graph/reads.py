@@ -1,5 +1,7 @@
 """Find and replace a stage's reads."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 from tvm import tirx

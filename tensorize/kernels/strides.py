@@ -1,5 +1,6 @@
 """How an address moves with an axis. These guide choices; no result depends on them."""
 
+import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -23,14 +24,19 @@ from tensorize.tir.expressions import (
 IRREGULAR = 1 << 40
 
 
+@functools.lru_cache(maxsize=16)
+def _at_typical_sizes(address: Expr) -> Expr:
+    """With a size of 1, a stride that varies would pass for a neighbour's."""
+    sizes = {to_expression(x.size): max(x.typical, 2) for x in set(sizes_in(address))}
+    return substitute(address, sizes) if sizes else address
+
+
 def stride_in(address: Expr, axis: Axis) -> int:
     """The distance between the first two points of an axis, with all other axes at 0."""
     used = vars_in(address)
     if axis.var not in used:
         return 0
-    if sizes := sizes_in(address):
-        # With a size of 1, a stride that varies would pass for a neighbour's.
-        address = substitute(address, {to_expression(x.size): max(x.typical, 2) for x in sizes})
+    address = _at_typical_sizes(address)
     if linear := linear_form(address, [axis]):
         return abs(linear[0][0]) or IRREGULAR
     reads = loads_in(address)

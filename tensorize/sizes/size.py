@@ -128,10 +128,10 @@ def _operator(apply: Callable[[Any, Any], Any]) -> Callable[[Callable[..., Any]]
 
 
 class Size:
-    __slots__ = ("_expression", "terms")
+    __slots__ = ("_expression", "_hash", "terms")
 
     def __init__(self, terms: Terms) -> None:
-        self.terms, self._expression = terms, None
+        self.terms, self._expression, self._hash = terms, None, 0
 
     @property
     def atoms(self) -> set[Atom]:
@@ -192,7 +192,8 @@ class Size:
         return isinstance(other, Size) and self.terms == other.terms
 
     def __hash__(self) -> int:
-        return hash(frozenset(self.terms.items()))
+        self._hash = self._hash or hash(frozenset(self.terms.items()))
+        return self._hash
 
     @_operator(operator.ge)
     def __ge__(self, other: Extent) -> bool:
@@ -220,6 +221,9 @@ class Size:
 
     def __deepcopy__(self, _: object) -> Size:
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Size, (self.terms,)  # what it remembers holds only in this process
 
     def __tvm_ffi_object__(self) -> Any:
         from tensorize.sizes.to_tir import sum_of_products
@@ -258,6 +262,7 @@ def value_of(value: Extent, values: Mapping[Symbol, Extent]) -> Extent:
     return sum(n * math.prod(x.at(values) for x in atoms) for atoms, n in value.terms.items())
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def typical(value: Extent) -> int:
     if not isinstance(value, Size):
         return value
@@ -286,6 +291,7 @@ def bound(value: Extent, upper: bool, lowest_rank: int = 0) -> Extent | None:
     return value
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def proven(value: Extent) -> bool:
     """Whether it is known to be zero or more for all sizes."""
     least = bound(value, upper=False)

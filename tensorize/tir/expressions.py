@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -173,9 +174,14 @@ def node_count(node: Any) -> int:
     return len(collect(node, tvm.ir.Expr))
 
 
+def _distinct_vars(node: Any) -> list[Var]:
+    """By their hashes, which are their addresses, since TVM's `==` is slow."""
+    return list({hash(var): var for var in collect(node, tirx.Var)}.values())
+
+
 def vars_in(node: Any) -> set[Var]:
     """The variables, buffers included. A size is none: it holds for a whole run."""
-    return {var for var in collect(node, tirx.Var) if var not in SYMBOLS}
+    return {var for var in _distinct_vars(node) if var not in SYMBOLS}
 
 
 def sizes_in(node: Any) -> list[Symbol]:
@@ -184,7 +190,10 @@ def sizes_in(node: Any) -> list[Symbol]:
 
 
 def substitute(node: Any, values: Mapping[Var, int | Expr]) -> Any:
-    return rewrite(node, tirx.Var, lambda var: index(values.get(var, var)))
+    known = {hash(var): index(value) for var, value in values.items()}
+    if type(node) is tirx.Var:
+        return known.get(hash(node), node)
+    return rewrite(node, tirx.Var, lambda var: known.get(hash(var), var))
 
 
 def ravel(indices: Sequence[int | Expr], shape: Sequence[int]) -> Expr:
@@ -229,6 +238,8 @@ class Bounds:
     def __init__(self, axes: Iterable[Axis] = ()) -> None:
         self._analyzer = tvm.sym.Analyzer()
         self._unbound: list[Axis] = []
+        # The hashes of the axes that may take several values.
+        self._long: set[int] = set()
         self._extents: dict[Var, Extent] = {}
         self._indices = Indices(self._extents)
         self._sizes: set[Symbol] = set()
@@ -238,6 +249,8 @@ class Bounds:
     def add(self, axis: Axis) -> None:
         self._extents[axis.var] = axis.extent
         self._unbound.append(axis)
+        if not is_fixed(axis.extent) or axis.extent > 1:
+            self._long.add(hash(axis.var))
 
     @property
     def analyzer(self) -> Any:
@@ -260,12 +273,10 @@ class Bounds:
     def simplify_index(self, expr: int | Expr) -> Expr:
         """An index, or a condition on indices."""
         expr = index(expr)
-        if isinstance(expr, tirx.IntImm):
+        if hash(expr) in self._long or isinstance(expr, tirx.IntImm):
             return expr
-        if isinstance(expr, tirx.Var) and self._is_long(expr):
-            return expr
-        used = list(dict.fromkeys(collect(expr, tirx.Var)))
-        kinds = tuple(self._extents[x] if x in self._extents else SYMBOLS.get(x) for x in used)
+        used = _distinct_vars(expr)
+        kinds = tuple(SYMBOLS.get(x) or self._extents.get(x) for x in used)
         if None in kinds:  # a tensor, or a variable that only the analyzer may know
             return self._simplified(expr)
         # A model's layers repeat their indices, over other axes of the same extents.
@@ -280,11 +291,6 @@ class Bounds:
     def _simplified(self, expr: Expr) -> Expr:
         expr = self._indices.simplified(expr) if self._varies(expr) else expr
         return expr if loads_in(expr) else self.analyzer.simplify(expr)
-
-    def _is_long(self, var: Var) -> bool:
-        """Whether it is an axis that may take several values."""
-        extent = self._extents.get(var, 0)
-        return not is_fixed(extent) or extent > 1
 
     def are_equal(self, a: Expr, b: Expr) -> bool:
         if self._varies([a, b]):
@@ -303,7 +309,9 @@ class Bounds:
         """Simplify the indices of loads and the conditions on axes, and drop dead branches."""
 
         def address(read: Expr) -> Expr:
-            return load(read.source, [self.simplify_index(i) for i in read.indices])
+            indices = list(read.indices)
+            simpler = [self.simplify_index(at) for at in indices]
+            return read if all(map(operator.is_, indices, simpler)) else load(read.source, simpler)
 
         def branch(node: Expr) -> Expr:
             choice = as_choice(node)

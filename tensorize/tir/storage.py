@@ -5,6 +5,8 @@ vectors. So bfloat16 travels as uint16 and is rounded here, and bool and the typ
 less travel as uint8, with the bits that NumPy gives them.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 from tvm import tirx

@@ -66,7 +66,7 @@ def _remembering(module: Any, own: dict[str, Any]) -> dict[str, Any]:
     bodies = [x.body for x in module.functions.values() if isinstance(x, relax.Function)]
     operators = {x.op for x in collect(bodies, tvm.ir.Call) if isinstance(x.op, tvm.ir.Op)}
     rules = {str(x.name): x.get_attr("FLegalize") for x in operators} | own
-    made: dict[int, tuple[Any, Any, list[int]]] = {}
+    made: dict[int, tuple[Any, Any, dict[Any, int]]] = {}
 
     def legalized(builder: Any, call: Any) -> Any:
         if call.op.name in _OF_TWO_VALUES:
@@ -79,13 +79,16 @@ def _remembering(module: Any, own: dict[str, Any]) -> dict[str, Any]:
         places = {x: at for at, x in enumerate(tensors)}
         kinds = [[places[x], x.ty] if x in places else x for x in arguments]
         key = tvm_ffi.Array([call.op, call.attrs, call.ty, kinds])
-        known, first, order = made.get(number := tvm_ffi.structural_hash(key), (None, None, []))
+        known, first, order = made.get(number := tvm_ffi.structural_hash(key), (None, None, {}))
         if known is not None and tvm_ffi.structural_equal(known, key):
-            return relax.call_tir(first.args[0], [tensors[at] for at in order], first.ty_args[0])
+            given = [tensors[order[x]] if x in order else x for x in first.args[1].fields]
+            return relax.call_tir(first.args[0], given, first.ty_args[0])
         result = rule(builder, call)
         is_call = isinstance(result, tvm.ir.Call) and result.op == tvm.ir.Op.get("relax.call_tir")
-        if is_call and len(result.args) == 2 and all(x in places for x in result.args[1].fields):
-            made[number] = key, result, [places[x] for x in result.args[1].fields]
+        # Beside the tensors it may be passed sizes, which follow from their types.
+        passed = result.args[1].fields if is_call and len(result.args) == 2 else [None]
+        if all(x in places or tvm.ir.is_prim_expr(x) for x in passed):
+            made[number] = key, result, places
         return result
 
     return {name: legalized for name, rule in rules.items() if rule is not None}

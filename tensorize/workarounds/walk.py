@@ -4,6 +4,8 @@ TVM's own take callbacks only, and work out the callbacks' types anew on each ca
 longer than walking a small expression does.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -42,6 +42,7 @@ from tensorize.support.errors import TensorizeError
 
 # Its operators, such as FlexAttention, are defined by standard ones.
 _PREVIEW = "ai.onnx.preview"
+_standard_schema = functools.cache(onnx.defs.get_schema)
 
 
 @dataclass(frozen=True)
@@ -275,7 +276,7 @@ def _schema(node: onnx.NodeProto, opsets: Mapping[str, int], first: int = 0) -> 
         raise Unsupported(
             f"opset {opset} has no such operator", "Export the model with standard operators"
         )
-    return onnx.defs.get_schema(node.op_type, opset, "")
+    return _standard_schema(node.op_type, opset, "")
 
 
 def _check_limits(node: Node, inferred: Sequence[TensorType | None]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -80,6 +81,7 @@ def attribute_value(attribute: onnx.AttributeProto) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
+@functools.lru_cache(maxsize=1024)
 def attribute_defaults(schema: onnx.defs.OpSchema) -> dict[str, onnx.AttributeProto]:
     return {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
 

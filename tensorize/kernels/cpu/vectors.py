@@ -14,6 +14,7 @@ from tensorize.kernels.cpu.functions import lower_functions
 from tensorize.kernels.cpu.uniform import without_lane
 from tensorize.kernels.kernel import Argument, Code
 from tensorize.sizes import Extent, is_fixed, typical
+from tensorize.support.integers import ALIGNMENT
 from tensorize.tir.expressions import (
     Axis,
     Bounds,
@@ -62,12 +63,14 @@ class CpuWriter(Writer):
             *indices, value = (without_lane(index(x), self._lane, self.bounds) for x in parts)
         super().store(buffer, indices, lower_functions(value))
 
-    def prefetch(self, buffer: Buffer, element: Expr) -> None:
-        """Start fetching a line into the L2 cache. It may lie outside the buffer."""
-        offset = self.bounds.simplify_index(element * np.dtype(dtype_of(buffer)).itemsize)
-        address = tirx.handle_add_byte_offset(buffer.data, offset)
+    def prefetch(self, buffer: Buffer, element: Expr, count: int = 1) -> None:
+        """Start fetching some elements into the L2 cache. They may lie outside the buffer."""
+        size = np.dtype(dtype_of(buffer)).itemsize
+        first = self.bounds.simplify_index(element * size)
         read, to_l2, data = (tirx.const(n, "int32") for n in (0, 2, 1))
-        self.emit(tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, to_l2, data))
+        for offset in range(0, count * size, ALIGNMENT):
+            address = tirx.handle_add_byte_offset(buffer.data, first + offset)
+            self.emit(tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, to_l2, data))
 
     @contextmanager
     def only_if(self, *conditions: Expr) -> Iterator[None]:

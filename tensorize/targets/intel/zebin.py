@@ -5,12 +5,10 @@ from __future__ import annotations
 import ctypes
 import io
 import struct
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import yaml
-from elftools.elf.elffile import ELFFile
 
 from tensorize.support.errors import MissingToolError
 from tensorize.targets.intel.chips import Architecture
@@ -20,14 +18,20 @@ SYMBOL_TABLE = "Intel_Symbol_Table_Void_Program"
 TEXT = ".text."
 
 
+def _elf(zebin: bytes) -> Any:
+    from elftools.elf.elffile import ELFFile  # slow to load, and no other target needs it
+
+    return ELFFile(io.BytesIO(zebin))
+
+
 def kernel_code(zebin: bytes) -> dict[str, bytes]:
-    sections = ELFFile(io.BytesIO(zebin)).iter_sections()
+    sections = _elf(zebin).iter_sections()
     texts = {x.name.removeprefix(TEXT): x.data() for x in sections if x.name.startswith(TEXT)}
     return {name: code for name, code in texts.items() if name != SYMBOL_TABLE}
 
 
 def undefined_functions(zebin: bytes) -> list[str]:
-    tables: Iterable[Any] = ELFFile(io.BytesIO(zebin)).iter_sections("SHT_SYMTAB")
+    tables = _elf(zebin).iter_sections("SHT_SYMTAB")
     symbols = (symbol for table in tables for symbol in table.iter_symbols())
     names = (symbol.name for symbol in symbols if symbol["st_shndx"] == "SHN_UNDEF")
     # The driver fills in its own symbols when it loads the binary.
@@ -36,7 +40,7 @@ def undefined_functions(zebin: bytes) -> list[str]:
 
 def usage(zebin: bytes, chip: Architecture) -> dict[str, dict[str, int]]:
     """For each kernel: its words of registers for a lane, and its bytes of other memory."""
-    description: Any = ELFFile(io.BytesIO(zebin)).get_section_by_name(".ze_info")
+    description = _elf(zebin).get_section_by_name(".ze_info")
     found = {}
     for kernel in yaml.load(description.data(), yaml.BaseLoader).get("kernels", ()):
         needs, buffers = kernel["execution_env"], kernel.get("per_thread_memory_buffers", ())

@@ -8,18 +8,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
 from tvm import tirx
 
 from tensorize.kernels.cpu.attention.plan import BLOCK_KEYS, Plan
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.kernels.strides import stride_in
-from tensorize.support.integers import ALIGNMENT, ceil_div
+from tensorize.support.integers import ceil_div
 from tensorize.tir.expressions import (
     Axis,
     Expr,
     Var,
-    dtype_of,
     index,
     load,
     loads_in,
@@ -99,5 +97,5 @@ class Ahead:
         for read in loads_in(value):
             (address,) = read.indices
             if stride_in(address, along) == 1 and not loads_in(address):
-                for at in range(0, along.extent, ALIGNMENT // np.dtype(dtype_of(read)).itemsize):
-                    self.writer.prefetch(read.source, substitute(address, point | {along.var: at}))
+                first = substitute(address, point | {along.var: 0})
+                self.writer.prefetch(read.source, first, along.extent)
