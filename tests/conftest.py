@@ -1,9 +1,14 @@
+import functools
 import signal
+from pathlib import Path
 
 import pytest
 
+HERE = Path(__file__).parent
+
 
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run only the files in tests/quick.txt")
     parser.addoption("--slow", action="store_true", help="also run the longest checks")
     parser.addoption(
         "--graphs", type=int, help="how many random graphs tests/compiler/accuracy draws"
@@ -14,6 +19,22 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only with --slow")
     # A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@functools.cache
+def quick_files():
+    files = set()
+    for line in (HERE / "quick.txt").read_text().splitlines():
+        if line and not line.startswith("#"):
+            if not (found := set(HERE.glob(line))):
+                raise pytest.UsageError(f"{line} in tests/quick.txt names no file.")
+            files |= found
+    return files
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_left_out = collection_path.is_file() and collection_path not in quick_files()
+    return True if config.getoption("--quick") and is_left_out else None
 
 
 def pytest_collection_modifyitems(config, items):

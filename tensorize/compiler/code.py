@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -32,14 +32,17 @@ class Function:
     instructions: Sequence[Instruction]
 
 
-def write(program: Program, configs: Configs) -> list[Function]:
-    """The function of each kernel."""
+def write(
+    program: Program, configs: Configs, likeness: Callable[[Kernel], Hashable] = Signature
+) -> list[Function]:
+    """The function of each kernel. Those of equal `likeness` share the first one's."""
     made: dict[Hashable, Function] = {}
     functions = []
     for kernel in program.kernels:
-        signature = kernel if isinstance(kernel, Opaque) else Signature(kernel)
+        signature = kernel if isinstance(kernel, Opaque) else likeness(kernel)
         if signature not in made:
             made[signature] = _function(program, kernel, configs, len(made))
+            program.target.accept(made[signature].code, kernel.source)
         functions.append(made[signature])
     return functions
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,9 @@ from tensorize.frontend.workload import NotImported, Workload
 from tensorize.graph.ir import Graph
 from tensorize.graph.lift import lift
 from tensorize.graph.policy import Policy
+from tensorize.kernels.kernel import Kernel
+from tensorize.kernels.key import Signature, contraction_key
+from tensorize.kernels.sized import symbols_of
 from tensorize.report.advice import with_advice
 from tensorize.report.collect import blocks_of, launched, parts_of
 from tensorize.report.report import Block, Operator, Report
@@ -24,6 +27,7 @@ from tensorize.sizes import symbols_in
 from tensorize.support.errors import TensorizeError, UnboundError
 from tensorize.targets.parse import parse_target
 from tensorize.targets.target import Target
+from tensorize.tir.dtypes import types_in
 
 
 def check_targets(
@@ -61,6 +65,20 @@ def check_targets(
     return [report(target) for target in chosen]
 
 
+def _likeness(kernel: Kernel, configs: Configs) -> Hashable:
+    """Writing takes long, and fixed extents decide neither a refusal nor an instruction. So one
+    kernel answers for all that have its instructions and types.
+    """
+    types = types_in([stage.expressions for stage in kernel.stages])
+    is_configured = kernel.mapping and (
+        kernel.mapping.requested or configs.get(contraction_key(kernel))
+    )
+    if is_configured or symbols_of(kernel) or any("float8" in x for x in types):
+        return Signature(kernel)
+    records = tuple(x.instruction and x.instruction.name for x in kernel.mappings)
+    return kernel.kind, records, frozenset(types)
+
+
 def _refusal(workload: Workload, error: TensorizeError) -> NotImported:
     return NotImported(workload.name, "", str(error), str(error))
 
@@ -79,7 +97,8 @@ def _report(
     for workload, graph in zip(workloads, decided, strict=True):
         program = program_of(workload, graph, target, ARRANGE)
         try:
-            own = write(program, ChainMap(workload.configs, configs))  # type: ignore[arg-type]
+            tuned: Configs = ChainMap(workload.configs, configs)  # type: ignore[arg-type]
+            own = write(program, tuned, functools.partial(_likeness, configs=tuned))
         except TensorizeError as error:  # the decisions still say what there is to mend
             own, refusals = [], [*refusals, _refusal(workload, error)]
         functions += own

@@ -63,6 +63,10 @@ class Target(Protocol):
         """Which of its mapping's `requested` the kernel uses by default, or why it can use none."""
         return f"{self.chip.name} has no kernel for that instruction."
 
+    def accept(self, code: Code, source: str) -> None:
+        """Raise if the chip cannot run the code that was written for the node `source`."""
+        return None
+
     def attention_instructions(self, attention: Attention) -> Instructions | None:
         """Those that its fused kernel would use, or None to leave this attention unfused.
 

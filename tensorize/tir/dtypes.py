@@ -1,15 +1,18 @@
 """Which types hold which values, and conversions that skip what cancels."""
 
 import functools
+from typing import Any
 
 import ml_dtypes
 import numpy as np
+import tvm
 from tvm import tirx
 
 from tensorize.tir.expressions import (
     Expr,
     as_choice,
     cast,
+    collect,
     conjuncts,
     constant,
     dtype_of,
@@ -105,3 +108,9 @@ def converted(value: Expr, dtype: str) -> Expr:
     if (choice := as_choice(value)) and any(map(is_zero, choice[1:])):
         return rebuild(value, [choice[0], *(converted(branch, dtype) for branch in choice[1:])])
     return cast(dtype, value)
+
+
+def types_in(node: Any) -> set[str]:
+    """The element type of every value in it."""
+    types = {str(x.ty.dtype) for x in collect(node, tvm.ir.Expr) if hasattr(x.ty, "dtype")}
+    return {dtype.partition("x")[0] for dtype in types}

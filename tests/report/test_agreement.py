@@ -120,3 +120,11 @@ def test_what_needs_a_fixed_size_is_refused_and_then_reported_at_one():
     assert "needs a fixed n" in report.not_imported[0].message and "--shape n=" in str(report)
     assert report.macs == report.assumed["n"] * 64 * 48
     assert not tensorize.check(proto, shapes={"n": 8}).not_imported
+
+
+@pytest.mark.parametrize("target", ["intel:dg2", "x86:avx2"])
+def test_a_type_that_the_chip_lacks_is_refused_by_both(target, tmp_path):
+    proto = model([])
+    proto.graph.CopyFrom(branches(2)[3])
+    proto.graph.MergeFrom(add_prefix_graph(branches(2)[4], "wide/"))
+    assert (assert_agreement(proto, target, tmp_path) is None) == (target == "intel:dg2")

@@ -1,4 +1,4 @@
-"""The time that `tensorize check` takes on a deep transformer, through the command line."""
+"""The time that the command `tensorize check` takes, on a deep transformer and other models."""
 
 import argparse
 import itertools
@@ -59,27 +59,30 @@ def _layer(graph: GraphBuilder, scope: str, x: str, heads: int) -> str:
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {"runs": [_run(arguments, alike) for alike in (True, False)]}
-
-
-def _run(arguments: argparse.Namespace, alike: bool) -> dict[str, Any]:
-    onnx.save(model := transformer(arguments.nodes, alike), path := arguments.scratch / "deep.onnx")
-    targets = [f"--target={target}" for target in arguments.target or ["cuda:sm_80"]]
-    # In float32 no block matches on the default chip, so `check` also tries each precision.
-    wall, processor = time.perf_counter(), sum(os.times()[2:4])  # those of child processes
-    report = driver.answer("check", str(path), *targets)
-    wall, processor = time.perf_counter() - wall, sum(os.times()[2:4]) - processor
     return {
-        "nodes": len(model.graph.node),
-        "layers": "alike" if alike else "all different",
-        "blocks": len(report["targets"][0]["blocks"]),
-        "seconds": wall,
-        "cpu_seconds": processor,
+        "runs": [_deep(arguments, alike) for alike in (True, False)],
+        "workloads": {os.path.basename(x): _timed(x, ["host"]) for x in arguments.workloads},
     }
+
+
+def _deep(arguments: argparse.Namespace, alike: bool) -> dict[str, Any]:
+    onnx.save(model := transformer(arguments.nodes, alike), path := arguments.scratch / "deep.onnx")
+    # In float32 no block matches on the default chip, so `check` also tries each precision.
+    times = _timed(str(path), arguments.target or ["cuda:sm_80"])
+    return {"nodes": len(model.graph.node), "layers": "alike" if alike else "all different"} | times
+
+
+def _timed(workload: str, targets: list[str]) -> dict[str, Any]:
+    wall, processor = time.perf_counter(), sum(os.times()[2:4])  # those of child processes
+    report = driver.answer("check", workload, *(f"--target={target}" for target in targets))
+    wall, processor = time.perf_counter() - wall, sum(os.times()[2:4]) - processor
+    blocks = len(report["targets"][0]["blocks"])
+    return {"blocks": blocks, "seconds": wall, "cpu_seconds": processor}
 
 
 if __name__ == "__main__":
     flags = driver.parser(__doc__, timing_flags=False)
+    flags.add_argument("workloads", nargs="*", help="further ones, which are checked for the host")
     flags.add_argument("--nodes", type=int, default=5000, help="default: 5000")
     flags.add_argument("--target", action="append", help="repeatable; default: cuda:sm_80")
     driver.drive("check", flags, measure)

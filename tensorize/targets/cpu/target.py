@@ -38,7 +38,8 @@ from tensorize.targets.cpu.lowering import to_llvm
 from tensorize.targets.directives import NEEDS
 from tensorize.targets.roofline import Core
 from tensorize.targets.target import Built, Target
-from tensorize.tir.expressions import call_name, collect, dtype_of
+from tensorize.tir.dtypes import types_in
+from tensorize.tir.expressions import call_name, collect
 from tensorize.workarounds.inlined_lets import without_lets_of_bfloat16
 from tensorize.workarounds.llvm_output import object_code
 from tensorize.workarounds.llvm_process import LlvmFailure, run_llvm
@@ -216,8 +217,7 @@ def _calls_llvm(function: Any) -> bool:
 
 
 def _refuse_fp8(expressions: list[Any], source: str) -> None:
-    typed = [x for x in collect(expressions, tvm.ir.Expr) if hasattr(x.ty, "dtype")]
-    if any(dtype_of(x).startswith("float8") for x in typed):
+    if any(dtype.startswith("float8") for dtype in types_in(expressions)):
         raise TensorizeError(
             f"{source} uses an 8-bit float type, which CPU targets do not support. "
             "Convert those tensors to float16, or choose a GPU target."

@@ -47,10 +47,6 @@ class OpenClKernel(DeviceFunction):
         """Local memory is declared in the text, and a launch asks for none."""
         return super().facts(unit) | {"shared_bytes": 0}
 
-    @property
-    def uses_float64(self) -> bool:
-        return _uses("double", self.text)
-
 
 def _uses(name: str, text: str) -> bool:
     return bool(re.search(rf"\b(as_|convert_)?{name}\b", text))

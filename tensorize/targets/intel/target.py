@@ -26,6 +26,7 @@ from tensorize.targets.intel.dialect import OpenClDialect
 from tensorize.targets.intel.source import OpenClKernel, lower, opencl_source, tvm_target
 from tensorize.targets.simt.lowering import Unit
 from tensorize.targets.simt.target import GpuTarget
+from tensorize.tir.dtypes import types_in
 from tensorize.tir.expressions import rewrite
 
 # With the large register file, an Xe core holds this many lanes.
@@ -109,8 +110,8 @@ class IntelTarget(GpuTarget[Architecture]):
     def lower(self, symbol: str, function: Any) -> OpenClKernel:
         return lower(symbol, function)
 
-    def check(self, kernel: OpenClKernel, source: str) -> None:
-        if kernel.uses_float64 and not self.architecture.has_float64:
+    def accept(self, code: Code, source: str) -> None:
+        if not self.architecture.has_float64 and "float64" in types_in(code.function.body):
             raise TensorizeError(
                 f"{source} computes in float64, which {self.chip.name} lacks altogether. "
                 "Convert the model to float32, or use intel:pvc or intel:bmg."

@@ -50,9 +50,6 @@ class GpuTarget(Target, Generic[Record]):
     def assembler(self, emit: bool) -> Callable[[str], Unit]:
         """It finds the tools, so that a missing one is told of before the work."""
 
-    def check(self, kernel: Any, source: str) -> None:
-        """Raise if the chip cannot run what `lower` gave for the node named `source`."""
-
     def reviewed(self, kernel: dict[str, Any], unit: Unit) -> dict[str, Any]:
         """A kernel's facts, its usage among them, as they are stored. Raises if it cannot run."""
         return kernel
@@ -86,7 +83,6 @@ class GpuTarget(Target, Generic[Record]):
 
     def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
         assemble, symbols = self.assembler(emit), list(functions)
-        sources = {step.kernel: step.source for step in reversed(steps)}
         kernels: dict[str, dict[str, Any]] = {}
         files: dict[str, bytes] = {}
         listings: dict[str, bytes] = {}
@@ -96,9 +92,7 @@ class GpuTarget(Target, Generic[Record]):
                 name = f"kernels{start // self.kernels_per_unit}"
                 own = symbols[start : start + self.kernels_per_unit]
                 group = [self.lower(symbol, functions[symbol]) for symbol in own]
-                for kernel in group:
-                    self.check(kernel, sources.get(kernel.symbol, kernel.symbol))
-                    kernels[kernel.symbol] = kernel.facts(name)
+                kernels |= {kernel.symbol: kernel.facts(name) for kernel in group}
                 jobs[name] = pool.submit(lambda group: assemble(self.source_of(group)), group)
             for name, job in jobs.items():
                 unit: Unit = job.result()
