@@ -72,9 +72,12 @@ def assert_agreement(proto, target, folder, **flags):
     """Gives the report, if the model was built."""
     report, error = outcome(tensorize.check, proto, target, **flags)
     _, refusal = outcome(tensorize.compile, proto, target, emit=folder, **flags)
-    said = error or next((x.message for x in report.not_imported), None)
-    if said or refusal:
-        assert said and refusal and refusal.startswith(said)
+    if error:  # of two faults, each may meet another first
+        assert refusal
+        return None
+    if report.not_imported or refusal:
+        assert refusal and report.not_imported
+        assert refusal.startswith(report.not_imported[0].message)
         return None
     assert {x.instruction for x in report.blocks} - {None} <= set(report.instructions)
     text = "".join(path.read_text() for path in folder.glob("*.s"))

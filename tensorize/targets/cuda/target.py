@@ -83,7 +83,7 @@ class CudaTarget(GpuTarget[Architecture]):
         return group_space(kernel, self.chip, self.device)
 
     def requested_for(self, kernel: Kernel) -> Instruction | str:
-        if symbols_of(kernel):  # `check` reports on fixed sizes, so it cannot say this
+        if symbols_of(kernel):
             notes.warn("Products whose sizes vary run on mma.sync. For wgmma, fix them by --shape.")
         if isinstance(space := self._groups(kernel), str):
             return f"It runs on mma.sync, since wgmma cannot take it. {space}"

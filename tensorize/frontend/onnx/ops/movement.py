@@ -121,6 +121,8 @@ def split(node: Node) -> tuple[Value, ...]:
     axis, count = node.axis(), node.attribute("num_outputs", len(node.outputs))
     extent = node.shape(0)[axis]
     part = -(-extent // count)
+    if node.version < 18 and not node.extents_in("split", 1):  # the parts must then be equal
+        node.needs.at_most(extent % count, 0)
     sizes = node.extents_in("split", 1) or [part] * (count - 1) + [extent - part * (count - 1)]
     return tuple(pieces(node, axis, sizes))
 

@@ -158,3 +158,11 @@ def test_each_dimension_of_onnxs_cases_may_be_symbolic():
             fixed = tensorize.compile(with_symbols(proto, [place]), shapes=shapes)
             assert_same(list(results.values()), fixed.run(others).values(), 2e-2)
     assert compared > 300
+
+
+def test_equal_parts_are_held_to_a_size_that_varies():
+    proto, _ = single("Split", floats(6), outputs=3, opset=13)
+    compiled = tensorize.compile(with_symbols(proto, [("x0", 0)]))
+    assert_same(compiled.run({"x0": floats(9)}).values(), np.split(floats(9), 3))
+    with pytest.raises(TensorizeError, match=r"Split.*for example to x0_0=9"):
+        compiled.run({"x0": floats(7)})
