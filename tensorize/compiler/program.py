@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from tensorize.graph.ir import Graph, Opaque
 from tensorize.kernels.kernel import Kernel
-from tensorize.sizes import Symbol, symbols_in
+from tensorize.sizes import Symbol
 from tensorize.sizes.requirement import Requirement
-from tensorize.sizes.tensors import TensorSpec
+from tensorize.sizes.tensors import TensorSpec, symbols_in_shapes
 from tensorize.targets.target import Target
 
 
@@ -25,4 +25,4 @@ class Program:
     @property
     def symbols(self) -> tuple[Symbol, ...]:
         """The sizes that vary, in the order in which kernels are given them."""
-        return tuple(sorted(symbols_in(n for x in self.inputs for n in x.shape), key=str))
+        return tuple(symbols_in_shapes(self.inputs))

@@ -19,6 +19,6 @@ def settle_requests(graph: Graph, target: Target) -> None:
             mapping = replace(stage.mapping, instruction=answer)
         assert stage.reduction.decision
         decision = replace(stage.reduction.decision, mapping=mapping, refusal=refusal)
-        return replace(stage, reduction=replace(stage.reduction, decision=decision))
+        return stage.with_reduction(decision=decision)
 
     graph.rewrite(settled)

@@ -20,6 +20,7 @@ from tensorize.sizes.tir import to_extent
 from tensorize.support.errors import TensorizeError
 from tensorize.tir.expressions import (
     Buffer,
+    buffer_like,
     cast,
     constant,
     dtype_of,
@@ -137,7 +138,7 @@ def _read(function: Any, inputs: list[Buffer], places: list[int], source: str) -
             raise NotFixedError(extent, source)
     # TVM drops a nest that sums over nothing, and its zeros with it.
     for parameter in (x for x in written if x not in holds):
-        holds[parameter] = output = _like(parameter)
+        holds[parameter] = output = buffer_like(parameter)
         if size_of(output):
             nodes.append(_zeros(output, source))
     return _Call(inputs, nodes, [holds[x] for x in written])
@@ -149,7 +150,7 @@ def _repeated(call: _Call, inputs: list[Buffer], source: str) -> _Call:
     nodes: list[Node] = []
     for stage in call.nodes:
         assert isinstance(stage, Stage)
-        new[stage.output] = output = _like(stage.output)
+        new[stage.output] = output = buffer_like(stage.output)
         if stage.reduction:
             new[stage.total] = total = tirx.Var("total", dtype_of(stage.total))
             stage = stage.with_reduction(total=total, origin=stage.origin and replace(stage.origin))
@@ -159,10 +160,6 @@ def _repeated(call: _Call, inputs: list[Buffer], source: str) -> _Call:
 
 def _zeros(output: Buffer, source: str) -> Stage:
     return Stage.over(output, lambda _: constant(0, dtype_of(output)), source)
-
-
-def _like(buffer: Buffer) -> Buffer:
-    return new_buffer(shape_of(buffer), dtype_of(buffer), buffer.name)
 
 
 def _sources(bindings: list[Any], workload: Workload) -> list[str]:

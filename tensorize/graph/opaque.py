@@ -14,6 +14,7 @@ from tensorize.graph.nests import is_own_element
 from tensorize.graph.stages import factors
 from tensorize.tir.expressions import (
     Buffer,
+    buffer_like,
     cast,
     collect,
     constant,
@@ -53,7 +54,7 @@ def opaque_nodes(
     for theirs, ours in zip(function.params, compiled.params, strict=True):
         arguments[theirs] = start = like(ours, given.get(theirs))
         if theirs in set(written):
-            arguments[theirs] = new_buffer(shape_of(ours), dtype_of(ours), ours.name)
+            arguments[theirs] = buffer_like(ours)
             initial[arguments[theirs]] = start
     products = tuple(
         Origin(str(x.buffer.name), macs or 0) for x, macs in _products_in(function.body)

@@ -29,11 +29,11 @@ from tensorize.support.integers import NO_FAULT
 from tensorize.targets.cpu.target import SPECIAL_FEATURES
 from tensorize.tir.expressions import (
     Buffer,
+    buffer_like,
     bytes_of,
     dtype_of,
     index,
     load,
-    new_buffer,
     shape_of,
     size_of,
 )
@@ -98,13 +98,13 @@ class Library:
         self, builder: Any, output: Buffer, graph: Graph, values: dict[Buffer, Any]
     ) -> Any:
         """A copy of the output, from a call that fails on a fault. TVM drops an unused call."""
-        writer, faults = Writer(), [_like(check.result) for check in graph.checks]
+        writer, faults = Writer(), [buffer_like(check.result) for check in graph.checks]
         for check, fault in zip(graph.checks, faults, strict=True):
             message = fault_message(Guard(0, check.source, check.limit, check.inputs))
             kind, text = map(tvm.ir.StringImm, (TensorizeError.__name__, message))
             is_right = tirx.EQ(load(fault, [index(0)]), index(NO_FAULT))
             writer.emit(tirx.AssertStmt(is_right, kind, [text]))  # not in the documented order
-        source, copy = _like(output), _like(output)
+        source, copy = buffer_like(output), buffer_like(output)
         with writer.loop(size_of(output)) as at:
             writer.emit(tirx.BufferStore(copy, load(source, [at]), [at]))
         symbol = f"{self.prefix}_check_{len(self._functions)}"
@@ -167,10 +167,6 @@ def _is_written(argument: Argument, kernel: Kernel) -> bool:
     if isinstance(argument, int):
         return kernel.parameters[argument] in {stage.output for stage in kernel.stages}
     return isinstance(argument, Scratch)
-
-
-def _like(buffer: Buffer) -> Buffer:
-    return new_buffer(shape_of(buffer), dtype_of(buffer), buffer.name)
 
 
 def _type_of(buffer: Buffer) -> Any:

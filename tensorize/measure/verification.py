@@ -12,9 +12,9 @@ from tensorize.measure.inputs import from_carriers, made_up_inputs
 from tensorize.measure.nodes import MOST_DRIFT, Compiler, Nodes, quantises, terms_of
 from tensorize.measure.reference import Answer, reference_answer, whole_model
 from tensorize.runtime.model import Model
-from tensorize.sizes import symbols_in, value_of
+from tensorize.sizes import value_of
 from tensorize.sizes.requirement import Requirement
-from tensorize.sizes.tensors import TensorSpec
+from tensorize.sizes.tensors import TensorSpec, symbols_in_shapes
 from tensorize.support.errors import TensorizeError
 
 
@@ -124,7 +124,7 @@ def _sizes_to_try(
     specs: Sequence[TensorSpec], requirements: Sequence[Requirement]
 ) -> list[tuple[TensorSpec, ...]]:
     """The typical sizes, the least, and some that fit no tile."""
-    symbols = sorted(symbols_in(n for spec in specs for n in spec.shape), key=str)
+    symbols = symbols_in_shapes(specs)
     choices = [
         {x: x.typical for x in symbols},
         {x: x.low for x in symbols},

@@ -23,7 +23,7 @@ from tensorize.report.advice import with_advice
 from tensorize.report.collect import blocks_of, launched, parts_of
 from tensorize.report.report import Block, Operator, Report
 from tensorize.report.traffic import Meter
-from tensorize.sizes import symbols_in
+from tensorize.sizes.tensors import symbols_in_shapes
 from tensorize.support.errors import TensorizeError, UnboundError
 from tensorize.targets.parse import parse_target
 from tensorize.targets.target import Target
@@ -87,8 +87,8 @@ def _report(
     members: list[tuple[Workload, Graph]], target: Target, configs: Configs, ends: Mapping[str, int]
 ) -> Report:
     workloads = [workload for workload, _ in members]
-    symbols = symbols_in(n for x in workloads for spec in x.inputs for n in spec.shape)
-    sizes = {x: ends.get(x.name, x.typical) for x in sorted(symbols, key=str)}
+    symbols = symbols_in_shapes(spec for x in workloads for spec in x.inputs)
+    sizes = {x: ends.get(x.name, x.typical) for x in symbols}
     meter = Meter(target.roofline, sizes)
     decided = [run(DECIDE, graph, target) for _, graph in members]
     blocks: list[Block] = []

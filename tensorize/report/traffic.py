@@ -98,8 +98,7 @@ def _converted(product: Reduction, stage: Stage, graph: Graph) -> Extent:
         return 0
     count = 0
     for value, operand in ((product.term.a, record.a), (product.term.b, record.b)):
-        is_constant = all(read.source in graph.constants for read in loads_in(value))
-        is_packed_ahead = is_constant and not product.reads_codes
+        is_packed_ahead = graph.is_constant(value) and not product.reads_codes
         if not is_packed_ahead and not holds(operand.dtype, exact_type(value)):
             count += extent_of(axis for axis in stage.all_axes if axis.var in vars_in(value))
     return count

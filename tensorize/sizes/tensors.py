@@ -1,11 +1,12 @@
 """The name, shape and type of a tensor at a model's boundary."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from tensorize.sizes import Extent
+from tensorize.sizes import Extent, Symbol, symbols_in
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,11 @@ class TensorSpec:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+def symbols_in_shapes(specs: Iterable[TensorSpec]) -> list[Symbol]:
+    """The sizes that vary in their shapes, ordered by name."""
+    return sorted(symbols_in(n for spec in specs for n in spec.shape), key=str)
 
 
 def name_narrow_types() -> None:

@@ -51,6 +51,10 @@ def new_buffer(shape: Iterable[Extent], dtype: str, name: str) -> Buffer:
     return tirx.decl_buffer(extents, dtype, name, data_alignment=alignment, layout=None)
 
 
+def buffer_like(buffer: Buffer) -> Buffer:
+    return new_buffer(shape_of(buffer), dtype_of(buffer), buffer.name)
+
+
 @functools.lru_cache(maxsize=1024)
 def shape_of(buffer: Buffer) -> tuple[Extent, ...]:
     return tuple(map(to_extent, buffer.ty.shape))

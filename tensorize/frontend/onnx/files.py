@@ -186,7 +186,6 @@ def _read_bytes(path: Path, offset: int, length: int) -> np.ndarray:
             raise OSError(0, "it is no regular file")
         notes.reading(path)
         with path.open("rb") as file:
-            # Raw weights cannot fail to parse: a small tensor would be read from a pointer's text.
             if _POINTER.match(file.read(64)):
                 raise TensorizeError(
                     f"The model's external data, {path}, is a Git LFS or git-annex pointer. "

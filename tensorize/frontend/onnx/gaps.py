@@ -64,7 +64,7 @@ class Gaps:
         reason = f"{why}. {why.fix}.{note}"
         message = f"{label(node, source)} was not imported: {reason}"
         reason = f"its domain is {domain_of(node)}, and {reason}" if is_foreign else reason
-        cause = why.cause if isinstance(why, _Unreachable) else None
+        cause = why.cause if isinstance(why, Unreachable) else None
         self.nodes.append(NotImported(source, node.op_type, message, reason, cause))
         return results
 
@@ -85,14 +85,10 @@ def _first_cause(values: Sequence[Value | None]) -> str | None:
     return next((value.cause for value in values if isinstance(value, Unknown)), None)
 
 
-class _Unreachable(Unsupported):
+class Unreachable(Unsupported):
     def __init__(self, cause: str) -> None:
         super().__init__(
             f"it cannot be reached, because the shape of the result of {cause} is unknown",
             f"Replace {cause}, or record that shape in the model's value_info",
         )
         self.cause = cause
-
-
-def unreachable(cause: str) -> Unsupported:
-    return _Unreachable(cause)

@@ -20,7 +20,7 @@ from tensorize.frontend.onnx.builder import Builder
 from tensorize.frontend.onnx.converters import Operator, Refusal
 from tensorize.frontend.onnx.files import read_tensor
 from tensorize.frontend.onnx.functions import by_definition, has_body, with_arguments, with_inputs
-from tensorize.frontend.onnx.gaps import Gaps, Unknown, label, unreachable
+from tensorize.frontend.onnx.gaps import Gaps, Unknown, Unreachable, label
 from tensorize.frontend.onnx.inference import (
     TensorType,
     attribute_defaults,
@@ -110,7 +110,7 @@ class Importer:
             if isinstance(problem, Unsupported):
                 why = problem
             elif self.gaps.first_guess:
-                why = unreachable(self.gaps.first_guess)
+                why = Unreachable(self.gaps.first_guess)
             else:
                 raise self._inconsistent(label(node, source), problem, inputs) from None
         return self.gaps.skip(node, source, why, inputs, inferred)
@@ -140,7 +140,7 @@ class Importer:
         if unknown := [value for value in inputs if isinstance(value, Unknown)]:
             if isinstance(operator.convert, Refusal):  # that cause is the node's own
                 operator.convert(node)
-            raise unreachable(unknown[0].cause)
+            raise Unreachable(unknown[0].cause)
         if is_of_sizes(node) and (found := operator.on_sizes(node)) is not None:
             return found if isinstance(found, tuple) else [found]
         if not schema or schema.domain or operator.inferred == "nothing":

@@ -97,7 +97,7 @@ class Wgmma(WarpEmitter):
         from tensorize.intrin import lanes_tir  # listing instructions should not wait for TVM
 
         if repeat is None:
-            return lanes_tir.on_tiles(instruction, self.on_tiles)
+            return super().define(instruction, repeat)
         layouts = {"a": self.a, "b": self.b}
         offsets = {name: layout.offset for name, layout in layouts.items() if layout}
         return lanes_tir.in_place(instruction, self.multiply, offsets)

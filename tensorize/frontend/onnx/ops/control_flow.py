@@ -10,7 +10,7 @@ from tvm import relax
 
 from tensorize.frontend.limits import check_nodes
 from tensorize.frontend.onnx.converters import Operator, Refusal
-from tensorize.frontend.onnx.gaps import Unknown, unreachable
+from tensorize.frontend.onnx.gaps import Unknown, Unreachable
 from tensorize.frontend.onnx.node import (
     Invalid,
     Node,
@@ -78,7 +78,7 @@ def scan(node: Node) -> tuple[Value, ...]:
 
 def _tensor(value: Value) -> Value:
     if isinstance(value, Unknown):
-        raise unreachable(value.cause)
+        raise Unreachable(value.cause)
     if value is None or isinstance(value, list):
         raise Invalid("it takes and gives tensors only")
     return value

@@ -120,10 +120,10 @@ def split(node: Node) -> tuple[Value, ...]:
     """TVM does not check the sizes: the last part is whatever is left."""
     axis, count = node.axis(), node.attribute("num_outputs", len(node.outputs))
     extent = node.shape(0)[axis]
-    part = -(-extent // count)
-    if node.version < 18 and not node.extents_in("split", 1):  # the parts must then be equal
+    part, stated = -(-extent // count), node.extents_in("split", 1)
+    if node.version < 18 and not stated:  # the parts must then be equal
         node.needs.at_most(extent % count, 0)
-    sizes = node.extents_in("split", 1) or [part] * (count - 1) + [extent - part * (count - 1)]
+    sizes = stated or [part] * (count - 1) + [extent - part * (count - 1)]
     return tuple(pieces(node, axis, sizes))
 
 

@@ -6,25 +6,12 @@ import subprocess
 import ml_dtypes
 import numpy as np
 import pytest
+from support.ptx_types import TYPES
 
 from tensorize.emulate.simt.cuda import CudaProgram
 from tensorize.emulate.simt.device import KernelFault
 from tensorize.targets.cuda import tools
 
-TYPES = {
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "tf32": np.float32,
-    "e4m3": ml_dtypes.float8_e4m3fn,
-    "e5m2": ml_dtypes.float8_e5m2,
-    "s8": np.int8,
-    "u8": np.uint8,
-    "s4": ml_dtypes.int4,
-    "u4": ml_dtypes.uint4,
-    "f32": np.float32,
-    "s32": np.int32,
-    "f64": np.float64,
-}
 # A third statement of the layouts, in the form that CUTLASS's MMA_Traits give them: (extent,
 # stride) pairs, fastest first, from (lane, value) to a column-major place in [m, k] or [n, k].
 ROWS_8x4 = ((4, 8), (8, 1))

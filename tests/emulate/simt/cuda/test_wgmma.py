@@ -5,26 +5,17 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 import pytest
 import tvm
 from support.hopper_ptx import HEADER, assert_nvcc_accepts
 from support.mock_cuda import toolkit_headers
+from support.ptx_types import TYPES
 
 from tensorize.emulate.simt.compiler import find_compiler
 from tensorize.emulate.simt.cuda import CudaProgram
 from tensorize.emulate.simt.device import KernelFault
 
-TYPES = {
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "tf32": np.float32,
-    "e4m3": ml_dtypes.float8_e4m3fn,
-    "e5m2": ml_dtypes.float8_e5m2,
-    "s8": np.int8,
-    "u8": np.uint8,
-}
 MODES = {16: 0, 128: 1, 64: 2, 32: 3}
 IMAGE_BYTES, B_START = 96 << 10, 32 << 10
 
