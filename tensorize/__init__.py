@@ -7,7 +7,17 @@ from tensorize.support.errors import TensorizeError
 
 if TYPE_CHECKING:
     from tensorize import backend
-    from tensorize.api import check, compile, load, pipeline, profile, tensor_core, tune, verify
+    from tensorize.api import (
+        check,
+        compile,
+        load,
+        pipeline,
+        profile,
+        save,
+        tensor_core,
+        tune,
+        verify,
+    )
     from tensorize.intrin.outside import OutsideInstruction as Instruction
     from tensorize.intrin.registry import instruction, register
 
@@ -22,6 +32,7 @@ __all__ = [
     "pipeline",
     "profile",
     "register",
+    "save",
     "tensor_core",
     "tune",
     "verify",

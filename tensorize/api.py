@@ -13,7 +13,7 @@ from tensorize.executors import model_of
 from tensorize.graph.policy import Policy
 from tensorize.reuse.store import reused
 from tensorize.runtime.artifact import Artifact
-from tensorize.runtime.model import Model
+from tensorize.runtime.model import Model, save_models
 from tensorize.search.records.database import best_configs, path_of
 from tensorize.support import notes
 from tensorize.support.errors import TensorizeError
@@ -132,12 +132,21 @@ def tune(
 def load(
     path: str | Path,
     *,
+    entry: str | None = None,
     threads: int | None = None,
     emulate: bool = False,
     vector_bits: int | None = None,
 ) -> Model:
     """Open an artifact. It holds machine code, so open only those that you trust."""
-    return model_of(Artifact.load(path), threads, emulate, vector_bits)
+    return model_of(Artifact.load(path, entry), threads, emulate, vector_bits)
+
+
+def save(models: Mapping[str, Model], path: str | Path) -> None:
+    """Write several models as the entries of one artifact, which holds equal weights once."""
+    is_named = isinstance(models, Mapping) and all(isinstance(x, str) for x in models)
+    if not (is_named and models and all(isinstance(x, Model) for x in models.values())):
+        raise TensorizeError('Give the models by name, as in {"prompt": first, "step": second}.')
+    save_models(models, path)
 
 
 @interruptible

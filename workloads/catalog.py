@@ -83,6 +83,20 @@ def _models() -> dict[str, OnnxModel]:
         ("resnet50-published", "microsoft/resnet-50", "classifier", {}),
     ):
         found[name] = OnnxModel(_later("published", "exported", name, repository, kind), sizes)
+    for name in ("unet", "detector", "bilstm"):
+        found[name] = OnnxModel(_later("varying", name))
+    for name, repository, file in (
+        ("piper", "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+        ("kokoro", "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+        ("kokoro-int8", "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx"),
+    ):
+        found[name] = OnnxModel(_later("published", "fetched", name, repository, file))
+    for name, repository, kind in (
+        ("whisper-tiny-decoder", "openai/whisper-tiny", "merged_decoder"),
+        ("flan-t5-small-decoder", "google/flan-t5-small", "merged_decoder"),
+        ("detr", "facebook/detr-resnet-50", "detector"),
+    ):
+        found[name] = OnnxModel(_later("published", "exported", name, repository, kind))
     quantized = _later("published", "quantized", "resnet50-int8", found["resnet50-published"].build)
     return found | {"resnet50-int8": OnnxModel(quantized)}
 

@@ -4,7 +4,9 @@ It runs as a process of its own, so that PyTorch's memory and threads go when it
 """
 
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,6 +43,33 @@ def text_encoder(repository: str, path: str) -> None:
 
 def decoder(repository: str, path: str) -> None:
     export_decoder(transformers.AutoModelForCausalLM.from_pretrained(repository), path)
+
+
+def detector(_: str, path: str) -> None:
+    """DETR's architecture, with seeded weights: its published backbone would need `timm`."""
+    torch.manual_seed(0)
+    backbone = transformers.ResNetConfig(out_features=["stage4"])
+    config = transformers.DetrConfig(
+        use_timm_backbone=False,
+        use_pretrained_backbone=False,
+        backbone=None,
+        backbone_config=backbone,
+    )
+    model = transformers.DetrForObjectDetection(config)
+    axes = {0: "batch_size", 2: "height", 3: "width"}
+    inputs: dict[str, Input] = {"pixel_values": (torch.zeros(2, 3, 256, 320), axes)}
+    _export(model, lambda x: model(x)[:2], inputs, ["logits", "pred_boxes"], path, dynamo=False)
+
+
+def merged_decoder(repository: str, path: str) -> None:
+    """Optimum's, in which an `If` chooses between the first step and a step with a cache."""
+    from optimum.exporters.onnx import main_export
+
+    is_speech = transformers.AutoConfig.from_pretrained(repository).model_type == "whisper"
+    task = "automatic-speech-recognition" if is_speech else "text2text-generation"
+    with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
+        main_export(repository, folder, f"{task}-with-past", do_validation=False)
+        Path(folder, "decoder_model_merged.onnx").rename(path)
 
 
 def export_decoder(model: Any, path: str, dynamo: bool = True) -> None:
@@ -103,5 +132,5 @@ def _export(
 
 
 if __name__ == "__main__":
-    kinds = {x.__name__: x for x in (classifier, speech_encoder, text_encoder, decoder)}
-    kinds[sys.argv[1]](*sys.argv[2:])
+    kinds = classifier, speech_encoder, text_encoder, decoder, detector, merged_decoder
+    {x.__name__: x for x in kinds}[sys.argv[1]](*sys.argv[2:])

@@ -1,12 +1,12 @@
 """Published models, fetched or exported into the user's cache folder on first use."""
 
-import importlib.util
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 
 import platformdirs
@@ -34,7 +34,8 @@ def exported(name: str, repository: str, kind: str) -> Path:
         if done.returncode:
             raise _unavailable(repository, done.stderr)
 
-    return _cached(name, ["torch", "transformers", "onnxscript"], export)
+    exporter = "optimum-onnx" if kind == "merged_decoder" else "onnxscript"
+    return _cached(name, ["torch", "transformers", exporter], export)
 
 
 def quantized(name: str, source: Callable[[], Path]) -> Path:
@@ -59,7 +60,7 @@ def _cached(name: str, packages: list[str], make: Callable[[Path], None]) -> Pat
     path = folder / "model.onnx"
     if path.exists():
         return path
-    if missing := [package for package in packages if not importlib.util.find_spec(package)]:
+    if missing := [package for package in packages if not any(metadata.distributions(name=package))]:
         raise MissingToolError(
             f"The first use of {name} needs {', '.join(missing)}. "
             f"Run: {sys.executable} -m pip install {' '.join(missing)}"

@@ -16,8 +16,8 @@ from tensorize.graph.evaluate import evaluate
 from tensorize.graph.ir import Constants
 from tensorize.kernels.kernel import Code, Config, Kernel, Scratch, Sizes
 from tensorize.kernels.key import contraction_key
-from tensorize.runtime.artifact import Place, Step
 from tensorize.runtime.cuda.cublas import TYPES, Gemm
+from tensorize.runtime.steps import Place, Step
 from tensorize.search.estimate.costs import compiled_figures, cost
 from tensorize.search.extract import value_type
 from tensorize.support.errors import MissingToolError

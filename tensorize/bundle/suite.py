@@ -20,7 +20,7 @@ from tensorize.graph.mapping import Mapping, Roles
 from tensorize.graph.policy import Policy
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.kernel import Kernel
-from tensorize.runtime.artifact import Place, Step
+from tensorize.runtime.steps import Place, Step
 from tensorize.targets.simt.target import GpuTarget
 from tensorize.targets.target import Target
 from tensorize.tir.expressions import Axis, cast, load, new_buffer

@@ -16,7 +16,8 @@ from tensorize.bundle.format import BLOBS, BUNDLE_FORMAT, MANIFEST, VERSION, Jso
 from tensorize.kernels.kernel import Config
 from tensorize.measure.scales import scales_of
 from tensorize.rules.chip import Chip
-from tensorize.runtime.artifact import Artifact, Step
+from tensorize.runtime.artifact import Artifact
+from tensorize.runtime.steps import Step
 
 CARRIED = (
     *("support/errors", "support/files", "report/text", "runtime/parent", "runtime/contexts"),

@@ -105,6 +105,9 @@ def _spelled(shape: tuple[Any, ...]) -> list[int | str]:
 
 def run(
     artifact: Annotated[Path, Argument(metavar="ARTIFACT", help="What `compile` wrote.")],
+    entry: Annotated[
+        str | None, Option(metavar="NAME", help="Which of its entries, if not the first.")
+    ] = None,
     inputs: flags.Inputs = None,
     outputs: Annotated[
         Path | None, Option(metavar="OUT.npz", help="Where to write the outputs.")
@@ -123,7 +126,9 @@ def run(
 
     if outputs is not None:
         check_writable(outputs, artifact, inputs)
-    model = api.load(artifact, threads=threads, emulate=emulate, vector_bits=vector_bits)
+    model = api.load(
+        artifact, entry=entry, threads=threads, emulate=emulate, vector_bits=vector_bits
+    )
     specs = model.inputs
     results = model.run(
         from_carriers(read_arrays(inputs), specs) if inputs else made_up_inputs(specs)
@@ -139,5 +144,5 @@ def run(
     else:
         write_arrays(outputs, results)
         lines.append(f"Wrote {outputs}:")
-    lines += [f"  {visible(x.name)}: {x.dtype}{list(x.shape)}" for x in model.outputs]
+    lines += [f"  {visible(name)}: {x.dtype}{list(x.shape)}" for name, x in results.items()]
     return Result(data, "\n".join(lines))

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from tvm import tirx
 
 from tensorize.compiler.code import Configs, Function, instructions_in, write
 from tensorize.compiler.memory import Need, plan_memory
 from tensorize.compiler.program import Program
 from tensorize.frontend.quantised import Constant
-from tensorize.graph.ir import Graph, Opaque
+from tensorize.graph.ir import Check, Opaque
+from tensorize.kernels.grouping import buffers_of
 from tensorize.kernels.kernel import Kernel, Scratch, Sizes
 from tensorize.kernels.work import work_of
 from tensorize.runtime.arena import laid_out
-from tensorize.runtime.artifact import Artifact, Guard, Place, Plan, Step, Variation
+from tensorize.runtime.artifact import Artifact, Plan, Variation
+from tensorize.runtime.flow import STOP_WORDS, Flow
+from tensorize.runtime.steps import Guard, Let, Place, Step, items_in
+from tensorize.sizes.tensors import symbols_in_shapes
+from tensorize.support.integers import round_up
 from tensorize.tir.expressions import Buffer, bytes_of
 
 
@@ -24,20 +31,30 @@ def build(
     program: Program, configs: Configs, emit: bool = False
 ) -> tuple[Artifact, Mapping[str, bytes]]:
     """The artifact, whose steps are the program's kernels, and the files that `--emit` writes."""
-    target, graph, sizes = program.target, program.graph, program.symbols
+    target, graph, schedule = program.target, program.graph, program.schedule
     launches = list(zip(write(program, configs), program.kernels, strict=True))
     functions = {function.symbol: function for function, _ in launches}
-    needs = [_needs(function, kernel, graph) for function, kernel in launches]
-    fixed: dict[Hashable, Place] = {Sizes(): Place("input", len(graph.inputs), 4 * len(sizes))}
-    fixed |= {b: Place("input", at, bytes_of(b)) for at, b in enumerate(graph.inputs.values())}
-    fixed |= {b: Place("output", at, bytes_of(b)) for at, b in enumerate(graph.outputs.values())}
-    memory = plan_memory(needs, fixed)
+    needs = [_needs(function, kernel, program) for function, kernel in launches]
+    values: list[Any] = [x.value for x in items_in(schedule.block) if isinstance(x, Let)]
+    read = [_need(x, program) for x in values if tirx.is_buffer_var(x)]
+    fixed, state_bytes = _fixed_places(program)
+    memory = plan_memory([*needs, read], fixed)
     steps = tuple(
-        Step(function.symbol, tuple(memory.places[x.name] for x in arguments), kernel.source)
+        Step(function.symbol, tuple(map(memory.place_of, arguments)), kernel.source)
         for (function, kernel), arguments in zip(launches, needs, strict=True)
     )
-    built = target.build({name: x.code.function for name, x in functions.items()}, steps, emit)
-    work = {name: work_of(x.template, x.code) for name, x in functions.items()}
+
+    def placed(item: Any) -> Any:
+        if isinstance(item, Check):
+            return Guard(memory.places[item.result].at, item.source, item.limit, item.inputs)
+        is_read = isinstance(item, Let) and tirx.is_buffer_var(item.value)
+        return item._replace(value=memory.place_of(_need(item.value, program))) if is_read else item
+
+    flow = None
+    if not schedule.is_straight:
+        flow = Flow(program.symbols, schedule.block, fixed[Sizes()]).with_checks(placed)
+    built = target.build({n: x.code.function for n, x in functions.items()}, steps, emit, flow)
+    facts = {**built.facts, "work": {n: work_of(x.template, x.code) for n, x in functions.items()}}
     plan = Plan(
         target=target.chip.name,
         executor=target.executor,
@@ -45,26 +62,42 @@ def build(
         outputs=program.outputs,
         arena_bytes=0,
         steps=steps,
-        guards=tuple(
-            Guard(memory.places[x.result].at, x.source, x.limit, x.inputs) for x in graph.checks
-        ),
+        guards=tuple(map(placed, graph.checks)),
         instructions=tuple(instructions_in(functions.values())),
-        facts={**built.facts, "work": work},
+        facts=facts | ({"loops_on_data": True} if schedule.is_open_ended else {}),
+        flow=flow,
+        state_bytes=state_bytes,
     )
     blocks = {name: x.code.blocks for name, x in functions.items() if x.code.blocks}
-    variation = Variation(sizes, program.requirements, blocks)
-    plan = replace(plan, variation=variation) if sizes else laid_out(plan)
+    variation = Variation(tuple(symbols_in_shapes(program.inputs)), program.requirements, blocks)
+    plan = replace(plan, variation=variation) if program.symbols or flow else laid_out(plan)
     artifact = Artifact(plan, memory.weights, built.files)
     return artifact, {**built.listings, **built.exports(artifact)}
 
 
-def _buffers(kernel: Kernel | Opaque) -> Sequence[Buffer]:
-    return kernel.arguments if isinstance(kernel, Opaque) else kernel.parameters
+def _fixed_places(program: Program) -> tuple[dict[Hashable, Place], int]:
+    """Those of the inputs, the outputs, the table of sizes and the state, and the state's size."""
+    graph, count = program.graph, len(program.symbols)
+    words = count if program.schedule.is_straight else 2 * count + STOP_WORDS
+    fixed: dict[Hashable, Place] = {Sizes(): Place("input", len(graph.inputs), 4 * words)}
+    fixed |= {b: Place("input", at, bytes_of(b)) for at, b in enumerate(graph.inputs.values())}
+    fixed |= {b: Place("output", at, bytes_of(b)) for at, b in enumerate(graph.outputs.values())}
+    state_bytes = 0
+    for buffer in program.schedule.state.values():
+        fixed[buffer] = Place("state", state_bytes, bytes_of(buffer))
+        state_bytes += round_up(bytes_of(buffer))
+    return fixed, state_bytes
 
 
-def _needs(function: Function, kernel: Kernel | Opaque, graph: Graph) -> list[Need]:
+def _need(buffer: Buffer, program: Program) -> Need:
+    array = program.graph.constants.get(home := program.schedule.home_of(buffer))
+    fill = None if array is None else functools.partial(_copy_bytes, array)
+    return Need(home, bytes_of(buffer), fill)
+
+
+def _needs(function: Function, kernel: Kernel | Opaque, program: Program) -> list[Need]:
     """The code was written for its template's buffers, and this step runs it on the kernel's."""
-    template, buffers = _buffers(function.template), _buffers(kernel)
+    template, buffers, graph = buffers_of(function.template), buffers_of(kernel), program.graph
     pairs = [(t, b) for t, b in zip(template, buffers, strict=True) if b in graph.constants]
     constants = {theirs: graph.constants[ours] for theirs, ours in pairs}
     needs = []
@@ -72,12 +105,9 @@ def _needs(function: Function, kernel: Kernel | Opaque, graph: Graph) -> list[Ne
         if isinstance(argument, Scratch):
             needs.append(Need(object(), argument.nbytes))
         elif isinstance(argument, Sizes):
-            needs.append(Need(argument, 0))
+            needs.append(Need(argument))
         elif isinstance(argument, int):
-            buffer = buffers[argument]
-            array = graph.constants.get(buffer)
-            fill = None if array is None else functools.partial(_copy_bytes, array)
-            needs.append(Need(buffer, bytes_of(buffer), fill))
+            needs.append(_need(buffers[argument], program))
         else:
             name = (function.symbol, at, *(ours for _, ours in pairs))
             needs.append(Need(name, argument.nbytes, functools.partial(argument.pack, constants)))

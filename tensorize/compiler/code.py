@@ -39,7 +39,10 @@ def write(
     made: dict[Hashable, Function] = {}
     functions = []
     for kernel in program.kernels:
-        signature = kernel if isinstance(kernel, Opaque) else likeness(kernel)
+        if isinstance(kernel, Opaque):
+            signature = kernel.function if kernel.is_routine else kernel
+        else:
+            signature = likeness(kernel)
         if signature not in made:
             made[signature] = _function(program, kernel, configs, len(made))
             program.target.accept(made[signature].code, kernel.source)
@@ -53,6 +56,9 @@ def instructions_in(functions: Iterable[Function]) -> list[str]:
 
 def _function(program: Program, kernel: Kernel | Opaque, configs: Configs, at: int) -> Function:
     target = program.target
+    if isinstance(kernel, Opaque) and kernel.is_routine:
+        code = with_sizes(target.generate_routine(kernel.function), program.symbols)
+        return Function(f"routine_{at}", code, kernel, ())
     if isinstance(kernel, Opaque):
         node, records = with_directives_built(kernel, target)
         return Function(f"function_{at}", target.generate_opaque(node), kernel, records)

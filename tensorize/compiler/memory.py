@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorize.runtime.artifact import Place
+from tensorize.runtime.steps import Place
+from tensorize.runtime.weights import WeightPool
+from tensorize.sizes import Extent
 from tensorize.support.integers import round_up
-from tensorize.support.memory import aligned_bytes
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,8 @@ class Need:
     """One argument of one step. Equal names mean the same memory."""
 
     name: Hashable
-    nbytes: int
+    # It may differ between uses. None stands for all of a fixed place.
+    nbytes: Extent = None
     # For a constant: writes its bytes.
     fill: Callable[[np.ndarray], None] | None = None
 
@@ -27,24 +29,20 @@ class MemoryPlan:
     places: Mapping[Hashable, Place]
     weights: np.ndarray
 
+    def place_of(self, need: Need) -> Place:
+        place = self.places[need.name]
+        return place if need.nbytes is None else place._replace(nbytes=need.nbytes)
+
 
 def plan_memory(steps: Sequence[Sequence[Need]], fixed: Mapping[Hashable, Place]) -> MemoryPlan:
     """`fixed` are the inputs and outputs. `runtime.arena` turns the numbers into offsets."""
-    places = dict(fixed)
-    constants: list[Need] = []
-    weight_bytes = 0
-    for need in (need for needs in steps for need in needs):
-        if need.name in places:
+    places, needs = dict(fixed), {x.name: x for needs in steps for x in needs}
+    pool = WeightPool(sum(round_up(x.nbytes) for x in needs.values() if x.fill))
+    for name, need in needs.items():
+        if name in places:
             continue
         if need.fill:
-            places[need.name] = Place("weights", weight_bytes, need.nbytes)
-            weight_bytes += round_up(need.nbytes)
-            constants.append(need)
+            places[name] = Place("weights", pool.add(need.nbytes, need.fill), need.nbytes)
         else:
-            places[need.name] = Place("arena", len(places), need.nbytes)
-    weights = aligned_bytes(weight_bytes)
-    for need in constants:
-        assert need.fill is not None
-        start = places[need.name].at
-        need.fill(weights[start : start + need.nbytes])
-    return MemoryPlan(places, weights)
+            places[name] = Place("arena", len(places), need.nbytes)
+    return MemoryPlan(places, pool.weights)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tensorize.compiler.attention import fuse_attention
+from tensorize.compiler.flow import schedule_of
 from tensorize.compiler.program import Program
 from tensorize.compiler.requests import settle_requests
 from tensorize.frontend.workload import Workload
@@ -18,7 +19,7 @@ from tensorize.graph.crop import crop
 from tensorize.graph.fold import fold
 from tensorize.graph.fuse import fuse_epilogues, inline_elementwise
 from tensorize.graph.heads import join_heads
-from tensorize.graph.ir import Graph
+from tensorize.graph.ir import Control, Graph
 from tensorize.graph.layout import lay_out
 from tensorize.graph.lift import lift
 from tensorize.graph.narrow import narrow
@@ -27,7 +28,6 @@ from tensorize.graph.quantised.parameters import name_parameters
 from tensorize.graph.quantised.requantise import fold_requantisation
 from tensorize.graph.quantised.scales import keep_codes
 from tensorize.graph.results import drop_final_copies
-from tensorize.kernels.grouping import group
 from tensorize.rules.chip import Chip
 from tensorize.rules.contraction import normalise
 from tensorize.rules.denormals import guard_denormals
@@ -45,7 +45,10 @@ from tensorize.tir.expressions import dtype_of, shape_of
 
 
 class Pass(NamedTuple):
-    """From a graph and a target to a new graph. `change` works on a copy of the old one."""
+    """From a graph and a target to a new graph. `change` works on a copy of the old one.
+
+    The body of a branch or a loop is a graph of its own, which takes the pass after its caller.
+    """
 
     name: str
     summary: str
@@ -54,6 +57,11 @@ class Pass(NamedTuple):
     def __call__(self, graph: Graph, target: Target) -> Graph:
         graph = graph.copy()
         self.change(graph, target)
+
+        def inside(body: Graph) -> Graph:
+            return self(replace(body, policy=graph.policy), target)
+
+        graph.nodes = [x.with_bodies(inside) if isinstance(x, Control) else x for x in graph.nodes]
         return graph
 
 
@@ -127,10 +135,13 @@ def program_of(workload: Workload, graph: Graph, target: Target, passes: Sequenc
     outputs = tuple(TensorSpec(name, shape_of(b), dtype_of(b)) for name, b in graph.outputs.items())
     graph = run(passes, graph, target)
     inputs = tuple(replace(x, index_limit=_index_limit(x, graph)) for x in workload.inputs)
-    return Program(target, graph, group(graph), inputs, outputs, workload.requirements)
+    constants = {x: y for part in graph.with_bodies for x, y in part.constants.items()}
+    whole = replace(graph, constants=constants)
+    return Program(target, whole, schedule_of(graph), inputs, outputs, workload.requirements)
 
 
 def _index_limit(spec: TensorSpec, graph: Graph) -> int | None:
-    limits = [x.limit for x in graph.checks if x.limit and spec.name in x.inputs]
+    checks = [x for part in graph.with_bodies for x in part.checks]
+    limits = [x.limit for x in checks if x.limit and spec.name in x.inputs]
     limits = [x if is_fixed(x) else 1 for x in limits]
     return min(limits) if limits and "int" in spec.dtype else spec.index_limit

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import copy
 import signal
 import subprocess
+import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import BinaryIO
 
 import numpy as np
 
 from tensorize.emulate import qemu_tools
-from tensorize.runtime.artifact import Artifact, Place
+from tensorize.runtime.artifact import Artifact, Plan
 from tensorize.runtime.cpu import LIBRARY, kernel_failure
-from tensorize.runtime.executor import Evidence, Executor, raise_fault
+from tensorize.runtime.executor import Evidence, Executor, has_finished, raise_fault
+from tensorize.runtime.steps import Place
 from tensorize.support import host
 from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.support.integers import ALIGNMENT, round_up
+from tensorize.support.memory import check_room
 from tensorize.support.scratch import scratch_folder
 
 DEFAULT_VECTOR_BITS = 512
@@ -51,15 +57,29 @@ class QemuExecutor(Executor):
         self._cpu = next(fitting, f"max,sme-default-vector-length={bits // 8}")
         library = artifact.files[LIBRARY]
         # Those that TVM's own pipeline built. They may call its runtime, and count on alignment.
-        packed = [x for x in plan.steps if f"__tvm_ffi_{x.kernel}\0".encode() in library]
-        self._tvm = qemu_tools.tvm_runtime() if packed else []
-        self._aligned = {place for step in packed for place in step.arguments}
+        kernels = {step.kernel for step in plan.steps}
+        self._packed = {x for x in kernels if f"__tvm_ffi_{x}\0".encode() in library}
+        self._tvm = qemu_tools.tvm_runtime() if self._packed else []
+        self._state = np.zeros(plan.state_bytes, np.uint8)
+        self._updating = threading.Lock() if plan.state_bytes else nullcontext()
+
+    def replanned(self, plan: Plan) -> QemuExecutor:
+        check_room(plan.arena_bytes)
+        other = copy.copy(self)
+        other._artifact = replace(self._artifact, plan=plan)
+        return other
 
     def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        with self._updating:
+            self._run(inputs, outputs)
+
+    def _run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         plan, weights = self._artifact.plan, self._artifact.weights
-        slots = [place for step in plan.steps for place in step.arguments]
+        slots = plan.places
         given = {Place("input", at, x.nbytes): x for at, x in enumerate(inputs)}
         results = {Place("output", at, x.nbytes): x for at, x in enumerate(outputs)}
+        kept = {x: self._state[x.at : x.at + x.nbytes] for x in slots if x.region == "state"}
+        kept |= dict(list(given.items())[-1:] if plan.flow else [])
         constants = {x: weights[x.at : x.at + x.nbytes] for x in slots if x.region == "weights"}
         table = [*slots, *given, *results]
         starts, fences = self._lay_out(table)
@@ -69,7 +89,7 @@ class QemuExecutor(Executor):
             with scratch_folder() as folder, (folder / "memory").open("w+b", buffering=0) as memory:
                 memory.truncate(fences[-1] + FENCE)
                 _write(memory, 0, header)
-                for place, array in (given | results | constants).items():
+                for place, array in (given | results | constants | kept).items():
                     _write(memory, starts[place], array)
                 (folder / LIBRARY).write_bytes(self._artifact.files[LIBRARY])
                 arguments = [f"./{LIBRARY}", "memory", str(self.threads), *map(str, self._tvm)]
@@ -77,11 +97,10 @@ class QemuExecutor(Executor):
                 done = self._qemu.run(self._cpu, runner, arguments)
                 if done.returncode:
                     raise self._failure(done, starts)
-                for place, array in results.items():
+                for place, array in (results | kept).items():
                     _read(memory, starts[place], array)
-                for guard in plan.guards:
-                    value = np.zeros(1, np.int64)
-                    _read(memory, starts[Place("arena", guard.offset, value.nbytes)], value)
+                for guard in plan.guards if has_finished(plan, inputs) else ():
+                    _read(memory, starts[guard.place], value := np.zeros(1, np.int64))
                     raise_fault(guard, int(value[0]))
         except OSError as error:
             raise MissingToolError(
@@ -92,8 +111,10 @@ class QemuExecutor(Executor):
     def _lay_out(self, table: list[Place]) -> tuple[dict[Place, int], list[int]]:
         """Where each buffer starts, and each fence. Buffers that share the arena are parted."""
         fences, starts = [round_up(8 * (2 * len(table) + 6), FENCE)], {}
+        steps = self._artifact.plan.steps
+        aligned = {place for x in steps if x.kernel in self._packed for place in x.arguments}
         for place in dict.fromkeys(table):
-            size = round_up(place.nbytes, ALIGNMENT if place in self._aligned else 1)
+            size = round_up(place.nbytes, ALIGNMENT if place in aligned else 1)
             fences.append(fences[-1] + FENCE + round_up(size, FENCE))
             starts[place] = fences[-2] + FENCE if self._guard_before else fences[-1] - size
         return starts, fences

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.sizes import (
     LARGEST,
     Extent,
-    NotFixedError,
     Size,
     Symbol,
     proven,
     symbols_in,
+    typical,
     value_of,
 )
 from tensorize.sizes.dimensions import lone_symbol
@@ -25,6 +27,10 @@ _SEQUENCE, _IMAGE_SIDE, _IMAGE_CHANNELS = 128, 224, 3
 
 class Learned(Exception):
     """A dimension has turned out to be narrower, or to follow from others. Import again."""
+
+
+class Impossible(TensorizeError):
+    """No sizes suit a node. In a branch, that only means that the other one must be taken."""
 
 
 def usual_size(name: str, axis: int, rank: int) -> int:
@@ -46,11 +52,39 @@ def usual_size(name: str, axis: int, rank: int) -> int:
 @dataclass
 class Dimensions:
     shapes: ShapeBindings
-    # Of the current attempt.
+    # For a size that is one of two formulas, which one a later node has shown it to be.
+    choices: dict[Hashable, int] = field(default_factory=dict)
+    # Of the current attempt, as are the next two.
     requirements: list[Requirement] = field(default_factory=list)
+    # For each symbol that a run computes, the dimensions and the data that it follows from.
+    roots: dict[Symbol, set[Symbol]] = field(default_factory=dict)
+    _taken: Counter[str] = field(default_factory=Counter)
+    _typical_is_learned: set[str] = field(default_factory=set)
     _symbols: dict[str, Symbol] = field(default_factory=dict)
     # Those that follow from others, in terms of the symbols as they were then.
     _derived: dict[str, Extent] = field(default_factory=dict)
+
+    def start_again(self) -> None:
+        self.requirements, self.roots, self._taken = [], {}, Counter()
+
+    def new_name(self, name: str) -> str:
+        """For a symbol that a run computes."""
+        self._taken[name] += 1
+        number = self._taken[name] + (name in self._symbols)
+        return name if number == 1 else f"{name}#{number}"
+
+    def roots_of(self, *extents: Extent) -> set[Symbol]:
+        return {root for x in symbols_in(extents) for root in self.roots.get(x, {x})}
+
+    def has_data(self, *extents: Extent) -> bool:
+        """Whether they depend on more than the inputs' shapes."""
+        return not self.roots_of(*extents).isdisjoint(self.roots)
+
+    @property
+    def stated_sizes(self) -> set[int]:
+        """A dimension that meets one of the sizes that --shape gives is meant to have it too."""
+        given = self.shapes.given.values()
+        return {n for x in given for n in ((x,) if isinstance(x, int) else x)}
 
     def size(self, name: str, usual: int, may_be_empty: bool = False) -> Extent:
         if name not in self._symbols:
@@ -84,13 +118,9 @@ class Dimensions:
         unique = {(x.less, x.more): x for x in reversed(found) if not proven(x.more - x.less)}
         return tuple(reversed(unique.values()))
 
-    def require(self, less: Extent, more: Extent, source: str) -> None:
-        if proven(margin := more - less):
-            return
-        requirement = Requirement(less, more, source)
-        if proven(-1 - margin):
-            raise TensorizeError(f"{requirement}, which no allowed size gives. Correct --shape.")
-        if (lone := lone_symbol(margin)) is None:
+    def require(self, requirement: Requirement) -> None:
+        """For one that is neither always nor never met."""
+        if (lone := lone_symbol(requirement.more - requirement.less)) is None:
             self.requirements.append(requirement)
             return
         symbol, factor, offset = lone
@@ -104,9 +134,8 @@ class Dimensions:
         self._bound(symbol, low, high)
         raise Learned
 
-    def require_equal(self, a: Extent, b: Extent, source: str) -> None:
-        if a == b:
-            return
+    def learn_equal(self, a: Extent, b: Extent) -> None:
+        """Raises `Learned` if one of them is a dimension that can follow from the other."""
         for lone, other in sorted([(a, b), (b, a)], key=lambda pair: self._standing(pair[0])):
             found = lone_symbol(lone)
             if not found or found[1] != 1 or found[0] in symbols_in([other]):
@@ -119,7 +148,18 @@ class Dimensions:
                 break
             self._derived[symbol.name] = value
             raise Learned
-        raise NotFixedError(a - b if isinstance(a - b, Size) else a, source)
+
+    def learn_typical(self, follower: Extent, leader: Extent) -> None:
+        """Two extents are usually equal, and so should be the sizes that kernels are chosen for."""
+        for lone, other in ((follower, leader), (leader, follower)):
+            found = lone_symbol(lone)
+            if typical(lone) == typical(other) or not found or found[1] != 1:
+                continue
+            symbol, _, offset = found
+            if symbol.name not in self._typical_is_learned:
+                self._typical_is_learned.add(symbol.name)
+                self._bound(replace(symbol, typical=typical(other) - offset), *symbol.ends)
+                raise Learned
 
     def _standing(self, extent: Extent) -> tuple[bool, int]:
         """Of two that are equal, the one that the user named, or else the earlier, stays."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tensorize.frontend.actions import Action
 from tensorize.frontend.quantised import Constant
 from tensorize.sizes.requirement import Requirement
 from tensorize.sizes.tensors import TensorSpec
@@ -61,6 +62,10 @@ class Workload:
     configs: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     # What its nodes need of the sizes that vary.
     requirements: tuple[Requirement, ...] = ()
+    # By the name of a variable of `main`: what its binding stands for, and the bodies of that.
+    actions: Mapping[str, tuple[Action, tuple[Workload, ...]]] = field(default_factory=dict)
+    # For a body, the name of the node that holds it.
+    caller: str = ""
     # The same computation in other forms, for references and peers.
     onnx_model: Path | onnx.ModelProto | None = None
     numpy_function: Callable[[Arrays], Arrays] | None = None

@@ -5,16 +5,17 @@ from zero, so that no run can crash. A further stage finds any value at fault, a
 fails with an error that names it.
 """
 
+from dataclasses import replace
+
 import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.ir import Check, Combiner, Graph, Node, Stage
-from tensorize.sizes import Extent, NotFixedError, proven
+from tensorize.graph.ir import Check, Combiner, Control, Graph, Node, Stage
+from tensorize.sizes import Extent, proven
 from tensorize.support.integers import NO_FAULT
 from tensorize.tir.expressions import (
     Bounds,
-    Buffer,
     Expr,
     as_choice,
     cast,
@@ -35,17 +36,24 @@ DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 
 def add_checks(graph: Graph) -> None:
     graph.remove_unused()  # only what is computed may fail
-    origins: dict[Buffer, frozenset[str]] = {b: frozenset([n]) for n, b in graph.inputs.items()}
+    origins = {b: frozenset([name]) for name, b in graph.inputs.items()}
+    origins = origins if graph.origins is None else dict.fromkeys(origins, graph.origins)
+    # What sizes were computed from. It answers for a tensor that is made from sizes alone.
+    counted = graph.origins or frozenset()
     nodes: list[Node] = []
     for node in graph.nodes:
         inputs = frozenset().union(*(origins.get(buffer, ()) for buffer in node.reads))
         origins.update(dict.fromkeys(node.writes, inputs))
-        if isinstance(node, Stage) and _may_fault(node):
+        if isinstance(node, Control):
+            counted |= inputs
+            node = replace(node, bodies=tuple(replace(x, origins=inputs) for x in node.bodies))
+        elif isinstance(node, Stage) and _may_fault(node):
             guard = _Guard(node)
             node = node.map(guard.secure)
             for finder, limit in guard.finders:
                 names = frozenset().union(*(origins.get(buffer, ()) for buffer in finder.reads))
-                graph.checks.append(Check(finder.output, node.source, limit, tuple(sorted(names))))
+                blamed = tuple(sorted(names or counted))
+                graph.checks.append(Check(finder.output, node.source, limit, blamed))
                 nodes.append(finder)
         nodes.append(node)
     graph.nodes = nodes
@@ -80,16 +88,19 @@ class _Guard:
         parts = [self.secure(part, conditions) for part in children(expr)]
         if isinstance(expr, TensorLoad):
             extents = shape_of(expr.source)
-            parts = [self._clamp(*pair, conditions) for pair in zip(parts, extents, strict=True)]
-        elif _divides_by_data(expr):
+            clamped = [self._clamp(*x, conditions) for x in zip(parts, extents, strict=True)]
+            triples = zip(parts, clamped, extents, strict=True)
+            # An empty table has no element to clamp to.
+            filled = [index(n) > 0 for x, y, n in triples if x is not y and not proven(n - 1)]
+            read, nothing = rebuild(expr, clamped), cast(dtype_of(expr), constant(0, "int32"))
+            return tirx.if_then_else(tirx.all(*filled), read, nothing) if filled else read
+        if _divides_by_data(expr):
             return self._divide(expr, parts[0], parts[1], conditions)
         return rebuild(expr, parts)
 
     def _clamp(self, position: Expr, extent: Extent, conditions: tuple[Expr, ...]) -> Expr:
         if not loads_in(position) or self.bounds.is_within(position, extent):
             return position
-        if not proven(extent - 1):  # an empty table has no element to clamp to
-            raise NotFixedError(extent, self.stage.source)
         outside = tirx.Or(tirx.LT(position, index(0)), tirx.GE(position, index(extent)))
         self._find(tirx.Max(position, index(NO_FAULT + 1)), (*conditions, outside), extent)
         return tirx.Max(tirx.Min(position, index(extent - 1)), index(0))

@@ -13,7 +13,7 @@ from tvm import tirx
 
 from tensorize.graph.ir import Graph, Node, Stage
 from tensorize.graph.reads import reads_of, redirected
-from tensorize.sizes import Extent, is_fixed
+from tensorize.sizes import Extent, is_fixed, symbols_in
 from tensorize.tir.expressions import (
     Axis,
     Bounds,
@@ -24,6 +24,7 @@ from tensorize.tir.expressions import (
     load,
     new_buffer,
     shape_of,
+    sizes_in,
     vars_in,
 )
 
@@ -39,11 +40,15 @@ class _Part(NamedTuple):
 def crop(graph: Graph) -> None:
     """Last to first, so that a stage that shrinks lets those before it shrink too."""
     nodes, results, readers = list(graph.nodes), graph.results, graph.reader_positions()
+    given = symbols_in(n for x in graph.inputs.values() for n in shape_of(x))
     for at in reversed(range(len(nodes))):
         stage = nodes[at]
         if not isinstance(stage, Stage) or stage.output in results:
             continue
-        if parts := _parts_read(stage, [nodes[x] for x in readers[stage.output]]):
+        parts = _parts_read(stage, [nodes[x] for x in readers[stage.output]])
+        # Any other size may get its value only later.
+        known = given | symbols_in(shape_of(stage.output))
+        if parts := {d: x for d, x in parts.items() if known.issuperset(sizes_in(x.first))}:
             nodes[at] = cropped = _cropped(stage, parts)
             element = functools.partial(_element, cropped.output, parts)
             for reader in readers[stage.output]:

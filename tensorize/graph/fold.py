@@ -4,6 +4,7 @@ A view only moves, pads or converts elements: a reshape, a transposition, a slic
 """
 
 from collections import ChainMap
+from dataclasses import replace
 
 import numpy as np
 from tvm import tirx
@@ -11,7 +12,7 @@ from tvm.ir import TensorLoad
 
 from tensorize.frontend.limits import MOST_COMPUTED_BYTES
 from tensorize.graph.evaluate import evaluate_stage
-from tensorize.graph.ir import Graph, Node, Recipe, Stage
+from tensorize.graph.ir import Control, Graph, Node, Recipe, Stage
 from tensorize.graph.quantised.recognise import as_quantised
 from tensorize.graph.reads import inline
 from tensorize.sizes import is_fixed
@@ -42,12 +43,16 @@ LONGEST_VIEW = 400
 def fold(graph: Graph) -> None:
     views: dict[Buffer, Stage] = {}
     results, checks = graph.results, {check.result: check for check in graph.checks}
+    passed = {x for node in graph.nodes if isinstance(node, Control) for x in node.reads}
     nodes: list[Node] = []
     for node in graph.nodes:
-        if isinstance(node, Stage):
+        if isinstance(node, Control):
+            node = _with_constants_inside(node, graph)
+        elif isinstance(node, Stage):
             node = with_scalars_in_place(inline(node, views), graph).simplified()
             if node.output not in results:
                 is_view = not node.reduction and _is_view(node.value) and _is_short(node.value)
+                is_view &= not (node.output in passed and can_fold(node, graph))
                 if is_view and not _quantises(node, graph):
                     views[node.output] = node
                 elif can_fold(node, graph):
@@ -59,6 +64,24 @@ def fold(graph: Graph) -> None:
         nodes.append(node)
     graph.nodes = nodes
     graph.remove_unused()
+
+
+def _with_constants_inside(node: Control, graph: Graph) -> Control:
+    """A body's kernels can then pack them."""
+    read = {name for body in node.bodies for name in body.inputs}
+    known = {
+        name: graph.constants[x]
+        for name, x in node.arguments.items()
+        if name in read and x in graph.constants
+    }
+
+    def knowing(body: Graph) -> Graph:
+        constants = {x: known[name] for name, x in body.inputs.items() if name in known}
+        inputs = {name: x for name, x in body.inputs.items() if name not in known}
+        return replace(body, inputs=inputs, constants=body.constants | constants)
+
+    arguments = {name: x for name, x in node.arguments.items() if name not in known}
+    return replace(node, arguments=arguments).with_bodies(knowing)
 
 
 def fold_stage(stage: Stage, graph: Graph) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import TensorLoad
 
+from tensorize.frontend.actions import Action
 from tensorize.frontend.quantised import Constant
 from tensorize.graph.mapping import Decision, Mapping
 from tensorize.graph.policy import Policy
@@ -351,6 +352,8 @@ class Opaque:
     products: tuple[Origin, ...] = ()
     # For those that a `tensor_core` directive marks.
     decisions: ReadOnlyDict[Origin, Decision] = field(default_factory=dict)
+    # One of our own, which each target spreads over its threads (see `frontend.actions`).
+    is_routine: bool = False
 
     @property
     def reads(self) -> list[Buffer]:
@@ -358,7 +361,39 @@ class Opaque:
         return [*(x for x in self.arguments if x not in written), *self.initial.values()]
 
 
-Node = Stage | Opaque
+@dataclass(frozen=True, eq=False)
+class Control:
+    """A step that is no kernel: a branch, a loop, or something about a size. It is never dropped.
+
+    A stage may move past one to a later place, but not to an earlier one, where a size that it
+    uses may have no value yet.
+    """
+
+    action: Action
+    source: str
+    # By the names that the bodies' inputs and outputs have.
+    arguments: ReadOnlyDict[str, Buffer]
+    results: ReadOnlyDict[str, Buffer]
+    bodies: tuple[Graph, ...] = ()
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return list(self.arguments.values())
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return list(self.results.values())
+
+    def with_buffers(self, change: Callable[[Buffer], Buffer]) -> Control:
+        sides = self.arguments, self.results
+        arguments, results = ({name: change(x) for name, x in side.items()} for side in sides)
+        return replace(self, arguments=arguments, results=results)
+
+    def with_bodies(self, change: Callable[[Graph], Graph]) -> Control:
+        return replace(self, bodies=tuple(map(change, self.bodies)))
+
+
+Node = Stage | Opaque | Control
 
 
 @dataclass(frozen=True, eq=False)
@@ -389,6 +424,8 @@ class Graph:
     checks: list[Check] = field(default_factory=list)
     recipes: dict[Buffer, Recipe] = field(default_factory=dict)
     policy: Policy = field(default_factory=Policy)
+    # For a body: the model's inputs from which its own are computed.
+    origins: frozenset[str] | None = None
 
     def copy(self) -> Graph:
         """One that a pass may change. Nodes and arrays never change, so they are shared."""
@@ -397,6 +434,12 @@ class Graph:
     @property
     def stages(self) -> list[Stage]:
         return [node for node in self.nodes if isinstance(node, Stage)]
+
+    @property
+    def with_bodies(self) -> list[Graph]:
+        """Itself, and the bodies of its branches and loops at every depth."""
+        bodies = (body for x in self.nodes if isinstance(x, Control) for body in x.bodies)
+        return [self, *(inner for body in bodies for inner in body.with_bodies)]
 
     def rewrite(self, change: Callable[[Stage], Stage | Sequence[Stage]]) -> None:
         """Put what `change` gives in the place of each stage."""
@@ -425,7 +468,7 @@ class Graph:
     def remove_unused(self) -> None:
         needed, kept = self.results, []
         for node in reversed(self.nodes):
-            if needed.intersection(node.writes):
+            if isinstance(node, Control) or needed.intersection(node.writes):
                 kept.append(node)
                 needed.update(node.reads)
         self.nodes = kept[::-1]

@@ -14,7 +14,7 @@ from tvm import tirx
 from tvm.ir import TensorLoad
 
 from tensorize.frontend.quantised import Constant, Quantised
-from tensorize.graph.ir import Graph, Node, Opaque, Stage
+from tensorize.graph.ir import Control, Graph, Node, Opaque, Stage
 from tensorize.sizes import typical
 from tensorize.tir.expressions import (
     Buffer,
@@ -42,7 +42,7 @@ def lay_out(graph: Graph) -> None:
 def _choose_layouts(graph: Graph) -> dict[Buffer, int]:
     """The dimension to move last, for each tensor that has one."""
     fixed = graph.results | set(graph.inputs.values())
-    fixed.update(b for node in graph.nodes if isinstance(node, Opaque) for b in node.reads)
+    fixed.update(b for node in graph.nodes if not isinstance(node, Stage) for b in node.reads)
     innermost: dict[Buffer, int] = {}
 
     def placed(stage: Stage) -> list[Stage]:
@@ -145,6 +145,8 @@ def flatten(graph: Graph, innermost: Mapping[Buffer, int]) -> None:
         return with_functions_defined(flat)
 
     def node(old: Node) -> Node:
+        if isinstance(old, Control):
+            return old.with_buffers(buffer)
         if isinstance(old, Opaque):
             return replace(
                 old,

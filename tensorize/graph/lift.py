@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import tvm
 from tvm import relax, tirx
 
+from tensorize.frontend.actions import Action, Routine, argument, result
 from tensorize.frontend.quantised import Constant
 from tensorize.frontend.tvm_ir.signature import specialized
 from tensorize.frontend.workload import Workload
 from tensorize.graph.fold import with_scalars_in_place
-from tensorize.graph.ir import Graph, Node, Opaque, Stage
+from tensorize.graph.ir import Control, Graph, Node, Opaque, Stage
 from tensorize.graph.pieces import nodes_of
 from tensorize.sizes import Extent, NotFixedError, is_fixed
 from tensorize.sizes.tir import to_extent
@@ -61,10 +62,13 @@ class _Lifter:
             self.values[parameter] = self._constant(array)
         bindings = [binding for block in main.body.blocks for binding in block.bindings]
         for binding, source in zip(bindings, _sources(bindings, workload), strict=True):
-            self.values[binding.var] = self._value(binding.value, source)
+            if listed := workload.actions.get(str(binding.var.name)):
+                self.values[binding.var] = self._action(*listed, binding.value, source)
+            else:
+                self.values[binding.var] = self._value(binding.value, source)
         results = _flatten(self._value(main.body.body, "the result"))
-        for name, result in zip(workload.outputs, results, strict=True):
-            copy = Stage.copy(_tensor(result, name), name, name)
+        for name, value in zip(workload.outputs, results, strict=True):
+            copy = Stage.copy(_tensor(value, name), name, workload.caller or name)
             self.graph.outputs[name] = copy.output
             self.graph.nodes += [copy] if size_of(copy.output) else []
 
@@ -90,10 +94,24 @@ class _Lifter:
         if operator == "relax.shape_of":
             return None
         raise TensorizeError(
-            f"{source} uses {operator}, which tensorize cannot compile: a model must be "
-            "straight-line tensor code whose shapes do not depend on its data. "
-            "Move that step out of the model."
+            f"{source} uses {operator}, which tensorize cannot compile. "
+            "Write that step with Relax's operators or in TensorIR, or move it out of the model."
         )
+
+    def _action(self, action: Action, bodies: Sequence[Workload], call: Any, source: str) -> Value:
+        given = [_tensor(self._value(x, source), source) for x in call.args]
+        made = [new_buffer(*_declared(ty, source), source) for ty in call.ty.fields]
+        if isinstance(action, Routine):
+            initial, count = dict(zip(made[: action.updated], given, strict=False)), action.updated
+            node: Node = Opaque(
+                action.function, (*given[count:], *made), made, source, initial, is_routine=True
+            )
+        else:
+            arguments = {argument(at): x for at, x in enumerate(given)}
+            results = {result(at): x for at, x in enumerate(made)}
+            node = Control(action, source, arguments, results, tuple(map(lift, bodies)))
+        self.graph.nodes.append(node)
+        return tuple(made)
 
     def _call(self, call: Any, source: str) -> Value:
         passed = [
@@ -192,7 +210,7 @@ def _declared(ty: Any, source: str) -> tuple[tuple[Extent, ...], str]:
     if extents is None or None in (shape := tuple(map(to_extent, extents))):
         raise TensorizeError(
             f"The shape of {source} is not known at compile time. Bind the model's symbolic "
-            "sizes with --shape; shapes that depend on the data are not supported."
+            "sizes with --shape, or say with R.match_cast what its shape is."
         )
     return shape, str(ty.dtype)
 
@@ -200,18 +218,18 @@ def _declared(ty: Any, source: str) -> tuple[tuple[Extent, ...], str]:
 def _with_our_sizes(function: Any, passed: list[Any]) -> Any:
     """A function has its own variables for the sizes that vary, and takes some as scalars."""
     pairs: list[tuple[Any, Any]] = []
-    for parameter, argument in zip(function.params, passed, strict=False):
-        if tirx.is_buffer_var(parameter) and tirx.is_buffer_var(argument):
-            pairs += zip(parameter.ty.shape, argument.ty.shape, strict=False)
-        elif not tirx.is_buffer_var(parameter) and not tirx.is_buffer_var(argument):
-            pairs.append((parameter, argument))
+    for parameter, given in zip(function.params, passed, strict=False):
+        if tirx.is_buffer_var(parameter) and tirx.is_buffer_var(given):
+            pairs += zip(parameter.ty.shape, given.ty.shape, strict=False)
+        elif not tirx.is_buffer_var(parameter) and not tirx.is_buffer_var(given):
+            pairs.append((parameter, given))
     extents = {var: to_extent(x) for var, x in reversed(pairs) if isinstance(var, tirx.Var)}
     values = {var: cast(dtype_of(var), index(x)) for var, x in extents.items() if x is not None}
-    result = specialized(function, {var: x for var, x in values.items() if not var.same_as(x)})
-    if len(result.params) > sum(map(tirx.is_buffer_var, result.params)):
-        kept = [x for x in result.params if x not in values]
-        result = tirx.PrimFunc(kept, result.body, attrs=result.attrs)
-    return result
+    ours = specialized(function, {var: x for var, x in values.items() if not var.same_as(x)})
+    if len(ours.params) > sum(map(tirx.is_buffer_var, ours.params)):
+        kept = [x for x in ours.params if x not in values]
+        ours = tirx.PrimFunc(kept, ours.body, attrs=ours.attrs)
+    return ours
 
 
 def _check_fit(function: Any, arguments: list[Buffer], source: str) -> None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import tvm_ffi
 from tvm.ir import TensorLoad
 
-from tensorize.graph.ir import Graph, Node, Opaque, Stage
+from tensorize.graph.ir import Control, Graph, Node, Opaque, Stage
 from tensorize.graph.reads import redirected
 from tensorize.tir.expressions import Buffer, dtype_of, load, shape_of
 
@@ -17,7 +17,9 @@ from tensorize.tir.expressions import Buffer, dtype_of, load, shape_of
 def drop_final_copies(graph: Graph) -> None:
     """In a flattened graph, where equal addresses mean equal layouts."""
     results = graph.results
-    free = {x.output for x in graph.stages} - results
+    free = {x.output for x in graph.stages}
+    free.update(b for x in graph.nodes if isinstance(x, Control) and x.bodies for b in x.writes)
+    free -= results
     free.difference_update(b for x in graph.nodes if isinstance(x, Opaque) for b in x.reads)
     places: dict[Buffer, Buffer] = {}
     nodes: list[Node] = []
@@ -28,7 +30,9 @@ def drop_final_copies(graph: Graph) -> None:
         else:
             nodes.append(node)
     for at, node in enumerate(nodes):
-        if isinstance(node, Stage) and node.output in places:
+        if isinstance(node, Control):
+            node = node.with_buffers(lambda x: places.get(x, x))
+        elif isinstance(node, Stage) and node.output in places:
             node = replace(node, output=places[node.output])
         for tensor in places.keys() & node.reads:
             node = redirected(node, tensor, functools.partial(load, places[tensor]))

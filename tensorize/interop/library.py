@@ -22,8 +22,8 @@ from tensorize.kernels.code import Writer
 from tensorize.kernels.directive.cpu import with_permission
 from tensorize.kernels.kernel import Argument, Code, Kernel, Scratch
 from tensorize.kernels.key import Signature
-from tensorize.runtime.artifact import Guard
 from tensorize.runtime.executor import fault_message
+from tensorize.runtime.steps import Guard
 from tensorize.support.errors import TensorizeError
 from tensorize.support.integers import NO_FAULT
 from tensorize.targets.cpu.target import SPECIAL_FEATURES

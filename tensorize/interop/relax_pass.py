@@ -107,7 +107,7 @@ class _Rewriter:
             return None
         has_fp8 = "float8" in " ".join(str(x.ty.dtype) for x in _tensors_in(region))
         is_ours = all(isinstance(x, Kernel) for x in program.kernels) and not has_fp8
-        return program if is_ours else None
+        return program if is_ours and program.schedule.is_straight else None
 
     def _call(self, region: Region, program: Program, is_dataflow: bool) -> Iterator[Any]:
         types = ([var.ty for var in side] for side in (region.inputs, region.outputs))

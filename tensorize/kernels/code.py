@@ -134,10 +134,14 @@ class Writer:
         function = tirx.PrimFunc(list(parameters), root).with_attr("s_tir", True)
         if not self._tiles:
             return function
-        schedule = s_tir.Schedule(function, enable_check=False)
+        # A schedule takes no variable but those of its parameters' shapes.
+        sizes = new_buffer([x.size for x in dict.fromkeys(sizes_in(root))], "int32", "sizes")
+        declaring = tirx.PrimFunc([*parameters, sizes], root, attrs=function.attrs)
+        schedule = s_tir.Schedule(declaring, enable_check=False)
         for name, intrinsic in self._tiles.items():
             schedule.tensorize(schedule.get_sblock(name), intrinsic)
-        return schedule.mod["main"]
+        tensorized = schedule.mod["main"]
+        return tirx.PrimFunc(list(tensorized.params)[:-1], tensorized.body, attrs=tensorized.attrs)
 
 
 def _renamed(let: Expr) -> Expr:

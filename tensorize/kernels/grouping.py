@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tensorize.graph.ir import Graph, Opaque, Stage
+from tensorize.graph.ir import Control, Graph, Opaque, Stage
 from tensorize.graph.mapping import Mapping, Roles
 from tensorize.kernels.attention import Attention
 from tensorize.kernels.kernel import Kernel
@@ -34,8 +34,13 @@ SHORTEST_ROW, LONGEST_ROW = 8, 1 << 14
 MOST_STAGES = 16
 
 
-def group(graph: Graph) -> list[Kernel | Opaque]:
+def group(graph: Graph) -> list[Kernel | Opaque | Control]:
+    """Without what is in the bodies."""
     return list(_Grouper(graph).kernels())
+
+
+def buffers_of(kernel: Kernel | Opaque) -> tuple[Buffer, ...]:
+    return kernel.arguments if isinstance(kernel, Opaque) else kernel.parameters
 
 
 def tiled_kernel(stage: Stage, graph: Graph) -> Kernel:
@@ -74,9 +79,12 @@ def _in_written_order(stage: Stage) -> Stage:
 class _Grouper:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.results = graph, graph.results
-        self.readers = {b: [node.writes[0] for node in x] for b, x in graph.readers().items()}
+        self.readers = {
+            b: [node.output if isinstance(node, Stage) else None for node in x]
+            for b, x in graph.readers().items()
+        }
 
-    def kernels(self) -> Iterator[Kernel | Opaque]:
+    def kernels(self) -> Iterator[Kernel | Opaque | Control]:
         run: list[Stage] = []
         depth = 0
         for node in self.graph.nodes:
@@ -88,7 +96,9 @@ class _Grouper:
             if run:
                 yield self._rows_kernel(run, depth)
             run, depth = [], 0
-            if isinstance(node, Opaque):
+            if isinstance(node, Control):
+                yield node
+            elif isinstance(node, Opaque):
                 for updated, initial in node.initial.items():
                     copy = Stage.copy(initial, updated.name, node.source)
                     if size_of(updated):

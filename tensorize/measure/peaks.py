@@ -17,7 +17,8 @@ from tensorize.intrin.operands import InMemory
 from tensorize.kernels.code import PARALLEL, UNROLLED, VECTORIZED
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.vectors import INSTRUCTION_ATTRIBUTE, CpuWriter
-from tensorize.runtime.artifact import Artifact, Place, Plan, Step
+from tensorize.runtime.artifact import Artifact, Plan
+from tensorize.runtime.steps import Place, Step
 from tensorize.support.integers import round_up
 from tensorize.support.memory import aligned_bytes
 from tensorize.targets.parse import host_target

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +13,10 @@ from tensorize.frontend.workload import Arrays
 from tensorize.intrin import registry
 from tensorize.measure.benchmark import inputs_for, require_hardware
 from tensorize.measure.peaks import PeakMeter, Peaks, can_measure, type_name
-from tensorize.runtime.artifact import Plan, Step
+from tensorize.runtime.artifact import Plan
+from tensorize.runtime.executor import seconds_by_step
 from tensorize.runtime.model import Model, artifact_of, launch_of
+from tensorize.runtime.steps import Step
 from tensorize.sizes import Symbol, value_of
 from tensorize.support import host
 
@@ -32,7 +35,12 @@ def profile(model: Model, inputs: Arrays | None = None, seconds: float | None = 
     model.run(inputs)  # it is what refuses bad inputs
     artifact, launch = artifact_of(model), launch_of(model, inputs)
     plan = artifact.plan
-    kernels = [_counted(step, plan, launch.sizes) for step in plan.steps]
+    counts = Counter(number for number, _ in launch.timed())
+    kernels = [_counted(plan.steps[at], n, plan, launch.sizes) for at, n in counts.items()]
+
+    def time_steps() -> np.ndarray:
+        return seconds_by_step(launch.timed(), len(plan.steps))[list(counts)]
+
     notes, meter = [], None
     if "work" not in plan.facts:
         notes.append(_NO_COUNTS)
@@ -40,18 +48,19 @@ def profile(model: Model, inputs: Arrays | None = None, seconds: float | None = 
         notes.append(_NO_GPU_PEAKS)
     elif kernels:
         # What passes through the caches between two reads of a weight.
-        footprint = sum(x["weight_bytes"] for x in kernels) + max(x["bytes"] for x in kernels)
-        footprint = min(footprint, artifact.weights.size + max(x["bytes"] for x in kernels))
+        footprint = sum(x["weight_bytes"] // x["launches"] for x in kernels)
+        footprint = min(footprint, artifact.weights.size)
+        footprint += max(x["bytes"] // x["launches"] for x in kernels)
         meter = PeakMeter({x["type"] for x in kernels}, model.threads, footprint)
     runs, turns, end = [], 0, time.perf_counter() + (seconds or _SECONDS)
     while turns < _FEWEST_TURNS or time.perf_counter() < end:
         if meter:
             meter.sample()
-        launch.time_steps()  # leaves the caches as a model that runs alone finds them
+        time_steps()  # leaves the caches as a model that runs alone finds them
         turn_end = time.perf_counter() + min(_TURN_SECONDS, (seconds or _SECONDS) / 20)
-        runs.append(launch.time_steps())
+        runs.append(time_steps())
         while time.perf_counter() < turn_end:
-            runs.append(launch.time_steps())
+            runs.append(time_steps())
         turns += 1
     times, peaks = np.median(runs, axis=0).tolist(), meter.peaks() if meter else None
     return {
@@ -68,7 +77,7 @@ def profile(model: Model, inputs: Arrays | None = None, seconds: float | None = 
     }
 
 
-def _counted(step: Step, plan: Plan, sizes: Mapping[Symbol, int]) -> Json:
+def _counted(step: Step, launches: int, plan: Plan, sizes: Mapping[Symbol, int]) -> Json:
     work = plan.facts.get("work", {}).get(step.kernel, {})
     name = work.get("instruction") or plan.facts.get("instructions", {}).get(step.kernel)
     record = next((x for x in registry.instructions() if x.name == name), None)
@@ -76,11 +85,12 @@ def _counted(step: Step, plan: Plan, sizes: Mapping[Symbol, int]) -> Json:
     return {
         "source": step.source,
         "kernel": step.kernel,
+        "launches": launches,
         "instruction": name,
         "type": dtype and type_name(dtype),
         "shape": [value_of(n, sizes) for n in work["shape"]] if "shape" in work else None,
         **{
-            key: value_of(work[key], sizes) if key in work else None
+            key: launches * value_of(work[key], sizes) if key in work else None
             for key in ("macs", "bytes", "weight_bytes")
         },
     }

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tensorize.compiler.code import Function
 from tensorize.compiler.program import Program
-from tensorize.graph.ir import Graph, Node, Opaque, Origin
+from tensorize.graph.ir import Control, Graph, Node, Opaque, Origin
 from tensorize.graph.mapping import Decision, Refusal, Roles, Status
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.kernel import Kernel
@@ -37,6 +37,9 @@ def parts_of(graph: Graph) -> list[Part]:
 
 
 def _parts_in(node: Node) -> Iterator[Part]:
+    if isinstance(node, Control):
+        yield from (part for body in node.bodies for part in parts_of(body))
+        return
     if isinstance(node, Opaque):
         refusal = Refusal("form", f"Its function is compiled as written, because {node.why}.")
         as_written = Decision(Roles((), (), (), ()), None, Status.UNMATCHED, refusal)
@@ -58,7 +61,7 @@ def launched(
     There are no functions if their code could not be written.
     """
     parts, others = [], []
-    checks = {check.result for check in program.graph.checks}
+    checks = {check.result for part in program.graph.with_bodies for check in part.checks}
     for kernel, function in zip_longest(program.kernels, functions):
         nodes = kernel.stages if isinstance(kernel, Kernel) else [kernel]
         chosen = function.code.instruction if function else None

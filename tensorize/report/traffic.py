@@ -10,13 +10,13 @@ from typing import NamedTuple
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.graph.ir import Graph, Opaque, Reduction, Stage
+from tensorize.graph.ir import Control, Graph, Opaque, Reduction, Stage
 from tensorize.graph.mapping import Mapping
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.grouping import kernel_of
 from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.work import bytes_moved
-from tensorize.sizes import Extent, Symbol, value_of
+from tensorize.sizes import Extent, Symbol, typical, value_of
 from tensorize.targets.roofline import Roofline
 from tensorize.tir.dtypes import exact_type, holds
 from tensorize.tir.expressions import (
@@ -52,11 +52,11 @@ class Demand(NamedTuple):
 @dataclass(frozen=True)
 class Meter:
     roofline: Roofline
-    # The value at which each size that varies is reported.
+    # The value at which each size that varies is reported. Any other has its typical one.
     sizes: ReadOnlyDict[Symbol, int]
 
     def at(self, extent: Extent) -> int:
-        return int(value_of(extent, self.sizes))
+        return int(typical(value_of(extent, self.sizes)))
 
     def demand(self, kernel: Kernel | Opaque, tiles: Sequence[tuple[Mapping, int]]) -> Demand:
         """`tiles` has each tiled product's mapping, and how many products share that."""
@@ -75,7 +75,8 @@ class Meter:
 
     def effort(self, graph: Graph) -> float:
         """Of a decided graph's contractions, if nothing overlapped. It only compares policies."""
-        effort = 0.0
+        bodies = (body for x in graph.nodes if isinstance(x, Control) for body in x.bodies)
+        effort = sum(map(self.effort, bodies), 0.0)
         for stage in (x for x in graph.stages if x.products):
             kernel = replace(
                 kernel_of([stage], graph), mapping=None if stage.softmax else stage.mapping

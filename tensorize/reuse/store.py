@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import json
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -76,7 +77,8 @@ class _Entry:
         if list(artifact.files) != recipe.members:  # no checksum covers a ZIP file's directory
             return None
         with suppress(OSError):
-            os.utime(path)
+            # Other processes may have it mapped, and take a new time of change for new weights.
+            os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
             os.utime(self._recipe_path)
         for name in recipe.files:
             notes.reading(Path(name))
@@ -138,7 +140,8 @@ def _trim(folder: Path) -> None:
     files = []
     for entry in os.scandir(folder):
         with suppress(FileNotFoundError):
-            files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+            status = entry.stat()
+            files.append((max(status.st_atime_ns, status.st_mtime_ns), status.st_size, entry.path))
     kept = 0
     for count, (_, size, path) in enumerate(sorted(files, reverse=True), 1):
         kept += size

@@ -10,7 +10,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tensorize.graph.fold import can_fold, fold_stage
-from tensorize.graph.ir import Combiner, Graph, Origin, Stage
+from tensorize.graph.ir import Combiner, Control, Graph, Origin, Stage
 from tensorize.rules.lookalikes import look_alike
 from tensorize.rules.order import Tree, best_order
 from tensorize.rules.products import Producers, Product, TermReader
@@ -30,7 +30,8 @@ def unmask(graph: Graph) -> None:
     # What was seen through has lost its readers. What never had any is still to be reported.
     needed, nodes, graph.nodes = results, graph.nodes, []
     for node in reversed(nodes):
-        if any(x in needed or not producers.reader_count[x] for x in node.writes):
+        is_kept = any(x in needed or not producers.reader_count[x] for x in node.writes)
+        if is_kept or isinstance(node, Control):
             needed.update(node.reads)
             graph.nodes.append(node)
     graph.nodes.reverse()

@@ -89,7 +89,9 @@ def takes(record: Instruction, types: Sequence[str], lowered: str | None) -> boo
 def match(graph: Graph, chip: Chip) -> None:
     """Decide for each contraction, and put its operands in order."""
     named = _forced(chip, graph.policy)
-    graph.policy.check_exemptions([name for x in graph.stages for name in x.names])
+    if graph.origins is None:  # a body is only a part of the model
+        stages = [x for part in graph.with_bodies for x in part.stages]
+        graph.policy.check_exemptions([name for x in stages for name in x.names])
 
     def decided(stage: Stage) -> list[Stage]:
         if isinstance(origin := stage.origin, LookAlike):

@@ -1,63 +1,33 @@
-"""A compiled model: binaries, weights and a launch plan, in one ZIP file."""
+"""A compiled model: binaries, weights and a launch plan."""
 
 from __future__ import annotations
 
+import functools
 import json
-import re
-import zipfile
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorize.runtime import archive
+from tensorize.runtime.flow import Flow
+from tensorize.runtime.steps import Check, Guard, Let, Place, Step
+from tensorize.runtime.weights import WeightPool
 from tensorize.sizes import Extent, Symbol
 from tensorize.sizes.requirement import Requirement
 from tensorize.sizes.stored import decode, encode
 from tensorize.sizes.tensors import TensorSpec
-from tensorize.support.errors import TensorizeError
-from tensorize.support.files import replacing
 from tensorize.support.memory import aligned_bytes
-from tensorize.support.text import what_it_holds
-
-# Version 2 adds sizes that vary, and 3 kernels that take tensor maps. Each holds all of the last.
-FORMAT_VERSION = 3
-MANIFEST, WEIGHTS, FILES = "manifest.json", "weights.bin", "files/"
-CHUNK = 1 << 22
-
-
-class Place(NamedTuple):
-    """A kernel's argument: an input or output by number, or a byte offset in a block of memory."""
-
-    region: Literal["input", "output", "weights", "arena"]
-    at: int
-    nbytes: int
-
-
-class Step(NamedTuple):
-    kernel: str
-    arguments: tuple[Place, ...]
-    # The name of the node that the user knows.
-    source: str
-
-
-class Guard(NamedTuple):
-    """An int64 in the arena that the run sets to `NO_FAULT`, or to the value at fault."""
-
-    offset: int
-    source: str
-    # The length of the table that is indexed; None where the value is a divisor.
-    limit: int | None
-    inputs: tuple[str, ...]
 
 
 class Variation(NamedTuple):
     """With one, a plan's extents and byte counts may be sizes, its arena places and guards hold
-    the numbers of buffers, and the input after its last is the value of each symbol.
+    the numbers of buffers, and the input after its last is the table of sizes.
     """
 
+    # Those of the inputs.
     symbols: tuple[Symbol, ...]
     requirements: tuple[Requirement, ...]
     # For each GPU kernel whose grid varies.
@@ -78,6 +48,30 @@ class Plan:
     # What the executor must know besides; each executor defines its own.
     facts: Mapping[str, Any]
     variation: Variation | None = None
+    # Without one, each step is launched once, in order.
+    flow: Flow | None = None
+    # Memory that starts as zeros, and that each run finds as the last one left it.
+    state_bytes: int = 0
+
+    @property
+    def places(self) -> list[Place]:
+        """Each step's arguments, and then what the flow reads."""
+        read = self.flow.places if self.flow else []
+        return [*(place for step in self.steps for place in step.arguments), *read]
+
+    def with_places(self, change: Callable[[Place], Place]) -> Plan:
+        def moved(check: Any) -> Any:
+            if isinstance(check, Guard):
+                return check._replace(offset=change(check.place).at)
+            is_read = isinstance(check, Let) and isinstance(check.value, Place)
+            return check._replace(value=change(check.value)) if is_read else check
+
+        steps = tuple(x._replace(arguments=tuple(map(change, x.arguments))) for x in self.steps)
+        return replace(self, steps=steps).with_checks(moved)
+
+    def with_checks(self, change: Callable[[Any], Check]) -> Plan:
+        guards: Any = tuple(map(change, self.guards))
+        return replace(self, guards=guards, flow=self.flow and self.flow.with_checks(change))
 
     @property
     def platform(self) -> str:
@@ -85,7 +79,8 @@ class Plan:
         return self.facts.get("architecture", self.executor)
 
     def to_json(self) -> dict[str, Any]:
-        data = asdict(replace(self, variation=None)) | {"variation": self.variation}
+        data = asdict(replace(self, variation=None, flow=None))
+        data |= {"variation": self.variation, "flow": self.flow and self.flow.to_json()}
         return {key: value for key, value in data.items() if value is not None}
 
     @staticmethod
@@ -112,6 +107,8 @@ class Plan:
             instructions=tuple(data["instructions"]),
             facts=data["facts"],
             variation=variation,
+            flow=Flow.from_json(data["flow"]) if "flow" in data else None,
+            state_bytes=data.get("state_bytes", 0),
         )
 
 
@@ -140,69 +137,53 @@ class Artifact:
     plan: Plan
     weights: np.ndarray
     files: Mapping[str, bytes]
+    # What the weights are mapped from.
+    mapped: archive.MappedFile | None = None
 
     def __deepcopy__(self, _: Any) -> Artifact:
         return self  # it never changes, and its weights are large
 
     def __reduce__(self) -> tuple[Any, ...]:
         plan = json.dumps(self.plan.to_json(), default=encode)
-        return _unpickled, (plan, self.weights, dict(self.files))
+        return _unpickled, (plan, self._intact_weights(), dict(self.files))
+
+    def _intact_weights(self) -> np.ndarray:
+        if self.mapped:
+            self.mapped.check()
+        return self.weights
 
     def save(self, path: str | Path) -> None:
-        manifest = {"format": "tensorize", "version": FORMAT_VERSION, **self.plan.to_json()}
-        with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
-            archive.writestr(MANIFEST, json.dumps(manifest, default=encode), zipfile.ZIP_DEFLATED)
-            for name, content in self.files.items():
-                archive.writestr(FILES + name, content, zipfile.ZIP_DEFLATED)
-            with archive.open(WEIGHTS, "w", force_zip64=True) as stream:
-                stream.write(self.weights.data)
+        entry = archive.Entry(self.plan.to_json(), self.files)
+        archive.write(path, {archive.MAIN: entry}, self._intact_weights())
 
     @staticmethod
-    def load(path: str | Path) -> Artifact:
-        try:
-            with zipfile.ZipFile(path) as archive:
-                return _read(archive, path)
-        except OSError as error:
-            if not Path(path).is_file() or isinstance(error, PermissionError):
-                raise TensorizeError(
-                    f"Cannot read the artifact {path}: {error.strerror}. "
-                    f"Give the file that `tensorize compile -o` wrote.{what_it_holds(path)}"
-                ) from None
-            raise _damaged(path, error) from None
-        except _DAMAGE as error:
-            raise _damaged(path, error) from None
+    def load(path: str | Path, entry: str | None = None) -> Artifact:
+        with archive.explaining_damage(path):
+            (plan, files), weights, mapped = archive.read(path, entry)
+            return Artifact(Plan.from_json(plan), weights, files, mapped)
+
+
+def save_entries(artifacts: Mapping[str, Artifact], path: str | Path) -> None:
+    """One file, which holds each weight once however many of them have it."""
+    pool = WeightPool(sum(x.weights.size for x in artifacts.values()))
+
+    def shared(artifact: Artifact) -> archive.Entry:
+        weights = artifact._intact_weights()
+
+        @functools.cache
+        def moved(place: Place) -> Place:
+            if place.region != "weights":
+                return place
+            own = weights[place.at : place.at + place.nbytes]
+            return place._replace(at=pool.add(place.nbytes, lambda to: np.copyto(to, own)))
+
+        return archive.Entry(artifact.plan.with_places(moved).to_json(), artifact.files)
+
+    entries = {name: shared(artifact) for name, artifact in artifacts.items()}
+    archive.write(path, entries, pool.weights)
 
 
 def _unpickled(plan: str, weights: np.ndarray, files: Mapping[str, bytes]) -> Artifact:
     aligned = aligned_bytes(weights.size)
     aligned[:] = weights
     return Artifact(Plan.from_json(json.loads(plan, object_hook=decode)), aligned, files)
-
-
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, TypeError, RuntimeError)
-
-
-def _damaged(path: str | Path, error: Exception) -> TensorizeError:
-    return TensorizeError(
-        f"{path} is not a tensorize artifact, or is damaged or cut short ({error}). "
-        f"Make it with `tensorize compile WORKLOAD -o FILE`.{what_it_holds(path)}"
-    )
-
-
-def _read(archive: zipfile.ZipFile, path: str | Path) -> Artifact:
-    manifest = json.loads(archive.read(MANIFEST), object_hook=decode)
-    if manifest["version"] > FORMAT_VERSION:
-        raise TensorizeError(
-            f"{path} has format version {manifest['version']}, and this tensorize reads up to "
-            f"{FORMAT_VERSION}. Upgrade tensorize, or compile the model again."
-        )
-    for name in archive.namelist():  # nothing that writes its files out need then mind their names
-        if name.startswith("/") or ".." in re.split(r"[/\\]", name) or name.startswith(FILES + "/"):
-            raise ValueError(f"its member {name!r} leads outside it")
-    weights = aligned_bytes(archive.getinfo(WEIGHTS).file_size)
-    with archive.open(WEIGHTS) as stream:  # in pieces, so that the weights are held only once
-        for start in range(0, weights.size, CHUNK):
-            weights[start : start + CHUNK] = np.frombuffer(stream.read(CHUNK), np.uint8)
-    names = [name for name in archive.namelist() if name.startswith(FILES)]
-    files = {name.removeprefix(FILES): archive.read(name) for name in names}
-    return Artifact(Plan.from_json(manifest), weights, files)

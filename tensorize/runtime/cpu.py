@@ -1,21 +1,24 @@
 """Run a launch plan on this machine's processor.
 
-A kernel is `int kernel(void **arguments)`. The library's `tensorize_run` puts the inputs and
-outputs in one table of addresses, and calls every step's kernel on its part of that.
+A kernel is `int kernel(void **arguments)`. The library's `tensorize_call` puts the inputs and
+outputs in one table of addresses, follows the flow, and calls each step's kernel on its part of
+that table. `tensorize_run` is the same for arrays that are known only by their handles.
 """
 
 from __future__ import annotations
 
 import copy
 import ctypes
+import threading
 import time
 from collections.abc import Sequence
 
 import numpy as np
 
 from tensorize.runtime.artifact import Artifact, Plan
-from tensorize.runtime.executor import Evidence, Executor, raise_faults
+from tensorize.runtime.executor import Evidence, Executor, Timed, follow, has_finished, raise_faults
 from tensorize.runtime.library import Library
+from tensorize.runtime.steps import Launches, Place
 from tensorize.support import host
 from tensorize.support.errors import TensorizeError
 from tensorize.support.memory import aligned_bytes
@@ -35,7 +38,8 @@ def runs_here(artifact: Artifact) -> bool:
 def on_hardware(artifact: Artifact, threads: int | None) -> Executor | None:
     if not runs_here(artifact):
         return None
-    return CpuExecutor(artifact, Library(artifact.files[LIBRARY]), threads)
+    library = Library(artifact.files[LIBRARY], artifact.plan.facts.get("needs_tvm", True))
+    return CpuExecutor(artifact, library, threads)
 
 
 class CpuExecutor(Executor):
@@ -45,6 +49,7 @@ class CpuExecutor(Executor):
     def __init__(self, artifact: Artifact, library: Library, threads: int | None) -> None:
         self._plan, self._weights, self._library = artifact.plan, artifact.weights, library
         self._idle: list[_Workspace] = []
+        self._state, self._updating = aligned_bytes(self._plan.state_bytes), threading.Lock()
         self.stop = library.stop
         self.threads = int(library.tensorize_use_threads(min(threads or host.cores(), 1 << 16)))
         library.tensorize_use_offsets(TUPLE_ITEMS, ARRAY_DATA)
@@ -53,54 +58,66 @@ class CpuExecutor(Executor):
 
     def replanned(self, plan: Plan) -> CpuExecutor:
         other = copy.copy(self)
-        other._plan, other._idle = plan, []
+        other._plan, other._idle = plan, [_Workspace(plan, self._weights, self._state)]
         return other
 
     def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = _Workspace(self._plan, self._weights)
+            workspace = _Workspace(self._plan, self._weights, self._state)
         try:
-            if self._run(workspace.address, tuple(inputs), tuple(outputs)):
+            if self._plan.state_bytes:
+                with self._updating:
+                    failed = self._run(workspace.address, tuple(inputs), tuple(outputs))
+            else:
+                failed = self._run(workspace.address, tuple(inputs), tuple(outputs))
+            if failed:
                 raise kernel_failure()
-            if self._plan.guards:
+            if self._plan.guards and has_finished(self._plan, inputs):
                 raise_faults(self._plan, workspace.arena)
         finally:
             self._idle.append(workspace)
 
-    def time_steps(
-        self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]
-    ) -> list[float]:
-        """The seconds of each step. Unlike `run`, it follows a plan whose steps were changed."""
-        workspace = self._idle.pop() if self._idle else _Workspace(self._plan, self._weights)
-        tensors = {"input": inputs, "output": outputs}
-        for slot, place in enumerate(x for step in self._plan.steps for x in step.arguments):
+    def timed_launches(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> Timed:
+        """Unlike `run`, it follows a plan whose steps were changed."""
+        plan, tensors = self._plan, {"input": inputs, "output": outputs}
+        workspace = self._idle.pop() if self._idle else _Workspace(plan, self._weights, self._state)
+        for slot, place in enumerate(places := plan.places):
             if place.region in tensors:
                 workspace.table[slot] = tensors[place.region][place.at].ctypes.data
         calls, offset = [], 0
-        for step in self._plan.steps:
+        for step in plan.steps:
             arguments = ctypes.byref(workspace.table, offset)
             calls.append((getattr(self._library, step.kernel), arguments))
             offset += 8 * len(step.arguments)
         # One thread's own clock stops while other processes have the core.
         clock = time.thread_time if self.threads == 1 else time.perf_counter
-        marks = [clock()]
-        for kernel, arguments in calls:
-            if kernel(arguments):
-                raise kernel_failure()
-            marks.append(clock())
+        timed: Timed = []
+
+        def launch(steps: Launches) -> None:
+            marks = [clock()]
+            for kernel, arguments in calls[slice(*steps)]:
+                if kernel(arguments):
+                    raise kernel_failure()
+                marks.append(clock())
+            timed.extend(enumerate(np.diff(marks).tolist(), steps.first))
+
+        def read(place: Place) -> int:
+            return ctypes.c_int64.from_address(workspace.table[places.index(place)]).value
+
+        follow(plan, inputs, launch, read)
         self._idle.append(workspace)
-        return np.diff(marks).tolist()
+        return timed
 
 
 class _Workspace:
     """The memory of one run in progress."""
 
-    def __init__(self, plan: Plan, weights: np.ndarray) -> None:
-        self.arena = aligned_bytes(plan.arena_bytes)
-        bases = {"arena": self.arena.ctypes.data, "weights": weights.ctypes.data}
-        places = [place for step in plan.steps for place in step.arguments]
+    def __init__(self, plan: Plan, weights: np.ndarray, state: np.ndarray) -> None:
+        self.arena, places = aligned_bytes(plan.arena_bytes), plan.places
+        blocks = {"arena": self.arena, "weights": weights, "state": state}
+        bases = {region: block.ctypes.data for region, block in blocks.items()}
         addresses = [bases[x.region] + x.at if x.region in bases else 0 for x in places]
         self.table = (ctypes.c_int64 * len(places))(*addresses)
         self.address = ctypes.addressof(self.table)

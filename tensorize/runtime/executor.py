@@ -5,13 +5,15 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from tensorize.runtime.artifact import Guard, Plan
+from tensorize.runtime.artifact import Plan
+from tensorize.runtime.steps import Guard, Launches, Place
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.support import host
 from tensorize.support.errors import TensorizeError
 from tensorize.support.integers import NO_FAULT
 
 Evidence = Literal["hardware", "emulated"]
+Timed = list[tuple[int, float]]
 # In place of the length of a table, where that varies.
 UNKNOWN_LIMIT = -1
 
@@ -34,19 +36,49 @@ class Executor(Protocol):
         return host.processor()
 
     def run(self, inputs: Sequence[Any], outputs: Sequence[np.ndarray]) -> None:
-        """Fill the outputs. An input is a checked, contiguous array, or from `from_device`."""
+        """Fill the outputs. An input is a checked, contiguous array, or from `from_device`.
+
+        With a flow, the last one is the table of sizes, which the run changes.
+        """
+
+    def timed_launches(self, inputs: Sequence[Any], outputs: Sequence[np.ndarray]) -> Timed:
+        """Run once, and give the number of each step that was launched, with its seconds."""
+        raise TensorizeError("An emulator's times mean nothing. Time the model on its chip.")
 
     def time_steps(self, inputs: Sequence[Any], outputs: Sequence[np.ndarray]) -> list[float]:
-        """Run once, and give the seconds of each step."""
-        raise TensorizeError("An emulator's times mean nothing. Time the model on its chip.")
+        """The seconds of each step of a plan that has no flow."""
+        return [seconds for _, seconds in self.timed_launches(inputs, outputs)]
 
     def from_device(self, value: Any, spec: TensorSpec) -> Any:
         """An input for a DLPack tensor that is not in host memory, or None if it takes none."""
         return None
 
-    def replanned(self, plan: Plan) -> "Executor | None":
-        """One for the same steps at other places, or None if that must be started afresh."""
-        return None
+    def replanned(self, plan: Plan) -> "Executor":
+        """One for the same steps at other places. The two share their weights and their state."""
+
+
+def follow(
+    plan: Plan,
+    inputs: Sequence[np.ndarray],
+    launch: Callable[[Launches], None],
+    read: Callable[[Place], int],
+) -> None:
+    """Launch the steps, as the plan's flow says if it has one."""
+    if plan.flow:
+        plan.flow.walk(inputs[-1], launch, read)
+    else:
+        launch(Launches(0, len(plan.steps)))
+
+
+def seconds_by_step(timed: Timed, steps: int) -> np.ndarray:
+    """Of all its launches together."""
+    numbers, seconds = np.reshape(timed, (-1, 2)).T
+    return np.bincount(numbers.astype(int), seconds, steps)
+
+
+def has_finished(plan: Plan, inputs: Sequence[np.ndarray]) -> bool:
+    """Otherwise the table of sizes says why not, and the guards may never have been set."""
+    return not (plan.flow and plan.flow.stop_in(inputs[-1]))
 
 
 def raise_faults(plan: Plan, arena: np.ndarray) -> None:

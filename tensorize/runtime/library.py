@@ -26,11 +26,11 @@ _stopping = threading.Lock()
 class Library:
     """Its attributes are its functions, which must not outlive it."""
 
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, needs_tvm: bool = True) -> None:
         try:
             self._code, module = _spare[content].pop()
         except LookupError:
-            self._code, module = _load(content)
+            self._code, module = _load(content, needs_tvm)
         weakref.finalize(self, _unload, content, self._code, module).atexit = False
 
     def __getattr__(self, name: str) -> Any:
@@ -46,17 +46,15 @@ class Library:
                 self._code.tensorize_stop(thread)
 
 
-def _load(content: bytes) -> tuple[ctypes.CDLL, Any]:
-    import tvm_ffi  # slow to load, and a compile that is cached has no need of it
-
-    _load_tvm_runtime()
+def _load(content: bytes, needs_tvm: bool) -> tuple[ctypes.CDLL, Any]:
+    as_module = _load_tvm_runtime() if needs_tvm else None
     try:
         with open(os.memfd_create("tensorize-model"), "wb") as file:
             file.write(content)
             file.flush()
             code = ctypes.CDLL(name := _new_name(path_of(file.fileno())))
             # Loading it as a module gives it TVM's allocator, and TVM's functions by name.
-            return code, tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(name, "so")
+            return code, as_module and as_module(name, "so")
     except OSError as error:
         raise MissingToolError(
             f"Cannot load the model's code: {error}. Check the process's limits (`ulimit -a`), "
@@ -79,11 +77,13 @@ def _unload(content: bytes, code: ctypes.CDLL, module: Any) -> None:
 
 
 @functools.cache
-def _load_tvm_runtime() -> None:
-    """Without the second that importing TVM's compiler takes."""
-    importlib.import_module("tvm_ffi")  # these libraries link with its own
+def _load_tvm_runtime() -> Any:
+    """Without the second that importing TVM's compiler takes. It gives TVM's loader."""
+    import tvm_ffi  # these libraries link with its own
+
     package = importlib.util.find_spec("tvm")
     assert package is not None and package.origin is not None
     folder = Path(package.origin).with_name("lib")
     ctypes.CDLL(str(folder / "libtvm_runtime.so"), ctypes.RTLD_GLOBAL)
     ctypes.CDLL(str(folder / "libtvm_runtime_extra.so"))
+    return tvm_ffi.get_global_func("ffi.Module.load_from_file.so")

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from tensorize.runtime.artifact import Artifact
-from tensorize.runtime.executor import Evidence, Executor
+from tensorize.runtime.artifact import Artifact, save_entries
+from tensorize.runtime.executor import Evidence, Executor, Timed
 from tensorize.sizes import Symbol
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.support.errors import TensorizeError
@@ -30,8 +30,8 @@ Starter = Callable[[Artifact], Executor]
 class Launch(NamedTuple):
     """One run, ready to be repeated."""
 
-    # Gives the seconds of each step.
-    time_steps: Callable[[], list[float]]
+    timed: Callable[[], Timed]
+    # As the run leaves them.
     sizes: Mapping[Symbol, int]
 
 
@@ -114,11 +114,15 @@ class Model:
             raise self._wrong_names(inputs)
         for name, make in self._produced:
             outputs[name] = make()
+        if mapped := self._artifact.mapped:
+            mapped.check()
         executor = self._started or self._executor
         if self._is_brief:
             executor.run(arrays, tuple(outputs.values()))
         else:
             self._is_brief = self._watch(executor, arrays, tuple(outputs.values()))
+        if mapped:
+            mapped.check()
         return outputs
 
     def _watch(self, executor: Executor, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
@@ -132,7 +136,7 @@ class Model:
     def _launch(self, inputs: Mapping[str, Any]) -> Launch:
         arrays = [self._converted(inputs[spec.name], spec) for spec in self.inputs]
         outputs = [make() for _, make in self._produced]
-        return Launch(functools.partial(self._executor.time_steps, arrays, outputs), {})
+        return Launch(functools.partial(self._executor.timed_launches, arrays, outputs), {})
 
     def _wrong_names(self, inputs: Any) -> TensorizeError:
         names = [spec.name for spec in self.inputs]
@@ -164,6 +168,11 @@ class Model:
 
 def artifact_of(model: Model) -> Artifact:
     return model._artifact
+
+
+def save_models(models: Mapping[str, Model], path: str | Path) -> None:
+    check_not_read([path], [source for x in models.values() for source in x._sources])
+    save_entries({name: model._artifact for name, model in models.items()}, path)
 
 
 def launch_of(model: Model, inputs: Mapping[str, Any]) -> Launch:

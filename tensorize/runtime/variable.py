@@ -1,104 +1,169 @@
 """Run an artifact whose sizes vary.
 
 Kernels take only addresses, and read the sizes from one more input. So a plan with room for the
-largest sizes so far serves all smaller ones, and executors see fixed plans only.
+largest sizes so far serves all smaller ones, and executors see fixed plans only. A run that
+computes a size for which there is no room stops there, and starts again once there is.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorize.runtime.arena import laid_out
 from tensorize.runtime.artifact import Artifact, Plan
-from tensorize.runtime.executor import UNKNOWN_LIMIT, Executor
-from tensorize.runtime.model import Launch, Model, Starter, as_array
-from tensorize.sizes import LARGEST, Extent, Symbol, is_fixed, largest, value_of
+from tensorize.runtime.executor import Executor, Timed, fault_message
+from tensorize.runtime.model import BRIEF_SECONDS, Launch, Model, Starter, as_array
+from tensorize.runtime.room import Sizes, fixed_plan, foreseen, needing_room
+from tensorize.runtime.steps import Check, Guard, Let
+from tensorize.sizes import LARGEST, Extent, Symbol, symbols_in, value_of
 from tensorize.sizes.dimensions import solve
-from tensorize.sizes.tensors import TensorSpec
 from tensorize.support.errors import TensorizeError
 from tensorize.support.integers import SIZE_TYPE
 from tensorize.support.interrupts import interruptible
-from tensorize.support.memory import aligned_bytes, empty_array
+from tensorize.support.memory import aligned_bytes, check_room, empty_array, installed_bytes
 
 # Room for the largest of each size so far is kept, unless it takes this many times more memory.
 MOST_WASTE = 4
 NEAR = 256
-Sizes = Mapping[Symbol, int]
+Arrays = Sequence[np.ndarray]
+
+
+class _Layout(NamedTuple):
+    room: Sizes
+    plan: Plan
+    # How a run's table starts, if the plan has a flow.
+    table: np.ndarray | None
 
 
 class VariableModel(Model):
     def __init__(self, artifact: Artifact, start: Starter, sources: tuple[Path, ...] = ()) -> None:
         assert artifact.plan.variation
-        self._variation = artifact.plan.variation
-        self._room = {symbol: max(symbol.low, 1) for symbol in self._variation.symbols}
+        self._variation, self._flow = artifact.plan.variation, artifact.plan.flow
         super().__init__(artifact, start, sources)
-        self._current = fixed_plan(artifact.plan, self._room)
-        # The lengths in bits of sizes whose runs are brief.
-        self._brief: set[tuple[int, ...]] = set()
+        self._layout = self._laid_out({x: _least_room(x) for x in needing_room(artifact.plan)})
+        # Whether runs are brief, by the lengths in bits of their inputs' sizes.
+        self._brief: dict[tuple[int, ...], bool] = {}
         # A decoder has dozens of tensors, and two or three shapes.
         self._shapes = list(dict.fromkeys(x.shape for x in (*self.inputs, *self.outputs)))
         self._kinds = [
             [self._shapes.index(x.shape) for x in specs] for specs in (self.inputs, self.outputs)
         ]
+        self._types = [[np.dtype(x.dtype) for x in specs] for specs in (self.inputs, self.outputs)]
+        self._names = {x.name for x in self.inputs}
+        # The kinds of shape that only a run finds out, and the symbols that they need.
+        late = [symbols_in(shape) - set(self._variation.symbols) for shape in self._shapes]
+        self._late = {kind for kind, symbols in enumerate(late) if symbols}
+        slots = enumerate(self._flow.symbols if self._flow else ())
+        self._late_slots = {x: at for at, x in slots if any(x in symbols for symbols in late)}
 
     @interruptible
     def _first_executor(self) -> Executor:
-        return self._start(replace(self._artifact, plan=self._current))
+        return self._start(replace(self._artifact, plan=self._layout.plan))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        sizes, arrays, outputs = self._tensors(inputs)
-        executor, plan = self._with_room_for(sizes)
-        if executor.takes_smaller:
-            self._run(executor, sizes, arrays, tuple(outputs.values()))
-            return outputs
-        given, made = _padded(plan, arrays)
-        self._run(executor, sizes, given, made)
-        for padded, array in zip(made, outputs.values(), strict=True):
-            array.reshape(-1)[:] = padded[: array.size]
-        return outputs
+        sizes, arrays, shapes = self._tensors(inputs)
+        if mapped := self._artifact.mapped:
+            mapped.check()
+        table, outputs = self._completed(sizes, arrays, shapes, functools.partial(self._run, sizes))
+        if mapped:
+            mapped.check()
+        if self._late:
+            found = {**sizes, **{x: int(table[at]) for x, at in self._late_slots.items()}}
+            for kind in self._late:
+                shapes[kind] = tuple(value_of(n, found) for n in self._shapes[kind])
+            for at, kind in enumerate(self._kinds[1]):
+                if kind in self._late:
+                    outputs[at] = _start_of(outputs[at], shapes[kind])
+        return {spec.name: array for spec, array in zip(self.outputs, outputs, strict=True)}
 
-    def _run(self, executor: Executor, sizes: Sizes, *tensors: Sequence[np.ndarray]) -> None:
+    def _run(self, sizes: Sizes, executor: Executor, inputs: Arrays, outputs: Arrays) -> None:
         magnitudes = tuple(size.bit_length() for size in sizes.values())
-        if magnitudes in self._brief:
-            executor.run(*tensors)
-        elif self._watch(executor, *tensors):
-            self._brief.add(magnitudes)
+        if not (is_brief := self._brief.get(magnitudes)):
+            was_brief = self._watch(executor, inputs, outputs)
+            if self._flow and self._flow.stop_in(inputs[-1]):
+                self._brief.clear()  # with more room, runs may take longer
+            elif is_brief is None or not self._flow:
+                self._brief[magnitudes] = was_brief
+            return
+        started = time.monotonic()
+        executor.run(inputs, outputs)
+        if self._flow and self._flow.stop_in(inputs[-1]):
+            self._brief.clear()
+        elif time.monotonic() > started + 2 * BRIEF_SECONDS:  # it depends on the data, then
+            self._brief[magnitudes] = False
+
+    def _completed(
+        self,
+        sizes: Sizes,
+        arrays: Arrays,
+        shapes: Sequence[Any],
+        run: Callable[[Executor, Arrays, Arrays], None],
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """The table and the outputs of a run that had room enough."""
+        needed, cause = sizes, None
+        while True:
+            executor, layout = self._with_room_for(needed, cause)
+            given = [sizes[x] for x in self._variation.symbols]
+            table = np.array(given, SIZE_TYPE) if layout.table is None else layout.table.copy()
+            table[: len(given)] = given
+            outputs = [
+                empty_array(spec.shape if kind in self._late else shapes[kind], dtype)()
+                for spec, kind, dtype in zip(
+                    layout.plan.outputs, self._kinds[1], self._types[1], strict=True
+                )
+            ]
+            if executor.takes_smaller:
+                run(executor, (*arrays, table), outputs)
+            else:
+                padded, made = _padded(layout.plan, arrays)
+                run(executor, (*padded, table), made)
+                for whole, array in zip(made, outputs, strict=True):
+                    array.reshape(-1)[:] = whole[: array.size]
+            if not (flow := layout.plan.flow) or not (stop := flow.stop_in(table)):
+                return table, outputs
+            cause = _short_of_room(*stop, flow.values_in(table))
+            needed = {**needed, cause.symbol: stop[1]}
 
     def _launch(self, inputs: Mapping[str, Any]) -> Launch:
-        sizes, arrays, _ = self._tensors(inputs)
-        executor, plan = self._with_room_for(sizes)
-        return Launch(functools.partial(executor.time_steps, *_padded(plan, arrays)), sizes)
+        sizes, arrays, shapes = self._tensors(inputs)
 
-    def _tensors(
-        self, inputs: Mapping[str, Any]
-    ) -> tuple[Sizes, list[np.ndarray], dict[str, np.ndarray]]:
-        """The sizes, the checked inputs with the sizes after them, and outputs to fill."""
-        if not isinstance(inputs, Mapping) or set(inputs) != {x.name for x in self.inputs}:
+        def timed() -> tuple[np.ndarray, Timed]:
+            def run(executor: Executor, *tensors: Arrays) -> None:
+                times[:] = executor.timed_launches(*tensors)
+
+            times: Timed = []
+            return self._completed(sizes, arrays, shapes, run)[0], times
+
+        return Launch(lambda: timed()[1], self._flow.values_in(timed()[0]) if self._flow else sizes)
+
+    def _tensors(self, inputs: Mapping[str, Any]) -> tuple[Sizes, list[np.ndarray], list[Any]]:
+        """The sizes, the checked inputs, and each kind of shape that follows from those."""
+        if not isinstance(inputs, Mapping) or inputs.keys() != self._names:
             raise self._wrong_names(inputs)
         arrays = [as_array(inputs[spec.name], spec.name) for spec in self.inputs]
         sizes = self._sizes_of(arrays)
-        shapes = [tuple(value_of(n, sizes) for n in shape) for shape in self._shapes]
+        shapes = [
+            None if kind in self._late else tuple(value_of(n, sizes) for n in shape)
+            for kind, shape in enumerate(self._shapes)
+        ]
         for at, (spec, kind) in enumerate(zip(self.inputs, self._kinds[0], strict=True)):
-            x = arrays[at]
-            if x.shape != shapes[kind]:
+            x, due = arrays[at], shapes[kind] or ()
+            if x.shape != due:
                 raise TensorizeError(
                     f"The input '{spec.name}' has the shape {list(x.shape)}, and the model takes "
-                    f"{list(spec.shape)}. With {_spelled(sizes)}, give it {list(shapes[kind])}."
+                    f"{list(spec.shape)}. With {_spelled(sizes)}, give it {list(due)}."
                 )
-            if x.dtype != spec.dtype or not x.flags.carray:
+            if x.dtype != self._types[0][at] or not x.flags.carray:
                 arrays[at] = self._converted(x, replace(spec, shape=x.shape))
         self._check(sizes)
-        arrays.append(np.array([sizes[x] for x in self._variation.symbols], SIZE_TYPE))
-        pairs = zip(self.outputs, self._kinds[1], strict=True)
-        outputs = {spec.name: empty_array(shapes[kind], spec.dtype)() for spec, kind in pairs}
-        return sizes, arrays, outputs
+        return sizes, arrays, shapes
 
     def _sizes_of(self, arrays: Sequence[np.ndarray]) -> Sizes:
         pairs: dict[int, list[tuple[Extent, int]]] = {}
@@ -138,64 +203,90 @@ class VariableModel(Model):
         is_found = all(x.holds(fitting) for x in self._variation.requirements)
         return f", for example to {_spelled(fitting)}" if is_found else ""
 
-    def _with_room_for(self, sizes: Sizes) -> tuple[Executor, Plan]:
+    def _laid_out(self, room: Sizes) -> _Layout:
+        table = self._flow.new_table(room) if self._flow else None
+        return _Layout(room, fixed_plan(self._artifact.plan, room), table)
+
+    def _with_room_for(self, sizes: Sizes, cause: Let | None) -> tuple[Executor, _Layout]:
+        """`cause` has computed one of the sizes."""
         with self._starting:
-            if any(size > self._room[symbol] for symbol, size in sizes.items()):
-                needed = {x: min(x.high, 1 << max(n - 1, 0).bit_length()) for x, n in sizes.items()}
-                both = {symbol: max(size, self._room[symbol]) for symbol, size in needed.items()}
-                plan, room = fixed_plan(self._artifact.plan, needed), needed
-                if both != needed:
-                    roomy = fixed_plan(self._artifact.plan, both)
-                    if roomy.arena_bytes <= MOST_WASTE * plan.arena_bytes:
-                        plan, room = roomy, both
-                self._started = self._started and self._started.replanned(plan)
-                self._current, self._room = plan, room
+            old = self._layout
+            if self._started and all(size <= old.room[x] for x, size in sizes.items()):
+                return self._started, old
             self._started = self._started or self._first_executor()
-            return self._started, self._current
+            try:
+                layout = self._grown(sizes)
+                self._started, self._layout = self._started.replanned(layout.plan), layout
+            except (TensorizeError, MemoryError) as error:
+                if cause is None:
+                    raise
+                why = "There is no memory for that." if isinstance(error, MemoryError) else error
+                raise TensorizeError(
+                    f"{cause.source} makes {cause.symbol} {sizes[cause.symbol]:,}. {why}"
+                ) from None
+            return self._started, layout
+
+    def _grown(self, sizes: Sizes) -> _Layout:
+        """The roomiest layout that wastes little, of those that memory can hold."""
+        old, likely = self._layout.room, foreseen(self._artifact.plan, sizes)
+        exact = {x: max(sizes.get(x, 0), _least_room(x)) for x in old}
+        ample = {x: min(x.high, _power_of_two(max(likely.get(x, 0), n))) for x, n in exact.items()}
+        both = {x: max(size, old[x]) for x, size in ample.items()}
+        layouts = [self._laid_out(ample)]
+        if both != ample:
+            roomy = self._laid_out(both)
+            # Sizes from the data that this run has yet to reach say nothing about waste.
+            reached = {x: both[x] if x not in likely else n for x, n in ample.items()}
+            lean = layouts[0] if reached == ample else self._laid_out(reached)
+            is_wasteful = _bytes_of(roomy.plan) > MOST_WASTE * _bytes_of(lean.plan)
+            layouts.insert(0, lean if is_wasteful else roomy)
+        for layout in layouts:
+            if _bytes_of(layout.plan) <= installed_bytes() // 2:
+                return layout
+        check_room(_bytes_of((layout := self._laid_out(exact)).plan))
+        return layout
 
 
-def fixed_plan(plan: Plan, room: Sizes) -> Plan:
-    """With flat inputs and outputs, and memory and blocks enough for all sizes up to `room`."""
-    assert plan.variation
-    narrowed = {x: replace(x, high=size).size for x, size in room.items()}
+def _least_room(symbol: Symbol) -> int:
+    return min(max(symbol.low, 1), symbol.high)
 
-    @functools.cache
-    def most(extent: Extent) -> int:
-        return largest(value_of(extent, narrowed))
 
-    def flat(specs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
-        return tuple(replace(x, shape=(most(math.prod(x.shape)),)) for x in specs)
+def _power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
 
-    facts, grids = dict(plan.facts), plan.variation.blocks
-    if grids:
-        facts["kernels"] = {
-            name: kernel | {"grid": [max(1, most(grids[name])), 1, 1]} if name in grids else kernel
-            for name, kernel in facts["kernels"].items()
-        }
-    numbered = replace(
-        plan,
-        inputs=(*flat(plan.inputs), TensorSpec("sizes", (len(room),), SIZE_TYPE)),
-        outputs=flat(plan.outputs),
-        steps=tuple(
-            step._replace(
-                arguments=tuple(x._replace(nbytes=most(x.nbytes)) for x in step.arguments)
-            )
-            for step in plan.steps
-        ),
-        guards=tuple(
-            x if is_fixed(x.limit) else x._replace(limit=UNKNOWN_LIMIT) for x in plan.guards
-        ),
-        facts=facts,
-        variation=None,
+
+def _bytes_of(plan: Plan) -> int:
+    return plan.arena_bytes + sum(x.nbytes for x in plan.outputs)
+
+
+def _short_of_room(check: Check, value: int, sizes: Sizes) -> Let:
+    """The check that stopped a run, if more room is all that it needs."""
+    if isinstance(check, Guard):
+        raise TensorizeError(fault_message(check, value))
+    if not isinstance(check, Let):
+        found = _spelled({x: sizes[x] for x in sorted(check.symbols, key=str)})
+        raise TensorizeError(f"{check}{found and ', and this run has '}{found}. Change the inputs.")
+    symbol = check.symbol
+    if symbol.low <= value <= symbol.high:
+        return check
+    computed = f"{value:,}{' or beyond' * (abs(value) == LARGEST)}"
+    limit = f"at least {symbol.low:,}" if value < symbol.low else f"at most {symbol.high:,}"
+    raise TensorizeError(
+        f"{check.source} makes {symbol} {computed}, and it must be {limit}. Change the inputs."
     )
-    return laid_out(numbered)
 
 
-def _padded(plan: Plan, inputs: Sequence[np.ndarray]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def _start_of(flat: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A small result does not keep a large block alive."""
+    part = flat[: math.prod(shape)].reshape(shape)
+    return part.copy() if 4 * part.size < flat.size else part
+
+
+def _padded(plan: Plan, inputs: Arrays) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Inputs and outputs of the plan's sizes, as an executor that copies whole tensors needs."""
     given, made = (
         [aligned_bytes(x.nbytes).view(x.dtype) for x in side]
-        for side in (plan.inputs, plan.outputs)
+        for side in (plan.inputs[:-1], plan.outputs)
     )
     for padded, array in zip(given, inputs, strict=True):
         padded[: array.size] = array.reshape(-1)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tvm.ir import Call
 
+from tensorize.compiler.flow import Schedule
 from tensorize.compiler.program import Program
 from tensorize.graph.ir import Graph, Opaque
 from tensorize.graph.mapping import Mapping
 from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.key import Signature, contraction_key
+from tensorize.kernels.sized import at_typical_sizes
 from tensorize.search.task import Task
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.tir.expressions import Buffer, call_name, collect, dtype_of, loads_in, shape_of
@@ -43,7 +45,8 @@ def extract(programs: Sequence[Program]) -> dict[Task, list[Form]]:
         for kernel in program.kernels:
             if not (isinstance(kernel, Kernel) and kernel.mapping and kernel.mapping.roles.macs):
                 continue
-            key = contraction_key(kernel)
+            key, kernel = contraction_key(kernel), at_typical_sizes(kernel)
+            assert kernel.mapping
             if key not in tasks:
                 tasks[key], forms[key] = _task(key, program, kernel, kernel.mapping), {}
             tasks[key].uses += 1
@@ -90,6 +93,4 @@ def _alone(program: Program, kernel: Kernel) -> Program:
     inputs = named((b for b in kernel.parameters if b not in known and b not in written), "in")
     outputs = named((b for b in kernel.parameters if b in written), "out")
     graph = Graph(inputs, outputs, constants, list(kernel.stages))
-    return replace(
-        program, graph=graph, kernels=[kernel], inputs=specs(inputs), outputs=specs(outputs)
-    )
+    return Program(program.target, graph, Schedule([kernel]), specs(inputs), specs(outputs))

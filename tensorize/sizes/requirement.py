@@ -13,6 +13,8 @@ class Requirement(NamedTuple):
     more: Extent
     # The node or the flag that asks for it.
     source: str
+    # What it needs, in words, where the formulas would not tell.
+    wording: str = ""
 
     @property
     def symbols(self) -> set[Symbol]:
@@ -22,6 +24,8 @@ class Requirement(NamedTuple):
         return value_of(self.less, values) <= value_of(self.more, values)
 
     def __str__(self) -> str:
+        if self.wording:
+            return f"{self.source} needs {self.wording}"
         if isinstance(self.less, int):
             return f"{self.source} needs {self.more} to be {self.less} or more"
         return f"{self.source} needs {self.less} to be {self.more} or less"

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tensorize.support.errors import TensorizeError
 from tensorize.support.integers import ALIGNMENT
@@ -16,7 +17,7 @@ LARGE = 1 << 16
 
 def check_room(count: int) -> None:
     """Linux may grant more than it has, and end the process only once that is used."""
-    if count > (total := _installed_bytes()):
+    if count > (total := installed_bytes()):
         raise TensorizeError(
             f"This takes at least {count / 2**30:,.0f} GiB of memory, and the machine has "
             f"{total / 2**30:,.0f} GiB. Give smaller sizes."
@@ -24,7 +25,7 @@ def check_room(count: int) -> None:
 
 
 @functools.cache
-def _installed_bytes() -> int:
+def installed_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
@@ -36,7 +37,7 @@ def aligned_bytes(count: int) -> np.ndarray:
     return block[start : start + count]
 
 
-def empty_array(shape: tuple[int, ...], dtype: str) -> Callable[[], np.ndarray]:
+def empty_array(shape: tuple[int, ...], dtype: DTypeLike) -> Callable[[], np.ndarray]:
     """A maker of arrays. Large ones start on a cache line, so that no vector store is split."""
     kind = np.dtype(dtype)
     count = math.prod(shape) * kind.itemsize

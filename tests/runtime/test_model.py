@@ -13,7 +13,7 @@ from tvm import relax
 from tvm.relax import op
 
 import tensorize
-from tensorize.runtime.artifact import FORMAT_VERSION, MANIFEST
+from tensorize.runtime.archive import FORMAT_VERSION, MANIFEST
 
 X, W = small_integers((96, 128)), small_integers((128, 128), seed=1)
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorize.runtime.artifact import Artifact, Guard, Place, Plan, Step
+from tensorize.runtime.artifact import Artifact, Plan
+from tensorize.runtime.steps import Guard, Place, Step
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.targets.cuda import tools
 

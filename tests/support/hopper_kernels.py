@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from tensorize import executors
-from tensorize.runtime.artifact import Artifact, Place, Plan, Step
+from tensorize.runtime.artifact import Artifact, Plan
+from tensorize.runtime.steps import Place, Step
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.support.memory import aligned_bytes
 from tensorize.targets.cuda.chips import CATALOG

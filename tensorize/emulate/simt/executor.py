@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,10 +12,12 @@ import numpy as np
 
 from tensorize.emulate.simt import cuda
 from tensorize.emulate.simt.device import POISON, Launch, Memory, Program, Span, run
-from tensorize.runtime.artifact import Artifact, Place, plan_of_bytes
-from tensorize.runtime.executor import Evidence, Executor, raise_faults
+from tensorize.runtime.artifact import Artifact, Plan, plan_of_bytes
+from tensorize.runtime.executor import Evidence, Executor, follow, has_finished, raise_faults
+from tensorize.runtime.steps import Launches, Place
 from tensorize.support import host
 from tensorize.support.interrupts import Threads
+from tensorize.support.memory import check_room
 
 # A vendor's front end: it compiles one unit, given an artifact's facts and files.
 Loader = Callable[[Mapping[str, Any], Mapping[str, bytes], str], Program]
@@ -23,51 +27,68 @@ class EmulatedGpu(Executor):
     evidence: Evidence = "emulated"
 
     def __init__(self, artifact: Artifact, threads: int | None, load: Loader) -> None:
-        self._plan = plan = artifact.plan
-        self._running = threading.Lock()
-        self.threads = threads or host.cores()
-        tensor_bytes = (spec.nbytes for spec in (*plan.inputs, *plan.outputs))
-        self._memory = Memory([artifact.weights.nbytes, plan.arena_bytes, *tensor_bytes])
-        self._weights, self._arena, *tensors = self._memory.spans
-        self._inputs, self._outputs = tensors[: len(plan.inputs)], tensors[len(plan.inputs) :]
-        self._memory[self._weights][:] = artifact.weights
-
-        kernels = [plan.facts["kernels"][step.kernel] for step in plan.steps]
-        units = list(dict.fromkeys(kernel["file"] for kernel in kernels))
+        self._artifact, plan, self._running = artifact, artifact.plan, threading.Lock()
+        self.threads, self._state = threads or host.cores(), np.zeros(plan.state_bytes, np.uint8)
+        units = list(dict.fromkeys(plan.facts["kernels"][x.kernel]["file"] for x in plan.steps))
         with Threads(self.threads) as pool:
             loaded = pool.map(lambda unit: load(plan.facts, artifact.files, unit), units)
-            programs = dict(zip(units, loaded, strict=True))
-        self._launches = [
-            Launch(
-                programs[kernel["file"]],
-                symbol,
-                kernel["grid"],
-                kernel["block"],
-                kernel["shared_bytes"],
-                programs[kernel["file"]].arguments(kernel, [self._span(x) for x in places]),
-                source,
-            )
-            for kernel, (symbol, places, source) in zip(kernels, plan.steps, strict=True)
-        ]
+            self._programs = dict(zip(units, loaded, strict=True))
+        self._lay_out(plan)
+
+    def replanned(self, plan: Plan) -> EmulatedGpu:
+        other = copy.copy(self)
+        other._lay_out(plan)
+        return other
+
+    def _lay_out(self, plan: Plan) -> None:
+        self._plan, weights = plan, self._artifact.weights
+        blocks = {"weights": weights.nbytes, "arena": plan.arena_bytes, "state": plan.state_bytes}
+        sizes = [*blocks.values(), *(spec.nbytes for spec in (*plan.inputs, *plan.outputs))]
+        check_room(sum(sizes))
+        self._memory = Memory(sizes)
+        self._blocks = dict(zip(blocks, self._memory.spans, strict=False))
+        tensors = self._memory.spans[len(blocks) :]
+        self._inputs, self._outputs = tensors[: len(plan.inputs)], tensors[len(plan.inputs) :]
+        self._memory[self._blocks["weights"]][:] = weights
+        self._launches = []
+        for symbol, places, source in plan.steps:
+            kernel = plan.facts["kernels"][symbol]
+            program = self._programs[kernel["file"]]
+            measures = kernel["grid"], kernel["block"], kernel["shared_bytes"]
+            arguments = program.arguments(kernel, [self._span(x) for x in places])
+            self._launches.append(Launch(program, symbol, *measures, arguments, source))
 
     def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        plan, memory, executed = self._plan, self._memory, Counter[str]()
+
+        def launch(steps: Launches) -> None:
+            if plan.flow:
+                memory[self._inputs[-1]][:] = inputs[-1].view(np.uint8)
+            executed.update(run(memory, self._launches[slice(*steps)], self.threads).executed)
+
+        def read(place: Place) -> int:
+            return int(memory[self._span(place)].view(np.int64)[0])
+
         with self._running:
             for span, array in zip(self._inputs, inputs, strict=True):
-                self._memory[span][:] = array.reshape(-1).view(np.uint8)
-            for span in (self._arena, *self._outputs):
-                self._memory[span].fill(POISON)
-            counts = run(self._memory, self._launches, self.threads)
+                memory[span][:] = array.reshape(-1).view(np.uint8)
+            for span in (self._blocks["arena"], *self._outputs):
+                memory[span].fill(POISON)
+            memory[self._blocks["state"]][:] = self._state
+            follow(plan, inputs, launch, read)
+            self._state[:] = memory[self._blocks["state"]]
             for span, array in zip(self._outputs, outputs, strict=True):
-                array.reshape(-1).view(np.uint8)[:] = self._memory[span]
-            self.executed = dict(sorted(counts.executed.items()))
-            raise_faults(self._plan, self._memory[self._arena])
+                array.reshape(-1).view(np.uint8)[:] = memory[span]
+            self.executed = dict(sorted(executed.items()))
+            if has_finished(plan, inputs):
+                raise_faults(plan, memory[self._blocks["arena"]])
 
     def _span(self, place: Place) -> Span:
-        if place.region in ("input", "output"):
-            start = (self._inputs if place.region == "input" else self._outputs)[place.at].offset
+        if place.region in self._blocks:
+            start = self._blocks[place.region].offset + place.at
         else:
-            start = (self._weights if place.region == "weights" else self._arena).offset + place.at
-        return Span(start, place.nbytes, writable=place.region in ("output", "arena"))
+            start = (self._inputs if place.region == "input" else self._outputs)[place.at].offset
+        return Span(start, place.nbytes, writable=place.region not in ("input", "weights"))
 
 
 class EmulatedPlan(EmulatedGpu):

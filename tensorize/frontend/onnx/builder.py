@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,17 +11,22 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from tensorize.frontend.actions import MARKER, Action
+from tensorize.frontend.dimensions import Dimensions
 from tensorize.frontend.limits import check_tensor
 from tensorize.frontend.onnx.node import (
     RUN_TIME_TYPES,
     Expr,
+    Shape,
     Sizes,
     Unsupported,
     Value,
     dtype_of,
     shape_of,
 )
+from tensorize.frontend.onnx.scope import Scope
 from tensorize.frontend.quantised import Constant, Quantised
+from tensorize.frontend.workload import Workload
 from tensorize.sizes import is_fixed
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.sizes.tir import to_expression
@@ -30,36 +35,81 @@ _LARGEST_INLINE_CONSTANT = 64
 
 
 class Builder:
-    """Holds the bindings, inputs and weights of `main` as converters make them."""
+    """Holds the bindings, inputs and weights of `main` as converters make them.
 
-    def __init__(self) -> None:
-        self.blocks = relax.BlockBuilder()
+    The body of a branch or a loop has a builder of its own, which takes what it reads of the
+    outer ones as inputs.
+    """
+
+    def __init__(
+        self, dimensions: Dimensions, outer: Builder | None = None, name: str = ""
+    ) -> None:
+        self.blocks, self.outer = relax.BlockBuilder(), outer
+        self.scope: Scope = Scope(dimensions, self.act, name, outer.scope if outer else None)
         self.inputs: dict[Expr, TensorSpec] = {}
+        # The outer builder's tensor behind each input that is one.
+        self.captured: dict[Expr, Expr] = {}
         self.sources: dict[str, str] = {}
-        self.source = ""  # of the node that is being converted
+        self.source: str = outer.source if outer else ""  # of the node that is being converted
         # The ratio behind each 16-bit softmax. What no product uses is dropped later.
         self.ratios: dict[Expr, Any] = {}
-        self.unrolled = 0  # the nodes of all loops, since their limit holds for them together
+        # For a small tensor of integers: what works its elements out as sizes, if it can.
+        self.lineage: dict[Expr, Callable[[], Value | None]] = {}
+        # Results that several nodes may ask for.
+        self.shared: dict[Hashable, Any] = {}
+        self._actions: dict[str, tuple[Action, tuple[Workload, ...]]] = {}
+        self._bound: set[Expr] = set()
+        self._adopted: dict[Expr, Expr] = {}
         self._weights: dict[Expr, Constant] = {}
         self._parameters: dict[int, tuple[weakref.ref[np.ndarray], Expr]] = {}
         self._body: Any = None
 
     @contextmanager
-    def building(self) -> Iterator[None]:
+    def building(self) -> Iterator[Builder]:
         # The public scopes leave their block open on an error, and TVM then prints a warning.
         self.blocks._begin_binding_block()
         try:
-            yield
+            yield self
         finally:
             self._body = self.blocks._end_block()
 
+    def body(self, role: str) -> Builder:
+        """For the node that is being converted."""
+        return Builder(self.scope.dimensions, self, f"{self.source} {role}")
+
+    @property
+    def outermost(self) -> Builder:
+        return self.outer.outermost if self.outer else self
+
     def add_input(self, spec: TensorSpec) -> Value:
         check_tensor(f"The input '{spec.name}'", spec.shape, spec.dtype)
-        ty = relax.TensorType(list(map(to_expression, spec.shape)), spec.dtype)
-        parameter = relax.Var(f"input{len(self.inputs)}", ty)
+        parameter = relax.Var(f"input{len(self.inputs)}", _type(spec.shape, spec.dtype))
         self.inputs[parameter] = spec
-        is_empty = 0 in spec.shape and is_fixed(*spec.shape)
-        return np.empty(spec.shape, spec.dtype) if is_empty else parameter
+        self._bound.add(parameter)
+        return _unless_empty(parameter)
+
+    def take(self, name: str, shape: Shape, dtype: str) -> Value:
+        """An input of a body."""
+        return self.add_input(TensorSpec(name, shape, dtype))
+
+    def adopted(self, value: Value) -> Value:
+        """A tensor of this builder or of an outer one, as one of this builder's."""
+        if not (self.outer and isinstance(value, tvm.ir.Var) and self.outer._sees(value)):
+            return value
+        if value not in self._adopted:
+            outside = self.outer.adopted(value)
+            if outside in self.outer._weights:
+                own = self._weight(self.outer._weights[outside])
+            else:
+                own = relax.Var(f"input{len(self.inputs)}", outside.ty)
+                self.inputs[own] = TensorSpec("", shape_of(outside), dtype_of(outside))
+                self.captured[own] = outside
+                self._bound.add(own)
+            self._adopted[value] = own
+        return self._adopted[value]
+
+    def _sees(self, variable: Expr) -> bool:
+        return variable in self._bound or bool(self.outer and self.outer._sees(variable))
 
     def emit(self, value: Value) -> Expr:
         if isinstance(value, Sizes):
@@ -73,14 +123,33 @@ class Builder:
         if isinstance(value, tvm.ir.GenericConst):
             return value
         if isinstance(value, tvm.ir.Var):
-            if value in self.inputs or value in self._weights or value.name in self.sources:
-                return value
+            if self._sees(value):
+                return self.adopted(value)
             value = self.blocks.lookup_binding(value)  # bound by a converter of TVM's, unnamed
-        variable = self.blocks.emit(value, name_hint=f"value{len(self.sources)}")
-        self.sources[str(variable.name)] = self.source
+        variable = self._named(value)
         _check_type(dtype_of(variable))
         shape_of(variable)  # TVM gives none where it cannot tell that sizes agree
         return variable
+
+    def _named(self, value: Expr) -> Expr:
+        variable = self.blocks.emit(value, name_hint=f"value{len(self.sources)}")
+        self.sources[str(variable.name)] = self.source
+        self._bound.add(variable)
+        return variable
+
+    def act(
+        self,
+        action: Action,
+        arguments: Sequence[Value],
+        results: Sequence[tuple[Shape, str]] = (),
+        bodies: Sequence[Workload] = (),
+    ) -> list[Value]:
+        """`results` are shapes and types."""
+        given, types = map(self.emit, arguments), [_type(*x) for x in results]
+        marker = relax.ExternFunc(MARKER)
+        call = self._named(tvm.ir.Call(marker, list(given), ty_args=[tvm.ir.TupleType(types)]))
+        self._actions[str(call.name)] = action, tuple(bodies)
+        return [_unless_empty(self.emit(relax.TupleGetItem(call, at))) for at in range(len(types))]
 
     def _constant(self, array: np.ndarray) -> Expr:
         if array.size <= _LARGEST_INLINE_CONSTANT:
@@ -95,18 +164,38 @@ class Builder:
         ty = relax.TensorType(constant.shape, constant.dtype.name)
         parameter = relax.Var(f"weight{len(self._weights)}", ty)
         self._weights[parameter] = constant
+        self._bound.add(parameter)
         return parameter
 
-    def finish(self, results: Sequence[Expr]) -> tuple[tvm.IRModule, tuple[Constant, ...]]:
-        """The module and its weights, without what no result depends on."""
-        body = relax.SeqExpr([self._body], self.blocks.normalize(relax.Tuple(list(results))))
-        body = relax.analysis.remove_all_unused(self.blocks.normalize(body))
+    def finish(self, outputs: Mapping[str, Expr]) -> Workload:
+        """Without what no output depends on."""
+        results = self.blocks.normalize(relax.Tuple(list(outputs.values())))
+        body = self.blocks.normalize(relax.SeqExpr([self._body], results))
+        body = relax.analysis.remove_all_unused(body)
         used = set(relax.analysis.free_vars(body))
         weights = {parameter: x for parameter, x in self._weights.items() if parameter in used}
-        main = relax.Function([*self.inputs, *weights], body).with_attr("global_symbol", "main")
-        self.blocks.add_func(main, "main")
-        module = relax.transform.DeadCodeElimination()(self.blocks.get())
-        return module, tuple(weights.values())
+        self.inputs = {x: y for x, y in self.inputs.items() if x in used or not self.outer}
+        main = relax.Function([*self.inputs, *weights], body, is_pure=not self._actions)
+        self.blocks.add_func(main.with_attr("global_symbol", "main"), "main")
+        return Workload(
+            name="",
+            module=relax.transform.DeadCodeElimination()(self.blocks.get()),
+            inputs=tuple(self.inputs.values()),
+            outputs=tuple(outputs),
+            weights=tuple(weights.values()),
+            sources=self.sources,
+            actions=self._actions,
+            caller=self.outer.source if self.outer else "",
+        )
+
+
+def _type(shape: Shape, dtype: str) -> Any:
+    return relax.TensorType(list(map(to_expression, shape)), dtype)
+
+
+def _unless_empty(tensor: Expr) -> Value:
+    shape = shape_of(tensor)
+    return np.empty(shape, dtype_of(tensor)) if 0 in shape and is_fixed(*shape) else tensor
 
 
 def _check_type(dtype: str) -> None:

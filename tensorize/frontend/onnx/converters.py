@@ -17,23 +17,30 @@ from tensorize.frontend.onnx.node import (
     Invalid,
     Node,
     Sizes,
+    Stack,
     Unsupported,
     Value,
     dtype_of,
+    is_tensor,
     shape_of,
 )
 from tensorize.support.errors import TensorizeError, cause_of
+
+_MOST_RESPELLINGS = 16
 
 
 @dataclass(frozen=True)
 class Operator:
     convert: Converter
-    # The positions of the inputs that decide a shape or a branch, and so cannot be data.
+    # The positions of the inputs that name axes or modes, and so cannot be data.
     deciding: tuple[int, ...] = ()
     # Whether a node of constants, with a result of that type, is left to ONNX's reference.
     folds: Callable[[Node, TensorType | None], bool] = lambda node, result: False
     # Works a node of sizes and small constants out. It gives None if it cannot.
     on_sizes: Converter = lambda node: None
+    # Whether it only moves or picks elements. Where some of them are data and others are sizes,
+    # each of its results' elements is then still known to be one or the other.
+    keeps_lineage: bool = False
     # What of ONNX's inference holds. With "nothing" the converter checks the node itself, and
     # neither ONNX's definition nor its reference stands in for it.
     inferred: Literal["shapes", "types", "nothing"] = "shapes"
@@ -53,7 +60,16 @@ class Refusal:
 
 
 def convert(node: Node, converter: Converter) -> list[Value]:
-    kept = np.ndarray | Sizes | list | Unknown | None
+    for _ in range(_MOST_RESPELLINGS):
+        try:
+            return _converted(node, converter)
+        except Coinciding as found:
+            _respell(node, found)
+    return _converted(node, converter)
+
+
+def _converted(node: Node, converter: Converter) -> list[Value]:
+    kept = np.ndarray | Sizes | list | Stack | Unknown | None
     try:
         results = converter(node)
         values = [
@@ -71,14 +87,17 @@ def convert(node: Node, converter: Converter) -> list[Value]:
     return values
 
 
-def respell(node: Node, found: Coinciding) -> None:
+def _respell(node: Node, found: Coinciding) -> None:
     """Gives the node views of its inputs, with one formula for both extents."""
-    tensors = {at: x for at, x in enumerate(node.inputs) if not isinstance(x, list | None)}
-    if not (having := {at: x for at, x in tensors.items() if found.longer in shape_of(x)}):
-        raise found
-    for at, x in having.items():
-        shape = [found.shorter if n == found.longer else n for n in shape_of(x)]
-        node.inputs[at] = node.compute(shape, lambda index, source: source(*index), x)
+    shapes = {at: shape_of(x) for at, x in enumerate(node.inputs) if is_tensor(x)}
+    for old, new in ((found.worse, found.better), (found.better, found.worse)):
+        if having := {at: shape for at, shape in shapes.items() if old in shape}:
+            for at, shape in having.items():
+                node.inputs[at] = node.viewed(
+                    node.inputs[at], [new if n == old else n for n in shape]
+                )
+            return
+    raise found
 
 
 def check_results(
@@ -88,7 +107,7 @@ def check_results(
     if any(node.outputs[len(results) :]):
         raise Unsupported(f"only {len(results)} of its outputs can be computed")
     for result, ty in zip(results, expected, strict=False):
-        if ty is None or result is None:
+        if ty is None or not is_tensor(result):
             continue
         fits = operator.inferred == "types" or ty.admits(shape_of(result))
         if not fits or dtype_of(result) != ty.dtype:

@@ -11,7 +11,14 @@ from tensorize.frontend.onnx.builder import Builder
 from tensorize.frontend.onnx.inference import TensorType, describe, tensor_type
 from tensorize.frontend.onnx.inputs import size_of
 from tensorize.frontend.onnx.names import domain_of, node_name
-from tensorize.frontend.onnx.node import RUN_TIME_TYPES, Unsupported, Value, dtype_of, shape_of
+from tensorize.frontend.onnx.node import (
+    RUN_TIME_TYPES,
+    Unsupported,
+    Value,
+    dtype_of,
+    is_tensor,
+    shape_of,
+)
 from tensorize.frontend.workload import NotImported
 from tensorize.sizes.tensors import TensorSpec
 
@@ -45,16 +52,18 @@ class Gaps:
         why: Unsupported,
         inputs: Sequence[Value | None],
         inferred: Sequence[TensorType | None],
+        is_in_body: bool,
     ) -> list[Value]:
         """Records the node, and gives stand-ins for its results."""
-        tensors = [x for x in inputs if x is not None and not isinstance(x, list | Unknown)]
-        self.operands += tensors
+        tensors = [x for x in inputs if is_tensor(x)]
+        self.operands += [] if is_in_body else tensors
         results, note, is_foreign = [], "", domain_of(node) != "ai.onnx"
         for index, name in enumerate(node.output):
             ty = inferred[index] if inferred else None
             recorded = tensor_type(self.recorded[name]) if name in self.recorded else None
             result = self._stand_in(name, ty) or self._stand_in(name, recorded)
-            if not result and is_foreign and not index and tensors and tensors[0] is inputs[0]:
+            is_guessed = is_foreign and not index and tensors and tensors[0] is inputs[0]
+            if not result and is_guessed and not is_in_body:
                 dtype = recorded.dtype if recorded else dtype_of(tensors[0])
                 result = self._stand_in(name, TensorType(dtype, shape_of(tensors[0])))
                 if result:
@@ -65,7 +74,8 @@ class Gaps:
         message = f"{label(node, source)} was not imported: {reason}"
         reason = f"its domain is {domain_of(node)}, and {reason}" if is_foreign else reason
         cause = why.cause if isinstance(why, Unreachable) else None
-        self.nodes.append(NotImported(source, node.op_type, message, reason, cause))
+        if (gap := NotImported(source, node.op_type, message, reason, cause)) not in self.nodes:
+            self.nodes.append(gap)  # a loop's body may be imported several times
         return results
 
     def _stand_in(self, name: str, ty: TensorType | None) -> list[Value]:

@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 
 from tensorize.frontend import limits
+from tensorize.frontend.dimensions import Impossible
 from tensorize.frontend.onnx import converters, folding
 from tensorize.frontend.onnx.builder import Builder
 from tensorize.frontend.onnx.converters import Operator, Refusal
@@ -31,13 +32,14 @@ from tensorize.frontend.onnx.inference import (
 )
 from tensorize.frontend.onnx.inputs import BoundInputs
 from tensorize.frontend.onnx.names import domain_of, module_path, node_name
-from tensorize.frontend.onnx.needs import Coinciding, Needs
-from tensorize.frontend.onnx.node import Invalid, Node, Sizes, Unsupported, Value, shape_of
+from tensorize.frontend.onnx.needs import Needs
+from tensorize.frontend.onnx.node import Invalid, Node, Unsupported, Value
+from tensorize.frontend.onnx.ops.random import count_run
 from tensorize.frontend.onnx.ops.table import OPERATORS
 from tensorize.frontend.onnx.order import needed_in_order, reads
 from tensorize.frontend.onnx.qdq import Dequantised
-from tensorize.frontend.onnx.size_values import is_of_sizes
-from tensorize.sizes import NotFixedError, Size, is_fixed
+from tensorize.frontend.onnx.size_values import is_of_sizes, note_lineage
+from tensorize.sizes import NotFixedError
 from tensorize.support.errors import TensorizeError
 
 # Its operators, such as FlexAttention, are defined by standard ones.
@@ -47,6 +49,7 @@ _standard_schema = functools.cache(onnx.defs.get_schema)
 
 @dataclass(frozen=True)
 class _Scope:
+    builder: Builder
     values: MutableMapping[str, Value | None]
     opsets: Mapping[str, int]
     arguments: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
@@ -59,7 +62,7 @@ class _Scope:
 class Importer:
     def __init__(self, model: onnx.ModelProto, path: Path | None, inputs: BoundInputs) -> None:
         self.model, self.path, self.inputs = model, path, inputs
-        self.builder = Builder()
+        self.builder = Builder(inputs.varying)
         self.dequantised = Dequantised()
         self.gaps = Gaps(self.builder, model.graph, inputs.dimensions)
         self.functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
@@ -68,7 +71,9 @@ class Importer:
         """The values of the model's outputs."""
         values = {spec.name: self.builder.add_input(spec) for spec in self.inputs.specs}
         opsets = {domain_of(opset): opset.version for opset in self.model.opset_import}
-        return self._graph(self.model.graph, _Scope(values, opsets))
+        results = self._graph(self.model.graph, _Scope(self.builder, values, opsets))
+        count_run(self.builder)
+        return results
 
     def _graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Value]:
         own: dict[str, Value] = {t.name: read_tensor(t, self.path) for t in graph.initializer}
@@ -92,9 +97,9 @@ class Importer:
         return [scope.values[name] for name in outputs]
 
     def _node(self, node: onnx.NodeProto, scope: _Scope) -> Sequence[Value]:
-        inputs = [scope.values[name] if name else None for name in node.input]
+        inputs = [scope.builder.adopted(scope.values[x]) if x else None for x in node.input]
         source = module_path(node) or "/".join(filter(None, (scope.caller, node_name(node))))
-        source = self.builder.source = scope.caller if scope.is_standard else source
+        source = scope.builder.source = scope.caller if scope.is_standard else source
         inferred: list[TensorType | None] = []
         try:
             return self._evaluate(node, inputs, scope, inferred)
@@ -103,22 +108,20 @@ class Importer:
         except (Unsupported, Invalid) as problem:
             if scope.is_standard:
                 raise
-            if extents := [
-                n for x in inputs if varies(x) for n in _extents(x) if isinstance(n, Size)
-            ]:
-                raise NotFixedError(math.prod(extents), label(node, source)) from problem
             if isinstance(problem, Unsupported):
                 why = problem
             elif self.gaps.first_guess:
                 why = Unreachable(self.gaps.first_guess)
             else:
                 raise self._inconsistent(label(node, source), problem, inputs) from None
-        return self.gaps.skip(node, source, why, inputs, inferred)
+        return self.gaps.skip(
+            node, source, why, inputs, inferred, scope.builder is not self.builder
+        )
 
     def _inconsistent(self, node: str, problem: Invalid, inputs: Sequence[Value]) -> TensorizeError:
         given = ", ".join(describe(value) for value in inputs if value is not None) or "none"
         assumed = ", ".join(f"{name}={size}" for name, size in self.inputs.assumed.items())
-        return TensorizeError(
+        return Impossible(
             f"{node} is inconsistent: {problem}. Its inputs are {given}. "
             + (f"The sizes {assumed} were assumed. " if assumed else "")
             + "Give --shape sizes that the model can take, or export it again."
@@ -143,10 +146,23 @@ class Importer:
             raise Unreachable(unknown[0].cause)
         if is_of_sizes(node) and (found := operator.on_sizes(node)) is not None:
             return found if isinstance(found, tuple) else [found]
+        results = self._checked(node, operator, schema, scope, inferred)
+        if operator.keeps_lineage:
+            note_lineage(node, results, functools.partial(_worked_out, operator))
+        return results
+
+    def _checked(
+        self,
+        node: Node,
+        operator: Operator,
+        schema: onnx.defs.OpSchema | None,
+        scope: _Scope,
+        inferred: list[TensorType | None],
+    ) -> list[Value]:
         if not schema or schema.domain or operator.inferred == "nothing":
             return converters.convert(node, operator.convert)
         opset = max(scope.opsets["ai.onnx"], operator.first_opset)
-        inferred += infer(schema, node.proto, inputs, {"": opset})
+        inferred += infer(schema, node.proto, node.inputs, {"": opset})
         _check_limits(node, inferred)
         if results := _empty_results(inferred):
             return results
@@ -161,9 +177,6 @@ class Importer:
         """By its converter, or else by ONNX's definition, or else by ONNX's reference."""
         try:
             return converters.convert(node, self.dequantised.converter(node, operator.convert))
-        except Coinciding as found:
-            converters.respell(node, found)
-            return self._converted(node, operator, schema)
         except Unsupported:
             if has_body(schema) and operator.convert is not by_definition:
                 with suppress(Unsupported):
@@ -183,10 +196,14 @@ class Importer:
         defaults = attribute_defaults(schema) if schema else {}
         # A definition may import no opset, in a model that imports none of the standard's.
         opsets = {"ai.onnx": onnx.defs.onnx_opset_version(), **scope.opsets}
-        hidden = replace(scope, opsets=opsets, caller=self.builder.source, is_standard=True)
+        builder = scope.builder
+        hidden = replace(scope, opsets=opsets, caller=builder.source, is_standard=True)
 
-        def run_graph(graph: onnx.GraphProto, given: Mapping[str, Value]) -> list[Value]:
-            return self._graph(graph, replace(hidden, values=ChainMap(dict(given), scope.values)))
+        def run_graph(graph: onnx.GraphProto, given: Mapping[str, Value], to: Builder) -> list[Any]:
+            source, values = to.source, ChainMap(dict(given), scope.values)
+            results = self._graph(graph, replace(scope, builder=to, values=values))
+            to.source = source
+            return results
 
         return Node(
             proto.op_type,
@@ -196,10 +213,9 @@ class Importer:
             [bool(name) for name in proto.output],
             {attribute.name: self._attribute(attribute) for attribute in proto.attribute},
             {name: attribute_value(value) for name, value in defaults.items()},
-            self.builder,
-            Needs(self.inputs.varying, label(proto, self.builder.source)),
+            builder,
+            Needs(builder.scope, label(proto, builder.source)),
             with_inputs(proto, inputs),
-            functools.partial(self._graph, scope=scope),
             run_graph,
             functools.partial(self._call, proto, hidden),
         )
@@ -222,10 +238,11 @@ class Importer:
         if len(inputs) > len(function.input) or any(node.output[len(function.output) :]):
             raise Invalid("it has more inputs or outputs than its function")
         inner = _Scope(
+            scope.builder,
             dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False)),
             {**scope.opsets, **{domain_of(x): x.version for x in function.opset_import}},
             {**defaults, **{attribute.name: attribute for attribute in node.attribute}},
-            self.builder.source,
+            scope.builder.source,
             scope.is_standard,
             scope.depth + 1,
         )
@@ -234,14 +251,12 @@ class Importer:
         return [next(results) if asked else None for asked in node.output]
 
 
-def varies(value: Value | None) -> bool:
-    if value is None or isinstance(value, np.ndarray | list | Unknown):
-        return False
-    return isinstance(value, Sizes) or not is_fixed(*shape_of(value))
-
-
-def _extents(value: Value) -> list[Any]:
-    return list(value.elements.flat if isinstance(value, Sizes) else shape_of(value))
+def _worked_out(operator: Operator, node: Node) -> Sequence[Value]:
+    """For a node whose inputs are sizes and constants."""
+    found = operator.on_sizes(node) if is_of_sizes(node) else None
+    if found is None:
+        return converters.convert(node, operator.convert)
+    return found if isinstance(found, tuple) else [found]
 
 
 def _look_up(

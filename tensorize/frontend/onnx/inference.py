@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from tensorize.frontend.onnx.node import Invalid, Shape, Value, dtype_of, shape_of
+from tensorize.frontend.onnx.node import Invalid, Shape, Stack, Value, dtype_of, is_tensor, shape_of
 from tensorize.sizes import is_fixed
 from tensorize.support.errors import cause_of
 
@@ -40,7 +40,9 @@ class TensorType:
 
 
 def tensor_type(proto: onnx.TypeProto) -> TensorType | None:
-    tensor = proto.tensor_type
+    """An optional tensor is taken to be there."""
+    is_optional = proto.HasField("optional_type")
+    tensor = (proto.optional_type.elem_type if is_optional else proto).tensor_type
     if tensor.elem_type not in helper.get_all_tensor_dtypes():
         return None
 
@@ -68,8 +70,8 @@ def declaration(name: str, like: np.ndarray) -> onnx.ValueInfoProto:
 
 
 def describe(value: Value) -> str:
-    if isinstance(value, list):
-        return "a sequence"
+    if not is_tensor(value):
+        return "an empty optional" if value is None else "a sequence"
     dtype = dtype_of(value)
     return f"{'string' if dtype == 'object' else dtype}{list(shape_of(value))}"
 
@@ -102,7 +104,7 @@ def infer(
     opsets: Mapping[str, int],
 ) -> list[TensorType | None]:
     """Checks the node against its definition. Gives its outputs' types, as far as known."""
-    if schema.deprecated or any(isinstance(value, list) for value in inputs):
+    if schema.deprecated or any(isinstance(value, list | Stack) for value in inputs):
         return [None] * len(node.output)
     given = {name: value for name, value in zip(node.input, inputs, strict=True) if name}
     data = {

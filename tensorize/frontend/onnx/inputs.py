@@ -60,7 +60,7 @@ def bind_inputs(graph: onnx.GraphProto, varying: Dimensions) -> BoundInputs:
             # An empty cache agrees with a mask that is as long as the sequence.
             sizes[key] = assumed[key] = 0 if re.match("past", key.lower()) else usual
         else:
-            sizes[key] = varying.size(key, usual, _is_only_joined(graph, ranked, dimension))
+            sizes[key] = varying.size(key, usual, may_be_empty=True)
     for name in set(shapes.ranges) - {str(d or f"{x}[{axis}]") for x, axis, d in unbound}:
         raise TensorizeError(
             f"--shape gives a range for '{name}', which is no unbound dimension. The inputs are "
@@ -86,18 +86,6 @@ def _totals(names: Sequence[str]) -> dict[str, str]:
     if not set(terms) <= set(names):
         return {}
     return dict.fromkeys(("total_sequence_length", "past_sequence_length + 1"), " + ".join(terms))
-
-
-def _is_only_joined(
-    graph: onnx.GraphProto, shapes: Mapping[str, Sequence[Dimension]], dimension: Dimension
-) -> bool:
-    """Such a dimension, as that of a decoder's cache, may be empty."""
-    having = {name for name, shape in shapes.items() if dimension and dimension in shape}
-    uses = {
-        (x.op_type, at) for x in graph.node for at, name in enumerate(x.input) if name in having
-    }
-    joins = {x for x in uses if x[0] == "Concat" or x in (("Attention", 4), ("Attention", 5))}
-    return bool(joins) and all(x[0] == "Shape" for x in uses - joins)
 
 
 def size_of(dimension: Dimension, sizes: Mapping[str, Extent]) -> Extent | None:

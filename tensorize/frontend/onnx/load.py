@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import tvm
 
 from tensorize.frontend.dimensions import Dimensions, Learned
 from tensorize.frontend.onnx.files import check_complete, read_model
@@ -17,7 +18,7 @@ from tensorize.frontend.onnx.gaps import Unknown
 from tensorize.frontend.onnx.importer import Importer
 from tensorize.frontend.onnx.inference import describe, tensor_type
 from tensorize.frontend.onnx.inputs import bind_inputs
-from tensorize.frontend.onnx.node import RUN_TIME_TYPES, Value, dtype_of
+from tensorize.frontend.onnx.node import RUN_TIME_TYPES, Value, dtype_of, is_tensor
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.frontend.workload import Workload
 from tensorize.sizes import NotFixedError
@@ -47,7 +48,7 @@ def load_onnx(source: Path | onnx.ModelProto, shapes: ShapeBindings) -> Workload
 
 def _learning(model: onnx.ModelProto, path: Path | None, varying: Dimensions) -> Workload:
     while True:
-        varying.requirements.clear()
+        varying.start_again()
         with suppress(Learned):
             return _imported(model, path, varying)
 
@@ -63,17 +64,10 @@ def _imported(model: onnx.ModelProto, path: Path | None, varying: Dimensions) ->
             for declared, value in zip(model.graph.output, importer.run(), strict=True)
             if not isinstance(value, Unknown)
         }
-    for number, operand in enumerate(importer.gaps.operands):
-        if not isinstance(operand, np.ndarray):
-            outputs[f"operand {number} of the nodes not imported"] = operand
-    module, weights = builder.finish(list(outputs.values()))
-    return Workload(
-        name="",
-        module=module,
-        inputs=tuple(builder.inputs.values()),
-        outputs=tuple(outputs),
-        weights=weights,
-        sources=builder.sources,
+        operands = [x for x in importer.gaps.operands if isinstance(x, tvm.ir.Var)]
+    outputs |= {f"operand {at} of the nodes not imported": x for at, x in enumerate(operands)}
+    return replace(
+        builder.finish(outputs),
         not_imported=tuple(sorted(importer.gaps.nodes, key=lambda x: x.cause is not None)),
         assumed=inputs.assumed,
         requirements=varying.all_requirements(),
@@ -81,7 +75,7 @@ def _imported(model: onnx.ModelProto, path: Path | None, varying: Dimensions) ->
 
 
 def _checked(declared: onnx.ValueInfoProto, value: Value, has_gaps: bool) -> Value:
-    if isinstance(value, list) or dtype_of(value) not in RUN_TIME_TYPES:
+    if not is_tensor(value) or dtype_of(value) not in RUN_TIME_TYPES:
         raise TensorizeError(
             f"The output '{declared.name}' is {describe(value)}, which is not supported. Export "
             "the model so that it returns tensors of booleans, of integers of 8 bits or more, "

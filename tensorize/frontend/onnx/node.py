@@ -7,22 +7,26 @@ converter reads, so that the importer can refuse the node when something was lef
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import onnx
+import tvm
 from tvm import relax, te, tirx
 
+from tensorize.frontend.actions import Routine
 from tensorize.frontend.onnx.needs import Needs
-from tensorize.sizes import Extent, is_fixed
+from tensorize.frontend.onnx.scope import LONGEST, USUAL_SIZE
+from tensorize.sizes import LARGEST, Extent, is_fixed, largest
 from tensorize.sizes.tir import to_expression, to_extent
 from tensorize.workarounds.extents import as_looped
 
 Shape = tuple[Extent, ...]
 Expr = Any  # a Relax expression
-Value = Any  # a Relax variable, a NumPy array for a constant, `Sizes`, or a list for a sequence
+Value = Any  # a Relax variable, a NumPy array for a constant, `Sizes`, or a list or a `Stack`
 Converter = Callable[["Node"], Any]  # gives a value or an expression, or a tuple of them
 Element = Callable[..., Any]  # gives the expression for one element of a tensor
 
@@ -30,6 +34,8 @@ HALF_TYPES = ("float16", "bfloat16")
 FLOAT_TYPES = (*HALF_TYPES, "float32", "float64")
 INTEGER_TYPES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 RUN_TIME_TYPES = ("bool", *INTEGER_TYPES, *FLOAT_TYPES)
+# The typical size of each extent in a long shape that comes from the data.
+_USUAL_OF_MANY = 16
 
 
 class Unsupported(Exception):
@@ -70,13 +76,19 @@ def sizes(elements: Any, dtype: str = "int64") -> Sizes | np.ndarray:
     return array.astype(dtype) if is_fixed(*array.flat) else Sizes(array, dtype)
 
 
-class Emitter(Protocol):
-    blocks: relax.BlockBuilder
-    ratios: dict[Expr, Any]
-    unrolled: int
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """A sequence whose length varies: its tensors along a new first axis."""
 
-    def emit(self, value: Value) -> Expr:
-        """A variable or a Relax constant that holds `value`."""
+    items: Value
+    # In int64, the shape of each and then a 0, so that a scalar has a row too.
+    shapes: Value
+    # The axes of a tensor along which they may differ. There, zeros pad them to the longest.
+    ragged: frozenset[int] = frozenset()
+
+
+def is_tensor(value: Value) -> bool:
+    return isinstance(value, np.ndarray | Sizes | tvm.ir.Expr)
 
 
 def shape_of(value: Value) -> Shape:
@@ -138,16 +150,20 @@ class Node:
     outputs: list[bool]  # whether each is asked for
     attributes: dict[str, Any]  # those that the node gives
     defaults: dict[str, Any]
-    emitter: Emitter
+    emitter: Any  # the builder
     needs: Needs
     proto: onnx.NodeProto
-    # These import a subgraph or a function, for a node that holds or stands for others.
-    # The nodes of a branch keep their own names. Any others count as this one.
-    run_branch: Callable[[onnx.GraphProto], list[Value]]
-    run_graph: Callable[[onnx.GraphProto, Mapping[str, Value]], list[Value]]
+    # These import a subgraph or a function, for a node that holds or stands for others. A graph
+    # goes to the given builder, and its nodes keep their own names. A function's count as this one.
+    run_graph: Callable[[onnx.GraphProto, Mapping[str, Value], Any], list[Value]]
     run_function: Callable[[onnx.FunctionProto, Sequence[Value], Mapping[str, Any]], list[Value]]
     read_inputs: set[int] = field(default_factory=set)
     read_attributes: set[str] = field(default_factory=set)
+
+    @property
+    def name(self) -> str:
+        """That of its first result, after which the sizes that it computes are called."""
+        return next(filter(None, self.proto.output), self.operator)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         self.read_attributes.add(name)
@@ -205,7 +221,7 @@ class Node:
         if not isinstance(value, np.ndarray):
             name = self.input_names[index]
             raise Unsupported(
-                f"its input '{name}' is known only at run time, and shapes must be static",
+                f"its input '{name}' is known only at run time",
                 f"Export the model with a constant '{name}'",
             )
         return value
@@ -217,10 +233,49 @@ class Node:
         return self.attribute(name)
 
     def extents_in(self, name: str, index: int) -> list[Extent] | None:
-        """As `integers`, but they may be sizes that vary."""
-        if isinstance(value := self.value(index), Sizes):
-            return list(value.elements.flat)
-        return self.integers(name, index)
+        """As `integers`, but they may be sizes that vary, or come from the data."""
+        if not self.has(index):
+            return self.attribute(name)
+        label = self.proto.input[index] if index < len(self.proto.input) else name
+        return self.as_sizes(self.value(index), label).reshape(-1).tolist()
+
+    def as_sizes(self, value: Value, name: str) -> np.ndarray:
+        """The elements of a few integers or booleans. Data beyond `LARGEST` counts as that."""
+        if isinstance(value, np.ndarray | Sizes):
+            return value.elements if isinstance(value, Sizes) else value.astype(object)
+        known, shape = self.needs.scope.known, tuple(map(int, shape_of(value)))
+        if (key := ("elements", value)) not in known:
+            if (traced := self.emitter.lineage.get(value, lambda: None)()) is not None:
+                known[key] = self.as_sizes(traced, name)
+                return known[key]
+            ends = (0, 1) if dtype_of(value) == "bool" else (-LARGEST, LARGEST)
+            usual = USUAL_SIZE if math.prod(shape) <= 2 else _USUAL_OF_MANY
+            known[key] = elements = np.empty(shape, object)
+            for number, at in enumerate(np.ndindex(shape)):
+                one = self.compute((), lambda _, x, at=at: _as_int64(x(*at)), value)
+                label = name if elements.size == 1 else f"{name}[{number}]"
+                elements[at] = self.needs.scope.read(one, label, *ends, usual)
+        return known[key]
+
+    def counted(self, count: Value, most: Extent = LONGEST, usual: int = USUAL_SIZE) -> Extent:
+        """An extent that this node has computed, in a tensor of one integer."""
+        number = self.cast(self.reshape(count, ()), "int64")
+        high = min(largest(most), LONGEST)
+        return self.needs.scope.read(number, f"{self.name}.count", 0, high, usual)
+
+    def routine(
+        self,
+        function: Any,
+        arguments: Sequence[Value],
+        *results: tuple[Shape, str],
+        updated: int = 0,
+    ) -> list[Value]:
+        """See `frontend.actions.Routine`. Each result is a shape and a type."""
+        return self.emitter.act(Routine(function, updated), arguments, results)
+
+    def inside(self, body: Any) -> Node:
+        """This node, with what it emits going to the builder of one of its bodies."""
+        return replace(self, emitter=body, needs=replace(self.needs, scope=body.scope))
 
     def emit(self, value: Value) -> Expr:
         return self.emitter.emit(value)
@@ -231,7 +286,7 @@ class Node:
 
     def reshape(self, value: Expr | np.ndarray, shape: Iterable[Extent]) -> Expr:
         shape = tuple(shape)
-        if isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray) and is_fixed(*shape):
             return self.emit(value.reshape(shape))
         value = self.emit(value)
         if not shape:
@@ -249,11 +304,50 @@ class Node:
 
         return self.emit(self.emitter.blocks.call_te(build, *arguments, primfunc_name_hint=name))
 
+    def viewed(self, value: Value, shape: Iterable[Extent]) -> Value:
+        """With other formulas for the same extents."""
+        is_same = (shape := tuple(shape)) == shape_of(value)
+        return value if is_same else self.compute(shape, lambda i, x: x(*i), value)
+
+    def stretched(self, value: Value, axis: int, extent: Extent) -> Value:
+        """For an axis that has that extent already, or that turns out to be 1."""
+        shape = shape_of(value)
+
+        def element(index: Sequence[Any], x: Any) -> Any:
+            is_single = to_expression(shape[axis]) == 1
+            return tirx.if_then_else(is_single, x(*replaced(index, axis, 0)), x(*index))
+
+        is_plain = shape[axis] == extent or is_fixed(shape[axis])
+        return value if is_plain else self.compute(replaced(shape, axis, extent), element, value)
+
+    def broadcast_shape(self, *shapes: Sequence[Extent]) -> Shape:
+        backs = range(max(map(len, shapes)), 0, -1)
+        meeting = ([x[-back] for x in shapes if len(x) >= back] for back in backs)
+        return tuple(functools.reduce(self.needs.broadcast, extents) for extents in meeting)
+
+    def fitted(self, value: Value, whole: Shape, kept: int = 0) -> Value:
+        """So that it broadcasts over `whole` as a fixed shape does, but for `kept` last axes."""
+        rank = len(shape_of(value)) - kept
+        for axis, extent in zip(reversed(range(rank)), reversed(whole), strict=False):
+            value = self.stretched(value, axis, extent)
+        return value
+
+    def spread(self, value: Value, whole: Shape) -> Value:
+        """As `fitted`, where `whole` does not grow."""
+        for given, extent in zip(reversed(shape_of(value)), reversed(whole), strict=False):
+            if given != 1:
+                self.needs.stretches(given, extent)
+        return self.fitted(value, whole)
+
+    def broadcast(self, *values: Value, kept: int = 0) -> list[Value]:
+        shapes = [shape[: max(len(shape) - kept, 0)] for shape in map(shape_of, values)]
+        whole = self.broadcast_shape(*shapes)
+        return [self.fitted(value, whole, kept) for value in values]
+
     def elementwise(self, function: Element, *operands: Value) -> Expr:
         """Emits `function` of the operands' elements, with broadcasting."""
-        emitted = [self.emit(operand) for operand in operands]
+        emitted = self.broadcast(*map(self.emit, operands))
         shapes = [shape_of(operand) for operand in emitted]
-        self.needs.broadcast(*shapes)
 
         def element(index: Sequence[Any], *tensors: te.Tensor) -> Any:
             pairs = zip(tensors, shapes, strict=True)
@@ -271,6 +365,11 @@ class Node:
         for index, name in enumerate(self.input_names):
             if self.has(index) and index not in self.read_inputs:
                 raise Unsupported(f"the input '{name}' is not supported")
+
+
+def _as_int64(value: Any) -> Any:
+    is_wider = str(value.ty.dtype) == "uint64"
+    return (tirx.min(value, tirx.const(LARGEST, "uint64")) if is_wider else value).astype("int64")
 
 
 def broadcast_index(index: Sequence[Any], shape: Shape) -> list[Any]:

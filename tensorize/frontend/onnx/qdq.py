@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+import tvm
 from tvm import relax
 
 from tensorize.frontend.onnx.node import Converter, Expr, Node, Value, dtype_of, shape_of
@@ -36,10 +37,7 @@ class Dequantised:
         """One that works on the codes of the node's inputs, if it can, and else the usual one."""
         if node.operator == "DequantizeLinear":
             return functools.partial(self._dequantize, usual)
-        known = [
-            None if x is None or isinstance(x, np.ndarray | list) else self._known.get(x)
-            for x in node.inputs[:2]
-        ]
+        known = [self._known.get(x) if isinstance(x, tvm.ir.Var) else None for x in node.inputs[:2]]
         on_codes: Callable[..., Value | None]
         if node.operator in _PRODUCTS and all(known):
             on_codes = _PRODUCTS[node.operator]

@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import tvm
 
 from tensorize.frontend.onnx import folding
-from tensorize.frontend.onnx.node import Converter, Node, Sizes, Value, sizes
-from tensorize.sizes import Extent, NotFixedError, proven
+from tensorize.frontend.onnx.needs import Needs
+from tensorize.frontend.onnx.node import (
+    Converter,
+    Node,
+    Sizes,
+    Value,
+    dtype_of,
+    is_tensor,
+    shape_of,
+    sizes,
+)
+from tensorize.sizes import Extent, NotFixedError, is_fixed, proven
 
 _MOST_ELEMENTS = 64
+# Each element of data that becomes a size is read back on its own.
+_MOST_TRACED = 16
 
 
 def is_of_sizes(node: Node) -> bool:
@@ -21,6 +36,31 @@ def is_of_sizes(node: Node) -> bool:
     return len(others) < len(node.inputs) and all(
         x is None or (isinstance(x, np.ndarray) and x.size <= _MOST_ELEMENTS) for x in others
     )
+
+
+def note_lineage(
+    node: Node, results: Sequence[Value], work_out: Callable[[Node], Sequence[Value]]
+) -> None:
+    """So that a shape which is joined from data and from sizes keeps what is known of it."""
+
+    def is_traced(value: Value) -> bool:
+        if not is_tensor(value) or not is_fixed(*shape_of(value)):
+            return False
+        return dtype_of(value) in ("int64", "bool") and math.prod(shape_of(value)) <= _MOST_TRACED
+
+    def traced(number: int) -> Value | None:
+        inputs = [
+            sizes(node.as_sizes(x, name), dtype_of(x)) if isinstance(x, tvm.ir.Var) else x
+            for x, name in zip(node.inputs, node.proto.input, strict=True)
+        ]
+        result = work_out(replace(node, inputs=inputs))[number]
+        return result if isinstance(result, np.ndarray | Sizes) else None
+
+    if all(is_traced(x) for x in node.inputs if isinstance(x, tvm.ir.Var)):
+        for number, result in enumerate(results):
+            is_new = isinstance(result, tvm.ir.Var) and not any(result is x for x in node.inputs)
+            if is_new and is_traced(result):
+                node.emitter.lineage[result] = functools.partial(traced, number)
 
 
 def elements_of(value: Value) -> np.ndarray:
@@ -32,14 +72,15 @@ def _dtype(node: Node) -> str:
 
 
 def each(function: Callable[..., Any], dtype: str = "") -> Converter:
-    """For a function of the inputs' elements, unless it needs a number."""
+    """For a function of the node's needs and of the inputs' elements, unless it needs a number."""
 
     def work_out(node: Node) -> Value | None:
+        apply = np.frompyfunc(functools.partial(function, node.needs), len(node.inputs), 1)
         try:
-            results = np.frompyfunc(function, len(node.inputs), 1)(*map(elements_of, node.inputs))
+            results = apply(*map(elements_of, node.inputs))
         except NotFixedError:
             return None
-        return sizes(results, dtype or _dtype(node))
+        return sizes(results, dtype or node.dtype(len(node.inputs) - 1))
 
     return work_out
 
@@ -66,9 +107,11 @@ def moved(*positions: int) -> Converter:
     return work_out
 
 
-def divided(a: Extent, b: Extent) -> tuple[Extent, Extent]:
+def divided(needs: Needs, a: Extent, b: Extent) -> tuple[Extent, Extent]:
     """ONNX rounds a quotient towards zero, and Python down."""
+    if proven(b):
+        needs.at_most(1, b)
     # The quotient may show the sign where the dividend does not, as for `n - 2 * (n // 2)`.
-    if not (proven(b - 1) and (proven(a) or proven(a // b))):
+    if not (b != 0 and proven(b) and (proven(a) or proven(a // b))):
         raise NotFixedError(a + b * b)
     return divmod(a, b)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from tvm.ir import Call
 
@@ -18,6 +19,7 @@ from tensorize.kernels.sliding import Sliding
 from tensorize.kernels.strides import by_stride, main_address, stride_in
 from tensorize.rules.long_sums import SHORT_CHAIN, may_drift
 from tensorize.sizes import is_fixed, largest, typical
+from tensorize.sizes.tir import to_extent
 from tensorize.tir.expressions import (
     Axis,
     Buffer,
@@ -31,6 +33,7 @@ from tensorize.tir.expressions import (
     load,
     loads_in,
     shape_of,
+    size_of,
     substitute,
     vars_in,
 )
@@ -59,6 +62,16 @@ def generate(kernel: Kernel, machine: Machine) -> Code:
             stage = _regular(stage, kernel.rows).substituted(row).rehoused(local)
             write_stage(writer, stage, machine, parallel and not kernel.rows)
     return Code(writer.finish(list(arguments)), tuple(arguments.values()))
+
+
+def routine(function: Any) -> Code:
+    writer, loop = CpuWriter(), function.body
+    rows = to_extent(loop.extent)
+    work = sum(typical(size_of(x)) for x in function.params)
+    is_shared = rows != 1 and work >= LEAST_PARALLEL_POINTS // 8
+    with writer.loop(rows, PARALLEL if is_shared else SERIAL, "row") as row:
+        writer.emit(substitute(loop.body, {loop.loop_var: row}))
+    return Code(writer.finish(function.params), tuple(range(len(function.params))))
 
 
 def write_stage(writer: CpuWriter, stage: Stage, machine: Machine, parallel: bool) -> None:

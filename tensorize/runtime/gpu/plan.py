@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from tensorize.runtime.gpu.blocks import Block, pieces_of
-from tensorize.runtime.gpu.context import Context, Facts
+from tensorize.runtime.gpu.context import Context, Facts, Owned
 
 EVERY = slice(None)
 
 
 class LoadedPlan:
-    """`steps` are an artifact's, or the same as lists."""
+    """`steps` are an artifact's, or the same as lists.
+
+    `earlier` had the same steps at other places, and lends what does not depend on those.
+    """
 
     def __init__(
         self,
@@ -24,6 +27,8 @@ class LoadedPlan:
         steps: Sequence[Any],
         weights: np.ndarray,
         arena_bytes: int,
+        state_bytes: int = 0,
+        earlier: LoadedPlan | None = None,
     ) -> None:
         self._steps = steps
         places = [place for _, arguments, _ in steps for place in arguments]
@@ -32,27 +37,40 @@ class LoadedPlan:
             own = ((at, size) for name, at, size in places if name == region)
             return pieces_of(nbytes, own, context.allocation_bytes)
 
-        of_arena, of_weights = pieces("arena", arena_bytes), pieces("weights", weights.nbytes)
-        sizes = [*map(len, of_arena + of_weights), *(size for _, _, size in places)]
+        blocks = {"arena": arena_bytes, "weights": weights.nbytes, "state": state_bytes}
+        cut = {name: pieces(name, nbytes) for name, nbytes in blocks.items()}
+        sizes = [*(len(x) for each in cut.values() for x in each), *(size for _, _, size in places)]
         facts = {**facts, "largest_allocation": max(sizes, default=0)}
         kernels = {symbol: facts["kernels"][symbol] for symbol, _, _ in steps}
-        units = dict.fromkeys(kernel["file"] for kernel in kernels.values())
-        self._modules = {unit: context.load(facts, files, unit) for unit in units}
+        self._modules: dict[str, Owned]
+        if earlier and facts["largest_allocation"] <= context.allocation_bytes:
+            self._modules = earlier._modules
+        else:
+            units = dict.fromkeys(kernel["file"] for kernel in kernels.values())
+            self._modules = {unit: context.load(facts, files, unit) for unit in units}
         self._launchers = {
             symbol: context.launcher(self._modules[kernel["file"]], symbol, kernel)
             for symbol, kernel in kernels.items()
         }
-        self.arena, self._weights = Block(context, of_arena), Block(context, of_weights)
-        self._weights.upload(weights)
+        self.arena = Block(context, cut["arena"])
+        self._blocks: dict[str, Block]
+        if earlier:
+            self._blocks = earlier._blocks | {"arena": self.arena}
+            return
+        self._blocks = {"arena": self.arena, "weights": Block(context, cut["weights"])}
+        self._blocks["weights"].upload(weights)
+        if state_bytes:
+            self._blocks["state"] = Block(context, cut["state"])
+            self._blocks["state"].fill(0)
         context.synchronize()
 
+    def address(self, place: Sequence[Any], inputs: Sequence[int], outputs: Sequence[int]) -> int:
+        """Given the device addresses of the inputs and the outputs."""
+        region, at, _ = place
+        if region in self._blocks:
+            return self._blocks[region].address(at)
+        return (inputs if region == "input" else outputs)[at]
+
     def enqueue(self, inputs: Sequence[int], outputs: Sequence[int], steps: slice = EVERY) -> None:
-        """Launch the steps, with the inputs and outputs at these device addresses."""
-        tensors = {"input": inputs, "output": outputs}
-        blocks = {"arena": self.arena, "weights": self._weights}
         for symbol, places, _ in self._steps[steps]:
-            addresses = [
-                tensors[region][at] if region in tensors else blocks[region].address(at)
-                for region, at, _ in places
-            ]
-            self._launchers[symbol](addresses)
+            self._launchers[symbol]([self.address(x, inputs, outputs) for x in places])

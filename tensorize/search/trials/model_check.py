@@ -22,10 +22,12 @@ from tensorize.kernels.kernel import Config, Kernel
 from tensorize.kernels.key import Signature
 from tensorize.measure.inputs import made_up_inputs
 from tensorize.runtime.artifact import Artifact
+from tensorize.runtime.executor import seconds_by_step
+from tensorize.runtime.model import artifact_of, launch_of
 from tensorize.search.extract import key_of_kernel, weight_bytes
 from tensorize.search.task import FINALISTS, Task
 from tensorize.search.trials.isolation import Failure
-from tensorize.search.trials.timing import FEWEST_ROUNDS, cautious_times, in_turns, poisoned_outputs
+from tensorize.search.trials.timing import FEWEST_ROUNDS, cautious_times, in_turns
 from tensorize.search.trials.workshop import Measurement, Workshop, save_build
 from tensorize.support import host
 
@@ -118,14 +120,13 @@ def _size_in_builds(program: Program) -> float:
 def time_models(paths: Sequence[Path], threads: int | None, seconds: float) -> np.ndarray:
     """Seconds by artifact, round and step. This runs in a child process."""
     deadline = time.monotonic() + seconds
-    artifacts = [Artifact.load(path) for path in paths]
-    sides = [executors.start(artifact, threads) for artifact in artifacts]
-    plan = artifacts[0].plan
-    inputs, outputs = list(made_up_inputs(plan.inputs).values()), poisoned_outputs(plan)
+    models = [executors.model_of(Artifact.load(path), threads) for path in paths]
+    inputs, count = made_up_inputs(models[0].inputs), len(artifact_of(models[0]).plan.steps)
+    sides = [launch_of(model, inputs) for model in models]
 
     def turn(side: Any) -> list[float]:
-        side.time_steps(inputs, outputs)  # leaves the caches as a model that runs alone finds them
-        return side.time_steps(inputs, outputs)
+        side.timed()  # leaves the caches as a model that runs alone finds them
+        return seconds_by_step(side.timed(), count).tolist()
 
     rounds: list[list[list[float]]] = []
     while len(rounds) < FEWEST_ROUNDS or time.monotonic() < deadline:
@@ -144,6 +145,8 @@ def times_by_key(
     times = {}
     for key in filter(None, dict.fromkeys(changed)):
         own = [at for at, other in enumerate(changed) if other == key]
+        if not default[:, own].any():  # it lies in a branch that was not taken
+            continue
         after = [at + 1 for at in own if at + 1 < len(changed) and changed[at + 1] is None]
         ours, theirs = cautious_times(tuned[:, own].sum(axis=1), default[:, own].sum(axis=1), True)
         lost = float(np.median((tuned - default)[:, after].sum(axis=1)))

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tensorize.emulate import qemu_tools
-from tensorize.runtime.artifact import Artifact, Place, Plan, Step
+from tensorize.runtime.artifact import Artifact, Plan
+from tensorize.runtime.steps import Place, Step
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.support.integers import NO_FAULT
 from tensorize.support.scratch import scratch_folder
@@ -61,7 +62,7 @@ def is_single(steps: Sequence[Step]) -> bool:
 
 
 def files(objects: Mapping[str, bytes], artifact: Artifact) -> dict[str, bytes]:
-    if artifact.plan.variation:  # a micro-kernel's sizes are fixed
+    if artifact.plan.variation or artifact.plan.state_bytes:  # a micro-kernel has neither
         return dict(objects)
     compiler, header = qemu_tools.compiler(), _header(artifact.plan).encode()
     sources = {HEADER: header, "entry.c": _source(artifact.plan).encode(), **objects}

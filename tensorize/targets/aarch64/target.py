@@ -19,8 +19,9 @@ from tensorize.kernels.sme.kernel import SmeKernel
 from tensorize.kernels.sme.plan import stretched
 from tensorize.kernels.sme.problem import SmeProblem
 from tensorize.kernels.sme.space import SmeSpace
-from tensorize.runtime.artifact import Step
 from tensorize.runtime.cpu import LIBRARY
+from tensorize.runtime.flow import Flow
+from tensorize.runtime.steps import Step
 from tensorize.targets.aarch64 import micro_kernel
 from tensorize.targets.cpu.target import LINK, SOURCE, CpuTarget
 from tensorize.targets.target import Built
@@ -61,9 +62,15 @@ class ArmTarget(CpuTarget):
             return SmeKernel(plan).generate()
         return super()._contraction(kernel, config)
 
-    def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
+    def build(
+        self,
+        functions: Mapping[str, Any],
+        steps: Sequence[Step],
+        emit: bool,
+        flow: Flow | None = None,
+    ) -> Built:
         qemu_tools.compiler()  # a missing one should be told of before the work, not after
-        built = super().build(functions, steps, emit)
+        built = super().build(functions, steps, emit, flow)
         named = {x.decode() for text in built.files.values() for x in EXTENSION.findall(text)}
         features = sorted({*built.facts["features"]} - STREAMING_FEATURES | named)
         built = replace(built, facts={**built.facts, "features": features})

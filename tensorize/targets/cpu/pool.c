@@ -18,7 +18,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MOST_THREADS = 256, TASKS_PER_THREAD = 16, SPIN_NS = 1000000, IDLE_SECONDS = 2 };
+enum { TASKS_PER_THREAD = 16, SPIN_NS = 1000000, IDLE_SECONDS = 2 };
 
 /* `range` holds the next task in its low half, and the end in its high half. */
 static struct { _Alignas(64) _Atomic uint64_t range; _Atomic int alive, id; } shares[MOST_THREADS];
@@ -99,7 +99,7 @@ static void replace_last_ended(pthread_t thread) {
 }
 
 static void *worker(void *number) {
-  int me = (intptr_t)number, seen;
+  int me = local.number = (intptr_t)number, seen;
   shares[me].id = syscall(SYS_gettid);
   do {
     seen = job.epoch;
@@ -176,11 +176,12 @@ void tensorize_end_threads(void) {
   syscall(SYS_futex, &job.epoch, FUTEX_WAKE_PRIVATE, MOST_THREADS, 0, 0, 0);
   while (state.workers) sched_yield();
   replace_last_ended(0);
+  free_spares();
 }
 
 __attribute__((weak)) int (*__TVMBackendParallelLaunch)(task, void *, int);
 
-/* Called once, after TVM's loader has filled in its own launcher. Returns the number in force. */
+/* Called once, after any loader of TVM's has filled in its launcher. Returns the number in force. */
 int tensorize_use_threads(int count) {
   __TVMBackendParallelLaunch = launch;
   watch_memory();

@@ -6,13 +6,15 @@
 #define _GNU_SOURCE
 #include <setjmp.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <sys/syscall.h>
 #include <ucontext.h>
 #include <unistd.h>
 
 /* It is ignored by default, so one that comes late does no harm. */
-enum { STOP = SIGURG, MOST_HELD = 32 };
+enum { STOP = SIGURG, MOST_HELD = 32, MOST_THREADS = 256, LINE = 64 };
 
 struct group { void *barrier; int tasks; };
 typedef int (*task)(int, struct group *, void *);
@@ -22,6 +24,8 @@ static _Thread_local struct local {
   jmp_buf *volatile way_out;
   /* The id of the thread whose run this is. */
   volatile int caller;
+  /* Its number among the workers; 0 for a caller. */
+  int number;
   /* The memory that its kernels have borrowed. */
   int count;
   void *held[MOST_HELD];
@@ -32,6 +36,31 @@ __attribute__((weak)) void *(*__TVMBackendAllocWorkspace)(int, int, uint64_t, in
 __attribute__((weak)) int (*__TVMBackendFreeWorkspace)(int, int, void *);
 static typeof(__TVMBackendAllocWorkspace) allocate;
 static typeof(__TVMBackendFreeWorkspace) release;
+
+/* A block that is given back waits here, by thread and by depth. It starts with its size. */
+static _Atomic(uint64_t *) spare[MOST_THREADS][MOST_HELD];
+
+static void *take_spare(int device, int id, uint64_t bytes, int code, int bits) {
+  uint64_t *block = atomic_exchange(&spare[local.number][local.count % MOST_HELD], 0);
+  if (!block || *block < bytes) {
+    free(block);
+    if (!(block = aligned_alloc(LINE, (bytes / LINE + 2) * LINE))) return 0;
+    *block = bytes;
+  }
+  return (char *)block + LINE;
+}
+
+static int keep_spare(int device, int id, void *data) {
+  uint64_t *block = (uint64_t *)((char *)data - LINE);
+  free(atomic_exchange(&spare[local.number][local.count % MOST_HELD], block));
+  return 0;
+}
+
+static void free_spares(void) {
+  for (int i = 0; i < MOST_THREADS; i++)
+    for (int depth = 0; depth < MOST_HELD; depth++)
+      if (spare[i][depth]) free(atomic_exchange(&spare[i][depth], 0));
+}
 
 static void *borrow(int device, int id, uint64_t bytes, int code, int bits) {
   jmp_buf *way_out = local.way_out;
@@ -54,8 +83,10 @@ static int give_back(int device, int id, void *data) {
   return failed;
 }
 
+/* The loader may have given it an allocator. */
 static void watch_memory(void) {
-  allocate = __TVMBackendAllocWorkspace, release = __TVMBackendFreeWorkspace;
+  allocate = __TVMBackendAllocWorkspace ?: take_spare;
+  release = __TVMBackendFreeWorkspace ?: keep_spare;
   __TVMBackendAllocWorkspace = borrow, __TVMBackendFreeWorkspace = give_back;
 }
 

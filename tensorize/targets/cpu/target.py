@@ -27,8 +27,9 @@ from tensorize.kernels.cpu.winograd import space as winograd
 from tensorize.kernels.kernel import Code, Config, Kernel, Space
 from tensorize.rules.chip import Chip
 from tensorize.rules.winograd.choice import Winograd
-from tensorize.runtime.artifact import Step
 from tensorize.runtime.cpu import LIBRARY
+from tensorize.runtime.flow import Flow
+from tensorize.runtime.steps import Step
 from tensorize.support import host
 from tensorize.support.errors import TensorizeError
 from tensorize.support.interrupts import Threads
@@ -107,7 +108,16 @@ class CpuTarget(Target):
             )
         return Code(node.function.with_attr(SOURCE, node.source), tuple(range(len(node.arguments))))
 
-    def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
+    def generate_routine(self, function: Any) -> Code:
+        return loops.routine(function)
+
+    def build(
+        self,
+        functions: Mapping[str, Any],
+        steps: Sequence[Step],
+        emit: bool,
+        flow: Flow | None = None,
+    ) -> Built:
         used = {
             name: str(function.attrs[INSTRUCTION_ATTRIBUTE])
             for name, function in functions.items()
@@ -127,7 +137,7 @@ class CpuTarget(Target):
         doubtful |= {x: f"The code of {name}" for name, x in samples.items()}
         # A function may hold several tensor_core directives, and `used` names only one's.
         needs |= {x: common.union(f.attrs[NEEDS]) for x, f in opaque.items() if NEEDS in f.attrs}
-        files = {"entry.c": entry_source(steps, opaque).encode()}
+        files = {"entry.c": entry_source(steps, flow, opaque).encode()}
         with scratch_folder() as folder:
 
             def compile_one(symbol: str) -> None:
@@ -155,6 +165,7 @@ class CpuTarget(Target):
             "architecture": self.architecture,
             "features": sorted(common.union(*needs.values())),
             "instructions": used,
+            "needs_tvm": bool(opaque),
         }
         if any(map(_loops_on_data, opaque.values())):
             facts["loops_on_data"] = True

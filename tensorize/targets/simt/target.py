@@ -12,7 +12,9 @@ from tensorize.kernels.attention import Attention, Instructions
 from tensorize.kernels.kernel import Code
 from tensorize.kernels.simt.attention import offer
 from tensorize.kernels.simt.device import Device
-from tensorize.runtime.artifact import Step
+from tensorize.kernels.simt.routine import routine_kernel
+from tensorize.runtime.flow import Flow
+from tensorize.runtime.steps import Step
 from tensorize.support import host, notes
 from tensorize.support.interrupts import Threads
 from tensorize.targets.roofline import Peaks
@@ -81,7 +83,16 @@ class GpuTarget(Target, Generic[Record]):
             node, self.chip.name, self.plain_device, self.tvm_target(), self.lower, self.uses_llvm
         )
 
-    def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
+    def generate_routine(self, function: Any) -> Code:
+        return routine_kernel(function, self.plain_device)
+
+    def build(
+        self,
+        functions: Mapping[str, Any],
+        steps: Sequence[Step],
+        emit: bool,
+        flow: Flow | None = None,
+    ) -> Built:
         assemble, symbols = self.assembler(emit), list(functions)
         kernels: dict[str, dict[str, Any]] = {}
         files: dict[str, bytes] = {}

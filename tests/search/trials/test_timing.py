@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tensorize.runtime.artifact import Artifact, Place, Plan, Step
+from tensorize.runtime.artifact import Artifact, Plan
+from tensorize.runtime.steps import Place, Step
 from tensorize.search.trials.model_check import times_by_key
 from tensorize.search.trials.timing import cautious_times, in_turns, rotated
 

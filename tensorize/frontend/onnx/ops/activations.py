@@ -10,7 +10,7 @@ from tvm import relax, tirx
 
 from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.folding import is_small
-from tensorize.frontend.onnx.node import Expr, Node, Unsupported, Value, scalar, shape_of
+from tensorize.frontend.onnx.node import Expr, Node, Unsupported, Value, scalar
 from tensorize.frontend.onnx.ops import stock
 from tensorize.workarounds.activations import elu, expm1, log1p, mish, softplus
 
@@ -32,7 +32,7 @@ def prelu(node: Node) -> Expr:
     x, slope = node.tensor(0, work), node.tensor(1, work)
     if node.version < 7 and len(node.shape(1)) == 1:  # one slope for each channel
         slope = node.reshape(slope, node.shape(1) + (1,) * (len(node.shape(0)) - 2))
-    node.needs.spread(node.shape(0), shape_of(slope))
+    slope = node.spread(slope, node.shape(0))
     return node.cast(relax.op.where(relax.op.less(x, scalar(0, work)), x * slope, x), node.dtype(0))
 
 
@@ -46,7 +46,7 @@ def dropout(node: Node) -> tuple[Value, ...]:
     if not node.wants(1):
         return (node.value(0),)
     mask = np.ones((), bool if node.version >= 10 else node.dtype(0))
-    return node.value(0), np.broadcast_to(mask, node.shape(0))
+    return node.value(0), node.compute(node.shape(0), lambda _, x: x(), mask)
 
 
 _TVMS = "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Sigmoid", "Softsign", "Tanh"

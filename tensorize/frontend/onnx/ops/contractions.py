@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from tvm import relax, te, tirx
 
 from tensorize.frontend.onnx.converters import Operator
@@ -15,7 +14,6 @@ from tensorize.frontend.onnx.node import (
     Expr,
     Invalid,
     Node,
-    Shape,
     Unsupported,
     Value,
     broadcast_shapes,
@@ -41,15 +39,18 @@ from tensorize.workarounds.extents import as_looped
 _CONVOLUTIONS = {1: relax.op.nn.conv1d, 2: relax.op.nn.conv2d, 3: relax.op.nn.conv3d}
 
 
-def factors_agree(node: Node, a: Shape, b: Shape) -> None:
-    node.needs.alike(a[-1:], b[-2:])
-    node.needs.broadcast(a[:-2], b[:-2])
+def factors(node: Node, a: Value, b: Value) -> list[Value]:
+    """The two operands of a product, made to agree."""
+    node.needs.alike(shape_of(a)[-1:], shape_of(b)[-2:])
+    return node.broadcast(a, b, kept=2)
 
 
 def matmul(node: Node) -> Value:
-    factors_agree(node, *node.shapes())
+    node.inputs[:] = factors(node, *node.inputs)
     if not node.shape(0)[-1]:
-        return np.matmul(node.constant(0), node.constant(1)).astype(node.dtype(0))
+        a, b = map(node.tensor, (0, 1))
+        shape = shape_of(node.emitter.blocks.normalize(relax.op.matmul(a, b)))
+        return node.compute(shape, lambda _: tirx.const(0, node.dtype(0)))
     if (ratio := ratio_of(node, 0)) and min(map(len, node.shapes())) > 1:
         node.read_inputs.add(0)
         total = relax.op.matmul(ratio.terms, node.tensor(1), out_dtype="float32")
@@ -67,8 +68,7 @@ def gemm(node: Node) -> Expr:
         order = [*range(rank - 2), rank - 1, rank - 2]
         return node.emit(relax.op.permute_dims(node.tensor(index), order))
 
-    a, b = operand(0, "transA"), operand(1, "transB")
-    factors_agree(node, shape_of(a), shape_of(b))
+    a, b = factors(node, operand(0, "transA"), operand(1, "transB"))
     return gemm_result(node, relax.op.matmul(a, b, out_dtype=node.work_type))
 
 
@@ -83,9 +83,9 @@ def gemm_result(node: Node, product: Expr) -> Expr:
 
     result = node.emit(scaled(product, node.attribute("alpha")))
     addend, beta = node.value(2), node.attribute("beta")
-    node.needs.spread(shape_of(result), *node.shapes(2))
     if addend is not None and beta != 0:
-        if broadcast_shapes(node.shape(2), shape_of(result)) != shape_of(result):
+        addend = node.spread(addend, shape_of(result))
+        if broadcast_shapes(shape_of(addend), shape_of(result)) != shape_of(result):
             raise Invalid(f"C does not broadcast to the product, {shape_of(result)}")
         result = relax.op.add(result, scaled(node.cast(addend, work), beta))
     return node.cast(result, dtype)

@@ -1,112 +1,176 @@
-"""An If on a constant is inlined, and a Scan is unrolled over its static length."""
+"""If, Loop and Scan. An If on a constant is inlined."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx
-from tvm import relax
 
-from tensorize.frontend.limits import check_nodes
-from tensorize.frontend.onnx.converters import Operator, Refusal
-from tensorize.frontend.onnx.gaps import Unknown, Unreachable
+from tensorize.frontend.onnx.bodies import Side, Step, branched, repeated
+from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.node import (
     Invalid,
     Node,
     Unsupported,
     Value,
     checked_axis,
-    dtype_of,
+    is_tensor,
+    replaced,
     shape_of,
+    sizes,
 )
 from tensorize.frontend.onnx.ops.movement import picked
+from tensorize.sizes import LARGEST, Extent, is_fixed
+
+
+def _number(node: Node, index: int, dtype: str) -> Extent:
+    """An input of one element."""
+    if not is_tensor(node.value(index)) or node.dtype(index) != dtype:
+        raise Invalid(f"its input '{node.input_names[index]}' should be of the type {dtype}")
+    node.needs.single(node.shape(index))
+    if len(elements := node.extents_in("", index) or []) != 1:
+        raise Invalid(f"its input '{node.input_names[index]}' should have one element")
+    return elements[0] + 0
+
+
+def body_of(node: Node, inputs: int, outputs: int, name: str = "body") -> onnx.GraphProto:
+    graph = node.attribute(name)
+    if not isinstance(graph, onnx.GraphProto):
+        raise Invalid(f"it needs the graph '{name}'")
+    if (len(graph.input), len(graph.output)) != (inputs, outputs):
+        raise Invalid(f"its graph '{name}' should have {inputs} inputs and {outputs} outputs")
+    return graph
+
+
+def run_body(node: Node, graph: onnx.GraphProto, given: Sequence[Value]) -> list[Value]:
+    values = dict(zip((x.name for x in graph.input), given, strict=True))
+    return node.run_graph(graph, values, node.emitter)
 
 
 def if_(node: Node) -> tuple[Value, ...]:
-    branches = node.attribute("else_branch"), node.attribute("then_branch")
-    if len(node.inputs) != 1 or not all(isinstance(x, onnx.GraphProto) for x in branches):
-        raise Invalid("it needs a condition and two branches")
-    if not isinstance(condition := node.value(0), np.ndarray):
-        raise Unsupported(
-            "its condition depends on the data, and control flow is not supported",
-            "Export the model with a constant condition, or with Where",
-        )
-    branch = branches[bool(condition.all())]
-    if condition.size != 1 or len(branch.output) != len(node.outputs):
-        raise Invalid("it needs one condition, and a result from its branch for each output")
-    return tuple(node.run_branch(branch))
+    def side(name: str) -> Side:
+        graph = body_of(node, 0, len(node.outputs), name)
+        return lambda inner: run_body(inner, graph, [])
+
+    if len(node.inputs) != 1:
+        raise Invalid("it needs one condition")
+    sides, condition = (side("then_branch"), side("else_branch")), _number(node, 0, "bool")
+    if is_fixed(condition):
+        return tuple(sides[not condition](node))
+    return tuple(branched(node, condition, *sides))
+
+
+def loop(node: Node) -> tuple[Value, ...]:
+    """As in ONNX Runtime, the body's condition counts even if the node is given none."""
+    initial = [node.value(index) for index in range(2, len(node.inputs))]
+    if len(node.outputs) < len(initial):
+        raise Invalid("it should have an output for each value that it carries")
+    graph = body_of(node, 2 + len(initial), 1 + len(node.outputs))
+    count = _number(node, 0, "int64") if node.has(0) else LARGEST
+    starts = _number(node, 1, "bool") if node.has(1) else 1
+    if is_fixed(count):
+        count = None if count >= LARGEST else max(count, 0)
+    # Their ranks are the declared ones, where there are any.
+    counter, flag = ((1,) * len(x.type.tensor_type.shape.dim) for x in graph.input[:2])
+
+    def step(inner: Node, iteration: Extent, carried: list[Value]) -> Step:
+        given = [sizes(np.full(counter, iteration, object)), np.ones(flag, bool), *carried]
+        goes_on, *results = run_body(inner, graph, given)
+        if is_tensor(goes_on):
+            inner.needs.single(shape_of(goes_on))
+            return Step(results[: len(carried)], results[len(carried) :], goes_on)
+        return Step([goes_on] * len(carried), [goes_on])  # what is wrong with it is said there
+
+    return tuple(repeated(node, step, initial, count, starts))
 
 
 def scan(node: Node) -> tuple[Value, ...]:
-    if node.version < 9:
-        raise Unsupported("its form of opset 8 is not supported", "Export it for a later opset")
-    graph, scanned = node.attribute("body"), node.attribute("num_scan_inputs", 0)
-    if not isinstance(graph, onnx.GraphProto) or not 0 < scanned <= len(node.inputs):
-        raise Invalid("it needs a body, and an input to scan")
-    carried = len(node.inputs) - scanned
-    made = len(node.outputs) - carried
-    if made < 0 or (len(graph.input), len(graph.output)) != (len(node.inputs), made + carried):
-        raise Invalid("its body has other inputs or outputs than it has")
-    given = [_tensor(node.value(index)) for index in range(len(node.inputs))]
-    state, sequences = given[:carried], given[carried:]
-    ways = _ways(node, "input", [len(shape_of(x)) for x in sequences])
-    lengths = {shape_of(x)[axis] for x, (axis, _) in zip(sequences, ways, strict=True)}
-    if len(lengths) > 1:
-        raise Invalid("the inputs that it scans differ in length")
-    if not (steps := range(lengths.pop())):
-        raise Unsupported("it has no steps")
-    node.emitter.unrolled += len(steps) * (len(graph.node) + scanned)
-    check_nodes("The model", node.emitter.unrolled)
-    rows = []
-    for step in steps:
-        parts = [
-            picked(node, x, axis, steps[~step] if backwards else step)
-            for x, (axis, backwards) in zip(sequences, ways, strict=True)
-        ]
-        values = dict(zip((x.name for x in graph.input), state + parts, strict=True))
-        try:
-            results = [_tensor(x) for x in node.run_graph(graph, values)]
-        except Unsupported as why:
-            raise Unsupported(f"a node of its body fails: {why}", why.fix) from None
-        state = results[:carried]
-        rows.append(results[carried:])
-    ways = _ways(node, "output", [len(shape_of(x)) + 1 for x in rows[0]])
-    columns = zip(zip(*rows, strict=True), ways, strict=True)
-    return *state, *(_stacked(node, x[::-1] if back else x, axis) for x, (axis, back) in columns)
-
-
-def _tensor(value: Value) -> Value:
-    if isinstance(value, Unknown):
-        raise Unreachable(value.cause)
-    if value is None or isinstance(value, list):
+    given = [node.value(index) for index in range(node.version < 9, len(node.inputs))]
+    if not all(map(is_tensor, given)):
         raise Invalid("it takes and gives tensors only")
-    return value
+    carried = len(given) - node.attribute("num_scan_inputs", 0)
+    if not 0 <= carried < len(given) or carried > len(node.outputs):
+        raise Invalid("it needs an input to scan, and an output for each state")
+    if node.version >= 9:
+        return _scanned(node, given, carried, "scan_input_directions")
+    if node.has(0):
+        raise Unsupported("its sequences differ in length", "Export it for opset 9 or later")
+
+    def sample(inner: Node, number: Extent, _: list[Value]) -> Step:
+        own = [picked(inner, x, 0, number) for x in given]
+        return Step((), _scanned(inner, own, carried, "directions"))
+
+    node.needs.equal(*(shape_of(x)[0] for x in given))  # in opset 8, each has a batch
+    return tuple(repeated(node, sample, (), shape_of(given[0])[0]))
 
 
-def _ways(node: Node, side: str, ranks: Sequence[int]) -> list[tuple[int, bool]]:
+def _scanned(node: Node, given: list[Value], carried: int, directions: str) -> tuple[Value, ...]:
+    graph, sequences = body_of(node, len(given), len(node.outputs)), given[carried:]
+    ways = _ways(node, "scan_input_axes", directions, sequences)
+    lengths = [shape_of(x)[axis] for x, (axis, _) in zip(sequences, ways, strict=True)]
+    node.needs.equal(*lengths)
+    if len(set(lengths)) > 1:
+        raise Invalid("the inputs that it scans differ in length")
+
+    def step(inner: Node, at: Extent, state: list[Value]) -> Step:
+        parts = [
+            picked(inner, x, axis, lengths[0] - 1 - at if is_backwards else at)
+            for x, (axis, is_backwards) in zip(sequences, ways, strict=True)
+        ]
+        results = run_body(inner, graph, state + parts)
+        return Step(results[:carried], results[carried:])
+
+    results = repeated(node, step, given[:carried], lengths[0])
+    ways = _ways(node, "scan_output_axes", "scan_output_directions", stacks := results[carried:])
+    return *results[:carried], *(placed(node, x, *way) for x, way in zip(stacks, ways, strict=True))
+
+
+def _ways(node: Node, axes: str, directions: str, tensors: list[Value]) -> list[tuple[int, bool]]:
     """The axis of each sequence, and whether it goes backwards."""
-    axes, directions = (
-        node.attribute(f"scan_{side}_{name}") or [0] * len(ranks) for name in ("axes", "directions")
+    listed = [node.attribute(name) or [0] * len(tensors) for name in (axes, directions)]
+    if any(len(x) != len(tensors) for x in listed):
+        raise Invalid(f"it needs {len(tensors)} numbers in each of {axes} and {directions}")
+    triples = zip(*listed, tensors, strict=True)
+    return [(checked_axis(axis, len(shape_of(x))), bool(back)) for axis, back, x in triples]
+
+
+def placed(node: Node, stack: Value, axis: int, is_backwards: bool = False) -> Value:
+    """With its first axis moved to another place."""
+    length, *shape = shape_of(stack)
+
+    def element(index: Sequence[Any], rows: Any) -> Any:
+        at = length - 1 - index[axis] if is_backwards else index[axis]
+        return rows(at, *replaced(index, axis))
+
+    is_placed = not axis and not is_backwards
+    return (
+        stack if is_placed else node.compute([*shape[:axis], length, *shape[axis:]], element, stack)
     )
-    if not len(axes) == len(directions) == len(ranks):
-        raise Invalid(f"it needs one axis and one direction for each {side} that it scans")
-    return list(zip(map(checked_axis, axes, ranks), map(bool, directions), strict=True))
 
 
-def _stacked(node: Node, parts: Sequence[Value], axis: int) -> Value:
-    if len({(shape_of(x), dtype_of(x)) for x in parts}) > 1:
-        raise Invalid("its steps give results of different shapes or types")
-    if all(isinstance(x, np.ndarray) for x in parts):
-        return np.stack(parts, axis)
-    return node.emit(relax.op.stack(list(map(node.emit, parts)), axis))
+def _optional(node: Node) -> tuple[Value]:
+    """One that is there is its value, and an empty one is None."""
+    node.attribute("type")
+    return (node.value(0),)
 
 
-_LOOP = Refusal("control flow is not supported", "Export the model with it unrolled")
+def _element(node: Node) -> Value:
+    if not node.has(0):
+        raise Invalid("its optional value is empty")
+    return node.value(0)
+
+
 # ONNX's inference would need the values that their graphs take from around them.
 OPERATORS = {
-    "If": Operator(if_, deciding=(0,), inferred="nothing"),
-    "Loop": Operator(_LOOP, inferred="nothing"),
-    "Scan": Operator(scan, inferred="nothing"),
-    "SequenceMap": Operator(_LOOP, inferred="nothing"),
+    name: Operator(convert, inferred="nothing")
+    for name, convert in {
+        "If": if_,
+        "Loop": loop,
+        "Scan": scan,
+        "Optional": _optional,
+        "OptionalGetElement": _element,
+        "OptionalHasElement": lambda node: np.array(node.value(0) is not None),
+    }.items()
 }

@@ -12,6 +12,7 @@ from tvm import te
 
 from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.node import Expr, Invalid, Node, reduce_axes, shape_of
+from tensorize.sizes import is_fixed
 
 
 class _Term(NamedTuple):
@@ -40,10 +41,8 @@ def _parse(node: Node) -> tuple[list[_Term], list[str], dict[str, int]]:
         if len(labels) != len(shape):
             raise Invalid(f"the term '{text}' does not have its input's rank")
         for label, extent in zip(labels, shape, strict=True):
-            if extents.setdefault(label, extent) == 1:
-                extents[label] = extent
-            node.needs.broadcast([extents[label]], [extent])
-            if extent not in (1, extents[label]):
+            extents[label] = node.needs.broadcast(extents.get(label, 1), extent)
+            if is_fixed(extent, extents[label]) and extent not in (1, extents[label]):
                 raise Invalid(f"the index '{label}' is both {extents[label]} and {extent} long")
         terms.append(_Term(node.tensor(index), labels))
     if not arrow:
@@ -51,6 +50,10 @@ def _parse(node: Node) -> tuple[list[_Term], list[str], dict[str, int]]:
     output = _labels(right, widest)
     if len(set(output)) != len(output) or not set(output) <= set(extents):
         raise Invalid(f"its output '{right}' repeats an index, or has one that no input has")
+    for at, (tensor, labels) in enumerate(terms):
+        for axis, label in enumerate(labels):
+            tensor = node.stretched(tensor, axis, extents[label])
+        terms[at] = _Term(tensor, labels)
     return terms, output, extents
 
 

@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tvm import relax, tirx
 
 from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.folding import is_small
+from tensorize.frontend.onnx.needs import Needs, matches, reaches
 from tensorize.frontend.onnx.node import (
     FLOAT_TYPES,
     Converter,
@@ -27,8 +29,9 @@ from tensorize.frontend.onnx.node import (
     scalar,
 )
 from tensorize.frontend.onnx.ops import softmax, stock
-from tensorize.frontend.onnx.size_values import divided, each, moved
-from tensorize.sizes import Extent, proven
+from tensorize.frontend.onnx.scope import LONGEST
+from tensorize.frontend.onnx.size_values import divided, each, elements_of, moved
+from tensorize.sizes import Extent, is_fixed, largest
 from tensorize.workarounds import activations
 
 _LARGEST_MULTIPLIED_POWER = 4
@@ -37,8 +40,7 @@ _EXACT_EXPONENTS = 1 << 24
 
 
 def broadcasting(node: Node) -> Expr:
-    node.needs.broadcast(*node.shapes())
-    return stock.convert(node)
+    return stock.convert(replace(node, inputs=node.broadcast(*node.inputs)))
 
 
 def _divides_by_zero(node: Node) -> bool:
@@ -57,7 +59,7 @@ def _division(convert: Converter, part: int) -> Operator:
     return Operator(
         checked,
         folds=lambda node, ty: is_small(node, ty) and not _divides_by_zero(node),
-        on_sizes=each(lambda a, b: divided(a, b)[part]),
+        on_sizes=each(lambda needs, a, b: divided(needs, a, b)[part]),
     )
 
 
@@ -167,7 +169,7 @@ def is_inf(node: Node) -> Expr:
         if node.attribute(name)
     ]
     if not tests:
-        return np.zeros(node.shape(0), bool)
+        return node.compute(node.shape(0), lambda _: tirx.const(False, "bool"))
     return functools.reduce(relax.op.logical_or, tests)
 
 
@@ -202,10 +204,10 @@ def extreme(node: Node) -> Expr:
 
 def total(node: Node) -> Expr:
     """TVM's Sum and Mean copy their operands into one stack, which nothing can fuse through."""
-    node.needs.broadcast(*node.shapes())
     dtype, count = node.dtype(0), len(node.inputs)
     work = node.work_type
-    result = functools.reduce(relax.op.add, [node.tensor(index, work) for index in range(count)])
+    terms = node.broadcast(*(node.tensor(index, work) for index in range(count)))
+    result = functools.reduce(relax.op.add, terms)
     if node.operator == "Mean":
         result = relax.op.divide(result, scalar(count, work))
     return node.cast(result, dtype)
@@ -217,8 +219,10 @@ def cast(node: Node) -> Expr:
 
 
 def _cast_sizes(node: Node) -> Value | None:
-    dtype = {onnx.TensorProto.INT64: "int64", onnx.TensorProto.INT32: "int32"}
-    to = dtype.get(node.attribute("to"))
+    kinds = onnx.TensorProto
+    to = {kinds.INT64: "int64", kinds.INT32: "int32", kinds.BOOL: "bool"}.get(node.attribute("to"))
+    if to == "bool" and node.dtype(0) != "bool":
+        return each(lambda needs, a: needs.flag(f"({a} != 0)", 1 - matches(a, 0)), to)(node)
     return Sizes(node.value(0).elements, to) if to else None
 
 
@@ -226,13 +230,32 @@ def where(node: Node) -> Expr:
     return softmax.with_ratio(node, broadcasting(node), softmax.without_masked_rows(node))
 
 
-def _is_equal(a: Extent, b: Extent) -> bool:
-    return a == b or not (proven(a - b - 1) or a < b or a > b)
+def _where_sizes(node: Node) -> Value | None:
+    def chosen(needs: Needs, flag: Extent, a: Extent, b: Extent) -> Extent:
+        if is_fixed(flag) or a == b:
+            return a if flag else b
+        ends = -max(largest(-a), largest(-b)), max(largest(a), largest(b))
+        return needs.scope.named(f"({a} if {flag} else {b})", b + flag * (a - b), *ends)
+
+    numbers = [x for value in node.inputs for x in elements_of(value).flat if is_fixed(x)]
+    fits = "int" in node.dtype(1) and all(abs(x) <= LONGEST for x in numbers)
+    return each(chosen)(node) if fits else moved(1, 2)(node)
 
 
-def _of_shapes(convert: Converter, function: Callable[..., Any], dtype: str = "") -> Operator:
+def _of_shapes(convert: Converter, function: Callable[..., Any]) -> Operator:
     """For what shapes are computed with. `function` does that for one element."""
-    return Operator(convert, folds=is_small, on_sizes=each(function, dtype))
+    return Operator(convert, folds=is_small, on_sizes=each(lambda _, *parts: function(*parts)))
+
+
+def _extreme_of(pick: Callable[[Needs, Extent, Extent], Extent]) -> Operator:
+    on_sizes = each(lambda needs, *all_of: functools.reduce(functools.partial(pick, needs), all_of))
+    return Operator(extreme, folds=is_small, on_sizes=on_sizes)
+
+
+def _test(name: str, formula: Callable[..., Extent]) -> Operator:
+    """`formula` gives 0 or 1 for sizes, and `name` has a place for each of them."""
+    on_sizes = each(lambda needs, *parts: needs.flag(name.format(*parts), formula(*parts)), "bool")
+    return Operator(broadcasting, folds=is_small, on_sizes=on_sizes)
 
 
 _WIDENED_OR_FOLDED = Operator(stock.widened, folds=is_small)
@@ -241,30 +264,33 @@ OPERATORS = {
     **dict.fromkeys(("Cos", "Cosh", "Erf", "Sin", "Sinh", "Tan"), Operator(stock.widened)),
     **dict.fromkeys(("Ceil", "Floor", "Round", "Sign"), _WIDENED_OR_FOLDED),
     **dict.fromkeys(("Exp", "Log", "Reciprocal", "Sqrt"), _WIDENED_OR_FOLDED),
-    **dict.fromkeys(("And", "Not", "Or", "Xor"), Operator(broadcasting, folds=is_small)),
     **dict.fromkeys(("BitwiseAnd", "BitwiseOr", "BitwiseXor"), Operator(broadcasting)),
-    "Abs": _of_shapes(stock.convert, lambda a: max(a, -a)),
+    "Abs": Operator(stock.convert, folds=is_small, on_sizes=each(lambda x, a: x.most(a, -a))),
     "Add": _of_shapes(broadcasting, operator.add),
+    "And": _test("({} and {})", operator.mul),
     "BitShift": Operator(bit_shift),
     "BitwiseNot": Operator(stock.convert),
-    "Cast": Operator(cast, folds=is_small, on_sizes=_cast_sizes),
+    "Cast": Operator(cast, folds=is_small, on_sizes=_cast_sizes, keeps_lineage=True),
     "Clip": Operator(clip, folds=is_small),
     "Div": _division(broadcasting, 0),
-    "Equal": _of_shapes(broadcasting, _is_equal, "bool"),
-    "Greater": _of_shapes(broadcasting, operator.gt, "bool"),
-    "GreaterOrEqual": _of_shapes(broadcasting, operator.ge, "bool"),
+    "Equal": _test("({} == {})", matches),
+    "Greater": _test("({} > {})", lambda a, b: reaches(a, b + 1)),
+    "GreaterOrEqual": _test("({} >= {})", reaches),
     "IsInf": Operator(is_inf, folds=is_small),
     "IsNaN": Operator(is_nan, folds=is_small),
-    "Less": _of_shapes(broadcasting, operator.lt, "bool"),
-    "LessOrEqual": _of_shapes(broadcasting, operator.le, "bool"),
-    "Max": _of_shapes(extreme, lambda *all_of: max(all_of)),
+    "Less": _test("({} < {})", lambda a, b: reaches(b, a + 1)),
+    "LessOrEqual": _test("({} <= {})", lambda a, b: reaches(b, a)),
+    "Max": _extreme_of(Needs.most),
     "Mean": Operator(total),
-    "Min": _of_shapes(extreme, lambda *all_of: min(all_of)),
+    "Min": _extreme_of(Needs.least),
     "Mod": _division(mod, 1),
     "Mul": _of_shapes(broadcasting, operator.mul),
     "Neg": _of_shapes(stock.convert, operator.neg),
+    "Not": _test("(not {})", lambda a: 1 - a),
+    "Or": _test("({} or {})", lambda a, b: a + b - a * b),
     "Pow": Operator(power, folds=is_small),
     "Sub": _of_shapes(broadcasting, operator.sub),
     "Sum": Operator(total, folds=is_small),
-    "Where": Operator(where, folds=is_small, on_sizes=moved(1, 2)),
+    "Where": Operator(where, folds=is_small, on_sizes=_where_sizes),
+    "Xor": _test("({} != {})", lambda a, b: a + b - 2 * a * b),
 }

@@ -1,20 +1,19 @@
 """ONNX operators that index by data.
 
-TVM's converters read the extent of the indexed axis at run time, through the Relax VM, and its
-scatters write wherever an index points. Here a negative index wraps once, and any other bad one
-reaches a plain load, which the compiler checks.
+TVM's converters read the extent of the indexed axis at run time, through the Relax VM. Here a
+negative index wraps once, and any other bad one reaches a plain load, which the compiler checks.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import tvm
 from tvm import relax, tirx
 
-from tensorize.frontend.onnx.converters import Operator, Refusal
+from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.folding import is_small
 from tensorize.frontend.onnx.node import (
     Expr,
@@ -26,12 +25,11 @@ from tensorize.frontend.onnx.node import (
     shape_of,
     sizes,
 )
-from tensorize.frontend.onnx.ops.scatter_kernel import scatter_kernel
 from tensorize.frontend.onnx.size_values import moved
-from tensorize.sizes import is_fixed
+from tensorize.sizes import Extent, is_fixed, typical
 
 
-def _wrapped(node: Node, indices: Value, extents: int | Sequence[int]) -> Value:
+def wrapped(node: Node, indices: Value, extents: Extent | Sequence[Extent]) -> Value:
     """`indices` in int64, counted from the start. Several extents go along the last axis."""
     is_known = is_fixed(*np.array(extents, object).flat)
     if isinstance(indices, np.ndarray) and not is_known and (indices >= 0).all():
@@ -42,7 +40,7 @@ def _wrapped(node: Node, indices: Value, extents: int | Sequence[int]) -> Value:
         if outside.any():
             raise Invalid(f"its index {indices[outside][0]} is out of range for {extents} entries")
         return np.where(indices < 0, indices + limits, indices).astype("int64")
-    if 0 in np.array(extents, object).flat:
+    if 0 in np.array(extents, object).flat and is_fixed(*shape_of(indices)):
         raise Invalid("it indexes an empty axis")
     indices = node.cast(indices, "int64")
     negative = relax.op.less(indices, relax.const(0, "int64"))
@@ -54,7 +52,7 @@ def gather(node: Node) -> Expr:
     if isinstance(given := node.value(1), np.ndarray):
         reach = max(int(given.max(initial=0)) + 1, -int(given.min(initial=0)))
         node.needs.at_most(reach, shape[axis])
-    indices = _wrapped(node, given, shape[axis])
+    indices = wrapped(node, given, shape[axis])
     rank = len(shape_of(indices))
     result = replaced(shape, axis, *shape_of(indices))
     if isinstance(indices, np.ndarray) and indices.size == 1:
@@ -65,7 +63,7 @@ def gather(node: Node) -> Expr:
     return relax.op.take(node.tensor(0), node.emit(indices), axis, mode="fast")
 
 
-def _check_elements(node: Node, axis: int) -> None:
+def check_elements(node: Node, axis: int) -> None:
     data, indices = node.shape(0), node.shape(1)
     pairs = list(zip(replaced(indices, axis), replaced(data, axis), strict=False))
     for count, extent in pairs:
@@ -76,8 +74,8 @@ def _check_elements(node: Node, axis: int) -> None:
 
 def gather_elements(node: Node) -> Expr:
     axis = node.axis()
-    _check_elements(node, axis)
-    indices = _wrapped(node, node.value(1), node.shape(0)[axis])
+    check_elements(node, axis)
+    indices = wrapped(node, node.value(1), node.shape(0)[axis])
     return node.compute(
         node.shape(1), lambda i, data, at: data(*replaced(i, axis, at(*i))), node.tensor(0), indices
     )
@@ -86,6 +84,7 @@ def gather_elements(node: Node) -> Expr:
 def gather_nd(node: Node) -> Expr:
     shape, batch = node.shape(0), node.attribute("batch_dims", 0)
     *outer, depth = node.shape(1)
+    node.needs.equal(depth, min(typical(depth), len(shape) - batch))  # it decides the rank
     node.needs.alike(shape[:batch], outer)
     if batch + depth > len(shape) or tuple(outer[:batch]) != shape[:batch]:
         raise Invalid(f"its indices do not fit the data, with batch_dims={batch}")
@@ -94,79 +93,16 @@ def gather_nd(node: Node) -> Expr:
         picked = [at(*index[: len(outer)], k) for k in range(depth)]
         return data(*index[:batch], *picked, *index[len(outer) :])
 
-    indices = _wrapped(node, node.value(1), shape[batch : batch + depth])
+    indices = wrapped(node, node.value(1), shape[batch : batch + depth])
     return node.compute((*outer, *shape[batch + depth :]), element, node.tensor(0), indices)
-
-
-def _scatter_rows(node: Node, rows: Expr, indexed_axes: int) -> Expr:
-    """Scatters the updates over the data, seen as a matrix whose rows are its leading axes."""
-    shape, count = node.shape(0), math.prod(shape_of(rows))
-    reduction = node.choice("reduction", "none", "add", "mul", "min", "max")
-    height, width = math.prod(shape[:indexed_axes]), math.prod(shape[indexed_axes:])
-    work = node.work_type
-    kernel = scatter_kernel(height, width, count, work, reduction)
-    operands = [
-        node.reshape(node.tensor(0, work), (height, width)),
-        node.reshape(rows, (count,)),
-        node.reshape(node.tensor(2, work), (count, width)),
-    ]
-    function = node.emitter.blocks.add_func(kernel, "scatter")
-    result = relax.call_tir(function, operands, relax.TensorType((height, width), work))
-    return node.cast(node.reshape(result, shape), node.dtype(0))
-
-
-def _row(coordinates: Sequence[Any], extents: Sequence[int]) -> Any:
-    row = tirx.const(0, "int64")
-    for i, extent in zip(coordinates, extents, strict=True):
-        row = row * extent + i
-    return row
-
-
-def _unchanged(node: Node) -> Value:
-    node.read_inputs |= {1, 2}
-    node.attribute("reduction")
-    return node.value(0)
-
-
-def scatter_elements(node: Node) -> Expr:
-    axis, shape = node.axis(), node.shape(0)
-    node.expect(2, node.shape(1))
-    _check_elements(node, axis)
-    if 0 in node.shape(2):
-        return _unchanged(node)
-    rows = node.compute(
-        node.shape(1),
-        lambda i, at, checked: _row(replaced(i, axis, checked(at(*i))), shape),
-        _wrapped(node, node.value(1), shape[axis]),
-        np.arange(shape[axis]),
-    )
-    return _scatter_rows(node, rows, len(shape))
-
-
-def scatter_nd(node: Node) -> Expr:
-    shape, (*outer, depth) = node.shape(0), node.shape(1)
-    node.needs.equal(depth, len(shape) + len(outer) - len(node.shape(2)))
-    if depth > len(shape):
-        raise Invalid("its indices do not fit its data")
-    node.expect(2, (*outer, *shape[depth:]))
-    if 0 in node.shape(2):
-        return _unchanged(node)
-
-    def element(index: Sequence[Any], at: Any, *checked: Any) -> Any:
-        return _row([table(at(*index, k)) for k, table in enumerate(checked)], shape[:depth])
-
-    indices = _wrapped(node, node.value(1), shape[:depth])
-    operands = [indices if depth else np.array(0), *map(np.arange, shape[:depth])]
-    return _scatter_rows(node, node.compute(outer, element, *operands), depth)
-
-
-def _scatter_sizes(node: Node) -> Value | None:
-    return moved(0, 2)(node) if node.attribute("reduction", "none") == "none" else None
 
 
 def one_hot(node: Node) -> Expr:
     """TVM loses the type of `values`, and needs them constant."""
-    shape, depth = node.shape(0), int(node.constant(1).reshape(()))
+    shape, given = node.shape(0), node.value(1)
+    is_whole = not isinstance(given, tvm.ir.Var) or "int" in node.dtype(1)
+    (depth,) = node.as_sizes(given if is_whole else node.cast(given, "int64"), "depth").flat
+    depth = int(depth) if is_fixed(depth) else node.needs.size(depth)
     axis = checked_axis(node.attribute("axis"), len(shape) + 1)
     node.expect(2, (2,))
 
@@ -179,14 +115,9 @@ def one_hot(node: Node) -> Expr:
     return node.compute(result, element, node.tensor(0, "int64"), node.tensor(2))
 
 
-_OF_DATA = Refusal("the shape of its result depends on the data", "Move that step out of the model")
 OPERATORS = {
-    **dict.fromkeys(("Compress", "NonMaxSuppression", "NonZero", "Unique"), Operator(_OF_DATA)),
-    "Gather": Operator(gather, folds=is_small, on_sizes=moved(0)),
+    "Gather": Operator(gather, folds=is_small, on_sizes=moved(0), keeps_lineage=True),
     "GatherElements": Operator(gather_elements, folds=is_small),
     "GatherND": Operator(gather_nd, folds=is_small),
-    "OneHot": Operator(one_hot, deciding=(1,)),
-    "Scatter": Operator(scatter_elements),
-    "ScatterElements": Operator(scatter_elements, folds=is_small),
-    "ScatterND": Operator(scatter_nd, folds=is_small, on_sizes=_scatter_sizes),
+    "OneHot": Operator(one_hot),
 }

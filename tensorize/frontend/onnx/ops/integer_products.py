@@ -19,11 +19,12 @@ from tensorize.frontend.onnx.node import (
     replaced,
     scalar,
     shape_of,
+    sizes,
 )
 from tensorize.frontend.onnx.ops.contractions import (
     conv_window,
     convolve,
-    factors_agree,
+    factors,
     per_channel,
 )
 from tensorize.frontend.onnx.ops.quantisation import saturated, zero_point
@@ -41,7 +42,7 @@ def per_row(node: Node, value: Value) -> Expr:
 
 def integer_product(node: Node, a: Expr, b: Expr, a_zero: Value, b_zero: Value) -> Expr:
     """(a - a_zero) @ (b - b_zero) in int32, with the 8-bit operands multiplied as they are."""
-    factors_agree(node, shape_of(a), shape_of(b))
+    a, b = factors(node, a, b)
     result = node.emit(relax.op.matmul(a, b, out_dtype="int32"))
     if a_zero is None and b_zero is None:
         return result
@@ -58,7 +59,7 @@ def integer_product(node: Node, a: Expr, b: Expr, a_zero: Value, b_zero: Value) 
     if a_zero is not None:
         columns = reduced(node, te.sum, b, [len(b_shape) - 2], dtype="int32")
         if b_zero is not None:
-            depth = scalar(a_shape[-1], "int32")
+            depth = node.emit(sizes(a_shape[-1], "int32"))
             columns = relax.op.subtract(columns, relax.op.multiply(b_zero, depth))
         a_zero = node.cast(per_row(node, a_zero), "int32")
         node.needs.spread((*a_shape[:-1], 1), shape_of(a_zero))

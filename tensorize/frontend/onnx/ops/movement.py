@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from tvm import relax, tirx
 from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.folding import is_small
 from tensorize.frontend.onnx.functions import by_definition
+from tensorize.frontend.onnx.needs import Needs, matches, reaches
 from tensorize.frontend.onnx.node import (
     Expr,
     Invalid,
@@ -24,8 +26,9 @@ from tensorize.frontend.onnx.node import (
 )
 from tensorize.frontend.onnx.ops import stock
 from tensorize.frontend.onnx.ops.tables import clipped
+from tensorize.frontend.onnx.scope import LONGEST
 from tensorize.frontend.onnx.size_values import moved
-from tensorize.sizes import LARGEST, Extent, is_fixed, proven
+from tensorize.sizes import LARGEST, Extent, is_fixed, largest, proven
 from tensorize.sizes.tir import to_expression
 
 
@@ -34,15 +37,13 @@ class Span(NamedTuple):
 
     start: Extent
     length: Extent
-    step: int = 1
+    step: Extent = 1
 
     @staticmethod
     def between(node: Node, start: Extent, end: Extent, step: int) -> Span:
         if not step:
             raise Invalid("its step is 0")
-        distance = end - start if step > 0 else start - end
-        node.needs.at_most(0, distance)
-        distance = max(distance, 0) if is_fixed(distance) else distance
+        distance = node.needs.most(end - start if step > 0 else start - end, 0)
         return Span(start, -(-distance // abs(step)), step)
 
 
@@ -68,52 +69,69 @@ def sliced(node: Node, x: Value, spans: Mapping[int, Span]) -> Value:
     return node.compute(shape, element, x)
 
 
-def picked(node: Node, x: Value, axis: int, position: int) -> Value:
+def picked(node: Node, x: Value, axis: int, position: Extent) -> Value:
     """One position of an axis, without that axis."""
     part, shape = sliced(node, x, {axis: Span(position, 1)}), replaced(shape_of(x), axis)
     return part.reshape(shape) if isinstance(part, np.ndarray) else node.reshape(part, shape)
 
 
-def _position(node: Node, given: Extent, extent: Extent, low: Extent, high: Extent) -> Extent:
-    """An end of a slice, counted from the start. Sizes that vary must not cut it short."""
-    if is_fixed(given, extent):
-        return min(max(given + extent * (given < 0), low), high)
+def _from_start(needs: Needs, given: Extent, extent: Extent) -> Extent:
+    """An end of a slice, which may still lie outside the axis."""
     if is_fixed(given) and abs(given) >= LARGEST:
-        return high if given > 0 else low
-    if proven(-given) and given != 0:
-        node.needs.at_most(1, -given)
-        given += extent
-    if proven(given - high):
-        return high
-    node.needs.at_most(low, given)
-    node.needs.at_most(given, high)
-    return given
+        return extent if given > 0 else -1
+    if not is_fixed(given) and proven(-given):  # a 0 would count from the start
+        needs.at_most(1, -given)
+        return given + extent
+    return given + extent * needs.flag(f"({given} < 0)", 1 - reaches(given, 0))
+
+
+def _span(node: Node, start: Extent, end: Extent, step: Extent, extent: Extent) -> Span:
+    needs = node.needs
+    first, last = (_from_start(needs, x, extent) for x in (start, end))
+    is_an_end = (last - first, step) == (1, 1) and (first == 0 or last == extent)
+    if is_an_end and not is_fixed(extent) and not needs.scope.dimensions.has_data(extent):
+        needs.at_most(
+            1, extent
+        )  # so that a last token is known to be one, and no other is computed
+        return Span(first, 1)
+    if is_fixed(step) and step > 0:
+        if is_fixed(start) and start < 0:  # as a length, it has the better bounds
+            first = extent - needs.least(-start, extent)
+        elif not proven(first):
+            first = needs.most(first, 0)
+        return Span.between(node, first, needs.least(last, extent), step)
+    # Unlike Python, ONNX clamps a start before the first element to it, going backwards too.
+    back = needs.flag(f"({step} < 0)", 1 - reaches(step, 0))
+    first = needs.least(needs.most(first, 0), extent - back)
+    last = needs.least(needs.most(last, -back), extent - back)
+    if is_fixed(step):
+        return Span.between(node, first, last, step)
+    stride = needs.most(needs.most(step, -step), 1)
+    needs.zero(matches(step, 0), "a step other than 0")
+    distance = needs.most((last - first) * (1 - 2 * back), 0)
+    length = needs.scope.named(f"len({start}:{end}:{step})", -(-distance // stride), 0, LARGEST)
+    return Span(first, length, step)
 
 
 def slice_(node: Node) -> Value:
     """TVM lacks the form with attributes."""
     shape = node.shape(0)
     starts, ends = node.extents_in("starts", 1) or [], node.extents_in("ends", 2) or []
-    axes = node.integers("axes", 3) or range(len(starts))
-    steps = node.integers("steps", 4) or [1] * len(starts)
-    spans = {}
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        axis, back = checked_axis(axis, len(shape)), int(step < 0)
-        # Unlike Python, ONNX clamps a start before the first element to it, going backwards too.
-        start = _position(node, start, shape[axis], 0, shape[axis] - back)
-        end = _position(node, end, shape[axis], -back, shape[axis] - back)
-        spans[axis] = Span.between(node, start, end, step)
+    axes = [checked_axis(x, len(shape)) for x in node.integers("axes", 3) or range(len(starts))]
+    steps = node.extents_in("steps", 4) or [1] * len(starts)
+    listed = zip(axes, starts, ends, steps, strict=True)
+    spans = {axis: _span(node, *given, shape[axis]) for axis, *given in listed}
     return sliced(node, node.value(0), spans)
 
 
 def pieces(node: Node, axis: int, sizes: Sequence[Extent]) -> list[Value]:
     """The first input, cut along `axis`."""
-    extent = node.shape(0)[axis]
+    extent, sizes = node.shape(0)[axis], list(map(node.needs.size, sizes))
     node.needs.equal(sum(sizes), extent)
     if sum(sizes) != extent or any(is_fixed(size) and size < 0 for size in sizes):
         raise Invalid(f"the parts {list(sizes)} do not add up to the axis, {extent}")
-    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [sliced(node, node.value(0), {axis: Span.between(node, *pair, 1)}) for pair in edges]
+    spans = map(Span, itertools.accumulate(sizes, initial=0), sizes)
+    return [sliced(node, node.value(0), {axis: span}) for span in spans]
 
 
 def split(node: Node) -> tuple[Value, ...]:
@@ -131,7 +149,8 @@ def concat(node: Node) -> Value:
     """A part that is empty, as is a decoder's first cache, is left out."""
     axis = node.axis(1)
     node.needs.alike(*(replaced(shape, axis) for shape in node.shapes()))
-    parts = [part for part in map(node.value, range(len(node.inputs))) if 0 not in shape_of(part)]
+    parts = list(map(node.value, range(len(node.inputs))))
+    parts = [part for part in parts if shape_of(part)[axis] != 0] or parts[:1]
     return parts[0] if len(parts) == 1 else relax.op.concat(list(map(node.emit, parts)), axis)
 
 
@@ -150,9 +169,7 @@ def in_blocks(node: Node) -> Expr:
 
 def _repeated(node: Node, mode: str, i: Any, extent: Extent, pads: tuple[Extent, Extent]) -> Any:
     """The position that stands in for `i`, among those that negative pads leave."""
-    for amount in pads:
-        node.needs.at_most(0, amount)
-    first, behind = (max(-amount, 0) if is_fixed(amount) else 0 for amount in pads)
+    first, behind = (node.needs.most(-amount, 0) for amount in pads)
     i, left = i - first, extent - first - behind
     node.needs.at_most(1, left)
     if is_fixed(left) and left < 1:
@@ -179,9 +196,10 @@ def pad(node: Node) -> Expr:
         fill = np.array(node.attribute("value", 0)).astype(dtype)
     pads = {axis: pair for axis, pair in pads.items() if any(pair)}
     x, extents, is_literal = node.value(0), node.shape(0), isinstance(fill, np.ndarray)
-    shape = [extent + sum(pads.get(axis, ())) for axis, extent in enumerate(extents)]
-    for extent in shape:
-        node.needs.at_most(0, extent)
+    for amount in amounts:  # one from the data may have been cut to this
+        if not is_fixed(amount) and largest(-amount) == LARGEST:
+            node.needs.at_most(-LONGEST, amount)
+    shape = [node.needs.size(n + sum(pads.get(axis, ()))) for axis, n in enumerate(extents)]
 
     def element(index: Sequence[Any], source: Any, *filler: Any) -> Any:
         at, inside = list(index), []
@@ -201,14 +219,36 @@ def pad(node: Node) -> Expr:
     return node.compute(shape, element, *operands) if pads else x
 
 
+def reverse_sequence(node: Node) -> Expr:
+    time, batch = node.attribute("time_axis"), node.attribute("batch_axis")
+    if {time, batch} != {0, 1}:
+        raise Invalid("one of its axes should be 0, and the other 1")
+    node.expect(1, (node.shape(0)[batch],))
+    return reversed_within(node, node.value(0), node.value(1), time)
+
+
+def reversed_within(node: Node, x: Value, lengths: Value, time: int) -> Expr:
+    """The first so many steps of each sequence, backwards. The other first axis is the batch's."""
+
+    def element(index: Sequence[Any], source: Any, length: Any) -> Any:
+        at, count = index[time], length(index[1 - time]).astype("int64")
+        # A negative length gives an index that the run refuses.
+        position = tirx.Select(tirx.any(at < count, count < 0), count - 1 - at, at)
+        return source(*replaced(index, time, position))
+
+    return node.compute(shape_of(x), element, x, lengths)
+
+
+_PICKING = Operator(stock.convert, folds=is_small, on_sizes=moved(0), keeps_lineage=True)
 OPERATORS = {
-    "CenterCropPad": Operator(by_definition, deciding=(1,)),
-    "Concat": Operator(concat, folds=is_small, on_sizes=moved()),
+    "CenterCropPad": Operator(by_definition),
+    "Concat": replace(_PICKING, convert=concat, on_sizes=moved()),
     "DepthToSpace": Operator(in_blocks),
-    "Pad": Operator(pad, deciding=(1, 3)),
-    "Slice": Operator(slice_, deciding=(1, 2, 3, 4), on_sizes=moved(0)),
+    "Pad": Operator(pad, deciding=(3,)),
+    "ReverseSequence": Operator(reverse_sequence),
+    "Slice": Operator(slice_, deciding=(3,), on_sizes=moved(0), keeps_lineage=True),
     "SpaceToDepth": Operator(in_blocks),
-    "Split": Operator(split, deciding=(1,), on_sizes=moved(0)),
-    "Transpose": Operator(stock.convert, folds=is_small, on_sizes=moved(0)),
+    "Split": Operator(split, on_sizes=moved(0), keeps_lineage=True),
+    "Transpose": _PICKING,
     "Trilu": Operator(trilu, folds=is_small),
 }

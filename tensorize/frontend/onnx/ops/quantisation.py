@@ -137,20 +137,26 @@ def dequantize_linear(node: Node) -> Expr:
     return dequantised(node, quantised_input(node, dtype))
 
 
-def dynamic_quantize_linear(node: Node) -> tuple[Expr, Expr, Expr]:
-    """On a tensor of zeros, TVM's scale is 0 and it divides by that."""
-    x, shape, zero = node.tensor(0), node.shape(0), scalar(0, "float32")
-    lows, highs, axes = x, x, range(len(shape))
-    if len(shape) > 1 and typical(shape[-1]) >= _SHORTEST_ROW:
+def dynamically_quantised(node: Node, x: Expr, kept: int = 0) -> tuple[Expr, Expr, Expr]:
+    """The codes, and a scale and a zero point for each position of the first `kept` axes."""
+    shape, zero = shape_of(x), scalar(0, "float32")
+    lows, highs, axes = x, x, range(kept, len(shape))
+    if len(axes) > 1 and typical(shape[-1]) >= _SHORTEST_ROW:
         # Row by row first: threads can share that, and it joins a layer norm that made the rows.
         lows, highs = (reduced(node, extreme, x, axes[-1:]) for extreme in (te.min, te.max))
         highs = node.emit(relax.op.maximum(highs, lows))  # no change, but the two become one pass
-    low = node.reshape(relax.op.minimum(reduced(node, te.min, lows, axes), zero), ())
-    high = node.reshape(relax.op.maximum(reduced(node, te.max, highs, axes), zero), ())
+    ends = shape[:kept] + (1,) * len(axes) if kept else ()
+    low = node.reshape(relax.op.minimum(reduced(node, te.min, lows, axes), zero), ends)
+    high = node.reshape(relax.op.maximum(reduced(node, te.max, highs, axes), zero), ends)
     scale = (high - low) / scalar(255, "float32")
     scale = node.emit(relax.op.where(relax.op.equal(high, low), scalar(1, "float32"), scale))
     point = saturated(node, relax.op.negative(low) / scale, None, "uint8")
     return saturated(node, x / scale, point, "uint8"), scale, point
+
+
+def dynamic_quantize_linear(node: Node) -> tuple[Expr, Expr, Expr]:
+    """On a tensor of zeros, TVM's scale is 0 and it divides by that."""
+    return dynamically_quantised(node, node.tensor(0))
 
 
 OPERATORS = {

@@ -133,7 +133,7 @@ def _positions(node: Node, shape: Sequence[int], axis: int) -> Expr:
     return node.compute(extents, lambda index: index[axis].astype("int64"))
 
 
-def _arg_extreme(node: Node, reducer: Callable[..., Any], x: Expr, axis: int, last: bool) -> Expr:
+def arg_extreme_of(node: Node, reducer: Callable[..., Any], x: Expr, axis: int, last: bool) -> Expr:
     """The first or the last position of the extreme, or of a NaN, along a kept axis."""
     shape, is_float = shape_of(x), dtype_of(x) in FLOAT_TYPES
     elsewhere = to_expression(-1 if last else shape[axis])
@@ -150,7 +150,7 @@ def _arg_extreme(node: Node, reducer: Callable[..., Any], x: Expr, axis: int, la
 def arg_extreme(node: Node) -> Expr:
     axis, x = node.axis(), node.tensor(0, node.work_type)
     reducer = largest if node.operator == "ArgMax" else smallest
-    found = _arg_extreme(node, reducer, x, axis, node.attribute("select_last_index", 0))
+    found = arg_extreme_of(node, reducer, x, axis, node.attribute("select_last_index", 0))
     return _drop_axes(node, found, [axis])
 
 
@@ -158,7 +158,9 @@ def hardmax(node: Node) -> Expr:
     axis, shape, dtype = node.axis(), node.shape(0), node.dtype(0)
     flat = shape if node.version >= 13 else (*shape[:axis], math.prod(shape[axis:]))
     x = node.reshape(node.tensor(0, node.work_type), flat)
-    hot = relax.op.equal(_arg_extreme(node, largest, x, axis, False), _positions(node, flat, axis))
+    hot = relax.op.equal(
+        arg_extreme_of(node, largest, x, axis, False), _positions(node, flat, axis)
+    )
     return node.reshape(relax.op.where(hot, scalar(1, dtype), scalar(0, dtype)), shape)
 
 

@@ -5,6 +5,7 @@ from tensorize.frontend.onnx.ops import (
     activations,
     contractions,
     control_flow,
+    detection,
     einsum,
     elementwise,
     grid_sample,
@@ -16,11 +17,15 @@ from tensorize.frontend.onnx.ops import (
     normalisation,
     pooling,
     quantisation,
+    random,
     recurrent,
     reductions,
     resize,
+    scatters,
+    selection,
     sequences,
     shapes,
+    signals,
     softmax,
     top_k,
 )
@@ -30,6 +35,7 @@ FAMILIES = {
         *(activations, contractions, control_flow, einsum, elementwise, grid_sample, indexing),
         *(integer_products, movement, normalisation, pooling, quantisation, recurrent),
         *(reductions, resize, sequences, shapes, softmax, top_k),
+        *(detection, random, scatters, selection, signals),
     ),
     "com.microsoft": (microsoft_layers, microsoft_quantised),
 }
@@ -39,3 +45,4 @@ OPERATORS: dict[tuple[str, str], Operator] = {
     for family in families
     for name, operator in family.OPERATORS.items()
 }
+OPERATORS["com.microsoft", "DynamicQuantizeLSTM"] = recurrent.QUANTISED_LSTM
