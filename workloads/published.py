@@ -60,7 +60,9 @@ def _cached(name: str, packages: list[str], make: Callable[[Path], None]) -> Pat
     path = folder / "model.onnx"
     if path.exists():
         return path
-    if missing := [package for package in packages if not any(metadata.distributions(name=package))]:
+    if missing := [
+        package for package in packages if not any(metadata.distributions(name=package))
+    ]:
         raise MissingToolError(
             f"The first use of {name} needs {', '.join(missing)}. "
             f"Run: {sys.executable} -m pip install {' '.join(missing)}"

@@ -7,7 +7,9 @@ from tensorize.workloads.builder import GraphBuilder
 _IMAGE = {"pixel_values": ("float32", ("batch_size", 3, "height", "width"))}
 
 
-def _block(g: GraphBuilder, scope: str, x: str, channels: int, filters: int, stride: int = 1) -> str:
+def _block(
+    g: GraphBuilder, scope: str, x: str, channels: int, filters: int, stride: int = 1
+) -> str:
     return g.node(scope, "Relu", g.conv(scope, x, (filters, channels, 3), 2, stride))
 
 
@@ -16,7 +18,9 @@ def unet(classes: int = 2, widths: tuple[int, ...] = (32, 64, 128, 256, 512)) ->
     g, skipped = GraphBuilder("unet", _IMAGE), []
 
     def twice(scope: str, x: str, channels: int, filters: int) -> str:
-        return _block(g, f"{scope}.1", _block(g, f"{scope}.0", x, channels, filters), filters, filters)
+        return _block(
+            g, f"{scope}.1", _block(g, f"{scope}.0", x, channels, filters), filters, filters
+        )
 
     x = twice("down0", "pixel_values", 3, widths[0])
     for level in range(1, len(widths)):
@@ -32,8 +36,10 @@ def unet(classes: int = 2, widths: tuple[int, ...] = (32, 64, 128, 256, 512)) ->
     return g.finish("logits", ("float32", ("batch_size", classes, "height", "width")))
 
 
-def detector(classes: int = 20, widths: tuple[int, ...] = (16, 32, 64, 128, 256)) -> onnx.ModelProto:
-    """One stage with no anchors, at three scales. It gives the image, class and box of each find."""
+def detector(
+    classes: int = 20, widths: tuple[int, ...] = (16, 32, 64, 128, 256)
+) -> onnx.ModelProto:
+    """One stage at three scales. It gives the image, the class and the box of each find."""
     g, x, channels, cells = GraphBuilder("detector", _IMAGE), "pixel_values", 3, []
 
     def numbers(name: str, *values: int) -> str:
@@ -50,11 +56,24 @@ def detector(classes: int = 20, widths: tuple[int, ...] = (16, 32, 64, 128, 256)
             cells.append(_placed(g, scope, head, flat, stride, classes))
     cells_of_all = g.node("cells", "Concat", *cells, axis=2)
     boxes, logits = (
-        g.node(name, "Slice", cells_of_all, numbers(f"{name}.from", a), numbers(f"{name}.to", b), numbers(f"{name}.axis", 1))
+        g.node(
+            name,
+            "Slice",
+            cells_of_all,
+            numbers(f"{name}.from", a),
+            numbers(f"{name}.to", b),
+            numbers(f"{name}.axis", 1),
+        )
         for name, a, b in (("boxes", 0, 4), ("scores", 4, 4 + classes))
     )
-    limits = numbers("most", 50), *(g.constant(n, [x], "float32") for n, x in (("iou", 0.45), ("floor", 0.8)))
-    boxes, scores = g.node("boxes", "Transpose", boxes, perm=[0, 2, 1]), g.node("scores", "Sigmoid", logits)
+    limits = (
+        numbers("most", 50),
+        *(g.constant(n, [x], "float32") for n, x in (("iou", 0.45), ("floor", 0.8))),
+    )
+    boxes, scores = (
+        g.node("boxes", "Transpose", boxes, perm=[0, 2, 1]),
+        g.node("scores", "Sigmoid", logits),
+    )
     g.node("finds", "NonMaxSuppression", boxes, scores, *limits, center_point_box=1)
     return g.finish("finds", ("int64", ("finds", 3)))
 
@@ -73,24 +92,45 @@ def _placed(g: GraphBuilder, scope: str, head: str, flat: str, stride: int, clas
     cell = node("cell", "Range", constant("first", 0), count, constant("next", 1))
     axis = constant("axis", [0])
     place = (node(x, "Unsqueeze", node(x, x, cell, width), axis) for x in ("Mod", "Div"))
-    corner = node("corner", "Cast", node("corner", "Concat", *place, axis=0), to=onnx.TensorProto.FLOAT)
+    corner = node(
+        "corner", "Cast", node("corner", "Concat", *place, axis=0), to=onnx.TensorProto.FLOAT
+    )
     centre, size, logits = (
-        node(name, "Slice", flat, constant(f"{name}.from", [a]), constant(f"{name}.to", [b]), constant(f"{name}.axis", [1]))
+        node(
+            name,
+            "Slice",
+            flat,
+            constant(f"{name}.from", [a]),
+            constant(f"{name}.to", [b]),
+            constant(f"{name}.axis", [1]),
+        )
         for name, a, b in (("centre", 0, 2), ("size", 2, 4), ("logits", 4, 4 + classes))
     )
     centre = node("centre", "Add", node("centre", "Sigmoid", centre), corner)
     size = node("size", "Mul", node("size", "Sigmoid", size), constant("reach", 8, "float32"))
-    box = node("box", "Mul", node("box", "Concat", centre, size, axis=1), constant("stride", stride, "float32"))
+    box = node(
+        "box",
+        "Mul",
+        node("box", "Concat", centre, size, axis=1),
+        constant("stride", stride, "float32"),
+    )
     return node("all", "Concat", box, logits, axis=1)
 
 
-def bilstm(features: int = 128, width: int = 256, layers: int = 2, tags: int = 32) -> onnx.ModelProto:
+def bilstm(
+    features: int = 128, width: int = 256, layers: int = 2, tags: int = 32
+) -> onnx.ModelProto:
     """A tagger, with time as its first axis."""
-    g = GraphBuilder("bilstm", {"features": ("float32", ("sequence_length", "batch_size", features))})
+    g = GraphBuilder(
+        "bilstm", {"features": ("float32", ("sequence_length", "batch_size", features))}
+    )
     x, joined = "features", g.constant("joined", [0, 0, -1], "int64")
     for layer, depth in enumerate([features] + [2 * width] * (layers - 1)):
         scope, shapes = f"lstm{layer}", ((4 * width, depth), (4 * width, width), (8 * width,))
-        weights = (g.weight(f"{scope}.{name}", (2, *x), width**-0.5) for name, x in zip("WRB", shapes, strict=True))
+        weights = (
+            g.weight(f"{scope}.{name}", (2, *x), width**-0.5)
+            for name, x in zip("WRB", shapes, strict=True)
+        )
         x = g.node(scope, "LSTM", x, *weights, direction="bidirectional", hidden_size=width)
         x = g.node(scope, "Reshape", g.node(scope, "Transpose", x, perm=[0, 2, 1, 3]), joined)
     g.dense("tags", x, 2 * width, tags)

@@ -132,7 +132,10 @@ def prepare(workload: Workload, target: Target, policy: Policy) -> Program:
 
 def program_of(workload: Workload, graph: Graph, target: Target, passes: Sequence[Pass]) -> Program:
     """`passes` are those that the graph has yet to take."""
-    outputs = tuple(TensorSpec(name, shape_of(b), dtype_of(b)) for name, b in graph.outputs.items())
+    outputs = tuple(
+        TensorSpec(name, shape_of(b), workload.output_types.get(name, dtype_of(b)))
+        for name, b in graph.outputs.items()
+    )
     graph = run(passes, graph, target)
     inputs = tuple(replace(x, index_limit=_index_limit(x, graph)) for x in workload.inputs)
     constants = {x: y for part in graph.with_bodies for x, y in part.constants.items()}

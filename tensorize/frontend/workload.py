@@ -51,6 +51,8 @@ class Workload:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[str, ...]
     weights: tuple[Constant, ...] = ()
+    # Where `main` holds a narrower type as its bits. The inputs have their own.
+    output_types: Mapping[str, str] = field(default_factory=dict)
     # Name of a variable of `main` -> the name that the user knows. A binding that is not listed
     # belongs to the next one that is; with none after it, it goes by its variable's name.
     sources: Mapping[str, str] = field(default_factory=dict)

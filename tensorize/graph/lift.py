@@ -55,7 +55,7 @@ class _Lifter:
         self.calls: dict[Hashable, _Call] = {}
         main = self.module["main"]
         for parameter, spec in zip(main.params, workload.inputs, strict=False):
-            buffer = new_buffer(spec.shape, spec.dtype, spec.name)
+            buffer = new_buffer(spec.shape, str(parameter.ty.dtype), spec.name)
             self.values[parameter] = self.graph.inputs[spec.name] = buffer
         weights = list(main.params)[len(workload.inputs) :]
         for parameter, array in zip(weights, workload.weights, strict=True):

@@ -12,8 +12,8 @@ from tensorize.measure.inputs import from_carriers, made_up_inputs
 from tensorize.measure.nodes import MOST_DRIFT, Compiler, Nodes, quantises, terms_of
 from tensorize.measure.reference import Answer, reference_answer, whole_model
 from tensorize.runtime.model import Model
-from tensorize.sizes import value_of
-from tensorize.sizes.requirement import Requirement
+from tensorize.sizes import Symbol, symbols_in, value_of
+from tensorize.sizes.requirement import Requirement, nearest_fit
 from tensorize.sizes.tensors import TensorSpec, symbols_in_shapes
 from tensorize.support.errors import TensorizeError
 
@@ -92,7 +92,7 @@ def verify_model(
         answer, differences = attempt(from_carriers(inputs, model.inputs))
     else:
         differences = []
-        for specs in _sizes_to_try(model.inputs, workload.requirements):
+        for specs in _sizes_to_try(model.inputs, model.outputs, workload.requirements):
             answer, found = attempt(made_up_inputs(specs))
             # Agreeing on NaN shows little, and usually comes from the root of a negative input.
             if not _differ(found) and not is_finite(answer.outputs):
@@ -121,16 +121,22 @@ def _differ(differences: Sequence[Difference]) -> bool:
 
 
 def _sizes_to_try(
-    specs: Sequence[TensorSpec], requirements: Sequence[Requirement]
+    specs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], requirements: Sequence[Requirement]
 ) -> list[tuple[TensorSpec, ...]]:
     """The typical sizes, the least, and some that fit no tile."""
-    symbols = symbols_in_shapes(specs)
+    symbols, extents = symbols_in_shapes(specs), [n for x in outputs for n in x.shape]
+
+    def least(symbol: Symbol) -> int:
+        """0 only for what adds to a result, as a decoder's cache does. Else little is compared."""
+        adds = symbol in symbols_in(extents) and all(value_of(n, {symbol: 0}) != 0 for n in extents)
+        return symbol.low if adds else min(max(symbol.low, 1), symbol.high)
+
     choices = [
         {x: x.typical for x in symbols},
-        {x: x.low for x in symbols},
-        {x: min(x.high, x.low + (2 if x.typical < 8 else 36)) for x in symbols},
+        {x: least(x) for x in symbols},
+        {x: min(x.high, least(x) + (2 if x.typical < 8 else 36)) for x in symbols},
     ]
-    allowed = [sizes for sizes in choices if all(x.holds(sizes) for x in requirements)]
+    allowed = [fit for sizes in choices if (fit := nearest_fit(sizes, requirements)) is not None]
     shaped = (
         tuple(replace(x, shape=tuple(value_of(n, sizes) for n in x.shape)) for x in specs)
         for sizes in allowed or choices

@@ -1,33 +1,45 @@
 """Give the buffers between steps their offsets, reusing memory that is no longer needed."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+import bisect
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tensorize.runtime.artifact import Plan
 from tensorize.runtime.steps import Block, If, Launches, Loop, Place, place_read
 from tensorize.support.integers import round_up
 
+# By a buffer's number: its first and its last moment. Those that start first come first.
+Lifetimes = Mapping[int, tuple[int, int]]
+
 
 def laid_out(plan: Plan) -> Plan:
-    """For a plan whose arena places and guards hold the numbers of buffers, and not offsets."""
-    sizes: dict[int, int] = defaultdict(int)
-    for place in (x for x in plan.places if x.region == "arena"):
-        sizes[place.at] = max(sizes[place.at], place.nbytes)
-    starts: dict[int, int] = {}
-    live: dict[Place, int] = {}
-    for number, (first, last) in sorted(_lifetimes(plan).items(), key=lambda x: x[1][0]):
-        live = {place: end for place, end in live.items() if end >= first}
-        starts[number] = _first_gap(live, sizes[number])
-        taken = Place("arena", starts[number], sizes[number])
-        live[taken] = max(last, live.get(taken, last))
+    """For a plan of fixed sizes whose arena places and guards hold the numbers of buffers."""
+    starts, total = offsets(
+        lifetimes(plan), {x.at: x.nbytes for x in plan.places if x.region == "arena"}
+    )
     plan = plan.with_places(lambda x: x._replace(at=starts[x.at]) if x.region == "arena" else x)
-    ends = (round_up(start + sizes[number]) for number, start in starts.items())
-    return replace(plan, arena_bytes=max(ends, default=0))
+    return replace(plan, arena_bytes=total)
 
 
-def _lifetimes(plan: Plan) -> dict[int, tuple[int, int]]:
-    """The first and the last moment of each buffer, counted through the flow as it is written."""
+def offsets(spans: Lifetimes, sizes: Mapping[int, int]) -> tuple[dict[int, int], int]:
+    """Where each buffer starts, in the first gap that holds it, and the bytes that all take."""
+    starts: dict[int, int] = {}
+    # The start, the end and the last moment of each that is in use, in the order of memory.
+    live: list[tuple[int, int, int]] = []
+    total = 0
+    for number, (first, last) in spans.items():
+        live, start, size = [x for x in live if x[2] >= first], 0, round_up(sizes[number])
+        for other, end, _ in live:
+            if start + size <= other:
+                break
+            start = max(start, end)
+        bisect.insort(live, (start, start + size, last))
+        starts[number], total = start, max(total, start + size)
+    return starts, total
+
+
+def lifetimes(plan: Plan) -> Lifetimes:
+    """Moments are counted through the flow as it is written."""
     uses: list[Iterable[Place]] = []
     loops: list[tuple[int, int]] = []
 
@@ -54,13 +66,4 @@ def _lifetimes(plan: Plan) -> dict[int, tuple[int, int]]:
         for number, (first, last) in spans.items():
             if first < start <= last or first <= end < last:
                 spans[number] = min(first, start), max(last, end)
-    return spans
-
-
-def _first_gap(taken: Iterable[Place], nbytes: int) -> int:
-    start = 0
-    for place in sorted(taken):
-        if start + nbytes <= place.at:
-            break
-        start = max(start, round_up(place.at + place.nbytes))
-    return start
+    return dict(sorted(spans.items(), key=lambda x: x[1][0]))

@@ -1,81 +1,149 @@
-"""Make a plan whose sizes vary into a fixed one, with room for all sizes up to given ones."""
+"""Give a plan whose sizes vary room for all sizes up to given ones, which makes it a fixed one."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from tensorize.runtime.arena import laid_out
+from tensorize.runtime.arena import lifetimes, offsets
 from tensorize.runtime.artifact import Plan
 from tensorize.runtime.executor import UNKNOWN_LIMIT
 from tensorize.runtime.steps import Guard, Let, Place
 from tensorize.sizes import Extent, Symbol, is_fixed, largest, symbols_in, value_of
 from tensorize.sizes.tensors import TensorSpec
-from tensorize.support.integers import SIZE_TYPE, ceil_div
+from tensorize.support.integers import SIZE_TYPE
+from tensorize.support.memory import check_room, installed_bytes
 
 Sizes = Mapping[Symbol, int]
+# Room for the largest of each size so far is kept, unless it takes this many times more memory.
+MOST_WASTE = 4
 
 
-def needing_room(plan: Plan) -> set[Symbol]:
-    """The symbols on which memory or grids depend."""
-    assert plan.variation
-    shapes = (n for spec in plan.outputs for n in spec.shape)
-    extents = {*(x.nbytes for x in plan.places), *plan.variation.blocks.values(), *shapes}
-    return {*plan.variation.symbols, *symbols_in(extents)}
+class Room(NamedTuple):
+    # The most that each symbol may be, of those on which memory or grids depend.
+    most: Sizes
+    # The bytes of each buffer, by region and number, and the offsets of those in the arena.
+    nbytes: Mapping[tuple[str, int], int]
+    starts: Mapping[int, int]
+    arena_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.arena_bytes + sum(n for (kind, _), n in self.nbytes.items() if kind == "output")
 
 
-def foreseen(plan: Plan, sizes: Sizes) -> dict[Symbol, int]:
-    """With those that would follow by formulas, so that one new plan is enough for them all."""
-    sizes = dict(sizes)
-    for check in plan.flow.checks if plan.flow else ():
-        if isinstance(check, Let) and not isinstance(check.value, Place):
-            value = value_of(check.value, sizes)
-            if is_fixed(value) and check.symbol.low <= value <= check.symbol.high:
-                sizes.setdefault(check.symbol, value)
-    return sizes
+class Planner:
+    def __init__(self, plan: Plan) -> None:
+        assert plan.variation
+        self._plan, self._grids, self._spans = plan, plan.variation.blocks, lifetimes(plan)
+        self._inputs = *plan.inputs, TensorSpec("sizes", (len(plan.variation.symbols),), SIZE_TYPE)
+        # Each branch may write one buffer in a shape of its own.
+        self._uses: dict[tuple[str, int], set[Extent]] = defaultdict(set)
+        for region, at, nbytes in (x for x in plan.places if x.region != "weights"):
+            self._uses[region, at].add(nbytes)
+        for region, specs in (("input", self._inputs), ("output", plan.outputs)):
+            for at, spec in enumerate(specs):
+                self._uses[region, at].add(spec.nbytes)
+        shapes = (n for spec in plan.outputs for n in spec.shape)
+        extents = set(shapes).union(self._grids.values(), *self._uses.values())
+        self._symbols = {*plan.variation.symbols, *symbols_in(extents)}
 
+    @property
+    def least(self) -> Room:
+        return self._room({x: _least(x) for x in self._symbols})
 
-def fixed_plan(plan: Plan, room: Sizes) -> Plan:
-    """With flat inputs and outputs, and memory and blocks enough for all sizes up to `room`."""
-    assert plan.variation
-    narrowed = {x: replace(x, high=size).size for x, size in room.items()}
+    def _room(self, most: Sizes) -> Room:
+        within = frozenset(most.items())
+        bounds = {x: _largest(x, within) for x in set().union(*self._uses.values())}
+        nbytes = {name: max(map(bounds.__getitem__, uses)) for name, uses in self._uses.items()}
+        sizes = {at: n for (region, at), n in nbytes.items() if region == "arena"}
+        return Room(most, nbytes, *offsets(self._spans, sizes))
 
-    @functools.cache
-    def most(extent: Extent) -> int:
-        return max(largest(value_of(extent, narrowed)), 0)
+    def grown(self, old: Room, sizes: Sizes) -> Room:
+        """For sizes of which some are too large for the old one, in powers of two if memory allows."""
+        likely = self._foreseen(sizes)
+        exact = {x: max(sizes.get(x, 0), _least(x)) for x in self._symbols}
+        ample = {x: min(x.high, _power_of_two(max(likely.get(x, 0), n))) for x, n in exact.items()}
+        both = {x: max(size, old.most[x]) for x, size in ample.items()}
+        # A size from the data that this run has yet to reach says nothing about waste.
+        lean = self._room({x: n if x in likely else both[x] for x, n in ample.items()})
+        roomy = lean if both == lean.most else self._room(both)
+        room = roomy if roomy.total_bytes <= MOST_WASTE * lean.total_bytes else lean
+        if room.total_bytes > installed_bytes() // 2:
+            check_room((room := self._room(exact)).total_bytes)
+        return room
 
-    # Each branch may write one buffer in a shape of its own.
-    sizes: dict[tuple[str, int], int] = defaultdict(int)
-    for region, at, nbytes in plan.places:
-        sizes[region, at] = max(sizes[region, at], most(nbytes))
+    def _foreseen(self, sizes: Sizes) -> dict[Symbol, int]:
+        """With those that would follow by formulas, so that one new plan is enough for them all."""
+        sizes = dict(sizes)
+        for check in self._plan.flow.checks if self._plan.flow else ():
+            if isinstance(check, Let) and not isinstance(check.value, Place):
+                value = value_of(check.value, sizes)
+                if is_fixed(value) and 0 < value <= check.symbol.high:
+                    sizes.setdefault(check.symbol, value)
+        return sizes
 
-    def flat(region: str, specs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
-        flattened = []
-        for at, spec in enumerate(specs):
-            item_bytes = replace(spec, shape=()).nbytes
-            count = max(most(math.prod(spec.shape)), ceil_div(sizes[region, at], item_bytes))
-            flattened.append(replace(spec, shape=(count,)))
-            sizes[region, at] = count * item_bytes
-        return tuple(flattened)
+    def fixed(self, room: Room) -> Plan:
+        """With flat inputs and outputs."""
 
-    def sized(place: Place) -> Place:
-        return place if place.region == "weights" else place._replace(nbytes=sizes[place[:2]])
+        def flat(region: str, specs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
+            return tuple(
+                replace(x, shape=(room.nbytes[region, at] // replace(x, shape=()).nbytes,))
+                for at, x in enumerate(specs)
+            )
 
-    def limited(check: Any) -> Any:
-        varies = isinstance(check, Guard) and not is_fixed(check.limit)
-        return check._replace(limit=UNKNOWN_LIMIT) if varies else check
+        def placed(place: Place) -> Place:
+            region, at, _ = place
+            if region == "weights":
+                return place
+            return Place(
+                region, room.starts[at] if region == "arena" else at, room.nbytes[region, at]
+            )
 
-    facts, grids = dict(plan.facts), plan.variation.blocks
-    if grids:
-        facts["kernels"] = {
-            name: kernel | {"grid": [max(1, most(grids[name])), 1, 1]} if name in grids else kernel
-            for name, kernel in facts["kernels"].items()
+        def limited(check: Any) -> Any:
+            varies = isinstance(check, Guard) and not is_fixed(check.limit)
+            return check._replace(limit=UNKNOWN_LIMIT) if varies else check
+
+        plan, within = self._plan, frozenset(room.most.items())
+        grids = {
+            name: {"grid": [max(1, _largest(x, within)), 1, 1]} for name, x in self._grids.items()
         }
-    table = TensorSpec("sizes", (len(plan.variation.symbols),), SIZE_TYPE)
-    inputs, outputs = flat("input", (*plan.inputs, table)), flat("output", plan.outputs)
-    plan = replace(plan, inputs=inputs, outputs=outputs, facts=facts, variation=None)
-    return laid_out(plan.with_places(sized).with_checks(limited))
+        kernels = {
+            name: x | grids.get(name, {}) for name, x in plan.facts.get("kernels", {}).items()
+        }
+        return replace(
+            plan.with_places(placed).with_checks(limited),
+            inputs=flat("input", self._inputs),
+            outputs=flat("output", plan.outputs),
+            arena_bytes=room.arena_bytes,
+            facts={**plan.facts, "kernels": kernels} if grids else plan.facts,
+            variation=None,
+        )
+
+
+def _largest(extent: Extent, most: frozenset[tuple[Symbol, int]]) -> int:
+    if is_fixed(extent):
+        return extent
+    own = _symbols_of(extent)
+    return _largest_within(extent, frozenset(x for x in most if x[0] in own))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _symbols_of(extent: Extent) -> set[Symbol]:
+    return symbols_in([extent])
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _largest_within(extent: Extent, most: frozenset[tuple[Symbol, int]]) -> int:
+    return max(largest(value_of(extent, {x: replace(x, high=n).size for x, n in most})), 0)
+
+
+def _least(symbol: Symbol) -> int:
+    return min(max(symbol.low, 1), symbol.high)
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()

@@ -20,23 +20,21 @@ import numpy as np
 from tensorize.runtime.artifact import Artifact, Plan
 from tensorize.runtime.executor import Executor, Timed, fault_message
 from tensorize.runtime.model import BRIEF_SECONDS, Launch, Model, Starter, as_array
-from tensorize.runtime.room import Sizes, fixed_plan, foreseen, needing_room
+from tensorize.runtime.room import Planner, Room, Sizes
 from tensorize.runtime.steps import Check, Guard, Let
-from tensorize.sizes import LARGEST, Extent, Symbol, symbols_in, value_of
+from tensorize.sizes import LARGEST, Extent, symbols_in, value_of
 from tensorize.sizes.dimensions import solve
+from tensorize.sizes.requirement import nearest_fit
 from tensorize.support.errors import TensorizeError
 from tensorize.support.integers import SIZE_TYPE
 from tensorize.support.interrupts import interruptible
-from tensorize.support.memory import aligned_bytes, check_room, empty_array, installed_bytes
+from tensorize.support.memory import aligned_bytes, empty_array
 
-# Room for the largest of each size so far is kept, unless it takes this many times more memory.
-MOST_WASTE = 4
-NEAR = 256
 Arrays = Sequence[np.ndarray]
 
 
 class _Layout(NamedTuple):
-    room: Sizes
+    room: Room
     plan: Plan
     # How a run's table starts, if the plan has a flow.
     table: np.ndarray | None
@@ -47,7 +45,8 @@ class VariableModel(Model):
         assert artifact.plan.variation
         self._variation, self._flow = artifact.plan.variation, artifact.plan.flow
         super().__init__(artifact, start, sources)
-        self._layout = self._laid_out({x: _least_room(x) for x in needing_room(artifact.plan)})
+        self._planner = Planner(artifact.plan)
+        self._layout = self._laid_out(self._planner.least)
         # Whether runs are brief, by the lengths in bits of their inputs' sizes.
         self._brief: dict[tuple[int, ...], bool] = {}
         # A decoder has dozens of tensors, and two or three shapes.
@@ -193,29 +192,22 @@ class VariableModel(Model):
                 )
 
     def _nearest(self, sizes: Sizes) -> str:
-        """The next sizes that fit, such as a U-Net's multiples of 16, if some are near."""
-        fitting = dict(sizes)
-        for symbol, size in sizes.items():
-            own = [x for x in self._variation.requirements if x.symbols == {symbol}]
-            larger = range(size, min(size + NEAR, symbol.high) + 1)
-            fits = (n for n in larger if all(x.holds({symbol: n}) for x in own))
-            fitting[symbol] = next(fits, size)
-        is_found = all(x.holds(fitting) for x in self._variation.requirements)
-        return f", for example to {_spelled(fitting)}" if is_found else ""
+        fitting = nearest_fit(sizes, self._variation.requirements)
+        return f", for example to {_spelled(fitting)}" if fitting else ""
 
-    def _laid_out(self, room: Sizes) -> _Layout:
-        table = self._flow.new_table(room) if self._flow else None
-        return _Layout(room, fixed_plan(self._artifact.plan, room), table)
+    def _laid_out(self, room: Room) -> _Layout:
+        table = self._flow.new_table(room.most) if self._flow else None
+        return _Layout(room, self._planner.fixed(room), table)
 
     def _with_room_for(self, sizes: Sizes, cause: Let | None) -> tuple[Executor, _Layout]:
         """`cause` has computed one of the sizes."""
         with self._starting:
             old = self._layout
-            if self._started and all(size <= old.room[x] for x, size in sizes.items()):
+            if self._started and all(size <= old.room.most[x] for x, size in sizes.items()):
                 return self._started, old
             self._started = self._started or self._first_executor()
             try:
-                layout = self._grown(sizes)
+                layout = self._laid_out(self._planner.grown(old.room, sizes))
                 self._started, self._layout = self._started.replanned(layout.plan), layout
             except (TensorizeError, MemoryError) as error:
                 if cause is None:
@@ -225,38 +217,6 @@ class VariableModel(Model):
                     f"{cause.source} makes {cause.symbol} {sizes[cause.symbol]:,}. {why}"
                 ) from None
             return self._started, layout
-
-    def _grown(self, sizes: Sizes) -> _Layout:
-        """The roomiest layout that wastes little, of those that memory can hold."""
-        old, likely = self._layout.room, foreseen(self._artifact.plan, sizes)
-        exact = {x: max(sizes.get(x, 0), _least_room(x)) for x in old}
-        ample = {x: min(x.high, _power_of_two(max(likely.get(x, 0), n))) for x, n in exact.items()}
-        both = {x: max(size, old[x]) for x, size in ample.items()}
-        layouts = [self._laid_out(ample)]
-        if both != ample:
-            roomy = self._laid_out(both)
-            # Sizes from the data that this run has yet to reach say nothing about waste.
-            reached = {x: both[x] if x not in likely else n for x, n in ample.items()}
-            lean = layouts[0] if reached == ample else self._laid_out(reached)
-            is_wasteful = _bytes_of(roomy.plan) > MOST_WASTE * _bytes_of(lean.plan)
-            layouts.insert(0, lean if is_wasteful else roomy)
-        for layout in layouts:
-            if _bytes_of(layout.plan) <= installed_bytes() // 2:
-                return layout
-        check_room(_bytes_of((layout := self._laid_out(exact)).plan))
-        return layout
-
-
-def _least_room(symbol: Symbol) -> int:
-    return min(max(symbol.low, 1), symbol.high)
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
-
-
-def _bytes_of(plan: Plan) -> int:
-    return plan.arena_bytes + sum(x.nbytes for x in plan.outputs)
 
 
 def _short_of_room(check: Check, value: int, sizes: Sizes) -> Let:

@@ -1,9 +1,11 @@
 """A condition that a model puts on its sizes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tensorize.sizes.size import Extent, Symbol, symbols_in, value_of
+
+NEAR = 256
 
 
 class Requirement(NamedTuple):
@@ -29,3 +31,20 @@ class Requirement(NamedTuple):
         if isinstance(self.less, int):
             return f"{self.source} needs {self.more} to be {self.less} or more"
         return f"{self.source} needs {self.less} to be {self.more} or less"
+
+
+def nearest_fit(
+    sizes: Mapping[Symbol, int], requirements: Sequence[Requirement]
+) -> dict[Symbol, int] | None:
+    """The next sizes that fit, such as a U-Net's multiples of 16, if some are near."""
+    fitting = dict(sizes)
+
+    def misses(symbol: Symbol, size: int) -> bool:
+        return not all(
+            x.holds(fitting | {symbol: size}) for x in requirements if symbol in x.symbols
+        )
+
+    for symbol, size in reversed(sizes.items()):
+        larger = range(size, min(size + NEAR, symbol.high) + 1)
+        fitting[symbol] = next((n for n in larger if not misses(symbol, n)), size)
+    return fitting if all(x.holds(fitting) for x in requirements) else None

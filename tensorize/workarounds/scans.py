@@ -5,6 +5,7 @@ TVM's scan adds each element to one total, which drifts in floats, and it needs 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from tvm import relax, te, tirx, topi
@@ -13,9 +14,10 @@ from tensorize.sizes import Extent, is_fixed, largest
 from tensorize.sizes.tir import to_expression, to_extent
 from tensorize.workarounds.extents import as_looped
 
-# The longest axis that is not cut. Where sizes vary a block costs its square, so it is smaller,
-# and two levels of blocks leave so few totals that each can be summed over all the others.
-_BLOCK, _VARYING_BLOCK, _VARYING_LEVELS = 256, 64, 2
+# The longest axis that is not cut. With `_summed` a block costs its square, so it is smaller.
+_BLOCK, _VARYING_BLOCK = 256, 64
+# From a tensor, an axis and whether a sum leaves its own element out, to the plain running sums.
+Scan = Callable[[Any, int, bool], Any]
 
 
 def _summed(x: Any, axis: int, exclusive: bool) -> Any:
@@ -28,16 +30,14 @@ def _summed(x: Any, axis: int, exclusive: bool) -> Any:
     return te.compute(x.shape, element, "cumsum")
 
 
-def running_sum(builder: Any, x: Any, axis: int, exclusive: bool, level: int = 0) -> Any:
+def running_sum(
+    builder: Any, scan: Scan, x: Any, axis: int, exclusive: bool, size: int = _BLOCK
+) -> Any:
     """Each block is scanned alone, and then takes the running sum of the totals before it."""
     shape: list[Extent] = list(map(to_extent, x.ty.shape.values))
-    dtype = str(x.ty.dtype)
-    if None in shape or (is_fixed(*shape) and "float" not in dtype):
-        return builder.emit_te(topi.cumsum, x, axis, exclusive=exclusive)
-    scan, size = (topi.cumsum, _BLOCK) if is_fixed(*shape) else (_summed, _VARYING_BLOCK)
-    extent, outer, inner = shape[axis], shape[:axis], shape[axis + 1 :]
-    if largest(extent) <= _BLOCK or (scan is _summed and level == _VARYING_LEVELS):
-        return builder.emit_te(scan, x, axis, exclusive=exclusive)
+    extent, outer, inner, dtype = shape[axis], shape[:axis], shape[axis + 1 :], str(x.ty.dtype)
+    if largest(extent) <= _BLOCK:
+        return scan(x, axis, exclusive)
 
     def in_blocks(source: Any) -> Any:
         def element(*index: Any) -> Any:
@@ -56,9 +56,9 @@ def running_sum(builder: Any, x: Any, axis: int, exclusive: bool, level: int = 0
         return te.compute(as_looped(shape), element, "cumsum")
 
     blocks = builder.emit_te(in_blocks, x)
-    within = builder.emit_te(scan, blocks, axis + 1, exclusive=exclusive)
+    within = scan(blocks, axis + 1, exclusive)
     totals = builder.emit_te(topi.sum, blocks, axis + 1)
-    return builder.emit_te(joined, within, running_sum(builder, totals, axis, True, level + 1))
+    return builder.emit_te(joined, within, running_sum(builder, scan, totals, axis, True, size))
 
 
 def legalized_cumsum(builder: Any, call: Any) -> Any:
@@ -66,5 +66,14 @@ def legalized_cumsum(builder: Any, call: Any) -> Any:
     x = builder.emit_te(topi.cast, x, "float32" if dtype.endswith("float16") else dtype)
     if axis is None:
         x = builder.emit(relax.op.flatten(x))
-    sums = running_sum(builder, x, int(axis or 0) % x.ty.ndim, bool(call.attrs.exclusive))
-    return builder.call_te(topi.cast, sums, dtype)
+    shape = list(map(to_extent, x.ty.shape.values))
+    inner, size = (topi.cumsum, _BLOCK) if is_fixed(*shape) else (_summed, _VARYING_BLOCK)
+
+    def scan(x: Any, axis: int, exclusive: bool) -> Any:
+        return builder.emit_te(inner, x, axis, exclusive=exclusive)
+
+    along = x, int(axis or 0) % x.ty.ndim, bool(call.attrs.exclusive)
+    is_whole = None in shape or (is_fixed(*shape) and "float" not in dtype)
+    return builder.call_te(
+        topi.cast, scan(*along) if is_whole else running_sum(builder, scan, *along, size), dtype
+    )

@@ -111,6 +111,6 @@ def test_bad_workloads(workload, options, message, tmp_path, monkeypatch):
 
 def test_a_published_model_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path)
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [])
     with pytest.raises(MissingToolError, match="pip install torch transformers onnxscript"):
         catalog.entries()["resnet50-published"].build()

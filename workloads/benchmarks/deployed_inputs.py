@@ -31,7 +31,7 @@ def _piper(_: Sequence[TensorSpec]) -> dict[str, Arrays]:
 
 
 def _kokoro(_: Sequence[TensorSpec]) -> dict[str, Arrays]:
-    voice, speed = _floats(1, 256) / 8, np.ones(1, "float32")
+    voice, speed = _floats(1, 256) / 16, np.ones(1, "float32")
     return {
         str(n): {"input_ids": _tokens(n, 150), "style": voice, "speed": speed} for n in (7, 20, 50)
     }
@@ -48,8 +48,11 @@ def _decoder(heard: int) -> Cases:
         for spec in specs:
             shape = [value_of(n, sizes) for n in spec.shape]
             is_real = spec.dtype == "float32"
-            arrays[spec.name] = _floats(*shape) if is_real else np.ones(shape, spec.dtype)
-        return arrays | {"input_ids": _tokens(length, 1000), "use_cache_branch": np.array([past > 0])}
+            arrays[spec.name] = _floats(*shape) / 8 if is_real else np.ones(shape, spec.dtype)
+        return arrays | {
+            "input_ids": _tokens(length, 1000),
+            "use_cache_branch": np.array([past > 0]),
+        }
 
     steps = (1, 0), (4, 0), (24, 0), (1, 4), (1, 37), (1, 200)
     return lambda specs: {f"{n}+{past}": step(specs, n, past) for n, past in steps}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,10 @@ from tensorize.frontend.actions import MARKER, Action
 from tensorize.frontend.dimensions import Dimensions
 from tensorize.frontend.limits import check_tensor
 from tensorize.frontend.onnx.node import (
+    NARROW_TYPES,
     RUN_TIME_TYPES,
     Expr,
+    Narrow,
     Shape,
     Sizes,
     Unsupported,
@@ -83,10 +86,11 @@ class Builder:
 
     def add_input(self, spec: TensorSpec) -> Value:
         check_tensor(f"The input '{spec.name}'", spec.shape, spec.dtype)
-        parameter = relax.Var(f"input{len(self.inputs)}", _type(spec.shape, spec.dtype))
+        held = "uint8" if spec.dtype in NARROW_TYPES else spec.dtype
+        parameter = relax.Var(f"input{len(self.inputs)}", _type(spec.shape, held))
         self.inputs[parameter] = spec
         self._bound.add(parameter)
-        return _unless_empty(parameter)
+        return _unless_empty(parameter) if held == spec.dtype else Narrow(parameter, spec.dtype)
 
     def take(self, name: str, shape: Shape, dtype: str) -> Value:
         """An input of a body."""
@@ -94,6 +98,8 @@ class Builder:
 
     def adopted(self, value: Value) -> Value:
         """A tensor of this builder or of an outer one, as one of this builder's."""
+        if isinstance(value, Narrow):
+            return replace(value, bits=self.adopted(value.bits))
         if not (self.outer and isinstance(value, tvm.ir.Var) and self.outer._sees(value)):
             return value
         if value not in self._adopted:
@@ -112,6 +118,8 @@ class Builder:
         return variable in self._bound or bool(self.outer and self.outer._sees(variable))
 
     def emit(self, value: Value) -> Expr:
+        if isinstance(value, Narrow):
+            _check_type(value.dtype)
         if isinstance(value, Sizes):
             value = self.blocks.call_te(value.computed)
         if isinstance(value, Quantised):
@@ -201,4 +209,5 @@ def _unless_empty(tensor: Expr) -> Value:
 def _check_type(dtype: str) -> None:
     if dtype not in RUN_TIME_TYPES:
         name = "string" if dtype == "object" else dtype
-        raise Unsupported(f"tensors of type {name} are not supported at run time")
+        only = ", but in casts and quantisers" * (dtype in NARROW_TYPES)
+        raise Unsupported(f"tensors of type {name} are not supported at run time{only}")

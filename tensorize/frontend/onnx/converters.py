@@ -15,6 +15,7 @@ from tensorize.frontend.onnx.needs import Coinciding
 from tensorize.frontend.onnx.node import (
     Converter,
     Invalid,
+    Narrow,
     Node,
     Sizes,
     Stack,
@@ -24,6 +25,7 @@ from tensorize.frontend.onnx.node import (
     is_tensor,
     shape_of,
 )
+from tensorize.sizes import Extent
 from tensorize.support.errors import TensorizeError, cause_of
 
 _MOST_RESPELLINGS = 16
@@ -60,16 +62,20 @@ class Refusal:
 
 
 def convert(node: Node, converter: Converter) -> list[Value]:
+    met: set[Extent] = set()
     for _ in range(_MOST_RESPELLINGS):
         try:
             return _converted(node, converter)
         except Coinciding as found:
-            _respell(node, found)
+            # A formula that is in no shape comes back only if the converter itself makes it.
+            if not _respell(node, found.worse, found.better) and found.worse in met:
+                _respell(node, found.better, found.worse)
+            met.add(found.worse)
     return _converted(node, converter)
 
 
 def _converted(node: Node, converter: Converter) -> list[Value]:
-    kept = np.ndarray | Sizes | list | Stack | Unknown | None
+    kept = np.ndarray | Sizes | Narrow | list | Stack | Unknown | None
     try:
         results = converter(node)
         values = [
@@ -87,17 +93,14 @@ def _converted(node: Node, converter: Converter) -> list[Value]:
     return values
 
 
-def _respell(node: Node, found: Coinciding) -> None:
-    """Gives the node views of its inputs, with one formula for both extents."""
-    shapes = {at: shape_of(x) for at, x in enumerate(node.inputs) if is_tensor(x)}
-    for old, new in ((found.worse, found.better), (found.better, found.worse)):
-        if having := {at: shape for at, shape in shapes.items() if old in shape}:
-            for at, shape in having.items():
-                node.inputs[at] = node.viewed(
-                    node.inputs[at], [new if n == old else n for n in shape]
-                )
-            return
-    raise found
+def _respell(node: Node, old: Extent, new: Extent) -> bool:
+    """Gives the node views of the inputs that have the old formula, and says whether any did."""
+    having = [at for at, x in enumerate(node.inputs) if is_tensor(x) and old in shape_of(x)]
+    for at in having:
+        node.inputs[at] = node.viewed(
+            node.inputs[at], [new if n == old else n for n in node.shape(at)]
+        )
+    return bool(having)
 
 
 def check_results(

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import tvm
 
 from tensorize.frontend import limits
 from tensorize.frontend.dimensions import Impossible
@@ -33,17 +35,30 @@ from tensorize.frontend.onnx.inference import (
 from tensorize.frontend.onnx.inputs import BoundInputs
 from tensorize.frontend.onnx.names import domain_of, module_path, node_name
 from tensorize.frontend.onnx.needs import Needs
-from tensorize.frontend.onnx.node import Invalid, Node, Unsupported, Value
+from tensorize.frontend.onnx.node import Invalid, Narrow, Node, Sizes, Unsupported, Value, dtype_of
 from tensorize.frontend.onnx.ops.random import count_run
 from tensorize.frontend.onnx.ops.table import OPERATORS
 from tensorize.frontend.onnx.order import needed_in_order, reads
 from tensorize.frontend.onnx.qdq import Dequantised
 from tensorize.frontend.onnx.size_values import is_of_sizes, note_lineage
-from tensorize.sizes import NotFixedError
+from tensorize.sizes import NotFixedError, symbols_in
 from tensorize.support.errors import TensorizeError
 
 # Its operators, such as FlexAttention, are defined by standard ones.
 _PREVIEW = "ai.onnx.preview"
+_LARGEST_COMPARED = 64
+# These serve the narrow types too, on their bits.
+_MOVING = {
+    "Concat",
+    "Flatten",
+    "Gather",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+}
 _standard_schema = functools.cache(onnx.defs.get_schema)
 
 
@@ -104,7 +119,9 @@ class Importer:
         try:
             return self._evaluate(node, inputs, scope, inferred)
         except NotFixedError as error:
-            raise NotFixedError(error.size, label(node, source)) from error
+            if not symbols_in([error.size]) & self.inputs.varying.roots.keys():
+                raise NotFixedError(error.size, label(node, source)) from error
+            why = Unsupported(f"its rank or its form depends on {error.size}, which a run computes")
         except (Unsupported, Invalid) as problem:
             if scope.is_standard:
                 raise
@@ -146,9 +163,18 @@ class Importer:
             raise Unreachable(unknown[0].cause)
         if is_of_sizes(node) and (found := operator.on_sizes(node)) is not None:
             return found if isinstance(found, tuple) else [found]
+        # Exporters compute the same mask again and again, and each copy would get a count.
+        shared, key = (
+            scope.builder.shared,
+            _identity(node) if schema and not is_random(schema) else None,
+        )
+        if key in shared:
+            return shared[key]
         results = self._checked(node, operator, schema, scope, inferred)
         if operator.keeps_lineage:
             note_lineage(node, results, functools.partial(_worked_out, operator))
+        if key and all(isinstance(x, tvm.ir.Var) and "float" not in dtype_of(x) for x in results):
+            shared[key] = results
         return results
 
     def _checked(
@@ -159,6 +185,9 @@ class Importer:
         scope: _Scope,
         inferred: list[TensorType | None],
     ) -> list[Value]:
+        if node.operator in _MOVING and isinstance(first := next(iter(node.inputs), None), Narrow):
+            node.inputs[:] = [x.bits if isinstance(x, Narrow) else x for x in node.inputs]
+            return [Narrow(x, first.dtype) for x in converters.convert(node, operator.convert)]
         if not schema or schema.domain or operator.inferred == "nothing":
             return converters.convert(node, operator.convert)
         opset = max(scope.opsets["ai.onnx"], operator.first_opset)
@@ -251,6 +280,26 @@ class Importer:
         return [next(results) if asked else None for asked in node.output]
 
 
+def _identity(node: Node) -> Hashable | None:
+    """Equal for nodes that give the same results. Products keep their places in the report."""
+
+    def of(value: Value) -> Hashable:
+        if isinstance(value, Sizes):
+            return value.dtype, value.elements.shape, *value.elements.flat
+        is_small = isinstance(value, np.ndarray) and value.size <= _LARGEST_COMPARED
+        if is_small and value.dtype != object:
+            return value.dtype, value.shape, value.tobytes()
+        return value if isinstance(value, tvm.ir.Var | None) else object()
+
+    attributes = [x for x in node.proto.attribute if not x.HasField("g")]
+    if len(attributes) < len(node.proto.attribute) or re.search(
+        "MatMul|Conv|Gemm|Einsum|Constant$", node.operator
+    ):
+        return None
+    spelled = (x.SerializeToString() for x in attributes)
+    return node.operator, *node.outputs, *spelled, *map(of, node.inputs)
+
+
 def _worked_out(operator: Operator, node: Node) -> Sequence[Value]:
     """For a node whose inputs are sizes and constants."""
     found = operator.on_sizes(node) if is_of_sizes(node) else None
@@ -264,7 +313,7 @@ def _look_up(
 ) -> tuple[Operator, onnx.defs.OpSchema | None]:
     """The operator, and what ONNX says of it."""
     if operator := OPERATORS.get((domain_of(node), node.op_type)):
-        is_standard = domain_of(node) == "ai.onnx"
+        is_standard = domain_of(node) == "ai.onnx" and onnx.defs.has(str(node.op_type))
         return operator, _schema(node, opsets, operator.first_opset) if is_standard else None
     schema, refusal = _schema(node, opsets), f"the operator {node.op_type} is not supported"
     return Operator(by_definition if has_body(schema) else Refusal(refusal)), schema

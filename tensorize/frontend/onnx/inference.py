@@ -35,7 +35,9 @@ class TensorType:
         if self.shape is None:
             return True
         return len(shape) == len(self.shape) and all(
-            d == n for d, n in zip(self.shape, shape, strict=True) if isinstance(d, int)
+            d == n
+            for d, n in zip(self.shape, shape, strict=True)
+            if isinstance(d, int) and is_fixed(n)
         )
 
 

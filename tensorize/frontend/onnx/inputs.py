@@ -12,7 +12,7 @@ import onnx
 from tensorize.frontend.binding import described, given_sizes
 from tensorize.frontend.dimensions import Dimensions, usual_size
 from tensorize.frontend.onnx.inference import Dimension, TensorType, tensor_type
-from tensorize.frontend.onnx.node import RUN_TIME_TYPES
+from tensorize.frontend.onnx.node import NARROW_TYPES, RUN_TIME_TYPES
 from tensorize.sizes import Extent, is_fixed
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.support.errors import TensorizeError
@@ -101,12 +101,11 @@ def size_of(dimension: Dimension, sizes: Mapping[str, Extent]) -> Extent | None:
 
 def _declared(value: onnx.ValueInfoProto) -> TensorType:
     ty = tensor_type(value.type)
-    if ty is not None and ty.dtype in RUN_TIME_TYPES:
+    if ty is not None and ty.dtype in (*RUN_TIME_TYPES, *NARROW_TYPES):
         return ty
     kind = (value.type.WhichOneof("value") or "unknown").removesuffix("_type")
     what = f"the type {'string' if ty.dtype == 'object' else ty.dtype}" if ty else f"{kind} type"
     raise TensorizeError(
         f"The input '{value.name}' has {what if ty or kind != 'tensor' else 'no type'}, which is "
-        "not supported. Export the model so that it takes tensors of booleans, of integers of "
-        "8 bits or more, or of floats of 16 bits or more."
+        "not supported. Export the model so that it takes tensors of booleans or real numbers."
     )

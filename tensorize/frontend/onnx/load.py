@@ -18,7 +18,14 @@ from tensorize.frontend.onnx.gaps import Unknown
 from tensorize.frontend.onnx.importer import Importer
 from tensorize.frontend.onnx.inference import describe, tensor_type
 from tensorize.frontend.onnx.inputs import bind_inputs
-from tensorize.frontend.onnx.node import RUN_TIME_TYPES, Value, dtype_of, is_tensor
+from tensorize.frontend.onnx.node import (
+    NARROW_TYPES,
+    RUN_TIME_TYPES,
+    Narrow,
+    Value,
+    dtype_of,
+    is_tensor,
+)
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.frontend.workload import Workload
 from tensorize.sizes import NotFixedError
@@ -59,27 +66,34 @@ def _imported(model: onnx.ModelProto, path: Path | None, varying: Dimensions) ->
     builder = importer.builder
     # Folding may overflow or divide by zero, just as the model would when it runs.
     with builder.building(), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        outputs = {
-            declared.name: builder.emit(_checked(declared, value, bool(importer.gaps.nodes)))
+        results = {
+            declared.name: _checked(declared, value, bool(importer.gaps.nodes))
             for declared, value in zip(model.graph.output, importer.run(), strict=True)
             if not isinstance(value, Unknown)
         }
+        outputs = {name: builder.emit(_held(value)) for name, value in results.items()}
         operands = [x for x in importer.gaps.operands if isinstance(x, tvm.ir.Var)]
     outputs |= {f"operand {at} of the nodes not imported": x for at, x in enumerate(operands)}
     return replace(
         builder.finish(outputs),
         not_imported=tuple(sorted(importer.gaps.nodes, key=lambda x: x.cause is not None)),
+        output_types={name: dtype_of(value) for name, value in results.items()},
         assumed=inputs.assumed,
         requirements=varying.all_requirements(),
     )
 
 
+def _held(value: Value) -> Value:
+    if isinstance(value, np.ndarray) and value.dtype.name in NARROW_TYPES:
+        return value.view("uint8")
+    return value.bits if isinstance(value, Narrow) else value
+
+
 def _checked(declared: onnx.ValueInfoProto, value: Value, has_gaps: bool) -> Value:
-    if not is_tensor(value) or dtype_of(value) not in RUN_TIME_TYPES:
+    if not is_tensor(value) or dtype_of(value) not in (*RUN_TIME_TYPES, *NARROW_TYPES):
         raise TensorizeError(
             f"The output '{declared.name}' is {describe(value)}, which is not supported. Export "
-            "the model so that it returns tensors of booleans, of integers of 8 bits or more, "
-            "or of floats of 16 bits or more."
+            "the model so that it returns tensors of booleans or real numbers."
         )
     # A declared shape is not held against the model: editing a batch size leaves it stale.
     ty = tensor_type(declared.type)

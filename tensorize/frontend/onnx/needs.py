@@ -78,6 +78,7 @@ class Needs:
                 self.scope.dimensions.learn_equal(first, other)
             worse, better = sorted((first, other), key=self._plainness)
             self.zero(worse - better, f"{worse} to be {better}")
+            self.scope.known["same", worse] = better
             raise Coinciding(better, worse, self.source)
 
     def _plainness(self, extent: Extent) -> tuple[int, int, int, str]:
@@ -159,7 +160,11 @@ class Needs:
         """It must not be negative. The result is known not to be, so that it can be an extent."""
         self.at_most(0, extent)
         is_signed = any(x.low < 0 for x in symbols_in([extent]))
-        return self.most(extent, 0) if is_signed else extent
+        return self.plainest(self.most(extent, 0) if is_signed else extent)
+
+    def plainest(self, extent: Extent) -> Extent:
+        """Of the formulas that it is known to equal."""
+        return self.scope.known.get(("same", extent), extent)
 
     def flag(self, name: str, formula: Extent) -> Extent:
         """For a formula that gives 0 or 1."""

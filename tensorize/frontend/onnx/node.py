@@ -34,6 +34,10 @@ HALF_TYPES = ("float16", "bfloat16")
 FLOAT_TYPES = (*HALF_TYPES, "float32", "float64")
 INTEGER_TYPES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 RUN_TIME_TYPES = ("bool", *INTEGER_TYPES, *FLOAT_TYPES)
+NARROW_TYPES = (
+    *("int2", "uint2", "int4", "uint4", "float4_e2m1fn", "float8_e8m0fnu"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
+)
 # The typical size of each extent in a long shape that comes from the data.
 _USUAL_OF_MANY = 16
 
@@ -87,14 +91,23 @@ class Stack:
     ragged: frozenset[int] = frozenset()
 
 
+@dataclass(frozen=True, eq=False)
+class Narrow:
+    """A tensor of one of `NARROW_TYPES`, which only casts and quantisers compute with."""
+
+    # In uint8.
+    bits: Value
+    dtype: str
+
+
 def is_tensor(value: Value) -> bool:
-    return isinstance(value, np.ndarray | Sizes | tvm.ir.Expr)
+    return isinstance(value, np.ndarray | Sizes | Narrow | tvm.ir.Expr)
 
 
 def shape_of(value: Value) -> Shape:
     if isinstance(value, np.ndarray | Sizes):
         return (value.elements if isinstance(value, Sizes) else value).shape
-    return _declared_shape(value)
+    return shape_of(value.bits) if isinstance(value, Narrow) else _declared_shape(value)
 
 
 @functools.lru_cache(maxsize=64)
@@ -118,7 +131,7 @@ def broadcast_shapes(*shapes: Sequence[Extent]) -> Shape:
 
 
 def dtype_of(value: Value) -> str:
-    if isinstance(value, Sizes):
+    if isinstance(value, Sizes | Narrow):
         return value.dtype
     return value.dtype.name if isinstance(value, np.ndarray) else str(value.ty.dtype.dtype)
 
@@ -232,12 +245,17 @@ class Node:
             return [int(n) for n in self.constant(index).reshape(-1)]
         return self.attribute(name)
 
-    def extents_in(self, name: str, index: int) -> list[Extent] | None:
-        """As `integers`, but they may be sizes that vary, or come from the data."""
+    def extents_in(self, name: str, index: int, count: Extent = None) -> list[Extent] | None:
+        """As `integers`, but they may be sizes, or come from the data. `count` are due, if known."""
         if not self.has(index):
             return self.attribute(name)
+        self.expect_count(index, count if self.shape(index) else None)
         label = self.proto.input[index] if index < len(self.proto.input) else name
-        return self.as_sizes(self.value(index), label).reshape(-1).tolist()
+        return list(map(self.needs.plainest, self.as_sizes(self.value(index), label).flat))
+
+    def expect_count(self, index: int, count: Extent) -> None:
+        if count is not None and self.has(index):
+            self.needs.equal(math.prod(self.shape(index)), count)
 
     def as_sizes(self, value: Value, name: str) -> np.ndarray:
         """The elements of a few integers or booleans. Data beyond `LARGEST` counts as that."""
@@ -306,6 +324,8 @@ class Node:
 
     def viewed(self, value: Value, shape: Iterable[Extent]) -> Value:
         """With other formulas for the same extents."""
+        if isinstance(value, Narrow):
+            return replace(value, bits=self.viewed(value.bits, shape))
         is_same = (shape := tuple(shape)) == shape_of(value)
         return value if is_same else self.compute(shape, lambda i, x: x(*i), value)
 

@@ -21,7 +21,7 @@ class Body:
 
     def __init__(self, node: Node) -> None:
         self.node, self.needs, self.has, self.wants = node, node.needs, node.has, node.wants
-        self.values = list(node.inputs)
+        self.values, self.opset = list(node.inputs), OPSET
         self.nodes: list[onnx.NodeProto] = []
 
     def __len__(self) -> int:
@@ -51,10 +51,15 @@ class Body:
 
     def add(self, operator: str, *inputs: int | str | Constant, **attributes: Any) -> str:
         """An input is the number of one of the node's own, an earlier result, or a constant."""
+        return self.add_several(1, operator, *inputs, **attributes)[0]
+
+    def add_several(
+        self, count: int, operator: str, *inputs: int | str | Constant, **attributes: Any
+    ) -> list[str]:
+        results = [f"result{len(self.nodes)}.{at}" for at in range(count)]
         names = [self._name(x) for x in inputs]
-        result = f"result{len(self.nodes)}"
-        self.nodes.append(helper.make_node(operator, names, [result], **attributes))
-        return result
+        self.nodes.append(helper.make_node(operator, names, results, **attributes))
+        return results
 
     def _name(self, value: int | str | Constant) -> str:
         if isinstance(value, Constant):
@@ -87,7 +92,7 @@ def defined(define: Definition) -> Operator:
                 raise Unsupported(f"its output number {at} is not supported")
         node.refuse_unread()
         names = [f"input{at}" for at in range(len(body.values))]
-        opsets = [helper.make_opsetid("", OPSET)]
+        opsets = [helper.make_opsetid("", body.opset)]
         function = helper.make_function("", node.operator, names, results, body.nodes, opsets)
         return tuple(node.run_function(function, body.values, {}))
 

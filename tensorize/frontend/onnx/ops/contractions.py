@@ -158,8 +158,9 @@ def _transposed_slides(node: Node) -> list[Slide]:
         full = slide.stride * (slide.size - 1) + slide.span + extra[axis]
         before, steps = slide.before, full - slide.before - slide.after
         if wanted or mode.startswith("SAME"):
-            steps = wanted[axis - len(window)] if wanted else min(slide.size * slide.stride, full)
-            cut = max(full - steps, 0)  # a larger output grows at its end
+            stretched = node.needs.least(slide.size * slide.stride, full)
+            steps = wanted[axis - len(window)] if wanted else stretched
+            cut = node.needs.most(full - steps, 0)  # a larger output grows at its end
             before = cut // 2 if mode == "SAME_UPPER" else cut - cut // 2
         node.needs.at_most(1, steps)
         if is_fixed(steps) and steps < 1:

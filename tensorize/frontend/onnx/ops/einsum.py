@@ -41,6 +41,10 @@ def _parse(node: Node) -> tuple[list[_Term], list[str], dict[str, int]]:
         if len(labels) != len(shape):
             raise Invalid(f"the term '{text}' does not have its input's rank")
         for label, extent in zip(labels, shape, strict=True):
+            # A weight decides the length of a sum.
+            pair = extents.get(label, 1), extent
+            if label not in right and 1 not in pair and any(map(is_fixed, pair)):
+                node.needs.equal(*pair)
             extents[label] = node.needs.broadcast(extents.get(label, 1), extent)
             if is_fixed(extent, extents[label]) and extent not in (1, extents[label]):
                 raise Invalid(f"the index '{label}' is both {extents[label]} and {extent} long")

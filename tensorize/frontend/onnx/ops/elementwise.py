@@ -18,6 +18,7 @@ from tensorize.frontend.onnx.folding import is_small
 from tensorize.frontend.onnx.needs import Needs, matches, reaches
 from tensorize.frontend.onnx.node import (
     FLOAT_TYPES,
+    NARROW_TYPES,
     Converter,
     Expr,
     Invalid,
@@ -29,6 +30,7 @@ from tensorize.frontend.onnx.node import (
     scalar,
 )
 from tensorize.frontend.onnx.ops import softmax, stock
+from tensorize.frontend.onnx.ops.narrow_types import decoded, encoded
 from tensorize.frontend.onnx.scope import LONGEST
 from tensorize.frontend.onnx.size_values import divided, each, elements_of, moved
 from tensorize.sizes import Extent, is_fixed, largest
@@ -214,7 +216,13 @@ def total(node: Node) -> Expr:
 
 
 def cast(node: Node) -> Expr:
-    node.read_attributes |= {"saturate", "round_mode"}  # only for float8, which is refused
+    node.read_attributes |= {"saturate", "round_mode"}  # they concern only 8-bit floats
+    code = node.attribute("to")
+    to = onnx.helper.tensor_dtype_to_np_dtype(code).name if isinstance(code, int) else ""
+    if to in NARROW_TYPES:
+        return encoded(node, decoded(node, node.value(0)), to)
+    if node.dtype(0) in NARROW_TYPES:
+        return node.cast(decoded(node, node.value(0)), to)
     return softmax.with_ratio(node, stock.convert(node), softmax.ratio_of(node, 0))
 
 

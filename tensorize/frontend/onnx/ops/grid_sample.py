@@ -16,7 +16,8 @@ from tvm import tirx
 
 from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.node import FLOAT_TYPES, Expr, Node, Unsupported, shape_of
-from tensorize.frontend.onnx.ops import stock
+from tensorize.sizes import Extent
+from tensorize.tir.expressions import constant
 
 _TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
 _CUBIC = -0.75
@@ -27,13 +28,17 @@ def _taps(node: Node, axis: int, count: int) -> tuple[Expr, Expr]:
     size, dtype = node.shape(0)[2 + axis], node.work_type
     *points, rank = node.shape(1)
     padding = node.choice("padding_mode", "zeros", "border", "reflection")
-    low, span = (0.0, size - 1.0) if node.attribute("align_corners") else (-0.5, float(size))
+    low = 0 if (is_aligned := node.attribute("align_corners")) else -0.5
+    node.needs.at_most(1, size)
+    span = size - 1 if is_aligned else size
 
-    def number(value: float) -> Any:
-        return tirx.const(value, dtype)
+    def number(value: float | Extent) -> Any:
+        return constant(value, dtype)
 
     def position(index: Sequence[Any], grid: Any) -> Any:
-        return (grid(*index, rank - 1 - axis) + number(1)) * number(span / 2) + number(low)
+        return (grid(*index, rank - 1 - axis) + number(1)) * (number(span) * number(0.5)) + number(
+            low
+        )
 
     def place(index: Sequence[Any], positions: Any) -> Any:
         x = positions(*index[:-1])
@@ -43,9 +48,9 @@ def _taps(node: Node, axis: int, count: int) -> tuple[Expr, Expr]:
 
     def row(index: Sequence[Any], positions: Any) -> Any:
         x = place(index, positions)
-        if padding == "reflection" and span:
+        if padding == "reflection" and span != 0:
             x = tirx.fmod(tirx.abs(x - number(low)), number(2 * span))
-            x = number(low + span) - tirx.abs(x - number(span))
+            x = (number(low) + number(span)) - tirx.abs(x - number(span))
         return tirx.Select(x > 0, tirx.min(x, number(size - 1)), number(0)).astype("int64")
 
     def weight(index: Sequence[Any], positions: Any) -> Any:
@@ -53,7 +58,7 @@ def _taps(node: Node, axis: int, count: int) -> tuple[Expr, Expr]:
         d, a = tirx.abs(x - positions(*index[:-1])), number(_CUBIC)
         near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
         share = {1: number(1), 2: 1 - d, 4: tirx.Select(d <= 1, near, far)}[count]
-        outside = tirx.any(x < 0, x > size - 1)
+        outside = tirx.any(x < 0, x > number(size - 1))
         return tirx.Select(outside, number(0), share) if padding == "zeros" else share
 
     positions = node.compute(points, position, node.tensor(1, dtype))
@@ -84,12 +89,27 @@ def grid_sample(node: Node) -> Expr:
 
 
 def affine_grid(node: Node) -> Expr:
-    size = node.integers("size", 1) or []
-    node.needs.alike(node.shape(0), [*size[:1], len(size) - 2, len(size) - 1])
-    return stock.widened(node)
+    batch, _, *extents = map(
+        node.needs.size, node.extents_in("size", 1, node.shape(0)[1] + 2) or [0, 0]
+    )
+    rank, work, is_aligned = len(extents), node.work_type, node.attribute("align_corners")
+    node.expect(0, (batch, rank, rank + 1))
+    one = constant(1, work)
+
+    def element(index: Sequence[Any], theta: Any) -> Any:
+        n, *point, row = index
+        total = theta(n, row, rank)
+        for column, (at, extent) in enumerate(zip(point[::-1], extents[::-1], strict=True)):
+            span = tirx.max(constant(extent - is_aligned, work), one)
+            total += theta(n, row, column) * ((2 * at + 1 - is_aligned).astype(work) / span - one)
+        return total
+
+    return node.cast(
+        node.compute((batch, *extents, rank), element, node.tensor(0, work)), node.dtype(0)
+    )
 
 
 OPERATORS = {
-    "AffineGrid": Operator(affine_grid, deciding=(1,)),
+    "AffineGrid": Operator(affine_grid),
     "GridSample": Operator(grid_sample),
 }

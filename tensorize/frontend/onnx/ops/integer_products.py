@@ -17,7 +17,6 @@ from tensorize.frontend.onnx.node import (
     Value,
     reduce_axes,
     replaced,
-    scalar,
     shape_of,
     sizes,
 )
@@ -111,7 +110,7 @@ def integer_convolution(
         sums = reduced(node, te.sum, w, range(1, len(shape)), "int32")
         sums = per_channel(node, node.reshape(sums, [filters]), filters)
         if w_zero is not None:
-            sums = sums - w_zero * scalar(math.prod(shape[1:]), "int32")
+            sums = sums - w_zero * node.emit(sizes(math.prod(shape[1:]), "int32"))
         result = result - sums * node.cast(node.reshape(x_zero, ()), "int32")
     return result
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import ml_dtypes
@@ -42,9 +43,9 @@ def _refuse_inputs(body: Body, *indices: int) -> None:
 class _Heads:
     """What `Attention` and `MultiHeadAttention` share."""
 
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: Body, bias_at: int | None, dtype: str) -> None:
         self.body, self.count = body, body.attribute("num_heads")
-        self.dtype = np.dtype(dtype_of(body.value(0)))
+        self.bias_at, self.dtype = bias_at, np.dtype(dtype)
 
     def size(self, width: int) -> int:
         if self.count < 1 or width < 1 or width % self.count:
@@ -65,7 +66,6 @@ class _Heads:
         mask: int | None,
         new_keys: Extent,
     ) -> str:
-        """The attention bias is input number 5 of both."""
         body = self.body
         scale = body.attribute("scale", 0.0) or self.size(widths[0]) ** -0.5
         lowest = float(ml_dtypes.finfo(self.dtype).min)
@@ -89,8 +89,8 @@ class _Heads:
             added = body.add("Where", in_sight, added, self._number(lowest))
         if isinstance(added, str):
             scores = body.add("Add", scores, added)
-        if body.has(5):
-            scores = body.add("Add", scores, 5)
+        if self.bias_at and body.has(self.bias_at):
+            scores = body.add("Add", scores, self.bias_at)
         heads = body.add("MatMul", body.add("Softmax", scores, axis=-1), v)
         joined = body.add("Transpose", heads, perm=[0, 2, 1, 3])
         return body.add("Reshape", joined, _whole(0, 0, widths[2]))
@@ -120,30 +120,39 @@ class _Heads:
 
 def _attention(body: Body) -> Sequence[str]:
     _refuse_inputs(body, 6)
+    return packed_attention(body, body.add("MatMul", 0, 1), mask_at=3, past_at=4, bias_at=5)
+
+
+def packed_attention(
+    body: Body, projected: str, mask_at: int, past_at: int, bias_at: int | None
+) -> Sequence[str]:
+    """From the product of its first two inputs, which holds Q, K and V side by side."""
     for name in ("do_rotary", "past_present_share_buffer", "rotary_embedding_dim"):
         if body.attribute(name, 0):
             raise Unsupported(f"the attribute {name} is not supported", _AS_EXPORTED)
-    heads, columns = _Heads(body), _last_extent(body, 1, [2])
+    heads, columns = (
+        _Heads(body, bias_at, dtype_of(body.value(2 if bias_at is None else 0))),
+        _last_extent(body, 1, [2]),
+    )
     body.needs.alike(shape_of(body.value(0))[2:], shape_of(body.value(1))[:1])
     _last_extent(body, 0, [3])
     widths = list(body.attribute("qkv_hidden_sizes", [columns // 3] * 3))
     if len(widths) != 3 or sum(widths) != columns:
         raise Invalid(f"its {columns} columns of weights do not make Q, K and V")
-    projected = body.add("MatMul", 0, 1)
     projected = body.add("Add", projected, 2) if body.has(2) else projected
     q, k, v = (heads.split(_part(body, projected, widths, at), n) for at, n in enumerate(widths))
     past = None
-    if body.has(4):
-        past, values = (body.add("Gather", 4, np.array(at, np.int64)) for at in (0, 1))
+    if body.has(past_at):
+        past, values = (body.add("Gather", past_at, np.array(at, np.int64)) for at in (0, 1))
         k, v = body.add("Concat", past, k, axis=2), body.add("Concat", values, v, axis=2)
     present = ""
     if widths[1] == widths[2]:
         present = body.add("Concat", *(body.add("Unsqueeze", x, _whole(0)) for x in (k, v)), axis=0)
     batch, length, _ = shape_of(body.value(0))
-    total = length + sum(shape_of(body.value(4))[3:4]) if body.has(4) else length
+    total = length + sum(shape_of(body.value(past_at))[3:4]) if body.has(past_at) else length
     # One value for all of a sequence's keys counts as no mask.
-    shape = shape_of(body.value(3)) if body.has(3) else ()
-    mask = None if shape[1:] == (1,) and shape != (batch, total) else 3
+    shape = shape_of(body.value(mask_at)) if body.has(mask_at) else ()
+    mask = None if shape[1:] == (1,) and shape != (batch, total) else mask_at
     return heads.attend(q, k, v, widths, past, mask, length), present
 
 
@@ -156,7 +165,7 @@ def _multi_head_attention(body: Body) -> Sequence[str]:
     _refuse_inputs(body, 8, 9)
     if not (body.has(1) and body.has(2)):
         raise Unsupported("its Q, K and V are packed in one input", _AS_EXPORTED)
-    heads = _Heads(body)
+    heads = _Heads(body, 5, dtype_of(body.value(0)))
     widths = [_last_extent(body, at, [3, 4] if at else [3]) for at in range(3)]
     are_split = [len(shape_of(body.value(at))) == 4 for at in range(3)]
     widths = [n * heads.count if x else n for n, x in zip(widths, are_split, strict=True)]
@@ -187,19 +196,30 @@ def _normalised(body: Body, total: str, scale: int) -> str:
 
 
 def _skip_layer_normalization(body: Body) -> Sequence[str]:
+    body.needs.alike(*(shape_of(body.value(at))[-1:] for at in range(3)))
     total = body.add("Add", body.add("Add", 0, 4) if body.has(4) else 0, 1)
     return _normalised(body, total, 2), "", "", total
 
 
-def _embed_layer_normalization(body: Body) -> Sequence[str]:
-    body.attribute("mask_index_type", 0)  # it says only whether the second output is used
-    positions = 8 if body.has(8) else _counting(body, np.array(0, np.int64), _extent(body, 0, 1))
-    total = body.add("Add", body.add("Gather", 2, 0), body.add("Gather", 3, positions))
+def embedded(
+    body: Body, rows: Callable[[int, int | str], str], positions: int | None
+) -> tuple[str, str]:
+    """The sum of the embeddings, and each sequence's length. `rows` reads the table of a number."""
+    counted = positions or _counting(body, np.array(0, np.int64), _extent(body, 0, 1))
+    total = body.add("Add", rows(2, 0), rows(3, counted))
     if body.has(1):
-        total = body.add("Add", total, body.add("Gather", 4, 1))
+        total = body.add("Add", total, rows(4, 1))
     kept = body.add("Equal", 7, np.array(1, np.int32)) if body.has(7) else body.add("Less", 0, 0)
     ones = body.add("Cast", kept, to=onnx.TensorProto.INT32)
-    return _normalised(body, total, 5), body.add("ReduceSum", ones, _whole(1), keepdims=0), total
+    return total, body.add("ReduceSum", ones, _whole(1), keepdims=0)
+
+
+def _embed_layer_normalization(body: Body) -> Sequence[str]:
+    body.attribute("mask_index_type", 0)  # it says only whether the second output is used
+    total, lengths = embedded(
+        body, functools.partial(body.add, "Gather"), 8 if body.has(8) else None
+    )
+    return _normalised(body, total, 5), lengths, total
 
 
 def _fused_matmul(body: Body) -> str:

@@ -2,17 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx
 
-from tensorize.frontend.onnx.node import Invalid, Node, Shape, Unsupported, dtype_of, shape_of
+from tensorize.frontend.onnx.node import (
+    Invalid,
+    Node,
+    Shape,
+    Unsupported,
+    checked_axis,
+    dtype_of,
+    shape_of,
+)
 from tensorize.frontend.onnx.ops.body import Body, defined
+from tensorize.frontend.onnx.ops.microsoft_layers import embedded, packed_attention
 from tensorize.frontend.onnx.ops.window import slides
 from tensorize.frontend.quantised import Quantised
+from tensorize.sizes.tir import to_expression
+
+# What the sixteen codes of bitsandbytes stand for: FP4's, and the normal quantiles of NF4.
+_FP4 = [x / 12 for x in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
+_NF4 = [
+    *(-1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+]
+_FOUR_BIT_VALUES = [*_FP4, *(-x for x in _FP4)], _NF4
 
 
 def _unary(operator: str) -> Callable[[Body], str]:
@@ -41,7 +59,7 @@ def _pool(operator: str) -> Callable[[Body], str]:
 
 def _overhang_counted(node: Node, sizes: Shape) -> dict[str, Any]:
     """ONNX Runtime divides by the whole kernel, even where that reaches beyond the padding."""
-    x = np.broadcast_to(0, (1, 1, *map(int, sizes)))
+    x = node.compute((1, 1, *sizes), lambda _: to_expression(0))
     window = slides(replace(node, inputs=[x]), node.attribute("kernel_shape", ()))
     pads = [*(slide.before for slide in window), *(slide.overhang for slide in window)]
     return {"auto_pad": "NOTSET", "ceil_mode": 0, "pads": pads}
@@ -111,7 +129,93 @@ def _matmul_n_bits(body: Body) -> str:
     return body.add("Add", product, 5) if body.has(5) else product
 
 
+def _integer_product(body: Body, a: int | str, zeros: Sequence[int | str], scale: str) -> str:
+    sums = body.add("Cast", body.add("MatMulInteger", a, 1, *zeros), to=onnx.TensorProto.FLOAT)
+    return body.add("Mul", sums, scale)
+
+
+def _matmul_integer_to_float(body: Body) -> str:
+    product = _integer_product(body, 0, (4, 5), body.add("Mul", 2, 3))
+    return body.add("Add", product, 6) if body.has(6) else product
+
+
+def _dynamic_quantize_matmul(body: Body) -> str:
+    codes, scale, zero = body.add_several(3, "DynamicQuantizeLinear", 0)
+    product = _integer_product(body, codes, (zero, 3), body.add("Mul", scale, 2))
+    return body.add("Add", product, 4) if body.has(4) else product
+
+
+def _attention(body: Body) -> Sequence[str]:
+    projected = _integer_product(body, 0, (6, 7), body.add("Mul", 3, 4))
+    return packed_attention(body, projected, mask_at=5, past_at=8, bias_at=None)
+
+
+def _embed_layer_normalization(body: Body) -> Sequence[str]:
+    def real(codes: int | str, table: int) -> str:
+        return body.add("DequantizeLinear", codes, table + 6, table + 11)
+
+    total, lengths = embedded(
+        body, lambda table, at: real(body.add("Gather", table, at), table), None
+    )
+    epsilon = body.attribute("epsilon", 1e-12)
+    return body.add("LayerNormalization", total, real(5, 5), real(6, 6), epsilon=epsilon), lengths
+
+
+def _matmul_bnb4(body: Body) -> str:
+    """A byte's high half comes first. Blocks run through all the rows as one."""
+    k, n, block, kind = (body.attribute(x) for x in ("K", "N", "block_size", "quant_type"))
+    body.attribute("training_mode", 0)
+    packed, largest = body.constant(1).reshape(-1), body.constant(2).reshape(-1)
+    if min(k, n, block) < 1 or kind not in (0, 1) or packed.dtype != np.uint8:
+        raise Invalid("it needs codes in bytes, a positive K, N and block_size, and FP4 or NF4")
+    if (packed.size, largest.size) != (-(-k * n // 2), -(-k * n // block)):
+        raise Invalid(f"its codes and its scales do not make a matrix of {n} by {k}")
+    codes = np.stack([packed >> 4, packed & 15], 1).reshape(-1)[: k * n]
+    values = np.array(_FOUR_BIT_VALUES[kind], largest.dtype)[codes] * largest.repeat(block)[: k * n]
+    weight = values.reshape(n, k)
+    return body.add("MatMul", 0, weight.T if body.attribute("transB", 1) else weight)
+
+
+def _gather_block_quantized(body: Body) -> str:
+    """Only the rows that are read become floats."""
+    data, scales, bits = body.constant(0), body.constant(2), body.attribute("bits", 4)
+    along, axis = (
+        body.attribute(f"{name}_axis", usual) for name, usual in (("gather", 0), ("quantize", 1))
+    )
+    along, axis = checked_axis(along, data.ndim), checked_axis(axis, data.ndim)
+    block, zeros = body.attribute("block_size", 128), body.constant(3) if body.has(3) else None
+    if data.dtype == np.uint8:  # several codes to a byte, along the last axis
+        data = _unpacked_rows(data, bits, data.shape[-1] * 8 // bits)
+        usual = np.full(scales.shape, 2 ** (bits - 1), np.uint8)
+        zeros = usual if zeros is None else _unpacked_rows(zeros, bits, scales.shape[-1])
+    zeros = np.zeros(scales.shape) if zeros is None else zeros
+    held = "uint8" if data.dtype.name.startswith("u") else "int8"
+    tables = [data.astype(held), scales, zeros.astype(held)]
+    if along == axis:
+        weight = body.add("DequantizeLinear", *tables, axis=axis, block_size=block)
+        return body.add("Gather", weight, 1, axis=along)
+    rows = (body.add("Gather", table, 1, axis=along) for table in tables)
+    moved = axis + (axis > along) * (len(shape_of(body.value(1))) - 1)
+    return body.add("DequantizeLinear", *rows, axis=moved, block_size=block)
+
+
+def _unpacked_rows(packed: np.ndarray, bits: int, count: int) -> np.ndarray:
+    rows = packed.size // packed.shape[-1]
+    return _unpacked(packed, bits, rows, count).T.reshape(*packed.shape[:-1], count)
+
+
+def _where(body: Body) -> str:
+    return body.quantised(body.add("Where", 0, body.real(1), body.real(4)), 7, 1)
+
+
 OPERATORS = {
+    "DynamicQuantizeMatMul": defined(_dynamic_quantize_matmul),
+    "GatherBlockQuantized": defined(_gather_block_quantized),
+    "MatMulBnb4": defined(_matmul_bnb4),
+    "MatMulIntegerToFloat": defined(_matmul_integer_to_float),
+    "QAttention": defined(_attention),
+    "QEmbedLayerNormalization": defined(_embed_layer_normalization),
+    "QLinearWhere": defined(_where),
     "MatMulNBits": defined(_matmul_n_bits),
     "QGemm": defined(_gemm),
     "QLinearAdd": defined(_binary("Add")),

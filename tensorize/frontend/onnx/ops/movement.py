@@ -116,6 +116,7 @@ def _span(node: Node, start: Extent, end: Extent, step: Extent, extent: Extent) 
 def slice_(node: Node) -> Value:
     """TVM lacks the form with attributes."""
     shape = node.shape(0)
+    node.needs.alike(*node.shapes(1) or [()])
     starts, ends = node.extents_in("starts", 1) or [], node.extents_in("ends", 2) or []
     axes = [checked_axis(x, len(shape)) for x in node.integers("axes", 3) or range(len(starts))]
     steps = node.extents_in("steps", 4) or [1] * len(starts)
@@ -138,7 +139,7 @@ def split(node: Node) -> tuple[Value, ...]:
     """TVM does not check the sizes: the last part is whatever is left."""
     axis, count = node.axis(), node.attribute("num_outputs", len(node.outputs))
     extent = node.shape(0)[axis]
-    part, stated = -(-extent // count), node.extents_in("split", 1)
+    part, stated = -(-extent // count), node.extents_in("split", 1, count)
     if node.version < 18 and not stated:  # the parts must then be equal
         node.needs.at_most(extent % count, 0)
     sizes = stated or [part] * (count - 1) + [extent - part * (count - 1)]
@@ -186,8 +187,8 @@ def pad(node: Node) -> Expr:
     """TVM needs a constant fill."""
     rank, dtype = len(node.shape(0)), node.dtype(0)
     mode = node.choice("mode", "constant", "reflect", "edge", "wrap")
-    amounts = node.extents_in("pads", 1) or node.attribute("paddings", [])
     axes = [checked_axis(axis, rank) for axis in node.integers("axes", 3) or range(rank)]
+    amounts = node.extents_in("pads", 1, 2 * len(axes)) or node.attribute("paddings", [])
     if len(amounts) != 2 * len(axes):
         raise Invalid(f"it has {len(amounts)} pads for {len(axes)} axes")
     pads = {axis: (amounts[i], amounts[len(axes) + i]) for i, axis in enumerate(axes)}

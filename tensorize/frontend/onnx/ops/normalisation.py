@@ -19,6 +19,7 @@ from tensorize.frontend.onnx.node import (
 )
 from tensorize.frontend.onnx.ops import stock
 from tensorize.frontend.onnx.ops.reductions import lp_norm, reduced
+from tensorize.sizes import is_fixed
 
 _STASH_TYPES = {1: "float32", 11: "float64", 16: "bfloat16"}
 
@@ -61,8 +62,9 @@ def group_normalization(node: Node) -> Expr:
     shape, groups, work = node.shape(0), node.attribute("num_groups"), _work_type(node)
     for index in 1, 2:
         node.expect(index, shape[1:2] if node.version >= 21 else (groups,))
-    if groups < 1 or shape[1] % groups:
+    if groups < 1 or (is_fixed(shape[1]) and shape[1] % groups):
         raise Invalid(f"{shape[1]} channels do not divide into {groups} groups")
+    node.needs.at_most(shape[1] % groups, 0, f"{shape[1]} to be a multiple of {groups}")
     grouped = (shape[0], groups, shape[1] // groups, math.prod(shape[2:]))
     result, _, _ = _standardized(node, node.reshape(node.tensor(0, work), grouped), [2, 3])
     affine = (groups, grouped[2] if node.version >= 21 else 1, 1)

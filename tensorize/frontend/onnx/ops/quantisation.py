@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 from tvm import relax, te, tirx
@@ -14,7 +15,7 @@ from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.node import (
     FLOAT_TYPES,
     INTEGER_TYPES,
-    RUN_TIME_TYPES,
+    NARROW_TYPES,
     Expr,
     Invalid,
     Node,
@@ -27,6 +28,7 @@ from tensorize.frontend.onnx.node import (
     shape_of,
     wide_type,
 )
+from tensorize.frontend.onnx.ops.narrow_types import decoded, encoded
 from tensorize.frontend.onnx.ops.reductions import reduced
 from tensorize.frontend.quantised import Quantised
 from tensorize.sizes import typical
@@ -45,16 +47,6 @@ def _type_attribute(node: Node, name: str) -> str | None:
     return onnx.helper.tensor_dtype_to_np_dtype(code).name if code else None
 
 
-def _widened(value: Value, floats: str = "float32") -> Value:
-    """A constant of a type narrower than a byte, or of float8, in a type that holds it exactly."""
-    dtype = dtype_of(value)
-    if dtype in RUN_TIME_TYPES:
-        return value
-    if "int" not in dtype:
-        return value.astype(floats)
-    return value.astype("uint8" if dtype.startswith("u") else "int8")
-
-
 def _table(node: Node, parameter: Value) -> Value:
     """A scale or a zero point, as a scalar or with the rank of the first input."""
     shape, given, block = node.shape(0), shape_of(parameter), node.attribute("block_size")
@@ -67,7 +59,7 @@ def _table(node: Node, parameter: Value) -> Value:
         if given != expected:
             raise Invalid(f"its scale and zero point should have the shape {expected}")
         wanted = given if block else replaced((1,) * len(shape), axis, *given)
-    table = _widened(parameter)
+    table = decoded(node, parameter)
     return table.reshape(wanted) if isinstance(table, np.ndarray) else node.reshape(table, wanted)
 
 
@@ -96,9 +88,11 @@ def dequantised(node: Node, x: Quantised) -> Expr:
     """Weights stay a record. Anything else becomes arithmetic."""
     if x.is_constant and x.codes.itemsize == 1:
         dtype = dtype_of(x.codes)
-        codes = _widened(x.codes, floats=dtype if dtype.startswith("float8") else "float8_e4m3fn")
+        is_float4 = dtype.startswith("float4")
+        codes = x.codes.astype("float8_e4m3fn") if is_float4 else x.codes
+        codes = decoded(node, codes) if "int" in dtype else codes
         return node.emit(replace(x, codes=codes))
-    steps = _widened(x.codes)
+    steps = decoded(node, x.codes)
     if x.zeros is not None:
         work = "int32" if dtype_of(steps) in INTEGER_TYPES else "float32"
         steps = node.cast(steps, work) - node.cast(_spread(node, x.zeros, x), work)
@@ -109,26 +103,32 @@ def dequantised(node: Node, x: Quantised) -> Expr:
 def saturated(node: Node, steps: Expr, zero: Expr | None, dtype: str) -> Expr:
     """`steps` rounded to even, moved by the zero point, and clipped to an integer type."""
     steps = node.emit(steps)
-    work, limits = dtype_of(steps), np.iinfo(dtype)
+    work, limits = dtype_of(steps), ml_dtypes.iinfo(dtype)
     result = node.elementwise(tirx.nearbyint, steps)
     if zero is not None:
         result = relax.op.add(result, node.cast(zero, work))
     result = relax.op.maximum(result, scalar(limits.min, work))
-    return node.cast(relax.op.minimum(result, scalar(limits.max, work)), dtype)
+    result = node.emit(relax.op.minimum(result, scalar(limits.max, work)))
+    return encoded(node, result, dtype) if dtype in NARROW_TYPES else node.cast(result, dtype)
 
 
 def quantize_linear(node: Node) -> Expr:
     """TVM lacks blocked quantisation."""
     dtype = _type_attribute(node, "output_dtype") or (node.dtype(2) if node.has(2) else "uint8")
-    if dtype not in INTEGER_TYPES:
-        raise Unsupported(f"it quantises to {dtype} at run time", "Quantise to 8 or 16 bits")
+    if dtype not in (*INTEGER_TYPES, *NARROW_TYPES):
+        raise Unsupported(f"it quantises to {dtype}", "Quantise to 8 or 16 bits")
     node.attribute("saturate")  # it concerns only float8
     precision = _type_attribute(node, "precision") or node.dtype(1)
     precision = precision if precision in FLOAT_TYPES else "float32"
     x = quantised_input(node, precision)
     scale = node.cast(_spread(node, x.scales, x), precision)
     steps = node.cast(relax.op.divide(node.tensor(0, precision), scale), wide_type(precision))
-    return saturated(node, steps, None if x.zeros is None else _spread(node, x.zeros, x), dtype)
+    zeros = None if x.zeros is None else _spread(node, x.zeros, x)
+    if "int" in dtype:
+        return saturated(node, steps, zeros, dtype)
+    return encoded(
+        node, steps if zeros is None else steps + node.cast(zeros, dtype_of(steps)), dtype
+    )
 
 
 def dequantize_linear(node: Node) -> Expr:

@@ -1,9 +1,8 @@
-"""Reductions, and running sums and products.
+"""Reductions.
 
 TVM starts a maximum from the lowest finite number and drops NaNs. So the maximum of -inf is
 finite, and its ArgMax is -1. With `noop_with_empty_axes` it also skips the element-wise part of
 a reduction, such as ReduceL1's absolute value. Its mean of int32 is int64.
-CumSum has no legalisation.
 """
 
 from __future__ import annotations
@@ -15,14 +14,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from tvm import relax, te, tirx, topi
+from tvm import relax, te, tirx
 
 from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.folding import is_small
 from tensorize.frontend.onnx.node import (
     FLOAT_TYPES,
     Expr,
-    Invalid,
     Node,
     Sizes,
     Value,
@@ -37,7 +35,6 @@ from tensorize.frontend.onnx.node import (
 from tensorize.frontend.onnx.ops import stock
 from tensorize.frontend.onnx.ops.elementwise import raised
 from tensorize.sizes.tir import to_expression
-from tensorize.workarounds.scans import running_sum
 
 
 def lowest(dtype: str) -> float:
@@ -164,22 +161,6 @@ def hardmax(node: Node) -> Expr:
     return node.reshape(relax.op.where(hot, scalar(1, dtype), scalar(0, dtype)), shape)
 
 
-def cumulative(node: Node) -> Expr:
-    """CumSum or CumProd."""
-    dtype, given = node.dtype(0), node.constant(1)
-    if given.size != 1:
-        raise Invalid("its axis should be one number")
-    axis = checked_axis(int(given.reshape(())), len(node.shape(0)))
-    exclusive, reverse = bool(node.attribute("exclusive")), node.attribute("reverse")
-    x = node.tensor(0, node.work_type)
-    x = node.emit(relax.op.flip(x, axis)) if reverse else x
-    if node.operator == "CumSum":
-        x = running_sum(node.emitter.blocks, x, axis, exclusive)
-    else:
-        x = node.emitter.blocks.emit_te(topi.cumprod, x, axis, exclusive=exclusive)
-    return node.cast(relax.op.flip(x, axis) if reverse else x, dtype)
-
-
 def _of_sizes(node: Node) -> Value | None:
     x, keepdims = node.value(0), bool(node.attribute("keepdims"))
     if not isinstance(x, Sizes) or x.elements.ndim != 1 or node.attribute("noop_with_empty_axes"):
@@ -196,8 +177,6 @@ def _reduction(function: Callable[[Node, Expr, Sequence[int]], Expr]) -> Operato
 OPERATORS = {
     "ArgMax": Operator(arg_extreme),
     "ArgMin": Operator(arg_extreme),
-    "CumProd": Operator(cumulative, deciding=(1,)),
-    "CumSum": Operator(cumulative, deciding=(1,), folds=is_small),
     "Hardmax": Operator(hardmax),
     "ReduceL1": _reduction(lambda node, x, axes: reduced(node, te.sum, relax.op.abs(x), axes)),
     "ReduceL2": _reduction(lambda node, x, axes: relax.op.sqrt(_squares(node, x, axes))),

@@ -31,7 +31,6 @@ from tensorize.frontend.onnx.ops.indexing import check_elements, wrapped
 from tensorize.frontend.onnx.ops.tables import tabulated
 from tensorize.frontend.onnx.ops.window import per_axis
 from tensorize.frontend.onnx.size_values import moved
-from tensorize.frontend.onnx.stacks import widened
 from tensorize.frontend.script import Script
 from tensorize.sizes import Extent
 from tensorize.sizes.tir import to_expression
@@ -138,20 +137,20 @@ def _scatter_sizes(node: Node) -> Value | None:
 
 
 def max_unpool(node: Node) -> Expr:
-    """The indices count through the shape that the pool had, and `output_shape` then pads that."""
+    """The indices count through all of its result."""
     (batch, channels, *extents), kernel = node.shape(0), node.attribute("kernel_shape")
     node.expect(1, node.shape(0))
     rank = len(kernel)
     strides, pads = per_axis(node, "strides", rank, 1), per_axis(node, "pads", 2 * rank, 0)
     measures = zip(extents, strides, kernel, pads[:rank], pads[rank:], strict=True)
     inferred = ((n - 1) * stride + span - a - b for n, stride, span, a, b in measures)
-    shape = batch, channels, *map(node.needs.size, inferred)
+    shape = tuple(
+        map(node.needs.size, node.extents_in("", 2, 2 + rank) or (batch, channels, *inferred))
+    )
     checker = _checker(node, math.prod(shape))
     rows = node.compute(node.shape(1), lambda i, at, x: x(at(*i)), node.value(1), checker)
     zeros = node.compute(shape, lambda _: tirx.const(0, node.dtype(0)))
-    result = _scattered(node, zeros, rows, node.value(0), len(shape), "none")
-    wanted = tuple(map(node.needs.size, node.extents_in("", 2) or shape))
-    return widened(node, result, wanted)
+    return _scattered(node, zeros, rows, node.value(0), len(shape), "none")
 
 
 def tensor_scatter(node: Node) -> Expr:

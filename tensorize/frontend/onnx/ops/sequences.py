@@ -26,6 +26,7 @@ from tensorize.frontend.onnx.node import (
 from tensorize.frontend.onnx.ops.control_flow import body_of, placed, run_body
 from tensorize.frontend.onnx.ops.movement import picked, pieces
 from tensorize.frontend.onnx.ops.reductions import reduced
+from tensorize.frontend.onnx.ops.running import scanned
 from tensorize.frontend.onnx.ops.selection import positions_of
 from tensorize.frontend.onnx.ops.tables import clipped, tabulated
 from tensorize.frontend.onnx.stacks import (
@@ -38,7 +39,6 @@ from tensorize.frontend.onnx.stacks import (
 )
 from tensorize.sizes import Extent, is_fixed, typical
 from tensorize.sizes.tir import to_expression
-from tensorize.workarounds.scans import running_sum
 
 Items = list[Value] | Stack
 
@@ -157,7 +157,7 @@ def _cut(node: Node, axis: int, lengths: Value, longest: Extent) -> Stack:
     def extent(index: Sequence[Any], length: Any, whole: Any) -> Any:
         return tirx.if_then_else(index[1] == axis, length(index[0]), whole(index[1]))
 
-    starts = running_sum(node.emitter.blocks, node.emit(lengths), 0, exclusive=True)
+    starts = scanned(node, node.emit(lengths), 0, is_exclusive=True)
     padded = count, *replaced(shape, axis, longest)
     return Stack(
         node.compute(padded, item, node.value(0), lengths, starts),

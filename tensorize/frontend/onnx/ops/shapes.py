@@ -166,7 +166,7 @@ def expand(node: Node) -> Expr:
 
 
 def tile(node: Node) -> Expr:
-    old = node.shape(0)
+    node.expect_count(1, len(old := node.shape(0)))
     new = [n * times for n, times in zip(old, _asked(node, 1), strict=True)]
     return node.compute(
         new, lambda index, x: x(*(i % n for i, n in zip(index, old, strict=True))), node.value(0)
@@ -191,7 +191,11 @@ def eye_like(node: Node) -> Value:
     node.value(0)
     code, offset = node.attribute("dtype"), node.attribute("k")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(code).name if code else node.dtype(0)
-    return tabulated(node, node.shape(0), lambda i, j: where(j - i == offset, 1, 0), dtype)
+
+    def element(i: Any, j: Any) -> Any:
+        return where(j - i < offset, 0, where(j - i > offset, 0, 1))
+
+    return tabulated(node, node.shape(0), element, dtype)
 
 
 def range_(node: Node) -> Value:
@@ -228,8 +232,8 @@ def _range_length(start: Any, limit: Any, step: Any) -> Any:
     divisor = tirx.Select(step == zero, one, step)
     if "int" in str(step.ty.dtype):
         return tirx.Select(step == zero, -one, tirx.max(-((start - limit) // divisor), zero))
-    steps = tirx.ceil((limit - start).astype("float64") / divisor.astype("float64"))
-    count = tirx.max(tirx.min(steps, tirx.const(LARGEST, "float64")), tirx.const(0, "float64"))
+    steps = tirx.ceil((limit - start) / divisor)
+    count = tirx.max(tirx.min(steps, tirx.const(LARGEST + 1, str(step.ty.dtype))), zero)
     is_undefined = tirx.any(step == zero, tirx.isnan(steps))
     return tirx.Select(is_undefined, tirx.const(-1, "int64"), count.astype("int64"))
 

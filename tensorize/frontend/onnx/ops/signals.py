@@ -1,6 +1,8 @@
-"""Fourier transforms, as products with matrices of roots of unity, which the matrix unit takes.
+"""Fourier transforms, as products with matrices of roots of unity.
 
 A complex number is a last axis of two. A long transform is two shorter ones, as Cooley and Tukey's.
+
+The sums are in float64. In float32 a quiet bin can cancel to exactly 0, and vocoders divide by it.
 """
 
 from __future__ import annotations
@@ -19,7 +21,6 @@ from tensorize.frontend.onnx.node import (
     Node,
     Value,
     checked_axis,
-    dtype_of,
     reduce_axes,
     replaced,
     shape_of,
@@ -31,22 +32,27 @@ from tensorize.sizes import Extent, is_fixed
 from tensorize.sizes.tir import to_expression
 
 # Up to these lengths one product is the faster, and its matrix is worth storing.
-_LONGEST_UNCUT, _LONGEST_STORED = 256, 2048
+_LONGEST_UNCUT, _LONGEST_STORED = 256, 1024
+_WORK, _NOISE = "float64", 1e-15
+# A real signal's first and middle bins are real. They lean by far less than a rounding, so that
+# a negative one has the phase +pi, as in PyTorch, though an exported atan2 asks for y > 0.
+_LEAN = 2.0**-70
 
 
-def _rotations(node: Node, length: Extent, sign: int, dtype: str) -> Value:
+def _rotations(node: Node, length: Extent, sign: int) -> Value:
     """For each root of unity, the 2 by 2 matrix that multiplies a row of two by it."""
     if is_fixed(length):
         angles = sign * 2 * np.pi * np.arange(length) / length
-        # A real signal's first and middle bins are then exactly real, which decides their phase.
-        cos, sin = (np.where(abs(x) < 1e-15, 0, x) for x in (np.cos(angles), np.sin(angles)))
-        return np.stack([cos, sin, -sin, cos], 1).reshape(length, 2, 2).astype(dtype)
+        cos, sin = np.cos(angles), np.sin(angles)
+        sin = np.where(abs(sin) < _NOISE, -_LEAN * cos, sin)
+        return np.stack([cos, sin, -sin, cos], 1).reshape(length, 2, 2)
 
     def element(index: Sequence[Any]) -> Any:
-        turns = index[0].astype("float64") / to_expression(length).astype("float64")
-        angle = turns * tirx.const(sign * 2 * math.pi, "float64")
-        sine = tirx.sin(angle) * (index[2] - index[1]).astype("float64")
-        return tirx.Select(index[1] == index[2], tirx.cos(angle), sine).astype(dtype)
+        turns = index[0].astype(_WORK) / to_expression(length).astype(_WORK)
+        angle = turns * tirx.const(sign * 2 * math.pi, _WORK)
+        cos, sin = tirx.cos(angle), tirx.sin(angle)
+        sin = tirx.Select(2 * index[0] % length == 0, cos * tirx.const(-_LEAN, _WORK), sin)
+        return tirx.Select(index[1] == index[2], cos, sin * (index[2] - index[1]).astype(_WORK))
 
     return node.compute((length, 2, 2), element)
 
@@ -54,7 +60,7 @@ def _rotations(node: Node, length: Extent, sign: int, dtype: str) -> Value:
 def _transformed(node: Node, x: Expr, bins: Extent, sign: int) -> Expr:
     """The first `bins` frequencies, along the last axis but one."""
     *outer, length, parts = shape_of(x)
-    rotations = _rotations(node, length, sign, dtype_of(x))
+    rotations = _rotations(node, length, sign)
     is_long = is_fixed(length) and length > _LONGEST_UNCUT
     factors = [n for n in range(2, math.isqrt(length) + 1) if length % n == 0] if is_long else []
     if factors:
@@ -105,7 +111,7 @@ def _signal(node: Node, rank: int) -> Expr:
     if len(shape) < rank or (is_fixed(shape[-1]) and shape[-1] not in (1, 2)):
         raise Invalid("its input's last axis should hold one real part, or a complex number's two")
     node.needs.at_most(shape[-1], 2)
-    return node.tensor(0, node.work_type)
+    return node.tensor(0, _WORK)
 
 
 def _length(node: Node, index: int, default: Extent | None = None) -> Extent:
@@ -137,7 +143,7 @@ def dft(node: Node) -> Expr:
     x = node.compute((*outer, length, parts), mirrored, x) if makes_real else x
     bins = length // 2 + 1 if is_halved and not is_inverse else length
     x = _transformed(node, x, bins, 1 if is_inverse else -1)
-    x = x / node.cast(sizes(length), node.work_type) if is_inverse else x
+    x = x / node.cast(sizes(length), _WORK) if is_inverse else x
     x = sliced(node, node.emit(x), {rank - 1: Span(0, 1)}) if makes_real else x
     return node.cast(relax.op.permute_dims(x, np.argsort(order).tolist()), node.dtype(0))
 
@@ -145,11 +151,7 @@ def dft(node: Node) -> Expr:
 def stft(node: Node) -> Expr:
     """As in ONNX Runtime, a real signal needs no last axis."""
     is_plain = len(node.shape(0)) == 2
-    x = (
-        node.reshape(node.tensor(0, node.work_type), (*node.shape(0), 1))
-        if is_plain
-        else _signal(node, 3)
-    )
+    x = node.reshape(node.tensor(0, _WORK), (*node.shape(0), 1)) if is_plain else _signal(node, 3)
     (batch, extent, parts), step = shape_of(x), _length(node, 1)
     length = _length(node, 3, node.shape(2)[0] if node.has(2) else None)
     node.expect(2, (length,))
@@ -159,7 +161,7 @@ def stft(node: Node) -> Expr:
     shape = batch, node.needs.most(extent - length, 0) // step + 1, length, parts
     frames = node.compute(shape, lambda i, v: v(i[0], i[1] * step + i[2], i[3]), x)
     if node.has(2):
-        frames = node.emit(frames * node.reshape(node.tensor(2, node.work_type), (length, 1)))
+        frames = node.emit(frames * node.reshape(node.tensor(2, _WORK), (length, 1)))
     bins = length // 2 + 1 if node.attribute("onesided") else length
     return node.cast(_transformed(node, frames, bins, -1), node.dtype(0))
 

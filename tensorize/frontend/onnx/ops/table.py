@@ -6,21 +6,26 @@ from tensorize.frontend.onnx.ops import (
     contractions,
     control_flow,
     detection,
+    determinant,
     einsum,
     elementwise,
     grid_sample,
     indexing,
     integer_products,
+    microsoft_fused,
     microsoft_layers,
     microsoft_quantised,
     movement,
+    narrow_types,
     normalisation,
+    patches,
     pooling,
     quantisation,
     random,
     recurrent,
     reductions,
     resize,
+    running,
     scatters,
     selection,
     sequences,
@@ -34,10 +39,10 @@ FAMILIES = {
     "ai.onnx": (
         *(activations, contractions, control_flow, einsum, elementwise, grid_sample, indexing),
         *(integer_products, movement, normalisation, pooling, quantisation, recurrent),
-        *(reductions, resize, sequences, shapes, softmax, top_k),
-        *(detection, random, scatters, selection, signals),
+        *(reductions, resize, running, sequences, shapes, softmax, top_k),
+        *(detection, determinant, narrow_types, patches, random, scatters, selection, signals),
     ),
-    "com.microsoft": (microsoft_layers, microsoft_quantised),
+    "com.microsoft": (microsoft_fused, microsoft_layers, microsoft_quantised),
 }
 OPERATORS: dict[tuple[str, str], Operator] = {
     (domain, name): operator
@@ -46,3 +51,6 @@ OPERATORS: dict[tuple[str, str], Operator] = {
     for name, operator in family.OPERATORS.items()
 }
 OPERATORS["com.microsoft", "DynamicQuantizeLSTM"] = recurrent.QUANTISED_LSTM
+OPERATORS["ai.onnx", "SimplifiedLayerNormalization"] = (
+    microsoft_fused.SIMPLIFIED_LAYER_NORMALIZATION
+)

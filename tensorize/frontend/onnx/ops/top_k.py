@@ -31,7 +31,7 @@ def _routine(
 
 def top_k(node: Node) -> tuple[Expr, Expr]:
     shape, axis, dtype = node.shape(0), node.axis(), node.work_type
-    (k,) = node.extents_in("", 1) or [node.attribute("k")]
+    (k,) = node.extents_in("", 1, 1) or [node.attribute("k")]
     if is_fixed(k) and (k < 0 or (is_fixed(shape[axis]) and k > shape[axis])):
         raise Invalid(f"k={k} is out of range for an axis of {shape[axis]}")
     node.needs.at_most(k, shape[axis])

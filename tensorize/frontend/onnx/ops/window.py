@@ -14,7 +14,7 @@ from tvm import tirx
 
 from tensorize.frontend.onnx.node import Expr, Invalid, Node, Shape, dtype_of, shape_of
 from tensorize.frontend.onnx.ops.tables import clipped
-from tensorize.sizes import Extent, is_fixed, largest, proven
+from tensorize.sizes import Extent, is_fixed, largest
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,7 @@ def slides(node: Node, kernel: Sequence[int]) -> list[Slide]:
         size, stride, span = slide.size, slide.stride, slide.span
         before, after = slide.before, slide.after
         if mode.startswith("SAME"):
-            padding = span - 1 - (size - 1) % stride
-            padding = padding if proven(padding) else 0 if proven(-padding) else int(padding)
+            padding = node.needs.most(span - 1 - (size - 1) % stride, 0)
             before = padding // 2 if mode == "SAME_UPPER" else padding - padding // 2
             after = overhang = padding - before
             steps = (size - 1) // stride + 1
