@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -167,6 +167,7 @@ def verify(
 ) -> Verification:
     """Compile, run, and compare with an independent reference, on `inputs` or made-up ones."""
     from tensorize.frontend.load import for_other_engines, load_workloads
+    from tensorize.measure.draws import FIXED_DRAWS, with_fixed_draws
     from tensorize.measure.inputs import as_arrays, shapes_of
     from tensorize.measure.verification import check_tolerance, of_suite, verify_model
     from tensorize.targets.parse import parse_target
@@ -181,8 +182,11 @@ def verify(
     results, options = [], {"shapes": shapes, "sizes": sizes, "dtype": dtype}
     members = load_workloads(workload, input_shapes=shapes_of(arrays), **options)
     for member in [for_other_engines(x) for x in members]:
+        fixed = with_fixed_draws(member, input_shapes=shapes_of(arrays), shapes=shapes)
+        member = fixed or member
         model = compile(member, target, db=db, **asdict(policy))
-        results.append(verify_model(member, model, policy.precision, arrays, tolerance, compiler))
+        result = verify_model(member, model, policy.precision, arrays, tolerance, compiler)
+        results.append(replace(result, notes=(*result.notes, FIXED_DRAWS)) if fixed else result)
     return results[0] if len(results) == 1 else of_suite(str(workload), results)
 
 

@@ -136,6 +136,7 @@ def _races(
     from tensorize import api
     from tensorize.frontend.load import for_other_engines, load_workloads
     from tensorize.measure.benchmark import race
+    from tensorize.measure.draws import with_fixed_draws
     from tensorize.measure.inputs import shapes_of
     from tensorize.measure.peers import check_can_run
 
@@ -146,6 +147,9 @@ def _races(
             check_can_run(peer, member)
         if len(members) > 1:
             print(f"[{number}/{len(members)}] {member.name}", file=sys.stderr)
+        if peers:
+            fixed = with_fixed_draws(member, input_shapes=shapes_of(arrays), **loading)
+            member = fixed or member
         model = api.compile(member, **compiling, **options)
         seconds = None if len(members) == 1 else 0.3
         timed = race(model, member, peers, precision=precision, inputs=arrays, seconds=seconds)

@@ -76,6 +76,9 @@ class Dimensions:
     def roots_of(self, *extents: Extent) -> set[Symbol]:
         return {root for x in symbols_in(extents) for root in self.roots.get(x, {x})}
 
+    def are_own(self, symbols: set[Symbol]) -> bool:
+        return all(self._symbols.get(x.name) == x for x in symbols)
+
     def has_data(self, *extents: Extent) -> bool:
         """Whether they depend on more than the inputs' shapes."""
         return not self.roots_of(*extents).isdisjoint(self.roots)

@@ -89,7 +89,7 @@ class Script:
         self.emit(tirx.While(condition, body))
 
     @contextmanager
-    def when(self, condition: Expr) -> Iterator[None]:
+    def when(self, condition: Any) -> Iterator[None]:
         self._scopes.append([])
         yield
         body = self._closed()

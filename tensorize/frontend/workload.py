@@ -69,7 +69,14 @@ class Workload:
     # For a body, the name of the node that holds it.
     caller: str = ""
     # The same computation in other forms, for references and peers.
+    # `original` is a module that TVM can build, with its weights, where `module` has actions.
+    original: tuple[IRModule, tuple[Constant, ...]] | None = None
     onnx_model: Path | onnx.ModelProto | None = None
     numpy_function: Callable[[Arrays], Arrays] | None = None
     # NumPy's fastest way at the workload's own precision; `numpy_function` is its most exact.
     numpy_peer: Callable[[Arrays], Arrays] | None = None
+
+    @property
+    def with_bodies(self) -> list[Workload]:
+        bodies = (body for _, own in self.actions.values() for body in own)
+        return [self, *(inner for body in bodies for inner in body.with_bodies)]

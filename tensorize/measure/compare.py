@@ -39,7 +39,7 @@ class Difference:
 
 def default_tolerance(workload: Workload, precision: str) -> float:
     """Set by the narrowest type that any result is rounded to. Inputs are not rounded."""
-    names = {precision, *_computed_types(workload.module)}
+    names = {precision, *(x for part in workload.with_bodies for x in _computed_types(part.module))}
     found = [x for start, x in _NARROW_TOLERANCES.items() for n in names if n.startswith(start)]
     return max([_TOLERANCE, *found])
 

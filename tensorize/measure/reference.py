@@ -36,7 +36,8 @@ def reference_answer(workload: Workload, inputs: Arrays) -> Answer:
 def whole_model(workload: Workload) -> onnx.ModelProto | None:
     """With its weights. None for another kind of workload, and for a model too large to copy."""
     model = workload.onnx_model
-    if sum(x.nbytes for x in workload.weights) > onnx.checker.MAXIMUM_PROTOBUF // 2:
+    weights = {id(x): x.nbytes for part in workload.with_bodies for x in part.weights}
+    if sum(weights.values()) > onnx.checker.MAXIMUM_PROTOBUF // 2:
         return None
     try:
         return onnx.load(model, format="protobuf") if isinstance(model, Path) else model
@@ -74,9 +75,10 @@ def _stock_tvm(workload: Workload, inputs: Arrays) -> Arrays:
         else:
             yield from (array for part in value for array in flatten(part))
 
-    arrays = [*(inputs[spec.name] for spec in workload.inputs), *map(np.asarray, workload.weights)]
+    module, weights = workload.original or (workload.module, workload.weights)
+    arrays = [*(inputs[spec.name] for spec in workload.inputs), *map(np.asarray, weights)]
     try:
-        executable = tvm.compile(for_reference(workload.module), "llvm")
+        executable = tvm.compile(for_reference(module), "llvm")
         machine = tvm.relax.VirtualMachine(executable, tvm.cpu())
         result = machine["main"](*map(tvm.runtime.tensor, arrays))
     except (RuntimeError, ValueError, TypeError) as error:

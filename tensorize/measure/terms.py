@@ -51,6 +51,8 @@ def term_sizes(workload: Workload, inputs: Arrays) -> Arrays:
             for _ in range(_DRAWS):
                 arrays = {name: shaken(x) for name, x in inputs.items()}
                 for name, x in reference_answer(with_shaken_weights(), arrays).outputs.items():
+                    if x.shape != still[name].shape:  # the data decides it
+                        continue
                     move = np.abs(np.subtract(x, still[name], dtype="float64")) / step
                     sizes[name] = np.maximum(sizes[name], np.nan_to_num(move, posinf=0))
         except MissingToolError:  # `bench` needs no reference, and a shaken value may be an index

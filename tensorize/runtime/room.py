@@ -63,7 +63,7 @@ class Planner:
         return Room(most, nbytes, *offsets(self._spans, sizes))
 
     def grown(self, old: Room, sizes: Sizes) -> Room:
-        """For sizes of which some are too large for the old one, in powers of two if memory allows."""
+        """For sizes that the old one is too small for, in powers of two if memory allows."""
         likely = self._foreseen(sizes)
         exact = {x: max(sizes.get(x, 0), _least(x)) for x in self._symbols}
         ample = {x: min(x.high, _power_of_two(max(likely.get(x, 0), n))) for x, n in exact.items()}

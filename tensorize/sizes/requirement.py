@@ -44,7 +44,7 @@ def nearest_fit(
             x.holds(fitting | {symbol: size}) for x in requirements if symbol in x.symbols
         )
 
-    for symbol, size in reversed(sizes.items()):
+    for symbol, size in reversed([*sizes.items()]):
         larger = range(size, min(size + NEAR, symbol.high) + 1)
         fitting[symbol] = next((n for n in larger if not misses(symbol, n)), size)
     return fitting if all(x.holds(fitting) for x in requirements) else None

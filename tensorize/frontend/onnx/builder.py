@@ -139,6 +139,13 @@ class Builder:
         shape_of(variable)  # TVM gives none where it cannot tell that sizes agree
         return variable
 
+    def emit_all(self, value: Expr) -> Any:
+        """A tensor, or for an expression that gives several a tuple of them."""
+        if not isinstance((value := self.blocks.normalize(value)).ty, tvm.ir.TupleType):
+            return self.emit(value)
+        whole, count = self._named(value), len(value.ty.fields)
+        return tuple(self.emit_all(relax.TupleGetItem(whole, at)) for at in range(count))
+
     def _named(self, value: Expr) -> Expr:
         variable = self.blocks.emit(value, name_hint=f"value{len(self.sources)}")
         self.sources[str(variable.name)] = self.source

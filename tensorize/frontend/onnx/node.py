@@ -246,7 +246,7 @@ class Node:
         return self.attribute(name)
 
     def extents_in(self, name: str, index: int, count: Extent = None) -> list[Extent] | None:
-        """As `integers`, but they may be sizes, or come from the data. `count` are due, if known."""
+        """As `integers`, but they may be sizes or data. `count` says how many are due."""
         if not self.has(index):
             return self.attribute(name)
         self.expect_count(index, count if self.shape(index) else None)

@@ -50,7 +50,7 @@ class Scope:
 
     def is_checked_ahead(self, *extents: Extent) -> bool:
         """Whether a condition on these can be tested before a run starts."""
-        return self.outer is None and not self.defined & symbols_in(extents)
+        return self.outer is None and self.dimensions.are_own(symbols_in(extents))
 
     def require(self, requirement: Requirement) -> None:
         if self.is_checked_ahead(requirement.less, requirement.more):

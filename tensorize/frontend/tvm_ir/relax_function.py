@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -14,12 +15,14 @@ from tensorize.frontend.workload import Workload
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.support.errors import TensorizeError
 from tensorize.workarounds.inline import inline_calls
+from tensorize.workarounds.walk import collect
 
 _GENERATED_NAME = re.compile(r"([gl]v[0-9_]*)?")
 _KEEP_VALUES = {
     f"relax.{name}"
     for name in ("reshape", "flatten", "squeeze", "expand_dims", "permute_dims", "astype")
 }
+_OF_DATA = {f"relax.{x}" for x in ("unique", "nonzero", "dynamic_strided_slice", "tensor_to_shape")}
 
 
 def load_relax(
@@ -31,8 +34,6 @@ def load_relax(
 ) -> Workload:
     outputs = _output_names(function, name)
     weights = tuple(tensor.numpy() for tensor in function.attrs.get("params", ()))
-    if relax.analysis.detect_recursion(module):
-        raise TensorizeError(f"{name} has a function that calls itself. Unroll the recursion.")
     for parameter in function.params:
         _check_parameter(parameter, name)
     sizes = [p for p in function.params if isinstance(p.ty, relax.ShapeType)]
@@ -60,7 +61,15 @@ def load_relax(
             )
     arguments = dict(zip(tensors, parameters, strict=True))
     arguments |= {p: relax.ShapeExpr(evaluate(p.ty.values, signature.values)) for p in sizes}
-    result = _rebuilt(function, module, parameters, arguments)
+    result = _with_parameters(function, module, parameters, arguments)
+    if _has_control(result):
+        from tensorize.frontend.tvm_ir.control import load_with_control
+
+        pairs = zip(inputs, parameters, static, strict=False)
+        specs = [TensorSpec(key, shape, str(p.ty.dtype)) for key, p, shape in pairs]
+        workload = load_with_control(result, specs, weights, outputs)
+        return replace(workload, name=name, assumed=signature.assumed, original=(result, weights))
+    result = _straightened(result)
     limits = _index_limits(result["main"])
     return Workload(
         name=name,
@@ -93,7 +102,7 @@ def _check_parameter(parameter: Any, name: str) -> None:
         )
 
 
-def _rebuilt(
+def _with_parameters(
     function: relax.Function, module: IRModule, parameters: list[Any], arguments: dict[Any, Any]
 ) -> IRModule:
     """Pass static parameters for the declared ones, so that TVM infers every shape again."""
@@ -101,8 +110,30 @@ def _rebuilt(
     main = relax.Function(parameters, bound.body, is_pure=function.is_pure)
     others = {var: f for var, f in module.functions_items() if var.name_hint != "main"}
     result = IRModule(others, global_infos=module.global_infos)
-    result["main"] = main
-    main = inline_calls(result)
+    result["main"] = main.with_attr("global_symbol", "main")
+    return result
+
+
+def _has_control(module: IRModule) -> bool:
+    """Whether it branches or loops, or the data decides one of its shapes."""
+    called, pending = {}, [module.get_global_var("main")]
+    while pending:
+        if (
+            isinstance(function := module[var := pending.pop()], relax.Function)
+            and var not in called
+        ):
+            called[var] = function
+            pending += relax.analysis.all_global_vars(function)
+    bodies = [function.body for function in called.values()]
+    operators = {getattr(x.op, "name", "") for x in collect(bodies, tvm.ir.Call)}
+    is_recursive = any(
+        x in called for group in relax.analysis.detect_recursion(module) for x in group
+    )
+    return bool(is_recursive or operators & _OF_DATA or collect(bodies, relax.If))
+
+
+def _straightened(module: IRModule) -> IRModule:
+    main = inline_calls(module)
     kernels = {var: module[var] for var in relax.analysis.all_global_vars(main)}
     result = IRModule(kernels, global_infos=module.global_infos)
     result["main"] = main.with_attr("global_symbol", "main")

@@ -54,10 +54,10 @@ def _parse(node: Node) -> tuple[list[_Term], list[str], dict[str, int]]:
     output = _labels(right, widest)
     if len(set(output)) != len(output) or not set(output) <= set(extents):
         raise Invalid(f"its output '{right}' repeats an index, or has one that no input has")
-    for at, (tensor, labels) in enumerate(terms):
-        for axis, label in enumerate(labels):
+    for at, (tensor, own) in enumerate(terms):
+        for axis, label in enumerate(own):
             tensor = node.stretched(tensor, axis, extents[label])
-        terms[at] = _Term(tensor, labels)
+        terms[at] = _Term(tensor, own)
     return terms, output, extents
 
 

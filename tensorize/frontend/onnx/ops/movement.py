@@ -121,7 +121,7 @@ def slice_(node: Node) -> Value:
     axes = [checked_axis(x, len(shape)) for x in node.integers("axes", 3) or range(len(starts))]
     steps = node.extents_in("steps", 4) or [1] * len(starts)
     listed = zip(axes, starts, ends, steps, strict=True)
-    spans = {axis: _span(node, *given, shape[axis]) for axis, *given in listed}
+    spans = {axis: _span(node, start, end, by, shape[axis]) for axis, start, end, by in listed}
     return sliced(node, node.value(0), spans)
 
 

@@ -62,7 +62,7 @@ def encoded(node: Node, x: Value, dtype: str) -> Narrow:
     return Narrow(node.cast(node.elementwise(code, node.cast(x, "float32")), "uint8"), dtype)
 
 
-def _code(number: float, dtype: str) -> Any:
+def _code(number: Any, dtype: str) -> Any:
     return tirx.const(int(np.array(number, "float32").astype(dtype).view("uint8")), "int32")
 
 

@@ -182,7 +182,8 @@ class _Layer:
             return tirx.Select(at < lengths(index[1]), new(*index), old(*index))
 
         own = node.compute((self.passes, self.batch, self.rows), share, shares)
-        new = {"RNN": self._rnn, "GRU": self._gru, "LSTM": self._lstm}[self.kind](node, own, *state)
+        cells: dict[str, Any] = {"RNN": self._rnn, "GRU": self._gru, "LSTM": self._lstm}
+        new = cells[self.kind](node, own, *state)
         if self.lengths is not None:
             pairs = zip(new, state, strict=True)
             new = [node.compute(shape_of(x), held, x, old, self.lengths) for x, old in pairs]
