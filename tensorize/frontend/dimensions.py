@@ -69,9 +69,12 @@ class Dimensions:
 
     def new_name(self, name: str) -> str:
         """For a symbol that a run computes."""
-        self._taken[name] += 1
-        number = self._taken[name] + (name in self._symbols)
-        return name if number == 1 else f"{name}#{number}"
+        made = name
+        while made in self._taken or made in self._symbols:
+            self._taken[name] = self._taken.get(name, 1) + 1
+            made = f"{name}#{self._taken[name]}"
+        self._taken[made] = 1
+        return made
 
     def roots_of(self, *extents: Extent) -> set[Symbol]:
         return {root for x in symbols_in(extents) for root in self.roots.get(x, {x})}

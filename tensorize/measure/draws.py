@@ -13,6 +13,8 @@ from tensorize.frontend.workload import Workload
 from tensorize.measure.reference import whole_model
 
 FIXED_DRAWS = "It draws random numbers, so it was compared with a fixed value for each draw."
+# ONNX Runtime aborts on a normal distribution whose scale is 0.
+_NO_SPREAD = 1e-30
 
 
 def with_fixed_draws(workload: Workload, **loading: Any) -> Workload | None:
@@ -57,7 +59,7 @@ def _fixed(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
     elif node.op_type == "Bernoulli":
         yield made("Round", node.input, node.output[0])
     elif "Normal" in node.op_type:
-        fixed = {"mean": given.get("mean", 0) + given.get("scale", 1) / 2, "scale": 0.0}
+        fixed = {"mean": given.get("mean", 0) + given.get("scale", 1) / 2, "scale": _NO_SPREAD}
         yield made(node.op_type, node.input, node.output[0], **given | fixed)
     else:
         fixed = dict.fromkeys(("low", "high"), (given.get("low", 0) + given.get("high", 1)) / 2)

@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from onnx import helper
 from support import bounded
 from support.bounded import Bounded
-from support.onnx_graphs import model, node
+from support.onnx_graphs import graph, info, model, node
 
 FLOATS = ["float32"] * 6 + ["float16", "bfloat16"]
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "int32"]
@@ -64,6 +64,7 @@ class Graph:
 
     def __init__(self, seed, steps):
         self.nodes, self.inputs, self.constants, self.dimensions = [], {}, {}, {}
+        self.count = 0
         self._reseed(seed)
         rank, varies = self.draw([1, 2, 2, 3, 3, 4, 4, 4]), self.random.random() < 0.35
         shapes = {1: [[7, 64, 1000, 70_000]], 2: [[1, 5, 40], [3, 33, 128, 5000]]}
@@ -138,7 +139,8 @@ class Graph:
 
     def _add(self, operator, operands, known, names=None, **attributes):
         operands = [x if isinstance(x, Value) else self._constant(x) for x in operands]
-        name = f"t{len(self.nodes)}"
+        self.count += 1
+        name = f"t{self.count}"
         self.nodes.append(node(operator, " ".join(x.name for x in operands), name, **attributes))
         return Value(name, known, operands[0].names if names is None else tuple(names))
 
@@ -165,15 +167,35 @@ class Graph:
             shape, dtype, tuple(n if k else None for n, k in zip(x.names, kept, strict=True))
         )
 
-    def _fixed_axis(self, x):
-        return self.draw([at for at, name in enumerate(x.names) if not name] or [None])
+    def _given(self, array, names=None):
+        """An input with those contents."""
+        value = self._input((), "float32", names or (None,) * np.ndim(array))
+        self.inputs[value.name] = np.asarray(array)
+        return replace(value, known=Bounded.exactly(array))
 
-    def _resized(self, x, axis):
-        """The names, with one for a dimension that is computed from a size."""
+    def _axis(self, x):
+        return self.random.randrange(len(x.shape))
+
+    def _resized(self, x, *axes, by_data=False):
+        """The names, with new ones for dimensions that are computed."""
         return [
-            f"?{len(self.nodes)}" if name and at == axis else name
+            f"?{self.count}.{at}" if (name or by_data) and at in axes else name
             for at, name in enumerate(x.names)
         ]
+
+    def _numbers(self, x, axis, *lists):
+        """As constants or as inputs, and the names of a result whose axis they decide."""
+        by_data = self.random.random() < 0.3
+        made = [self._given(each) if by_data else each for each in lists]
+        return made, self._resized(x, axis, by_data=by_data)
+
+    def _body(self, first, inputs, *outputs):
+        """Of the nodes from that one on."""
+        copies = [self._add("Identity", [x], None).name for x in outputs]
+        made = graph(self.nodes[first:], outputs=" ".join(copies))
+        made.input.extend(inputs)
+        del self.nodes[first:]
+        return made
 
     def function(self, x):
         if not x.known.is_float:
@@ -298,13 +320,10 @@ class Graph:
         return self._add("Sub", [x, total], bounded.arithmetic(np.subtract, x.known, known))
 
     def running_sum(self, x):
-        if (
-            x.known.dtype in ("float32", "int32", "int64")
-            and (axis := self._fixed_axis(x)) is not None
-        ):
-            return self._add(
-                "CumSum", [x, np.int64(axis)], bounded.summed(lambda y: y.cumsum(axis), x.known)
-            )
+        if x.known.dtype in ("float32", "int32", "int64"):
+            axis = self._axis(x)
+            known = bounded.summed(lambda y: y.cumsum(axis), x.known)
+            return self._add("CumSum", [x, np.int64(axis)], known)
 
     def softmax(self, x):
         axis = self.random.randrange(len(x.shape))
@@ -382,7 +401,7 @@ class Graph:
     def convolve(self, x):
         if len(x.shape) != 4 or not x.known.is_float or x.names[1] or x.shape[1] > 64:
             return None
-        size, stride = self.draw([1, 3, 3, 3, 5]), 1 if any(x.names[2:]) else self.draw([1, 1, 2])
+        size, stride = self.draw([1, 3, 3, 3, 5]), self.draw([1, 1, 2])
         groups = self.draw([1, 1, 1, x.shape[1]])
         shape = [groups if groups > 1 else self.draw([4, 32]), x.shape[1] // groups, size, size]
         weights = self._array(shape, x.known.dtype, self.random.random() < 0.8)
@@ -395,12 +414,11 @@ class Graph:
             return np.einsum("ncyxrs,fcrs->nfyx", seen, filters, optimize=is_plain)
 
         known = bounded.summed(add, x.known, Bounded.exactly(weights))
-        return self._add(
-            "Conv", [x, weights], known, pads=[size // 2] * 4, strides=[stride] * 2, group=groups
-        )
+        window = {"pads": [size // 2] * 4, "strides": [stride] * 2, "group": groups}
+        return self._add("Conv", [x, weights], known, self._resized(x, 2, 3), **window)
 
     def pool(self, x):
-        if len(x.shape) == 4 and x.known.is_float and not any(x.names[1:]):
+        if len(x.shape) == 4 and x.known.is_float:
             known = bounded.summed(
                 lambda y: self._windows(y, 3, 2, 0).sum((4, 5)), x.known.widened()
             )
@@ -410,6 +428,7 @@ class Graph:
                 "AveragePool",
                 [x],
                 bounded.converted(known, x.known.dtype),
+                self._resized(x, 2, 3),
                 count_include_pad=1,
                 **window,
             )
@@ -430,22 +449,118 @@ class Graph:
         )
 
     def slice(self, x):
-        if (axis := self._fixed_axis(x)) is not None:
-            start, step = self.random.randrange(x.shape[axis]), self.draw([1, 2, -1])
-            kept = range(start, x.shape[axis] if step > 0 else -1, step)
-            known = x.known.moved(lambda y: y.take(kept, axis))
-            return self._add("Slice", [x, [start], [step * 2**40], [axis], [step]], known)
+        axis = self._axis(x)
+        start, step = self.random.randrange(x.shape[axis]), self.draw([1, 2, -1])
+        kept = range(start, x.shape[axis] if step > 0 else -1, step)
+        ends, names = self._numbers(x, axis, [start], [step * 2**40])
+        known = x.known.moved(lambda y: y.take(kept, axis))
+        return self._add("Slice", [x, *ends, [axis], [step]], known, names)
 
     def pad(self, x):
-        if (axis := self._fixed_axis(x)) is not None:
-            ends = self.draw([0, 1, 3]), self.draw([1, 2])
-            widths = [ends if at == axis else (0, 0) for at in range(len(x.shape))]
-            fill = np.array(self.draw([0, 0, 1]), x.known.dtype)
-            middle = np.pad(
-                x.known.middle, widths, constant_values=fill.astype(x.known.middle.dtype)
-            )
-            known = Bounded(middle, np.pad(x.known.reach, widths), x.known.dtype)
-            return self._add("Pad", [x, list(ends), fill, [axis]], known)
+        axis, ends = self._axis(x), (self.draw([0, 1, 3]), self.draw([1, 2]))
+        widths = [ends if at == axis else (0, 0) for at in range(len(x.shape))]
+        mode = self.draw(["constant"] * 3 + ["edge", "wrap", "reflect"][: x.shape[axis] - 1])
+        fill = np.array(self.draw([0, 0, 1]), x.known.dtype)
+        known = x.known.moved(lambda y: np.pad(y, widths, mode))
+        if mode == "constant":
+            given = fill.astype(x.known.middle.dtype)
+            known = replace(known, middle=np.pad(x.known.middle, widths, constant_values=given))
+        (pads,), names = self._numbers(x, axis, list(ends))
+        return self._add("Pad", [x, pads, fill, [axis]], known, names, mode=mode)
+
+    def enlarge(self, x):
+        axis, times = self._axis(x), self.draw([2, 3])
+        factors = [times if at == axis else 1 for at in range(len(x.shape))]
+        if self.random.random() < 0.5:
+            known = x.known.moved(lambda y: np.tile(y, factors))
+            return self._add("Tile", [x, factors], known, self._resized(x, axis))
+        known = x.known.moved(lambda y: y.repeat(times, axis))
+        operands = [x, Value("-", None, ()), np.array(factors, "float32")]
+        return self._add("Resize", operands, known, self._resized(x, axis))
+
+    def select(self, x):
+        axis = self._axis(x)
+        flags = self.numbers.random(x.shape[axis]) < 0.6
+        flags[-1] = True
+        given = self._given(flags, (self.draw([None, f"flags{self.count}"]),))
+        known = x.known.moved(lambda y: y.compress(flags, axis))
+        names = self._resized(x, axis, by_data=True)
+        if self.random.random() < 0.5:
+            return self._add("Compress", [x, given], known, names, axis=axis)
+        places = self._add("Squeeze", [self._add("NonZero", [given], None), [0]], None)
+        return self._add("Gather", [x, places], known, names, axis=axis)
+
+    def scatter(self, x):
+        axis = self._axis(x)
+        places = self.numbers.permuted(np.indices(x.shape)[axis], axis=axis)
+        known = x.known.moved(lambda y: np.take_along_axis(y, places.argsort(axis), axis))
+        names = tuple(name and f"places{self.count}.{at}" for at, name in enumerate(x.names))
+        return self._add("ScatterElements", [x, self._given(places, names), x], known, axis=axis)
+
+    def top_k(self, x):
+        if np.isnan(x.known.middle).any() or np.isinf(x.known.reach).any():
+            return None
+        axis = self._axis(x)
+        k = self.random.randint(1, x.shape[axis])
+        middle = np.flip(np.sort(x.known.middle, axis), axis).take(range(k), axis)
+        reach = np.broadcast_to(x.known.reach.max(axis, keepdims=True), middle.shape)
+        (count,), names = self._numbers(x, axis, [k])
+        made = self._add(
+            "TopK", [x, count], Bounded(middle, reach, x.known.dtype), names, axis=axis
+        )
+        self.nodes[-1].output.append(f"{made.name}.places")
+        return made
+
+    def unique(self, x):
+        if not x.known.is_float and not x.known.reach.any():
+            known = Bounded.exactly(np.unique(x.known.middle))
+            return self._add("Unique", [x], known, [f"?{self.count}"])
+
+    def branch(self, x):
+        """Each side is a step of its own, if the two give one rank and one type."""
+        first, is_first, sides = len(self.nodes), self.draw([False, True]), []
+        for name in self.draw(STEPS), self.draw(STEPS):
+            made = getattr(self, name)(x) or x
+            sides.append((made, self._body(first, [], made)))
+        if len({(len(y.shape), y.known.dtype) for y, _ in sides}) > 1:
+            sides[0] = sides[1]
+        (a, then), (b, otherwise) = sides
+        pairs = enumerate(zip(a.names, b.names, a.shape, b.shape, strict=True))
+        names = [p if (p, m) == (q, n) else f"?{self.count}.{at}" for at, (p, q, m, n) in pairs]
+        known, bodies = (
+            (a if is_first else b).known,
+            {"then_branch": then, "else_branch": otherwise},
+        )
+        return self._add("If", [self._given(is_first)], known, names, **bodies)
+
+    def loop(self, x):
+        y, count, name = self._partner(x), self.draw([0, 1, 3]), self.draw(list(RING))
+        at, flag, carried = (replace(x, name=f"{n}{self.count}") for n in ("at", "flag", "old"))
+        given = info(at.name, np.array(0)), info(flag.name, np.array(True))
+        given += (helper.make_empty_tensor_value_info(carried.name),)
+        body, known = (
+            self._body(len(self.nodes), given, flag, self._add(name, [carried, y], None)),
+            x.known,
+        )
+        for _ in range(count):
+            known = bounded.arithmetic(RING[name], known, y.known)
+        operands = [self.draw([self._given, np.array])(count), np.array(True), x]
+        return self._add("Loop", operands, known, x.names, body=body)
+
+    def scan(self, x):
+        """The largest so far."""
+        axis = self._axis(x)
+        start = self._add("Gather", [x, np.int64(0)], None, axis=axis)
+        old, row = (replace(x, name=f"{n}{self.count}") for n in ("old", "row"))
+        first, new = len(self.nodes), self._add("Max", [old, row], None)
+        given = [helper.make_empty_tensor_value_info(y.name) for y in (old, row)]
+        axes = {"scan_input_axes": [axis], "scan_output_axes": [axis], "num_scan_inputs": 1}
+        known = bounded.extreme(lambda y: np.maximum.accumulate(y, axis), x.known)
+        made = self._add(
+            "Scan", [start, x], known, x.names, body=self._body(first, given, new, new), **axes
+        )
+        self.nodes[-1].output.insert(0, f"{made.name}.last")
+        return made
 
     def concat(self, x):
         axis, form = self.random.randrange(len(x.shape)), (x.shape, x.names, x.known.dtype)

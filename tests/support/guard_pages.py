@@ -7,6 +7,7 @@ import traceback
 
 import numpy as np
 
+from tensorize.runtime.executor import follow
 from tensorize.sizes import value_of
 
 
@@ -22,24 +23,38 @@ def guarded(nbytes, at_end):
 
 def run_between_guard_pages(model, inputs):
     expected, artifact = model.run(inputs), model._artifact
-    arrays = [inputs[spec.name] for spec in model.inputs]
+    plan, arrays = artifact.plan, [inputs[spec.name] for spec in model.inputs]
     sizes = model._sizes_of(arrays)
-    arrays.append(np.array([sizes[x] for x in artifact.plan.variation.symbols], "int32"))
+    given = [sizes[x] for x in plan.variation.symbols]
     for at_end in (False, True):
-        memory = {}
-        for step in artifact.plan.steps:
-            for region, at, nbytes in step.arguments:
-                if (region, at) not in memory:
-                    memory[region, at] = block = guarded(value_of(nbytes, sizes), at_end)
-                    if region == "input":
-                        block[:] = arrays[at].reshape(-1).view("uint8")
-                    elif region == "weights":
-                        block[:] = artifact.weights[at : at + nbytes]
-            table = np.array([memory[x[:2]].ctypes.data for x in step.arguments], "uint64")
-            kernel = getattr(model._executor._library, step.kernel)
-            assert not kernel(ctypes.c_void_p(table.ctypes.data))
+        table = plan.flow.new_table({}) if plan.flow else np.array(given, "int32")
+        table[: len(given)] = given
+        memory = {
+            ("input", at): x.reshape(-1).view("uint8") for at, x in enumerate([*arrays, table])
+        }
+
+        def launch(steps, table=table, memory=memory, at_end=at_end):
+            for step in plan.steps[slice(*steps)]:
+                values = plan.flow.values_in(table) if plan.flow else sizes
+                _launch(model, step, values, memory, at_end)
+
+        follow(plan, [table], launch, lambda x, memory=memory: memory[x[:2]][:8].view("i8").item())
         for at, wanted in enumerate(expected.values()):
-            assert memory["output", at].tobytes() == wanted.tobytes()
+            assert memory["output", at][: wanted.nbytes].tobytes() == wanted.tobytes()
+
+
+def _launch(model, step, sizes, memory, at_end):
+    """On copies that are exactly as long as its arguments are now."""
+    blocks = {}
+    for region, at, nbytes in sorted(step.arguments, key=lambda x: value_of(x.nbytes, sizes)):
+        blocks[region, at] = block = guarded(max(value_of(nbytes, sizes), 0), at_end)
+        held = model._artifact.weights[at:] if region == "weights" else memory.get((region, at), [])
+        block[: len(held)] = held[: len(block)]
+    table = np.array([blocks[x[:2]].ctypes.data for x in step.arguments], "uint64")
+    assert not getattr(model._executor._library, step.kernel)(ctypes.c_void_p(table.ctypes.data))
+    for name, block in blocks.items():
+        if name[0] not in ("input", "weights"):
+            memory[name] = np.concatenate([block, memory.get(name, block)[len(block) :]])
 
 
 def in_child(function, *arguments):

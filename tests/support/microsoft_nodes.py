@@ -282,8 +282,146 @@ def q_pool(draw):
     )
 
 
+def _narrow_weight(draw, *shape):
+    """Codes that no processor's products saturate on, their scale, and their zero point."""
+    dtype, columns = draw.one("int8", "uint8"), draw.one((), shape[-1:])
+    zero = draw.codes(dtype, *columns) // 8
+    return draw.weight(draw.codes(dtype, *shape) // 4), draw.scale(*columns), draw.weight(zero)
+
+
+def integer_matmul(draw):
+    (k, n), rows = draw.shape(2, 2), draw.shape(1, 3)
+    (b, scale, zero), bias = _narrow_weight(draw, k, n), draw.maybe(draw.weight(draw.floats(n)))
+    if draw.one(0, 1):
+        return microsoft("DynamicQuantizeMatMul", draw.floats(*rows, k), b, scale, zero, bias)
+    a, (step, middle) = draw.codes("uint8", *rows, k), draw.steps("uint8")
+    return microsoft("MatMulIntegerToFloat", a, b, step, scale, middle, draw.maybe(zero), bias)
+
+
+def quantised_lstm(draw):
+    (steps, batch, features, width), passes = draw.shape(4, 4), draw.one(1, 2)
+    shape, dtype = draw.one((passes,), (passes, 4 * width)), draw.one("int8", "uint8")
+    weights = [Fixed(draw.codes(dtype, passes, n, 4 * width) // 4) for n in (features, width)]
+    zero = Fixed(np.full(shape, 30 * (dtype == "uint8"), dtype))
+    return microsoft(
+        "DynamicQuantizeLSTM",
+        draw.floats(steps, batch, features),
+        *weights,
+        draw.maybe(Fixed(draw.floats(passes, 8 * width))),
+        None,
+        *(draw.maybe(draw.floats(passes, batch, width)) for _ in "hc"),
+        None,
+        *(draw.scale(*shape), zero, draw.scale(*shape), zero),
+        outputs="y0 hidden cell",
+        hidden_size=width,
+        direction="bidirectional" if passes == 2 else draw.one("forward", "reverse"),
+    )
+
+
+def q_attention(draw):
+    batch, heads, length, size, width = draw.size(1, 3), draw.size(1, 3), *draw.shape(3, 3)
+    weight, scale, zero = _narrow_weight(draw, width, 3 * heads * size)
+    return microsoft(
+        "QAttention",
+        draw.codes("uint8", batch, length, width) // 4,
+        weight,
+        draw.weight(draw.floats(3 * heads * size)),
+        draw.scale(),
+        scale,
+        draw.maybe(draw.whole(1, length, batch)),
+        draw.maybe(np.asarray(draw.codes("uint8") // 8)),
+        draw.maybe(zero),
+        num_heads=heads,
+        unidirectional=draw.one(None, 1),
+    )
+
+
+def q_embed_layer_normalization(draw):
+    batch, length, width = draw.size(1, 3), draw.size(), draw.size(2, 8)
+    dtype, has_segments = draw.one("int8", "uint8"), draw.one(0, 1)
+
+    def of_tables(make):
+        shapes = (10, width), (6, width), (2, width), (width,), (width,)
+        return [None if at == 2 and not has_segments else make(x) for at, x in enumerate(shapes)]
+
+    return microsoft(
+        "QEmbedLayerNormalization",
+        draw.whole(0, 9, batch, length),
+        draw.whole(0, 1, batch, length) if has_segments else None,
+        *of_tables(lambda shape: Fixed(draw.codes(dtype, *shape))),
+        draw.maybe(draw.whole(0, 1, batch, length)),
+        *of_tables(lambda _: draw.scale()),
+        *of_tables(lambda _: Fixed(draw.codes(dtype) // 4)),
+        outputs="y0 lengths",
+        epsilon=draw.one(None, 0.5),
+    )
+
+
+def matmul_bnb4(draw):
+    k, n, block = draw.size(1, 80), draw.size(), draw.one(16, 64)
+    return microsoft(
+        "MatMulBnb4",
+        draw.floats(*draw.shape(1, 2), k),
+        Fixed(draw.codes("uint8", -(-k * n // 2))),
+        Fixed(draw.floats(-(-k * n // block))),
+        K=k,
+        N=n,
+        block_size=block,
+        quant_type=draw.one(0, 1),
+    )
+
+
+def gather_block_quantized(draw):
+    rows, blocks, bits = draw.size(), draw.one(2, 4), draw.one(4, 8)
+    return microsoft(
+        "GatherBlockQuantized",
+        Fixed(draw.codes("uint8", rows, blocks * 2 * bits)),
+        draw.whole(-rows, rows - 1, *draw.shape(1, 2), dtype="int64"),
+        Fixed(draw.floats(rows, blocks)),
+        draw.maybe(Fixed(draw.codes("uint8", rows, blocks * bits // 8))),
+        bits=bits,
+        block_size=16,
+    )
+
+
+def q_where(draw):
+    dtype, shape = draw.one("int8", "uint8"), draw.shape()
+    x, y = ([draw.codes(dtype, *shape), *draw.steps(dtype, False)] for _ in "xy")
+    return microsoft("QLinearWhere", draw.floats(*shape) > 0, *x, *y, *draw.steps(dtype, False))
+
+
+def fused_activation(draw):
+    name, numbers = draw.one(("Relu", None), ("LeakyRelu", [0.2]), ("HardSigmoid", [0.3, 0.4]))
+    m, n, k = draw.shape(3, 3)
+    if draw.one(0, 1):
+        named = dict(zip(("activation_alpha", "activation_beta"), numbers or (), strict=False))
+        operands = draw.floats(m, k), draw.weight(draw.floats(n, k)), draw.floats(n)
+        return microsoft("FusedGemm", *operands, transB=1, activation=name, **named)
+    operands = draw.floats(1, k, m, 4), draw.weight(draw.floats(n, k, 3, 3)), draw.floats(n)
+    added, attributes = draw.maybe(draw.floats(1, n, m, 4)), {"activation_params": numbers}
+    return microsoft("FusedConv", *operands, added, pads=[1] * 4, activation=name, **attributes)
+
+
+def quick_gelu(draw):
+    return microsoft("QuickGelu", draw.floats(*draw.shape()), alpha=draw.one(None, 1.0))
+
+
+def skip_simplified_layer_normalization(draw):
+    shape = draw.shape(2, 3)
+    return microsoft(
+        "SkipSimplifiedLayerNormalization",
+        *(draw.floats(*shape) for _ in range(2)),
+        draw.weight(draw.floats(shape[-1])),
+        draw.maybe(draw.floats(shape[-1])),
+        outputs=draw.one("y0", "y0 - - sum"),
+        epsilon=draw.one(1e-5, 0.5),
+    )
+
+
 KINDS = [
     *(attention, embed_layer_normalization, fused_matmul, gelu, matmul_n_bits),
     *(multi_head_attention, q_binary, q_concat, q_gemm, q_pool, q_softmax, q_unary),
-    skip_layer_normalization,
+    *(skip_layer_normalization, skip_simplified_layer_normalization, fused_activation, quick_gelu),
+    *(integer_matmul, quantised_lstm, q_attention, q_embed_layer_normalization, q_where),
+    *(matmul_bnb4, gather_block_quantized),
 ]

@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 import pytest
 from support.command_line import COMMAND
+from support.variable_models import Script
 
 import tensorize
 from tensorize.support.interrupts import Threads
@@ -84,6 +85,22 @@ def test_a_kernel_stops_gives_its_memory_back_and_runs_again(tmp_path, loop, thr
     assert usage().mapped + usage().lent < before + ((threads + 1) << 22)
     """
     in_a_new_process(code, tmp_path / "m.tzm", threads, emulate)
+
+
+@pytest.mark.parametrize("target", ["host", "cuda:sm_80", "aarch64:neoverse-v1"])
+def test_a_loop_that_never_ends(tmp_path, target):
+    s = Script(step=[])
+    count = s.repeat("", True, lambda t, _, x: (t.Less(x, 3.0), t.Add(x, "step")), 0.0)
+    tensorize.compile(s.model(count), target).save(tmp_path / "m.tzm")
+    code = """
+    model = tensorize.load(sys.argv[1])
+    count = lambda step: [*model.run({"step": np.array(step, "float32")}).values()]
+    assert count(1) == count(1) == [4]
+    interrupted(lambda: count(0), lambda start=time.time(): time.time() > start + 1)
+    wait_for_the_work_to_end()
+    assert count(2) == [6]
+    """
+    in_a_new_process(code, tmp_path / "m.tzm")
 
 
 def test_a_large_run_after_small_ones(tmp_path):

@@ -5,13 +5,16 @@ import itertools
 import numpy as np
 import onnx
 from onnx import helper
-from support.onnx_graphs import model
+from support.onnx_graphs import graph, model
 
 VOCABULARY, POSITIONS = 50, 200
 
 
 class Script:
-    """`script.Add(x, 1.0)` adds a node and gives its output. What is no name is a constant."""
+    """`script.Add(x, 1.0)` adds a node and gives its output. What is no name is a constant.
+
+    An input is a shape, a type and a shape, or None for a body's that has no declared type.
+    """
 
     def __init__(self, **inputs):
         self.inputs, self.nodes, self.constants = inputs, [], {}
@@ -43,13 +46,38 @@ class Script:
         parts = [self.Unsqueeze(x, [0]) if isinstance(x, str) else [x] for x in extents]
         return self.Concat(*parts, axis=0)
 
+    def body(self, build, *inputs):
+        """A subgraph. `build` takes its script and its inputs' names, and gives its outputs."""
+        inner = Script(**{f"given{next(self.numbers)}": form for form in inputs})
+        inner.numbers, inner.rng = self.numbers, self.rng
+        outputs = [inner.Identity(x) for x in build(inner, *inner.inputs)]
+        made = graph(inner.nodes, {}, inner.constants, " ".join(outputs))
+        made.input.extend(itertools.starmap(_declared, inner.inputs.items()))
+        return made
+
+    def either(self, condition, then, otherwise):
+        sides = {"then_branch": self.body(then), "else_branch": self.body(otherwise)}
+        return self.If(condition, outputs=len(sides["then_branch"].output), **sides)
+
+    def repeat(self, count, condition, step, *carried):
+        """`step` takes a script, the iteration and the carried values. Its first output goes on."""
+        forms = ("int64", []), ("bool", []), *[None] * len(carried)
+        body = self.body(lambda s, at, _, *values: step(s, at, *values), *forms)
+        return self.Loop(count, condition, *carried, body=body, outputs=len(body.output) - 1)
+
     def model(self, *outputs, opset=18):
         made = model(self.nodes, {}, self.constants, " ".join(outputs), opset)
-        for name, shape in self.inputs.items():
-            is_index = name in ("ids", "mask")
-            kind = onnx.TensorProto.INT64 if is_index else onnx.TensorProto.FLOAT
-            made.graph.input.append(helper.make_tensor_value_info(name, kind, shape))
+        made.graph.input.extend(itertools.starmap(_declared, self.inputs.items()))
         return made
+
+
+def _declared(name, form):
+    if form is None:
+        return helper.make_empty_tensor_value_info(name)
+    usual = "int64" if name in ("ids", "mask") else "float32"
+    dtype, shape = form if isinstance(form, tuple) else (usual, form)
+    kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return helper.make_tensor_value_info(name, kind, shape)
 
 
 def decoder(width=64, heads=4, shared_heads=2):

@@ -268,7 +268,7 @@ class _Loop:
         updates, old = [], _tensors(self.initial)
         for symbol, (at, axis) in {x: place for place, x in self.symbols.items()}.items():
             self.scope.assign(symbol, shape_of(old[at])[axis])
-            later = inner.needs.scope.named(symbol.name, shape_of(new[at])[axis], 0, LONGEST)
+            later = inner.needs.scope.named(f"next {symbol}", shape_of(new[at])[axis], 0, LONGEST)
             updates.append(Assign(symbol, later))
         return updates
 

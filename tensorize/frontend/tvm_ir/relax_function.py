@@ -123,7 +123,7 @@ def _has_control(module: IRModule) -> bool:
             and var not in called
         ):
             called[var] = function
-            pending += relax.analysis.all_global_vars(function)
+            pending.extend(relax.analysis.all_global_vars(function))
     bodies = [function.body for function in called.values()]
     operators = {getattr(x.op, "name", "") for x in collect(bodies, tvm.ir.Call)}
     is_recursive = any(
