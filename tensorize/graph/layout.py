@@ -48,7 +48,7 @@ def _choose_layouts(graph: Graph) -> dict[Buffer, int]:
     def placed(stage: Stage) -> list[Stage]:
         if stage.mapping:
             stages = _with_gather_transposed(stage, graph, innermost)
-            lanes = {axis.var for axis in stage.mapping.roles.n}
+            lanes = {axis.var for axis in stage.mapping.roles.n[-1:]}
         else:
             stages, lanes = [stage], _contiguous_axes(stage, graph, innermost)
         if stage.output not in fixed:

@@ -1,10 +1,11 @@
 """Mathematical functions as code that vectorises.
 
-TVM calls libm lane by lane for `exp`, `erf`, `tanh` and `log`, which takes longer than the
-matrix product before them. The float32 forms here are within a few units in the last place; the
-coefficients are minimax fits of the relative error. Other functions go to libm.
+TVM calls libm lane by lane for `exp`, `erf`, `tanh`, `log` and `sin`, which takes longer than
+the matrix product before them. The float32 forms here are within a few units in the last place;
+fitted coefficients are minimax fits of the relative error. Other functions go to libm.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -43,8 +44,12 @@ LN2_HIGH = 0.693359375
 LN2_LOW = math.log(2) - LN2_HIGH
 # Adding this leaves a float's nearest integer in its lowest bits.
 ROUNDER = 1.5 * 2**23
-LIBM = """exp exp2 exp10 log log2 log10 erf tan sinh cosh tanh asin acos atan asinh acosh
-    atanh atan2 hypot pow fmod nextafter""".split()  # noqa: SIM905
+# 1 / 2 pi, in parts of 29 bits, whose products with any float32 are exact in float64.
+_TURN = 0x145F306DC9C882A53F84EAFA3EA69BB81B6C52B3278872083FC
+TURN_PARTS = [(_TURN >> 203 - n) % 2**29 * 2.0**-n for n in range(29, 204, 29)]
+SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
+LIBM = """exp exp2 exp10 log log2 log10 erf sin cos tan sinh cosh tanh asin acos atan asinh
+    acosh atanh atan2 hypot pow fmod nextafter""".split()  # noqa: SIM905
 
 
 def _i(value: int) -> Expr:
@@ -127,11 +132,43 @@ def _log(x: Expr) -> Expr:
     return shared(x, whole_range)
 
 
+def _sine(x: Expr, lead: float = 0) -> Expr:
+    """Of x and `lead` turns more. Whole turns are dropped exactly, however large x is."""
+
+    def wide(number: float) -> Expr:
+        return constant(number, "float64")
+
+    def nearest(value: Expr) -> Expr:
+        return tirx.call_llvm_pure_intrin("float64", "llvm.nearbyint", value)
+
+    def turns(x: Expr) -> Expr:
+        parts = [shared(x * wide(part), lambda t: t - nearest(t)) for part in TURN_PARTS]
+        return functools.reduce(tirx.Add, [wide(lead), *parts] if lead else parts)
+
+    def folded(turns: Expr) -> Expr:
+        def of(halves: Expr) -> Expr:
+            angle = cast("float32", (turns - halves * wide(0.5)) * wide(2 * math.pi))
+            sine = _clamp(shared(angle, lambda r: r * polynomial(SINE, r * r)), -1, 1)
+            # Its sign is the parity of the half turns.
+            parity = _bits(cast("float32", halves) + f32(ROUNDER)) << _i(31)
+            return tirx.reinterpret("float32", _bits(sine) ^ parity)
+
+        return shared(nearest(turns + turns), of)
+
+    def whole(x: Expr) -> Expr:
+        value = shared(shared(cast("float64", x), turns), folded)
+        return value if lead else tirx.Select(tirx.EQ(x, f32(0)), x, value)
+
+    return shared(x, whole)
+
+
 VECTORISED: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
     "erf": _erf,
     "tanh": _saturating(*TANH),
     "log": _log,
+    "sin": _sine,
+    "cos": functools.partial(_sine, lead=0.25),
 }
 
 

@@ -49,7 +49,7 @@ def generate(kernel: Kernel, machine: Machine) -> Code:
     writer = CpuWriter()
     kernel, arguments = reading_codes(kernel, IN_STRIPS)
     points = extent_of(kernel.rows) * sum(stage.points for stage in kernel.stages)
-    parallel = typical(points) >= LEAST_PARALLEL_POINTS
+    parallel = writer.shares(points, LEAST_PARALLEL_POINTS)
     for row in writer.points(kernel.rows, parallel):
         local = {
             old: writer.allocate(shape_of(old), dtype_of(old), old.name, on_stack=True)
@@ -67,8 +67,7 @@ def generate(kernel: Kernel, machine: Machine) -> Code:
 def routine(function: Any) -> Code:
     writer, loop = CpuWriter(), function.body
     rows = to_extent(loop.extent)
-    work = sum(typical(size_of(x)) for x in function.params)
-    is_shared = rows != 1 and work >= LEAST_PARALLEL_POINTS // 8
+    is_shared = writer.shares(sum(map(size_of, function.params)), LEAST_PARALLEL_POINTS // 8)
     with writer.loop(rows, PARALLEL if is_shared else SERIAL, "row") as row:
         writer.emit(substitute(loop.body, {loop.loop_var: row}))
     return Code(writer.finish(function.params), tuple(range(len(function.params))))

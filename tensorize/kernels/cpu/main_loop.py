@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tvm import tirx
@@ -15,7 +15,17 @@ from tensorize.kernels.cpu.operands import Corner, OperandA, OperandB
 from tensorize.kernels.cpu.place import Place
 from tensorize.kernels.cpu.windows import Windows
 from tensorize.sizes import is_fixed
-from tensorize.tir.expressions import Buffer, Expr, extent_of, index, load, substitute, unravel
+from tensorize.tir.expressions import (
+    Buffer,
+    Expr,
+    dtype_of,
+    extent_of,
+    index,
+    load,
+    shape_of,
+    substitute,
+    unravel,
+)
 
 
 @dataclass(frozen=True)
@@ -54,10 +64,42 @@ class MainLoop:
                     writer.bounds.analyzer.simplify(inside), index(1 << i), index(0)
                 )
             span = tirx.max(first, tap * run), tirx.min(end, (tap + 1) * run)
+            if not windows.is_known:
+                self._any_rows(bits, span, tap)
+                return
             for pattern in windows.patterns(tiling.tile_m, at_edge=place.rows < tiling.tile_m):
                 with writer.only_if(tirx.EQ(bits, index(pattern))):
                     absent = [i for i in rows if not pattern >> i & 1]
                     self._steps(*span, partial(self.a.in_window, place, tap), absent)
+
+    def _any_rows(self, bits: Expr, span: tuple[Expr, Expr], tap: Expr) -> None:
+        """Where the patterns are not known ahead, a tile with some padding goes row by row."""
+        writer, place, (rows, width) = self.a.writer, self.place, shape_of(self.totals)
+
+        def move(to: Buffer, at: Expr, source: Buffer, start: Expr, count: int) -> None:
+            with writer.loop(count, UNROLLED, "row") as i:
+                for j in writer.lanes(width, self.a.problem.lanes, UNROLLED):
+                    writer.store(to, [at + i, j], load(source, [start + i, j]))
+
+        held = writer.allocate([1], "int64", "inside", on_stack=True)
+        writer.store(held, [0], bits)
+        bits, zero = load(held, [0]), index(0)
+        with writer.only_if(tirx.EQ(bits, index(2**rows - 1))):
+            self._steps(*span, partial(self.a.in_window, place, tap), [])
+        if rows == 1:
+            return
+        with writer.only_if(bits > 0, bits < 2**rows - 1):
+            tile, one = (
+                writer.allocate([n, width], dtype_of(self.totals), "totals", on_stack=True)
+                for n in (rows, 1)
+            )
+            move(tile, zero, self.totals, zero, rows)
+            with writer.loop(rows, name="row") as row, writer.only_if((bits >> row & 1) > 0):
+                move(one, zero, tile, row, 1)
+                alone = replace(self, totals=one, count=self.count._replace(m=1))
+                alone._steps(*span, lambda _, k: self.a.in_window(place, tap, row, k), [])
+                move(tile, row, one, zero, 1)
+            move(self.totals, zero, tile, zero, rows)
 
     def _steps(
         self, first: Expr, end: Expr, a_at: Callable[[Expr, Expr], Corner], absent: list[int]

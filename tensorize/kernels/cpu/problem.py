@@ -17,7 +17,7 @@ from tensorize.kernels.quantised import IN_STRIPS, reading_codes
 from tensorize.kernels.strides import stride_in
 from tensorize.rules.contraction import operands
 from tensorize.sizes import Extent, is_fixed, typical
-from tensorize.support.integers import round_up
+from tensorize.support.integers import ceil_div, round_up
 from tensorize.tir.expressions import (
     Axis,
     Bounds,
@@ -37,6 +37,8 @@ from tensorize.tir.storage import storage_type, stored
 
 # Below this many instructions, waking a thread costs more than it saves.
 LEAST_PARALLEL_STEPS = 3 << 14
+# Fetching B takes as long as multiplying so many rows by it.
+FETCH_ROWS = 3
 
 
 class View(NamedTuple):
@@ -50,7 +52,7 @@ class View(NamedTuple):
     direct: int = 0
 
 
-AS_MAPPED = View()
+AS_MAPPED, DIRECT = View(), View(direct=1)
 
 
 class Problem:
@@ -92,10 +94,14 @@ class Problem:
         self.b_is_quantised = any(x.source not in set(kernel.parameters) for x in loads_in(b))
 
     @property
+    def work(self) -> Extent:
+        """In the time of one instruction."""
+        vectors = ceil_div(self.n * self.view.k_lanes, self.machine.lanes)
+        return self.batches * (self.m + FETCH_ROWS) * vectors * ceil_div(self.k, self.depth)
+
+    @property
     def steps_over_least_parallel(self) -> float:
-        vectors = -(-self.n * self.view.k_lanes // self.machine.lanes)
-        steps = typical(self.batches * self.m * vectors * self.k)
-        return steps / (LEAST_PARALLEL_STEPS * self.depth)
+        return typical(self.work) / LEAST_PARALLEL_STEPS
 
     @property
     def is_worth_threads(self) -> bool:
@@ -119,7 +125,7 @@ class Problem:
         found = Windows.find(self.a, self.roles)
         if found is None or found.run % self.step.k or (self.depth > 1 and found.stride > 1):
             return None
-        return found if found.share_inside else None  # all of them may lie in the padding
+        return None if found.is_known and not found.share_inside else found  # all is padding
 
     def _stride_along(self, operand: Expr, axes: tuple[Axis, ...], extent: Extent) -> int | None:
         """The constant step in memory along a class of axes, for an operand that is a bare load."""

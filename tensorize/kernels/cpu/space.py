@@ -9,7 +9,7 @@ from itertools import product
 from tensorize.kernels.cpu import features, k_lanes
 from tensorize.kernels.cpu.default import default_tiling
 from tensorize.kernels.cpu.limits import aligned, canonical, is_valid, tiles_of
-from tensorize.kernels.cpu.problem import AS_MAPPED, Problem, View
+from tensorize.kernels.cpu.problem import AS_MAPPED, DIRECT, Problem, View
 from tensorize.kernels.cpu.tiling import ORDERS, Tiling
 from tensorize.kernels.kernel import Config, Knobs, Space
 from tensorize.support.integers import ceil_div
@@ -163,7 +163,7 @@ class CpuSpace(Space):
         leaves_half_idle = (
             problem.n < 4 * problem.lanes and 0 < problem.n % problem.lanes <= problem.lanes // 2
         )
-        views = [View(direct=1), *([View(k_lanes=2)] if leaves_half_idle else [])]
+        views = [DIRECT, *([View(k_lanes=2)] if leaves_half_idle else [])]
         tilings = [
             canonical(default_tiling(seen, choice))
             for view in (views if problem.b_is_constant else ())

@@ -55,7 +55,7 @@ class TiledKernel:
 
     def generate(self) -> Code:
         writer, tiling, problem = self.writer, self.tiling, self.problem
-        threads = PARALLEL if tiling.is_threaded else SERIAL
+        threads = PARALLEL if tiling.uses_threads(writer) else SERIAL
         staged = self.a.prepare(threads) | self.b.prepare(threads)
         if tiling.k_parts > 1:
             shape = [tiling.k_parts * tiling.part_rows, tiling.tile_width]
@@ -71,8 +71,8 @@ class TiledKernel:
         if tiling.k_parts > 1:
             self._join_parts(threads if size_of(self.parts) >= LEAST_PARALLEL_SUMS else SERIAL)
         macs = None
-        if problem.windows and is_fixed(problem.roles.macs):  # taps on the padding are skipped
-            macs = round(problem.roles.macs * problem.windows.share_inside)
+        if problem.windows and problem.windows.is_known and is_fixed(problem.roles.macs):
+            macs = round(problem.roles.macs * problem.windows.share_inside)  # no padding
         return writer.code(problem.used_parameters() | staged, problem.instruction, macs)
 
     def _task(self, place: Place) -> None:

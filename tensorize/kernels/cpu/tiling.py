@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tensorize.kernels.cpu.problem import Problem
+from tensorize.kernels.cpu.problem import LEAST_PARALLEL_STEPS, Problem
+from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.rules.long_sums import BLOCK_CHAIN, SHORT_CHAIN, may_drift
 from tensorize.sizes import is_fixed, largest, typical
 from tensorize.support.integers import ALIGNMENT, ceil_div, round_up
@@ -49,6 +50,12 @@ class Tiling:
     @property
     def is_threaded(self) -> bool:
         return self.problem.is_worth_threads if self.threaded == "auto" else self.threaded == "yes"
+
+    def uses_threads(self, writer: CpuWriter) -> bool:
+        """In any run."""
+        if is_fixed(self.problem.work) or self.threaded != "auto":
+            return self.is_threaded
+        return writer.shares(self.problem.work, LEAST_PARALLEL_STEPS)
 
     @property
     def tile_m(self) -> int:

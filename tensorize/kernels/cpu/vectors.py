@@ -13,7 +13,7 @@ from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED, VECTORIZED, Write
 from tensorize.kernels.cpu.functions import lower_functions
 from tensorize.kernels.cpu.uniform import without_lane
 from tensorize.kernels.kernel import Argument, Code
-from tensorize.sizes import Extent, is_fixed, typical
+from tensorize.sizes import Extent, is_fixed, largest, proven, typical
 from tensorize.support.integers import ALIGNMENT
 from tensorize.tir.expressions import (
     Axis,
@@ -48,8 +48,18 @@ class CpuWriter(Writer):
     # The innermost loop, while that is a vector's lanes.
     _lane: Axis | None = None
 
+    # What a run must have, and how much of it, before threads share its loops.
+    _threshold: tuple[Extent, int] | None = None
+
+    def shares(self, work: Extent, least: int) -> bool:
+        """Whether some run has work enough for threads. Where that varies, each run decides."""
+        self._threshold = None if proven(work - least) else (work, least)
+        return largest(work) >= least
+
     @contextmanager
     def loop(self, extent: Extent, kind: object = SERIAL, name: str = "i") -> Iterator[Expr]:
+        if kind == PARALLEL and self._threshold and extent != 1:
+            self.emit(tirx.call_extern("void", "tensorize_next_work", *map(index, self._threshold)))
         with super().loop(extent, kind, name) as position:
             outer, self._lane = self._lane, None
             if kind == VECTORIZED and isinstance(position, tirx.Var) and is_fixed(extent):

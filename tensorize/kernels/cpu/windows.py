@@ -10,6 +10,7 @@ from tvm.ir import TensorLoad
 
 from tensorize.graph.evaluate import evaluate
 from tensorize.graph.mapping import Roles
+from tensorize.sizes import is_fixed
 from tensorize.tir.expressions import (
     Axis,
     Expr,
@@ -19,6 +20,7 @@ from tensorize.tir.expressions import (
     is_zero,
     linear_form,
     loads_in,
+    sizes_in,
     vars_in,
 )
 
@@ -51,15 +53,21 @@ class Windows:
         run, stride, taps = 1, 0, list(roles.k)
         while taps and taps[-1].var not in guarded:
             form = linear_form(read.indices[0], taps[-1:])
-            if form is None or (run > 1 and form[0][0] != run * stride):
+            if form is None or (run != 1 and form[0][0] != run * stride):
                 break
-            stride = stride if run > 1 else form[0][0]
+            stride = stride if run != 1 else form[0][0]
             run *= taps.pop().extent
-        if run < SHORTEST_RUN or stride < 1 or guarded & {axis.var for axis in roles.batch}:
+        if not is_fixed(run, stride, extent_of(taps)) or run < SHORTEST_RUN or stride < 1:
             return None
-        if extent_of([*roles.m, *taps]) > LARGEST_TABLE:
+        if guarded & {axis.var for axis in roles.batch}:
             return None
-        return Windows(read, guard, roles.m, tuple(taps), run, stride)
+        found = Windows(read, guard, roles.m, tuple(taps), run, stride)
+        return None if found.is_known and extent_of([*roles.m, *taps]) > LARGEST_TABLE else found
+
+    @property
+    def is_known(self) -> bool:
+        """Whether every run has its padding in the same places."""
+        return is_fixed(extent_of(self.rows)) and not sizes_in(self.guard)
 
     def patterns(self, height: int, at_edge: bool) -> list[int]:
         """Each set of rows, as bits, that some tap finds inside the tensor in some tile."""

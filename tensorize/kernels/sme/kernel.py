@@ -42,7 +42,7 @@ class SmeKernel:
 
     def generate(self) -> Code:
         writer, tiling, problem = self.writer, self.tiling, self.problem
-        threads = PARALLEL if tiling.is_threaded else SERIAL
+        threads = PARALLEL if tiling.uses_threads(writer) else SERIAL
         staged = self.a.prepare(threads) | self.b.prepare(threads)
         counts = (problem.batches, tiling.column_blocks, tiling.row_blocks)
         blocks = [Axis.new("block", count) for count in counts]

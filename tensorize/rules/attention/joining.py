@@ -26,6 +26,7 @@ from tensorize.tir.expressions import (
     collect,
     constant,
     dtype_of,
+    index,
     loads_in,
     substitute,
     vars_in,
@@ -57,7 +58,7 @@ class _Finder(Survey):
         source = (
             self.stages.get(read.source) if isinstance(read := unrounded(p), TensorLoad) else None
         )
-        if len(values) != 1 or source is None or source.reduction or not proven(key.extent - 1):
+        if len(values) != 1 or source is None or source.reduction or key.extent == 0:
             return None
         tracer = self.tracer(second.all_axes, key)
         if (shares := tracer.shares(p)) is None:
@@ -90,6 +91,8 @@ class _Finder(Survey):
             factor = tirx.Select(factor < f32(math.inf), factor, zero)
         for condition in shares.blanks:
             factor = tirx.Select(condition, zero, factor)
+        if not proven(key.extent - 1) and key.extent != query.extent:  # a sum of nothing is 0
+            factor = tirx.Select(index(key.extent) > 0, factor, zero)
         joined = second.with_reduction(term=tirx.Mul(softmax.share, v), softmax=softmax)
         changes = {second: joined.with_total(tirx.Mul(second.total, factor)).simplified()}
         if not shares.is_divided:

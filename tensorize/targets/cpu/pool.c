@@ -29,10 +29,13 @@ static struct { _Alignas(64) _Atomic int left, failed, sleepers, busy, workers, 
 /* Each worker that ends joins the one before it, so only the last is left to wait for. */
 static _Atomic pthread_t last_ended;
 static int threads = 1;
-static _Thread_local int64_t passes;
+static _Thread_local int64_t passes, is_small;
 
 /* A kernel says how long its next parallel loop is. */
 void tensorize_next_loop(int64_t count) { passes = count; }
+
+/* One whose sizes vary also says whether that is too little work to share. */
+void tensorize_next_work(int64_t work, int64_t least) { is_small = work < least; }
 
 static int claim(int share, int from_end) {
   uint64_t range = shares[share].range;
@@ -133,9 +136,10 @@ static void signal_workers(void) {
 static int share_out(task run, void *data) {
   int64_t count = passes ? passes : threads, most = threads * TASKS_PER_THREAD;
   struct group alone = {0, 1};
-  passes = 0;
+  int is_alone = threads == 1 || count == 1 || is_small;
+  passes = is_small = 0;
   /* A second caller of the same model works by itself. */
-  if (threads == 1 || atomic_exchange(&state.busy, 1)) return stoppable(run, 0, &alone, data);
+  if (is_alone || atomic_exchange(&state.busy, 1)) return stoppable(run, 0, &alone, data);
   int64_t each = (count + most - 1) / most;
   uint64_t tasks = (count + each - 1) / each;
   job.run = run, job.data = data, job.group.tasks = tasks, job.cpu = sched_getcpu();

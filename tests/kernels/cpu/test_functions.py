@@ -14,6 +14,8 @@ FUNCTIONS = {
     "erf": (op.erf, np.vectorize(math.erf)),
     "tanh": (op.tanh, np.tanh),
     "log": (op.log, np.log),
+    "sin": (op.sin, np.sin),
+    "cos": (op.cos, np.cos),
     "sigmoid": (op.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
 }
 FROM_LIBM = {
@@ -26,6 +28,7 @@ FROM_LIBM = {
 
 def arguments(dtype):
     magnitudes = np.concatenate([np.geomspace(1e-36, 3e38, 20_000), np.linspace(0, 110, 100_001)])
+    magnitudes = np.concatenate([magnitudes, np.arange(20_000) * np.pi / 2])
     return np.concatenate([magnitudes, -magnitudes, SPECIAL]).astype(dtype)
 
 

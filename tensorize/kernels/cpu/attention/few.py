@@ -21,7 +21,6 @@ from tensorize.kernels.cpu.attention.scores import (
 from tensorize.kernels.cpu.staging import transpose
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.rules.long_sums import SHORT_CHAIN
-from tensorize.sizes import is_fixed
 from tensorize.support.integers import ceil_div
 from tensorize.tir.dtypes import f32
 from tensorize.tir.expressions import (
@@ -53,8 +52,8 @@ class FewQueries:
     def write(self, writer: CpuWriter) -> None:
         attention = self.attention
         axes = (*attention.batch, attention.query)
-        is_small = is_fixed(attention.macs) and attention.macs < LEAST_THREADED_MACS
-        with writer.loop(extent_of(axes), SERIAL if is_small else PARALLEL, "task") as task:
+        threads = PARALLEL if writer.shares(attention.macs, LEAST_THREADED_MACS) else SERIAL
+        with writer.loop(extent_of(axes), threads, "task") as task:
             point, chunks = unravel(task, axes), ceil_div(attention.key.extent, self.lanes)
             row = writer.allocate([chunks * self.lanes], "float32", "scores", on_stack=False)
             self._products(writer, point, row)

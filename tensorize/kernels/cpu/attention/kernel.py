@@ -8,7 +8,7 @@ from tvm import tirx
 from tensorize.kernels.attention import Attention
 from tensorize.kernels.code import PARALLEL, SERIAL
 from tensorize.kernels.cpu.attention.few import FewQueries
-from tensorize.kernels.cpu.attention.plan import Plan, few_queries
+from tensorize.kernels.cpu.attention.plan import LEAST_THREADED_MACS, Plan, few_queries
 from tensorize.kernels.cpu.attention.task import Task
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.kernels.kernel import Code
@@ -25,7 +25,7 @@ def attention_kernel(plan: Plan | FewQueries) -> Code:
             if are_few and not is_fixed(attention.query.extent):
                 FewQueries(attention, plan.lanes, None).write(writer)
                 continue
-            threads = PARALLEL if plan.is_threaded else SERIAL
+            threads = PARALLEL if writer.shares(attention.macs, LEAST_THREADED_MACS) else SERIAL
             with writer.loop(attention.batches * plan.groups, threads, "task") as task:
                 Task(plan, writer, task).write()
     records = filter(None, attention.instructions)

@@ -122,10 +122,6 @@ class Plan:
         """The tasks of one head."""
         return ceil_div(self.panels, self.task_panels)
 
-    @property
-    def is_threaded(self) -> bool:
-        return not is_fixed(self.attention.macs) or self.attention.macs >= LEAST_THREADED_MACS
-
     @cached_property
     def depth(self) -> int:
         """As the first product sums it."""

@@ -61,8 +61,8 @@ class Guard:
         floor = Floor.of(self.tiled.filters(self.problem.stage.term.b, constants))
         into.view("float32")[:] = np.concatenate([floor.gains, floor.losses, floor.scales])
 
-    def prepare(self) -> None:
-        writer, tiled, parallel = self.writer, self.tiled, self.problem.is_worth_threads
+    def prepare(self, parallel: bool) -> None:
+        writer, tiled = self.writer, self.tiled
         *_, down, across = self.pixels
         slides = (tiled.y, down), (tiled.x, across)
         # The data depends on a position and its tap through one place, so the tap can reach all.

@@ -9,6 +9,7 @@ from tvm import tirx
 
 from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED
 from tensorize.kernels.cpu.place import edges
+from tensorize.kernels.cpu.problem import LEAST_PARALLEL_STEPS
 from tensorize.kernels.cpu.vectors import CpuWriter
 from tensorize.kernels.cpu.winograd.guard import Guard
 from tensorize.kernels.cpu.winograd.plan import LINE, Plan, phases_at
@@ -32,14 +33,12 @@ class WinogradKernel:
         self.plan, self.problem, self.tiled = plan, plan.problem, plan.convolution
         self.writer = CpuWriter()
         self.guard = Guard(self.writer, plan)
-        words, row = (
-            self.tiled.steps * plan.panels * plan.width,
-            self.tiled.vectors * self.tiled.lanes,
-        )
+        words = self.tiled.steps * plan.panels * plan.width
         self.depth, self.storage = self.tiled.depth, storage_type(plan.dtype)
         self.word = [self.depth] * (self.depth > 1)
         self.weights = new_buffer([words, *self.word], self.storage, "weights")
-        self.as_written = new_buffer([self.problem.k, row], "float32", "as_written")
+        shape = [self.tiled.vectors * self.problem.k, self.tiled.lanes]
+        self.as_written = new_buffer(shape, "float32", "as_written")
         stage, parameters = self.problem.stage, self.problem.kernel.parameters
         used = vars_in([stage.output, stage.value, self.problem.a])
         self.arguments: dict[Buffer, Argument] = {
@@ -50,10 +49,12 @@ class WinogradKernel:
         }
 
     def generate(self) -> Code:
-        threads = PARALLEL if self.problem.is_worth_threads else SERIAL
-        self.guard.prepare()
-        with self.writer.loop(self.plan.tasks, threads, "task") as task:
-            self._task(task % self.plan.row_blocks, task // self.plan.row_blocks)
+        writer, plan = self.writer, self.plan
+        is_shared = writer.shares(self.problem.work, LEAST_PARALLEL_STEPS)
+        self.guard.prepare(is_shared)
+        tasks = plan.row_blocks * plan.shares
+        with writer.loop(tasks, PARALLEL if is_shared else SERIAL, "task") as task:
+            self._task(task % plan.row_blocks, task // plan.row_blocks)
         macs = self.tiled.tiles * self.tiled.steps * self.depth * self.problem.n
         return self.writer.code(self.arguments, self.problem.instruction, macs)
 
@@ -65,7 +66,7 @@ class WinogradKernel:
             # The last tile stands in for those that fill up its group, whose sums are dropped.
             tile = tirx.min(row_block * plan.block_rows + row, index(self.tiled.tiles - 1))
             ToPoints(writer, plan).write(tile, self.data, row * plan.data_row)
-        first, end = ((share + n) * plan.column_blocks // plan.column_tasks for n in (0, 1))
+        first, end = ((share + n) * plan.column_blocks // plan.shares for n in (0, 1))
         with writer.span(first, end, plan.column_blocks, name="column_block") as column_block:
             self._block(row_block, column_block)
 

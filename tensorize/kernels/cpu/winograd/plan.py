@@ -10,7 +10,7 @@ from tvm import tirx
 
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.rules.winograd.choice import Convolution, Slide
-from tensorize.sizes import Extent
+from tensorize.sizes import Extent, is_fixed
 from tensorize.support.integers import ALIGNMENT, ceil_div
 from tensorize.tir.expressions import Axis, Expr, Var, extent_of, index, unravel
 
@@ -74,6 +74,14 @@ class Plan:
     @property
     def tasks(self) -> Extent:
         return self.row_blocks * self.column_tasks
+
+    @property
+    def shares(self) -> Extent:
+        """The column tasks of a run. Where the rows vary, they make up for too few row blocks."""
+        most = min(self.problem.machine.cores, self.column_blocks)
+        if is_fixed(self.row_blocks) or most <= self.column_tasks:
+            return self.column_tasks
+        return self.column_tasks + (most - self.column_tasks) // (self.row_blocks // 2 + 1)
 
     @cached_property
     def channels(self) -> int:

@@ -14,7 +14,7 @@ from tensorize.kernels.cpu.winograd.kernel import WinogradKernel
 from tensorize.kernels.cpu.winograd.plan import Plan
 from tensorize.kernels.kernel import Code, Config, Kernel, Knobs, Space
 from tensorize.rules.winograd.choice import BYTES_PER_MAC, Convolution, overlapped
-from tensorize.sizes import typical
+from tensorize.sizes import is_fixed, typical
 from tensorize.support.integers import ceil_div
 
 KNOBS = [field.name for field in fields(Plan) if field.name not in ("problem", "convolution")]
@@ -127,6 +127,7 @@ class WinogradSpace(Space):
             for blocks in {min(plan.panels, n) for n in BLOCK_COUNTS}
             for tasks in BLOCK_COUNTS
             if tasks <= min(blocks, cores)
+            if is_fixed(tiled.tiles) or blocks >= min(plan.panels, cores)
         )
         # The number of threads is only chosen when the model is loaded.
         return min(options, key=lambda plan: time_of(plan, cores) * time_of(plan, 1))

@@ -215,7 +215,7 @@ class FromPoints(_Transform):
     def _sum_as_written(self, corner: dict[Var, Expr], kept: Buffer, column: Expr) -> None:
         """A tap at a time, with all the tile's results in registers."""
         writer, y, x, channels = self.writer, self.y, self.x, self.plan.convolution.channels
-        patch, count, k = self._patch(corner), y.outputs * x.outputs, self.problem.roles.k
+        patch, count = self._patch(corner), y.outputs * x.outputs
         for at, lane in writer.vectors(count, self.lanes):
             writer.store(kept, [at, lane], f32(0))
         with writer.loops([y.tap, x.tap]) as tap:
@@ -223,11 +223,13 @@ class FromPoints(_Transform):
             for at, lane in writer.vectors(count, self.lanes):
                 writer.store(sums, [at, lane], f32(0))
             with writer.loops(channels) as step:
-                channel, row = fused(channels, step), fused(k, tap | step)
+                channel, row = fused(channels, step), fused([y.tap, x.tap, *channels], tap | step)
                 for at, lane in writer.vectors(count, self.lanes):
                     down = at // x.outputs * y.stride + tap[y.tap.var]
                     across = at % x.outputs * x.stride + tap[x.tap.var]
-                    weight = load(self.as_written, [row, column + lane])
+                    weight = load(
+                        self.as_written, [column // self.lanes * self.problem.k + row, lane]
+                    )
                     product = load(patch, [down, across, channel]) * weight
                     writer.store(sums, [at, lane], product + load(sums, [at, lane]))
             for at, lane in writer.vectors(count, self.lanes):

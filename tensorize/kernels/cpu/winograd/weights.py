@@ -6,7 +6,6 @@ from itertools import product
 
 import numpy as np
 
-from tensorize.graph.evaluate import evaluate_matrix
 from tensorize.graph.ir import Constants
 from tensorize.kernels.cpu.winograd.plan import Plan
 from tensorize.rules.winograd.choice import Slide
@@ -38,7 +37,9 @@ def pack_transformed(plan: Plan, constants: Constants, into: np.ndarray) -> None
 
 
 def pack_as_written(plan: Plan, constants: Constants, into: np.ndarray) -> None:
-    """[k, column], in whole vectors."""
-    problem, roles = plan.problem, plan.problem.roles
-    values = evaluate_matrix(problem.stage.term.b, [roles.k, roles.n], constants)
-    into.view("float32").reshape(problem.k, -1)[:, : problem.n] = values
+    """[vector, tap, channel, lane], in the order of use."""
+    problem, tiled = plan.problem, plan.convolution
+    values = tiled.filters(problem.stage.term.b, constants).reshape(problem.k, -1)
+    for at, vector in enumerate(into.view("float32").reshape(tiled.vectors, problem.k, -1)):
+        own = values[:, at * tiled.lanes :][:, : tiled.lanes]
+        vector[:, : own.shape[1]] = own
