@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -26,6 +26,7 @@ Compiler = Callable[[onnx.ModelProto, Arrays], Model]
 # What these round can land a whole step away for a difference in the last bit.
 _QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"}
 _QUANTISERS |= {name for name in microsoft.OPERATORS if name.startswith("Q")}
+_QUANTISERS |= {"DynamicQuantizeLSTM", "DynamicQuantizeMatMul"}
 _STEPS = 255
 _GIVEN = " of the reference"
 # A quantised model that is further from its reference has a fault, whatever its parts show.
@@ -64,10 +65,10 @@ class Nodes:
     compiler: Compiler
     tolerance: float
 
-    def between_quantisers(self) -> list[Difference]:
+    def between_quantisers(self, also: Container[str] = ()) -> list[Difference]:
         """Whatever reads a quantised tensor gets the reference's, so no step's error spreads."""
-        quantisers = (x for x in _varying(self.model, self.inputs) if x.op_type in _QUANTISERS)
-        cuts = {x: node for node in quantisers for x in node.output if x}
+        made = ((x, node) for node in _varying(self.model, self.inputs) for x in node.output if x)
+        cuts = {x: node for x, node in made if node.op_type in _QUANTISERS or x in also}
         return self._differences(cuts, cut=set(cuts))
 
     def first_that_differs(self) -> str:

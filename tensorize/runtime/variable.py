@@ -31,6 +31,7 @@ from tensorize.support.interrupts import interruptible
 from tensorize.support.memory import aligned_bytes, empty_array
 
 Arrays = Sequence[np.ndarray]
+SHAPES_KEPT = 1024
 
 
 class _Layout(NamedTuple):
@@ -49,6 +50,8 @@ class VariableModel(Model):
         self._layout = self._laid_out(self._planner.least)
         # Whether runs are brief, by the lengths in bits of their inputs' sizes.
         self._brief: dict[tuple[int, ...], bool] = {}
+        # The sizes and shapes that follow from inputs' shapes that were met lately.
+        self._solved: dict[tuple[tuple[int, ...], ...], tuple[Sizes, list[Any]]] = {}
         # A decoder has dozens of tensors, and two or three shapes.
         self._shapes = list(dict.fromkeys(x.shape for x in (*self.inputs, *self.outputs)))
         self._kinds = [
@@ -147,22 +150,29 @@ class VariableModel(Model):
         if not isinstance(inputs, Mapping) or inputs.keys() != self._names:
             raise self._wrong_names(inputs)
         arrays = [as_array(inputs[spec.name], spec.name) for spec in self.inputs]
+        if (known := self._solved.get(given := tuple(x.shape for x in arrays))) is None:
+            if len(self._solved) >= SHAPES_KEPT:
+                self._solved.clear()
+            known = self._solved[given] = self._solve(arrays)
+        for at, (x, dtype) in enumerate(zip(arrays, self._types[0], strict=True)):
+            if x.dtype != dtype or not x.flags.carray:
+                arrays[at] = self._converted(x, replace(self.inputs[at], shape=x.shape))
+        return known[0], arrays, list(known[1])
+
+    def _solve(self, arrays: Arrays) -> tuple[Sizes, list[Any]]:
         sizes = self._sizes_of(arrays)
         shapes = [
             None if kind in self._late else tuple(value_of(n, sizes) for n in shape)
             for kind, shape in enumerate(self._shapes)
         ]
-        for at, (spec, kind) in enumerate(zip(self.inputs, self._kinds[0], strict=True)):
-            x, due = arrays[at], shapes[kind] or ()
-            if x.shape != due:
+        for spec, kind, x in zip(self.inputs, self._kinds[0], arrays, strict=True):
+            if x.shape != (due := shapes[kind] or ()):
                 raise TensorizeError(
                     f"The input '{spec.name}' has the shape {list(x.shape)}, and the model takes "
                     f"{list(spec.shape)}. With {_spelled(sizes)}, give it {list(due)}."
                 )
-            if x.dtype != self._types[0][at] or not x.flags.carray:
-                arrays[at] = self._converted(x, replace(spec, shape=x.shape))
         self._check(sizes)
-        return sizes, arrays, shapes
+        return sizes, shapes
 
     def _sizes_of(self, arrays: Sequence[np.ndarray]) -> Sizes:
         pairs: dict[int, list[tuple[Extent, int]]] = {}

@@ -121,7 +121,8 @@ class _Worker(threading.Thread):
             finally:
                 with self._changing:
                     self._is_working = False
-                    _raise_in(threading.get_ident(), None)
+                    if self._raised_at > -INSIST_SECONDS:
+                        _take_pending()
             self.future.set_result(result)
         except BaseException as error:
             self._is_working = False
@@ -150,7 +151,7 @@ class _Worker(threading.Thread):
             children = _children_of(self.native_id) - self._killed
             # TVM may turn the exception into one that is caught.
             if children or time.monotonic() > self._raised_at + INSIST_SECONDS:
-                _raise_in(self.ident, ctypes.py_object(_Abandoned))
+                _raise_in(self.ident)
                 self._raised_at = time.monotonic()
         self._killed |= children
         if stop := self.stop:
@@ -158,9 +159,16 @@ class _Worker(threading.Thread):
         return children
 
 
-def _raise_in(thread: int, error: Any) -> None:
-    """None withdraws one that is pending."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), error)
+def _raise_in(thread: int) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Abandoned))
+
+
+def _take_pending() -> None:
+    """To withdraw an exception leaves a flag set in Python 3.11, on which profilers then spin."""
+    with suppress(_Abandoned):
+        _raise_in(threading.get_ident())
+        while True:
+            time.sleep(0)
 
 
 def _imports(thread: int) -> bool:

@@ -166,20 +166,30 @@ def with_exact_values(function: Any, for_llvm: bool) -> Any:
         return integers.wrapping(node) if is_ring else node
 
     kinds = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.LShift, tirx.Cast)
-    return function.with_body(mapped(function.body, (kinds, exact), (Call, _quiet_power)))
+    body = mapped(function.body, (kinds, exact), (Call, _quiet_power))
+    if any(_dtype(test.a) in _FLOATS for test in collect(body, _COMPARISONS)):
+        body = mapped(body, (TensorLoad, _exact_index))
+    return function.with_body(body)
+
+
+def _exact_index(read: Any) -> Any:
+    """Flattening a buffer simplifies its indices, with any test of floats in them."""
+    is_at_risk = any(_dtype(test.a) in _FLOATS for test in collect(read.indices, _COMPARISONS))
+    return mapped(read, (_COMPARISONS, _comparison)) if is_at_risk else read
+
+
+def _comparison(node: Any) -> Any:
+    if _dtype(node.a) not in _FLOATS:
+        return node
+    truth = tirx.Cast("int32", type(node)(_hidden(node.a), node.b))
+    return tirx.NE(_hidden(truth), tirx.IntImm("int32", 0))
 
 
 def safe_to_simplify(function: Any, for_llvm: bool) -> Any:
     """For TVM's whole pipeline, which also runs its simplifier."""
 
-    def comparison(node: Any) -> Any:
-        if _dtype(node.a) not in _FLOATS:
-            return node
-        truth = tirx.Cast("int32", type(node)(_hidden(node.a), node.b))
-        return tirx.NE(_hidden(truth), tirx.IntImm("int32", 0))
-
     def difference(node: Any) -> Any:
         return tirx.Sub(node.a, _hidden(node.b)) if _dtype(node) in _FLOATS else node
 
-    body = mapped(function.body, (_COMPARISONS, comparison), (tirx.Sub, difference))
+    body = mapped(function.body, (_COMPARISONS, _comparison), (tirx.Sub, difference))
     return with_exact_values(function.with_body(body), for_llvm)

@@ -103,6 +103,19 @@ def test_a_loop_that_never_ends(tmp_path, target):
     in_a_new_process(code, tmp_path / "m.tzm")
 
 
+def test_a_profiler_may_start_after_runs_that_end_and_that_are_interrupted(tmp_path):
+    (script := tmp_path / "spinner.py").write_text(SPINNER.format(loop="serial"))
+    code = """
+    import cProfile
+    model = tensorize.compile(sys.argv[1])
+    spin = lambda count: model.run({"count": np.array([count])})["out"].tolist()
+    interrupted(lambda: spin(1 << 60), once_busy())
+    wait_for_the_work_to_end()
+    assert spin(1) == cProfile.Profile().runcall(spin, 1) == [2] * 4
+    """
+    in_a_new_process(code, script)
+
+
 def test_a_large_run_after_small_ones(tmp_path):
     code = """
     from tvm import te

@@ -32,6 +32,7 @@ from tensorize.support import host
 from tensorize.support.errors import TensorizeError
 from tensorize.workloads import catalog
 from tensorize.workloads.benchmarks import driver, peer_tables
+from tensorize.workloads.benchmarks.deployed_inputs import CASES
 from tensorize.workloads.benchmarks.gemm import with_constant_b
 
 Json = dict[str, Any]
@@ -82,7 +83,7 @@ def measure(arguments: argparse.Namespace) -> Json:
     shapes = GEMMS if arguments.gemm is None else arguments.gemm
     for case in left("gemms", [{"shape": list(x), "type": t} for t in types for x in shapes]):
         add("gemms", case, partial(_gemm, case, threads, arguments.seconds))
-    names = arguments.models or [x for x in catalog.names() if x not in catalog.SUITES]
+    names = arguments.models or [x for x in catalog.names() if x not in (*catalog.SUITES, *CASES)]
     cases = [{"model": x, "type": t} for t in types for x in names if _has_type(x, t)]
     cases = left("models", cases)
     for done, case in enumerate(cases):

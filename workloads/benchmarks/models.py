@@ -21,12 +21,12 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 def _model(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     model, *bindings = name.split("@")
     workload = [model, *(f"--shape={binding}" for binding in bindings)]
-    report, check = _watched("check", *workload)
+    report, check = watched("check", *workload)
     runs = []
     for tuned, db in driver.databases(arguments).items():
         built, artifact = [*workload, f"--db={db}"], arguments.scratch / "model.tzm"
-        _, compiling = _watched("compile", *built, f"--output={artifact}")
-        _, running = _watched("run", str(artifact))
+        _, compiling = watched("compile", *built, f"--output={artifact}")
+        _, running = watched("run", str(artifact))
         verified = driver.answer("verify", *built)
         runs.append(
             {
@@ -56,7 +56,7 @@ def _bench(workload: list[str], threads: int) -> dict[str, Any]:
     }
 
 
-def _watched(*arguments: str) -> tuple[Any, dict[str, float]]:
+def watched(*arguments: str) -> tuple[Any, dict[str, float]]:
     """The command's answer, and its wall time and the peak memory of all of its processes."""
     start, peaks = time.perf_counter(), [0]
 

@@ -148,3 +148,15 @@ def test_an_infinite_weight_makes_nan_of_the_padding(target):
     wanted = np.full((7, 7), np.inf)
     wanted[0], wanted[:, 0] = np.nan, np.nan
     np.testing.assert_array_equal(tensorize.compile(proto, target).run(inputs)["y0"][0, 5], wanted)
+
+
+@pytest.mark.parametrize("target", ["host", "cuda:sm_80", "rocm:gfx942", "intel:pvc"])
+def test_an_index_may_test_for_nan(target):
+    x, table = te.placeholder((48,), "float32", "x"), te.placeholder((4,), "int64", "table")
+
+    def looked_up(i):
+        return table[tirx.Select(tirx.isnan(x[i]), 2, 0) + tirx.Select(x[i] < 1, 0, 1)]
+
+    function = te.create_prim_func([x, table, te.compute((48,), looked_up, "y")])
+    inputs = {"x": np.tile(np.float32([0, 1, np.nan]), 16), "table": np.arange(4)}
+    assert tensorize.compile(function, target).run(inputs)["y"].tolist() == [0, 1, 3] * 16

@@ -3,6 +3,7 @@
 from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.ops import (
     activations,
+    classical,
     contractions,
     control_flow,
     detection,
@@ -18,6 +19,7 @@ from tensorize.frontend.onnx.ops import (
     movement,
     narrow_types,
     normalisation,
+    packed_blocks,
     patches,
     pooling,
     quantisation,
@@ -41,7 +43,9 @@ FAMILIES = {
         *(integer_products, movement, normalisation, pooling, quantisation, recurrent),
         *(reductions, resize, running, sequences, shapes, softmax, top_k),
         *(detection, determinant, narrow_types, patches, random, scatters, selection, signals),
+        packed_blocks,
     ),
+    "ai.onnx.ml": (classical,),
     "com.microsoft": (microsoft_fused, microsoft_layers, microsoft_quantised),
 }
 OPERATORS: dict[tuple[str, str], Operator] = {
@@ -50,6 +54,7 @@ OPERATORS: dict[tuple[str, str], Operator] = {
     for family in families
     for name, operator in family.OPERATORS.items()
 }
+OPERATORS["ai.onnx", "TfIdfVectorizer"] = classical.TF_IDF
 OPERATORS["com.microsoft", "DynamicQuantizeLSTM"] = recurrent.QUANTISED_LSTM
 OPERATORS["ai.onnx", "SimplifiedLayerNormalization"] = (
     microsoft_fused.SIMPLIFIED_LAYER_NORMALIZATION
