@@ -34,6 +34,8 @@ class _Prepared(base.BackendRep):
         self._names = [x.name for x in model.graph.input if x.name not in weights]
         self._deciding = deciding_inputs(model.graph)
         self._version = functools.lru_cache(_MOST_VERSIONS)(self._compile)
+        dimensions = (n for x in model.graph.input for n in x.type.tensor_type.shape.dim)
+        self._varies = not all(n.HasField("dim_value") for n in dimensions)
         self._for_all: Model | None = None
         if not self._deciding:
             with suppress(NotFixedError):
@@ -49,14 +51,20 @@ class _Prepared(base.BackendRep):
         return api.compile(model, **{**self._options, "shapes": dict(shapes)})
 
     def run(self, inputs: Any, **_: Any) -> tuple[np.ndarray, ...]:
-        arrays = self._by_name(inputs)
-        if (compiled := self._for_all) is None:
-            known = (onnx.numpy_helper.from_array(arrays.pop(x), x) for x in self._deciding)
-            constants = tuple(tensor.SerializeToString() for tensor in known)
-            compiled = self._version(constants, tuple((n, x.shape) for n, x in arrays.items()))
-        results = compiled.run(arrays)
+        results = self._results(self._by_name(inputs))
         names = [x.name for x in self._model.graph.output]
         return base.namedtupledict("Outputs", names)(*(results[name] for name in names))
+
+    def _results(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if self._for_all:
+            try:
+                return self._for_all.run(arrays)
+            except TensorizeError:  # unless these sizes only give some tensor another rank
+                if not self._varies or "shapes" in self._options:
+                    raise
+        known = (onnx.numpy_helper.from_array(arrays.pop(x), x) for x in self._deciding)
+        constants = tuple(tensor.SerializeToString() for tensor in known)
+        return self._version(constants, tuple((n, x.shape) for n, x in arrays.items())).run(arrays)
 
     def _by_name(self, inputs: Any) -> dict[str, np.ndarray]:
         if not isinstance(inputs, Mapping):

@@ -36,9 +36,9 @@ def test_a_model_that_needs_fixed_sizes_is_compiled_for_each():
 def test_one_node_runs_or_is_refused_by_name():
     x = np.array([-1, 2], "float32")
     np.testing.assert_array_equal(tensorize.backend.run_node(node("Relu", "x"), [x])[0], [0, 2])
-    with pytest.raises(TensorizeError, match="NonZero"):
-        tensorize.backend.run_node(node("NonZero", "x"), [x])
-    assert not tensorize.backend.is_compatible(model([node("NonZero", "x")], {"x": x}))
+    with pytest.raises(TensorizeError, match="Odd"):
+        tensorize.backend.run_node(node("Odd", "x"), [x])
+    assert not tensorize.backend.is_compatible(model([node("Odd", "x")], {"x": x}))
     assert not tensorize.backend.supports_device("CUDA")
 
 

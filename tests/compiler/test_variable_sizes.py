@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 from support.command_line import refusal, run_json
 from support.guard_pages import in_child, run_between_guard_pages
+from support.onnx_graphs import floats
 from support.variable_models import POSITIONS, Script, classifier, decoder, decoder_inputs
 
 import tensorize
@@ -90,12 +91,12 @@ def test_an_image_may_have_any_sides():
 def test_inputs_that_do_not_fit_are_named(on_host):
     good = decoder_inputs(2, 5, 3)
     for inputs, message in [
-        (good | {"mask": good["mask"][:, 1:]}, r"'mask' has the shape \[2, 7\].*give it \[2, 8\]"),
+        (good | {"mask": good["mask"][:, 1:]}, r"total to be length \+ past or 1.*total=8"),
         (good | {"ids": good["ids"][0]}, "'ids' has the shape"),
         (good | {"ids": good["ids"].astype("int32")}, "'ids' is int32"),
         (good | {"ids": good["ids"] + 50}, "past the end"),
         (decoder_inputs(1, 0, 3), "length 0, and the model takes from 1"),
-        (decoder_inputs(1, 150, 51), f"Slice.*needs length \\+ past to be {POSITIONS} or less"),
+        (decoder_inputs(1, 150, 51), "length=150.*past=51.*Add"),
     ]:
         with pytest.raises(TensorizeError, match=message):
             on_host.run(inputs)
@@ -105,9 +106,10 @@ def test_inputs_that_do_not_fit_are_named(on_host):
 def test_stated_bounds_are_kept_by_the_commands(tmp_path):
     onnx.save(decoder(), tmp_path / "m.onnx")
     flags = ["--shape", "length=2..16", "--shape", "batch=1", "--shape", "past=0"]
+    flags += ["--shape", "total=2..16"]
     made = run_json("compile", tmp_path / "m.onnx", "-o", tmp_path / "m.tzm", *flags)
     assert [x["shape"] for x in made["inputs"][:2]] == [[1, "length"]] * 2
-    assert b'"version": 3' in zipfile.ZipFile(tmp_path / "m.tzm").read("manifest.json")
+    assert b'"version": 4' in zipfile.ZipFile(tmp_path / "m.tzm").read("manifest.json")
     assert run_json("run", tmp_path / "m.tzm")["evidence"] == "hardware"
     np.savez(tmp_path / "in.npz", **decoder_inputs(1, 17, 0))
     message = refusal("run", tmp_path / "m.tzm", "--inputs", tmp_path / "in.npz")
@@ -184,17 +186,33 @@ def test_unpadded_and_transposed_convolutions(operator, stride, image):
         assert_agrees(compiled, source, {"x": s.weight(*shape)})
 
 
-def test_what_needs_a_fixed_size_is_refused_by_name():
-    s = Script(x=["batch", "length"])
-    source = s.model(s.TopK("x", [1], outputs=2)[0], s.Squeeze("x"))
-    with pytest.raises(TensorizeError, match=r"(TopK|Squeeze).*fixed .*--shape length=128"):
-        tensorize.compile(source)
+def test_a_rank_that_varies_is_refused_by_name():
+    s = Script(x=[6], ids=["rank"])
+    with pytest.raises(TensorizeError, match=r"Reshape.*fixed .*--shape rank="):
+        tensorize.compile(s.model(s.Reshape("x", "ids")))
 
 
-def test_a_node_that_no_size_would_help_is_refused_as_such():
-    s = Script(x=["batch", "length"])
-    with pytest.raises(TensorizeError, match="depends on the data"):
-        tensorize.compile(s.model(s.NonZero("x")))
+def test_a_size_of_one_is_broadcast_and_a_slice_takes_what_there_is():
+    s = Script(a=["m", 4], b=["n", 4])
+    compiled = tensorize.compile(source := s.model(s.Add("a", "b"), s.Slice("a", [0], [5], [0])))
+    for m, n in (7, 7), (1, 7), (3, 1), (0, 1), (0, 0):
+        assert_agrees(compiled, source, {"a": floats(m, 4), "b": floats(n, 4)})
+    with pytest.raises(TensorizeError, match=r"Add.*n and m to be equal, or one of them to be 1"):
+        compiled.run({"a": floats(2, 4), "b": floats(3, 4)})
+
+
+@pytest.mark.parametrize(("target", "precision"), [("host", "keep"), *FAMILIES])
+def test_attention_is_fused_though_it_may_have_no_keys(target, precision):
+    s = Script(q=[2, "queries", 32], k=[2, "keys", 32], v=[2, "keys", 32])
+    source = s.model(s.MatMul(s.Softmax(s.MatMul("q", s.Transpose("k", perm=[0, 2, 1]))), "v"))
+    compiled = tensorize.compile(source, target, precision=precision)
+    is_fused = any(x.kernel.startswith("attention") for x in compiled._artifact.plan.steps)
+    assert is_fused == ("sme" not in target)
+    for queries, keys in (1, 0), (40, 0), (0, 3), (9, 5):
+        q, k = floats(2, queries, 32) / 4, floats(2, keys, 32)
+        assert_agrees(compiled, source, inputs := {"q": q, "k": k, "v": -k}, precision)
+        if target == "host":
+            in_child(run_between_guard_pages, compiled, inputs)
 
 
 SCRIPT = """

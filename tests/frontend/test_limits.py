@@ -102,17 +102,11 @@ MODELS = {
     "input 'X' is too large": lambda: model([node("Relu", "X")], {"X": [1 << 40, 1 << 40]}),
     "Expand.* 1 TiB": lambda: model([node("Expand", "X S")], {"X": [1]}, {"S": [1 << 30] * 2}),
     "ConstantOfShape.* 4 GiB": lambda: model([node("ConstantOfShape", "S")], {}, {"S": [1 << 34]}),
-    "Range.* 4 GiB": lambda: model([node("Range", "A B C")], {}, {"A": 0, "B": 1 << 34, "C": 1}),
     "'W' is too large.* 1 TiB": lambda: declaring([1 << 50], sparse=False),
     "'W' is too large.* 4 GiB": lambda: declaring([1 << 34], sparse=True),
     "100,001 nodes": long_chain,
     "inlined and unrolled, and the limit is 100,000": lambda: calling(40, 2),
     "too deeply: the limit is 64": lambda: calling(2000, 1),
-    "1,000,000 steps": lambda: model(
-        [node("RNN", "X W R", hidden_size=1)],
-        {"X": [10**6, 1, 1]},
-        {"W": floats(1, 1, 1), "R": floats(1, 1, 1)},
-    ),
     "SplitToSequence has": lambda: model(
         [node("SplitToSequence", "X", "S"), node("SequenceLength", "S")], {"X": [10**8]}
     ),

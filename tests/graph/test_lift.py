@@ -151,9 +151,8 @@ def test_a_long_chain_of_diamonds_does_not_explode():
     assert (run(body, {"x": np.ones(50, "float32")}) == 1).all()
 
 
-def test_shapes_that_depend_on_data_are_refused():
-    with pytest.raises(tensorize.TensorizeError, match="data"):
-        tensorize.compile(relax_model(lambda _, x: op.unique(x), {"x": floats(5)}))
+def test_a_shape_may_depend_on_the_data():
+    assert run(lambda _, x: op.unique(x), {"x": np.float32([3, 1, 3])}).tolist() == [1, 3]
 
 
 @T.prim_func(s_tir=True)

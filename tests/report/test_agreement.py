@@ -118,7 +118,9 @@ def test_a_long_filter_is_reported_as_it_is_built(batch, tmp_path):
 def test_what_needs_a_fixed_size_is_refused_and_then_reported_at_one():
     proto = model([])
     proto.graph.CopyFrom(branches("n")[3])
-    proto.graph.MergeFrom(add_prefix_graph(branches("n")[7], "best/"))
+    ranked = graph([node("Reshape", "W X")], {"X": np.ones(1, "int64")}, {"W": floats(1)})
+    ranked.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+    proto.graph.MergeFrom(add_prefix_graph(ranked, "ranked/"))
     report = tensorize.check(proto)
     assert "needs a fixed n" in report.not_imported[0].message and "--shape n=" in str(report)
     assert report.macs == report.assumed["n"] * 64 * 48

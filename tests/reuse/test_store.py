@@ -175,7 +175,7 @@ def flipped(content, at):
         ("json", lambda x: re.sub(rb'"files": \[.*?\]', b'"files": []', x)),
         ("tzm", lambda x: x[: len(x) // 2]),
         ("tzm", lambda x: flipped(x, x.index(b"weights.bin") + 100)),
-        ("tzm", lambda x: flipped(x, x.rindex(b"files/library.so"))),
+        ("tzm", lambda x: flipped(x, x.rindex(b"files/0/library.so"))),
     ],
 )
 def test_damage_is_a_miss_and_is_mended(builds, folder, path, suffix, damage):

@@ -131,7 +131,7 @@ def test_idle_workers_end_and_start_again(saved):
         lambda data: b"",
         lambda data: data[: len(data) // 2],
         lambda data: data[:-5000] + bytes([data[-5000] ^ 1]) + data[-4999:],
-        lambda data: data[:80] + b"\xff" * 20 + data[100:],
+        lambda data: data[:140] + b"\xff" * 20 + data[160:],
     ],
 )
 def test_a_damaged_artifact_is_refused(saved, damage):

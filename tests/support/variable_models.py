@@ -75,7 +75,8 @@ def _declared(name, form):
     if form is None:
         return helper.make_empty_tensor_value_info(name)
     usual = "int64" if name in ("ids", "mask") else "float32"
-    dtype, shape = form if isinstance(form, tuple) else (usual, form)
+    is_typed = len(form) == 2 and isinstance(form[1], list)
+    dtype, shape = form if is_typed else (usual, form)
     kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     return helper.make_tensor_value_info(name, kind, shape)
 

@@ -16,7 +16,7 @@ def test_mobilenet_has_the_published_number_of_operations():
 )
 def test_the_first_use_says_what_to_install(name, package, tmp_path, monkeypatch):
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path)
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [])
     with pytest.raises(MissingToolError, match=f"{name} needs .*pip install {package}"):
         catalog.entries()[name].build()
 

@@ -68,7 +68,7 @@ def _model(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     path, artifact = _file(name, arguments.scratch), arguments.scratch / "model.tzm"
     db, (*_, threads) = driver.database(arguments), driver.thread_counts(arguments)
     _, compiling = watched("compile", str(path), f"--db={db}", f"--output={artifact}")
-    model, runs = tensorize.load(artifact, threads=threads), []
+    model, runs = tensorize.load(artifact, threads=threads), list[dict[str, Any]]()
     session, cases = onnxruntime_session(path, threads=threads), CASES[name](model.inputs)
     for label, inputs in cases.items():
         engines: dict[str, Any] = {
@@ -84,7 +84,11 @@ def _model(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
         speed = times["onnxruntime"] / times["tensorize"]
         runs.append({"size": label, "error": error, "median_ms": times, "speed": speed})
         print(name, runs[-1], file=sys.stderr)
-    found = {"model": name, "file_mb": path.stat().st_size / 1e6, "compile": compiling}
+    found: dict[str, Any] = {
+        "model": name,
+        "file_mb": path.stat().st_size / 1e6,
+        "compile": compiling,
+    }
     found |= {"threads": threads, "speed": statistics.geometric_mean(x["speed"] for x in runs)}
     return found | {"runs": runs}
 

@@ -40,8 +40,10 @@ class Operator:
     folds: Callable[[Node, TensorType | None], bool] = lambda node, result: False
     # Works a node of sizes and small constants out. It gives None if it cannot.
     on_sizes: Converter = lambda node: None
-    # Whether it only moves or picks elements. Where some of them are data and others are sizes,
-    # each of its results' elements is then still known to be one or the other.
+    # Whether it only moves or picks elements, and so serves the narrow types on their bits.
+    only_moves: bool = False
+    # Where some elements are data and others are sizes, whether each element of its results is
+    # still known to be one or the other, as it is after a move.
     keeps_lineage: bool = False
     # What of ONNX's inference holds. With "nothing" the converter checks the node itself, and
     # neither ONNX's definition nor its reference stands in for it.

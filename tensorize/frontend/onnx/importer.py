@@ -47,18 +47,6 @@ from tensorize.support.errors import TensorizeError
 # Its operators, such as FlexAttention, are defined by standard ones.
 _PREVIEW = "ai.onnx.preview"
 _LARGEST_COMPARED = 64
-# These serve the narrow types too, on their bits.
-_MOVING = {
-    "Concat",
-    "Flatten",
-    "Gather",
-    "Reshape",
-    "Slice",
-    "Split",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-}
 _standard_schema = functools.cache(onnx.defs.get_schema)
 
 
@@ -171,7 +159,7 @@ class Importer:
         if key in shared:
             return shared[key]
         results = self._checked(node, operator, schema, scope, inferred)
-        if operator.keeps_lineage:
+        if operator.only_moves or operator.keeps_lineage:
             note_lineage(node, results, functools.partial(_worked_out, operator))
         if key and all(isinstance(x, tvm.ir.Var) and "float" not in dtype_of(x) for x in results):
             shared[key] = results
@@ -185,7 +173,7 @@ class Importer:
         scope: _Scope,
         inferred: list[TensorType | None],
     ) -> list[Value]:
-        if node.operator in _MOVING and isinstance(first := next(iter(node.inputs), None), Narrow):
+        if operator.only_moves and isinstance(first := next(iter(node.inputs), None), Narrow):
             node.inputs[:] = [x.bits if isinstance(x, Narrow) else x for x in node.inputs]
             return [Narrow(x, first.dtype) for x in converters.convert(node, operator.convert)]
         if not schema or schema.domain or operator.inferred == "nothing":

@@ -169,34 +169,37 @@ def test_a_foreign_node_is_reported_and_passed(capfd):
 
 
 def test_recorded_and_inferred_shapes_carry_the_import_on():
-    nodes = [node("Fused", "X", "A", domain="acme"), node("Det", "A", "B"), node("MatMul", "B W")]
-    proto = model(nodes, X, {"W": floats(5, 7)})
-    proto.graph.value_info.append(helper.make_tensor_value_info("A", 1, [5, 2, 2]))
-    assert [gap.operator for gap in load(proto).not_imported] == ["Fused", "Det"]
-    assert [block.macs for block in tensorize.check(proto).blocks] == [35]
+    nodes = [node("Fused", "X", "A", domain="acme"), node("MatMul", "B W")]
+    nodes.insert(1, node("MaxRoiPool", "A R", "B", pooled_shape=[1, 5]))
+    proto = model(nodes, X, {"R": floats(1, 5), "W": floats(5, 7)})
+    proto.graph.value_info.append(helper.make_tensor_value_info("A", 1, [1, 2, 8, 8]))
+    assert [gap.operator for gap in load(proto).not_imported] == ["Fused", "MaxRoiPool"]
+    assert [block.macs for block in tensorize.check(proto).blocks] == [70]
 
 
 def test_nodes_behind_an_unknown_shape_are_listed():
-    nodes = [node("NonZero", "X", "A"), node("Neg", "A", "B"), node("Abs", "B")]
-    first, *rest = load(model(nodes, X)).not_imported
-    assert "depends on the data" in first.message
+    nodes = [node("Squeeze", "X I", "A"), node("Neg", "A", "B"), node("Abs", "B")]
+    first, *rest = load(model(nodes, X | {"I": np.array([0])})).not_imported
+    assert "known only at run time" in first.message
     assert [gap.source for gap in rest] == ["Neg_B", "Abs_Y"]
-    assert all("result of NonZero_A is unknown" in gap.message for gap in rest)
+    assert all("result of Squeeze_A is unknown" in gap.message for gap in rest)
 
 
 def test_an_unused_node_does_not_count():
-    assert not load(model([node("NonZero", "X", "A"), node("Neg", "X")], X)).not_imported
+    assert not load(model([node("Odd", "X", "A"), node("Neg", "X")], X)).not_imported
 
 
-BRANCH = graph([node("Constant", "", "K", value_float=1.0)], outputs="K")
+BRANCHES = {
+    f"{side}_branch": graph([node("Constant", "", "K", **value)], outputs="K")
+    for side, value in (("then", {"value_float": 1.0}), ("else", {"value_floats": [1.0]}))
+}
 
 
 @pytest.mark.parametrize(
     ("case", "message"),
     [
-        (single("Reshape", floats(4), np.array([2, 2])), "'shape' is known only at run time"),
-        (single("If", np.array(True), then_branch=BRANCH, else_branch=BRANCH), "control flow"),
-        (single("RandomNormal", shape=[2]), "random"),
+        (single("Unsqueeze", floats(4), np.array([0])), "'axes' is known only at run time"),
+        (single("If", np.array(True), **BRANCHES), "the data decides the rank"),
         (single("Dropout", floats(4), None, Fixed(True)), "evaluation mode"),
         (single("Add", floats(2, 2), floats(2), broadcast=1, axis=0, opset=6), "attribute axis=0"),
     ],

@@ -113,13 +113,13 @@ def answer(x, constants):
     return np.maximum(x @ constants["U"] + constants["B"], 0) @ constants["V"]
 
 
-def test_check_names_what_the_artifact_runs_and_the_artifact_has_version_3(tmp_path):
+def test_check_names_what_the_artifact_runs(tmp_path):
     (network, constants), x = two_layers(), small_integers((150, 72))
     options = {"precision": "fp16", "instruction": "wgmma"}
     said = {found.instruction for found in tensorize.check(network, "h100", **options).blocks}
     tensorize.compile(network, "h100", **options).save(tmp_path / "m.tzm")
     manifest = json.loads(zipfile.ZipFile(tmp_path / "m.tzm").read("manifest.json"))
-    assert (manifest["version"], set(manifest["instructions"])) == (3, said)
+    assert set(manifest["entries"][0]["instructions"]) == said
     assert all(name.startswith("wgmma") for name in said)
     result = tensorize.load(tmp_path / "m.tzm").run({"X": x})["Y"]
     np.testing.assert_array_equal(result, answer(x, constants))

@@ -1,4 +1,4 @@
-"""Operators of classical learning on numbers: features, n-grams and ensembles of trees."""
+"""Operators of classical learning on numbers: features, and ensembles of trees."""
 
 from __future__ import annotations
 
@@ -25,7 +25,6 @@ from tensorize.frontend.onnx.node import (
 from tensorize.frontend.onnx.ops.body import Body, defined
 from tensorize.frontend.onnx.ops.reductions import largest, smallest
 from tensorize.frontend.onnx.ops.tables import clipped
-from tensorize.sizes.tir import to_expression
 
 # For each mode of a branch, a bit for whether it holds below, at and above its split.
 _HOLDS, _IS_MEMBER = np.array([0b011, 0b001, 0b110, 0b100, 0b010, 0b101, 0b010]), 6
@@ -127,53 +126,9 @@ def tree_ensemble(node: Node) -> Expr:
     return node.elementwise(finished, node.compute((shape[0], count), joined, leaves, shares))
 
 
-def _grams(node: Node) -> tuple[np.ndarray, np.ndarray]:
-    """For each result, its n-gram, and the length of that, or 0 if it is not counted."""
-    if (pool := node.attribute("pool_int64s")) is None:
-        raise Unsupported("its n-grams are strings")
-    starts, places = [*node.attribute("ngram_counts"), len(pool)], node.attribute("ngram_indexes")
-    grams = [
-        pool[at : at + n]
-        for n in range(1, len(starts))
-        for at in range(starts[n - 1], starts[n], n)
-    ]
-    if len(set(places)) != len(grams):
-        raise Invalid("each of its n-grams needs a place of its own in ngram_indexes")
-    table = np.zeros((max(places) + 1, len(starts) - 1), "int64")
-    lengths = np.zeros(len(table), "int64")
-    counted = range(node.attribute("min_gram_length"), node.attribute("max_gram_length") + 1)
-    for at, gram in zip(places, grams, strict=True):
-        table[at, : len(gram)], lengths[at] = gram, len(gram) * (len(gram) in counted)
-    return table, lengths
-
-
-def tf_idf(node: Node) -> Expr:
-    (table, lengths), (*batch, width) = _grams(node), node.shape(0)
-    skips, mode = node.attribute("max_skip_count") + 1, node.choice("mode", "TF", "IDF", "TFIDF")
-
-    def counted(index: Sequence[Any], x: Any, grams: Any, sizes: Any) -> Any:
-        (skip, start), length = reduce_axes([skips, width]), sizes(index[-1])
-        tests = [tirx.any(length > 1, tirx.all(length == 1, skip == 0))]
-        for n in range(table.shape[1]):
-            at, last = start + n * (skip + 1), to_expression(width) - 1
-            is_same = x(*index[:-1], tirx.min(at, last)) == grams(index[-1], n)
-            tests.append(tirx.any(length <= n, tirx.all(at <= last, is_same)))
-        return te.sum(tirx.all(*tests).astype("int32"), axis=[skip, start])
-
-    def weighted(count: Any, weight: Any) -> Any:
-        count = (tirx.min(count, 1) if mode == "IDF" else count).astype("float32")
-        return count if mode == "TF" else count * weight
-
-    counts = node.compute((*batch, len(table)), counted, node.tensor(0, "int64"), table, lengths)
-    weights = np.zeros(len(table), "float32")
-    weights[node.attribute("ngram_indexes")] = node.attribute("weights", 1)
-    return node.elementwise(weighted, counts, weights)
-
-
 OPERATORS = {
     "ArrayFeatureExtractor": defined(_extracted),
     "Binarizer": defined(_binarized),
     "Scaler": defined(_scaled),
     "TreeEnsemble": Operator(tree_ensemble),
 }
-TF_IDF = Operator(tf_idf)

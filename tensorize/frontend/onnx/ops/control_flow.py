@@ -131,7 +131,7 @@ def _ways(node: Node, axes: str, directions: str, tensors: list[Value]) -> list[
     """The axis of each sequence, and whether it goes backwards."""
     listed = [node.attribute(name) or [0] * len(tensors) for name in (axes, directions)]
     if any(len(x) != len(tensors) for x in listed):
-        raise Invalid(f"it needs {len(tensors)} numbers in each of {axes} and {directions}")
+        raise Invalid(f"its {axes} and {directions} should each have the length {len(tensors)}")
     triples = zip(*listed, tensors, strict=True)
     return [(checked_axis(axis, len(shape_of(x))), bool(back)) for axis, back, x in triples]
 

@@ -116,7 +116,7 @@ def one_hot(node: Node) -> Expr:
 
 
 OPERATORS = {
-    "Gather": Operator(gather, folds=is_small, on_sizes=moved(0), keeps_lineage=True),
+    "Gather": Operator(gather, folds=is_small, on_sizes=moved(0), only_moves=True),
     "GatherElements": Operator(gather_elements, folds=is_small),
     "GatherND": Operator(gather_nd, folds=is_small),
     "OneHot": Operator(one_hot),

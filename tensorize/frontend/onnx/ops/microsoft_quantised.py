@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.node import (
     Invalid,
     Node,
@@ -20,6 +21,7 @@ from tensorize.frontend.onnx.node import (
 )
 from tensorize.frontend.onnx.ops.body import Body, defined
 from tensorize.frontend.onnx.ops.microsoft_layers import embedded, packed_attention
+from tensorize.frontend.onnx.ops.recurrent import recurrent
 from tensorize.frontend.onnx.ops.window import slides
 from tensorize.frontend.quantised import Quantised
 from tensorize.sizes.tir import to_expression
@@ -209,6 +211,8 @@ def _where(body: Body) -> str:
 
 
 OPERATORS = {
+    # It quantises the input once, and the hidden tensor at each step.
+    "DynamicQuantizeLSTM": Operator(lambda node: recurrent(node, "LSTM")),
     "DynamicQuantizeMatMul": defined(_dynamic_quantize_matmul),
     "GatherBlockQuantized": defined(_gather_block_quantized),
     "MatMulBnb4": defined(_matmul_bnb4),

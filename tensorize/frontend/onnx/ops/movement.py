@@ -240,16 +240,16 @@ def reversed_within(node: Node, x: Value, lengths: Value, time: int) -> Expr:
     return node.compute(shape_of(x), element, x, lengths)
 
 
-_PICKING = Operator(stock.convert, folds=is_small, on_sizes=moved(0), keeps_lineage=True)
+_PICKING = Operator(stock.convert, folds=is_small, on_sizes=moved(0), only_moves=True)
 OPERATORS = {
     "CenterCropPad": Operator(by_definition),
     "Concat": replace(_PICKING, convert=concat, on_sizes=moved()),
     "DepthToSpace": Operator(in_blocks),
     "Pad": Operator(pad, deciding=(3,)),
     "ReverseSequence": Operator(reverse_sequence),
-    "Slice": Operator(slice_, deciding=(3,), on_sizes=moved(0), keeps_lineage=True),
+    "Slice": Operator(slice_, deciding=(3,), on_sizes=moved(0), only_moves=True),
     "SpaceToDepth": Operator(in_blocks),
-    "Split": Operator(split, on_sizes=moved(0), keeps_lineage=True),
+    "Split": Operator(split, on_sizes=moved(0), only_moves=True),
     "Transpose": _PICKING,
     "Trilu": Operator(trilu, folds=is_small),
 }

@@ -18,6 +18,7 @@ from tensorize.frontend.onnx.node import (
     scalar,
 )
 from tensorize.frontend.onnx.ops import stock
+from tensorize.frontend.onnx.ops.microsoft_fused import SIMPLIFIED_LAYER_NORMALIZATION
 from tensorize.frontend.onnx.ops.reductions import lp_norm, reduced
 from tensorize.sizes import is_fixed
 
@@ -115,6 +116,7 @@ def mean_variance_normalization(node: Node) -> Expr:
 
 
 OPERATORS = {
+    "SimplifiedLayerNormalization": SIMPLIFIED_LAYER_NORMALIZATION,
     "BatchNormalization": Operator(batch_normalization),
     "GroupNormalization": Operator(group_normalization),
     "InstanceNormalization": Operator(instance_normalization),

@@ -260,7 +260,7 @@ class _Layer:
         return relax.op.permute_dims(state, [1, 0, 2]) if self.batch_first else state
 
 
-def _recurrent(node: Node, kind: str = "") -> tuple[Value, ...]:
+def recurrent(node: Node, kind: str = "") -> tuple[Value, ...]:
     layer = _Layer(node, kind or node.operator)
     node.attribute("output_sequence")  # the outputs tell
     shares, initial = (
@@ -277,6 +277,4 @@ def _recurrent(node: Node, kind: str = "") -> tuple[Value, ...]:
     return tuple(None if x is None else node.cast(x, node.dtype(_X)) for x in made)
 
 
-OPERATORS = dict.fromkeys(("GRU", "LSTM", "RNN"), Operator(_recurrent))
-# ONNX Runtime's, which quantises the input once and the hidden tensor at each step.
-QUANTISED_LSTM = Operator(lambda node: _recurrent(node, "LSTM"))
+OPERATORS = dict.fromkeys(("GRU", "LSTM", "RNN"), Operator(recurrent))

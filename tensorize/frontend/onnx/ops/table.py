@@ -17,6 +17,7 @@ from tensorize.frontend.onnx.ops import (
     microsoft_layers,
     microsoft_quantised,
     movement,
+    n_grams,
     narrow_types,
     normalisation,
     packed_blocks,
@@ -43,7 +44,7 @@ FAMILIES = {
         *(integer_products, movement, normalisation, pooling, quantisation, recurrent),
         *(reductions, resize, running, sequences, shapes, softmax, top_k),
         *(detection, determinant, narrow_types, patches, random, scatters, selection, signals),
-        packed_blocks,
+        *(n_grams, packed_blocks),
     ),
     "ai.onnx.ml": (classical,),
     "com.microsoft": (microsoft_fused, microsoft_layers, microsoft_quantised),
@@ -54,8 +55,3 @@ OPERATORS: dict[tuple[str, str], Operator] = {
     for family in families
     for name, operator in family.OPERATORS.items()
 }
-OPERATORS["ai.onnx", "TfIdfVectorizer"] = classical.TF_IDF
-OPERATORS["com.microsoft", "DynamicQuantizeLSTM"] = recurrent.QUANTISED_LSTM
-OPERATORS["ai.onnx", "SimplifiedLayerNormalization"] = (
-    microsoft_fused.SIMPLIFIED_LAYER_NORMALIZATION
-)

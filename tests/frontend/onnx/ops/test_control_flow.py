@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 from support.onnx_graphs import (
     assert_agrees,
@@ -28,20 +27,17 @@ def test_axes_and_directions(reads, writes, axis):
     assert_agrees(scan(scan_input_axes=[1], scan_output_axes=[axis], **ways), INPUTS)
 
 
-def test_other_sizes_may_vary_but_not_the_length():
-    proto = scan(inputs={"h": ["n", 4], "x": ["n", 3, 4]}, scan_input_axes=[1])
+@pytest.mark.parametrize("last", ["Tanh", "NonZero"])
+def test_every_size_may_vary(last):
+    proto = scan(last, inputs={"h": ["n", 4], "x": ["n", "steps", 4]}, scan_input_axes=[1])
     assert_same(tensorize.compile(proto).run(INPUTS).values(), by_onnxruntime(proto, INPUTS))
-    with pytest.raises(tensorize.TensorizeError, match=r"Scan.*--shape"):
-        tensorize.compile(scan(inputs={"h": [2, 4], "x": ["n", 2, 4]}))
 
 
 @pytest.mark.parametrize(
     ("proto", "message"),
     [
-        (scan("NonZero", scan_input_axes=[1]), "Scan.*its body.*depends on the data"),
         (scan(scan_input_axes=[3]), "Scan.*axis 3"),
-        (scan(scan_input_axes=[1, 1]), "Scan.*one axis"),
-        (scan(inputs={"h": np.zeros((2, 4), "f4"), "x": [10**6, 2, 4]}), "limit is 100,000"),
+        (scan(scan_input_axes=[1, 1]), "Scan.*the length 1"),
     ],
 )
 def test_what_is_refused(proto, message):

@@ -119,12 +119,13 @@ ACCEPTED = {
     "Split": single("Split", floats(6), [2, 3], outputs=2),
 }
 # These give or take what only this importer has: constants and sizes that are worked out at
-# import, lists for sequences, unrolled steps and sums in a wide type.
+# import or by a run, lists for sequences, and sums in a wide type.
 OF_OUR_VALUES = {
     *("Concat", "ConcatFromSequence", "Constant", "ConstantOfShape", "Einsum", "Expand", "EyeLike"),
     *("Flatten", "Identity", "IsNaN", "PRelu", "Range", "Reshape", "SequenceAt", "Shape", "Size"),
     *("SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength"),
-    *("SplitToSequence", "Tile"),
+    *("SplitToSequence", "Tile", "Optional", "OptionalGetElement", "OptionalHasElement"),
+    *("AffineGrid", "Compress", "MaxUnpool", "NonMaxSuppression", "NonZero", "RoiAlign", "Unique"),
 }
 
 

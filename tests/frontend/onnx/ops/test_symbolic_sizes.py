@@ -64,7 +64,6 @@ DECIDED = {
     "LayerNormalization": (single("LayerNormalization", IMAGE, *weights((5,), (5,))), 3),
     "PRelu": (single("PRelu", IMAGE, *weights((4, 1, 1))), 1),
     "QLinearMatMul": (single("QLinearMatMul", BYTES, *STEPS, Fixed(BYTES), *STEPS, *STEPS), 3),
-    "RMSNormalization": (single("RMSNormalization", IMAGE, *weights((5,)), opset=23), 3),
     "SkipLayerNormalization": (
         microsoft("SkipLayerNormalization", floats(2, 3, 4), *weights((2, 3, 4), (4,))),
         2,

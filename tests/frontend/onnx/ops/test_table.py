@@ -38,7 +38,8 @@ def test_every_family_is_in_the_table():
 
 
 def test_the_standard_has_every_operator_that_is_listed_as_its():
-    assert {name for domain, name in OPERATORS if domain == "ai.onnx"} <= STANDARD
+    listed = {name for domain, name in OPERATORS if domain == "ai.onnx"}
+    assert listed - STANDARD == {"SimplifiedLayerNormalization"}  # where ONNX Runtime puts it
 
 
 def test_the_importer_knows_no_operator_by_name():

@@ -138,14 +138,9 @@ def test_resizing_between_a_fixed_size_and_one_that_varies(transformation):
     assert_right(s, [small, s.Resize(small, "", "", s.Shape("x"), **form)], [(2, 1, 1), *SIZES])
 
 
-def test_a_scale_that_is_not_exact_needs_a_fixed_size():
+def test_a_scale_that_is_not_exact():
     s = Script(x=IMAGE)
-    proto = s.model(s.Resize("x", "", [1, 1, 1, 0.7]))
-    with pytest.raises(TensorizeError, match=r"Resize.*needs a fixed width\."):
-        tensorize.compile(proto)
-    inputs = {"x": floats(2, 2, 3, 10)}
-    results = tensorize.compile(proto, shapes={"width": 10}).run(inputs)
-    assert_same(list(results.values()), by_onnxruntime(proto, inputs))
+    assert_right(s, [s.Resize("x", "", [1, 1, 1, 0.7])], [(2, 3, 10), (1, 2, 30), *SIZES])
 
 
 def test_quantised_layers():
