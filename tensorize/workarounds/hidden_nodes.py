@@ -15,6 +15,8 @@ _HIDDEN = {x: f"tensorize.hidden.{x.__name__}" for x in (tirx.Select, tirx.Mul, 
 for _name in _HIDDEN.values():
     tvm.ir.register_op_attr(_name, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
     tvm.ir.register_op_attr(_name, "TVectorizable", True)
+    # TVM prints expressions into messages that it then drops, and would warn each time.
+    tvm.ir.register_op_attr(_name, "TScriptPrinterName", "hidden")
 
 
 def without_match_buffers(function: Any) -> Any:

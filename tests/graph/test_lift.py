@@ -152,7 +152,9 @@ def test_a_long_chain_of_diamonds_does_not_explode():
 
 
 def test_a_shape_may_depend_on_the_data():
-    assert run(lambda _, x: op.unique(x), {"x": np.float32([3, 1, 3])}).tolist() == [1, 3]
+    inputs = {"x": np.float32([3, 1, 3])}
+    model = tensorize.compile(relax_model(lambda _, x: op.unique(x), inputs))
+    assert model.run(inputs)["out"].tolist() == [1, 3]
 
 
 @T.prim_func(s_tir=True)

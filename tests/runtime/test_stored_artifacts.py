@@ -38,6 +38,19 @@ def test_its_sizes_still_vary(name):
         model.run({"ids": np.zeros(101, "int64")})
 
 
+@pytest.mark.parametrize("entry", ["avx2", "sm_80"])
+def test_its_entries_still_loop_count_and_keep_their_state(entry):
+    """These add `relu(table[ids] @ weight)` up `n` times for the odd ids, and draw a number."""
+    path = Path(__file__).with_name("stored") / "v4-entries.tzm"
+    model, draws = tensorize.load(path, entry=entry), set()
+    for count, n in (20, 3), (1, 2), (50, 0):
+        ids = np.arange(count) % 10
+        total, drawn = model.run({"ids": ids, "n": np.array(n)}).values()
+        np.testing.assert_array_equal(total, n * np.maximum(TABLE[ids[1::2]] @ WEIGHT, 0))
+        draws.add(drawn.item())
+    assert len(draws) == 3
+
+
 def test_its_tensor_maps_still_feed_it():
     """This one is `relu(rows @ weight)`."""
     model = tensorize.load(Path(__file__).with_name("stored") / "v3-sm_90.tzm", emulate=True)

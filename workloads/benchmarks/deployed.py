@@ -64,6 +64,19 @@ def _agreement(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     return runs
 
 
+def _emulated(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
+    """At the least size, and for a decoder through both branches."""
+    path, runs = _file(name, arguments.scratch), {}
+    model, session = (
+        tensorize.compile(path, arguments.target, emulate=True),
+        onnxruntime_session(path),
+    )
+    for label, inputs in list(CASES[name](model.inputs).items())[::3]:
+        runs[label] = _error(model.run(inputs), session.run(None, inputs))
+        print(name, label, runs[label], file=sys.stderr)
+    return runs
+
+
 def _model(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     path, artifact = _file(name, arguments.scratch), arguments.scratch / "model.tzm"
     db, (*_, threads) = driver.database(arguments), driver.thread_counts(arguments)
@@ -94,9 +107,12 @@ def _model(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = arguments.models or CASES
     if arguments.parts:
-        return {"models": {name: _agreement(name, arguments) for name in arguments.models or CASES}}
-    models = [_model(name, arguments) for name in arguments.models or CASES]
+        return {"models": {name: _agreement(name, arguments) for name in names}}
+    if arguments.target:
+        return {"evidence": "emulated", "models": {x: _emulated(x, arguments) for x in names}}
+    models = [_model(name, arguments) for name in names]
     return {"speed": statistics.geometric_mean(x["speed"] for x in models), "models": models}
 
 
@@ -106,4 +122,5 @@ if __name__ == "__main__":
     flags.add_argument("--seconds", type=float, default=1.0, help="for each engine and size")
     flags.add_argument("--fixed", action="store_true", help="also fix the last size but one")
     flags.add_argument("--parts", action="store_true", help="only compare, and part by part")
+    flags.add_argument("--target", help="only compare, under this target's emulator")
     driver.drive("deployed", flags, measure)

@@ -20,6 +20,12 @@ def test_gemm_is_measured_against_the_faster_peer():
         assert run["worst"] == min(times["onnxruntime"], times["numpy"]) / times["tensorize"]
 
 
+def test_a_deployed_model_is_compared_at_three_sizes():
+    (model,) = drive("deployed", "bilstm", "--fixed", "--threads=1", "--seconds=0.01")["models"]
+    assert [len(run["median_ms"]) for run in model["runs"]] == [2, 3, 2]
+    assert all(0 < run["error"] < 1e-4 for run in model["runs"])
+
+
 @pytest.mark.slow
 def test_quantised():
     (run,) = drive("quantised", "4-bit:1", "--threads", "1", "--seconds", "0.01")["models"]
