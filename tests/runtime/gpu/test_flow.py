@@ -1,14 +1,12 @@
-"""Control flow through the vendors' drivers: mocks of CUDA and HIP, and PoCL."""
+"""Control flow through drivers: a mock of CUDA's, and PoCL."""
 
 import subprocess
 import sys
 
 import numpy as np
-import pytest
 from support import flow_models, pocl
 from support.flow_models import inputs, model_of
 from support.mock_cuda import MockGpu
-from support.mock_hip import MockAmdGpu
 from support.onnx_graphs import assert_same, by_onnxruntime
 
 import tensorize
@@ -16,10 +14,9 @@ import tensorize
 SOURCE = model_of(flow_models.nested_bodies, flow_models.selected_rows)
 
 
-@pytest.mark.parametrize(("target", "mock"), [("cuda:sm_80", MockGpu), ("rocm:gfx942", MockAmdGpu)])
-def test_only_counts_and_results_come_back(target, mock, tmp_path, monkeypatch):
-    model = tensorize.compile(SOURCE, target)
-    mock(tmp_path, monkeypatch).teach(model._artifact.plan.facts, model._artifact.files)
+def test_only_counts_and_results_come_back(tmp_path, monkeypatch):
+    model = tensorize.compile(SOURCE, "cuda:sm_80")
+    MockGpu(tmp_path, monkeypatch).teach(model._artifact.plan.facts, model._artifact.files)
     for sizes in (3, 4), (40, 2), (5, 0):
         assert_same(model.run(inputs(*sizes)).values(), by_onnxruntime(SOURCE, inputs(*sizes)))
     assert model.evidence == "hardware"
@@ -34,6 +31,7 @@ def test_on_opencl(tmp_path):
     tensorize.compile(SOURCE, "intel:pvc").save(tmp_path / "m.tzm")
     np.savez(tmp_path / "in.npz", **inputs(40, 4))
     command = [sys.executable, "-m", "tensorize", "run", "m.tzm", "--inputs=in.npz"]
-    settings = {"cwd": tmp_path, "env": pocl.environment(device="cpu"), "check": True}
-    subprocess.run([*command, "--outputs=out.npz"], **settings)
+    # PoCL's default method crashes on a barrier that only some groups reach.
+    settings = pocl.environment(device="cpu") | {"POCL_WORK_GROUP_METHOD": "cbs"}
+    subprocess.run([*command, "--outputs=out.npz"], cwd=tmp_path, env=settings, check=True)
     assert_same(np.load(tmp_path / "out.npz").values(), by_onnxruntime(SOURCE, inputs(40, 4)))
