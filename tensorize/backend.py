@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import onnx
 from onnx.backend import base
 
 from tensorize import api
+from tensorize.frontend.onnx.bodies import RANK_FROM_DATA
 from tensorize.frontend.onnx.deciding import deciding_inputs
 from tensorize.frontend.onnx.inference import declaration
 from tensorize.runtime.model import Model
@@ -37,9 +37,15 @@ class _Prepared(base.BackendRep):
         dimensions = (n for x in model.graph.input for n in x.type.tensor_type.shape.dim)
         self._varies = not all(n.HasField("dim_value") for n in dimensions)
         self._for_all: Model | None = None
-        if not self._deciding:
-            with suppress(NotFixedError):
-                self._for_all = api.compile(model, **options)
+        try:
+            self._for_all = None if self._deciding else api.compile(model, **options)
+        except NotFixedError:
+            pass
+        except TensorizeError as error:
+            given = (x for x in model.graph.input if x.name not in weights)
+            self._deciding = [x.name for x in given if _may_be_sizes(x.type.tensor_type)]
+            if RANK_FROM_DATA not in str(error) or not self._deciding:
+                raise
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Prepared, (self._model, self._options)
@@ -74,6 +80,11 @@ class _Prepared(base.BackendRep):
         if set(inputs) != set(self._names):
             raise TensorizeError(f"Give one array for each input: {', '.join(self._names)}.")
         return {name: _as_array(name, inputs[name]) for name in self._names}
+
+
+def _may_be_sizes(ty: onnx.TypeProto.Tensor) -> bool:
+    is_whole = ty.elem_type in (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
+    return is_whole and len(ty.shape.dim) <= 1
 
 
 def _as_array(name: str, value: Any) -> np.ndarray:

@@ -18,12 +18,10 @@ from tensorize.frontend.onnx.ops.table import OPERATORS
 
 # Its answer counts positions past the padding, which neither ONNX Runtime nor PyTorch does.
 DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
-# What may be refused though its operator has a converter.
-EXOTIC = re.compile(
-    r"string|float8|float4|float6|int4|int2|e4m3|e5m2|sequence|optional|identity_opt|training|"
-    r"reduction='mean'|peepholes|complex",
-    re.IGNORECASE,
-)
+# Their answers are one draw of NumPy's generator. tests/frontend/onnx/ops/test_random.py has ours.
+DRAWN = re.compile(r"test_bernoulli.*")
+# Where the answer is 0, these hold the noise of a transform in float32, at ONNX's tolerance.
+NOISY = re.compile(r"test_dft_inverse(_opset19)?")
 
 
 def operators(graph):
@@ -39,20 +37,37 @@ def has_converter(name):
     return convert is not by_definition and not isinstance(convert, Refusal)
 
 
+def cause_of_refusal(name, model):
+    """None for a case on numeric tensors, which must pass."""
+    graph = model.graph
+    types = [x.type for x in (*graph.input, *graph.output)]
+    if not all(x.HasField("tensor_type") for x in types):
+        return "a sequence or an optional as an input or output"
+    if any(x.tensor_type.elem_type == onnx.TensorProto.STRING for x in types):
+        return "strings"
+    if "ImageDecoder" in operators(graph):
+        return "image files"
+    return "training" if re.search("training|adagrad|adam|momentum|gradient", name) else None
+
+
 def check_refusal(name, model, message):
-    """It must name its cause, and the cause must be no ordinary use of a supported operator."""
+    """Gives its cause. The message must name what is refused."""
     graph = model.graph
     names = [*operators(graph), *(f"'{x.name}'" for x in (*graph.input, *graph.output))]
     assert any(x in message for x in names) and "conversion" not in message, message
-    if len(graph.node) == 1 and has_converter(graph.node[0].op_type):
-        assert EXOTIC.search(name + message), message
+    assert (cause := cause_of_refusal(name, model)), message
+    return cause
 
 
 @functools.cache
 def cases():
     with warnings.catch_warnings(action="ignore"):
         found = load_model_tests(kind="node")
-    return {case.name: case for case in found if "_expanded" not in case.name}
+    return {
+        case.name: case
+        for case in found
+        if "_expanded" not in case.name and not DRAWN.match(case.name)
+    }
 
 
 def _array(value):

@@ -26,6 +26,7 @@ from tensorize.frontend.onnx.stacks import as_stack, example_of
 from tensorize.frontend.workload import Workload
 from tensorize.sizes import Extent, Symbol, largest, proven, symbols_in, typical
 
+RANK_FROM_DATA = "the data decides the rank of its result"
 # Each is given the node as it is inside the body.
 Side = Callable[[Node], Sequence[Value]]
 
@@ -107,7 +108,7 @@ def branched(node: Node, condition: Extent, *sides: Side) -> list[Value]:
         pairs = list(zip(*map(_tensors, given), strict=True))
         if any(len(shape_of(a)) != len(shape_of(b)) for a, b in pairs):
             if node.needs.scope.dimensions.has_data(condition):
-                raise Unsupported("the data decides the rank of its result")
+                raise Unsupported(RANK_FROM_DATA)
             return _only(node, condition, sides, 1 - typical(condition), "their ranks differ")
         if any(dtype_of(a) != dtype_of(b) for a, b in pairs):
             raise Invalid("its branches give different types")

@@ -1,7 +1,7 @@
 """A sample of ONNX's own cases. tests/test_backend.py runs them all."""
 
 import pytest
-from support.onnx_node_cases import DISPUTED, cases, check_refusal, refusal
+from support.onnx_node_cases import DISPUTED, NOISY, cases, check_refusal, refusal
 
 
 @pytest.mark.parametrize("all_constant", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -10,7 +10,8 @@ def test_the_first_case_of_every_operator(all_constant):
     for case in cases().values():
         first.setdefault(case.model.graph.node[0].op_type, case)
     assert len(first) > 150
-    for case in [*first.values(), *(cases()[name] for name in DISPUTED)]:
+    others = (x for name, x in cases().items() if name in DISPUTED or NOISY.fullmatch(name))
+    for case in [*first.values(), *others]:
         try:
             if message := refusal(case, all_constant):
                 check_refusal(case.name, case.model, message)
