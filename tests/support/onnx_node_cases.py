@@ -55,7 +55,8 @@ def check_refusal(name, model, message):
     graph = model.graph
     names = [*operators(graph), *(f"'{x.name}'" for x in (*graph.input, *graph.output))]
     assert any(x in message for x in names) and "conversion" not in message, message
-    assert (cause := cause_of_refusal(name, model)), message
+    cause = cause_of_refusal(name, model)
+    assert cause, message
     return cause
 
 

@@ -82,7 +82,8 @@ class _FlowWriter:
                 yield from (*self.lines(item.then), "} else {", *self.lines(item.otherwise), "}")
             elif isinstance(item, Loop):
                 yield f"while ({self.value(item.condition)} > 0) {{"
-                yield from (*self.lines(item.body), "if (is_unwanted()) return -1;", "}")
+                yield from (*self.lines(item.body), "if (is_unwanted()) return -1;")
+                yield from ("is_backwards = !is_backwards;", "}", "is_backwards = 0;")
             else:
                 yield self._check(item)
 

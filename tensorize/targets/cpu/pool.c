@@ -23,13 +23,16 @@ enum { TASKS_PER_THREAD = 16, SPIN_NS = 1000000, IDLE_SECONDS = 2 };
 /* `range` holds the next task in its low half, and the end in its high half. */
 static struct { _Alignas(64) _Atomic uint64_t range; _Atomic int alive, id; } shares[MOST_THREADS];
 static struct {
-  _Alignas(64) task run; void *data; struct group group; int caller; _Atomic int cpu, epoch;
+  _Alignas(64) task run; void *data; struct group group; int caller;
+  _Atomic int cpu, epoch, is_backwards;
 } job;
 static struct { _Alignas(64) _Atomic int left, failed, sleepers, busy, workers, ending; } state;
 /* Each worker that ends joins the one before it, so only the last is left to wait for. */
 static _Atomic pthread_t last_ended;
 static int threads = 1;
 static _Thread_local int64_t passes, is_small;
+/* Every other iteration of a loop starts on the weights that the last one left in the cache. */
+static _Thread_local int is_backwards;
 
 /* A kernel says how long its next parallel loop is. */
 void tensorize_next_loop(int64_t count) { passes = count; }
@@ -52,7 +55,8 @@ static int claim(int share, int from_end) {
 static void work(int me) {
   for (int step = 0; step < threads; step++) {
     int done = 0;
-    for (int id; (id = claim((me + step) % threads, step > 0)) >= 0; done++) {
+    int share = (me + step) % threads;
+    for (int id; (id = claim(share, (step > 0) != job.is_backwards)) >= 0; done++) {
       local.caller = job.caller;
       if (!state.failed && stoppable(job.run, id, &job.group, job.data)) state.failed = 1;
     }
@@ -143,7 +147,8 @@ static int share_out(task run, void *data) {
   int64_t each = (count + most - 1) / most;
   uint64_t tasks = (count + each - 1) / each;
   job.run = run, job.data = data, job.group.tasks = tasks, job.cpu = sched_getcpu();
-  job.caller = local.caller, state.failed = 0, state.left = tasks;
+  job.caller = local.caller, job.is_backwards = is_backwards;
+  state.failed = 0, state.left = tasks;
   for (int i = 0; i < threads; i++)
     shares[i].range = (i * tasks + threads - 1) / threads |
                       ((i + 1) * tasks + threads - 1) / threads << 32;
