@@ -10,7 +10,7 @@ from tvm import s_tir, tirx
 from tvm.ir import Range, TensorLoad
 
 from tensorize.graph.ir import Stage
-from tensorize.sizes import Extent, is_fixed
+from tensorize.sizes import LARGEST, Extent, Symbol, is_fixed
 from tensorize.tir.expressions import (
     Axis,
     Bounds,
@@ -37,6 +37,7 @@ class Writer:
         self._scopes: list[list[Any]] = [[]]
         # The name of each block that is to be tensorized, and its intrinsic.
         self._tiles: dict[str, str] = {}
+        self._own_sizes: set[Symbol] = set()
 
     def emit(self, statement: Any) -> None:
         is_statement = isinstance(statement, tirx.Stmt)
@@ -64,6 +65,17 @@ class Writer:
         pinned = {"disable_lower_builtin": tirx.const(True, "bool")} if on_stack else {}
         self.emit(tirx.AllocBuffer(buffer, annotations=pinned))
         return buffer
+
+    def own_size(self, count: Expr, name: str) -> Expr:
+        """As a size of its own, which TVM's simplifier does not take minutes to see through."""
+        self._own_sizes.add(
+            symbol := Symbol(f"{name} {len(self._own_sizes)} of a kernel", 0, LARGEST)
+        )
+        held = self.allocate([1], "int32", name, on_stack=True)
+        self.store(held, [0], cast("int32", count))
+        self.emit(tirx.Bind(given := tirx.Var("given", "int32"), load(held, [0])))
+        self.emit(tirx.Bind(index(symbol.size), tirx.Max(cast("int64", given), index(0))))
+        return index(symbol.size)
 
     @contextmanager
     def _scope(self) -> Iterator[list[Any]]:
@@ -97,7 +109,10 @@ class Writer:
         self.bounds.add(axis)
         with self._scope() as body:
             yield axis.var
-        self.emit(tirx.For(axis.var, start, count, kind, _sequence(body)))
+        self.emit(self._loop_statement(tirx.For(axis.var, start, count, kind, _sequence(body))))
+
+    def _loop_statement(self, loop: tirx.For) -> tirx.Stmt:
+        return loop
 
     @contextmanager
     def loops(self, axes: Sequence[Axis], kind: Any = SERIAL) -> Iterator[dict[Var, Expr]]:
@@ -135,7 +150,8 @@ class Writer:
         if not self._tiles:
             return function
         # A schedule takes no variable but those of its parameters' shapes.
-        sizes = new_buffer([x.size for x in dict.fromkeys(sizes_in(root))], "int32", "sizes")
+        given = (x.size for x in dict.fromkeys(sizes_in(root)) if x not in self._own_sizes)
+        sizes = new_buffer(list(given), "int32", "sizes")
         declaring = tirx.PrimFunc([*parameters, sizes], root, attrs=function.attrs)
         schedule = s_tir.Schedule(declaring, enable_check=False)
         for name, intrinsic in self._tiles.items():

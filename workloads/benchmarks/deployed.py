@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import math
 import statistics
 import sys
 from pathlib import Path
@@ -88,7 +89,8 @@ def _model(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
             "tensorize": functools.partial(model.run, inputs),
             "onnxruntime": functools.partial(session.run, None, inputs),
         }
-        error = _error(engines["tensorize"](), engines["onnxruntime"]())
+        gap = _error(engines["tensorize"](), engines["onnxruntime"]())
+        error = gap if math.isfinite(gap) else None  # their lengths differ
         if arguments.fixed and label == list(cases)[-2]:
             shapes = {key: x.shape for key, x in inputs.items()}
             fixed = tensorize.compile(path, db=db, shapes=shapes, threads=threads)

@@ -58,14 +58,18 @@ class CpuWriter(Writer):
 
     @contextmanager
     def loop(self, extent: Extent, kind: object = SERIAL, name: str = "i") -> Iterator[Expr]:
-        if kind == PARALLEL and self._threshold and extent != 1:
-            self.emit(tirx.call_extern("void", "tensorize_next_work", *map(index, self._threshold)))
         with super().loop(extent, kind, name) as position:
             outer, self._lane = self._lane, None
             if kind == VECTORIZED and isinstance(position, tirx.Var) and is_fixed(extent):
                 self._lane = Axis(position, extent)
             yield position
             self._lane = outer
+
+    def _loop_statement(self, loop: tirx.For) -> tirx.Stmt:
+        if loop.kind != PARALLEL or not self._threshold:
+            return loop
+        call = tirx.call_extern("void", "tensorize_next_work", *map(index, self._threshold))
+        return tirx.stmt_seq(tirx.Evaluate(call), loop)
 
     def store(self, buffer: Buffer, indices: Sequence[int | Expr], value: Expr) -> None:
         if self._lane is not None:

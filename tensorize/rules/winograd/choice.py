@@ -40,6 +40,8 @@ from tensorize.tir.expressions import (
 # Costs are in the time of one instruction, fitted on Zen 4. These are for one vector at one point.
 TO_POINTS, FROM_POINTS = 6, 6
 LAUNCH = 4000
+# The guard's sums over one pixel's channels, and what each vector of them adds.
+GUARD_PIXEL, GUARD_VECTOR = 24, 4
 # What memory delivers in the time of one multiply-accumulate.
 BYTES_PER_MAC = 0.45
 # The estimates are rough, and the form as written is more accurate and has smaller weights.
@@ -175,6 +177,12 @@ class Convolution:
         return float(FROM_POINTS * typical(self.tiles) * self.points * self.vectors)
 
     @property
+    def guarding(self) -> float:
+        pixels = typical(extent_of(self.images) * self.y.reach * self.x.reach)
+        vectors = ceil_div(extent_of(self.channels), self.lanes)
+        return float(pixels * (GUARD_PIXEL + GUARD_VECTOR * vectors))
+
+    @property
     def cost(self) -> float:
         return self._streaming(self.tiles, self.steps) + self.to_points + self.from_points + LAUNCH
 
@@ -235,7 +243,7 @@ def _mapped(stage: Stage, mapping: Mapping, graph: Graph, lowered: str | None) -
     channels = extent_of(tiled.channels)
     if channels % tiled.depth or channels > LONGEST_CHAIN:
         return None
-    if tiled.cost * LEAST_GAIN > tiled.cost_as_written:
+    if (tiled.cost + tiled.guarding) * LEAST_GAIN > tiled.cost_as_written:
         return None
     values = tiled.filters(weights, graph.constants)
     # Whole weights count things, as they do for a mask, and such sums are expected to be exact.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 from tvm import tirx
 
@@ -16,6 +17,7 @@ from tensorize.kernels.cpu.winograd.plan import LINE, Plan, phases_at
 from tensorize.kernels.cpu.winograd.transforms import FromPoints, ToPoints
 from tensorize.kernels.cpu.winograd.weights import pack_as_written, pack_transformed
 from tensorize.kernels.kernel import Argument, Code, Packer
+from tensorize.sizes import LARGEST, is_fixed
 from tensorize.support.integers import ceil_div
 from tensorize.tir.dtypes import f32
 from tensorize.tir.expressions import Buffer, Expr, bytes_of, index, load, new_buffer, vars_in
@@ -23,6 +25,13 @@ from tensorize.tir.storage import storage_type
 
 # Weights are fetched at least so many elements before they are used.
 LEAST_LEAD = 2048
+
+
+class _Rows(NamedTuple):
+    """A block's first tile, and how many groups of tiles it has."""
+
+    first: Expr
+    groups: Expr
 
 
 class WinogradKernel:
@@ -52,29 +61,46 @@ class WinogradKernel:
         writer, plan = self.writer, self.plan
         is_shared = writer.shares(self.problem.work, LEAST_PARALLEL_STEPS)
         self.guard.prepare(is_shared)
-        tasks = plan.row_blocks * plan.shares
-        with writer.loop(tasks, PARALLEL if is_shared else SERIAL, "task") as task:
-            self._task(task % plan.row_blocks, task // plan.row_blocks)
+        threads = PARALLEL if is_shared else SERIAL
+        if is_fixed(plan.groups):
+            with writer.loop(plan.tasks, threads, "task") as task:
+                first = task % plan.row_blocks * plan.block_groups
+                groups = tirx.min(index(plan.block_groups), index(plan.groups) - first)
+                rows = _Rows(first * plan.rows, groups)
+                self._task(rows, task // plan.row_blocks, index(plan.column_tasks))
+        else:
+            self._even_tasks(threads)
         macs = self.tiled.tiles * self.tiled.steps * self.depth * self.problem.n
         return self.writer.code(self.arguments, self.problem.instruction, macs)
 
-    def _task(self, row_block: Expr, share: Expr) -> None:
+    def _even_tasks(self, threads: object) -> None:
+        """For rows that vary: equal blocks for each core, or else shares of the columns."""
+        writer, plan, cores = self.writer, self.plan, self.problem.machine.cores
+        groups = writer.own_size(index(plan.groups), "groups")
+        fewest = (groups + (plan.block_groups - 1)) // plan.block_groups
+        evened = tirx.Select(fewest < cores, fewest, (fewest + (cores - 1)) // cores * cores)
+        blocks = writer.own_size(tirx.max(evened, index(1)), "blocks")
+        wanted = tirx.max(index(cores) // blocks, index(plan.column_tasks))
+        shares = writer.own_size(tirx.min(wanted, index(plan.column_blocks)), "shares")
+        with writer.span(0, blocks * shares, LARGEST, threads, "task") as task:
+            first, end = (
+                writer.own_size((task % blocks + n) * groups // blocks, "at") for n in (0, 1)
+            )
+            self._task(_Rows(first * plan.rows, end - first), task // blocks, shares)
+
+    def _task(self, rows: _Rows, share: Expr, shares: Expr) -> None:
         writer, plan = self.writer, self.plan
         shape = [plan.data_block * self.depth]
         self.data = writer.allocate(shape, self.storage, "data", on_stack=False)
-        with writer.span(0, self._groups(row_block) * plan.rows, plan.block_rows) as row:
+        with writer.span(0, rows.groups * plan.rows, plan.block_rows) as row:
             # The last tile stands in for those that fill up its group, whose sums are dropped.
-            tile = tirx.min(row_block * plan.block_rows + row, index(self.tiled.tiles - 1))
+            tile = tirx.min(rows.first + row, index(self.tiled.tiles - 1))
             ToPoints(writer, plan).write(tile, self.data, row * plan.data_row)
-        first, end = ((share + n) * plan.column_blocks // plan.shares for n in (0, 1))
+        first, end = ((share + n) * plan.column_blocks // shares for n in (0, 1))
         with writer.span(first, end, plan.column_blocks, name="column_block") as column_block:
-            self._block(row_block, column_block)
+            self._block(rows, column_block)
 
-    def _groups(self, row_block: Expr) -> Expr:
-        left = index(self.plan.groups) - row_block * self.plan.block_groups
-        return tirx.min(index(self.plan.block_groups), left)
-
-    def _block(self, row_block: Expr, column_block: Expr) -> None:
+    def _block(self, rows: _Rows, column_block: Expr) -> None:
         writer, plan, y, x = self.writer, self.plan, self.tiled.y, self.tiled.x
         sums = writer.allocate([plan.sums_block], "float32", "sums", on_stack=False)
         first = plan.first_panel(column_block)
@@ -83,7 +109,7 @@ class WinogradKernel:
             writer.loop(y.points, name="down") as i,
             writer.loop(x.points, name="across") as j,
             writer.span(0, panels, plan.block_panels, name="panel") as panel,
-            writer.span(0, self._groups(row_block), plan.block_groups, name="group") as group,
+            writer.span(0, rows.groups, plan.block_groups, name="group") as group,
         ):
             point, row = i * x.points + j, group * plan.rows
             steps = phases_at(y, i) * phases_at(x, j) * plan.channels
@@ -95,7 +121,7 @@ class WinogradKernel:
             start = point * plan.sums_point + row * plan.sums_row + panel * plan.width
             for r, c in self._accumulators():
                 writer.store(sums, [start + r * plan.sums_row + c], load(totals, [r, c]))
-        self._finish(sums, row_block * plan.block_rows, first * plan.columns, panels * plan.columns)
+        self._finish(sums, rows, first * plan.columns, panels * plan.columns)
 
     def _accumulators(self) -> Iterator[tuple[Expr, Expr]]:
         with self.writer.loop(self.plan.rows, UNROLLED, "row") as row:
@@ -128,13 +154,13 @@ class WinogradKernel:
                 writer.tile(intrinsic, [a, b, (totals, [i, j * lanes])])
         return totals
 
-    def _finish(self, sums: Buffer, first_tile: Expr, first_vector: Expr, vectors: Expr) -> None:
+    def _finish(self, sums: Buffer, block: _Rows, first_vector: Expr, vectors: Expr) -> None:
         writer, plan, tiled = self.writer, self.plan, self.tiled
-        rows = tirx.min(index(plan.block_rows), index(tiled.tiles) - first_tile)
+        rows = tirx.min(block.groups * plan.rows, index(tiled.tiles) - block.first)
         vectors = tirx.min(vectors, tiled.vectors - first_vector)
         back = FromPoints(writer, plan, self.as_written)
         with writer.span(0, rows, plan.block_rows, name="row") as row:
-            corner = plan.corner(first_tile + row)
+            corner = plan.corner(writer, block.first + row)
             is_sound = self.guard.passes(corner)
             with writer.span(0, vectors, plan.block_panels * plan.columns, name="vector") as at:
                 start = row * plan.sums_row + at * tiled.lanes

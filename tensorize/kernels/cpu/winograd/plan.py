@@ -8,11 +8,12 @@ from typing import TypeVar
 
 from tvm import tirx
 
+from tensorize.kernels.code import Writer
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.rules.winograd.choice import Convolution, Slide
 from tensorize.sizes import Extent, is_fixed
 from tensorize.support.integers import ALIGNMENT, ceil_div
-from tensorize.tir.expressions import Axis, Expr, Var, extent_of, index, unravel
+from tensorize.tir.expressions import Axis, Expr, Var, extent_of, index, unravel, vars_in
 
 LINE = ALIGNMENT // 4
 Position = TypeVar("Position", int, Expr)
@@ -75,14 +76,6 @@ class Plan:
     def tasks(self) -> Extent:
         return self.row_blocks * self.column_tasks
 
-    @property
-    def shares(self) -> Extent:
-        """The column tasks of a run. Where the rows vary, they make up for too few row blocks."""
-        most = min(self.problem.machine.cores, self.column_blocks)
-        if is_fixed(self.row_blocks) or most <= self.column_tasks:
-            return self.column_tasks
-        return self.column_tasks + (most - self.column_tasks) // (self.row_blocks // 2 + 1)
-
     @cached_property
     def channels(self) -> int:
         """In words of 32 bits, as are all the lengths below."""
@@ -127,9 +120,13 @@ class Plan:
     def first_panel(self, column_block: Position) -> Position:
         return column_block * self.panels // self.column_blocks
 
-    def corner(self, tile: Expr) -> dict[Var, Expr]:
+    def corner(self, writer: Writer, tile: Expr) -> dict[Var, Expr]:
         """The axes of m at a tile's first result."""
         tiled = self.convolution
         slides = tiled.y, tiled.x
         point = unravel(tile, [*tiled.images, *(Axis(x.position.var, x.tiles) for x in slides)])
+        if not is_fixed(tiled.tiles):  # or every address would repeat the divisions
+            point = {
+                var: writer.own_size(at, "tile") if vars_in(at) else at for var, at in point.items()
+            }
         return point | {x.position.var: point[x.position.var] * x.outputs for x in slides}

@@ -79,7 +79,7 @@ class ToPoints(_Transform):
         writer, y, x = self.writer, self.y, self.x
         *outer, last = self.plan.convolution.channels or [Axis.new("only", 1)]
         row, column = Axis.new("row", y.points), Axis.new("column", x.points)
-        point = self.plan.corner(tile)
+        point = self.plan.corner(writer, tile)
         point[y.position.var] += row.var
         point[x.position.var] += column.var
         # A tap stands for its phase, and the position moves on in place of the later taps.
