@@ -67,7 +67,7 @@ class _Form:
             per_cycle = instruction.shape.n * instruction.shape.k
             per_cycle = MATRIX_MACS_PER_CYCLE if instruction.unit is Unit.MATRIX else per_cycle
             issued = typical(Mapping(self.roles, instruction).issued_macs)
-            work = issued / typical(self.roles.batches) / per_cycle
+            work = issued / max(typical(self.roles.batches), 1) / per_cycle
         if self.b.is_constant:
             return work * CONSTANT_B_DISCOUNT
         columns = {axis.var for axis in self.roles.n}

@@ -237,3 +237,17 @@ def test_tuning_serves_the_typical_sizes(tmp_path):
     options = {"db": tmp_path / "tuned.db", "shapes": "batch=1..8"}
     assert tensorize.tune(classifier(), trials=2, **options).trials == 2
     assert tensorize.verify(classifier(), **options).ok
+
+
+@pytest.mark.parametrize("target", ["host", "cuda:sm_80", "aarch64:sme2"])
+def test_a_size_that_is_typically_zero(target):
+    s = Script(x=["batch", 16, 8, 8])
+    later = s.Slice("x", [2], [2**62], [0])
+    image = s.Conv(later, s.weight(16, 16, 3, 3), pads=[1] * 4)
+    rows = s.Reshape(later, [0, 32, 32])
+    attended = s.MatMul(s.Softmax(s.MatMul(rows, s.Transpose(rows, perm=[0, 2, 1]))), rows)
+    source = s.model(image, attended, s.MatMul(rows, s.weight(32, 8)), s.ReduceSum(later, [0]))
+    compiled = tensorize.compile(source, target)
+    assert tensorize.check(source, target).blocks
+    for batch in 1, 5:
+        assert_agrees(compiled, source, {"x": floats(batch, 16, 8, 8)})

@@ -216,7 +216,7 @@ class Winograd(Mapping):
         """The share of the tiles' results that exist."""
         tiled, (m, n, _) = self.convolution, self.roles.shape
         made = tiled.tiles * tiled.y.outputs * tiled.x.outputs * tiled.vectors * tiled.lanes
-        return typical(m) * n / typical(made)
+        return typical(m) * n / max(typical(made), 1)
 
 
 def choose_winograd(graph: Graph) -> None:

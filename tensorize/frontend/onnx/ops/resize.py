@@ -161,7 +161,7 @@ def _in_proportion(
     node: Node, old: Sequence[Extent], wanted: Sequence[Extent], is_within: bool
 ) -> list[tuple[Extent, Any, int]]:
     pairs = list(zip(wanted, old, strict=True))
-    usual = (min if is_within else max)(typical(new) / typical(n) for new, n in pairs)
+    usual = (min if is_within else max)(typical(new) / max(typical(n), 1) for new, n in pairs)
     if is_fixed(*old, *wanted):
         return [(int(usual * n + 0.5), usual, 1) for n in old]
     ratios = (_real(node, new) / _real(node, n) for new, n in pairs)

@@ -177,7 +177,7 @@ class AttentionTiling:
         issue = sum(loads_for(*x, self.threads) for x in streams) * SCHEDULERS / device.lanes
 
         row_blocks = ceil_div(_long(problem.attention.query.extent) * members, self.rows)
-        blocks = typical(problem.batch.extent) * self.slices * row_blocks
+        blocks = max(typical(problem.batch.extent) * self.slices * row_blocks, 1)
         each = ceil_div(blocks, device.processors)
         together = min(each, self.resident)
         slowdown = max(1, SCHEDULERS / (together * self.warps))
