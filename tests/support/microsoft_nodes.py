@@ -386,8 +386,12 @@ def gather_block_quantized(draw):
 
 def q_where(draw):
     dtype, shape = draw.one("int8", "uint8"), draw.shape()
-    x, y = ([draw.codes(dtype, *shape), *draw.steps(dtype, False)] for _ in "xy")
-    return microsoft("QLinearWhere", draw.floats(*shape) > 0, *x, *y, *draw.steps(dtype, False))
+
+    def steps():  # ONNX Runtime crashes if only some of them are constants
+        return Fixed(draw.size() / 100, "float32"), Fixed(draw.codes(dtype) // 4)
+
+    x, y = ([draw.codes(dtype, *shape), *steps()] for _ in "xy")
+    return microsoft("QLinearWhere", draw.floats(*shape) > 0, *x, *y, *steps())
 
 
 def fused_activation(draw):

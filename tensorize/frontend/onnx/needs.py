@@ -110,7 +110,7 @@ class Needs:
             return b if parts[0] <= parts[1] else a
         if largest(b) > 1 and not any(len(x) > 1 for x in parts):
             self.scope.learn_from(a - b)
-        may_be_one = [not proven(x - 2) and a not in dimensions.stated_sizes for x in (a, b)]
+        may_be_one = [not proven(x - 2) and not self._is_stated(b, a) for x in (a, b)]
         if not any(may_be_one) or dimensions.roots_of(a) == dimensions.roots_of(b):
             self.equal(a, b)
         name = f"broadcast({a}, {b})"
@@ -127,11 +127,16 @@ class Needs:
 
     def stretches(self, part: Extent, whole: Extent) -> None:
         """It must be the whole, or 1."""
-        if whole in (part, 1) or proven(part - 2) or whole in self.scope.dimensions.stated_sizes:
+        if whole in (part, 1) or proven(part - 2) or self._is_stated(part, whole):
             self.equal(whole, part)
             return
         self._usually_equal(part, whole)
         self.zero((part - 1) * (part - whole), f"{part} to be {whole} or 1")
+
+    def _is_stated(self, follower: Extent, leader: Extent) -> bool:
+        """A size that the user gave also binds the inputs' dimensions that meet it."""
+        dimensions = self.scope.dimensions
+        return leader in dimensions.stated_sizes and not dimensions.has_data(follower)
 
     def _usually_equal(self, follower: Extent, leader: Extent) -> None:
         if self.scope.is_checked_ahead(follower, leader):

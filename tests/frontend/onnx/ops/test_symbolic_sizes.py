@@ -143,7 +143,7 @@ def test_each_dimension_of_onnxs_cases_may_be_symbolic():
             name, axis = place
             (extent,) = (x.shape[axis] for x in compiled.inputs if x.name == name)
             if inputs[name].shape[axis] == 1 and isinstance(extent, int) and extent > 1:
-                continue  # a dimension that varies is never broadcast
+                continue  # a weight has decided it
             for got, wanted in zip(compiled.run(inputs).values(), answers, strict=True):
                 sides = (x.astype("float64") for x in (got, wanted))
                 np.testing.assert_allclose(*sides, 2e-2, 2e-2, err_msg=f"{case} {place}")
