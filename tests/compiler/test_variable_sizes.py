@@ -96,7 +96,7 @@ def test_inputs_that_do_not_fit_are_named(on_host):
         (good | {"ids": good["ids"].astype("int32")}, "'ids' is int32"),
         (good | {"ids": good["ids"] + 50}, "past the end"),
         (decoder_inputs(1, 0, 3), "length 0, and the model takes from 1"),
-        (decoder_inputs(1, 150, 51), "length=150.*past=51.*Add"),
+        (decoder_inputs(1, 150, 51), f"Slice.*needs length \\+ past to be {POSITIONS} or less"),
     ]:
         with pytest.raises(TensorizeError, match=message):
             on_host.run(inputs)
