@@ -26,8 +26,8 @@ from tensorize.frontend.onnx.ops.body import Body, defined
 from tensorize.frontend.onnx.ops.reductions import largest, smallest
 from tensorize.frontend.onnx.ops.tables import clipped
 
-# For each mode of a branch, a bit for whether it holds below, at and above its split.
-_HOLDS, _IS_MEMBER = np.array([0b011, 0b001, 0b110, 0b100, 0b010, 0b101, 0b010]), 6
+# For each mode of a branch, a bit for whether it holds below, at and above its split, and for NaN.
+_HOLDS, _IS_MEMBER = np.array([0b011, 0b001, 0b110, 0b100, 0b010, 0b1101, 0b010]), 6
 _AVERAGE, _SUM, _MIN, _MAX = range(4)
 
 
@@ -75,7 +75,7 @@ class _Forest:
         for branch, held in enumerate(members):
             self.splits[branch, : len(held)] = held
         takes_missing = node.attribute("nodes_missing_value_tracks_true", 0)
-        self.holds = np.pad(_HOLDS[modes] + 8 * np.asarray(takes_missing), (0, leaves))
+        self.holds = np.pad(_HOLDS[modes] | 8 * np.asarray(takes_missing), (0, leaves))
         self.features = np.pad(listed("nodes_featureids"), (0, leaves))
 
     @property

@@ -33,7 +33,7 @@ def test_drawn_trees(aggregate):
         places = np.where(is_leaf, tree * (branches + 1) - branches, tree * branches) + child
         ways |= {f"nodes_{side}leafs": is_leaf.astype(int), f"nodes_{side}nodeids": places}
     tensors = {
-        "nodes_modes": draw.whole(0, 4, count, dtype="uint8"),
+        "nodes_modes": draw.whole(0, 5, count, dtype="uint8"),
         "nodes_splits": draw.whole(-1, 1, count).astype("float32"),
         "leaf_weights": draw.floats(count + trees),
     }
