@@ -16,18 +16,10 @@ from tensorize.frontend.load import load_workload
 from tensorize.measure.compare import error_of
 from tensorize.measure.nodes import Nodes
 from tensorize.measure.peers import onnxruntime_session
-from tensorize.workloads import catalog
 from tensorize.workloads.benchmarks import driver
 from tensorize.workloads.benchmarks.deployed_inputs import CASES, Arrays
 from tensorize.workloads.benchmarks.models import watched
-
-
-def _file(name: str, folder: Path) -> Path:
-    entry: Any = catalog.entries()[name]
-    if isinstance(model := entry.build(), Path):
-        return model
-    onnx.save(model, folder / "model.onnx")
-    return folder / "model.onnx"
+from tensorize.workloads.benchmarks.scale import model_file
 
 
 def _error(ours: Arrays, theirs: list[np.ndarray]) -> float:
@@ -58,7 +50,7 @@ def _by_parts(path: Path, inputs: Arrays) -> dict[str, Any]:
 
 
 def _agreement(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    path, runs = _file(name, arguments.scratch), {}
+    path, runs = model_file(name, arguments.scratch), {}
     for label, inputs in CASES[name](load_workload(path).inputs).items():
         runs[label] = _by_parts(path, inputs)
         print(name, label, runs[label], file=sys.stderr)
@@ -67,7 +59,7 @@ def _agreement(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _emulated(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     """At the least size, and for a decoder through both branches."""
-    path, runs = _file(name, arguments.scratch), {}
+    path, runs = model_file(name, arguments.scratch), {}
     model, session = (
         tensorize.compile(path, arguments.target, emulate=True),
         onnxruntime_session(path),
@@ -79,7 +71,7 @@ def _emulated(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _model(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    path, artifact = _file(name, arguments.scratch), arguments.scratch / "model.tzm"
+    path, artifact = model_file(name, arguments.scratch), arguments.scratch / "model.tzm"
     db, (*_, threads) = driver.database(arguments), driver.thread_counts(arguments)
     _, compiling = watched("compile", str(path), f"--db={db}", f"--output={artifact}")
     model, runs = tensorize.load(artifact, threads=threads), list[dict[str, Any]]()

@@ -137,12 +137,18 @@ def _large(folder: Path) -> dict[str, Any]:
     }
 
 
+def model_file(name: str, folder: Path) -> Path:
+    """A model of the catalog that has no file of its own is saved in the folder."""
+    entry: Any = catalog.entries()[name]
+    if isinstance(model := entry.build(), Path):
+        return model
+    onnx.save(model, path := folder / f"{name}.onnx")
+    return path
+
+
 def _again(folder: Path, name: str) -> dict[str, Any]:
     entry: Any = catalog.entries()[name]
-    if not isinstance(path := entry.build(), Path):
-        onnx.save(path, folder / f"{name}.onnx")
-        path = folder / f"{name}.onnx"
-    shapes = dict(entry.default_sizes)
+    path, shapes = model_file(name, folder), dict(entry.default_sizes)
     command = ["-m", "tensorize", "compile", path, "-o", folder / "again.tzm"]
     command += [f"--shape={key}={size}" for key, size in shapes.items()]
     return {
