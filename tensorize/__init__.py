@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tensorize.api import (
         check,
         compile,
+        decoder,
         load,
         pipeline,
         profile,
@@ -27,6 +28,7 @@ __all__ = [
     "backend",
     "check",
     "compile",
+    "decoder",
     "instruction",
     "load",
     "pipeline",

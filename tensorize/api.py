@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
@@ -10,8 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorize.executors import model_of
+from tensorize.frontend.folder import DECODER_ENTRY, as_folder, read_folder, user_path
 from tensorize.graph.policy import Policy
 from tensorize.reuse.store import reused
+from tensorize.runtime.archive import entry_names, is_artifact
 from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.model import Model, save_models
 from tensorize.search.records.database import best_configs, path_of
@@ -23,6 +26,7 @@ from tensorize.support.scratch import explaining_full_disks
 
 if TYPE_CHECKING:
     from tensorize.compiler.code import Configs
+    from tensorize.decoding.decoder import Decoder
     from tensorize.frontend.options import Assignments
     from tensorize.measure.verification import Verification
     from tensorize.report.profile import Profile
@@ -42,11 +46,12 @@ def check(
     precision: str = "keep",
     keep_precision: str | Iterable[str] | None = None,
     instruction: str | None = None,
+    weights: str | None = None,
 ) -> Report:
     """Report which contractions map on the target's instructions, and why the rest do not."""
     from tensorize.report.analysis import check_targets
 
-    policy = Policy.parse(precision, keep_precision, instruction)
+    policy = Policy.parse(precision, keep_precision, instruction, weights)
     options = {"shapes": shapes, "sizes": sizes, "dtype": dtype}
     records = functools.partial(best_configs, db)
     return check_targets(workload, [target], policy, records, **options)[0]
@@ -65,12 +70,13 @@ def compile(
     precision: str = "keep",
     keep_precision: str | Iterable[str] | None = None,
     instruction: str | None = None,
+    weights: str | None = None,
     emit: str | Path | None = None,
     threads: int | None = None,
     emulate: bool = False,
 ) -> Model:
     """Compile with the database's best configurations, and with defaults where it has none."""
-    policy = Policy.parse(precision, keep_precision, instruction)
+    policy = Policy.parse(precision, keep_precision, instruction, weights)
     options = {"shapes": shapes, "sizes": sizes, "dtype": dtype}
 
     def sources() -> tuple[Path, ...]:
@@ -93,12 +99,54 @@ def compile(
             write_files(emit, listings)
         return artifact
 
+    workload = as_folder(workload) or workload
     with notes.taking() as taken:
         if emit is None:
             artifact = reused(workload, (target, asdict(policy), options), db, compiler)
         else:
             artifact = compiler(functools.partial(best_configs, db))
     return model_of(artifact, threads, emulate, sources=sources())
+
+
+def decoder(
+    model: Any,
+    target: Any = None,
+    *,
+    context: int | None = None,
+    threads: int | None = None,
+    emulate: bool = False,
+    **options: Any,
+) -> Decoder:
+    """A language model: from its folder, an ONNX file in that, or its artifact.
+
+    `context` is the most tokens that a sequence may hold. The options are those of `compile`.
+    """
+    from tensorize.decoding.decoder import Decoder, is_decoder
+    from tensorize.decoding.sampling import check_count
+
+    check_count("--context", context, 1)
+    if not isinstance(model, str | os.PathLike):
+        raise TensorizeError(f"A {type(model).__name__} is no language model. Give its folder.")
+    if options.get("shapes"):
+        raise TensorizeError("A decoder takes prompts of any length. Remove --shape.")
+    if not is_artifact(path := user_path(model)):
+        compiled = compile(
+            read_folder(path), target or "host", threads=threads, emulate=emulate, **options
+        )
+        return Decoder(compiled, str(model), context)
+    for name, value in {"target": target, **options}.items():
+        if value not in (None, "keep", [], ()):
+            raise TensorizeError(
+                f"--{name.replace('_', '-')} does not apply to {model}, which is compiled already. "
+                "Remove it, or name the model's folder in place of the artifact."
+            )
+    entry = DECODER_ENTRY if DECODER_ENTRY in entry_names(path) else None
+    if not is_decoder(loaded := load(path, entry=entry, threads=threads, emulate=emulate)):
+        raise TensorizeError(
+            f"{model} was not compiled as a language model. Compile the folder that holds the ONNX "
+            "file and tokenizer.json, with no --shape."
+        )
+    return Decoder(loaded, str(model), context)
 
 
 @explaining_full_disks()
@@ -118,12 +166,13 @@ def tune(
     precision: str = "keep",
     keep_precision: str | Iterable[str] | None = None,
     instruction: str | None = None,
+    weights: str | None = None,
 ) -> Tuning:
     """Search for faster kernels, for `trials` or `time` seconds, and store them for `compile`."""
     from tensorize.search.job import Job
     from tensorize.search.tuning import run_job
 
-    policy = Policy.parse(precision, keep_precision, instruction)
+    policy = Policy.parse(precision, keep_precision, instruction, weights)
     options = {"shapes": shapes, "sizes": sizes, "dtype": dtype}
     job = Job(workload, options, policy, target, db, trials, time, seed, threads, runner=runner)
     return run_job(job)
@@ -164,6 +213,7 @@ def verify(
     precision: str = "keep",
     keep_precision: str | Iterable[str] | None = None,
     instruction: str | None = None,
+    weights: str | None = None,
 ) -> Verification:
     """Compile, run, and compare with an independent reference, on `inputs` or made-up ones."""
     from tensorize.frontend.load import for_other_engines, load_workloads
@@ -174,7 +224,10 @@ def verify(
 
     check_tolerance(tolerance)
     parse_target(target)
-    policy, arrays = Policy.parse(precision, keep_precision, instruction), as_arrays(inputs)
+    policy, arrays = (
+        Policy.parse(precision, keep_precision, instruction, weights),
+        as_arrays(inputs),
+    )
 
     def compiler(source: Any, given: Any) -> Model:
         return compile(source, target, db=db, shapes=shapes_of(given), **asdict(policy))

@@ -9,6 +9,7 @@ from tensorize.cli import (
     check,
     db,
     farm,
+    generate,
     measure_commands,
     model_commands,
     registry_commands,
@@ -25,6 +26,7 @@ app.command()(check.check)
 app.command()(model_commands.tune)
 app.command()(model_commands.compile)
 app.command()(model_commands.run)
+app.command()(generate.generate)
 app.command()(measure_commands.verify)
 app.command()(measure_commands.bench)
 app.command()(registry_commands.doctor)

@@ -16,8 +16,8 @@ WorkloadArgument = Annotated[
     str,
     Argument(
         metavar="WORKLOAD",
-        help="An ONNX, TVMScript or TVM JSON file, an einsum string, an index expression, or "
-        "one of resnet50, minilm, gemm20, deepbench/gemm, deepbench/conv.",
+        help="An ONNX, TVMScript or TVM JSON file, a language model's folder, an einsum string, an "
+        "index expression, or one of resnet50, minilm, gemm20, deepbench/gemm, deepbench/conv.",
     ),
 ]
 TARGET_OPTION = Option(
@@ -70,16 +70,21 @@ class Options(TypedDict):
         str,
         Option(
             "--precision",
-            metavar="keep|tf32|fp16|bf16",
-            help="The type that float32 operands of contractions may be converted to.",
+            metavar="keep|tf32|fp16|bf16|int8",
+            help="The type that float32 operands of contractions may be converted to. int8 is "
+            "only for those that meet quantised weights.",
         ),
+    ]
+    weights: Annotated[
+        str | None,
+        Option("--weights", metavar="int8|int4", help="Quantise constant matrices, by groups."),
     ]
     keep_precision: Annotated[
         list[str] | None,
         Option(
             "--keep-precision",
             metavar="GLOB",
-            help="Exempt nodes from --precision and from Winograd's form. Repeatable.",
+            help="Exempt nodes from --precision, --weights and Winograd's form. Repeatable.",
         ),
     ]
     instruction: Annotated[
@@ -111,4 +116,5 @@ def loading(options: Options) -> dict[str, Any]:
 def policy(options: Options) -> "Policy":
     from tensorize.graph.policy import Policy
 
-    return Policy.parse(options["precision"], options["keep_precision"], options["instruction"])
+    exempt, forced = options["keep_precision"], options["instruction"]
+    return Policy.parse(options["precision"], exempt, forced, options["weights"])

@@ -1,12 +1,9 @@
 """The commands that measure: `verify` and `bench`."""
 
-import os
 import statistics
 import sys
-import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 from typer import Argument, Option
@@ -90,16 +87,18 @@ def bench(
     from tensorize.measure.benchmark import race
     from tensorize.measure.inputs import as_arrays
     from tensorize.measure.peers import peer_names
+    from tensorize.runtime.archive import is_artifact
 
     peers = peer_names(against or ())
     arrays = as_arrays(read_arrays(inputs) if inputs else None)
-    if not _is_artifact(workload):
+    if not is_artifact(workload):
         compiling = {"target": target or "host", "db": db, "threads": threads}
         return _bench_result(dict(_races(workload, peers, arrays, options, compiling, profile)))
     for flag, value in {
         **{"--against": against, "--target": target, "--db": db, "--shape": options["shapes"]},
         **{"--size": options["sizes"], "--dtype": options["dtype"]},
         "--precision": options["precision"] != "keep",
+        "--weights": options["weights"],
         "--instruction": options["instruction"],
         "--keep-precision": options["keep_precision"],
     }.items():
@@ -117,12 +116,6 @@ def _profiled(timed: "Race", model: Any, arrays: Any, seconds: float | None = No
     from tensorize.measure.profile import profile
 
     return timed if timed.disagreements else replace(timed, profile=profile(model, arrays, seconds))
-
-
-def _is_artifact(name: str) -> bool:
-    if Path(name).suffix.lower() in (".onnx", ".py", ".json"):
-        return False
-    return name.lower().endswith(".tzm") or (os.path.isfile(name) and zipfile.is_zipfile(name))
 
 
 def _races(

@@ -23,7 +23,6 @@ from tensorize.runtime.artifact import Artifact, Plan, Variation
 from tensorize.runtime.flow import STOP_WORDS, Flow
 from tensorize.runtime.steps import Guard, Let, Place, Step, items_in
 from tensorize.sizes.tensors import symbols_in_shapes
-from tensorize.support.integers import round_up
 from tensorize.tir.expressions import Buffer, bytes_of
 
 
@@ -37,7 +36,7 @@ def build(
     needs = [_needs(function, kernel, program) for function, kernel in launches]
     values: list[Any] = [x.value for x in items_in(schedule.block) if isinstance(x, Let)]
     read = [_need(x, program) for x in values if tirx.is_buffer_var(x)]
-    fixed, state_bytes = _fixed_places(program)
+    fixed = _fixed_places(program)
     memory = plan_memory([*needs, read], fixed)
     steps = tuple(
         Step(function.symbol, tuple(map(memory.place_of, arguments)), kernel.source)
@@ -66,27 +65,23 @@ def build(
         instructions=tuple(instructions_in(functions.values())),
         facts=facts | ({"loops_on_data": True} if schedule.is_open_ended else {}),
         flow=flow,
-        state_bytes=state_bytes,
     )
     blocks = {name: x.code.blocks for name, x in functions.items() if x.code.blocks}
     variation = Variation(tuple(symbols_in_shapes(program.inputs)), program.requirements, blocks)
     plan = replace(plan, variation=variation) if program.symbols or flow else laid_out(plan)
-    artifact = Artifact(plan, memory.weights, built.files)
+    artifact = Artifact(plan, memory.weights, {**built.files, **program.attachments})
     return artifact, {**built.listings, **built.exports(artifact)}
 
 
-def _fixed_places(program: Program) -> tuple[dict[Hashable, Place], int]:
-    """Those of the inputs, the outputs, the table of sizes and the state, and the state's size."""
+def _fixed_places(program: Program) -> dict[Hashable, Place]:
+    """Those of the inputs, the outputs, the table of sizes and the state."""
     graph, count = program.graph, len(program.symbols)
     words = count if program.schedule.is_straight else 2 * count + STOP_WORDS
     fixed: dict[Hashable, Place] = {Sizes(): Place("input", len(graph.inputs), 4 * words)}
     fixed |= {b: Place("input", at, bytes_of(b)) for at, b in enumerate(graph.inputs.values())}
     fixed |= {b: Place("output", at, bytes_of(b)) for at, b in enumerate(graph.outputs.values())}
-    state_bytes = 0
-    for buffer in program.schedule.state.values():
-        fixed[buffer] = Place("state", state_bytes, bytes_of(buffer))
-        state_bytes += round_up(bytes_of(buffer))
-    return fixed, state_bytes
+    state = enumerate(program.schedule.state.values())
+    return fixed | {b: Place("state", at, bytes_of(b)) for at, b in state}
 
 
 def _need(buffer: Buffer, program: Program) -> Need:

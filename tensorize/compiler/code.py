@@ -74,7 +74,7 @@ def _function(program: Program, kernel: Kernel | Opaque, configs: Configs, at: i
 def generate(target: Target, kernel: Kernel, configs: Configs) -> Code:
     if kernel.attention:
         return target.generate_attention(kernel.attention)
-    return target.generate(kernel, choose_config(target, kernel, configs))
+    return target.generate(kernel, choose_config(target, kernel.leader, configs))
 
 
 def choose_config(target: Target, kernel: Kernel, configs: Configs) -> Config | None:

@@ -6,7 +6,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorize.frontend.actions import Assign, Branch, Keep, Recall, Repeat, argument, result
+from tensorize.frontend.actions import (
+    Assign,
+    Branch,
+    Extend,
+    Keep,
+    Recall,
+    Repeat,
+    argument,
+    result,
+)
 from tensorize.graph.ir import Control, Graph, Opaque, Stage
 from tensorize.kernels.grouping import buffers_of, group, kernel_of
 from tensorize.kernels.kernel import Kernel
@@ -74,8 +83,10 @@ class _Scheduler:
         action = node.action
         if isinstance(action, Assign):
             yield Let(action.symbol, node.reads[0] if node.reads else action.value, node.source)
-        elif isinstance(action, Recall):
-            (self.made.state[action.name],) = node.writes
+        elif isinstance(action, Recall | Extend):
+            (buffer,) = node.writes
+            if not (home := self.made.state.setdefault(action.name, buffer)).same_as(buffer):
+                self.made.homes[buffer] = home
         elif isinstance(action, Branch):
             for body in node.bodies:
                 self.made.homes |= {x: node.results[name] for name, x in body.outputs.items()}

@@ -27,7 +27,10 @@ from tensorize.graph.policy import Policy
 from tensorize.graph.quantised.parameters import name_parameters
 from tensorize.graph.quantised.requantise import fold_requantisation
 from tensorize.graph.quantised.scales import keep_codes
-from tensorize.graph.results import drop_final_copies
+from tensorize.graph.quantised.weights import quantise_weights
+from tensorize.graph.results import drop_final_copies, extend_in_place
+from tensorize.graph.tables import tie_tables
+from tensorize.rules.blocks import choose_blocks
 from tensorize.rules.chip import Chip
 from tensorize.rules.contraction import normalise
 from tensorize.rules.denormals import guard_denormals
@@ -86,14 +89,17 @@ FIND = (
     on_graph(add_checks, "Guards each index and integer divisor that is computed from data"),
     on_graph(fold, "Evaluates constants, and moves reshapes, slices, pads and casts into readers"),
     on_graph(crop, "Computes only the part of a tensor that is read"),
+    on_graph(tie_tables, "Holds once a table that is both looked up and multiplied by"),
     on_graph(unmask, "Rewrites each sum of products, however it is written, with two operands"),
     on_graph(normalise, "Splits groups and phases, so that each axis is batch, m, n or k"),
 )
 # These leave a `Decision` on each contraction.
 DECIDE = (
+    on_graph(quantise_weights, "Makes codes of constant matrices, if `--weights` asks for that"),
     on_chip(choose_signs, "Gives 8-bit operands the signs that the chip multiplies fastest"),
     on_chip(match, "Chooses each contraction's instruction, or says why there is none"),
     on_chip(scale_on_load, "Leaves quantised weights narrow, for the kernel to scale"),
+    on_chip(choose_blocks, "Puts a CPU's quantised products on integers, where that is allowed"),
     on_graph(choose_winograd, "Puts a CPU's convolutions in Winograd's form, where that pays"),
     on_target(fuse_attention, "Joins two products and the softmax between them"),
     on_chip(guard_denormals, "Sums again the rows whose denormals an instruction would drop"),
@@ -111,6 +117,7 @@ ARRANGE = (
     on_graph(narrow, "Stores a tensor in 16 bits if all its readers round it anyway"),
     on_graph(lay_out, "Puts each contraction's n innermost, and flattens every buffer"),
     on_graph(drop_final_copies, "Writes each result where the caller takes it"),
+    on_graph(extend_in_place, "Writes a decoder's new keys and values straight into its cache"),
     on_target(settle_requests, "Grants a request for `wgmma` where TMA can feed it"),
 )
 PASSES = FIND + DECIDE + ARRANGE
@@ -140,7 +147,8 @@ def program_of(workload: Workload, graph: Graph, target: Target, passes: Sequenc
     inputs = tuple(replace(x, index_limit=_index_limit(x, graph)) for x in workload.inputs)
     constants = {x: y for part in graph.with_bodies for x, y in part.constants.items()}
     whole = replace(graph, constants=constants)
-    return Program(target, whole, schedule_of(graph), inputs, outputs, workload.requirements)
+    interface = inputs, outputs, workload.requirements, workload.attachments
+    return Program(target, whole, schedule_of(graph), *interface)
 
 
 def _index_limit(spec: TensorSpec, graph: Graph) -> int | None:

@@ -1,7 +1,7 @@
 """What the passes leave: a model cut into kernels, with no configuration chosen yet."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from tensorize.compiler.flow import Schedule
@@ -23,6 +23,7 @@ class Program:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     requirements: tuple[Requirement, ...] = ()
+    attachments: Mapping[str, bytes] = field(default_factory=dict)
 
     @property
     def kernels(self) -> Sequence[Kernel | Opaque]:

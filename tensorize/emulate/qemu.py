@@ -5,9 +5,7 @@ from __future__ import annotations
 import copy
 import signal
 import subprocess
-import threading
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import BinaryIO
 
@@ -17,6 +15,7 @@ from tensorize.emulate import qemu_tools
 from tensorize.runtime.artifact import Artifact, Plan
 from tensorize.runtime.cpu import LIBRARY, kernel_failure
 from tensorize.runtime.executor import Evidence, Executor, has_finished, raise_fault
+from tensorize.runtime.state import carried_over, new_state
 from tensorize.runtime.steps import Place
 from tensorize.support import host
 from tensorize.support.errors import MissingToolError, TensorizeError
@@ -60,20 +59,16 @@ class QemuExecutor(Executor):
         kernels = {step.kernel for step in plan.steps}
         self._packed = {x for x in kernels if f"__tvm_ffi_{x}\0".encode() in library}
         self._tvm = qemu_tools.tvm_runtime() if self._packed else []
-        self._state = np.zeros(plan.state_bytes, np.uint8)
-        self._updating = threading.Lock() if plan.state_bytes else nullcontext()
+        self._state = new_state(plan)
 
-    def replanned(self, plan: Plan) -> QemuExecutor:
+    def replanned(self, plan: Plan, is_fresh: bool = False) -> QemuExecutor:
         check_room(plan.arena_bytes)
-        other = copy.copy(self)
+        other, old = copy.copy(self), self._artifact.plan
         other._artifact = replace(self._artifact, plan=plan)
+        other._state = new_state(plan) if is_fresh else carried_over(self._state, old, plan)
         return other
 
     def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
-        with self._updating:
-            self._run(inputs, outputs)
-
-    def _run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         plan, weights = self._artifact.plan, self._artifact.weights
         slots = plan.places
         given = {Place("input", at, x.nbytes): x for at, x in enumerate(inputs)}

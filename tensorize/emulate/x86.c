@@ -126,6 +126,14 @@ void emulated_vpmaddwd(int32_t lanes, Result out, Vector a, Vector b) {
   for (int i = 0; i < lanes; i++) out[i] = dot_of_words(a[i], b[i]);
 }
 
+/* Its lanes have 16 bits. */
+void emulated_vpmaddubsw(int32_t lanes, int16_t *out, const uint8_t *a, const int8_t *b) {
+  for (int i = 0; i < lanes; i++) {
+    int sum = a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
+    out[i] = sum > INT16_MAX ? INT16_MAX : sum < INT16_MIN ? INT16_MIN : sum;
+  }
+}
+
 /* ---- AMX, palette 1. Each thread has its own tiles, as on the chip. ---- */
 
 enum { TILES = 8, ROWS = 16, DWORDS = 16 };

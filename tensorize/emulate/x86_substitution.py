@@ -18,6 +18,7 @@ _MNEMONICS = {
     "tileloaddt164": "tileloadd",
     "tilestored64": "tilestored",
     **{name: name for name in ("tdpbf16ps", "tdpbssd", "tdpbsud", "tdpbusd", "tdpbuud")},
+    "avx2.pmadd.ub.sw": "vpmaddubsw",
     "avx2.pmadd.wd": "vpmaddwd",
     "avx512.pmaddw.d.512": "vpmaddwd",
     **{
@@ -74,7 +75,8 @@ def _spelling(lanes: str | None, intrinsic: str) -> str:
     name = intrinsic.removeprefix("x86.")
     longest_word = max(reversed(name.split(".")), key=len)
     mnemonic = "vfmadd231ps" if name.startswith("fma.") else _MNEMONICS.get(name, longest_word)
-    return f"{mnemonic} {_REGISTERS.get(int(lanes or 0), '%tmm')}"
+    words = int(lanes or 0) // (2 if mnemonic == "vpmaddubsw" else 1)
+    return f"{mnemonic} {_REGISTERS.get(words, '%tmm')}"
 
 
 def substitute(ir: str, outside: str = "") -> str:

@@ -80,4 +80,13 @@ class Keep:
     name: str
 
 
-Action: TypeAlias = Assign | Requirement | Branch | Repeat | Routine | Recall | Keep
+@dataclass(frozen=True)
+class Extend:
+    """Writes its argument's rows last in its result, whose other rows are those that earlier runs
+    left under that name. They are not touched, so a run that fails can be made again.
+    """
+
+    name: str
+
+
+Action: TypeAlias = Assign | Requirement | Branch | Repeat | Routine | Recall | Keep | Extend

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorize.frontend.binding import with_fallbacks
+from tensorize.frontend.folder import Folder, as_folder
 from tensorize.frontend.options import Assignments, parse_shapes, parse_sizes
 from tensorize.frontend.shapes import ShapeBindings
 from tensorize.frontend.workload import Workload
@@ -19,8 +20,8 @@ from tensorize.workloads import catalog
 _TVM_SUFFIXES = (".py", ".json")
 _ONNX_KEY = re.compile(rb'"(ir_?version|opset_?import)"\s*:', re.IGNORECASE)
 _FORMS = (
-    'an ONNX file, a TVMScript (.py) or TVM JSON file, an einsum string such as "ik,kj->ij", '
-    "an index expression, or a name from the catalog"
+    "an ONNX file, a language model's folder, a TVMScript (.py) or TVM JSON file, an einsum "
+    'string such as "ik,kj->ij", an index expression, or a name from the catalog'
 )
 
 
@@ -99,7 +100,9 @@ def suite_members(workload: Any) -> list[str]:
 
 
 def _load(workload: Any, options: _Options) -> Iterator[Workload]:
-    if isinstance(workload, os.PathLike) or _is_in_home(workload):
+    if folder := as_folder(workload):
+        yield _load_decoder(folder, options)
+    elif isinstance(workload, os.PathLike) or _is_in_home(workload):
         yield _load_file(Path(os.path.expanduser(os.fsdecode(workload))), options)
     elif not isinstance(workload, str):
         yield _load_object(workload, options)
@@ -123,6 +126,19 @@ def _load(workload: Any, options: _Options) -> Iterator[Workload]:
             f"'{workload}' is neither a file nor a name in the catalog.{suggestion} "
             f"Give {_FORMS} ({', '.join(catalog.names())})."
         )
+
+
+def _load_decoder(folder: Folder, options: _Options) -> Workload:
+    from tensorize.frontend.onnx import load_onnx
+    from tensorize.frontend.onnx.decoders import Decoding
+
+    options.allow_only("--shape", str(folder.path), "Use --precision and --weights for types.")
+    folder.note_files()
+    loaded = load_onnx(folder.model, options.shapes, Decoding(folder))
+    # Other engines would take the file for the model that it declares, with its cache outside.
+    return dataclasses.replace(
+        loaded, name=folder.path.name, attachments=folder.attachments, onnx_model=None
+    )
 
 
 def _is_in_home(workload: Any) -> bool:
@@ -159,7 +175,10 @@ def _load_file(path: Path, options: _Options) -> Workload:
     if os.path.isdir(path):
         inside = sorted(path.glob("*.onnx"))
         example = f", such as {inside[0]}" if inside else ""
-        raise TensorizeError(f"{path} is a folder. Name the model's file{example}.")
+        raise TensorizeError(
+            f"{path} is a folder. Name the model's file{example}. If it is a language model's, "
+            "it lacks genai_config.json or config.json, and tokenizer.json."
+        )
     if not os.path.exists(path):
         is_listable = os.path.isdir(path.parent) and os.access(path.parent, os.R_OK)
         siblings = os.listdir(path.parent) if is_listable else []

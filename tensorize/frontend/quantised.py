@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from tensorize.sizes.tensors import name_narrow_types
+
 # One scale serves at least this many codes, or else they are no smaller than the floats.
 SMALLEST_GROUP = 8
 
@@ -35,6 +37,8 @@ class Quantised:
     group: tuple[int, ...]
     dtype: np.dtype
     offsets: Any | None = None
+    # The narrowest type that the file allows for what this is multiplied by, if it allows any.
+    allows: str | None = None
 
     @property
     def tables(self) -> dict[str, Any]:
@@ -109,6 +113,14 @@ class Quantised:
 
 
 Constant = np.ndarray | Quantised
+
+
+def narrowest(scales: np.ndarray) -> np.ndarray:
+    """In 16 bits where that changes none, as with those of a model that was trained in bfloat16."""
+    name_narrow_types()
+    with np.errstate(all="ignore"):
+        narrow = (scales.astype(x) for x in ("bfloat16", "float16") if scales.dtype == "float32")
+        return next((x for x in narrow if np.array_equal(x.astype("float32"), scales)), scales)
 
 
 def common_group(arrays: Iterable[np.ndarray], dimension: int) -> int:

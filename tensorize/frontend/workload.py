@@ -66,6 +66,8 @@ class Workload:
     requirements: tuple[Requirement, ...] = ()
     # By the name of a variable of `main`: what its binding stands for, and the bodies of that.
     actions: Mapping[str, tuple[Action, tuple[Workload, ...]]] = field(default_factory=dict)
+    # Files that its artifact carries, such as a decoder's tokenizer.
+    attachments: Mapping[str, bytes] = field(default_factory=dict)
     # For a body, the name of the node that holds it.
     caller: str = ""
     # The same computation in other forms, for references and peers.

@@ -15,6 +15,7 @@ from tvm.ir import TensorLoad
 
 from tensorize.frontend.quantised import Constant, Quantised
 from tensorize.graph.ir import Control, Graph, Node, Opaque, Stage
+from tensorize.graph.tables import looked_up
 from tensorize.sizes import typical
 from tensorize.tir.expressions import (
     Buffer,
@@ -43,6 +44,7 @@ def _choose_layouts(graph: Graph) -> dict[Buffer, int]:
     """The dimension to move last, for each tensor that has one."""
     fixed = graph.results | set(graph.inputs.values())
     fixed.update(b for node in graph.nodes if not isinstance(node, Stage) for b in node.reads)
+    fixed.update(looked_up(graph))
     innermost: dict[Buffer, int] = {}
 
     def placed(stage: Stage) -> list[Stage]:

@@ -11,6 +11,10 @@ from tensorize.support.errors import TensorizeError
 
 # The type that each value of `--precision` lets float32 operands be converted to.
 PRECISIONS = {"keep": None, "fp16": "float16", "bf16": "bfloat16", "tf32": "tf32"}
+# This value concerns only what is multiplied by quantised weights, and converts it block by block.
+BY_BLOCKS = "int8"
+# The bits of a code, for each value of `--weights`.
+WEIGHTS = {"int8": 8, "int4": 4}
 
 
 def _matches(source: str, glob: str) -> bool:
@@ -24,24 +28,27 @@ class Policy:
     keep_precision: tuple[str, ...] = ()
     # An instruction, a family, or "none".
     instruction: str | None = None
+    weights: str | None = None
 
     @staticmethod
     def parse(
         precision: str = "keep",
         keep_precision: str | Iterable[str] | None = None,
         instruction: str | None = None,
+        weights: str | None = None,
     ) -> Policy:
         names = {dtype: name for name, dtype in PRECISIONS.items() if dtype} | {"float32": "keep"}
         spelt = type_name(precision)
         name = names.get(spelt, spelt)
-        if name not in PRECISIONS:
-            raise TensorizeError(
-                f"Unknown precision '{precision}'. Use one of {', '.join(PRECISIONS)}."
-            )
+        if name not in (known := [*PRECISIONS, BY_BLOCKS]):
+            raise TensorizeError(f"Unknown precision '{precision}'. Use one of {', '.join(known)}.")
+        codes = None if weights is None else type_name(weights)
+        if codes not in (None, *WEIGHTS):
+            raise TensorizeError(f"Unknown --weights '{weights}'. Use {' or '.join(WEIGHTS)}.")
         given = () if keep_precision is None else keep_precision
         globs = [given] if isinstance(given, str) or not isinstance(given, Iterable) else given
         forced = "" if instruction is None else str(getattr(instruction, "name", instruction))
-        return Policy(name, tuple(map(str, globs)), forced.strip().lower() or None)
+        return Policy(name, tuple(map(str, globs)), forced.strip().lower() or None, codes)
 
     def exempts(self, *names: str) -> bool:
         return any(_matches(name, glob) for name in names for glob in self.keep_precision)
@@ -56,4 +63,12 @@ class Policy:
                 )
 
     def lowered_type(self, *names: str) -> str | None:
-        return None if self.exempts(*names) else PRECISIONS[self.precision]
+        return None if self.exempts(*names) else PRECISIONS.get(self.precision)
+
+    def beside_codes(self, allowed: str | None, *names: str) -> str | None:
+        """The type for what meets quantised weights, where their file allows that one."""
+        if self.exempts(*names):
+            return None
+        return {"keep": allowed, BY_BLOCKS: "int8"}.get(self.precision) or PRECISIONS.get(
+            self.precision
+        )

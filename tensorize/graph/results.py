@@ -9,9 +9,10 @@ from dataclasses import replace
 import tvm_ffi
 from tvm.ir import TensorLoad
 
+from tensorize.frontend.actions import Extend
 from tensorize.graph.ir import Control, Graph, Node, Opaque, Stage
 from tensorize.graph.reads import redirected
-from tensorize.tir.expressions import Buffer, dtype_of, load, shape_of
+from tensorize.tir.expressions import Buffer, dtype_of, index, load, shape_of, size_of
 
 
 def drop_final_copies(graph: Graph) -> None:
@@ -38,6 +39,22 @@ def drop_final_copies(graph: Graph) -> None:
             node = redirected(node, tensor, functools.partial(load, places[tensor]))
         nodes[at] = node
     graph.nodes = nodes
+
+
+def extend_in_place(graph: Graph) -> None:
+    """In a flattened graph. An `Extend` is then left with no argument, and only names the memory."""
+    readers, made = graph.readers(), {x.output: x for x in graph.stages}
+    changes: dict[Node, list[Node]] = {}
+    for node in graph.nodes:
+        if not (isinstance(node, Control) and isinstance(node.action, Extend)):
+            continue
+        (rows,), (whole,) = node.reads, node.writes
+        is_own = rows in made and readers[rows] == [node] and rows not in graph.results
+        stage = made[rows] if is_own else Stage.copy(rows, rows.name, node.source)
+        place = index(size_of(whole) - size_of(rows)) + stage.indices[0]
+        moved = replace(stage, output=whole, indices=(place,)).simplified()
+        changes |= {stage: [], node: [replace(node, arguments={}), moved]}
+    graph.nodes = [new for node in graph.nodes for new in changes.get(node, [node])]
 
 
 def _copied(stage: Stage) -> Buffer | None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from tensorize.graph.ir import Control, Graph, Opaque, Stage
 from tensorize.graph.mapping import Mapping, Roles
 from tensorize.kernels.attention import Attention
+from tensorize.kernels.joining import joined_by_rows
 from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.quantised import read_as_codes
 from tensorize.kernels.sliding import Sliding
@@ -36,7 +37,7 @@ MOST_STAGES = 16
 
 def group(graph: Graph) -> list[Kernel | Opaque | Control]:
     """Without what is in the bodies."""
-    return list(_Grouper(graph).kernels())
+    return list(joined_by_rows(_Grouper(graph).kernels()))
 
 
 def buffers_of(kernel: Kernel | Opaque) -> tuple[Buffer, ...]:

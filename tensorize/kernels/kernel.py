@@ -43,6 +43,14 @@ class Kernel:
     attention: Attention | None = None
     # The constants that it reads as codes (see `kernels.quantised`).
     quantised: ReadOnlyDict[Buffer, Quantised] = field(default_factory=dict)
+    # For a launch that does the work of several kernels: those. It has all their stages, and the
+    # configuration of the first that has a mapping.
+    parts: tuple[Kernel, ...] = ()
+
+    @property
+    def leader(self) -> Kernel:
+        """The kernel that its configuration is chosen, and tuned, for."""
+        return next((x for x in self.parts if x.mapping), self)
 
     @property
     def source(self) -> str:
@@ -51,14 +59,14 @@ class Kernel:
     @property
     def kind(self) -> str:
         """What its symbol starts with."""
-        return "attention" if self.attention else "contraction" if self.mapping else "loops"
+        return "attention" if self.attention else "contraction" if self.mappings else "loops"
 
     @property
     def mappings(self) -> tuple[Mapping, ...]:
         """Of every product that it tiles."""
         if self.attention:
             return self.attention.mappings
-        return (self.mapping,) if self.mapping else ()
+        return tuple(x.mapping for x in self.parts or [self] if x.mapping)
 
 
 @dataclass(frozen=True, eq=False)

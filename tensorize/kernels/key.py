@@ -8,9 +8,11 @@ from typing import Any
 import tvm_ffi
 from tvm.ir import TensorLoad
 
+from tensorize.graph.mapping import Mapping
 from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.sized import at_typical_sizes, symbols_of
 from tensorize.kernels.strides import IRREGULAR, stride_in
+from tensorize.rules.blocks import InBlocks
 from tensorize.rules.contraction import operands
 from tensorize.rules.winograd.choice import Winograd
 from tensorize.tir.expressions import Axis, Expr, as_choice, dtype_of, loads_in
@@ -42,8 +44,7 @@ def contraction_key(kernel: Kernel) -> str:
         return f"{form}{dtype_of(reads[-1])}[{strides(reads[-1], axes)}]"
 
     # Its configurations are of another kind, and so must be its records.
-    method = "winograd." if isinstance(kernel.mapping, Winograd) else ""
-    return method + " ".join(
+    return _method(kernel.mapping) + " ".join(
         [
             record.name if record else f"plain.{dtype_of(a)}",
             *(
@@ -57,6 +58,12 @@ def contraction_key(kernel: Kernel) -> str:
     )
 
 
+def _method(mapping: Mapping) -> str:
+    if isinstance(mapping, InBlocks):
+        return f"blocks{mapping.block}.{mapping.bits}."
+    return "winograd." if isinstance(mapping, Winograd) else ""
+
+
 class Signature:
     """Equal for kernels that differ only in which buffers they are given."""
 
@@ -68,6 +75,8 @@ class Signature:
         parts.append([buffer in kernel.constants for buffer in kernel.parameters])
         forms = {buffer: record.form for buffer, record in kernel.quantised.items()}
         parts.append([forms.get(buffer, "") for buffer in kernel.parameters])
+        for part in kernel.parts:
+            parts += [len(part.stages), list(part.temporaries), axes(part.rows)]
         for stage in kernel.stages:
             parts += [axes(stage.axes), stage.output, list(stage.indices)]
             if reduction := stage.reduction:
@@ -81,7 +90,7 @@ class Signature:
         for mapping in kernel.mappings:
             parts += map(axes, mapping.roles.classes.values())
             parts.append(mapping.instruction.name if mapping.instruction else "")
-            parts += [isinstance(mapping, Winograd), mapping.may_skip_padding]
+            parts += [_method(mapping), mapping.may_skip_padding]
         parts += [symbol.key for symbol in symbols_of(kernel)]  # TVM would take any for another
         # TVM compares the types of free variables, and so the buffers' shapes.
         self._parts = tvm_ffi.Array(parts)

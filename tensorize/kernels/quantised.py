@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from enum import StrEnum
+from functools import cached_property
 
 import numpy as np
 from tvm import tirx
@@ -27,6 +27,7 @@ from tensorize.tir.expressions import (
     Bounds,
     Buffer,
     Expr,
+    Var,
     bytes_of,
     cast,
     constant,
@@ -37,6 +38,7 @@ from tensorize.tir.expressions import (
     loads_in,
     new_buffer,
     ravel,
+    rewrite,
     sizes_in,
     substitute,
     unravel,
@@ -45,24 +47,23 @@ from tensorize.tir.expressions import (
 from tensorize.tir.indices import fused
 from tensorize.tir.storage import loaded, storage_type, stored
 
-# k is padded to a multiple of this, so that every row starts a vector of bytes.
+# In rows, k is padded to a multiple of this, so that every row starts a vector of bytes.
 K_MULTIPLE = 16
 _INTEGERS = {"int8", "uint8", "int32"}
 _OPERATIONS = {"zeros": tirx.Sub, "scales": tirx.Mul, "offsets": tirx.Add}
 
 
-class Layout(NamedTuple):
-    """Codes lie as [batch, strip, k, row of the strip]."""
+class Layout(StrEnum):
+    # For a CPU: [batch, strip, word of k, row of the strip]. A word's first four codes are the
+    # low parts of its bytes, so a mask leaves what a dot product takes. All are unsigned.
+    IN_STRIPS = "strips"
+    # For a GPU: [batch, row, k]. Two rows of 4 bits share their bytes, the first in the low
+    # halves, so that a run along k is still one access.
+    IN_ROWS = "rows"
 
-    strip_rows: int
-    # The dimension along which two codes of 4 bits share a byte, the first in its low half.
-    paired: int
 
-
-# For a CPU: a vector of columns is read as one stream along k.
-IN_STRIPS = Layout(strip_rows=16, paired=2)
-# For a GPU: two rows share their bytes, so that a run along k is still one access.
-IN_ROWS = Layout(strip_rows=1, paired=1)
+IN_STRIPS, IN_ROWS = Layout.IN_STRIPS, Layout.IN_ROWS
+STRIP_ROWS = 16
 
 
 def read_as_codes(
@@ -71,20 +72,29 @@ def read_as_codes(
     """The quantised constants that a kernel of these stages never needs as floats."""
     narrow, wide = {}, set()
     for stage in stages:
-        if not (stage.reduction and stage.reduction.reads_codes) or stage.softmax:
-            wide.update(stage.reads)
-            continue
-        wide.update(read.source for read in loads_in(stage.value))
-        for read in loads_in(stage.term):
-            record, used = constants.get(read.source), vars_in(read)
-            points = extent_of(x for x in rows + stage.all_axes if x.var in used)
-            is_known = is_fixed(points) and not sizes_in(read) and not loads_in(read.indices)
-            # Packing copies each code for each use, and a convolution's windows have many.
-            if isinstance(record, Quantised) and is_known and 0 < points < 2 * record.size:
+        is_marked = stage.reduction and stage.reduction.reads_codes and not stage.softmax
+        terms = loads_in(stage.term) if is_marked else []
+        for read in loads_in(stage.expressions):
+            record = constants.get(read.source)
+            if not isinstance(record, Quantised):
+                continue
+            if loads_in(read.indices):
+                is_narrow = not stage.mapping and _is_table(record)
+            else:
+                used = vars_in(read)
+                points = extent_of(x for x in rows + stage.all_axes if x.var in used)
+                # Packing copies each code for each use, and a convolution's windows have many.
+                is_narrow = is_fixed(points) and not sizes_in(read) and 0 < points < 2 * record.size
+                is_narrow = is_narrow and any(map(read.same_as, terms))
+            if is_narrow:
                 narrow[read.source] = record
             else:
                 wide.add(read.source)
     return {x: record for x, record in narrow.items() if x not in wide and record.is_compact}
+
+
+def _is_table(record: Quantised) -> bool:
+    return len(record.shape) == 2 and min(record.shape) > 1
 
 
 def reading_codes(kernel: Kernel, layout: Layout) -> tuple[Kernel, dict[Buffer, Argument]]:
@@ -95,8 +105,14 @@ def reading_codes(kernel: Kernel, layout: Layout) -> tuple[Kernel, dict[Buffer, 
 
     def opened(stage: Stage) -> Stage:
         def real(read: Expr) -> Expr:
-            is_codes = read.source in kernel.quantised
-            return _Matrix(read, kernel, stage, arguments).value(layout) if is_codes else read
+            if read.source not in kernel.quantised:
+                return read
+            if loads_in(read.indices):
+                return _looked_up(read, kernel, stage, layout, arguments)
+            classes: Sequence[Sequence[Axis]] = (), kernel.rows + stage.axes, stage.reduced
+            if roles := kernel.mapping and kernel.mapping.roles:
+                classes = roles.batch, roles.m + roles.n, roles.k
+            return Matrix(read, kernel.quantised[read.source], classes, layout, arguments).value
 
         return stage.map_reads(real)
 
@@ -105,83 +121,145 @@ def reading_codes(kernel: Kernel, layout: Layout) -> tuple[Kernel, dict[Buffer, 
     return kernel, arguments
 
 
-class _Matrix:
+def _looked_up(
+    read: Expr, kernel: Kernel, stage: Stage, layout: Layout, arguments: dict[Buffer, Argument]
+) -> Expr:
+    """A table is packed as a product with its rows would pack it, so that the two are held once."""
+    record, bounds = kernel.quantised[read.source], Bounds(kernel.rows + stage.all_axes)
+    row, column = (Axis.new("table", extent) for extent in record.shape)
+    whole = load(read.source, [fused([row, column])])
+    value = Matrix(whole, record, ((), [row], [column]), layout, arguments).value
+    across = rewrite(read.indices[0], tirx.Mul, lambda x: index(0) if loads_in(x) else x)
+    if loads_in(across) or not bounds.is_within(across, column.extent):
+        across = read.indices[0] % column.extent
+    return substitute(value, {row.var: read.indices[0] // column.extent, column.var: across})
+
+
+class Matrix:
     """One read of a quantised constant, by batch, row and k. It adds its buffers to `arguments`."""
 
     def __init__(
-        self, read: Expr, kernel: Kernel, stage: Stage, arguments: dict[Buffer, Argument]
+        self,
+        read: Expr,
+        record: Quantised,
+        classes: Sequence[Sequence[Axis]],
+        layout: Layout,
+        arguments: dict[Buffer, Argument],
     ) -> None:
-        self.source, self.arguments = read.source, arguments
-        # Only its form counts: the same code serves other layers, with their own records.
-        self.record = kernel.quantised[read.source]
-        classes: Sequence[Sequence[Axis]] = (), kernel.rows + stage.axes, stage.reduced
-        if roles := kernel.mapping and kernel.mapping.roles:
-            classes = roles.batch, roles.m + roles.n, roles.k
+        """Only the record's form counts: the same code serves other layers, with their own."""
+        self.source, self.record, self.layout, self.arguments = (
+            read.source,
+            record,
+            layout,
+            arguments,
+        )
         used = vars_in(read)
         self.batch, self.rows, self.k = ([x for x in axes if x.var in used] for axes in classes)
         self.axes = self.batch + self.k + self.rows
         dimensions = [Axis.new("dimension", extent) for extent in self.record.shape]
         place, bounds = unravel(read.indices[0], dimensions), Bounds(self.axes)
         self.indices = [bounds.simplify_index(place[x.var]) for x in dimensions]
+        self.strip = min(STRIP_ROWS, extent_of(self.rows))
+        # What was added to each code as it was packed.
+        is_moved = record.codes.dtype == np.int8 and (layout is IN_STRIPS or record.bits == 4)
+        self.moved_by = 1 << record.bits - 1 if is_moved else 0
 
-    def value(self, layout: Layout) -> Expr:
+    @property
+    def value(self) -> Expr:
         """In the storage type of the read that it replaces."""
-        value, zero = self._code(layout), self.record.shared_zero
+        value = self._code_in_strips() if self.layout is IN_STRIPS else self._code_in_rows()
+        value = value - constant(self.moved_by, "int32") if self.moved_by else value
         for name, table in self.record.tables.items():
             is_whole = name == "zeros" and {dtype_of(value), table.dtype.name} <= _INTEGERS
             work = "int32" if is_whole else "float32"
-            if name == "zeros" and zero is not None:
-                element = constant(zero, work)
+            if name == "zeros" and self.record.shared_zero is not None:
+                element = constant(self.record.shared_zero, work)
             else:
-                element = cast(work, self._element(name))
+                element = cast(work, self.element(name))
             value = _OPERATIONS[name](cast(work, value), element)
         return stored(without_float8(value), self.record.dtype.name)
 
-    def _code(self, layout: Layout) -> Expr:
+    @cached_property
+    def words(self) -> tuple[Buffer, list[int]]:
+        """The codes in strips, and their shape."""
+        batches, rows, depth = map(extent_of, (self.batch, self.rows, self.k))
+        count = ceil_div(depth, 32 // self.record.bits)
+        shape = [batches, ceil_div(rows, self.strip), count, self.strip]
+
+        def take(record: Quantised) -> np.ndarray:
+            words = self._codes(record, self.strip, 32 // record.bits).view("<u4")
+            words = words[..., ::2] | words[..., 1::2] << 4 if record.bits == 4 else words
+            return words.reshape(-1, self.strip, count).swapaxes(1, 2)
+
+        return self._packed("codes", shape, "uint32", take), shape
+
+    def _code_in_strips(self) -> Expr:
+        batch, row, k = map(fused, (self.batch, self.rows, self.k))
+        bits, dtype = self.record.bits, self.record.codes.dtype.name
+        word = self._at(
+            *self.words, [batch, row // self.strip, k // (32 // bits), row % self.strip]
+        )
+        shift = k % 4 * 8 + (k // 4 % 2 * 4 if bits == 4 else 0)
+        code = (word >> cast("uint32", shift)) & constant((1 << bits) - 1, "uint32")
+        return cast("int32", code) if dtype in _INTEGERS else loaded(cast("uint8", code), dtype)
+
+    def _code_in_rows(self) -> Expr:
         dtype, per_byte = self.record.codes.dtype.name, 8 // self.record.bits
         batch, row, k = map(fused, (self.batch, self.rows, self.k))
         batches, rows, depth = map(extent_of, (self.batch, self.rows, self.k))
-        strip = min(layout.strip_rows, rows)
-        place = [batch, row // strip, k, row % strip]
-        shape = [batches, ceil_div(rows, strip), round_up(depth, K_MULTIPLE), strip]
-        half = place[layout.paired] % per_byte
-        place[layout.paired] //= per_byte
-        shape[layout.paired] = round_up(shape[layout.paired], per_byte)
-        take = partial(self._packed_codes, layout, tuple(shape))
-        shape[layout.paired] //= per_byte
-        if per_byte == 1:
-            return self._load("codes", shape, dtype, place, take)
-        byte = cast("int32", self._load("codes", shape, "uint8", place, take))
-        nibble = (byte >> cast("int32", half * 4)) & constant(15, "int32")
-        return nibble - constant(8, "int32") if dtype == "int8" else nibble
+        shape = [batches, ceil_div(rows, per_byte), round_up(depth, K_MULTIPLE)]
 
-    def _packed_codes(self, layout: Layout, shape: Sequence[int], record: Quantised) -> np.ndarray:
-        codes = _gathered(record.codes, self.indices, [self.batch, self.rows, self.k]).view("uint8")
-        _, strips, depth, strip_rows = shape
-        missing = strips * strip_rows - codes.shape[1], depth - codes.shape[2]
-        codes = np.pad(codes, [(0, 0), *((0, n) for n in missing)])
-        codes = codes.reshape(-1, strips, strip_rows, depth).swapaxes(2, 3)
-        if self.record.bits == 8:
-            return codes
-        if record.codes.dtype == np.int8:  # moved by 8, so that no sign has to be extended
-            codes = codes + np.uint8(8)
-        codes = codes.swapaxes(0, layout.paired)
-        return (codes[::2] | codes[1::2] << 4).swapaxes(0, layout.paired)
+        def take(record: Quantised) -> np.ndarray:
+            codes = self._codes(record, per_byte, K_MULTIPLE)
+            return codes if per_byte == 1 else codes[:, ::2] | codes[:, 1::2] << 4
 
-    def _element(self, name: str) -> Expr:
-        """Of a table that is packed as [batch, k, row], with one element for each group."""
-        table = self.record.tables[name]
-        triples = zip(self.indices, self.record.group, table.shape, strict=False)
-        indices = [at // size if extent > 1 else index(0) for at, size, extent in triples]
-        groups = {axis.var: self._group(axis, indices) for axis in self.axes}
-        axes = [Axis(x.var, ceil_div(x.extent, groups[x.var])) for x in self.axes]
-        firsts = [substitute(at, {x: x * size for x, size in groups.items()}) for at in indices]
-        shape = [x.extent for x in axes]
-        place = [x.var // groups[x.var] if x.extent > 1 else index(0) for x in axes]
-        dtype = table.dtype.name
-        return self._load(
-            name, shape, dtype, place, lambda x: _gathered(x.tables[name], firsts, [axes])
+        packed = self._packed(
+            "codes", shape, storage_type(dtype) if per_byte == 1 else "uint8", take
         )
+        byte = self._at(packed, shape, [batch, row // per_byte, k])
+        if per_byte == 1:
+            return loaded(byte, dtype)
+        return (cast("int32", byte) >> cast("int32", row % 2 * 4)) & constant(15, "int32")
+
+    def _codes(self, record: Quantised, rows: int, depth: int) -> np.ndarray:
+        """A byte each, as [batch, row, k], padded to multiples of so many."""
+        codes = _gathered(record.codes, self.indices, [self.batch, self.rows, self.k]).view("uint8")
+        codes = codes + np.uint8(self.moved_by) if self.moved_by else codes
+        missing = [(0, 0), (0, -codes.shape[1] % rows), (0, -codes.shape[2] % depth)]
+        return np.ascontiguousarray(np.pad(codes, missing) if np.any(missing) else codes)
+
+    def groups(self, name: str) -> dict[Var, int]:
+        """For each axis, how many neighbours read the same element of a table."""
+        return {axis.var: self._group(axis, self._in_table(name)) for axis in self.axes}
+
+    def _in_table(self, name: str) -> list[Expr]:
+        triples = zip(self.indices, self.record.group, self.record.tables[name].shape, strict=False)
+        return [at // size if extent > 1 else index(0) for at, size, extent in triples]
+
+    def element(self, name: str) -> Expr:
+        """Of a table that is packed as [batch, k, row], or in strips, with one for each group."""
+        groups, dtype = self.groups(name), self.record.tables[name].dtype.name
+        starts = {x: x * size for x, size in groups.items()}
+        firsts = [substitute(at, starts) for at in self._in_table(name)]
+        classes = [
+            [Axis(x.var, ceil_div(x.extent, groups[x.var])) for x in axes]
+            for axes in (self.batch, self.k, self.rows)
+        ]
+        point = {
+            x.var: x.var // groups[x.var] if x.extent > 1 else index(0) for y in classes for x in y
+        }
+        batch, k, row = (fused(axes, point) for axes in classes)
+        batches, depth, rows = map(extent_of, classes)
+        strip = min(STRIP_ROWS, rows) if self.layout is IN_STRIPS else rows
+        shape = [batches, ceil_div(rows, strip), depth, strip]
+
+        def take(record: Quantised) -> np.ndarray:
+            table = _gathered(record.tables[name], firsts, classes)
+            table = np.pad(table, [(0, 0), (0, 0), (0, -rows % strip)])
+            return table.reshape(batches, depth, -1, strip).swapaxes(1, 2)
+
+        packed = self._packed(name, shape, storage_type(dtype), take)
+        return loaded(self._at(packed, shape, [batch, row // strip, k, row % strip]), dtype)
 
     def _group(self, axis: Axis, indices: Sequence[Expr]) -> int:
         """How many neighbours along an axis read the same element."""
@@ -192,23 +270,20 @@ class _Matrix:
                 values.append(evaluate(at, [axis, *others], {}))
         return common_group(values, 0) or axis.extent
 
-    def _load(
-        self,
-        name: str,
-        shape: list[int],
-        dtype: str,
-        place: list[Expr],
-        take: Callable[[Quantised], np.ndarray],
-    ) -> Expr:
+    def _packed(
+        self, name: str, shape: list[int], dtype: str, take: Callable[[Quantised], np.ndarray]
+    ) -> Buffer:
         def pack(constants: Constants, into: np.ndarray) -> None:
             record = constants[self.source]
             assert isinstance(record, Quantised)
             into[:] = np.ascontiguousarray(take(record)).reshape(-1).view(np.uint8)
 
-        flat = new_buffer([math.prod(shape)], storage_type(dtype), name)
+        flat = new_buffer([math.prod(shape)], dtype, name)
         self.arguments[flat] = Packer(bytes_of(flat), pack)
-        address = Bounds(self.axes).simplify_index(ravel(place, shape))
-        return loaded(load(flat, [address]), dtype)
+        return flat
+
+    def _at(self, packed: Buffer, shape: list[int], place: list[Expr]) -> Expr:
+        return load(packed, [Bounds(self.axes).simplify_index(ravel(place, shape))])
 
 
 def _gathered(array: np.ndarray, indices: Sequence[Expr], axes: list[list[Axis]]) -> np.ndarray:

@@ -52,6 +52,9 @@ def bytes_moved(kernel: Kernel | Opaque) -> tuple[int, int]:
     """In all, and of constants. An element counts once, and only if the kernel touches it."""
     if isinstance(kernel, Opaque):
         return sum(map(bytes_of, set(kernel.arguments))), 0
+    if kernel.parts:
+        moved_by_each, weights = zip(*map(bytes_moved, kernel.parts), strict=True)
+        return sum(moved_by_each), sum(weights)
     touched: Counter[Buffer] = Counter()
     packed, floats = 0, kernel.constants.difference(kernel.quantised)
     for stage in kernel.stages:

@@ -16,6 +16,7 @@ from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.kernel import Kernel
 from tensorize.report.report import Block, Loop, Operator, Reason
 from tensorize.report.traffic import Demand, Meter, kind_of
+from tensorize.rules.blocks import InBlocks
 from tensorize.rules.winograd.choice import Winograd
 
 
@@ -128,7 +129,11 @@ def _block(parts: list[Part], names: Mapping[Origin, str], meter: Meter) -> Bloc
             if at(axis.extent) != 1
         ],
         reason=Reason(refusal.code, refusal.message, refusal.fix) if refusal else None,
-        rewrite="winograd" if tiled else origin.rewrite or None,
+        rewrite="winograd"
+        if tiled
+        else "blocks"
+        if isinstance(mapping, InBlocks)
+        else origin.rewrite or None,
         padded=padded,
         bytes=nbytes,
         weight_bytes=sum(x.demand.weight_bytes for x in parts),

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorize.frontend.folder import as_folder
 from tensorize.support import host
 from tensorize.support.notes import Stamp, stamp
 from tensorize.targets.platforms import PLATFORMS
@@ -71,6 +72,8 @@ def of_file(path: Path) -> tuple[str, str, str]:
 
 def of_workload(workload: Any) -> Any:
     """Files count once they are read. TVM's own forms are code, which may depend on anything."""
+    if folder := as_folder(workload):
+        return digest(folder.model.absolute(), folder)
     if path := _file_of(workload):
         if path.suffix.lower() in (".py", ".json"):
             raise UnknownError

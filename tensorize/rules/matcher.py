@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from tvm import tirx
 
+from tensorize.frontend.quantised import Quantised
 from tensorize.graph.ir import Graph, Stage
 from tensorize.graph.mapping import Decision, Mapping, Refusal, Roles, Status
 from tensorize.graph.policy import PRECISIONS, Policy
+from tensorize.graph.tables import looked_up
 from tensorize.intrin import registry
 from tensorize.intrin.instruction import Instruction, Unit
 from tensorize.rules.chip import Chip
@@ -24,7 +26,16 @@ from tensorize.rules.signs import align_signs
 from tensorize.sizes import is_fixed, typical
 from tensorize.support.errors import TensorizeError
 from tensorize.tir.dtypes import exact_type, holds
-from tensorize.tir.expressions import Expr, Var, as_choice, dtype_of, loads_in, shape_of, vars_in
+from tensorize.tir.expressions import (
+    Buffer,
+    Expr,
+    Var,
+    as_choice,
+    dtype_of,
+    loads_in,
+    shape_of,
+    vars_in,
+)
 
 # Rough costs in cycles, which only have to rank the two operand orders.
 PLAIN_LANES = 8
@@ -88,7 +99,8 @@ def takes(record: Instruction, types: Sequence[str], lowered: str | None) -> boo
 
 def match(graph: Graph, chip: Chip) -> None:
     """Decide for each contraction, and put its operands in order."""
-    named = _forced(chip, graph.policy)
+    named = forced_records(chip, graph.policy)
+    tables = {x for x in looked_up(graph) if not isinstance(graph.constants[x], Quantised)}
     if graph.origins is None:  # a body is only a part of the model
         stages = [x for part in graph.with_bodies for x in part.stages]
         graph.policy.check_exemptions([name for x in stages for name in x.names])
@@ -97,7 +109,7 @@ def match(graph: Graph, chip: Chip) -> None:
         if isinstance(origin := stage.origin, LookAlike):
             stages, decision = [stage], origin.decision
         else:
-            stages, decision = _Matcher(stage, graph, chip, named).decide()
+            stages, decision = _Matcher(stage, graph, chip, named, tables).decide()
         return [x.with_reduction(decision=decision) if x.origin else x for x in stages]
 
     graph.rewrite(lambda stage: decided(stage) if stage.origin else stage)
@@ -105,12 +117,12 @@ def match(graph: Graph, chip: Chip) -> None:
 
 def choose_signs(graph: Graph, chip: Chip) -> None:
     """An instruction that the user forces takes the operands as they are."""
-    named = _forced(chip, graph.policy)
+    named = forced_records(chip, graph.policy)
     if named is None or any(record.on_request for record in named):
         align_signs(graph, chip.instructions)
 
 
-def _forced(chip: Chip, policy: Policy) -> list[Instruction] | None:
+def forced_records(chip: Chip, policy: Policy) -> list[Instruction] | None:
     if policy.instruction is None:
         return None
     if policy.instruction == "none":
@@ -149,7 +161,12 @@ def _forms(stage: Stage, graph: Graph, chip: Chip) -> list[_Form]:
 
 class _Matcher:
     def __init__(
-        self, stage: Stage, graph: Graph, chip: Chip, named: list[Instruction] | None
+        self,
+        stage: Stage,
+        graph: Graph,
+        chip: Chip,
+        named: list[Instruction] | None,
+        tables: set[Buffer],
     ) -> None:
         self.graph, self.chip, self.policy = graph, chip, graph.policy
         self.requested = [record for record in named or () if record.on_request]
@@ -159,11 +176,13 @@ class _Matcher:
         self.strongest = chip.strongest_unit
         shape = self.forms[0].roles.shape
         self.is_thin = 1 in shape[:2]
+        # One row is multiplied as fast by a table that is left as it lies, and so is held once.
+        self.reads_table = not tables.isdisjoint(stage.reads)
         is_filter = is_fixed(stage.points) and min(shape[:2]) <= MOST_FILTERS
         self.filter = Filter(stage, graph, chip) if is_filter else None
 
     def decide(self) -> tuple[list[Stage], Decision]:
-        lowered, mapping = self.policy.lowered_type(*self.names), None
+        lowered, mapping = self._lowered_type(), None
         if band := self._band(lowered):
             stages, roles, mapping = band.stages(self.graph), band.mapping.roles, band.mapping
         else:
@@ -178,6 +197,15 @@ class _Matcher:
         if self._is_strongest(mapping):
             return stages, Decision(roles, mapping, Status.MATCHED)
         return stages, Decision(roles, mapping, *self._explain(lowered))
+
+    def _lowered_type(self) -> str | None:
+        """A GPU uses the leave that quantised weights bring for 16 bits, and a CPU for integers."""
+        known = (self.graph.constants.get(x) for x in self.forms[0].stage.reads)
+        records = [x for x in known if isinstance(x, Quantised)]
+        if not (records and self.chip.scales_every_operand):
+            return self.policy.lowered_type(*self.names)
+        allowed = self.policy.beside_codes(records[0].allows, *self.names)
+        return "bfloat16" if allowed == "int8" else allowed
 
     def _is_finite(self, factor: _Factor) -> bool:
         arrays = (self.graph.constants[read.source] for read in loads_in(factor.value))
@@ -222,7 +250,7 @@ class _Matcher:
             return choice
         forms, records = self.forms, [] if self.is_off else self.chip.instructions
         if self.is_thin:
-            forms = [form for form in forms if _streams_along_n(form)]
+            forms = [form for form in forms if _streams_along_n(form) and not self.reads_table]
             records = [record for record in records if record.unit is not Unit.MATRIX]
         wanted = {record.types for record in self.requested}
         alike = [record for record in records if record.types in wanted]

@@ -24,7 +24,7 @@ from tensorize.support.integers import ALIGNMENT
 from tensorize.support.memory import aligned_bytes
 from tensorize.support.text import what_it_holds
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MANIFEST, WEIGHTS, FILES = "manifest.json", "weights.bin", "files/"
 MAIN = "main"
 CHUNK = 1 << 22
@@ -96,6 +96,17 @@ def explaining_damage(path: str | Path) -> Iterator[None]:
             f"{path} is not a tensorize artifact, or is damaged or cut short ({error}). "
             f"Make it with `tensorize compile WORKLOAD -o FILE`.{what_it_holds(path)}"
         ) from None
+
+
+def is_artifact(path: str | Path) -> bool:
+    if (suffix := Path(path).suffix.lower()) in (".onnx", ".py", ".json"):
+        return False
+    return suffix == ".tzm" or (os.path.isfile(path) and zipfile.is_zipfile(path))
+
+
+def entry_names(path: str | Path) -> list[str]:
+    with explaining_damage(path), zipfile.ZipFile(path) as archive:
+        return [x["name"] for x in _entries(archive, path)]
 
 
 def read(path: str | Path, name: str | None) -> tuple[Entry, np.ndarray, MappedFile | None]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tensorize.runtime.artifact import Plan
+from tensorize.runtime.state import state_offsets
 from tensorize.runtime.steps import Block, If, Launches, Loop, Place, place_read
 from tensorize.support.integers import round_up
 
@@ -13,12 +14,16 @@ Lifetimes = Mapping[int, tuple[int, int]]
 
 
 def laid_out(plan: Plan) -> Plan:
-    """For a plan of fixed sizes whose arena places and guards hold the numbers of buffers."""
-    starts, total = offsets(
-        lifetimes(plan), {x.at: x.nbytes for x in plan.places if x.region == "arena"}
-    )
-    plan = plan.with_places(lambda x: x._replace(at=starts[x.at]) if x.region == "arena" else x)
-    return replace(plan, arena_bytes=total)
+    """For a plan of fixed sizes whose places and guards hold the numbers of buffers."""
+
+    def sizes_in(region: str) -> dict[int, int]:
+        return {x.at: x.nbytes for x in plan.places if x.region == region}
+
+    in_arena, arena_bytes = offsets(lifetimes(plan), sizes_in("arena"))
+    in_state, state_bytes = state_offsets(sizes_in("state"))
+    starts = {"arena": in_arena, "state": in_state}
+    plan = plan.with_places(lambda x: x._replace(at=starts.get(x.region, {}).get(x.at, x.at)))
+    return replace(plan, arena_bytes=arena_bytes, state_bytes=state_bytes)
 
 
 def offsets(spans: Lifetimes, sizes: Mapping[int, int]) -> tuple[dict[int, int], int]:

@@ -23,8 +23,9 @@ from tensorize.support.memory import aligned_bytes
 
 
 class Variation(NamedTuple):
-    """With one, a plan's extents and byte counts may be sizes, its arena places and guards hold
-    the numbers of buffers, and the input after its last is the table of sizes.
+    """With one, a plan's extents and byte counts may be sizes, its guards and its places in the
+    arena and the state hold the numbers of buffers, and the input after its last is the table of
+    sizes.
     """
 
     # Those of the inputs.

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import copy
 import ctypes
-import threading
 import time
 from collections.abc import Sequence
 
@@ -18,6 +17,7 @@ import numpy as np
 from tensorize.runtime.artifact import Artifact, Plan
 from tensorize.runtime.executor import Evidence, Executor, Timed, follow, has_finished, raise_faults
 from tensorize.runtime.library import Library
+from tensorize.runtime.state import carried_over, new_state
 from tensorize.runtime.steps import Launches, Place
 from tensorize.support import host
 from tensorize.support.errors import TensorizeError
@@ -49,16 +49,17 @@ class CpuExecutor(Executor):
     def __init__(self, artifact: Artifact, library: Library, threads: int | None) -> None:
         self._plan, self._weights, self._library = artifact.plan, artifact.weights, library
         self._idle: list[_Workspace] = []
-        self._state, self._updating = aligned_bytes(self._plan.state_bytes), threading.Lock()
+        self._state = new_state(self._plan)
         self.stop = library.stop
         self.threads = int(library.tensorize_use_threads(min(threads or host.cores(), 1 << 16)))
         library.tensorize_use_offsets(TUPLE_ITEMS, ARRAY_DATA)
         self._run = library.tensorize_run
         self._run.argtypes = [ctypes.c_void_p, ctypes.py_object, ctypes.py_object]
 
-    def replanned(self, plan: Plan) -> CpuExecutor:
+    def replanned(self, plan: Plan, is_fresh: bool = False) -> CpuExecutor:
         other = copy.copy(self)
-        other._plan, other._idle = plan, [_Workspace(plan, self._weights, self._state)]
+        other._state = new_state(plan) if is_fresh else carried_over(self._state, self._plan, plan)
+        other._plan, other._idle = plan, [_Workspace(plan, self._weights, other._state)]
         return other
 
     def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
@@ -67,12 +68,7 @@ class CpuExecutor(Executor):
         except IndexError:
             workspace = _Workspace(self._plan, self._weights, self._state)
         try:
-            if self._plan.state_bytes:
-                with self._updating:
-                    failed = self._run(workspace.address, tuple(inputs), tuple(outputs))
-            else:
-                failed = self._run(workspace.address, tuple(inputs), tuple(outputs))
-            if failed:
+            if self._run(workspace.address, tuple(inputs), tuple(outputs)):
                 raise kernel_failure()
             if self._plan.guards and has_finished(self._plan, inputs):
                 raise_faults(self._plan, workspace.arena)

@@ -53,8 +53,11 @@ class Executor(Protocol):
         """An input for a DLPack tensor that is not in host memory, or None if it takes none."""
         return None
 
-    def replanned(self, plan: Plan) -> "Executor":
-        """One for the same steps at other places. The two share their weights and their state."""
+    def replanned(self, plan: Plan, is_fresh: bool = False) -> "Executor":
+        """One for the same steps at other places, with the same weights.
+
+        It takes over the state, or if it is fresh has one of its own.
+        """
 
 
 def follow(

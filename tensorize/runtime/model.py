@@ -6,6 +6,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,6 +45,9 @@ class Model:
         self._started: Executor | None = None
         self._starting = threading.Lock()
         self._is_brief = False
+        # Runs that share a state take turns.
+        has_state = any(x.region == "state" for x in artifact.plan.places)
+        self._turn = threading.Lock() if has_state else None
         self._expected = [(x, x.name, x.shape, np.dtype(x.dtype)) for x in self.inputs]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -117,13 +121,20 @@ class Model:
         if mapped := self._artifact.mapped:
             mapped.check()
         executor = self._started or self._executor
-        if self._is_brief:
+        if self._is_brief and not self._turn:
             executor.run(arrays, tuple(outputs.values()))
         else:
-            self._is_brief = self._watch(executor, arrays, tuple(outputs.values()))
+            self._run_in_turn(executor, arrays, tuple(outputs.values()))
         if mapped:
             mapped.check()
         return outputs
+
+    def _run_in_turn(self, executor: Executor, *tensors: Sequence[Any]) -> None:
+        with self._turn or nullcontext():
+            if self._is_brief:
+                executor.run(*tensors)
+            else:
+                self._is_brief = self._watch(executor, *tensors)
 
     def _watch(self, executor: Executor, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
         """Run so that Ctrl-C is heard, and say whether the next run like it will be brief."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from tensorize.runtime.arena import lifetimes, offsets
 from tensorize.runtime.artifact import Plan
 from tensorize.runtime.executor import UNKNOWN_LIMIT
+from tensorize.runtime.state import state_offsets
 from tensorize.runtime.steps import Guard, Let, Place
 from tensorize.sizes import Extent, Symbol, is_fixed, largest, symbols_in, value_of
 from tensorize.sizes.tensors import TensorSpec
@@ -30,9 +31,12 @@ class Room(NamedTuple):
     starts: Mapping[int, int]
     arena_bytes: int
 
+    def sizes_in(self, region: str) -> dict[int, int]:
+        return {at: n for (kind, at), n in self.nbytes.items() if kind == region}
+
     @property
     def total_bytes(self) -> int:
-        return self.arena_bytes + sum(n for (kind, _), n in self.nbytes.items() if kind == "output")
+        return self.arena_bytes + sum(sum(self.sizes_in(x).values()) for x in ("output", "state"))
 
 
 class Planner:
@@ -55,10 +59,18 @@ class Planner:
     def least(self) -> Room:
         return self._room({x: _least(x) for x in self._symbols})
 
-    def _room(self, most: Sizes) -> Room:
+    def reserved(self, sizes: Sizes) -> Room:
+        """For those sizes, or for a part of them that leaves most of the memory free."""
+        room = self._room({x: max(sizes.get(x, 0), _least(x)) for x in self._symbols})
+        fits = room.total_bytes <= installed_bytes() // 8 or not any(sizes.values())
+        return room if fits else self.reserved({x: n // 2 for x, n in sizes.items()})
+
+    def _room(self, most: Sizes, old: Room | None = None) -> Room:
         within = frozenset(most.items())
         bounds = {x: _largest(x, within) for x in set().union(*self._uses.values())}
         nbytes = {name: max(map(bounds.__getitem__, uses)) for name, uses in self._uses.items()}
+        for at, n in old.sizes_in("state").items() if old else ():  # it must keep all that it holds
+            nbytes["state", at] = max(nbytes["state", at], n)
         sizes = {at: n for (region, at), n in nbytes.items() if region == "arena"}
         return Room(most, nbytes, *offsets(self._spans, sizes))
 
@@ -69,11 +81,11 @@ class Planner:
         ample = {x: min(x.high, _power_of_two(max(likely.get(x, 0), n))) for x, n in exact.items()}
         both = {x: max(size, old.most[x]) for x, size in ample.items()}
         # A size from the data that this run has yet to reach says nothing about waste.
-        lean = self._room({x: n if x in likely else both[x] for x, n in ample.items()})
-        roomy = lean if both == lean.most else self._room(both)
+        lean = self._room({x: n if x in likely else both[x] for x, n in ample.items()}, old)
+        roomy = lean if both == lean.most else self._room(both, old)
         room = roomy if roomy.total_bytes <= MOST_WASTE * lean.total_bytes else lean
         if room.total_bytes > installed_bytes() // 2:
-            check_room((room := self._room(exact)).total_bytes)
+            check_room((room := self._room(exact, old)).total_bytes)
         return room
 
     def _foreseen(self, sizes: Sizes) -> dict[Symbol, int]:
@@ -99,15 +111,16 @@ class Planner:
             region, at, _ = place
             if region == "weights":
                 return place
-            return Place(
-                region, room.starts[at] if region == "arena" else at, room.nbytes[region, at]
-            )
+            start = starts[region][at] if region in starts else at
+            return Place(region, start, room.nbytes[region, at])
 
         def limited(check: Any) -> Any:
             varies = isinstance(check, Guard) and not is_fixed(check.limit)
             return check._replace(limit=UNKNOWN_LIMIT) if varies else check
 
         plan, within = self._plan, frozenset(room.most.items())
+        in_state, state_bytes = state_offsets(room.sizes_in("state"))
+        starts = {"arena": room.starts, "state": in_state}
         grids = {
             name: {"grid": [max(1, _largest(x, within)), 1, 1]} for name, x in self._grids.items()
         }
@@ -119,6 +132,7 @@ class Planner:
             inputs=flat("input", self._inputs),
             outputs=flat("output", plan.outputs),
             arena_bytes=room.arena_bytes,
+            state_bytes=state_bytes,
             facts={**plan.facts, "kernels": kernels} if grids else plan.facts,
             variation=None,
         )

@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,6 +50,7 @@ class VariableModel(Model):
         super().__init__(artifact, start, sources)
         self._planner = Planner(artifact.plan)
         self._layout = self._laid_out(self._planner.least)
+        self._first_layouts: dict[tuple[tuple[str, int], ...], _Layout] = {}
         # Whether runs are brief, by the lengths in bits of their inputs' sizes.
         self._brief: dict[tuple[int, ...], bool] = {}
         # The sizes and shapes that follow from inputs' shapes that were met lately.
@@ -69,11 +72,30 @@ class VariableModel(Model):
     def _first_executor(self) -> Executor:
         return self._start(replace(self._artifact, plan=self._layout.plan))
 
+    def fork(self, expected: Mapping[str, int]) -> VariableModel:
+        """The same code and weights, with a state of its own.
+
+        Where memory is taken only as it is written, it has room for the `expected` sizes at once.
+        """
+        executor, room = self._executor, self._planner.least
+        key = tuple(expected.items()) if executor.takes_smaller else ()
+        if key not in self._first_layouts:
+            sizes = {x: min(n, x.high) for x in room.most for name, n in key if x.name == name}
+            self._first_layouts[key] = self._laid_out(self._planner.reserved(sizes))
+        other = object.__new__(type(self))  # `copy` would load the code again
+        vars(other).update(vars(self))
+        other._layout, other._starting = self._first_layouts[key], threading.Lock()
+        other._started = executor.replanned(other._layout.plan, is_fresh=True)
+        other._turn = self._turn and threading.Lock()
+        return other
+
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         sizes, arrays, shapes = self._tensors(inputs)
         if mapped := self._artifact.mapped:
             mapped.check()
-        table, outputs = self._completed(sizes, arrays, shapes, functools.partial(self._run, sizes))
+        with self._turn or nullcontext():
+            run = functools.partial(self._run, sizes)
+            table, outputs = self._completed(sizes, arrays, shapes, run)
         if mapped:
             mapped.check()
         if self._late:

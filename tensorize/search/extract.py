@@ -29,7 +29,8 @@ class Form:
 
 
 def key_of_kernel(kernel: Kernel | Opaque) -> str | None:
-    return contraction_key(kernel) if isinstance(kernel, Kernel) and kernel.mapping else None
+    leader = kernel.leader if isinstance(kernel, Kernel) else None
+    return contraction_key(leader) if leader and leader.mapping else None
 
 
 def weight_bytes(program: Program) -> int:
@@ -42,8 +43,8 @@ def extract(programs: Sequence[Program]) -> dict[Task, list[Form]]:
     forms: dict[str, dict[Signature, Form]] = {}
     for program in programs:
         model_bytes = weight_bytes(program)
-        for kernel in program.kernels:
-            if not (isinstance(kernel, Kernel) and kernel.mapping and kernel.mapping.roles.macs):
+        for kernel in (x.leader for x in program.kernels if isinstance(x, Kernel)):
+            if not (kernel.mapping and kernel.mapping.roles.macs):
                 continue
             key, kernel = contraction_key(kernel), at_typical_sizes(kernel)
             assert kernel.mapping

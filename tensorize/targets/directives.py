@@ -14,6 +14,7 @@ from tensorize.graph.mapping import Decision, Mapping, Refusal, Roles, Status
 from tensorize.graph.policy import PRECISIONS, Policy
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.lanes import InWarp
+from tensorize.kernels.cpu.vectors import NEEDS
 from tensorize.kernels.directive.choice import best, candidates, why_not
 from tensorize.kernels.directive.cpu import on_cpu
 from tensorize.kernels.directive.launch import launched
@@ -27,7 +28,6 @@ from tensorize.targets.target import Target
 from tensorize.tir.expressions import Axis, collect, rewrite
 
 # On a function for a CPU: the features that its instructions need.
-NEEDS = "tensorize.needs"
 
 
 def decide_directives(graph: Graph, chip: Chip) -> None:

@@ -14,6 +14,7 @@ from tensorize.emulate.simt import cuda
 from tensorize.emulate.simt.device import POISON, Launch, Memory, Program, Span, run
 from tensorize.runtime.artifact import Artifact, Plan, plan_of_bytes
 from tensorize.runtime.executor import Evidence, Executor, follow, has_finished, raise_faults
+from tensorize.runtime.state import carried_over, new_state
 from tensorize.runtime.steps import Launches, Place
 from tensorize.support import host
 from tensorize.support.interrupts import Threads
@@ -28,15 +29,16 @@ class EmulatedGpu(Executor):
 
     def __init__(self, artifact: Artifact, threads: int | None, load: Loader) -> None:
         self._artifact, plan, self._running = artifact, artifact.plan, threading.Lock()
-        self.threads, self._state = threads or host.cores(), np.zeros(plan.state_bytes, np.uint8)
+        self.threads, self._state = threads or host.cores(), new_state(plan)
         units = list(dict.fromkeys(plan.facts["kernels"][x.kernel]["file"] for x in plan.steps))
         with Threads(self.threads) as pool:
             loaded = pool.map(lambda unit: load(plan.facts, artifact.files, unit), units)
             self._programs = dict(zip(units, loaded, strict=True))
         self._lay_out(plan)
 
-    def replanned(self, plan: Plan) -> EmulatedGpu:
+    def replanned(self, plan: Plan, is_fresh: bool = False) -> EmulatedGpu:
         other = copy.copy(self)
+        other._state = new_state(plan) if is_fresh else carried_over(self._state, self._plan, plan)
         other._lay_out(plan)
         return other
 

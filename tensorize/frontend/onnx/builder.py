@@ -58,6 +58,8 @@ class Builder:
         self.ratios: dict[Expr, Any] = {}
         # For a small tensor of integers: what works its elements out as sizes, if it can.
         self.lineage: dict[Expr, Callable[[], Value | None]] = {}
+        # The inputs that a decoder keeps from run to run.
+        self.caches: dict[Expr, Any] = {}
         # Results that several nodes may ask for.
         self.shared: dict[Hashable, Any] = {}
         self._actions: dict[str, tuple[Action, tuple[Workload, ...]]] = {}

@@ -70,9 +70,8 @@ class Importer:
         self.gaps = Gaps(self.builder, model.graph, inputs.dimensions)
         self.functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
 
-    def run(self) -> list[Value]:
-        """The values of the model's outputs."""
-        values = {spec.name: self.builder.add_input(spec) for spec in self.inputs.specs}
+    def run(self, values: dict[str, Value]) -> list[Value]:
+        """The values of the model's outputs, from those of its inputs."""
         opsets = {domain_of(opset): opset.version for opset in self.model.opset_import}
         results = self._graph(self.model.graph, _Scope(self.builder, values, opsets))
         count_run(self.builder)

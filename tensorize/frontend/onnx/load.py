@@ -12,12 +12,12 @@ import onnx
 import tvm
 
 from tensorize.frontend.dimensions import Dimensions, Learned
+from tensorize.frontend.onnx.boundary import AS_DECLARED, Boundary
 from tensorize.frontend.onnx.files import check_complete, read_model
 from tensorize.frontend.onnx.functions import check_size
 from tensorize.frontend.onnx.gaps import Unknown
 from tensorize.frontend.onnx.importer import Importer
 from tensorize.frontend.onnx.inference import describe, tensor_type
-from tensorize.frontend.onnx.inputs import bind_inputs
 from tensorize.frontend.onnx.node import (
     NARROW_TYPES,
     RUN_TIME_TYPES,
@@ -32,7 +32,9 @@ from tensorize.sizes import NotFixedError
 from tensorize.support.errors import TensorizeError
 
 
-def load_onnx(source: Path | onnx.ModelProto, shapes: ShapeBindings) -> Workload:
+def load_onnx(
+    source: Path | onnx.ModelProto, shapes: ShapeBindings, boundary: Boundary = AS_DECLARED
+) -> Workload:
     if isinstance(source, onnx.ModelProto):
         model, path, name = source, None, source.graph.name or "model"
         check_complete(model, "The model")
@@ -41,11 +43,12 @@ def load_onnx(source: Path | onnx.ModelProto, shapes: ShapeBindings) -> Workload
         check_complete(model, str(source))
     check_size(model)
     try:
-        workload = _learning(model, path, Dimensions(shapes))
+        workload = _learning(model, path, Dimensions(shapes), boundary)
     except NotFixedError as error:
         # Fixed sizes are no remedy for a node that cannot be imported at all.
         try:
-            workload = _imported(model, path, Dimensions(replace(shapes, assume=True, ranges={})))
+            assumed = Dimensions(replace(shapes, assume=True, ranges={}))
+            workload = _imported(model, path, assumed, boundary)
         except TensorizeError:
             raise error from None
         if not workload.not_imported:
@@ -53,24 +56,30 @@ def load_onnx(source: Path | onnx.ModelProto, shapes: ShapeBindings) -> Workload
     return replace(workload, name=name, onnx_model=source)
 
 
-def _learning(model: onnx.ModelProto, path: Path | None, varying: Dimensions) -> Workload:
+def _learning(
+    model: onnx.ModelProto, path: Path | None, varying: Dimensions, boundary: Boundary
+) -> Workload:
     while True:
         varying.start_again()
         with suppress(Learned):
-            return _imported(model, path, varying)
+            return _imported(model, path, varying, boundary)
 
 
-def _imported(model: onnx.ModelProto, path: Path | None, varying: Dimensions) -> Workload:
-    inputs = bind_inputs(model.graph, varying)
+def _imported(
+    model: onnx.ModelProto, path: Path | None, varying: Dimensions, boundary: Boundary
+) -> Workload:
+    inputs = boundary.bind(model.graph, varying)
     importer = Importer(model, path, inputs)
     builder = importer.builder
     # Folding may overflow or divide by zero, just as the model would when it runs.
     with builder.building(), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        values = importer.run(boundary.values(model.graph, inputs, builder))
         results = {
             declared.name: _checked(declared, value, bool(importer.gaps.nodes))
-            for declared, value in zip(model.graph.output, importer.run(), strict=True)
+            for declared, value in zip(model.graph.output, values, strict=True)
             if not isinstance(value, Unknown)
         }
+        results = results if importer.gaps.nodes else boundary.results(results, builder)
         outputs = {name: builder.emit(_held(value)) for name, value in results.items()}
         operands = [x for x in importer.gaps.operands if isinstance(x, tvm.ir.Var)]
     outputs |= {f"operand {at} of the nodes not imported": x for at, x in enumerate(operands)}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tensorize.intrin.instruction import Instruction, Shape
 
@@ -43,6 +43,28 @@ class PairSumCall(VectorCall):
         from tvm import tirx
 
         return c + tirx.call_llvm_pure_intrin(c.ty, self.intrinsic, a, b)
+
+
+@dataclass(frozen=True)
+class BytePairCall(VectorCall):
+    """The intrinsic sums pairs in 16 bits. Where one operand has 4, eight such sums fit there too."""
+
+    intrinsic: str = "llvm.x86.avx2.pmadd.ub.sw"
+    most_narrow_sums: ClassVar[int] = 8
+
+    def update(self, a: Any, b: Any, c: Any) -> Any:
+        return self.widened(self.narrow_sums(a, b), c)
+
+    def narrow_sums(self, a: Any, b: Any) -> Any:
+        from tvm import tirx
+
+        return tirx.call_llvm_pure_intrin("int16x16", self.intrinsic, a, b)
+
+    def widened(self, sums: Any, c: Any) -> Any:
+        from tvm import tirx
+
+        ones = tirx.Broadcast(tirx.const(1, "int16"), 16)
+        return c + tirx.call_llvm_pure_intrin(c.ty, "llvm.x86.avx2.pmadd.wd", sums, ones)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,14 @@ from itertools import product
 
 from tensorize.intrin.instruction import Instruction, Shape, Unit
 from tensorize.intrin.operands import InMemory, InVector
-from tensorize.intrin.x86.emitters import AmxCall, Bfloat16Call, Fma, PairSumCall, VectorCall
+from tensorize.intrin.x86.emitters import (
+    AmxCall,
+    Bfloat16Call,
+    BytePairCall,
+    Fma,
+    PairSumCall,
+    VectorCall,
+)
 
 MANUAL = "Intel 64 and IA-32 Architectures Software Developer's Manual, volume 2: "
 F32, BF16, I32, I8, U8 = "float32", "bfloat16", "int32", "int8", "uint8"
@@ -122,6 +129,21 @@ EXACT_INT8 = [
     for a, b in SIGNS
 ]
 
+# With 4 bits on one side it cannot saturate.
+NIBBLES = Instruction(
+    name="avx2.maddubs.m1n8k4.u4s8.s32",
+    family="avx2",
+    unit=Unit.VECTOR,
+    shape=Shape(m=1, n=8, k=4),
+    a=InVector("uint4", widened_to=U8),
+    b=InVector(I8),
+    c=InVector(I32),
+    needs=frozenset({"avx2"}),
+    emit=BytePairCall(),
+    disassembly=r"vpmaddubsw\s.*%ymm",
+    source=MANUAL + "PMADDUBSW",
+)
+
 INSTRUCTIONS = [
     *AMX,
     BF16_DOT,
@@ -129,4 +151,5 @@ INSTRUCTIONS = [
     *_vnni("avx2", 8, "avxvnni", "ymm"),
     *FMA,
     *EXACT_INT8,
+    NIBBLES,
 ]

@@ -51,17 +51,23 @@ def generate(kernel: Kernel, machine: Machine) -> Code:
     points = extent_of(kernel.rows) * sum(stage.points for stage in kernel.stages)
     parallel = writer.shares(points, LEAST_PARALLEL_POINTS)
     for row in writer.points(kernel.rows, parallel):
-        local = {
-            old: writer.allocate(shape_of(old), dtype_of(old), old.name, on_stack=True)
-            for old in kernel.temporaries
-        }
-        for stage in kernel.stages:
-            if not kernel.rows and (sliding := Sliding.find(stage)):
-                SlidingWriter(writer, sliding, machine).write(parallel)
-                continue
-            stage = _regular(stage, kernel.rows).substituted(row).rehoused(local)
-            write_stage(writer, stage, machine, parallel and not kernel.rows)
+        write_row(writer, kernel, row, machine, parallel)
     return Code(writer.finish(list(arguments)), tuple(arguments.values()))
+
+
+def write_row(
+    writer: CpuWriter, kernel: Kernel, row: dict[Var, Expr], machine: Machine, parallel: bool
+) -> None:
+    local = {
+        old: writer.allocate(shape_of(old), dtype_of(old), old.name, on_stack=True)
+        for old in kernel.temporaries
+    }
+    for stage in kernel.stages:
+        if not kernel.rows and (sliding := Sliding.find(stage)):
+            SlidingWriter(writer, sliding, machine).write(parallel)
+            continue
+        stage = _regular(stage, kernel.rows).substituted(row).rehoused(local)
+        write_stage(writer, stage, machine, parallel and not kernel.rows)
 
 
 def routine(function: Any) -> Code:

@@ -13,6 +13,7 @@ from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED, VECTORIZED, Write
 from tensorize.kernels.cpu.functions import lower_functions
 from tensorize.kernels.cpu.uniform import without_lane
 from tensorize.kernels.kernel import Argument, Code
+from tensorize.kernels.strides import stride_in
 from tensorize.sizes import Extent, is_fixed, largest, proven, typical
 from tensorize.support.integers import ALIGNMENT
 from tensorize.tir.expressions import (
@@ -25,6 +26,7 @@ from tensorize.tir.expressions import (
     dtype_of,
     extent_of,
     index,
+    loads_in,
     node_count,
     substitute,
     unravel,
@@ -38,6 +40,7 @@ LONGEST_SHORT_VALUE = 100
 # A long value's operations wait on one another, so this many vectors go through them together.
 INTERLEAVED_VECTORS = 4
 INSTRUCTION_ATTRIBUTE = "tensorize.instruction"
+NEEDS = "tensorize.needs"
 
 
 def is_long(value: Expr) -> bool:
@@ -86,6 +89,14 @@ class CpuWriter(Writer):
             address = tirx.handle_add_byte_offset(buffer.data, first + offset)
             self.emit(tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, to_l2, data))
 
+    def prefetch_row(self, value: Expr, along: Axis, point: Mapping[Var, Expr]) -> None:
+        """What a value reads along an axis, where that is a plain run."""
+        for read in loads_in(value):
+            (address,) = read.indices
+            if stride_in(address, along) == 1 and not loads_in(address):
+                first = substitute(address, {**point, along.var: 0})
+                self.prefetch(read.source, first, along.extent)
+
     @contextmanager
     def only_if(self, *conditions: Expr) -> Iterator[None]:
         with self._scope() as body:
@@ -108,10 +119,13 @@ class CpuWriter(Writer):
         arguments: Mapping[Buffer, Argument],
         record: Instruction | None,
         macs: Extent | None = None,
+        further: Sequence[Instruction] = (),
     ) -> Code:
-        """The function is built with the features that `record` needs."""
+        """The function is built with the features that `record` and the further ones need."""
         function = self.finish(list(arguments))
         function = function.with_attr(INSTRUCTION_ATTRIBUTE, record.name) if record else function
+        if needs := sorted({x for other in further for x in other.needs}):
+            function = function.with_attr(NEEDS, needs)
         return Code(function, tuple(arguments.values()), macs=macs)
 
     def vectors(

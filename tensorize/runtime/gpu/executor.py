@@ -16,6 +16,7 @@ from tensorize.runtime.gpu import dlpack
 from tensorize.runtime.gpu.context import Context
 from tensorize.runtime.gpu.plan import LoadedPlan
 from tensorize.runtime.gpu.streams import StreamContext
+from tensorize.runtime.state import moves
 from tensorize.runtime.steps import Launches, Place
 from tensorize.sizes.tensors import TensorSpec
 
@@ -46,9 +47,15 @@ class GpuExecutor(Executor):
         self._results = [memory.handle for memory in self._outputs]
         self._graphs: dict[tuple[int, ...], dict[Launches, Any]] = {}
 
-    def replanned(self, plan: Plan) -> GpuExecutor:
-        other = copy.copy(self)
+    def replanned(self, plan: Plan, is_fresh: bool = False) -> GpuExecutor:
+        other, context = copy.copy(self), self._context
         other._load(plan, self._loaded)
+        if plan.state_bytes and not is_fresh:
+            with self._running, context.current():
+                for source, to, nbytes in moves(self._plan, plan):
+                    old, new = self._loaded.state, other._loaded.state
+                    context.copy(new.address(to), old.address(source), nbytes)
+                context.synchronize()
         return other
 
     @property

@@ -53,15 +53,15 @@ class LoadedPlan:
             for symbol, kernel in kernels.items()
         }
         self.arena = Block(context, cut["arena"])
-        self._blocks: dict[str, Block]
-        if earlier:
-            self._blocks = earlier._blocks | {"arena": self.arena}
-            return
-        self._blocks = {"arena": self.arena, "weights": Block(context, cut["weights"])}
-        self._blocks["weights"].upload(weights)
+        self._blocks: dict[str, Block] = {"arena": self.arena}
+        self._blocks["weights"] = (
+            earlier._blocks["weights"] if earlier else Block(context, cut["weights"])
+        )
+        if not earlier:
+            self._blocks["weights"].upload(weights)
         if state_bytes:
-            self._blocks["state"] = Block(context, cut["state"])
-            self._blocks["state"].fill(0)
+            self.state = self._blocks["state"] = Block(context, cut["state"])
+            self.state.fill(0)
         context.synchronize()
 
     def address(self, place: Sequence[Any], inputs: Sequence[int], outputs: Sequence[int]) -> int:

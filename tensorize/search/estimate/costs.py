@@ -12,6 +12,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from tensorize.kernels.cpu.blocks.space import BlockSpace
 from tensorize.kernels.cpu.default import LATENCY
 from tensorize.kernels.cpu.features import costs_of, cycles_of
 from tensorize.kernels.cpu.space import CpuSpace
@@ -138,6 +139,11 @@ def _cpu_cost(space: CpuSpace, config: Config, compiled: Compiled | None = None)
 @cost.register
 def _winograd_cost(space: WinogradSpace, config: Config, compiled: Compiled | None = None) -> float:
     return time_of(space.plan(config), space.threads)
+
+
+@cost.register
+def _block_cost(space: BlockSpace, config: Config, compiled: Compiled | None = None) -> float:
+    return space.cycles(config)
 
 
 @cost.register

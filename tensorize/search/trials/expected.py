@@ -17,6 +17,7 @@ from tensorize.graph.ir import Constants
 from tensorize.kernels.kernel import Kernel
 from tensorize.measure.inputs import aligned, made_up_inputs
 from tensorize.measure.scales import scales_of
+from tensorize.rules.blocks import InBlocks
 from tensorize.rules.contraction import operands
 from tensorize.rules.winograd.choice import Winograd
 from tensorize.runtime.artifact import Plan
@@ -146,7 +147,9 @@ def _sums(kernel: Kernel, arrays: Constants, power: int = 1) -> np.ndarray:
 
     def matrix(value: Expr, name: str, rows: tuple[Axis, ...]) -> np.ndarray:
         values = evaluate(value, roles.batch + rows + roles.k, arrays)
-        if instruction and (dtype := getattr(instruction, name).dtype) in ("float16", "bfloat16"):
+        if isinstance(kernel.mapping, InBlocks):
+            values = kernel.mapping.rounded(values) if name == "a" else values
+        elif instruction and (dtype := getattr(instruction, name).dtype) in ("float16", "bfloat16"):
             values = values.astype(dtype)
         shape = [extent_of(x) for x in (roles.batch, rows, roles.k)]
         exact = "int64" if values.dtype.kind in "iu" and values.itemsize > 4 else "float64"

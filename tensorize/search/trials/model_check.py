@@ -114,7 +114,7 @@ class ModelCheck:
 
 def _size_in_builds(program: Program) -> float:
     distinct = {Signature(x): x for x in program.kernels if isinstance(x, Kernel)}
-    return sum(1 if kernel.mapping else PLAIN_BUILD for kernel in distinct.values())
+    return sum(1 if kernel.mappings else PLAIN_BUILD for kernel in distinct.values())
 
 
 def time_models(paths: Sequence[Path], threads: int | None, seconds: float) -> np.ndarray:

@@ -19,6 +19,7 @@ from tensorize.kernels.sme.kernel import SmeKernel
 from tensorize.kernels.sme.plan import stretched
 from tensorize.kernels.sme.problem import SmeProblem
 from tensorize.kernels.sme.space import SmeSpace
+from tensorize.rules.blocks import InBlocks
 from tensorize.runtime.cpu import LIBRARY
 from tensorize.runtime.flow import Flow
 from tensorize.runtime.steps import Step
@@ -46,7 +47,9 @@ class ArmTarget(CpuTarget):
 
     def space(self, kernel: Kernel) -> Space:
         record = kernel.mapping and kernel.mapping.instruction
-        if not (record and isinstance(record.emit, OuterProduct)):
+        if not (record and isinstance(record.emit, OuterProduct)) or isinstance(
+            kernel.mapping, InBlocks
+        ):
             return super().space(kernel)
         return SmeSpace(self._sme_problem(kernel))
 

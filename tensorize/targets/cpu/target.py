@@ -17,14 +17,17 @@ from tensorize.kernels.attention import Attention, Instructions
 from tensorize.kernels.cpu import loops
 from tensorize.kernels.cpu.attention.kernel import attention_kernel
 from tensorize.kernels.cpu.attention.plan import plan_for, preferred
+from tensorize.kernels.cpu.blocks.kernel import BlockKernel
+from tensorize.kernels.cpu.blocks.space import BlockSpace
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.space import CpuSpace
 from tensorize.kernels.cpu.tiled import TiledKernel
 from tensorize.kernels.cpu.varying import tiling_of
-from tensorize.kernels.cpu.vectors import INSTRUCTION_ATTRIBUTE
+from tensorize.kernels.cpu.vectors import INSTRUCTION_ATTRIBUTE, NEEDS
 from tensorize.kernels.cpu.winograd import space as winograd
 from tensorize.kernels.kernel import Code, Config, Kernel, Space
+from tensorize.rules.blocks import InBlocks
 from tensorize.rules.chip import Chip
 from tensorize.rules.winograd.choice import Winograd
 from tensorize.runtime.cpu import LIBRARY
@@ -36,7 +39,6 @@ from tensorize.support.interrupts import Threads
 from tensorize.support.scratch import scratch_folder
 from tensorize.targets.cpu.entry import entry_source
 from tensorize.targets.cpu.lowering import to_llvm
-from tensorize.targets.directives import NEEDS
 from tensorize.targets.roofline import Core
 from tensorize.targets.target import Built, Target
 from tensorize.tir.dtypes import types_in
@@ -71,6 +73,8 @@ class CpuTarget(Target):
         return self.architecture == host.architecture()
 
     def space(self, kernel: Kernel) -> Space:
+        if isinstance(kernel.mapping, InBlocks):
+            return BlockSpace(kernel.mapping, self.machine)
         if isinstance(kernel.mapping, Winograd):
             return winograd.WinogradSpace(kernel, self.machine)
         return CpuSpace(Problem(kernel, self.machine))
@@ -80,6 +84,8 @@ class CpuTarget(Target):
             _refuse_fp8(stage.expressions, stage.source)
         if config is None:
             return loops.generate(kernel, self.machine)
+        if isinstance(mapping := kernel.leader.mapping, InBlocks):
+            return BlockKernel(kernel, BlockSpace(mapping, self.machine).plan(config)).generate()
         return self._contraction(kernel, config)
 
     def _contraction(self, kernel: Kernel, config: Config) -> Code:
@@ -135,8 +141,9 @@ class CpuTarget(Target):
         samples = {name: x for x, name in used.items() if name in outside}
         doubtful = {x: f"The function of {f.attrs[SOURCE]}" for x, f in by_hand.items()}
         doubtful |= {x: f"The code of {name}" for name, x in samples.items()}
-        # A function may hold several tensor_core directives, and `used` names only one's.
-        needs |= {x: common.union(f.attrs[NEEDS]) for x, f in opaque.items() if NEEDS in f.attrs}
+        # A function may hold several instructions, and `used` names only one.
+        several = {x: f.attrs[NEEDS] for x, f in functions.items() if NEEDS in f.attrs}
+        needs |= {x: needs.get(x, common).union(more) for x, more in several.items()}
         files = {"entry.c": entry_source(steps, flow, opaque).encode()}
         with scratch_folder() as folder:
 

@@ -11,7 +11,7 @@ from onnx import helper
 
 from tensorize.frontend.onnx.converters import Operator
 from tensorize.frontend.onnx.node import Invalid, Node, Unsupported, Value, dtype_of
-from tensorize.frontend.quantised import Constant, Quantised
+from tensorize.frontend.quantised import Quantised
 
 OPSET = 21
 
@@ -49,20 +49,20 @@ class Body:
         unread = [name for name in self.node.attributes if name not in self.node.read_attributes]
         return {name: self.attribute(name) for name in unread}
 
-    def add(self, operator: str, *inputs: int | str | Constant, **attributes: Any) -> str:
-        """An input is the number of one of the node's own, an earlier result, or a constant."""
+    def add(self, operator: str, *inputs: int | str | Value, **attributes: Any) -> str:
+        """An input is the number of one of the node's own, an earlier result, or a value."""
         return self.add_several(1, operator, *inputs, **attributes)[0]
 
     def add_several(
-        self, count: int, operator: str, *inputs: int | str | Constant, **attributes: Any
+        self, count: int, operator: str, *inputs: int | str | Value, **attributes: Any
     ) -> list[str]:
         results = [f"result{len(self.nodes)}.{at}" for at in range(count)]
         names = [self._name(x) for x in inputs]
         self.nodes.append(helper.make_node(operator, names, results, **attributes))
         return results
 
-    def _name(self, value: int | str | Constant) -> str:
-        if isinstance(value, Constant):
+    def _name(self, value: int | str | Value) -> str:
+        if not isinstance(value, int | str):
             self.values.append(self.node.emit(value) if isinstance(value, Quantised) else value)
             return f"input{len(self.values) - 1}"
         if isinstance(value, int):

@@ -23,7 +23,7 @@ from tensorize.frontend.onnx.ops.body import Body, defined
 from tensorize.frontend.onnx.ops.microsoft_layers import embedded, packed_attention
 from tensorize.frontend.onnx.ops.recurrent import recurrent
 from tensorize.frontend.onnx.ops.window import slides
-from tensorize.frontend.quantised import Quantised
+from tensorize.frontend.quantised import Quantised, narrowest
 from tensorize.sizes.tir import to_expression
 
 # What the sixteen codes of bitsandbytes stand for: FP4's, and the normal quantiles of NF4.
@@ -33,6 +33,7 @@ _NF4 = [
     *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
 ]
 _FOUR_BIT_VALUES = [*_FP4, *(-x for x in _FP4)], _NF4
+_ACCURACY_LEVELS = {2: "float16", 3: "bfloat16", 4: "int8"}
 
 
 def _unary(operator: str) -> Callable[[Body], str]:
@@ -100,14 +101,17 @@ def _unpacked(packed: np.ndarray, bits: int, rows: int, count: int) -> np.ndarra
     """The first `count` codes of each row, as columns. A byte's lowest bits come first."""
     if packed.dtype != np.uint8 or packed.size != rows * -(-count * bits // 8):
         raise Invalid(f"it should have {rows} rows of {count} codes of {bits} bits, in bytes")
-    parts = [packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
-    return np.stack(parts, axis=-1).reshape(rows, -1)[:, :count].T
+    words = packed.astype(f"<u{8 // bits}")
+    codes = words & 2**bits - 1
+    for part in range(1, 8 // bits):
+        codes |= (words >> part * bits & 2**bits - 1) << 8 * part
+    return codes.view(np.uint8).reshape(rows, -1)[:, :count].T
 
 
 def _matmul_n_bits(body: Body) -> str:
     k, n, block = (body.attribute(name) for name in ("K", "N", "block_size"))
     bits = body.attribute("bits", 4)
-    body.attribute("accuracy_level", 0)  # it only permits a less accurate product
+    allows = _ACCURACY_LEVELS.get(body.attribute("accuracy_level", 0))
     if bits not in (2, 4, 8) or body.has(4):
         raise Unsupported("it has a g_idx" if body.has(4) else f"its codes have {bits} bits")
     if min(k, n, block) < 1:
@@ -126,7 +130,7 @@ def _matmul_n_bits(body: Body) -> str:
         zeros = _unpacked(body.constant(3), bits, n, blocks)
     else:  # they need not be whole numbers
         zeros = by_block(3)
-    weight = Quantised(codes, scales, zeros, group=(block, 1), dtype=scales.dtype)
+    weight = Quantised(codes, narrowest(scales), zeros, (block, 1), scales.dtype, allows=allows)
     product = body.add("MatMul", 0, weight)
     return body.add("Add", product, 5) if body.has(5) else product
 
@@ -192,13 +196,15 @@ def _gather_block_quantized(body: Body) -> str:
         zeros = usual if zeros is None else _unpacked_rows(zeros, bits, scales.shape[-1])
     zeros = np.zeros(scales.shape) if zeros is None else zeros
     held = "uint8" if data.dtype.name.startswith("u") else "int8"
-    tables = [data.astype(held), scales, zeros.astype(held)]
-    if along == axis:
-        weight = body.add("DequantizeLinear", *tables, axis=axis, block_size=block)
-        return body.add("Gather", weight, 1, axis=along)
-    rows = (body.add("Gather", table, 1, axis=along) for table in tables)
-    moved = axis + (axis > along) * (len(shape_of(body.value(1))) - 1)
-    return body.add("DequantizeLinear", *rows, axis=moved, block_size=block)
+    group = tuple(block if d == axis else 1 for d in range(data.ndim))
+    due = (
+        tuple(-(-n // size) for n, size in zip(data.shape, group, strict=True)) if block > 0 else ()
+    )
+    if not scales.shape == zeros.shape == due:
+        raise Invalid(f"its scales and zero points should have the shape {list(due)}")
+    codes, zeros = data.astype(held, copy=False), zeros.astype(held)
+    table = Quantised(codes, narrowest(scales), zeros, group, scales.dtype)
+    return body.add("Gather", table, 1, axis=along)
 
 
 def _unpacked_rows(packed: np.ndarray, bits: int, count: int) -> np.ndarray:

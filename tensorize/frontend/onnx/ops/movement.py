@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import tvm
 from tvm import relax, tirx
 
 from tensorize.frontend.onnx.converters import Operator
@@ -151,6 +152,9 @@ def concat(node: Node) -> Value:
     axis = node.axis(1)
     node.needs.alike(*(replaced(shape, axis) for shape in node.shapes()))
     parts = list(map(node.value, range(len(node.inputs))))
+    cache = node.emitter.caches.get(parts[0]) if isinstance(parts[0], tvm.ir.Var) else None
+    if cache and cache.axis == axis and len(parts) == 2 and cache.present is None:
+        return cache.extended(node.emitter, parts[1])
     parts = [part for part in parts if shape_of(part)[axis] != 0] or parts[:1]
     return parts[0] if len(parts) == 1 else relax.op.concat(list(map(node.emit, parts)), axis)
 

@@ -11,6 +11,7 @@ from tensorize.frontend.onnx.ops import (
     einsum,
     elementwise,
     grid_sample,
+    grouped_attention,
     indexing,
     integer_products,
     microsoft_fused,
@@ -47,7 +48,7 @@ FAMILIES = {
         *(n_grams, packed_blocks),
     ),
     "ai.onnx.ml": (classical,),
-    "com.microsoft": (microsoft_fused, microsoft_layers, microsoft_quantised),
+    "com.microsoft": (grouped_attention, microsoft_fused, microsoft_layers, microsoft_quantised),
 }
 OPERATORS: dict[tuple[str, str], Operator] = {
     (domain, name): operator

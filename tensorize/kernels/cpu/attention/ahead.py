@@ -12,16 +12,12 @@ from tvm import tirx
 
 from tensorize.kernels.cpu.attention.plan import BLOCK_KEYS, Plan
 from tensorize.kernels.cpu.vectors import CpuWriter
-from tensorize.kernels.strides import stride_in
 from tensorize.support.integers import ceil_div
 from tensorize.tir.expressions import (
-    Axis,
     Expr,
     Var,
     index,
     load,
-    loads_in,
-    substitute,
     unravel,
 )
 
@@ -78,8 +74,8 @@ class Ahead:
         start = tirx.Select(is_last, index(0), first + BLOCK_KEYS)
         for row in share.rows(self.writer, BLOCK_KEYS):
             point = head | {attention.key.var: start + row}
-            self._row(attention.k, attention.depth, point)
-            self._row(attention.v, attention.value, point)
+            self.writer.prefetch_row(attention.k, attention.depth, point)
+            self.writer.prefetch_row(attention.v, attention.value, point)
 
     def queries(self, first: Expr, width: int, share: Share) -> None:
         """This task's results and the next one's Q, counting from each task's first query."""
@@ -91,11 +87,4 @@ class Ahead:
                 (attention.q, attention.depth, self.following),
             ):
                 query = place.first_query + first + row
-                self._row(value, axis, place.head | {attention.query.var: query})
-
-    def _row(self, value: Expr, along: Axis, point: dict[Var, Expr]) -> None:
-        for read in loads_in(value):
-            (address,) = read.indices
-            if stride_in(address, along) == 1 and not loads_in(address):
-                first = substitute(address, point | {along.var: 0})
-                self.writer.prefetch(read.source, first, along.extent)
+                self.writer.prefetch_row(value, axis, place.head | {attention.query.var: query})

@@ -11,7 +11,7 @@ from tensorize.intrin.instruction import GridEmitter, Instruction
 from tensorize.intrin.operands import InVector
 from tensorize.intrin.x86.emitters import Fma
 from tensorize.kernels.attention import Attention, Instructions
-from tensorize.kernels.cpu.attention.few import FewQueries
+from tensorize.kernels.cpu.attention.few import FewQueries, are_few, few_queries
 from tensorize.kernels.cpu.attention.product import STEPS_AT_ONCE, Product
 from tensorize.kernels.cpu.attention.scores import Scores, reads_by_query
 from tensorize.kernels.cpu.machine import Machine
@@ -26,11 +26,6 @@ TASKS_PER_CORE = 4
 LARGEST_HEAD = 512
 # Less is not worth waking the other threads for.
 LEAST_THREADED_MACS = 1 << 18
-
-
-def few_queries(lanes: int) -> int:
-    """Up to so many are faster one by one than in a vector."""
-    return min(4, lanes // 2)
 
 
 def preferred(
@@ -58,9 +53,10 @@ def plan_for(attention: Attention, machine: Machine) -> Plan | FewQueries | None
     if not all(map(_serves, records)):
         return None
     fmas = [record.emit for record in records if isinstance(record.emit, Fma)]
+    if len(fmas) == len(records) and are_few(attention.query.extent, lanes):
+        return FewQueries(attention, machine, lanes, next(iter(fmas), None))
     if largest(attention.query.extent) <= few_queries(lanes):
-        is_float32 = len(fmas) == len(records)
-        return FewQueries(attention, lanes, next(iter(fmas), None)) if is_float32 else None
+        return None
     if not (first and second) or (first is not second and not fmas):
         return None  # a kernel is built with the features of one instruction
     if reads_by_query(Scores.of(attention, may_scale_q=False).anywhere, attention):
