@@ -55,7 +55,12 @@ def generate(
     from tensorize import api
     from tensorize.decoding.sampling import Sampler, check_count
 
-    sampling: dict[str, Any] = dict(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    sampling: dict[str, Any] = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "seed": seed,
+    }
     Sampler(**sampling)  # a wrong flag should not wait for the compiler
     check_count("--max-tokens", max_tokens, 0)
     sampling["max_tokens"] = max_tokens

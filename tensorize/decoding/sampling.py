@@ -18,6 +18,10 @@ def check_count(flag: str, value: Any, least: int) -> None:
         raise TensorizeError(f"{flag} is {value!r}. Give a whole number from {least} up.")
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real)
+
+
 class Sampler:
     def __init__(
         self,
@@ -26,14 +30,14 @@ class Sampler:
         top_p: float | None = None,
         seed: int | None = None,
     ) -> None:
-        """It is greedy at temperature 0, which is the default unless `top_k` or `top_p` is given."""
+        """It is greedy at temperature 0: the default, unless `top_k` or `top_p` is given."""
         check_count("--top-k", top_k, 0)
         check_count("--seed", seed, 0)
-        if top_p is not None and not (isinstance(top_p, numbers.Real) and 0 < float(top_p) <= 1):
+        if top_p is not None and not (_is_number(top_p) and 0 < top_p <= 1):
             raise TensorizeError(f"--top-p is {top_p!r}. Give a number above 0, and at most 1.")
         if temperature is None:
             temperature = 1 if top_k or top_p else 0
-        if not (isinstance(temperature, numbers.Real) and 0 <= float(temperature) < math.inf):
+        if not (_is_number(temperature) and 0 <= temperature < math.inf):
             raise TensorizeError(f"--temperature is {temperature!r}. Give a number from 0 up.")
         self._temperature, self._top_k, self._top_p = float(temperature), top_k, top_p or 1
         self._random = np.random.default_rng(seed) if temperature else None

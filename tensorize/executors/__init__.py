@@ -10,7 +10,6 @@ from tensorize.runtime.artifact import Artifact, Plan
 from tensorize.runtime.executor import Executor
 from tensorize.runtime.model import Model
 from tensorize.runtime.variable import VariableModel
-from tensorize.sizes.tensors import name_narrow_types
 from tensorize.support.errors import TensorizeError
 from tensorize.support.scratch import explaining_full_disks
 from tensorize.targets.platforms import platform_of
@@ -39,7 +38,6 @@ def start(
     vector_bits: int | None = None,
 ) -> Executor:
     """A vector length asks for emulation, since a chip has only its own."""
-    name_narrow_types()
     platform = platform_of(artifact.plan)
     on_chip = None if emulate or vector_bits else platform.on_hardware(artifact, threads)
     return on_chip or platform.emulated(artifact, threads, vector_bits)

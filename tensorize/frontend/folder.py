@@ -119,7 +119,7 @@ def _model_in(folder: Path, stated: str | None) -> Path:
             raise TensorizeError(f"{folder} has no {stated}, which {_CONFIGS[0]} names. {_AGAIN}")
         return folder / stated
     usual = [folder / x for x in _USUAL_MODELS if os.path.lexists(folder / x)]
-    every = [x for x in sorted(folder.glob("*.onnx")) + sorted(folder.glob("onnx/*.onnx"))]
+    every = sorted(folder.glob("*.onnx")) + sorted(folder.glob("onnx/*.onnx"))
     found = usual[:1] or [x for x in every if not x.name.startswith(".")]
     if not found:
         raise TensorizeError(

@@ -42,7 +42,7 @@ def drop_final_copies(graph: Graph) -> None:
 
 
 def extend_in_place(graph: Graph) -> None:
-    """In a flattened graph. An `Extend` is then left with no argument, and only names the memory."""
+    """In a flattened graph. An `Extend` then has no argument, and only names the memory."""
     readers, made = graph.readers(), {x.output: x for x in graph.stages}
     changes: dict[Node, list[Node]] = {}
     for node in graph.nodes:

@@ -22,7 +22,7 @@ from tensorize.rules.contraction import classify, operands
 from tensorize.rules.matcher import forced_records
 from tensorize.sizes import is_fixed, largest
 from tensorize.support.integers import round_up
-from tensorize.tir.expressions import dtype_of, uncast
+from tensorize.tir.expressions import Axis, Expr, dtype_of, uncast
 
 LARGEST_CODE = 127
 # So many rows are multiplied as the weights stream past. More share a copy that is unpacked.
@@ -94,20 +94,10 @@ def _mapping(
         return None
     if graph.policy.beside_codes(record.allows, *stage.names) != "int8":
         return None
-    if roles.batch or len(roles.n) != 1 or len(record.shape) != 2:
+    if roles.batch or len(roles.n) != 1:
         return None
-    (n,), (k,) = roles.n, roles.k
-    along = int(read.indices[1].same_as(k.var))
-    is_whole = all(
-        read.indices[d].same_as(axis.var) and axis.extent == record.shape[d]
-        for d, axis in ((along, k), (1 - along, n))
-    )
-    if not (is_whole and is_fixed(n.extent, k.extent)) or n.extent < LEAST_COLUMNS:
-        return None
-    block, dot = (
-        _block(record, along),
-        _dot(forced or [], record) or _dot(chip.instructions, record),
-    )
+    block = block_of(record, read.indices, *roles.n, *roles.k)
+    dot = _dot(forced or [], record) or _dot(chip.instructions, record)
     if not (block and dot) or forced == []:
         return None
     mapping = InBlocks(roles, dot, block=block, bits=record.bits, dot=dot, is_forced=bool(forced))
@@ -122,7 +112,14 @@ def _mapping(
     return mapping if is_thin else replace(mapping, instruction=_matrix(grids, mapping) or dot)
 
 
-def _block(record: Quantised, along: int) -> int | None:
+def block_of(record: Quantised, indices: Sequence[Expr], n: Axis, k: Axis) -> int | None:
+    """The length of a block, if these indices read a whole matrix that has such."""
+    if len(record.shape) != 2 or not is_fixed(n.extent, k.extent) or n.extent < LEAST_COLUMNS:
+        return None
+    along = int(indices[1].same_as(k.var))
+    for d, axis in ((along, k), (1 - along, n)):
+        if not indices[d].same_as(axis.var) or axis.extent != record.shape[d]:
+            return None
     if record.codes.dtype.kind not in "iu" or record.offsets is not None or not record.is_compact:
         return None
     shapes, depth = [x.shape or (1, 1) for x in record.tables.values()], record.shape[along]

@@ -63,7 +63,7 @@ class Decoding(Boundary):
     folder: Folder
 
     def bind(self, graph: onnx.GraphProto, varying: Dimensions) -> BoundInputs:
-        shapes = {TOKENS: [1, LENGTH], POSITION: []}
+        shapes: dict[str, list[int | str]] = {TOKENS: [1, LENGTH], POSITION: []}
         own = [helper.make_tensor_value_info(x, onnx.TensorProto.INT64, shapes[x]) for x in shapes]
         varying.size(LENGTH, USUAL_SIZE)  # unlike other dimensions, it is never 0
         return bind_inputs(helper.make_graph([], graph.name, own, []), varying)

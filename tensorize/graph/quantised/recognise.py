@@ -1,5 +1,7 @@
 """Find the quantised tensor in a dequantisation of constants that a program spells out."""
 
+from typing import Any
+
 import numpy as np
 from tvm import tirx
 
@@ -40,7 +42,7 @@ def as_quantised(recipe: Recipe, values: np.ndarray) -> Constant:
         return values
     group = tuple(common_group(tables.values(), d) or n for d, n in enumerate(values.shape))
     firsts = tuple(slice(None, None, size) for size in group)
-    parts = {"zeros": None} | {name: np.array(x[firsts]) for name, x in tables.items()}
+    parts: dict[str, Any] = {"zeros": None} | {x: np.array(y[firsts]) for x, y in tables.items()}
     codes = array(read).astype(WIDENED.get(dtype_of(read), dtype_of(read)))
     found = Quantised(codes, group=group, dtype=values.dtype, **parts)
     # The program may round, or wrap, between its steps.

@@ -47,7 +47,8 @@ def quantise_weights(graph: Graph) -> None:
 
 def _summed_axes(stage: Stage, graph: Graph) -> dict[Buffer, int]:
     reads = (x for x in map(uncast, (stage.term.a, stage.term.b)) if isinstance(x, TensorLoad))
-    summed, axes = {axis.var for axis in stage.reduced}, {}
+    summed = {axis.var for axis in stage.reduced}
+    axes: dict[Buffer, int] = {}
     for read in (x for x in reads if x.source in graph.constants):
         along = [d for d, at in enumerate(read.indices) if vars_in(at) & summed]
         axes |= {read.source: along[0]} if len(along) == 1 else {}

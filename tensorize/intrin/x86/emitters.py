@@ -47,7 +47,7 @@ class PairSumCall(VectorCall):
 
 @dataclass(frozen=True)
 class BytePairCall(VectorCall):
-    """The intrinsic sums pairs in 16 bits. Where one operand has 4, eight such sums fit there too."""
+    """The intrinsic sums pairs in 16 bits. With operands of 4 and 8, eight sums fit there."""
 
     intrinsic: str = "llvm.x86.avx2.pmadd.ub.sw"
     most_narrow_sums: ClassVar[int] = 8

@@ -11,12 +11,13 @@ from tvm import tirx
 from tensorize.intrin.instruction import Shape
 from tensorize.kernels.code import PARALLEL, SERIAL, UNROLLED
 from tensorize.kernels.cpu import k_lanes
+from tensorize.kernels.cpu.blocks.floats import MOST_ROWS, plan_in_floats, write_in_floats
 from tensorize.kernels.cpu.main_loop import MainLoop
 from tensorize.kernels.cpu.operands import OperandA, OperandB
 from tensorize.kernels.cpu.place import Place, edges, pieces
 from tensorize.kernels.cpu.tiling import Tiling
 from tensorize.kernels.cpu.vectors import INTERLEAVED_VECTORS, CpuWriter, is_long
-from tensorize.kernels.kernel import Code, Scratch
+from tensorize.kernels.kernel import Argument, Code, Scratch
 from tensorize.sizes import Extent, is_fixed, largest, typical
 from tensorize.support.integers import ALIGNMENT, ceil_div
 from tensorize.tir.expressions import (
@@ -54,6 +55,22 @@ class TiledKernel:
         self.a, self.b = OperandA(self.writer, tiling), OperandB(self.writer, tiling)
 
     def generate(self) -> Code:
+        writer, problem, macs = self.writer, self.problem, None
+        thin = plan_in_floats(problem.kernel, problem.machine)
+        arguments: dict[Buffer, Argument] = {}
+        are_few = (
+            index(thin.mapping.roles.shape.m) <= MOST_ROWS if thin else tirx.const(False, "bool")
+        )
+        for is_streamed in writer.either(are_few):
+            if thin and is_streamed:
+                arguments |= write_in_floats(writer, thin, problem.kernel)
+            else:
+                arguments |= self._in_tiles()
+        if problem.windows and problem.windows.is_known and is_fixed(problem.roles.macs):
+            macs = round(problem.roles.macs * problem.windows.share_inside)  # no padding
+        return writer.code(arguments, problem.instruction, macs)
+
+    def _in_tiles(self) -> dict[Buffer, Argument]:
         writer, tiling, problem = self.writer, self.tiling, self.problem
         threads = PARALLEL if tiling.uses_threads(writer) else SERIAL
         staged = self.a.prepare(threads) | self.b.prepare(threads)
@@ -70,10 +87,7 @@ class TiledKernel:
             self._task(Place(tiling, batch, row_tiles, panels, k_part))
         if tiling.k_parts > 1:
             self._join_parts(threads if size_of(self.parts) >= LEAST_PARALLEL_SUMS else SERIAL)
-        macs = None
-        if problem.windows and problem.windows.is_known and is_fixed(problem.roles.macs):
-            macs = round(problem.roles.macs * problem.windows.share_inside)  # no padding
-        return writer.code(problem.used_parameters() | staged, problem.instruction, macs)
+        return problem.used_parameters() | staged
 
     def _task(self, place: Place) -> None:
         writer, tiling, problem = self.writer, self.tiling, self.problem

@@ -75,7 +75,8 @@ class FewQueries:
     @cached_property
     def members(self) -> list[Axis]:
         """The axes whose points share K and V, and one task."""
-        attention, members = self.attention, []
+        attention = self.attention
+        members: list[Axis] = []
         shared = vars_in([attention.k, attention.v])
         for axis in (*attention.batch, attention.query):
             is_free = axis.var not in shared and is_fixed(axis.extent)
@@ -218,11 +219,10 @@ class _Task:
                 for start, length in writer.chunks(depth.extent, lanes, UNROLLED):
                     for member, lane in writer.vectors(count, length):
                         k = substitute(attention.k, point | {depth.var: start + lane})
-                        at, own = [member * lanes + lane], load(q, [member, start + lane])
-                        writer.store(sums, at, self._added(load(sums, at), own, k))
-                for member in range(count):
-                    own = get(writer, sums, member * lanes, lanes)
-                    put(writer, squares, (member * lanes + down) * lanes, own)
+                        place, own = [member * lanes + lane], load(q, [member, start + lane])
+                        writer.store(sums, place, self._added(load(sums, place), own, k))
+                for row in range(0, count * lanes, lanes):
+                    put(writer, squares, (row + down) * lanes, get(writer, sums, row, lanes))
             with writer.loop(count, name="member") as member:
                 places = ((member * lanes + down) * lanes for down in range(lanes))
                 products = sums_of_each(writer, [get(writer, squares, at, lanes) for at in places])

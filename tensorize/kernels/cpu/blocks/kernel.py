@@ -13,22 +13,18 @@ from tvm import tirx
 from tensorize.intrin.instruction import GridEmitter
 from tensorize.kernels.code import PARALLEL, SERIAL
 from tensorize.kernels.cpu.blocks.rows import Rows
-from tensorize.kernels.cpu.blocks.space import Plan
+from tensorize.kernels.cpu.blocks.space import LEAST_THREADED_ELEMENTS, LEAST_THREADED_MACS, Plan
 from tensorize.kernels.cpu.blocks.sums import Sums, in_memory, in_registers
 from tensorize.kernels.cpu.blocks.weights import Weights
 from tensorize.kernels.cpu.loops import write_row
-from tensorize.kernels.cpu.place import edges
 from tensorize.kernels.cpu.vectors import CpuWriter
-from tensorize.kernels.cpu.whole_vectors import converted, filled, get, put
-from tensorize.kernels.joining import chains_of, point_of
+from tensorize.kernels.cpu.whole_vectors import converted, get, put
+from tensorize.kernels.joining import chains_of
 from tensorize.kernels.kernel import Argument, Code, Kernel, Packer, Scratch
 from tensorize.kernels.quantised import IN_STRIPS, STRIP_ROWS, reading_codes
 from tensorize.rules.blocks import FEW_ROWS
 from tensorize.support.integers import ALIGNMENT, ceil_div
-from tensorize.tir.expressions import Buffer, Expr, bytes_of, index, load, size_of, unravel
-
-# Less is not worth waking the other threads for: elements of A, and multiply-accumulates.
-LEAST_THREADED_ELEMENTS, LEAST_THREADED_MACS = 1 << 14, 1 << 16
+from tensorize.tir.expressions import Buffer, Expr, bytes_of, index, size_of, unravel
 
 
 class BlockKernel:
@@ -91,25 +87,20 @@ class BlockKernel:
                         self._strip(weights, strip, row)
 
     def _strip(self, weights: Weights, strip: Expr, row: Expr) -> None:
-        writer, plan = self.writer, self.plan
-        totals = self._zeros(STRIP_ROWS)
-        tables = {x: writer.allocate([STRIP_ROWS], "float32", x, True) for x in weights.tables}
-        with writer.loop(plan.blocks, name="block") as block:
-            if plan.distance:
-                weights.prefetch(strip, block, plan.distance)
-            for name, table in tables.items():
-                weights.copy_table(name, table, 0, strip, block)
-            codes = {j: weights.codes(strip, block, j) for j in range(0, STRIP_ROWS, plan.lanes)}
+        plan, totals = self.plan, weights.zeros(STRIP_ROWS)
+        for block, tables in weights.streamed(strip):
+            vectors = [weights.codes(strip, block, j) for j in range(0, STRIP_ROWS, plan.lanes)]
+            codes = list(zip(*vectors, strict=True))
             sums = in_registers(
                 self.a,
                 row,
                 block,
-                (1, STRIP_ROWS),
-                lambda at, j: codes[j][at],
+                1,
+                codes,
                 self.starts_from_sums,
             )
             self._add(totals, STRIP_ROWS, sums, row, block, tables, 0)
-        self._epilogue(weights, totals, STRIP_ROWS, row, 1, strip)
+        weights.store_results(totals, STRIP_ROWS, row, 1, strip)
 
     def _in_panels(self, kind: object) -> None:
         writer, plan = self.writer, self.plan
@@ -166,34 +157,30 @@ class BlockKernel:
     ) -> None:
         """Each `turn` with a panel fetches a part of the next."""
         writer, plan = self.writer, self.plan
-        totals = self._zeros(plan.rows * plan.columns)
+        totals = weights.zeros(plan.rows * plan.columns)
         following = weights.first_word((at + 1) * (plan.columns // STRIP_ROWS), 0)
         panel_words = weights.block_words * plan.columns
         share = max(ALIGNMENT // 4, panel_words * plan.rows // plan.task_rows * 2)
         with writer.loop(plan.blocks, name="block") as block:
             writer.prefetch(weights.words, following + (turn * plan.blocks + block) * share, share)
-
-            def codes(step: int, column: int) -> Expr:
-                place = (block * plan.steps + step) * plan.columns + column
-                return get(writer, panel, place, plan.lanes)
-
             if plan.is_on_matrix:
                 sums = in_memory(self.a, row, block, panel, self.starts_from_sums)
             else:
-                shape = plan.rows, plan.columns
-                sums = in_registers(self.a, row, block, shape, codes, self.starts_from_sums)
+                first = block * plan.steps * plan.columns
+                codes = [
+                    [
+                        get(writer, panel, first + at + j, plan.lanes)
+                        for j in range(0, plan.columns, plan.lanes)
+                    ]
+                    for at in range(0, plan.steps * plan.columns, plan.columns)
+                ]
+                sums = in_registers(self.a, row, block, plan.rows, codes, self.starts_from_sums)
             self._add(totals, plan.columns, sums, row, block, tables, block * plan.columns)
         stored = writer.allocate([size_of(totals)], "float32", "tile", on_stack=True)
         for place in range(0, size_of(totals), plan.lanes):  # the sums can then stay in registers
             put(writer, stored, place, get(writer, totals, place, plan.lanes))
         rows = tirx.min(index(self.m) - row, index(plan.rows))
-        self._epilogue(weights, stored, plan.columns, row, rows, at)
-
-    def _zeros(self, count: int) -> Buffer:
-        totals = self.writer.allocate([count], "float32", "totals", on_stack=True)
-        for at in range(0, count, self.plan.lanes):
-            put(self.writer, totals, at, filled(0, "float32", self.plan.lanes))
-        return totals
+        weights.store_results(stored, plan.columns, row, rows, at)
 
     def _add(
         self,
@@ -214,13 +201,3 @@ class BlockKernel:
                 value -= own["zeros"] * converted(self.a.sum(row + i, block), "float32")
             scale, total = own["scales"] * self.a.scale(row + i, block), i * width + j
             put(writer, totals, total, value * scale + get(writer, totals, total, lanes))
-
-    def _epilogue(
-        self, weights: Weights, totals: Buffer, width: int, row: Expr, rows: int | Expr, at: Expr
-    ) -> None:
-        writer, (stage,) = self.writer, weights.product.stages
-        for panel, columns in edges(writer, at, width, weights.columns):
-            with writer.span(0, rows, self.plan.rows, name="row") as i:
-                for j in writer.lanes(columns, min(width & -width, 2 * self.plan.lanes)):
-                    point = point_of(weights.product, row + i, panel * width + j, index(0))
-                    writer.store_result(stage, point | {stage.total: load(totals, [i * width + j])})

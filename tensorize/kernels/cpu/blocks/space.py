@@ -19,6 +19,8 @@ DISTANCES, USUAL_DISTANCE = (0, 512, 1024, 2048, 4096, 8192), 2048
 TASK_ROWS, USUAL_TASK_ROWS = (48, 96, 192, 384), 96
 # A streaming unit's tile, which must be large to be worth entering it.
 STREAMING_SIDE = 64
+# Less is not worth waking the other threads for: elements of A, and multiply-accumulates.
+LEAST_THREADED_ELEMENTS, LEAST_THREADED_MACS = 1 << 14, 1 << 16
 # In cycles: an instruction's latency, and unpacking a vector of codes.
 LATENCY, UNPACKING = 4, 2
 
@@ -88,7 +90,7 @@ class BlockSpace(Space):
             for rows in range(2, 13)
             if 6 <= rows * (vectors := columns // step.n) <= registers - vectors - 2
         ]
-        return sorted(tiles, key=lambda tile: self._cycles(*tile, USUAL_TASK_ROWS))
+        return sorted(tiles, key=lambda tile: self._cycles(tile[0], tile[1], USUAL_TASK_ROWS))
 
     def _cycles(self, rows: int, columns: int, task_rows: int) -> float:
         """For each useful instruction."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 
 from tvm import tirx
 
@@ -24,23 +24,23 @@ def in_registers(
     a: Rows,
     first_row: Expr,
     block: Expr,
-    shape: tuple[int, int],
-    codes: Callable[[int, int], Expr],
+    rows: int,
+    codes: Sequence[Sequence[Expr]],
     starts_from_sums: bool,
 ) -> Sums:
-    """`codes` gives the weights of a step and a column."""
+    """`codes` has, for each step, the vectors of weights."""
     writer, plan, record, lanes = a.writer, a.plan, a.plan.mapping.dot, a.plan.lanes
-    emit, columns = record.emit, range(0, shape[1], lanes)
+    emit, columns = record.emit, range(0, len(codes[0]) * lanes, lanes)
     zero = filled(0, "int32", lanes)
     sums = {
         (i, j): a.sum(first_row + i, block) if starts_from_sums else zero
-        for i in range(shape[0])
+        for i in range(rows)
         for j in columns
     }
     narrow: dict[tuple[int, int], Expr] = {}
     for step in range(plan.steps):
-        weights = {j: named(writer, codes(step, j)) for j in columns}
-        for i in range(shape[0]):
+        weights = {j: named(writer, codes[step][j // lanes]) for j in columns}
+        for i in range(rows):
             word = named(writer, a.word(first_row + i, block, step))
             for j in columns:
                 pair = _operands(record, word, weights[j])

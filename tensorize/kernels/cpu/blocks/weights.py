@@ -1,20 +1,23 @@
-"""One product's weights: where their codes and scales lie, and the vectors that they give."""
+"""One product's columns: where their codes and scales lie, and where their results go."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 from tvm import tirx
 
 from tensorize.kernels.code import VECTORIZED
 from tensorize.kernels.cpu.blocks.space import Plan
+from tensorize.kernels.cpu.place import edges
 from tensorize.kernels.cpu.vectors import CpuWriter
-from tensorize.kernels.cpu.whole_vectors import filled, get, named, viewed
+from tensorize.kernels.cpu.whole_vectors import filled, get, named, put, viewed
 from tensorize.kernels.joining import point_of, weights_of
 from tensorize.kernels.kernel import Argument, Kernel
 from tensorize.kernels.quantised import IN_STRIPS, STRIP_ROWS, Matrix
 from tensorize.rules.blocks import lowers_codes
 from tensorize.support.integers import ceil_div
 from tensorize.tir.dtypes import f32
-from tensorize.tir.expressions import Buffer, Expr, cast, index, loads_in, substitute
+from tensorize.tir.expressions import Buffer, Expr, cast, index, load, loads_in, substitute
 
 # With a larger zero point, a block's sum could leave the integers that a float32 holds.
 LARGEST_WHOLE_ZERO = 255
@@ -45,10 +48,27 @@ class Weights:
     def first_word(self, strip: Expr, block: int | Expr) -> Expr:
         return (strip * self.depth + block * self.block_words) * STRIP_ROWS
 
-    def prefetch(self, strip: Expr, block: Expr, distance: int) -> None:
+    def word(self, strip: Expr, block: Expr, at: int, column: int) -> Expr:
+        place = self.first_word(strip, block) + at * STRIP_ROWS + column
+        return named(self.writer, get(self.writer, self.words, place, self.plan.lanes))
+
+    def streamed(self, strip: Expr) -> Iterator[tuple[Expr, dict[str, Buffer]]]:
+        """Each block of a strip, with its elements of the tables."""
+        writer = self.writer
+        tables = {x: writer.allocate([STRIP_ROWS], "float32", x, True) for x in self.tables}
+        with writer.loop(self.plan.blocks, name="block") as block:
+            if self.plan.distance:
+                self._prefetch(strip, block, self.plan.distance)
+            for name, table in tables.items():
+                self.copy_table(name, table, 0, strip, block)
+            yield block, tables
+
+    def _prefetch(self, strip: Expr, block: Expr, distance: int) -> None:
         count = self.block_words * STRIP_ROWS
         self.writer.prefetch(self.words, self.first_word(strip, block) + distance // 4, count)
-        for read in loads_in(self._at(list(self.tables.values()), strip * STRIP_ROWS, block)):
+        for read in loads_in(
+            [self._at(x, strip * STRIP_ROWS, block) for x in self.tables.values()]
+        ):
             ahead = ceil_div(distance, 4 * count) * STRIP_ROWS
             self.writer.prefetch(read.source, read.indices[0] + ahead)
 
@@ -60,8 +80,7 @@ class Weights:
         shifts = [x + y for x in range(0, 8, mapping.bits) for y in (0, 8)[: 1 + is_wide]]
         steps = []
         for at in range(self.block_words):
-            place = self.first_word(strip, block) + at * STRIP_ROWS + column
-            word = named(self.writer, get(self.writer, self.words, place, lanes))
+            word = self.word(strip, block, at, column)
             word = word ^ filled(0x80808080, "uint32", lanes) if lowers_codes(mapping) else word
             for shift in shifts:
                 part = (word >> filled(shift, "uint32", lanes)) & filled(mask, "uint32", lanes)
@@ -84,3 +103,20 @@ class Weights:
         """The last strip stands in for those that fill a panel."""
         is_ragged = self.strips * STRIP_ROWS % self.plan.columns
         return tirx.min(strip, index(self.strips - 1)) if is_ragged else strip
+
+    def zeros(self, count: int) -> Buffer:
+        totals = self.writer.allocate([count], "float32", "totals", on_stack=True)
+        for at in range(0, count, self.plan.lanes):
+            put(self.writer, totals, at, filled(0, "float32", self.plan.lanes))
+        return totals
+
+    def store_results(
+        self, totals: Buffer, width: int, row: Expr, rows: int | Expr, at: Expr
+    ) -> None:
+        """The epilogue, for panel number `at` of those of that width."""
+        writer, (stage,) = self.writer, self.product.stages
+        for panel, columns in edges(writer, at, width, self.columns):
+            with writer.span(0, rows, self.plan.rows, name="row") as i:
+                for j in writer.lanes(columns, min(width & -width, 2 * self.plan.lanes)):
+                    point = point_of(self.product, row + i, panel * width + j, index(0))
+                    writer.store_result(stage, point | {stage.total: load(totals, [i * width + j])})
