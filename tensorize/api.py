@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorize.executors import model_of
-from tensorize.frontend.folder import DECODER_ENTRY, as_folder, read_folder, user_path
+from tensorize.frontend.folder import DECODER_ENTRY, Folder, as_folder, read_folder, user_path
 from tensorize.graph.policy import Policy
 from tensorize.reuse.store import reused
 from tensorize.runtime.archive import entry_names, is_artifact
@@ -125,15 +125,14 @@ def decoder(
     from tensorize.decoding.sampling import check_count
 
     check_count("--context", context, 1)
-    if not isinstance(model, str | os.PathLike):
+    if not isinstance(model, str | os.PathLike | Folder):
         raise TensorizeError(f"A {type(model).__name__} is no language model. Give its folder.")
     if options.get("shapes"):
         raise TensorizeError("A decoder takes prompts of any length. Remove --shape.")
-    if not is_artifact(path := user_path(model)):
-        compiled = compile(
-            read_folder(path), target or "host", threads=threads, emulate=emulate, **options
-        )
-        return Decoder(compiled, str(model), context)
+    if isinstance(model, Folder) or not is_artifact(path := user_path(model)):
+        folder = model if isinstance(model, Folder) else read_folder(path)
+        compiled = compile(folder, target or "host", threads=threads, emulate=emulate, **options)
+        return Decoder(compiled, str(folder.path), context)
     for name, value in {"target": target, **options}.items():
         if value not in (None, "keep", [], ()):
             raise TensorizeError(
@@ -219,6 +218,7 @@ def verify(
     from tensorize.frontend.load import for_other_engines, load_workloads
     from tensorize.measure.draws import FIXED_DRAWS, with_fixed_draws
     from tensorize.measure.inputs import as_arrays, shapes_of
+    from tensorize.measure.rounding import as_rounded
     from tensorize.measure.verification import check_tolerance, of_suite, verify_model
     from tensorize.targets.parse import parse_target
 
@@ -233,13 +233,22 @@ def verify(
         return compile(source, target, db=db, shapes=shapes_of(given), **asdict(policy))
 
     results, options = [], {"shapes": shapes, "sizes": sizes, "dtype": dtype}
+    if folder := as_folder(workload):
+        from tensorize.measure.decoders import verify_decoder
+
+        def opened(policy: Policy) -> Decoder:
+            return decoder(folder, target, db=db, **asdict(policy), **options)
+
+        return verify_decoder(folder, opened, policy, arrays, tolerance)
     members = load_workloads(workload, input_shapes=shapes_of(arrays), **options)
     for member in [for_other_engines(x) for x in members]:
         fixed = with_fixed_draws(member, input_shapes=shapes_of(arrays), shapes=shapes)
         member = fixed or member
         model = compile(member, target, db=db, **asdict(policy))
-        result = verify_model(member, model, policy.precision, arrays, tolerance, compiler)
-        results.append(replace(result, notes=(*result.notes, FIXED_DRAWS)) if fixed else result)
+        member, rest, said = as_rounded(member, policy)
+        by_node = None if policy.weights else compiler  # it would round the weights again
+        result = verify_model(member, model, rest.coarsest, arrays, tolerance, by_node)
+        results.append(replace(result, notes=(*result.notes, *said, *[FIXED_DRAWS] * bool(fixed))))
     return results[0] if len(results) == 1 else of_suite(str(workload), results)
 
 

@@ -84,15 +84,20 @@ def bench(
     """Time a workload or an artifact, alone or against other engines."""
     from tensorize import api
     from tensorize.cli.files import read_arrays
+    from tensorize.frontend.folder import DESCRIPTION, as_folder
     from tensorize.measure.benchmark import race
     from tensorize.measure.inputs import as_arrays
     from tensorize.measure.peers import peer_names
     from tensorize.runtime.archive import is_artifact
+    from tensorize.runtime.model import artifact_of
 
     peers = peer_names(against or ())
     arrays = as_arrays(read_arrays(inputs) if inputs else None)
+    compiling: dict[str, Any] = {"target": target or "host", "db": db, "threads": threads}
+    if folder := as_folder(workload):
+        decoder = api.decoder(folder, **compiling, **options)
+        return _decoder_result(decoder, folder, peers, arrays, options, profile)
     if not is_artifact(workload):
-        compiling = {"target": target or "host", "db": db, "threads": threads}
         return _bench_result(dict(_races(workload, peers, arrays, options, compiling, profile)))
     for flag, value in {
         **{"--against": against, "--target": target, "--db": db, "--shape": options["shapes"]},
@@ -108,8 +113,38 @@ def bench(
                 "Remove it, or name the workload in place of the artifact."
             )
     model = api.load(workload, threads=threads)
+    if DESCRIPTION in artifact_of(model).files:
+        decoder = api.decoder(workload, threads=threads)
+        return _decoder_result(decoder, None, peers, arrays, options, profile)
     timed = race(model, inputs=arrays)
     return _bench_result({workload: _profiled(timed, model, arrays) if profile else timed})
+
+
+def _decoder_result(
+    decoder: Any,
+    folder: Any,
+    peers: Sequence[str],
+    arrays: Any,
+    options: flags.Options,
+    profile: bool,
+) -> Result:
+    from tensorize.measure.decoders import races
+
+    if arrays is not None or set(peers) - {"onnxruntime"}:
+        raise TensorizeError(
+            "A language model is timed on prompts of 64 and 1,024 tokens, alone or against "
+            "onnxruntime. Remove --inputs, and any other engine."
+        )
+    timed = {
+        name: _profiled(race, decoder.model, inputs, 0.5) if profile else race
+        for name, race, inputs in races(decoder, folder if peers else None, flags.policy(options))
+    }
+    result = _bench_result(timed)
+    rates = [
+        f"{x.results[0]['tokens_per_s']:,.0f} in {name}" for name, x in timed.items() if x.results
+    ]
+    line = wrap(f"Tokens a second: {'; '.join(rates)}.", text_width())
+    return replace(result, text=f"{result.text}\n{line}") if rates else result
 
 
 def _profiled(timed: "Race", model: Any, arrays: Any, seconds: float | None = None) -> "Race":
@@ -133,7 +168,7 @@ def _races(
     from tensorize.measure.inputs import shapes_of
     from tensorize.measure.peers import check_can_run
 
-    precision, loading = flags.policy(options).precision, flags.loading(options)
+    precision, loading = flags.policy(options).coarsest, flags.loading(options)
     members = load_workloads(workload, input_shapes=shapes_of(arrays), **loading)
     for number, member in enumerate(map(for_other_engines, members), 1):
         for peer in peers:

@@ -77,15 +77,21 @@ def compile(
     """Compile a workload to one file, with its weights in it."""
     from tensorize import api
     from tensorize.cli.files import check_folder, check_writable
+    from tensorize.frontend.folder import DECODER_ENTRY
+    from tensorize.runtime.archive import MAIN
     from tensorize.search.records.database import path_of
 
     check_writable(output, workload, path_of(db))
     if emit is not None:
         check_folder(emit)
     model = api.compile(workload, target, db=db, emit=emit, **options)
-    model.save(output)
     data: dict[str, Any] = {"artifact": str(output), "target": model.target}
     lines = [f"Wrote {output} for {model.target}."]
+    if decoder := _also_a_decoder(workload, model, target, db, options):
+        api.save({MAIN: model, DECODER_ENTRY: decoder}, output)
+        lines.append("It also holds the model as `generate` runs it. Its folder gives that alone.")
+    else:
+        model.save(output)
     if why := model._source_only:
         data["source_only"] = why
         lines.append(f"It holds source only, for the GPU's driver to build: {why}.")
@@ -97,6 +103,23 @@ def compile(
             f"  {role:8}{visible(x.name)}: {x.dtype}{visible(str(list(x.shape)))}" for x in specs
         ]
     return Result(data, "\n".join(lines))
+
+
+def _also_a_decoder(
+    workload: str, model: Any, target: str, db: Path | None, options: flags.Options
+) -> Any:
+    """For a file in a language model's folder, which `run` takes with its cache as inputs."""
+    from tensorize import api
+    from tensorize.frontend.folder import user_path
+    from tensorize.support.errors import TensorizeError
+
+    has_cache = any("float" in x.dtype and "past" in x.name for x in model.inputs)
+    if options["shapes"] or not (has_cache and user_path(workload).is_file()):
+        return None
+    try:
+        return api.decoder(workload, target, db=db, **options).model
+    except TensorizeError:  # `generate` on the file says why
+        return None
 
 
 def _spelled(shape: tuple[Any, ...]) -> list[int | str]:

@@ -15,6 +15,7 @@ PRECISIONS = {"keep": None, "fp16": "float16", "bf16": "bfloat16", "tf32": "tf32
 BY_BLOCKS = "int8"
 # The bits of a code, for each value of `--weights`.
 WEIGHTS = {"int8": 8, "int4": 4}
+BLOCKS_OF_BYTES, OF_WEIGHTS = "blocks of int8", " weights"
 
 
 def _matches(source: str, glob: str) -> bool:
@@ -49,6 +50,13 @@ class Policy:
         globs = [given] if isinstance(given, str) or not isinstance(given, Iterable) else given
         forced = "" if instruction is None else str(getattr(instruction, "name", instruction))
         return Policy(name, tuple(map(str, globs)), forced.strip().lower() or None, codes)
+
+    @property
+    def coarsest(self) -> str:
+        """The name of the rounding that sets a comparison's tolerance."""
+        if self.weights:
+            return self.weights + OF_WEIGHTS
+        return BLOCKS_OF_BYTES if self.precision == BY_BLOCKS else self.precision
 
     def exempts(self, *names: str) -> bool:
         return any(_matches(name, glob) for name in names for glob in self.keep_precision)

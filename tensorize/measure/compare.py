@@ -9,7 +9,9 @@ import ml_dtypes
 import numpy as np
 import tvm
 
+from tensorize.frontend.quantised import Quantised
 from tensorize.frontend.workload import Arrays, Workload
+from tensorize.graph.policy import BLOCKS_OF_BYTES, BY_BLOCKS, OF_WEIGHTS
 from tensorize.measure.scales import scales_of
 from tensorize.workarounds.walk import collect
 
@@ -19,6 +21,8 @@ _NARROW_TOLERANCES = {
     **dict.fromkeys(("float16", "fp16", "tf32"), 1e-2),
     **dict.fromkeys(("bfloat16", "bf16"), 5e-2),
     **dict.fromkeys(("float8", "float4"), 0.25),
+    # What `Policy.coarsest` calls bytes by blocks, and weights that the reference has as floats.
+    **{BLOCKS_OF_BYTES: 5e-2, f"int8{OF_WEIGHTS}": 5e-2, f"int4{OF_WEIGHTS}": 0.5},
 }
 
 
@@ -40,8 +44,15 @@ class Difference:
 def default_tolerance(workload: Workload, precision: str) -> float:
     """Set by the narrowest type that any result is rounded to. Inputs are not rounded."""
     names = {precision, *(x for part in workload.with_bodies for x in _computed_types(part.module))}
+    names |= {BLOCKS_OF_BYTES if x == BY_BLOCKS else x for x in allowed_types(workload)}
     found = [x for start, x in _NARROW_TOLERANCES.items() for n in names if n.startswith(start)]
     return max([_TOLERANCE, *found])
+
+
+def allowed_types(workload: Workload) -> set[str]:
+    """Those to which its file lets activations be rounded."""
+    weights = (x for part in workload.with_bodies for x in part.weights)
+    return {x.allows for x in weights if isinstance(x, Quantised) and x.allows}
 
 
 def compare(

@@ -39,7 +39,12 @@ def quantises(workload: Workload) -> bool:
     if isinstance(model, Path):
         model = onnx.load(model, format="protobuf", load_external_data=False)
     inputs = [spec.name for spec in workload.inputs]
-    return model is not None and any(x.op_type in _QUANTISERS for x in _varying(model, inputs))
+    return model is not None and any(map(_is_quantiser, _varying(model, inputs)))
+
+
+def _is_quantiser(node: onnx.NodeProto) -> bool:
+    in_blocks = any(x.name == "accuracy_level" and x.i == 4 for x in node.attribute)
+    return in_blocks or node.op_type in _QUANTISERS
 
 
 def terms_of(workload: Workload, inputs: Arrays) -> Callable[[], Arrays]:
@@ -68,14 +73,14 @@ class Nodes:
     def between_quantisers(self, also: Container[str] = ()) -> list[Difference]:
         """Whatever reads a quantised tensor gets the reference's, so no step's error spreads."""
         made = ((x, node) for node in _varying(self.model, self.inputs) for x in node.output if x)
-        cuts = {x: node for x, node in made if node.op_type in _QUANTISERS or x in also}
+        cuts = {x: node for x, node in made if _is_quantiser(node) or x in also}
         return self._differences(cuts, cut=set(cuts))
 
     def first_that_differs(self) -> str:
         """A sentence for the notes."""
         varying = _varying(self.model, self.inputs)
         makers = {x: n for n in varying if "Sequence" not in n.op_type for x in n.output if x}
-        cut = {name for name, node in makers.items() if node.op_type in _QUANTISERS}
+        cut = {name for name, node in makers.items() if _is_quantiser(node)}
         try:
             differences = self._differences(makers, cut)
         except TensorizeError as error:

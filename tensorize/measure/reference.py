@@ -37,7 +37,7 @@ def whole_model(workload: Workload) -> onnx.ModelProto | None:
     """With its weights. None for another kind of workload, and for a model too large to copy."""
     model = workload.onnx_model
     weights = {id(x): x.nbytes for part in workload.with_bodies for x in part.weights}
-    if sum(weights.values()) > onnx.checker.MAXIMUM_PROTOBUF // 2:
+    if model is None or sum(weights.values()) > onnx.checker.MAXIMUM_PROTOBUF // 2:
         return None
     try:
         return onnx.load(model, format="protobuf") if isinstance(model, Path) else model
