@@ -84,7 +84,7 @@ def scale_on_load(graph: Graph, chip: Chip) -> None:
     keep_codes(graph, every_operand=chip.scales_every_operand)
 
 
-# These depend on neither the target nor the policy.
+# These depend on neither the target nor the flags that `check` suggests.
 FIND = (
     on_graph(add_checks, "Guards each index and integer divisor that is computed from data"),
     on_graph(fold, "Evaluates constants, and moves reshapes, slices, pads and casts into readers"),
@@ -92,10 +92,10 @@ FIND = (
     on_graph(tie_tables, "Holds once a table that is both looked up and multiplied by"),
     on_graph(unmask, "Rewrites each sum of products, however it is written, with two operands"),
     on_graph(normalise, "Splits groups and phases, so that each axis is batch, m, n or k"),
+    on_graph(quantise_weights, "Makes codes of constant matrices, if `--weights` asks for that"),
 )
 # These leave a `Decision` on each contraction.
 DECIDE = (
-    on_graph(quantise_weights, "Makes codes of constant matrices, if `--weights` asks for that"),
     on_chip(choose_signs, "Gives 8-bit operands the signs that the chip multiplies fastest"),
     on_chip(match, "Chooses each contraction's instruction, or says why there is none"),
     on_chip(scale_on_load, "Leaves quantised weights narrow, for the kernel to scale"),

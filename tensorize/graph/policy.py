@@ -9,10 +9,10 @@ from fnmatch import fnmatchcase
 from tensorize.frontend.options import type_name
 from tensorize.support.errors import TensorizeError
 
-# The type that each value of `--precision` lets float32 operands be converted to.
-PRECISIONS = {"keep": None, "fp16": "float16", "bf16": "bfloat16", "tf32": "tf32"}
 # This value concerns only what is multiplied by quantised weights, and converts it block by block.
 BY_BLOCKS = "int8"
+# The type that each value of `--precision` lets float32 operands be converted to.
+PRECISIONS = {"keep": None, "fp16": "float16", "bf16": "bfloat16", "tf32": "tf32", BY_BLOCKS: None}
 # The bits of a code, for each value of `--weights`.
 WEIGHTS = {"int8": 8, "int4": 4}
 BLOCKS_OF_BYTES, OF_WEIGHTS = "blocks of int8", " weights"
@@ -41,8 +41,10 @@ class Policy:
         names = {dtype: name for name, dtype in PRECISIONS.items() if dtype} | {"float32": "keep"}
         spelt = type_name(precision)
         name = names.get(spelt, spelt)
-        if name not in (known := [*PRECISIONS, BY_BLOCKS]):
-            raise TensorizeError(f"Unknown precision '{precision}'. Use one of {', '.join(known)}.")
+        if name not in PRECISIONS:
+            raise TensorizeError(
+                f"Unknown precision '{precision}'. Use one of {', '.join(PRECISIONS)}."
+            )
         codes = None if weights is None else type_name(weights)
         if codes not in (None, *WEIGHTS):
             raise TensorizeError(f"Unknown --weights '{weights}'. Use {' or '.join(WEIGHTS)}.")
@@ -71,12 +73,10 @@ class Policy:
                 )
 
     def lowered_type(self, *names: str) -> str | None:
-        return None if self.exempts(*names) else PRECISIONS.get(self.precision)
+        return None if self.exempts(*names) else PRECISIONS[self.precision]
 
     def beside_codes(self, allowed: str | None, *names: str) -> str | None:
         """The type for what meets quantised weights, where their file allows that one."""
         if self.exempts(*names):
             return None
-        return {"keep": allowed, BY_BLOCKS: "int8"}.get(self.precision) or PRECISIONS.get(
-            self.precision
-        )
+        return {**PRECISIONS, "keep": allowed, BY_BLOCKS: "int8"}[self.precision]

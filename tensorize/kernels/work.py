@@ -70,7 +70,7 @@ def bytes_moved(kernel: Kernel | Opaque) -> tuple[int, int]:
                     expressions.append(value)
         for read in {tvm_ffi.structural_hash(x): x for x in loads_in(expressions)}.values():
             touched[read.source] += _points(read, axes)
-        touched[stage.output] = size_of(stage.output)
+        touched[stage.output] = extent_of(kernel.rows + stage.axes)
     whole = {x: bytes_of(x) for x in kernel.parameters}
     whole |= {x: record.nbytes for x, record in kernel.quantised.items()}
     moved = {x: _share(nbytes, touched[x], size_of(x)) for x, nbytes in whole.items()}

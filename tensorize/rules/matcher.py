@@ -15,6 +15,7 @@ from tensorize.graph.policy import PRECISIONS, Policy
 from tensorize.graph.tables import looked_up
 from tensorize.intrin import registry
 from tensorize.intrin.instruction import Instruction, Unit
+from tensorize.intrin.operands import InVector
 from tensorize.rules.chip import Chip
 from tensorize.rules.contraction import classify, operands
 from tensorize.rules.denormals import LEAST_SAFE, smallest_in
@@ -202,7 +203,7 @@ class _Matcher:
         """A GPU uses the leave that quantised weights bring for 16 bits, and a CPU for integers."""
         known = (self.graph.constants.get(x) for x in self.forms[0].stage.reads)
         records = [x for x in known if isinstance(x, Quantised)]
-        if not (records and self.chip.scales_every_operand):
+        if not records or any(isinstance(x.a, InVector) for x in self.chip.instructions):
             return self.policy.lowered_type(*self.names)
         allowed = self.policy.beside_codes(records[0].allows, *self.names)
         return "bfloat16" if allowed == "int8" else allowed

@@ -27,6 +27,7 @@ from tensorize.tir.expressions import (
     loads_in,
     node_count,
     rewrite,
+    sizes_in,
     substitute,
     uncast,
     vars_in,
@@ -92,7 +93,11 @@ class Inlining:
         if buffer in survey.graph.constants:
             return survey.squares.formula(read, self.query, self.key) if is_square else read
         may_be_scores = buffer in survey.products and self.key.var in used
-        is_followed = is_square or may_be_scores or buffer in survey.positions
+        # With only the last query left, a mask is read at a row that follows from the sizes.
+        is_last_row = self.key.var in used and any(
+            sizes_in(x) and not vars_in(x) for x in read.indices
+        )
+        is_followed = is_square or is_last_row or may_be_scores or buffer in survey.positions
         if self.steps > MOST_STEPS or not is_followed:
             return read
         self.steps += 1
