@@ -169,13 +169,17 @@ class Matrix:
         """In the storage type of the read that it replaces."""
         value = self._code_in_strips() if self.layout is IN_STRIPS else self._code_in_rows()
         value = value - constant(self.moved_by, "int32") if self.moved_by else value
+        return self.scaled(value, self.element)
+
+    def scaled(self, value: Expr, element_of: Callable[[str], Expr]) -> Expr:
+        """A code, with the tables applied whose elements are given by name."""
         for name, table in self.record.tables.items():
             is_whole = name == "zeros" and {dtype_of(value), table.dtype.name} <= _INTEGERS
             work = "int32" if is_whole else "float32"
             if name == "zeros" and self.record.shared_zero is not None:
                 element = constant(self.record.shared_zero, work)
             else:
-                element = cast(work, self.element(name))
+                element = cast(work, element_of(name))
             value = _OPERATIONS[name](cast(work, value), element)
         return stored(without_float8(value), self.record.dtype.name)
 
@@ -187,11 +191,11 @@ class Matrix:
         shape = [batches, ceil_div(rows, self.strip), count, self.strip]
 
         def take(record: Quantised) -> np.ndarray:
-            words = self._codes(record, self.strip, 32 // record.bits).view("<u4")
+            words = self.codes(record, self.strip, 32 // record.bits, self.moved_by).view("<u4")
             words = words[..., ::2] | words[..., 1::2] << 4 if record.bits == 4 else words
             return words.reshape(-1, self.strip, count).swapaxes(1, 2)
 
-        return self._packed("codes", shape, "uint32", take), shape
+        return self.packed("codes", shape, "uint32", take), shape
 
     def _code_in_strips(self) -> Expr:
         batch, row, k = map(fused, (self.batch, self.rows, self.k))
@@ -210,10 +214,10 @@ class Matrix:
         shape = [batches, ceil_div(rows, per_byte), round_up(depth, K_MULTIPLE)]
 
         def take(record: Quantised) -> np.ndarray:
-            codes = self._codes(record, per_byte, K_MULTIPLE)
+            codes = self.codes(record, per_byte, K_MULTIPLE, self.moved_by)
             return codes if per_byte == 1 else codes[:, ::2] | codes[:, 1::2] << 4
 
-        packed = self._packed(
+        packed = self.packed(
             "codes", shape, storage_type(dtype) if per_byte == 1 else "uint8", take
         )
         byte = self._at(packed, shape, [batch, row // per_byte, k])
@@ -221,10 +225,10 @@ class Matrix:
             return loaded(byte, dtype)
         return (cast("int32", byte) >> cast("int32", row % 2 * 4)) & constant(15, "int32")
 
-    def _codes(self, record: Quantised, rows: int, depth: int) -> np.ndarray:
+    def codes(self, record: Quantised, rows: int, depth: int, added: int) -> np.ndarray:
         """A byte each, as [batch, row, k], padded to multiples of so many."""
         codes = _gathered(record.codes, self.indices, [self.batch, self.rows, self.k]).view("uint8")
-        codes = codes + np.uint8(self.moved_by) if self.moved_by else codes
+        codes = codes + np.uint8(added) if added else codes
         missing = [(0, 0), (0, -codes.shape[1] % rows), (0, -codes.shape[2] % depth)]
         return np.ascontiguousarray(np.pad(codes, missing) if np.any(missing) else codes)
 
@@ -258,7 +262,7 @@ class Matrix:
             table = np.pad(table, [(0, 0), (0, 0), (0, -rows % strip)])
             return table.reshape(batches, depth, -1, strip).swapaxes(1, 2)
 
-        packed = self._packed(name, shape, storage_type(dtype), take)
+        packed = self.packed(name, shape, storage_type(dtype), take)
         return loaded(self._at(packed, shape, [batch, row // strip, k, row % strip]), dtype)
 
     def _group(self, axis: Axis, indices: Sequence[Expr]) -> int:
@@ -270,7 +274,7 @@ class Matrix:
                 values.append(evaluate(at, [axis, *others], {}))
         return common_group(values, 0) or axis.extent
 
-    def _packed(
+    def packed(
         self, name: str, shape: list[int], dtype: str, take: Callable[[Quantised], np.ndarray]
     ) -> Buffer:
         def pack(constants: Constants, into: np.ndarray) -> None:

@@ -56,3 +56,10 @@ def test_its_tensor_maps_still_feed_it():
     model = tensorize.load(Path(__file__).with_name("stored") / "v3-sm_90.tzm", emulate=True)
     rows = TABLE[np.arange(20) % 10]
     np.testing.assert_array_equal(model.run({"rows": rows})["out"], np.maximum(rows @ WEIGHT, 0))
+
+
+def test_its_decoder_still_chats_and_keeps_its_cache():
+    """The tokens are those that ONNX Runtime chose on the folder that it was compiled from."""
+    decoder = tensorize.decoder(Path(__file__).with_name("stored") / "v5-decoder.tzm")
+    reply = decoder.chat().reply("Hi", max_tokens=6)
+    assert "".join(reply) and reply.tokens == [200, 168, 218, 218, 218, 218]

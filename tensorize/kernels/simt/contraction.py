@@ -15,6 +15,7 @@ from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.lanes import InWarp, operand_of
 from tensorize.kernels.kernel import Kernel, Packer
 from tensorize.kernels.quantised import IN_ROWS, reading_codes
+from tensorize.kernels.simt.codes import LaneCodes
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.fragments import can_transpose
 from tensorize.kernels.simt.joined import joined
@@ -136,6 +137,7 @@ def _rounded_to_tf32(values: np.ndarray) -> np.ndarray:
 
 class Contraction:
     def __init__(self, kernel: Kernel, device: Device) -> None:
+        with_codes = kernel
         kernel, self.arguments = reading_codes(kernel, IN_ROWS)
         (stage,), mapping = kernel.stages, kernel.mapping
         assert mapping is not None
@@ -170,6 +172,8 @@ class Contraction:
             return matrix_of(self.instruction, name, device, value, axes, operand.dtype == "tf32")
 
         self.a, self.b = matrix("a", "m"), matrix("b", "n")
+        # Another way to B, for a main loop that can take it.
+        self.codes = LaneCodes.of(with_codes, self.instruction, self.arguments)
 
     def _fuse(self, value: Expr) -> Expr:
         return self._bounds.simplify(substitute(value, self._point))

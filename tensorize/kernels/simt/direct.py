@@ -25,6 +25,10 @@ class DirectTiling(Tiling):
     readers: tuple[Reader, Reader]
 
     @property
+    def codes(self) -> None:
+        return None
+
+    @property
     def slots(self) -> int:
         return 0
 

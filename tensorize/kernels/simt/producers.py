@@ -17,6 +17,10 @@ class ProducerTiling(Tiling):
     producers: int
 
     @property
+    def codes(self) -> None:
+        return None
+
+    @property
     def staging_threads(self) -> int:
         return self.producers * self.problem.device.lanes
 

@@ -6,6 +6,7 @@ from tensorize.intrin.instruction import Shape, register_with_tvm
 from tensorize.intrin.lanes_tir import fragments
 from tensorize.intrin.warp_emitters import FragmentEmitter
 from tensorize.kernels.kernel import Code
+from tensorize.kernels.simt.codes import Unpacker
 from tensorize.kernels.simt.epilogue import Epilogue, Position
 from tensorize.kernels.simt.fragments import load_fragments
 from tensorize.kernels.simt.program import Program
@@ -75,15 +76,20 @@ class BlockWriter:
 class Pipeline(BlockWriter):
     def __init__(self, tiling: Tiling) -> None:
         super().__init__(tiling)
-        program, problem, at = self.program, tiling.problem, self.position
-        a, b = tiling.layouts
-        self.tiles = (
-            SharedTile(program, self.memory, 0, a, problem.a.across),
-            SharedTile(program, self.memory, tiling.slots * a.nbytes, b, problem.b.across),
-        )
-        self.stagings = (
-            staging_for(problem.a, self.tiles[0], at.batch, at.block_m, tiling.staging_threads),
-            staging_for(problem.b, self.tiles[1], at.batch, at.block_n, tiling.staging_threads),
+        program, at = self.program, self.position
+        starts = 0, tiling.slots * tiling.layouts[0].nbytes
+        self.tiles = [
+            SharedTile(program, self.memory, start, layout, matrix.across)
+            for matrix, layout, start in zip(tiling.staged, tiling.layouts, starts, strict=False)
+        ]
+        self.stagings = [
+            staging_for(matrix, tile, at.batch, row, tiling.staging_threads)
+            for matrix, tile, row in zip(
+                tiling.staged, self.tiles, (at.block_m, at.block_n), strict=False
+            )
+        ]
+        self.unpacker = tiling.codes and Unpacker(
+            tiling.codes, program, at.block_n + at.warp_n, tiling.repeat.n, tiling.steps
         )
         self.is_asynchronous = any(staging.is_asynchronous for staging in self.stagings)
         # One pair is multiplied while the other is loaded.
@@ -94,6 +100,7 @@ class Pipeline(BlockWriter):
 
     def write(self) -> Code:
         self._fill_pipeline()
+        self._fetch_codes(index(0))
         self._clear_sums()
         self._await_tile()
         self._load_pair(index(0), 0)
@@ -126,6 +133,7 @@ class Pipeline(BlockWriter):
                     self._enter_tile(number + 1)
             if step == 0:
                 self._fetch(ahead)
+                self._fetch_codes(number + 1)
                 self.program.keep_order()
             self._multiply(self.pairs[step % 2], tiling.repeat)
             self.program.keep_order()
@@ -146,6 +154,11 @@ class Pipeline(BlockWriter):
         if self.is_asynchronous:  # an empty group too, since waiting counts groups
             self.program.emit(self.program.dialect.commit_copies())
 
+    def _fetch_codes(self, number: Expr) -> None:
+        if self.unpacker:
+            tiling = self.tiling
+            self.unpacker.fetch((number * tiling.warps_k + self.position.warp_k) * tiling.steps)
+
     def _deliver(self, number: Expr) -> None:
         if not all(staging.is_asynchronous for staging in self.stagings):
             with self.program.when(number < self.tiling.counts.k):
@@ -160,7 +173,13 @@ class Pipeline(BlockWriter):
     def _load_pair(self, number: Expr, step: int) -> None:
         tiling, at = self.tiling, self.position
         k = (at.warp_k * tiling.steps + step) * self.instruction.shape.k
-        sides = zip("ab", self.pairs[step % 2], self.tiles, (at.warp_m, at.warp_n), strict=True)
+        sides = zip("ab", self.pairs[step % 2], self.tiles, (at.warp_m, at.warp_n), strict=False)
         for name, buffer, tile, row in sides:
             origin = number % tiling.stages, row, k
             load_fragments(self.program, self.instruction, name, buffer, tile, origin)
+        if self.unpacker:
+            if step == 0:
+                self.unpacker.take_next()
+            for fragment, register, value in self.unpacker.values(step):
+                value = tiling.problem.b.staged(self.program, value, [])
+                self.program.store(self.pairs[step % 2][1], [fragment, 0, register], value)

@@ -9,6 +9,7 @@ from tensorize.intrin.instruction import Shape
 from tensorize.intrin.lanes import InLanes
 from tensorize.intrin.operands import AXES
 from tensorize.intrin.warp_emitters import FragmentEmitter
+from tensorize.kernels.simt.codes import LaneCodes
 from tensorize.kernels.simt.contraction import Contraction, Matrix
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.fragments import block_word_bytes
@@ -22,6 +23,8 @@ from tensorize.support.integers import ceil_div
 SUMS_PADDING = 8
 # Round figures for the estimate, in cycles of one processor.
 LATENCY, BARRIER, GLOBAL_BYTES_PER_CYCLE, PLAIN_RATE, SCHEDULERS = 600, 40, 32, 64, 4
+# The instructions that make one operand of its code.
+UNPACKING_STEPS = 4
 
 
 def layout_for(matrix: Matrix, tile: tuple[int, int], device: Device, threads: int) -> Layout:
@@ -104,11 +107,20 @@ class Tiling:
     def slots(self) -> int:
         return min(self.stages, largest(self.counts.k))
 
+    @property
+    def codes(self) -> LaneCodes | None:
+        """Set if B goes straight to registers."""
+        return self.problem.codes
+
+    @property
+    def staged(self) -> tuple[Matrix, ...]:
+        return (self.problem.a,) if self.codes else (self.problem.a, self.problem.b)
+
     @cached_property
-    def layouts(self) -> tuple[Layout, Layout]:
-        problem, (m, n, k), threads = self.problem, self.block, self.staging_threads
-        a = layout_for(problem.a, (m, k), problem.device, threads)
-        return a, layout_for(problem.b, (n, k), problem.device, threads)
+    def layouts(self) -> tuple[Layout, ...]:
+        device, threads = self.problem.device, self.staging_threads
+        sides = zip(self.staged, self.block, strict=False)
+        return tuple(layout_for(x, (rows, self.block.k), device, threads) for x, rows in sides)
 
     @property
     def ends_in_registers(self) -> bool:
@@ -143,7 +155,7 @@ class Tiling:
         """For each operand, a tile's bytes and the loads that fetch them."""
         return [
             (matrix, x.lines * x.line_bytes, loads_for(matrix, x, self.staging_threads))
-            for matrix, x in zip((self.problem.a, self.problem.b), self.layouts, strict=True)
+            for matrix, x in zip(self.staged, self.layouts, strict=True)
         ]
 
     @cached_property
@@ -152,8 +164,9 @@ class Tiling:
         device = self.problem.device
         sums = self.tile_m * self.tile_n * self.problem.instruction.c.staged_bytes
         words = (sums + 2 * self._fragment_bytes) // (4 * device.lanes) + device.spare_registers
-        for matrix, layout in zip((self.problem.a, self.problem.b), self.layouts, strict=True):
+        for matrix, layout in zip(self.staged, self.layouts, strict=True):
             words += staging_registers(matrix, layout, device, self.staging_threads)
+        words += self.codes.registers(self.repeat.n, self.steps) if self.codes else 0
         # Few lanes that gather bytes can overflow even the smallest tile. It must do, and spills.
         shape = self.problem.instruction.shape
         is_smallest = self.warps == 1 and self.block[:2] == (shape.m, shape.n) and self.steps <= 2
@@ -178,8 +191,13 @@ class Tiling:
             for (matrix, size, _), layout in zip(self._accesses, self.layouts, strict=True)
         )
         issue = sum(loads for _, _, loads in self._accesses) * SCHEDULERS / device.lanes
+        unpacking = 0.0
+        if self.codes:  # each row of warps does it again
+            count = self.warps_m * self.block.n * self.block.k
+            narrow += self.block.n * self.block.k * self.codes.bits / 8
+            unpacking = count * UNPACKING_STEPS / PLAIN_RATE
         return (
-            self.block.m * self.block.n * self.block.k / rate,
+            max(self.block.m * self.block.n * self.block.k / rate, unpacking),
             (fragments + size) / BANK_BYTES,
             max(narrow / GLOBAL_BYTES_PER_CYCLE, issue),
         )
@@ -196,7 +214,7 @@ class Tiling:
         math *= max(1, SCHEDULERS / warps) * (1 + 0.5 / max(warps, SCHEDULERS))
         busy = max(math, shared, memory) + 0.25 * (math + shared + memory)
         is_ahead = all(is_asynchronous(matrix, device) for matrix, _, _ in self._accesses)
-        wait = LATENCY / (self.stages - 1 if is_ahead else 1)
+        wait = LATENCY / (self.stages - 1 if is_ahead and not self.codes else 1)
         # Some loads take much longer than most, so a deeper pipeline always helps a little.
         tile = max(together * busy, wait) + wait / 8 + BARRIER
         if self.stages == 1 and self.slots:  # nothing is multiplied while the tile is replaced
