@@ -56,7 +56,7 @@ def _model(folder: Path, gguf: Path, arguments: argparse.Namespace) -> dict[str,
     }
     for threads in driver.thread_counts(arguments):
         decoder = tensorize.decoder(artifact, threads=threads)
-        engines = {
+        engines: dict[str, Engine] = {
             OURS: functools.partial(_ours, decoder),
             "onnxruntime-genai": _genai(folder, threads),
             **{
