@@ -11,7 +11,6 @@ if TYPE_CHECKING:
         check,
         compile,
         decoder,
-        load,
         pipeline,
         profile,
         save,
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
         tune,
         verify,
     )
+    from tensorize.executors import load
     from tensorize.intrin.outside import OutsideInstruction as Instruction
     from tensorize.intrin.registry import instruction, register
 
@@ -40,6 +40,9 @@ __all__ = [
     "verify",
 ]
 
+# `load` needs only NumPy.
+_HOMES = {"instruction": "intrin.registry", "register": "intrin.registry", "load": "executors"}
+
 
 def __getattr__(name: str) -> Any:
     """The functions load on first use, so that `tensorize --help` waits for none of them."""
@@ -50,5 +53,4 @@ def __getattr__(name: str) -> Any:
     # The instructions are slow to load, and a compile that is cached has no need of them.
     if name == "Instruction":
         return importlib.import_module("tensorize.intrin.outside").OutsideInstruction
-    home = "intrin.registry" if name in ("instruction", "register") else "api"
-    return getattr(importlib.import_module(f"tensorize.{home}"), name)
+    return getattr(importlib.import_module(f"tensorize.{_HOMES.get(name, 'api')}"), name)

@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tensorize.executors import model_of
+from tensorize.executors import load, model_of
 from tensorize.frontend.folder import DECODER_ENTRY, Folder, as_folder, read_folder, user_path
 from tensorize.graph.policy import Policy
 from tensorize.reuse.store import reused
@@ -175,18 +175,6 @@ def tune(
     options = {"shapes": shapes, "sizes": sizes, "dtype": dtype}
     job = Job(workload, options, policy, target, db, trials, time, seed, threads, runner=runner)
     return run_job(job)
-
-
-def load(
-    path: str | Path,
-    *,
-    entry: str | None = None,
-    threads: int | None = None,
-    emulate: bool = False,
-    vector_bits: int | None = None,
-) -> Model:
-    """Open an artifact. It holds machine code, so open only those that you trust."""
-    return model_of(Artifact.load(path, entry), threads, emulate, vector_bits)
 
 
 def save(models: Mapping[str, Model], path: str | Path) -> None:

@@ -18,9 +18,9 @@ from tensorize.graph.ir import Check, Opaque
 from tensorize.kernels.grouping import buffers_of
 from tensorize.kernels.kernel import Kernel, Scratch, Sizes
 from tensorize.kernels.work import work_of
-from tensorize.runtime.arena import laid_out
 from tensorize.runtime.artifact import Artifact, Plan, Variation
 from tensorize.runtime.flow import STOP_WORDS, Flow
+from tensorize.runtime.layout import laid_out
 from tensorize.runtime.steps import Guard, Let, Place, Step, items_in
 from tensorize.sizes.tensors import symbols_in_shapes
 from tensorize.tir.expressions import Buffer, bytes_of
@@ -52,7 +52,7 @@ def build(
     flow = None
     if not schedule.is_straight:
         flow = Flow(program.symbols, schedule.block, fixed[Sizes()]).with_checks(placed)
-    built = target.build({n: x.code.function for n, x in functions.items()}, steps, emit, flow)
+    built = target.build({n: x.code.function for n, x in functions.items()}, steps, emit)
     facts = {**built.facts, "work": {n: work_of(x.template, x.code) for n, x in functions.items()}}
     plan = Plan(
         target=target.chip.name,

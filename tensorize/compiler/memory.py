@@ -35,7 +35,7 @@ class MemoryPlan:
 
 
 def plan_memory(steps: Sequence[Sequence[Need]], fixed: Mapping[Hashable, Place]) -> MemoryPlan:
-    """`fixed` are the inputs and outputs. `runtime.arena` turns the numbers into offsets."""
+    """`fixed` are the inputs and outputs. `runtime.layout` turns the numbers into offsets."""
     places, needs = dict(fixed), {x.name: x for needs in steps for x in needs}
     pool = WeightPool(sum(round_up(x.nbytes) for x in needs.values() if x.fill))
     for name, need in needs.items():

@@ -12,7 +12,6 @@ from tensorize.decoding.sequence import Generation, Prompt, Sequence
 from tensorize.decoding.vocabulary import Vocabulary
 from tensorize.frontend.folder import DESCRIPTION, POSITION, TOKENIZER
 from tensorize.runtime.model import Model, artifact_of
-from tensorize.runtime.variable import VariableModel
 from tensorize.support.errors import TensorizeError
 
 
@@ -26,7 +25,7 @@ class Decoder:
     def __init__(self, model: Model, name: str, context: int | None = None) -> None:
         check_count("--context", context, 1)
         artifact = artifact_of(model)
-        assert isinstance(model, VariableModel) and artifact.plan.flow
+        assert artifact.plan.flow
         self.model, self._name = model, name
         self._description = json.loads(artifact.files[DESCRIPTION])
         self._vocabulary = Vocabulary(artifact.files[TOKENIZER], name)

@@ -12,7 +12,7 @@ import numpy as np
 from tensorize.decoding.sampling import Sampler, check_count
 from tensorize.decoding.vocabulary import Vocabulary
 from tensorize.frontend.folder import LENGTH, LOGITS, POSITION, TOKENS
-from tensorize.runtime.variable import VariableModel
+from tensorize.runtime.model import Model
 from tensorize.support.errors import TensorizeError
 
 # A long prompt goes in pieces, so that the memory between kernels stays small.
@@ -26,7 +26,7 @@ class Sequence:
     """A call that fails leaves it as it was."""
 
     def __init__(
-        self, model: VariableModel, vocabulary: Vocabulary, context: int, stops: Collection[int]
+        self, model: Model, vocabulary: Vocabulary, context: int, stops: Collection[int]
     ) -> None:
         expected = {LENGTH: min(PIECE_TOKENS, context), POSITION: min(RESERVED_TOKENS, context)}
         self._model, self._vocabulary = model.fork(expected), vocabulary

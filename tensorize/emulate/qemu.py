@@ -13,8 +13,10 @@ import numpy as np
 
 from tensorize.emulate import qemu_tools
 from tensorize.runtime.artifact import Artifact, Plan
-from tensorize.runtime.cpu import LIBRARY, kernel_failure
+from tensorize.runtime.cpu import LIBRARY, MOST_THREADS
 from tensorize.runtime.executor import Evidence, Executor, has_finished, raise_fault
+from tensorize.runtime.layout import with_least_room
+from tensorize.runtime.program import Program
 from tensorize.runtime.state import carried_over, new_state
 from tensorize.runtime.steps import Place
 from tensorize.support import host
@@ -24,8 +26,8 @@ from tensorize.support.memory import check_room
 from tensorize.support.scratch import scratch_folder
 
 DEFAULT_VECTOR_BITS = 512
-# These are the runner's, and the pool's.
-FENCE, MOST_THREADS = 1 << 16, 256
+# These are the runner's.
+FENCE = 1 << 16
 KERNEL_FAILED, SIGNALLED = 10, 11
 # A processor with little more than an artifact's features is emulated, so that others trap.
 PROCESSORS = {
@@ -45,9 +47,10 @@ class QemuExecutor(Executor):
         self, artifact: Artifact, threads: int | None, bits: int | None, guard_before: bool = False
     ) -> None:
         """Each buffer ends at a guard page, or with `guard_before` starts at one."""
-        self._artifact, self._guard_before = artifact, guard_before
+        plan, self._guard_before = with_least_room(artifact.plan), guard_before
+        self._artifact = replace(artifact, plan=plan)
         self.threads = min(threads or host.cores(), MOST_THREADS)
-        self._qemu, plan, bits = qemu_tools.qemu(), artifact.plan, bits or DEFAULT_VECTOR_BITS
+        self._qemu, bits = qemu_tools.qemu(), bits or DEFAULT_VECTOR_BITS
         with_sme = {self._qemu.sme_cpu(bits): set(host.ARM_FEATURES.values())}
         fitting = (
             x for x, has in (PROCESSORS | with_sme).items() if has >= {*plan.facts["features"]}
@@ -58,7 +61,8 @@ class QemuExecutor(Executor):
         # Those that TVM's own pipeline built. They may call its runtime, and count on alignment.
         kernels = {step.kernel for step in plan.steps}
         self._packed = {x for x in kernels if f"__tvm_ffi_{x}\0".encode() in library}
-        self._tvm = qemu_tools.tvm_runtime() if self._packed else []
+        needs_tvm = self._packed and plan.facts.get("needs_tvm", True)
+        self._tvm = qemu_tools.tvm_runtime() if needs_tvm else []
         self._state = new_state(plan)
 
     def replanned(self, plan: Plan, is_fresh: bool = False) -> QemuExecutor:
@@ -78,8 +82,8 @@ class QemuExecutor(Executor):
         constants = {x: weights[x.at : x.at + x.nbytes] for x in slots if x.region == "weights"}
         table = [*slots, *given, *results]
         starts, fences = self._lay_out(table)
-        counts = [self._guard_before, len(slots), len(given), len(results), len(fences)]
-        header = np.array([*counts, *(starts[place] for place in table), *fences], np.int64)
+        counts = [self._guard_before, len(slots), len(fences)]
+        header = np.array([*counts, *(starts[place] for place in slots), *fences], np.int64)
         try:
             with scratch_folder() as folder, (folder / "memory").open("w+b", buffering=0) as memory:
                 memory.truncate(fences[-1] + FENCE)
@@ -87,7 +91,9 @@ class QemuExecutor(Executor):
                 for place, array in (given | results | constants | kept).items():
                     _write(memory, starts[place], array)
                 (folder / LIBRARY).write_bytes(self._artifact.files[LIBRARY])
-                arguments = [f"./{LIBRARY}", "memory", str(self.threads), *map(str, self._tvm)]
+                (folder / "program").write_bytes(Program(plan).packed())
+                arguments = [f"./{LIBRARY}", "program", "memory", str(self.threads)]
+                arguments += map(str, self._tvm)
                 runner = self._qemu.compiler.runner_in(folder)
                 done = self._qemu.run(self._cpu, runner, arguments)
                 if done.returncode:
@@ -118,7 +124,7 @@ class QemuExecutor(Executor):
         self, done: subprocess.CompletedProcess[str], starts: dict[Place, int]
     ) -> TensorizeError:
         if done.returncode == KERNEL_FAILED:
-            return kernel_failure()
+            return TensorizeError(qemu_tools.last_line(done))
         if done.returncode == SIGNALLED:
             number, offset = map(int, done.stdout.split()[-2:])
         elif -done.returncode in (signal.SIGSEGV, signal.SIGILL):  # a worker blocks its signals

@@ -1,9 +1,10 @@
 /* Runs under QEMU: loads a model's library, and calls it on memory that Python has laid out.
  *
- *   runner                                 prints the known answers
- *   runner LIBRARY MEMORY THREADS [TVM]... the last are TVM's libraries, if the model needs them
+ *   runner                                         prints the known answers
+ *   runner LIBRARY PROGRAM MEMORY THREADS [TVM]... the last are TVM's libraries, if it needs them
  */
-#define _GNU_SOURCE
+#include "cpu.h"
+
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -20,7 +21,7 @@ enum { FENCE = 1 << 16, ALIGNMENT = 64 };
 enum { KERNEL_FAILED = 10, SIGNALLED = 11, CANNOT_START = 12 };
 
 /* The start of the memory. All of `items` but the counts are offsets in it. */
-struct header { int64_t guard_before, slots, inputs, outputs, fences, items[]; };
+struct header { int64_t guard_before, slots, fences, items[]; };
 static struct header *memory;
 
 static void stop(const char *cause) {
@@ -86,33 +87,41 @@ static int print_known_answers(void) {
   return 0;
 }
 
+static void *mapped(const char *path) {
+  int file = open(path, O_RDWR);
+  void *start = mmap(0, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  if (start == MAP_FAILED) stop("the model's memory cannot be mapped");
+  return start;
+}
+
 int main(int count, char **words) {
   setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
   if (count == 1) return print_known_answers();
 
-  int file = open(words[2], O_RDWR);
-  memory = mmap(0, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  if (memory == MAP_FAILED) stop("the model's memory cannot be mapped");
-  int64_t tensors = memory->inputs + memory->outputs, total = memory->slots + tensors;
-  void **table = calloc(total + 1, sizeof *table), ***handles = calloc(tensors + 1, sizeof *handles);
-  for (int64_t i = 0; i < total; i++) table[i] = (char *)memory + memory->items[i];
-  for (int64_t i = 0; i < tensors; i++) handles[i] = table + memory->slots + i;
+  struct program program;
+  read_program(&program, mapped(words[2]));
+  memory = mapped(words[3]);
+  void **addresses = calloc(memory->slots + 1, sizeof *addresses);
+  for (int64_t i = 0; i < memory->slots; i++) addresses[i] = (char *)memory + memory->items[i];
   for (int64_t i = 0; i < memory->fences; i++)
-    if (mprotect((char *)memory + memory->items[total + i], FENCE, PROT_NONE))
+    if (mprotect((char *)memory + memory->items[memory->slots + i], FENCE, PROT_NONE))
       stop("the guard pages cannot be set");
 
-  for (int i = 4; i < count; i++)
+  for (int i = 5; i < count; i++)
     if (!dlopen(words[i], RTLD_NOW | RTLD_GLOBAL)) stop(dlerror());
   void *library = dlopen(words[1], RTLD_NOW);
   if (!library) stop(dlerror());
-  if (count > 4) load_as_module(words[1]);
+  if (count > 5) load_as_module(words[1]);
+  /* A flow's table of sizes is its last slot. */
+  struct cpu_run run = {.program = &program, .kernels = find_kernels(&program, library),
+                        .addresses = addresses, .table = addresses[GREATER(memory->slots, 1) - 1],
+                        .threads = atoi(words[4])};
+  if (!run.kernels) stop(last_error());
   void **allocator = dlsym(library, "__TVMBackendAllocWorkspace");
   void **releaser = dlsym(library, "__TVMBackendFreeWorkspace");
   if (allocator && releaser) *allocator = allocate, *releaser = release;
-  ((int (*)(int))symbol(library, "tensorize_use_threads"))(atoi(words[3]));
 
   struct sigaction action = {.sa_sigaction = report, .sa_flags = SA_SIGINFO};
   sigaction(SIGSEGV, &action, 0), sigaction(SIGBUS, &action, 0), sigaction(SIGILL, &action, 0);
-  int (*run)(void **, void *, void *) = symbol(library, "tensorize_run");
-  _exit(run(table, handles, handles + memory->inputs) ? KERNEL_FAILED : 0);
+  _exit(run_steps(&run, program.flow_end) ? (dprintf(2, "%s\n", last_error()), KERNEL_FAILED) : 0);
 }

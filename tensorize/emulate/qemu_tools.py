@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tensorize.runtime import native
 from tensorize.support import host, packages
 from tensorize.support.errors import MissingToolError
 from tensorize.support.scratch import scratch_folder
@@ -74,7 +75,8 @@ class Compiler:
     @functools.cached_property
     def _runner(self) -> bytes:
         with scratch_folder() as folder:
-            self.run(RUNNER, "-ldl", "-o", "runner", cwd=folder)
+            sources = RUNNER, *native.CORE, *native.CPU
+            self.run(*sources, *native.FLAGS, "-O0", "-ldl", "-o", "runner", cwd=folder)
             return Path(folder, "runner").read_bytes()
 
 

@@ -7,17 +7,17 @@ import functools
 import re
 import subprocess
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tvm
 
 from tensorize.emulate.x86_substitution import count_calls, retarget, substitute
 from tensorize.intrin import registry
 from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.cpu import CpuExecutor
+from tensorize.runtime.executor import Lent, Timed
 from tensorize.runtime.library import Library
 from tensorize.support import host
 from tensorize.support.errors import TensorizeError
@@ -84,10 +84,12 @@ class EmulatedX86(CpuExecutor):
         super().__init__(artifact, self._emulation.library, threads)
         self.evidence = "emulated"
 
-    def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+    def launch(
+        self, session: object, inputs: list[Any], outputs: list[Any], lent: Lent, is_timed: bool
+    ) -> Timed:
         with self._counting:
             try:
-                super().run(inputs, outputs)
+                return super().launch(session, inputs, outputs, lent, is_timed)
             finally:
                 self.executed = self._emulation.finish()
 

@@ -9,10 +9,21 @@ from pathlib import Path
 from tensorize.runtime.artifact import Artifact, Plan
 from tensorize.runtime.executor import Executor
 from tensorize.runtime.model import Model
-from tensorize.runtime.variable import VariableModel
 from tensorize.support.errors import TensorizeError
 from tensorize.support.scratch import explaining_full_disks
 from tensorize.targets.platforms import platform_of
+
+
+def load(
+    path: str | Path,
+    *,
+    entry: str | None = None,
+    threads: int | None = None,
+    emulate: bool = False,
+    vector_bits: int | None = None,
+) -> Model:
+    """Open an artifact. It holds machine code, so open only those that you trust."""
+    return model_of(Artifact.load(path, entry), threads, emulate, vector_bits)
 
 
 def model_of(
@@ -27,7 +38,7 @@ def model_of(
     if vector_bits is not None:
         _check_vector_bits(artifact.plan, vector_bits)
     starter = functools.partial(start, threads=threads, emulate=emulate, vector_bits=vector_bits)
-    return (VariableModel if artifact.plan.variation else Model)(artifact, starter, sources)
+    return Model(artifact, starter, sources)
 
 
 @explaining_full_disks()

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from tensorize.frontend.workload import Arrays
-from tensorize.runtime.model import as_array
+from tensorize.runtime.tensors import as_array
 from tensorize.sizes import typical
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.support.errors import TensorizeError

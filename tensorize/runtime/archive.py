@@ -24,7 +24,7 @@ from tensorize.support.integers import ALIGNMENT
 from tensorize.support.memory import aligned_bytes
 from tensorize.support.text import what_it_holds
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 MANIFEST, WEIGHTS, FILES = "manifest.json", "weights.bin", "files/"
 MAIN = "main"
 CHUNK = 1 << 22

@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 from tensorize.runtime.artifact import Artifact, save_entries
-from tensorize.runtime.executor import Evidence, Executor, Timed
-from tensorize.sizes import Symbol
+from tensorize.runtime.executor import NOTHING_LENT, Evidence, Executor, Lent, Timed
+from tensorize.runtime.runner import Maker, Runner, Shapes, Trace
+from tensorize.runtime.tensors import Destinations, as_input
+from tensorize.sizes import Symbol, is_fixed
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.support.errors import TensorizeError
 from tensorize.support.files import check_not_read
 from tensorize.support.interrupts import interruptible, interruptibly
-from tensorize.support.memory import empty_array
+from tensorize.support.memory import new_array
 
-DLPACK_CPU = 1
 # A run as short as this needs no thread of its own for Ctrl-C's sake.
 BRIEF_SECONDS = 0.1
 Starter = Callable[[Artifact], Executor]
@@ -42,21 +43,18 @@ class Model:
     def __init__(self, artifact: Artifact, start: Starter, sources: tuple[Path, ...] = ()) -> None:
         """`sources` are the files that it was compiled from."""
         self._artifact, self._start, self._sources = artifact, start, sources
-        self._started: Executor | None = None
+        self._started: Runner | None = None
         self._starting = threading.Lock()
-        self._is_brief = False
-        # Runs that share a state take turns.
-        has_state = any(x.region == "state" for x in artifact.plan.places)
-        self._turn = threading.Lock() if has_state else None
-        self._expected = [(x, x.name, x.shape, np.dtype(x.dtype)) for x in self.inputs]
+        # Whether runs are brief, by the lengths in bits of the inputs that vary.
+        self._brief: dict[tuple[int, ...], bool] = {}
+        self._varying = [at for at, x in enumerate(self.inputs) if not is_fixed(*x.shape)]
+        self._expected = [(x, x.name, np.dtype(x.dtype)) for x in self.inputs]
+        self._names = [x.name for x in self.outputs]
+        self._types = [np.dtype(x.dtype) for x in self.outputs]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy loads the code for itself, on whichever machine it then is."""
         return type(self), (self._artifact, self._start, self._sources)
-
-    @functools.cached_property
-    def _produced(self) -> list[tuple[str, Callable[[], np.ndarray]]]:
-        return [(x.name, empty_array(x.shape, x.dtype)) for x in self.outputs]
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -91,63 +89,93 @@ class Model:
 
     @property
     def _executor(self) -> Executor:
+        return self._runner.executor
+
+    @property
+    def _runner(self) -> Runner:
         with self._starting:
-            self._started = self._started or self._first_executor()
+            self._started = self._started or self._first_runner()
         return self._started
 
     @interruptible
-    def _first_executor(self) -> Executor:
-        return self._start(self._artifact)
+    def _first_runner(self) -> Runner:
+        return Runner(self._artifact.plan, self._start(self._artifact))
+
+    def fork(self, expected: Mapping[str, int]) -> Model:
+        """The same code and weights, with a state of its own.
+
+        Where memory is taken only as it is written, it has room for the `expected` sizes at once.
+        """
+        other = Model(self._artifact, self._start, self._sources)
+        other._started, other._brief = self._runner.fork(expected), self._brief
+        return other
 
     def save(self, path: str | Path) -> None:
         check_not_read([path], self._sources)
         self._artifact.save(path)
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """Takes NumPy arrays or DLPack tensors; contiguous ones are not copied."""
+    def run(
+        self, inputs: Mapping[str, Any], out: Any = None, *, stream: int | None = None
+    ) -> dict[str, Any]:
+        """Takes NumPy arrays or DLPack tensors; contiguous ones are not copied.
+
+        `out` has tensors for the outputs, by name or in order. `stream` is a GPU's.
+        """
         # Written for speed: the smallest products take less time than this does.
-        arrays, outputs = [], {}
-        for spec, name, shape, dtype in self._expected:
+        lent = NOTHING_LENT if stream is None else Lent(stream=_checked_stream(stream))
+        tensors, runner, make = (
+            self._taken(inputs, stream),
+            self._started or self._runner,
+            self._new,
+        )
+        if out is not None:
+            chosen = Destinations(out, self.outputs, runner.late, tensors, runner.executor, stream)
+            make = chosen.make
+        if mapped := self._artifact.mapped:
+            mapped.check()
+        outputs, shapes = self._heeding_interrupts(runner, tensors, make, lent)
+        if mapped:
+            mapped.check()
+        for at in runner.late:
+            outputs[at] = _start_of(outputs[at], shapes[at])
+        if out is not None:
+            chosen.deliver(outputs)
+        return dict(zip(self._names, outputs))  # noqa: B905  (`strict` takes time)
+
+    def _taken(self, inputs: Mapping[str, Any], stream: int | None = None) -> list[Any]:
+        tensors = []
+        for spec, name, dtype in self._expected:
             try:
                 x = inputs[name]
             except (KeyError, TypeError, IndexError):
                 raise self._wrong_names(inputs) from None
-            fits = type(x) is ndarray and x.dtype is dtype and x.shape == shape
-            arrays.append(x if fits and x.flags.carray else self._converted(x, spec))
-        if len(inputs) != len(arrays):
+            fits = type(x) is ndarray and x.dtype is dtype and x.flags.carray
+            tensors.append(x if fits else as_input(x, spec, self._executor, stream))
+        if len(inputs) != len(tensors):
             raise self._wrong_names(inputs)
-        for name, make in self._produced:
-            outputs[name] = make()
-        if mapped := self._artifact.mapped:
-            mapped.check()
-        executor = self._started or self._executor
-        if self._is_brief and not self._turn:
-            executor.run(arrays, tuple(outputs.values()))
-        else:
-            self._run_in_turn(executor, arrays, tuple(outputs.values()))
-        if mapped:
-            mapped.check()
-        return outputs
+        return tensors
 
-    def _run_in_turn(self, executor: Executor, *tensors: Sequence[Any]) -> None:
-        with self._turn or nullcontext():
-            if self._is_brief:
-                executor.run(*tensors)
-            else:
-                self._is_brief = self._watch(executor, *tensors)
+    def _new(self, shapes: Shapes) -> list[Any]:
+        return [*map(new_array, shapes, self._types)]
 
-    def _watch(self, executor: Executor, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
-        """Run so that Ctrl-C is heard, and say whether the next run like it will be brief."""
-        started = time.monotonic()
-        run = functools.partial(executor.run, inputs, outputs)
-        interruptibly(run, executor.stop)
-        is_steady = not self._artifact.plan.facts.get("loops_on_data")
-        return is_steady and time.monotonic() < started + BRIEF_SECONDS
-
-    def _launch(self, inputs: Mapping[str, Any]) -> Launch:
-        arrays = [self._converted(inputs[spec.name], spec) for spec in self.inputs]
-        outputs = [make() for _, make in self._produced]
-        return Launch(functools.partial(self._executor.timed_launches, arrays, outputs), {})
+    def _heeding_interrupts(
+        self, runner: Runner, tensors: list[Any], make: Maker, lent: Lent
+    ) -> tuple[list[Any], Shapes]:
+        varying, started = self._varying, monotonic()
+        kind = tuple([tensors[at].nbytes.bit_length() for at in varying]) if varying else ()
+        if is_brief := self._brief.get(kind):
+            if result := runner.run(tensors, make, lent, False):
+                if monotonic() > started + 2 * BRIEF_SECONDS:  # it depends on the data, then
+                    self._brief[kind] = False
+                return result
+            self._brief.clear()  # with more room, runs may take longer
+        run = functools.partial(runner.run, tensors, make, lent)
+        result, plan = interruptibly(run, runner.executor.stop), self._artifact.plan
+        if is_brief is not False or not plan.flow:
+            is_steady = not plan.facts.get("loops_on_data")
+            self._brief[kind] = is_steady and monotonic() < started + BRIEF_SECONDS
+        assert result
+        return result
 
     def _wrong_names(self, inputs: Any) -> TensorizeError:
         names = [spec.name for spec in self.inputs]
@@ -158,27 +186,27 @@ class Model:
         faults += [f"the input '{name}' is missing" for name in names if name not in inputs]
         return TensorizeError(f"Cannot run the model: {'; '.join(faults)}. Pass {takes}.")
 
-    def _converted(self, value: Any, spec: TensorSpec) -> Any:
-        is_foreign = hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray)
-        is_elsewhere = is_foreign and value.__dlpack_device__()[0] != DLPACK_CPU
-        if is_elsewhere and (taken := self._executor.from_device(value, spec)) is not None:
-            return taken
-        array, wanted = as_array(value, spec.name), np.dtype(spec.dtype)
-        if array.shape != spec.shape:
-            raise TensorizeError(
-                f"The input '{spec.name}' has the shape {list(array.shape)}, and the model was "
-                f"compiled for {list(spec.shape)}. Reshape it, or compile again with --shape."
-            )
-        if array.dtype.name != spec.dtype:
-            raise TensorizeError(
-                f"The input '{spec.name}' is {array.dtype.name}, and the model takes "
-                f"{spec.dtype}. Convert it, as with .astype('{spec.dtype}')."
-            )
-        return np.require(array, wanted, ["C_CONTIGUOUS", "ALIGNED"])
+
+def _checked_stream(stream: Any) -> int:
+    if not isinstance(stream, int) or stream < 0:
+        raise TensorizeError(
+            f"A {type(stream).__name__} is no stream. Give its handle, as PyTorch's `cuda_stream`."
+        )
+    return stream
+
+
+def _start_of(flat: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A small result does not keep a large block alive."""
+    part = flat[: math.prod(shape)].reshape(shape)
+    return part.copy() if 4 * part.size < flat.size else part
 
 
 def artifact_of(model: Model) -> Artifact:
     return model._artifact
+
+
+def runner_of(model: Model) -> Runner:
+    return model._runner
 
 
 def save_models(models: Mapping[str, Model], path: str | Path) -> None:
@@ -188,16 +216,10 @@ def save_models(models: Mapping[str, Model], path: str | Path) -> None:
 
 def launch_of(model: Model, inputs: Mapping[str, Any]) -> Launch:
     """For a model on hardware, and inputs that its `run` has taken."""
-    return model._launch(inputs)
+    tensors, outputs = model._taken(inputs), functools.cache(lambda *x: model._new([*x]))
 
+    def traced() -> Trace:
+        model._runner.run(tensors, lambda x: outputs(*x), trace=(trace := Trace([], {})))
+        return trace
 
-def as_array(value: Any, name: str) -> np.ndarray:
-    try:
-        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-            return np.from_dlpack(value)
-        return np.asarray(value)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise TensorizeError(
-            f"The input '{name}' cannot be read as an array in host memory ({error}). "
-            "Pass a NumPy array."
-        ) from None
+    return Launch(lambda: traced().times, traced().sizes if model._artifact.plan.variation else {})

@@ -1,8 +1,8 @@
 """Find the sizes from the shapes of the inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from tensorize.sizes.size import Extent, Size, Symbol, value_of
+from tensorize.sizes.size import Extent, Size, Symbol, symbols_in, value_of
 
 
 def lone_symbol(extent: Extent) -> tuple[Symbol, int, int] | None:
@@ -15,20 +15,24 @@ def lone_symbol(extent: Extent) -> tuple[Symbol, int, int] | None:
     return atoms[0], factor, extent.terms.get((), 0)
 
 
-def solve(pairs: Sequence[tuple[Extent, int]]) -> dict[Symbol, int]:
-    """Each pair is a declared extent and the real one. The caller checks that all then agree."""
-    sizes: dict[Symbol, int] = {}
+def solutions(
+    shapes: Sequence[Sequence[Extent]],
+) -> Iterator[tuple[Symbol, tuple[int, int], Extent, Extent]]:
+    """Each symbol, a shape and an axis that give it, and that extent's slope and offset in it.
+
+    Those hold only earlier symbols. The caller checks that all extents then agree.
+    """
+    axes = [((at, axis), n) for at, shape in enumerate(shapes) for axis, n in enumerate(shape)]
     # Sums go last, so that a mask of the wrong length is blamed, and not the cache.
-    pending = sorted((x for x in pairs if isinstance(x[0], Size)), key=lambda x: len(x[0].terms))
-    while pending:
-        left = []
-        for extent, number in pending:
-            rest = value_of(extent, sizes) if sizes else extent
-            if lone := lone_symbol(rest):
-                sizes[lone[0]] = (number - lone[2]) // lone[1]
-            elif isinstance(rest, Size):
-                left.append((extent, number))
-        if len(left) == len(pending):
-            break
-        pending = left
-    return sizes
+    pending = sorted((x for x in axes if isinstance(x[1], Size)), key=lambda x: len(x[1].terms))
+    known: set[Symbol] = set()
+    for _ in symbols_in(extent for _, extent in pending):
+        for where, extent in pending:
+            if len(unknown := symbols_in([extent]) - known) == 1:
+                (symbol,) = unknown
+                offset = value_of(extent, {symbol: 0})
+                slope = value_of(extent, {symbol: 1}) - offset
+                if slope * symbol.size + offset == extent:
+                    known.add(symbol)
+                    yield symbol, where, slope, offset
+                    break

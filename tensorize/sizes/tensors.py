@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorize.sizes import Extent, Symbol, symbols_in
+from tensorize.support.errors import MissingToolError
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,12 @@ class TensorSpec:
             name_narrow_types()
 
     @property
+    def item_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        return math.prod(self.shape) * self.item_bytes
 
 
 def symbols_in_shapes(specs: Iterable[TensorSpec]) -> list[Symbol]:
@@ -33,4 +38,9 @@ def symbols_in_shapes(specs: Iterable[TensorSpec]) -> list[Symbol]:
 
 def name_narrow_types() -> None:
     """Give NumPy "bfloat16" and its kin. That takes as long as all the rest of a cached compile."""
-    import ml_dtypes  # noqa: F401
+    try:
+        import ml_dtypes  # noqa: F401
+    except ImportError:
+        raise MissingToolError(
+            "This model has a type that NumPy lacks, such as bfloat16. Run `pip install ml_dtypes`."
+        ) from None

@@ -4,10 +4,8 @@ import ctypes
 import functools
 import math
 import os
-from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from tensorize.support.errors import TensorizeError
 from tensorize.support.integers import ALIGNMENT
@@ -37,17 +35,11 @@ def aligned_bytes(count: int) -> np.ndarray:
     return block[start : start + count]
 
 
-def empty_array(shape: tuple[int, ...], dtype: DTypeLike) -> Callable[[], np.ndarray]:
-    """A maker of arrays. Large ones start on a cache line, so that no vector store is split."""
-    kind = np.dtype(dtype)
-    count = math.prod(shape) * kind.itemsize
-    if count < LARGE:
-        return functools.partial(np.empty, shape, kind)
-
-    def make() -> np.ndarray:
-        check_room(count)
-        block = np.empty(count + ALIGNMENT, np.uint8)
-        start = -ctypes.addressof(ctypes.c_char.from_buffer(block.data)) % ALIGNMENT
-        return np.ndarray(shape, kind, block, start)
-
-    return make
+def new_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """A large one starts on a cache line, so that no vector store is split."""
+    if (count := math.prod(shape) * dtype.itemsize) < LARGE:
+        return np.empty(shape, dtype)
+    check_room(count)
+    block = np.empty(count + ALIGNMENT, np.uint8)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(block.data)) % ALIGNMENT
+    return np.ndarray(shape, dtype, block, start)

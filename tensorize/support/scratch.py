@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import platformdirs
-
 from tensorize.support.errors import TensorizeError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
@@ -24,6 +22,8 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def _new_folder() -> tempfile.TemporaryDirectory[str]:
+    import platformdirs  # a server that only runs artifacts may lack it
+
     for parent in (None, platformdirs.user_cache_dir(), "/dev/shm"):
         with suppress(OSError):
             return tempfile.TemporaryDirectory(prefix="tensorize-", dir=parent)

@@ -1,22 +1,18 @@
 """What a finished artifact needs of its family: what runs it, and which tools made it.
 
-Loading or reusing an artifact must not wait for a compiler, so emulators are imported on use.
+Loading an artifact must be quick, and need only NumPy, so all else is imported on use.
 """
 
 from collections.abc import Callable, Iterable
 from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tensorize.emulate import qemu, qemu_tools
-from tensorize.runtime import cpu, on_gpu
+from tensorize.runtime import cpu
 from tensorize.runtime.artifact import Artifact, Plan
 from tensorize.runtime.executor import Executor
 from tensorize.support import host
-from tensorize.support.errors import TensorizeError
-from tensorize.targets.cuda import tools as cuda_tools
-from tensorize.targets.intel import tools as intel_tools
-from tensorize.targets.rocm import tools as rocm_tools
+from tensorize.support.errors import MissingToolError, TensorizeError
 
 VECTOR_BITS = (128, 256, 512, 1024, 2048)
 
@@ -32,32 +28,46 @@ class Platform(NamedTuple):
     vector_bits: tuple[int, ...] = ()
 
 
+def _module(name: str) -> Any:
+    try:
+        return import_module(f"tensorize.{name}")
+    except ModuleNotFoundError as error:
+        raise MissingToolError(
+            f"This machine lacks the artifact's chip, and its emulator needs {error.name}. Compile "
+            "for this machine's chip, or install tensorize with its dependencies."
+        ) from None
+
+
 def _emulated_x86(artifact: Artifact, threads: int | None, _: int | None) -> Executor:
-    from tensorize.emulate.x86 import EmulatedX86
-
-    return EmulatedX86(artifact, threads)
+    return _module("emulate.x86").EmulatedX86(artifact, threads)
 
 
-def _emulated_gpu(front_end: str) -> Callable[[Artifact, int | None, int | None], Executor]:
-    def start(artifact: Artifact, threads: int | None, _: int | None) -> Executor:
-        from tensorize.emulate.simt.executor import EmulatedGpu
+def _emulated_arm(artifact: Artifact, threads: int | None, bits: int | None) -> Executor:
+    return _module("emulate.qemu").QemuExecutor(artifact, threads, bits)
 
-        load = import_module(f"tensorize.emulate.simt.{front_end}").load
-        return EmulatedGpu(artifact, threads, load)
 
-    return start
+def _gpu(front_end: str, tools: Callable[[], Iterable[Path | str]]) -> Platform:
+    def on_hardware(artifact: Artifact, _: int | None) -> Executor | None:
+        return _module("runtime.on_gpu").on_hardware(artifact)
+
+    def emulated(artifact: Artifact, threads: int | None, _: int | None) -> Executor:
+        load = _module(f"emulate.simt.{front_end}").load
+        return _module("emulate.simt.executor").EmulatedGpu(artifact, threads, load)
+
+    return Platform(on_hardware, emulated, tools)
 
 
 PLATFORMS = {
     "x86_64": Platform(cpu.on_hardware, _emulated_x86, lambda: [host.c_compiler()]),
     "aarch64": Platform(
-        cpu.on_hardware, qemu.QemuExecutor, lambda: [qemu_tools.compiler().path], VECTOR_BITS
+        cpu.on_hardware,
+        _emulated_arm,
+        lambda: [_module("emulate.qemu_tools").compiler().path],
+        VECTOR_BITS,
     ),
-    "cuda": Platform(on_gpu.on_hardware, _emulated_gpu("cuda"), cuda_tools.in_use),
-    "rocm": Platform(
-        on_gpu.on_hardware, _emulated_gpu("rocm"), lambda: [rocm_tools.find("ld.lld").path]
-    ),
-    "intel": Platform(on_gpu.on_hardware, _emulated_gpu("opencl"), intel_tools.in_use),
+    "cuda": _gpu("cuda", lambda: _module("targets.cuda.tools").in_use()),
+    "rocm": _gpu("rocm", lambda: [_module("targets.rocm.tools").find("ld.lld").path]),
+    "intel": _gpu("opencl", lambda: _module("targets.intel.tools").in_use()),
 }
 
 

@@ -13,7 +13,6 @@ from tensorize.kernels.kernel import Code, Config, Kernel, Space
 from tensorize.kernels.simt.device import Device
 from tensorize.rules.chip import Chip
 from tensorize.runtime.artifact import Artifact
-from tensorize.runtime.flow import Flow
 from tensorize.runtime.steps import Step
 from tensorize.targets.roofline import Roofline
 
@@ -93,11 +92,5 @@ class Target(Protocol):
     def generate_routine(self, function: Any) -> Code:
         """For a loop over independent rows. Its arguments are positions among the parameters."""
 
-    def build(
-        self,
-        functions: Mapping[str, Any],
-        steps: Sequence[Step],
-        emit: bool,
-        flow: Flow | None = None,
-    ) -> Built:
+    def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
         """Compile the functions, by symbol, that the steps launch."""

@@ -109,7 +109,7 @@ def test_stated_bounds_are_kept_by_the_commands(tmp_path):
     flags += ["--shape", "total=2..16"]
     made = run_json("compile", tmp_path / "m.onnx", "-o", tmp_path / "m.tzm", *flags)
     assert [x["shape"] for x in made["inputs"][:2]] == [[1, "length"]] * 2
-    assert b'"version": 5' in zipfile.ZipFile(tmp_path / "m.tzm").read("manifest.json")
+    assert b'"variation"' in zipfile.ZipFile(tmp_path / "m.tzm").read("manifest.json")
     assert run_json("run", tmp_path / "m.tzm")["evidence"] == "hardware"
     np.savez(tmp_path / "in.npz", **decoder_inputs(1, 17, 0))
     message = refusal("run", tmp_path / "m.tzm", "--inputs", tmp_path / "in.npz")

@@ -4,11 +4,17 @@ import ctypes
 import mmap
 import os
 import traceback
+from dataclasses import replace
 
 import numpy as np
 
-from tensorize.runtime.executor import follow
+from tensorize.runtime.artifact import Plan
+from tensorize.runtime.cpu import CpuExecutor
+from tensorize.runtime.model import launch_of
+from tensorize.runtime.program import Follower
+from tensorize.runtime.steps import Place
 from tensorize.sizes import value_of
+from tensorize.sizes.tensors import TensorSpec
 
 
 def guarded(nbytes, at_end):
@@ -24,21 +30,22 @@ def guarded(nbytes, at_end):
 def run_between_guard_pages(model, inputs):
     expected, artifact = model.run(inputs), model._artifact
     plan, arrays = artifact.plan, [inputs[spec.name] for spec in model.inputs]
-    sizes = model._sizes_of(arrays)
-    given = [sizes[x] for x in plan.variation.symbols]
+    sizes, symbols = launch_of(model, inputs).sizes, (plan.flow or plan.variation).symbols
     for at_end in (False, True):
-        table = plan.flow.new_table({}) if plan.flow else np.array(given, "int32")
-        table[: len(given)] = given
+        starts = [sizes[x] if x in plan.variation.symbols else max(x.low, 0) for x in symbols]
+        table = np.array([*starts, *(x.high for x in symbols), 0, 0, 0], "int32")
         memory = {
             ("input", at): x.reshape(-1).view("uint8") for at, x in enumerate([*arrays, table])
         }
 
         def launch(steps, table=table, memory=memory, at_end=at_end):
             for step in plan.steps[slice(*steps)]:
-                values = plan.flow.values_in(table) if plan.flow else sizes
+                values = dict(zip(symbols, table.tolist(), strict=False))
                 _launch(model, step, values, memory, at_end)
 
-        follow(plan, [table], launch, lambda x, memory=memory: memory[x[:2]][:8].view("i8").item())
+        Follower(plan)(
+            [table], launch, lambda x, memory=memory: memory[x[:2]][:8].view("i8").item()
+        )
         for at, wanted in enumerate(expected.values()):
             assert memory["output", at][: wanted.nbytes].tobytes() == wanted.tobytes()
 
@@ -50,8 +57,11 @@ def _launch(model, step, sizes, memory, at_end):
         blocks[region, at] = block = guarded(max(value_of(nbytes, sizes), 0), at_end)
         held = model._artifact.weights[at:] if region == "weights" else memory.get((region, at), [])
         block[: len(held)] = held[: len(block)]
-    table = np.array([blocks[x[:2]].ctypes.data for x in step.arguments], "uint64")
-    assert not getattr(model._executor._library, step.kernel)(ctypes.c_void_p(table.ctypes.data))
+    places = tuple(Place("input", list(blocks).index(x[:2]), 0) for x in step.arguments)
+    specs = (TensorSpec("", (0,), "uint8"),) * len(blocks)
+    alone = Plan("", "cpu", specs, (), 0, (step._replace(arguments=places),), (), (), {})
+    executor = CpuExecutor(replace(model._artifact, plan=alone), model._executor._library, 2)
+    executor.run(list(blocks.values()), [])
     for name, block in blocks.items():
         if name[0] not in ("input", "weights"):
             memory[name] = np.concatenate([block, memory.get(name, block)[len(block) :]])

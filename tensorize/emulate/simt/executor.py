@@ -13,7 +13,9 @@ import numpy as np
 from tensorize.emulate.simt import cuda
 from tensorize.emulate.simt.device import POISON, Launch, Memory, Program, Span, run
 from tensorize.runtime.artifact import Artifact, Plan, plan_of_bytes
-from tensorize.runtime.executor import Evidence, Executor, follow, has_finished, raise_faults
+from tensorize.runtime.executor import Evidence, Executor, has_finished, raise_faults
+from tensorize.runtime.layout import with_least_room
+from tensorize.runtime.program import Follower
 from tensorize.runtime.state import carried_over, new_state
 from tensorize.runtime.steps import Launches, Place
 from tensorize.support import host
@@ -28,7 +30,8 @@ class EmulatedGpu(Executor):
     evidence: Evidence = "emulated"
 
     def __init__(self, artifact: Artifact, threads: int | None, load: Loader) -> None:
-        self._artifact, plan, self._running = artifact, artifact.plan, threading.Lock()
+        self._artifact, self._running = artifact, threading.Lock()
+        plan = with_least_room(artifact.plan)
         self.threads, self._state = threads or host.cores(), new_state(plan)
         units = list(dict.fromkeys(plan.facts["kernels"][x.kernel]["file"] for x in plan.steps))
         with Threads(self.threads) as pool:
@@ -52,7 +55,7 @@ class EmulatedGpu(Executor):
         tensors = self._memory.spans[len(blocks) :]
         self._inputs, self._outputs = tensors[: len(plan.inputs)], tensors[len(plan.inputs) :]
         self._memory[self._blocks["weights"]][:] = weights
-        self._launches = []
+        self._launches, self._follow = [], Follower(plan)
         for symbol, places, source in plan.steps:
             kernel = plan.facts["kernels"][symbol]
             program = self._programs[kernel["file"]]
@@ -77,7 +80,7 @@ class EmulatedGpu(Executor):
             for span in (self._blocks["arena"], *self._outputs):
                 memory[span].fill(POISON)
             memory[self._blocks["state"]][:] = self._state
-            follow(plan, inputs, launch, read)
+            self._follow(inputs, launch, read)
             self._state[:] = memory[self._blocks["state"]]
             for span, array in zip(self._outputs, outputs, strict=True):
                 array.reshape(-1).view(np.uint8)[:] = memory[span]

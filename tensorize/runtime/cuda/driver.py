@@ -43,6 +43,7 @@ FUNCTIONS = Functions(
     destroy_instance="cuGraphExecDestroy",
     create_event="cuEventCreate",
     record_event="cuEventRecord",
+    await_event="cuEventSynchronize",
     elapsed="cuEventElapsedTime",
     destroy_event="cuEventDestroy_v2",
 )

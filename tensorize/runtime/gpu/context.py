@@ -7,7 +7,7 @@ import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import numpy as np
@@ -105,6 +105,15 @@ class Context(ABC):
     @abstractmethod
     def current(self) -> AbstractContextManager[None]:
         """Leaves the calling thread's own device as it was."""
+
+    def queueing_on(
+        self, stream: int | None, left: dict[int, Owned]
+    ) -> AbstractContextManager[None]:
+        """Transfers and replays go to a caller's stream, if the vendor has such.
+
+        `left` marks where our work on each ends. That on other streams is waited for first.
+        """
+        return nullcontext()
 
     @abstractmethod
     def release(self, function: str, handle: int) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from ctypes import POINTER, byref, c_float, c_size_t, c_uint, c_void_p
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -57,6 +57,7 @@ class Functions(NamedTuple):
     destroy_instance: str
     create_event: str
     record_event: str
+    await_event: str
     elapsed: str
     destroy_event: str
 
@@ -65,7 +66,7 @@ class Functions(NamedTuple):
         handle, out = c_void_p, POINTER(c_void_p)
         alone = self.synchronize, self.destroy_graph, self.destroy_instance, self.destroy_event
         return {
-            **dict.fromkeys(alone, (handle,)),
+            **dict.fromkeys((*alone, self.await_event), (handle,)),
             **dict.fromkeys((self.replay, self.record_event), (handle, handle)),
             self.allocate: (POINTER(address), c_size_t),
             self.free: (address,),
@@ -104,6 +105,25 @@ class StreamContext(Context):
     driver: Library
     stream: int
     memories: Memories
+    # A caller's stream, while it is lent.
+    _lent: int | None = None
+
+    @property
+    def _queue(self) -> int:
+        return self.stream if self._lent is None else self._lent
+
+    @contextmanager
+    def queueing_on(self, stream: int | None, left: dict[int, Owned]) -> Iterator[None]:
+        for other in left.keys() - {stream}:
+            self.driver.call(self.functions.await_event, left.pop(other).handle)
+        self._lent = stream
+        try:
+            yield
+        finally:
+            self._lent = None
+            if stream is not None:
+                left[stream] = left.get(stream) or self._event()
+                self.driver.call(self.functions.record_event, left[stream].handle, stream)
 
     def release(self, function: str, handle: int) -> None:
         if (postponed := getattr(_capture, "postponed", None)) is not None:
@@ -130,10 +150,10 @@ class StreamContext(Context):
 
     def _transfer(self, function: str, to: int, source: int, nbytes: int) -> None:
         if nbytes:
-            self.driver.call(function, to, source, nbytes, self.stream)
+            self.driver.call(function, to, source, nbytes, self._queue)
 
     def synchronize(self) -> None:
-        self.driver.call(self.functions.synchronize, self.stream)
+        self.driver.call(self.functions.synchronize, self._queue)
 
     def _parameters(self, kernel: Facts, addresses: Sequence[int]) -> list[Any]:
         return [ctypes.c_uint64(address) for address in addresses]
@@ -178,7 +198,7 @@ class StreamContext(Context):
                 self.release(functions.destroy_graph, graph.value)
 
     def replay(self, graph: Owned) -> None:
-        self.driver.call(self.functions.replay, graph.handle, self.stream)
+        self.driver.call(self.functions.replay, graph.handle, self._queue)
 
     def seconds(self, graph: Owned) -> float:
         return self._one_by_one([lambda: self.replay(graph)])[0]

@@ -38,6 +38,7 @@ FUNCTIONS = Functions(
     destroy_instance="hipGraphExecDestroy",
     create_event="hipEventCreateWithFlags",
     record_event="hipEventRecord",
+    await_event="hipEventSynchronize",
     elapsed="hipEventElapsedTime",
     destroy_event="hipEventDestroy",
 )

@@ -21,7 +21,6 @@ from tensorize.kernels.sme.problem import SmeProblem
 from tensorize.kernels.sme.space import SmeSpace
 from tensorize.rules.blocks import InBlocks
 from tensorize.runtime.cpu import LIBRARY
-from tensorize.runtime.flow import Flow
 from tensorize.runtime.steps import Step
 from tensorize.targets.aarch64 import micro_kernel
 from tensorize.targets.cpu.target import LINK, SOURCE, CpuTarget
@@ -65,15 +64,9 @@ class ArmTarget(CpuTarget):
             return SmeKernel(plan).generate()
         return super()._contraction(kernel, config)
 
-    def build(
-        self,
-        functions: Mapping[str, Any],
-        steps: Sequence[Step],
-        emit: bool,
-        flow: Flow | None = None,
-    ) -> Built:
+    def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
         qemu_tools.compiler()  # a missing one should be told of before the work, not after
-        built = super().build(functions, steps, emit, flow)
+        built = super().build(functions, steps, emit)
         named = {x.decode() for text in built.files.values() for x in EXTENSION.findall(text)}
         features = sorted({*built.facts["features"]} - STREAMING_FEATURES | named)
         built = replace(built, facts={**built.facts, "features": features})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,7 +32,6 @@ from tensorize.rules.blocks import InBlocks
 from tensorize.rules.chip import Chip
 from tensorize.rules.winograd.choice import Winograd
 from tensorize.runtime.cpu import LIBRARY
-from tensorize.runtime.flow import Flow
 from tensorize.runtime.steps import Step
 from tensorize.support import host
 from tensorize.support.errors import TensorizeError
@@ -55,6 +55,8 @@ SPECIAL_FEATURES |= set(host.ARM_FEATURES.values()) - {"neon"}
 LINK = ["-lm", "-O1", "-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic", "-s", "-o", LIBRARY]
 # Marks an opaque function, with the name that the user knows.
 SOURCE = "tensorize.source"
+# Any of its runtime's functions but those for errors, threads and memory, which ours provides.
+_CALLS_TVM = re.compile(rb"@_*TVM(?!FFIErrorSet|Backend(ParallelLaunch|(Alloc|Free)Workspace))")
 
 
 @dataclass(frozen=True)
@@ -117,13 +119,7 @@ class CpuTarget(Target):
     def generate_routine(self, function: Any) -> Code:
         return loops.routine(function)
 
-    def build(
-        self,
-        functions: Mapping[str, Any],
-        steps: Sequence[Step],
-        emit: bool,
-        flow: Flow | None = None,
-    ) -> Built:
+    def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
         used = {
             name: str(function.attrs[INSTRUCTION_ATTRIBUTE])
             for name, function in functions.items()
@@ -144,7 +140,7 @@ class CpuTarget(Target):
         # A function may hold several instructions, and `used` names only one.
         several = {x: f.attrs[NEEDS] for x, f in functions.items() if NEEDS in f.attrs}
         needs |= {x: needs.get(x, common).union(more) for x, more in several.items()}
-        files = {"entry.c": entry_source(steps, flow, opaque).encode()}
+        files = {"entry.c": entry_source(opaque).encode()}
         with scratch_folder() as folder:
 
             def compile_one(symbol: str) -> None:
@@ -172,7 +168,7 @@ class CpuTarget(Target):
             "architecture": self.architecture,
             "features": sorted(common.union(*needs.values())),
             "instructions": used,
-            "needs_tvm": bool(opaque),
+            "needs_tvm": any(_CALLS_TVM.search(files[f"{x}.ll"]) for x in opaque),
         }
         if any(map(_loops_on_data, opaque.values())):
             facts["loops_on_data"] = True

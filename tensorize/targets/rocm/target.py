@@ -15,7 +15,6 @@ from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.tiled import Pipeline
 from tensorize.kernels.simt.untiled import untiled_kernel
 from tensorize.rules.chip import Chip
-from tensorize.runtime.flow import Flow
 from tensorize.runtime.steps import Step
 from tensorize.support.errors import TensorizeError
 from tensorize.targets.rocm import tools
@@ -100,15 +99,9 @@ class RocmTarget(GpuTarget[Architecture]):
         waves = generation.occupancy(threads, shared_bytes, kernel["registers"])
         return kernel | {"waves_per_simd": waves}
 
-    def build(
-        self,
-        functions: Mapping[str, Any],
-        steps: Sequence[Step],
-        emit: bool,
-        flow: Flow | None = None,
-    ) -> Built:
+    def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
         try:
-            return super().build(functions, steps, emit, flow)
+            return super().build(functions, steps, emit)
         except LlvmFailure as cause:
             raise TensorizeError(
                 f"LLVM refused the code for {self.chip.name} ({cause}). If the model holds "

@@ -13,7 +13,6 @@ from tensorize.kernels.kernel import Code
 from tensorize.kernels.simt.attention import offer
 from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.routine import routine_kernel
-from tensorize.runtime.flow import Flow
 from tensorize.runtime.steps import Step
 from tensorize.support import host, notes
 from tensorize.support.interrupts import Threads
@@ -86,13 +85,7 @@ class GpuTarget(Target, Generic[Record]):
     def generate_routine(self, function: Any) -> Code:
         return routine_kernel(function, self.plain_device)
 
-    def build(
-        self,
-        functions: Mapping[str, Any],
-        steps: Sequence[Step],
-        emit: bool,
-        flow: Flow | None = None,
-    ) -> Built:
+    def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
         assemble, symbols = self.assembler(emit), list(functions)
         kernels: dict[str, dict[str, Any]] = {}
         files: dict[str, bytes] = {}

@@ -121,7 +121,7 @@ def test_activations_stay_bytes_and_like_layers_share_a_kernel():
         nodes += [node("MatMul", f"{last} W{at}d", f"H{at}"), *requantised(f"H{at}", f"s{at} z")]
         last = f"H{at}d"
     proto = model(nodes, {"X": (64, 32)}, constants, last)
-    steps = tensorize.compile(proto)._executor._plan.steps
+    steps = tensorize.compile(proto)._artifact.plan.steps
     first, second = [x for x in steps if x.kernel.startswith("contraction")][:2]
     assert first.kernel == second.kernel
     assert 64 * 32 * 4 not in [x.nbytes for x in first.arguments if x.region == "arena"]

@@ -16,7 +16,7 @@ from tensorize.executors import model_of, start
 from tensorize.runtime import hip
 from tensorize.runtime.cuda import driver
 from tensorize.runtime.cuda.context import CudaContext
-from tensorize.runtime.gpu import dlpack
+from tensorize.runtime.dlpack import tensor_in
 from tensorize.runtime.on_gpu import on_hardware
 from tensorize.support.errors import MissingToolError, TensorizeError
 
@@ -233,10 +233,8 @@ class OnDevice:
         self.streams.append(stream)
         capsule = self.array.__dlpack__()
         if self.device[0] not in PINNED.values():
-            words = ctypes.cast(
-                dlpack._open_capsule(capsule, b"dltensor"), ctypes.POINTER(ctypes.c_uint64)
-            )
-            words[0], words[5] = self.memory.handle, self.offset
+            tensor = tensor_in(capsule)
+            tensor.data, tensor.byte_offset = self.memory.handle, self.offset
         return capsule
 
 
@@ -263,7 +261,7 @@ def test_pinned_host_tensors(vendor, artifact, gpu):
     "array, device, message",
     [
         (np.zeros((2, 32), "float16"), 0, r"is float16\[2, 32\], and the model takes float32"),
-        (np.zeros(64, "float32"), 0, r"is float32\[64\]"),
+        (np.zeros(64, "float32"), 0, r"has the shape \[64\]"),
         (np.zeros((32, 2), "float32").T, 0, "not contiguous"),
         (np.zeros((2, 32), "float32"), 1, "is on GPU 1"),
     ],
