@@ -16,7 +16,7 @@ from tensorize.graph.policy import Policy
 from tensorize.reuse.store import reused
 from tensorize.runtime.archive import entry_names, is_artifact
 from tensorize.runtime.artifact import Artifact
-from tensorize.runtime.model import Model, save_models
+from tensorize.runtime.model import Model, artifact_of, save_models, sources_of
 from tensorize.search.records.database import best_configs, path_of
 from tensorize.support import notes
 from tensorize.support.errors import TensorizeError
@@ -183,6 +183,20 @@ def save(models: Mapping[str, Model], path: str | Path) -> None:
     if not (is_named and models and all(isinstance(x, Model) for x in models.values())):
         raise TensorizeError('Give the models by name, as in {"prompt": first, "step": second}.')
     save_models(models, path)
+
+
+@interruptible
+@explaining_full_disks()
+def export(model: Model, folder: str | Path) -> list[Path]:
+    """Write what a C program needs to run a model, with no Python and no TVM. Gives the files."""
+    from tensorize.shipping.folder import write_folder
+
+    model = getattr(model, "model", model)  # a decoder's
+    if not isinstance(model, Model):
+        raise TensorizeError(
+            f"A {type(model).__name__} cannot be exported. Give what `compile` or `load` returns."
+        )
+    return write_folder(artifact_of(model), folder, sources_of(model))
 
 
 @interruptible

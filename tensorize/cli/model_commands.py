@@ -1,6 +1,7 @@
 """The commands that tune a workload, compile it and run it."""
 
 import os
+import shlex
 from pathlib import Path
 from time import monotonic
 from typing import Annotated, Any, Unpack
@@ -10,6 +11,11 @@ from typer import Argument, Option
 from tensorize.cli import flags
 from tensorize.cli.output import Result
 from tensorize.report.text import visible
+
+ArtifactArgument = Annotated[Path, Argument(metavar="ARTIFACT", help="What `compile` wrote.")]
+Entry = Annotated[
+    str | None, Option(metavar="NAME", help="Which of its entries, if not the first.")
+]
 
 
 @flags.with_options
@@ -95,6 +101,10 @@ def compile(
     if why := model._source_only:
         data["source_only"] = why
         lines.append(f"It holds source only, for the GPU's driver to build: {why}.")
+    return _with_tensors(model, data, lines)
+
+
+def _with_tensors(model: Any, data: dict[str, Any], lines: list[str]) -> Result:
     for role, specs in ("input", model.inputs), ("output", model.outputs):
         data[f"{role}s"] = [
             {"name": x.name, "shape": _spelled(x.shape), "dtype": x.dtype} for x in specs
@@ -127,10 +137,8 @@ def _spelled(shape: tuple[Any, ...]) -> list[int | str]:
 
 
 def run(
-    artifact: Annotated[Path, Argument(metavar="ARTIFACT", help="What `compile` wrote.")],
-    entry: Annotated[
-        str | None, Option(metavar="NAME", help="Which of its entries, if not the first.")
-    ] = None,
+    artifact: ArtifactArgument,
+    entry: Entry = None,
     inputs: flags.Inputs = None,
     outputs: Annotated[
         Path | None, Option(metavar="OUT.npz", help="Where to write the outputs.")
@@ -143,15 +151,13 @@ def run(
     json: flags.Json = False,
 ) -> Result:
     """Run an artifact: on its chip if that is here, else emulated."""
-    from tensorize import api
     from tensorize.cli.files import check_writable, read_arrays, write_arrays
+    from tensorize.executors import load
     from tensorize.measure.inputs import from_carriers, made_up_inputs
 
     if outputs is not None:
         check_writable(outputs, artifact, inputs)
-    model = api.load(
-        artifact, entry=entry, threads=threads, emulate=emulate, vector_bits=vector_bits
-    )
+    model = load(artifact, entry=entry, threads=threads, emulate=emulate, vector_bits=vector_bits)
     specs = model.inputs
     results = model.run(
         from_carriers(read_arrays(inputs), specs) if inputs else made_up_inputs(specs)
@@ -169,3 +175,22 @@ def run(
         lines.append(f"Wrote {outputs}:")
     lines += [f"  {visible(name)}: {x.dtype}{list(x.shape)}" for name, x in results.items()]
     return Result(data, "\n".join(lines))
+
+
+def export(
+    artifact: ArtifactArgument,
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")],
+    entry: Entry = None,
+    json: flags.Json = False,
+) -> Result:
+    """Write a header, a library and the model, for a C program with no Python and no TVM."""
+    from tensorize import api
+    from tensorize.cli.files import check_folder
+
+    check_folder(output)
+    files = api.export(model := api.load(artifact, entry=entry), output)
+    data = {"folder": str(output), "target": model.target, "files": list(map(str, files))}
+    folder = shlex.quote(str(output.absolute()))
+    lines = [f"Wrote {output} for {model.target}. Build a program that calls tz_load with:"]
+    lines.append(f"  cc main.c -I {folder} -L {folder} -ltensorize -Wl,-rpath,{folder}")
+    return _with_tensors(model, data, lines)

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 from tensorize.cli.output import result_stream
 from tensorize.report.text import visible
 from tensorize.support import notes
-from tensorize.support.errors import TensorizeError
+from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.support.interrupts import interruptible
 from tensorize.support.scratch import explaining_full_disks
 
@@ -57,7 +57,12 @@ def execute(arguments: Sequence[str], stdout: TextIO) -> int:
 
 def _invoke(arguments: list[str], stdout: TextIO) -> Any:
     """The command's result, or None once help has been shown."""
-    import typer
+    try:
+        import typer
+    except ImportError:
+        raise MissingToolError(
+            "The command needs Typer, though `tensorize.load` does not. Run `pip install typer`."
+        ) from None
 
     from tensorize.cli.app import app
 

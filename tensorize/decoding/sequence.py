@@ -22,13 +22,17 @@ RESERVED_TOKENS = 8192
 Prompt = str | Iterable[int]
 
 
+def expected_sizes() -> dict[str, int]:
+    return {LENGTH: PIECE_TOKENS, POSITION: RESERVED_TOKENS}
+
+
 class Sequence:
     """A call that fails leaves it as it was."""
 
     def __init__(
         self, model: Model, vocabulary: Vocabulary, context: int, stops: Collection[int]
     ) -> None:
-        expected = {LENGTH: min(PIECE_TOKENS, context), POSITION: min(RESERVED_TOKENS, context)}
+        expected = {name: min(size, context) for name, size in expected_sizes().items()}
         self._model, self._vocabulary = model.fork(expected), vocabulary
         self._context, self._stops, self._feeding = context, stops, threading.Lock()
         self._size = model.inputs[0].index_limit or model.outputs[0].shape[0]

@@ -13,6 +13,10 @@ from tensorize.support.errors import TensorizeError
 
 # So many earlier tokens tell a decoder whether the next one starts a word.
 _CONTEXT_TOKENS = 8
+# A byte-level vocabulary spells a byte that Latin-1 prints as that, and the others from U+0100 on.
+_PRINTED = [x for x in range(256) if chr(x).isprintable() and chr(x) != " "]
+_BYTES = {chr(x): x for x in _PRINTED}
+_BYTES |= {chr(256 + at): x for at, x in enumerate(sorted({*range(256)} - {*_PRINTED}))}
 
 
 class Vocabulary:
@@ -56,6 +60,20 @@ class Vocabulary:
         tokenizer = self._opened()
         tokenizer.encode_special_tokens = True
         return tokenizer
+
+    def bytes_of(self, count: int) -> Iterator[bytes]:
+        """What each token adds to a text that has begun, for a program that has no tokenizer."""
+        start = self.encode_as_text("a")
+        begun = self.decode(start)
+        texts = self._tokenizer.decode_batch([[*start, token] for token in range(count)])
+        for token, text in enumerate(texts):
+            text, spelling = text.removeprefix(begun), self._tokenizer.id_to_token(token) or ""
+            if "\ufffd" not in text or "\ufffd" in spelling:
+                yield text.encode()
+            elif byte := re.fullmatch("<0x(..)>", spelling):
+                yield bytes.fromhex(byte[1])
+            else:
+                yield bytes(_BYTES[x] for x in spelling)
 
     def pieces(self, tokens: Iterable[int], before: Sequence[int]) -> Iterator[str]:
         """A character that takes several tokens comes whole."""

@@ -146,16 +146,16 @@ class Artifact:
 
     def __reduce__(self) -> tuple[Any, ...]:
         plan = json.dumps(self.plan.to_json(), default=encode)
-        return _unpickled, (plan, self._intact_weights(), dict(self.files))
+        return _unpickled, (plan, self.intact_weights(), dict(self.files))
 
-    def _intact_weights(self) -> np.ndarray:
+    def intact_weights(self) -> np.ndarray:
         if self.mapped:
             self.mapped.check()
         return self.weights
 
     def save(self, path: str | Path) -> None:
         entry = archive.Entry(self.plan.to_json(), self.files)
-        archive.write(path, {archive.MAIN: entry}, self._intact_weights())
+        archive.write(path, {archive.MAIN: entry}, self.intact_weights())
 
     @staticmethod
     def load(path: str | Path, entry: str | None = None) -> Artifact:
@@ -169,7 +169,7 @@ def save_entries(artifacts: Mapping[str, Artifact], path: str | Path) -> None:
     pool = WeightPool(sum(x.weights.size for x in artifacts.values()))
 
     def shared(artifact: Artifact) -> archive.Entry:
-        weights = artifact._intact_weights()
+        weights = artifact.intact_weights()
 
         @functools.cache
         def moved(place: Place) -> Place:

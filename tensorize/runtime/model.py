@@ -205,6 +205,10 @@ def artifact_of(model: Model) -> Artifact:
     return model._artifact
 
 
+def sources_of(model: Model) -> tuple[Path, ...]:
+    return model._sources
+
+
 def runner_of(model: Model) -> Runner:
     return model._runner
 

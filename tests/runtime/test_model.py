@@ -1,9 +1,9 @@
 import os
 import subprocess
 import sys
-import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -111,18 +111,38 @@ def test_running_loads_no_compiler_changes_no_setting_and_survives_a_fork(saved)
     assert in_a_new_process(code, saved) == ["False", "True", "0"]
 
 
-def test_idle_workers_end_and_start_again(saved):
-    def workers():
-        return set(os.listdir("/proc/self/task")) - before
+def test_models_share_workers_which_end_when_idle_and_start_again(saved):
+    code = """if True:
+        import os, sys, time, numpy, tensorize
+        workers = lambda: len(set(os.listdir("/proc/self/task")) - before)
+        before, x = set(os.listdir("/proc/self/task")), {"x": numpy.ones((96, 128), "float32")}
+        models = [tensorize.load(sys.argv[1], threads=4) for _ in range(3)]
+        for _ in range(2):
+            assert len({model.run(x)["out"].tobytes() for model in models * 70}) == 1
+            print(workers())
+            for _ in range(600):
+                time.sleep(0.1 * bool(workers()))
+            print(workers())
+    """
+    assert in_a_new_process(code, saved) == ["3", "0", "3", "0"]
 
-    before, loaded = set(os.listdir("/proc/self/task")), tensorize.load(saved, threads=4)
-    for _ in range(2):
-        for _ in range(200):
-            np.testing.assert_array_equal(loaded.run({"x": X})["out"], ANSWER)
-        assert len(workers()) == 3
-        for _ in range(600):
-            time.sleep(0.1 * bool(workers()))
-        assert not workers()
+
+def test_it_runs_where_only_numpy_is_installed_and_no_compiler(saved, tmp_path):
+    for package in Path(np.__file__).parent, Path(tensorize.__file__).parent:
+        for path in package.parent.glob(f"{package.name}*"):
+            (tmp_path / path.name).symlink_to(path)
+    code = """if True:
+        import sys, numpy, tensorize
+        print(tensorize.load(sys.argv[1]).run({"x": numpy.ones((96, 128), "float32")})["out"].sum())
+    """
+
+    def alone(*arguments):
+        command = [sys.executable, "-S", *arguments]
+        return subprocess.run(command, cwd=tmp_path, env={}, capture_output=True, text=True)
+
+    assert float(alone("-c", code, saved).stdout) == answer(np.ones_like(X)).sum()
+    done = alone("-m", "tensorize", "run", saved)
+    assert done.returncode == 3 and "pip install typer" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@
 #include <functional>
 #include <iterator>
 #include <map>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -49,6 +50,7 @@ struct CUmod_st {
 
 constexpr CUdeviceptr DEVICE_BIT = 1ull << 62;
 static std::map<CUdeviceptr, size_t> allocations;
+static std::set<CUstream> streams;
 static thread_local int context_depth;
 static bool started;
 static CUresult sticky;
@@ -294,9 +296,14 @@ CUresult cuTensorMapEncodeIm2col(CUtensorMap* out, CUtensorMapDataType type, cuu
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) {
   IN_CONTEXT;
-  return create(stream, new CUstream_st{});
+  return create(stream, *streams.insert(new CUstream_st{}).first);
 }
-CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
+CUresult cuStreamDestroy(CUstream stream) { return streams.erase(stream), destroy(stream); }
+CUresult cuCtxSynchronize() {
+  IN_CONTEXT;
+  for (CUstream stream : streams) cuStreamSynchronize(stream);
+  return sticky;
+}
 CUresult cuStreamSynchronize(CUstream stream) {
   IN_CONTEXT;
   NEEDS(!stream->capturing, STREAM_CAPTURE_UNSUPPORTED);

@@ -7,13 +7,18 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from tensorize.emulate.simt import build
 from tensorize.emulate.simt.compiler import find_compiler
 from tensorize.emulate.simt.cuda import CudaProgram
 from tensorize.runtime.cuda import driver
-from tensorize.runtime.cuda.context import capability_of
+from tensorize.runtime.cuda.context import CudaContext, capability_of
+from tensorize.runtime.dlpack import tensor_in
 from tensorize.targets.cuda import tools
 
+# As dlpack.h numbers them.
+OWN, PINNED = {"cuda": 2, "rocm": 10}, {"cuda": 3, "rocm": 11}
 HERE = Path(__file__).parent
 _built = tempfile.TemporaryDirectory(prefix="mock-cuda-")
 FOLDER = Path(_built.name)
@@ -34,7 +39,8 @@ def compile_library(source, name, *options):
 
 @functools.cache
 def library():
-    return compile_library("mock_cuda.cc", "libcuda.so.1", f"-I{build.NATIVE.parent}", "-ldl")
+    options = f"-I{build.NATIVE.parent}", "-ldl", "-Wl,-soname,libcuda.so.1"
+    return compile_library("mock_cuda.cc", "libcuda.so.1", *options)
 
 
 @functools.cache
@@ -76,3 +82,37 @@ class MockGpu:
             for symbol, signature in program.kernels.items():
                 counts = signature.parameters, lanes, sum(1 << i for i in signature.by_value)
                 print(image, capability, *libraries, symbol, *counts, file=index)
+
+
+class OnDevice:
+    """NumPy's own DLPack capsule, redirected to a copy on the mock GPU."""
+
+    def __init__(self, array, device, offset=0):
+        found = driver.Driver()
+        self.array, self.offset, self.device, self.streams = array, offset, device, []
+        self.context = context = CudaContext(found, found.gpus[0])
+        with context.current():
+            self.memory = context.allocate(array.nbytes + offset)
+            context.upload(self.memory.handle + offset, np.ascontiguousarray(array))
+            context.synchronize()
+
+    def __dlpack_device__(self):
+        return self.device
+
+    def __dlpack__(self, stream=None):
+        self.streams.append(stream)
+        capsule = self.array.__dlpack__()
+        if self.device[0] not in PINNED.values():
+            tensor = tensor_in(capsule)
+            tensor.data, tensor.byte_offset = self.memory.handle, self.offset
+            tensor.device_type, tensor.device_id = self.device
+        return capsule
+
+    def fetched(self):
+        """As the GPU has it now, without waiting for any other stream."""
+        with self.context.current():
+            self.context.download(
+                array := np.empty_like(self.array), self.memory.handle + self.offset
+            )
+            self.context.synchronize()
+        return array

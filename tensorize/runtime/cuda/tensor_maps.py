@@ -34,6 +34,16 @@ CONSTANTS = {
 }
 
 
+def type_of(fields: Facts) -> int:
+    name = fields["dtype"].replace("tf32", "tfloat32").upper()
+    return CONSTANTS[f"CU_TENSOR_MAP_DATA_TYPE_{name}"]
+
+
+def swizzle_of(fields: Facts) -> int:
+    name = f"{fields['swizzle']}B" if fields["swizzle"] else "NONE"
+    return CONSTANTS[f"CU_TENSOR_MAP_SWIZZLE_{name}"]
+
+
 def encode(driver: Library, fields: Facts, addresses: Sequence[int]) -> ctypes.Array[Any]:
     """The map of the tensor at its argument's address, as the bytes of a kernel's parameter."""
 
@@ -54,20 +64,20 @@ def encode(driver: Library, fields: Facts, addresses: Sequence[int]) -> ctypes.A
     getattr(driver.library, function).argtypes = PROTOTYPES[function]
     room = ctypes.create_string_buffer(BYTES + ALIGNMENT)
     result = (ctypes.c_char * BYTES).from_buffer(room, -ctypes.addressof(room) % ALIGNMENT)
-    dtype = fields["dtype"].replace("tf32", "tfloat32").upper()
-    swizzle = f"{fields['swizzle']}B" if fields["swizzle"] else "NONE"
-    options = "INTERLEAVE_NONE", f"SWIZZLE_{swizzle}", "L2_PROMOTION_L2_128B", "FLOAT_OOB_FILL_NONE"
     driver.call(
         function,
         ctypes.addressof(result),
-        CONSTANTS[f"CU_TENSOR_MAP_DATA_TYPE_{dtype}"],
+        type_of(fields),
         len(fields["extents"]),
         addresses[fields["argument"]] + fields["offset"],
         array(c_uint64, "extents"),
         array(c_uint64, "strides"),
         *box,
         array(c_uint, "steps"),
-        *(CONSTANTS[f"CU_TENSOR_MAP_{name}"] for name in options),
+        CONSTANTS["CU_TENSOR_MAP_INTERLEAVE_NONE"],
+        swizzle_of(fields),
+        CONSTANTS["CU_TENSOR_MAP_L2_PROMOTION_L2_128B"],
+        CONSTANTS["CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE"],
     )
     # Bit 85, which some drivers set wrongly for small tensors, is left alone. NVIDIA's notes for
     # driver 595.71.05 confine the fault and its cure to Blackwell, and these kernels need Hopper.

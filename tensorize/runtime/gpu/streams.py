@@ -115,7 +115,8 @@ class StreamContext(Context):
     @contextmanager
     def queueing_on(self, stream: int | None, left: dict[int, Owned]) -> Iterator[None]:
         for other in left.keys() - {stream}:
-            self.driver.call(self.functions.await_event, left.pop(other).handle)
+            self.driver.call(self.functions.await_event, left[other].handle)
+            del left[other]
         self._lent = stream
         try:
             yield

@@ -9,21 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support.gpu_plan import artifact_for, check, cuda_artifact, example, with_last_argument_cut
-from support.mock_cuda import MockGpu
+from support.mock_cuda import OWN, PINNED, MockGpu, OnDevice
 from support.mock_hip import MockAmdGpu
 
 from tensorize.executors import model_of, start
 from tensorize.runtime import hip
 from tensorize.runtime.cuda import driver
 from tensorize.runtime.cuda.context import CudaContext
-from tensorize.runtime.dlpack import tensor_in
 from tensorize.runtime.on_gpu import on_hardware
 from tensorize.support.errors import MissingToolError, TensorizeError
 
 only_cuda, only_rocm = (pytest.mark.parametrize("vendor", [x]) for x in ("cuda", "rocm"))
-# As dlpack.h numbers them.
-OWN = {"cuda": 2, "rocm": 10}
-PINNED = {"cuda": 3, "rocm": 11}
 
 
 @pytest.fixture(params=["cuda", "rocm"])
@@ -214,30 +210,6 @@ def test_a_gpu_that_cannot_run_it_gives_the_remedy(artifact, gpu, settings, stat
     assert caught.value.exit_status == status
 
 
-class OnDevice:
-    """NumPy's own DLPack capsule, redirected to a copy on the mock GPU."""
-
-    def __init__(self, array, device, offset=0):
-        found = driver.Driver()
-        self.array, self.offset, self.device, self.streams = array, offset, device, []
-        context = CudaContext(found, found.gpus[0])
-        with context.current():
-            self.memory = context.allocate(array.nbytes + offset)
-            context.upload(self.memory.handle + offset, np.ascontiguousarray(array))
-            context.synchronize()
-
-    def __dlpack_device__(self):
-        return self.device
-
-    def __dlpack__(self, stream=None):
-        self.streams.append(stream)
-        capsule = self.array.__dlpack__()
-        if self.device[0] not in PINNED.values():
-            tensor = tensor_in(capsule)
-            tensor.data, tensor.byte_offset = self.memory.handle, self.offset
-        return capsule
-
-
 @pytest.mark.parametrize("offset, copies", [(0, 0), (32, 0), (4, 1)])
 def test_device_tensors_are_copied_only_if_misaligned(vendor, artifact, gpu, offset, copies):
     model, before, alive = model_of(artifact), gpu.count("device_copies"), []
@@ -249,6 +221,23 @@ def test_device_tensors_are_copied_only_if_misaligned(vendor, artifact, gpu, off
         remaining = sys.getrefcount(inputs["x"])
         assert remaining == references and alive[-1].streams[0] > 2
     assert gpu.count("device_copies") - before == 10 * copies
+
+
+@pytest.mark.parametrize("offset, copies", [(0, 0), (4, 1)])
+def test_an_output_stays_on_the_device(vendor, artifact, gpu, offset, copies):
+    model, (inputs, expected) = model_of(artifact), example()
+    x, y = (OnDevice(a, (OWN[vendor], 0), n) for a, n in [(inputs["x"], 0), (0 * expected, offset)])
+    before = gpu.count("device_copies")
+    assert model.run(inputs | {"x": x}, out={"y": y})["y"] is y
+    assert gpu.count("device_copies") - before == copies
+    np.testing.assert_array_equal(y.fetched(), expected)
+
+
+def test_an_output_may_be_an_input_on_the_device(vendor, artifact, gpu):
+    inputs, expected = example()
+    x = OnDevice(inputs["x"], (OWN[vendor], 0))
+    model_of(artifact).run(inputs | {"x": x}, out=x)
+    np.testing.assert_array_equal(x.fetched(), expected)
 
 
 def test_pinned_host_tensors(vendor, artifact, gpu):
