@@ -8,10 +8,11 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from tensorize.executors import load, model_of
 from tensorize.frontend.folder import DECODER_ENTRY, Folder, as_folder, read_folder, user_path
+from tensorize.frontend.torch import traced_if_pytorch
 from tensorize.graph.policy import Policy
 from tensorize.reuse.store import reused
 from tensorize.runtime.archive import entry_names, is_artifact
@@ -34,6 +35,20 @@ if TYPE_CHECKING:
     from tensorize.search.result import Tuning
 
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _tracing(function: Function) -> Function:
+    """Takes `example_inputs`. It traces in the caller's thread, whose autocast PyTorch follows."""
+
+    @functools.wraps(function)
+    def call(workload: Any, *arguments: Any, example_inputs: Any = None, **options: Any) -> Any:
+        return function(traced_if_pytorch(workload, example_inputs), *arguments, **options)
+
+    return cast(Function, call)
+
+
+@_tracing
 @interruptible
 def check(
     workload: Any,
@@ -47,6 +62,7 @@ def check(
     keep_precision: str | Iterable[str] | None = None,
     instruction: str | None = None,
     weights: str | None = None,
+    example_inputs: Any = None,
 ) -> Report:
     """Report which contractions map on the target's instructions, and why the rest do not."""
     from tensorize.report.analysis import check_targets
@@ -57,6 +73,7 @@ def check(
     return check_targets(workload, [target], policy, records, **options)[0]
 
 
+@_tracing
 @interruptible
 @explaining_full_disks()
 def compile(
@@ -71,6 +88,7 @@ def compile(
     keep_precision: str | Iterable[str] | None = None,
     instruction: str | None = None,
     weights: str | None = None,
+    example_inputs: Any = None,
     emit: str | Path | None = None,
     threads: int | None = None,
     emulate: bool = False,
@@ -148,6 +166,7 @@ def decoder(
     return Decoder(loaded, str(model), context)
 
 
+@_tracing
 @explaining_full_disks()
 def tune(
     workload: Any,
@@ -166,6 +185,7 @@ def tune(
     keep_precision: str | Iterable[str] | None = None,
     instruction: str | None = None,
     weights: str | None = None,
+    example_inputs: Any = None,
 ) -> Tuning:
     """Search for faster kernels, for `trials` or `time` seconds, and store them for `compile`."""
     from tensorize.search.job import Job
@@ -199,6 +219,7 @@ def export(model: Model, folder: str | Path) -> list[Path]:
     return write_folder(artifact_of(model), folder, sources_of(model))
 
 
+@_tracing
 @interruptible
 @explaining_full_disks()
 def verify(
@@ -215,6 +236,7 @@ def verify(
     keep_precision: str | Iterable[str] | None = None,
     instruction: str | None = None,
     weights: str | None = None,
+    example_inputs: Any = None,
 ) -> Verification:
     """Compile, run, and compare with an independent reference, on `inputs` or made-up ones."""
     from tensorize.frontend.load import for_other_engines, load_workloads

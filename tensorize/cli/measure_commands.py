@@ -73,7 +73,9 @@ def bench(
     threads: flags.Threads = None,
     against: Annotated[
         list[str] | None,
-        Option(metavar="ENGINE,...", help="Also time onnxruntime, openvino or numpy."),
+        Option(
+            metavar="ENGINE,...", help="Also time onnxruntime, openvino, numpy, torch or inductor."
+        ),
     ] = None,
     profile: Annotated[
         bool, Option("--profile", help="Also time each kernel, against the machine's peaks.")

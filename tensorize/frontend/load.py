@@ -11,6 +11,8 @@ from tensorize.frontend.binding import with_fallbacks
 from tensorize.frontend.folder import Folder, as_folder
 from tensorize.frontend.options import Assignments, parse_shapes, parse_sizes
 from tensorize.frontend.shapes import ShapeBindings
+from tensorize.frontend.torch import SUFFIX, require_pytorch
+from tensorize.frontend.torch.traced import Traced
 from tensorize.frontend.workload import Workload
 from tensorize.sizes import is_fixed, typical
 from tensorize.support.errors import TensorizeError, did_you_mean
@@ -20,8 +22,8 @@ from tensorize.workloads import catalog
 _TVM_SUFFIXES = (".py", ".json")
 _ONNX_KEY = re.compile(rb'"(ir_?version|opset_?import)"\s*:', re.IGNORECASE)
 _FORMS = (
-    "an ONNX file, a language model's folder, a TVMScript (.py) or TVM JSON file, an einsum "
-    'string such as "ik,kj->ij", an index expression, or a name from the catalog'
+    "an ONNX or .pt2 file, a language model's folder, a TVMScript (.py) or TVM JSON file, "
+    'an einsum string such as "ik,kj->ij", an index expression, or a name from the catalog'
 )
 
 
@@ -146,7 +148,7 @@ def _is_in_home(workload: Any) -> bool:
 
 
 def _is_expression(text: str, options: _Options) -> bool:
-    if text.lower().endswith((".onnx", *_TVM_SUFFIXES)):
+    if text.lower().endswith((".onnx", SUFFIX, *_TVM_SUFFIXES)):
         return False
     # Letters alone are an einsum of one operand only if sizes come with them.
     is_one_operand = text.isalpha() and bool(options.sizes) and set(options.sizes) <= set(text)
@@ -192,6 +194,11 @@ def _load_file(path: Path, options: _Options) -> Workload:
             "Name the workload that it was compiled from."
         )
     options.allow_only("--shape", str(path), "Use --shape for sizes and --precision for types.")
+    if path.suffix.lower() == SUFFIX:
+        require_pytorch(str(path))
+        from tensorize.frontend.torch.programs import trace_file
+
+        return _load_object(trace_file(path), options)
     if path.suffix.lower() not in _TVM_SUFFIXES or _is_onnx_json(path):
         return _load_onnx(path, options, {})
     from tensorize.frontend.tvm_ir import load_tvm, read_tvm_file
@@ -209,16 +216,20 @@ def _load_object(workload: Any, options: _Options) -> Workload:
     import onnx
     import tvm
 
-    kind = type(workload).__name__
-    kinds = onnx.ModelProto | tvm.IRModule | tvm.tirx.PrimFunc | tvm.relax.Function
+    kind = "program" if isinstance(workload, Traced) else type(workload).__name__
+    kinds = onnx.ModelProto | tvm.IRModule | tvm.tirx.PrimFunc | tvm.relax.Function | Traced
     if not isinstance(workload, kinds):
         raise TensorizeError(
             f"A {kind} is not a workload. Give an onnx.ModelProto, an IRModule, a PrimFunc, "
-            f"or a string: {_FORMS}."
+            f"a module or an exported program of PyTorch's, or a string: {_FORMS}."
         )
     options.allow_only("--shape", f"the {kind}", "Use shapes= for sizes and precision= for types.")
     if isinstance(workload, onnx.ModelProto):
         return _load_onnx(workload, options, {})
+    if isinstance(workload, Traced):
+        from tensorize.frontend.torch.load import load_traced
+
+        return load_traced(workload, options.shapes, options.arrays)
     from tensorize.frontend.tvm_ir import load_tvm
 
     return load_tvm(workload, f"the {kind}", options.shapes, options.arrays)

@@ -74,6 +74,7 @@ class Workload:
     # `original` is a module that TVM can build, with its weights, where `module` has actions.
     original: tuple[IRModule, tuple[Constant, ...]] | None = None
     onnx_model: Path | onnx.ModelProto | None = None
+    torch_module: Any = None  # an `Eager`
     numpy_function: Callable[[Arrays], Arrays] | None = None
     # NumPy's fastest way at the workload's own precision; `numpy_function` is its most exact.
     numpy_peer: Callable[[Arrays], Arrays] | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -20,7 +21,9 @@ BLOCKS_OF_BYTES, OF_WEIGHTS = "blocks of int8", " weights"
 
 def _matches(source: str, glob: str) -> bool:
     # A name such as `layers[0]` is also a pattern that does not match itself.
-    return glob == source or fnmatchcase(source, glob)
+    # One from PyTorch is followed by its line.
+    names = source, re.sub(r" \([^()]*:\d+\)$", "", source)
+    return any(glob == x or fnmatchcase(x, glob) for x in names)
 
 
 @dataclass(frozen=True)

@@ -40,16 +40,18 @@ def peer_names(against: str | Iterable[str]) -> list[str]:
                 f"--against: there is no engine '{name}'.{did_you_mean(name, _PEERS)} "
                 f"Choose from {', '.join(_PEERS)}."
             )
-        if not importlib.util.find_spec(name):
-            raise MissingToolError(f"{name} is not installed. Run: {install_command(name)}")
+        if not importlib.util.find_spec(package := "torch" if name == "inductor" else name):
+            raise MissingToolError(f"{package} is not installed. Run: {install_command(package)}")
     return names
 
 
 def check_can_run(name: str, workload: Workload) -> None:
-    if (workload.numpy_peer if name == "numpy" else workload.onnx_model) is None:
-        forms = (
-            "expressions" if name == "numpy" else "ONNX models and the expressions ONNX can state"
-        )
+    of_torch = workload.torch_module, "PyTorch's modules and .pt2 files"
+    taken, forms = {
+        **dict.fromkeys(("torch", "inductor"), of_torch),
+        "numpy": (workload.numpy_peer, "expressions"),
+    }.get(name, (workload.onnx_model, "ONNX models and the expressions ONNX can state"))
+    if taken is None:
         raise TensorizeError(
             f"{name} cannot run {workload.name}: it takes {forms}. Remove it from --against."
         )
@@ -147,6 +149,22 @@ def _openvino(workload: Workload, inputs: Arrays, threads: int, precision: str) 
 
 
 @contextmanager
+def _torch(
+    workload: Workload, inputs: Arrays, threads: int, precision: str, compiles: bool = False
+) -> Iterator[Engine]:
+    import torch
+
+    eager, before = workload.torch_module, torch.get_num_threads()
+    frozen = partial(torch.compile, options={"freezing": True})
+    torch.set_num_threads(threads)
+    try:
+        run = eager.bound(inputs, frozen) if compiles else eager.bound(inputs)
+        yield Engine(str(torch.__version__), eager.arrays(run()), run)
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
 def _environment(name: str, value: str) -> Iterator[None]:
     before = os.environ.get(name)
     os.environ[name] = value
@@ -161,4 +179,6 @@ _PEERS: dict[str, Callable[[Workload, Arrays, int, str], AbstractContextManager[
     "onnxruntime": _onnxruntime,
     "openvino": _openvino,
     "numpy": _numpy,
+    "torch": _torch,
+    "inductor": partial(_torch, compiles=True),
 }

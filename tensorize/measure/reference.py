@@ -28,6 +28,8 @@ def reference_answer(workload: Workload, inputs: Arrays) -> Answer:
     with np.errstate(all="ignore"):
         if workload.numpy_function:
             return Answer("numpy", workload.numpy_function(inputs))
+        if eager := workload.torch_module:
+            return Answer("torch", eager.arrays(eager.bound(inputs)()))
         if workload.onnx_model is not None:
             return _onnx_answer(workload, inputs)
         return Answer("tvm", _stock_tvm(workload, inputs))

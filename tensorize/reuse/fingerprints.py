@@ -15,13 +15,14 @@ from typing import Any
 import numpy as np
 
 from tensorize.frontend.folder import as_folder
+from tensorize.frontend.torch.traced import Traced
 from tensorize.support import host
 from tensorize.support.notes import Stamp, stamp
 from tensorize.targets.platforms import PLATFORMS
 
 PACKAGE = Path(__file__).parents[1]
 # The catalog's quantised models come from ONNX Runtime.
-LIBRARIES = ("tvm", "tvm_ffi", "onnx", "numpy", "ml_dtypes", "onnxruntime")
+LIBRARIES = ("tvm", "tvm_ffi", "onnx", "numpy", "ml_dtypes", "onnxruntime", "torch", "onnxscript")
 # What TVM, the vendors' compilers and the linker read.
 SETTINGS = re.compile(r"TVM_|NVCC_|IGC_|OCL|NEO|GCC_|LD_|(C|C_INCLUDE_|LIBRARY_|COMPILER_)PATH")
 PLUG_INS = "tensorize.instructions"
@@ -80,6 +81,8 @@ def of_workload(workload: Any) -> Any:
         return {"file": str(path.absolute())}
     if isinstance(workload, str):
         return workload
+    if isinstance(workload, Traced):
+        return workload.digest()
     if (onnx := sys.modules.get("onnx")) and isinstance(workload, onnx.ModelProto):
         try:
             return hashlib.sha256(workload.SerializeToString()).digest()

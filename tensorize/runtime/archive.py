@@ -99,7 +99,7 @@ def explaining_damage(path: str | Path) -> Iterator[None]:
 
 
 def is_artifact(path: str | Path) -> bool:
-    if (suffix := Path(path).suffix.lower()) in (".onnx", ".py", ".json"):
+    if (suffix := Path(path).suffix.lower()) in (".onnx", ".pt2", ".py", ".json"):
         return False
     return suffix == ".tzm" or (os.path.isfile(path) and zipfile.is_zipfile(path))
 

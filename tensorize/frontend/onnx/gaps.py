@@ -10,7 +10,7 @@ import onnx
 from tensorize.frontend.onnx.builder import Builder
 from tensorize.frontend.onnx.inference import TensorType, describe, tensor_type
 from tensorize.frontend.onnx.inputs import size_of
-from tensorize.frontend.onnx.names import domain_of, node_name
+from tensorize.frontend.onnx.names import TORCH, domain_of, node_name
 from tensorize.frontend.onnx.node import (
     RUN_TIME_TYPES,
     Unsupported,
@@ -57,7 +57,7 @@ class Gaps:
         """Records the node, and gives stand-ins for its results."""
         tensors = [x for x in inputs if is_tensor(x)]
         self.operands += [] if is_in_body else tensors
-        results, note, is_foreign = [], "", domain_of(node) != "ai.onnx"
+        results, note, is_foreign = [], "", domain_of(node) not in ("ai.onnx", TORCH)
         for index, name in enumerate(node.output):
             ty = inferred[index] if inferred else None
             recorded = tensor_type(self.recorded[name]) if name in self.recorded else None

@@ -33,7 +33,14 @@ from tensorize.frontend.onnx.inference import (
     is_random,
 )
 from tensorize.frontend.onnx.inputs import BoundInputs
-from tensorize.frontend.onnx.names import domain_of, module_path, node_name
+from tensorize.frontend.onnx.names import (
+    REFUSAL,
+    TORCH,
+    domain_of,
+    module_path,
+    node_name,
+    notes_of,
+)
 from tensorize.frontend.onnx.needs import Needs
 from tensorize.frontend.onnx.node import Invalid, Narrow, Node, Sizes, Unsupported, Value, dtype_of
 from tensorize.frontend.onnx.ops.random import count_run
@@ -302,6 +309,9 @@ def _look_up(
     if operator := OPERATORS.get((domain_of(node), node.op_type)):
         is_standard = domain_of(node) == "ai.onnx" and onnx.defs.has(str(node.op_type))
         return operator, _schema(node, opsets, operator.first_opset) if is_standard else None
+    if node.domain == TORCH and REFUSAL in notes_of(node):
+        fix = 'torch.compile(module, backend="tensorize") runs it in PyTorch, and the rest here'
+        return Operator(Refusal(notes_of(node)[REFUSAL], fix)), None
     schema, refusal = _schema(node, opsets), f"the operator {node.op_type} is not supported"
     return Operator(by_definition if has_body(schema) else Refusal(refusal)), schema
 

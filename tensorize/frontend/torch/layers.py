@@ -1,0 +1,115 @@
+"""Products, attention, norms and pools, in the forms that our rules find."""
+
+from typing import Any
+
+from onnxscript import opset23 as op
+
+from tensorize.frontend.torch.operators import ATTENTIONS
+from tensorize.frontend.torch.values import Call, Converters, Untranslated, Value, cast, wide
+
+CONVERTERS = Converters()
+
+
+@CONVERTERS.add("addmm")
+def _addmm(call: Call, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Value:
+    """With a `beta` of 0, even NaN in the bias is ignored."""
+    dtype = wide(a.dtype)
+    product = op.Cast(op.MatMul(a, b), to=dtype)
+    product = product if alpha == 1 else op.Mul(product, cast(alpha, dtype))
+    bias = cast(bias, dtype) if beta == 1 else op.Mul(cast(bias, dtype), cast(beta, dtype))
+    return product if beta == 0 else op.Add(product, bias)
+
+
+def _each(numbers: Any, rank: int) -> list[int]:
+    """One stands for all axes."""
+    listed = [numbers] if isinstance(numbers, int) else list(numbers)
+    return listed * (rank // len(listed))
+
+
+@CONVERTERS.add("convolution")
+def _convolution(call: Call, x: Value, filters: Value, bias: Value | None, *_: Any) -> Value:
+    given, rank = call.arguments, x.shape.rank() - 2
+    names = "stride", "padding", "dilation", "output_padding"
+    strides, pads, dilations, extra = (_each(given[name], rank) for name in names)
+    options = {
+        "strides": strides,
+        "pads": pads * 2,
+        "dilations": dilations,
+        "group": given["groups"],
+    }
+    if given["transposed"]:
+        return op.ConvTranspose(x, filters, bias, output_padding=extra, **options)
+    return op.Conv(x, filters, bias, **options)
+
+
+def _attention(call: Call, q: Value, k: Value, v: Value, *_: Any) -> Value:
+    given = call.arguments
+    mask, is_causal = given.get("attn_mask", given.get("attn_bias")), int(given["is_causal"])
+    if given["dropout_p"]:
+        raise Untranslated("it has dropout, as after `train()`")
+    scale = {} if given["scale"] is None else {"scale": float(given["scale"])}
+    if mask is not None:  # ONNX would pad a last axis of 1, where PyTorch repeats it
+        mask = op.Expand(mask, op.Concat([1], op.Shape(k, start=-2, end=-1), axis=0))
+    return op.Attention(q, k, v, mask, is_causal=is_causal, **scale)[0]
+
+
+CONVERTERS.update(dict.fromkeys(ATTENTIONS, _attention))
+
+
+@CONVERTERS.add("native_layer_norm")
+def _layer_norm(call: Call, x: Value, shape: Any, scale: Any, shift: Any, epsilon: float) -> Any:
+    dtype, axis = wide(x.dtype), -len(shape)
+    scale = (
+        op.Expand(cast(1, dtype), op.Shape(x, start=axis)) if scale is None else cast(scale, dtype)
+    )
+    shift = None if shift is None else cast(shift, dtype)
+    options = {"axis": axis, "epsilon": epsilon, "stash_type": int(dtype)}
+    return op.LayerNormalization(cast(x, dtype), scale, shift, **options)
+
+
+@CONVERTERS.add("_native_batch_norm_legit_no_training")
+def _batch_norm(call: Call, x: Value, *others: Any) -> Value:
+    dtype, (scale, shift, mean, variance, _, epsilon) = wide(x.dtype), others
+    factor = op.Reciprocal(op.Sqrt(op.Add(cast(variance, dtype), cast(epsilon, dtype))))
+    factor = factor if scale is None else op.Mul(factor, cast(scale, dtype))
+    offset = op.Sub(cast(0 if shift is None else shift, dtype), op.Mul(cast(mean, dtype), factor))
+    by_channel = [-1, *[1] * (x.shape.rank() - 2)]
+    return op.Add(
+        op.Mul(cast(x, dtype), op.Reshape(factor, by_channel)), op.Reshape(offset, by_channel)
+    )
+
+
+def _pooled(call: Call, pool: Any, x: Value, rank: int, **options: Any) -> Any:
+    given = call.arguments
+    window = _each(given["kernel_size"], rank)
+    strides, pads = _each(given["stride"] or window, rank), _each(given["padding"], rank)
+    batch = op.Unsqueeze(x, [0]) if x.shape.rank() == rank + 1 else x
+    options |= {"strides": strides, "pads": pads * 2, "ceil_mode": int(given["ceil_mode"])}
+    return pool(batch, kernel_shape=window, **options)
+
+
+def _max_pool(rank: int) -> Any:
+    def convert(call: Call, x: Value, *_: Any) -> Value:
+        if not x.dtype.is_floating_point():
+            raise Untranslated("only floats can be pooled")
+        dilations = _each(call.arguments["dilation"], rank)
+        return call.reshaped(
+            _pooled(call, op.MaxPool, x, rank, dilations=dilations)[0], call.result[0]
+        )
+
+    return convert
+
+
+def _average_pool(rank: int) -> Any:
+    def convert(call: Call, x: Value, *_: Any) -> Value:
+        if call.arguments["divisor_override"] or not x.dtype.is_floating_point():
+            raise Untranslated("only the plain average of floats is supported")
+        counts_pads = int(call.arguments["count_include_pad"])
+        return call.reshaped(_pooled(call, op.AveragePool, x, rank, count_include_pad=counts_pads))
+
+    return convert
+
+
+for _rank in (2, 3):
+    CONVERTERS.add(f"max_pool{_rank}d_with_indices")(_max_pool(_rank))
+    CONVERTERS.add(f"avg_pool{_rank}d")(_average_pool(_rank))
