@@ -35,6 +35,10 @@ class Call(NamedTuple):
     arguments: Sequence[Node]
 
 
+def mutates(node: Node) -> bool:
+    return bool((schema := getattr(node.target, "_schema", None)) and schema.is_mutable)
+
+
 class Partition:
     """Each node has a turn, as early as it can: PyTorch's are even, and ours are odd.
 
@@ -44,6 +48,8 @@ class Partition:
 
     def __init__(self, module: GraphModule, refused: Collection[str]) -> None:
         self._module, self._refused = module, refused
+        if any(map(mutates, module.graph.nodes)):  # they could not be reordered
+            self._refused = {x.name for x in module.graph.nodes}
         sizes = (x for x in module.graph.find_nodes(op="placeholder") if is_size(x))
         # The arguments that give the sizes, by their symbols.
         self.symbols = {

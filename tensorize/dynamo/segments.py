@@ -100,6 +100,8 @@ def _compiled(
             translator.add_input(node, TensorSpec(str(x), (), "int64"))
             readers.append(lambda n: _dense(torch.tensor(n, device=segment.device)))
     translator.add(segment.nodes)
+    if translator.refused:
+        raise Refused(translator.refused)
     orders = [_order_of(x.meta["val"]) for x in segment.outputs]
     for node, order in zip(segment.outputs, orders, strict=True):
         translator.add_output(node, node.name, order)

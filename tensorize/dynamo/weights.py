@@ -84,13 +84,17 @@ class Frozen:
 
     def __init__(self, arguments: Sequence[Any], positions: Sequence[int]) -> None:
         self.positions, weights = positions, [arguments[at] for at in positions]
-        self._places, storages = _places_of(weights), [x.untyped_storage() for x in weights]
+        storages = [x.untyped_storage() for x in weights]
+        self._numbers = list(map(_storage_id, weights))
+        # Of those that are only a part of their storage.
+        parts = (at for at, x in enumerate(weights) if x.nbytes != storages[at].nbytes())
+        self._offsets = {at: weights[at].storage_offset() for at in parts}
         self._storages = list(map(weakref.ref, storages))
         self._checksums, self._changes = list(map(_checksum, storages)), _Marks.changes
 
     def holds(self, arguments: Sequence[Any]) -> bool:
         weights = [arguments[at] for at in self.positions]
-        if _places_of(weights) != self._places:
+        if list(map(_storage_id, weights)) != self._numbers or self._shifted(weights):
             return False
         if self._changes == _Marks.changes and all(map(_is_cow_tensor, weights)):
             return True
@@ -107,9 +111,13 @@ class Frozen:
         return storage is None or _checksum(storage) != self._checksums[at]
 
     def differences(self, arguments: Sequence[Any]) -> list[int]:
-        now = zip(*_places_of([arguments[at] for at in self.positions]), strict=True)
-        pairs = enumerate(zip(now, zip(*self._places, strict=True), strict=True))
-        return [self.positions[at] for at, (a, b) in pairs if a != b or self._has_changed(at)]
+        weights = [arguments[at] for at in self.positions]
+        moved = {at for at, x in enumerate(weights) if _storage_id(x) != self._numbers[at]}
+        moved.update(self._shifted(weights), filter(self._has_changed, range(len(weights))))
+        return [self.positions[at] for at in moved]
+
+    def _shifted(self, weights: Sequence[torch.Tensor]) -> list[int]:
+        return [at for at, n in self._offsets.items() if weights[at].storage_offset() != n]
 
     def when_gone(self, forget: Callable[[Frozen], None]) -> None:
         """Once a storage is freed, another may get its number, and our copy only wastes memory."""
@@ -120,7 +128,3 @@ class Frozen:
                 tell(frozen)
 
         self._storages = [weakref.ref(x(), gone) for x in self._storages]
-
-
-def _places_of(weights: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
-    return list(map(_storage_id, weights)), list(map(torch.Tensor.storage_offset, weights))

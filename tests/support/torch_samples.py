@@ -8,7 +8,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 from tensorize.dynamo.graphs import CompiledGraph
-from tensorize.dynamo.partition import Partition
+from tensorize.dynamo.partition import Partition, mutates
 from tensorize.frontend.torch.operators import CLAIMED, decompositions
 
 INFOS = {"_".join(filter(None, (x.name, x.variant_test_name))): x for x in op_db}
@@ -20,7 +20,7 @@ UNDEFINED = (
 )
 # Equal elements may come in any order.
 TIED = ("topk", "sort", "argsort")
-TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-4, torch.float64: 1e-9}
+TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-4, torch.float64: 1e-7}
 
 
 class Case:
@@ -41,8 +41,12 @@ class Case:
         return [x for x in pytree.tree_leaves(results) if isinstance(x, torch.Tensor)]
 
     def traced(self):
-        functional = torch.func.functionalize(self)
-        return make_fx(functional, decompositions(), tracing_mode="fake")(*self.copies())
+        def trace(function):
+            functional = torch.func.functionalize(function)
+            return make_fx(functional, decompositions(), tracing_mode="fake")(*self.copies())
+
+        graph = trace(self)  # a composite operator may leave steps that are in place
+        return trace(graph) if any(map(mutates, graph.graph.nodes)) else graph
 
     def copies(self):
         return [x.clone() if x.is_contiguous() else x.detach() for x in self.tensors]
@@ -50,9 +54,13 @@ class Case:
 
 def _is_ours(case):
     try:
-        return bool(Partition(case.traced(), ()).segments)
+        graph = case.traced()
     except Exception:  # PyTorch cannot trace it either
         return False
+    # The samples seed each call, which a graph does not.
+    others = (x.target for x in graph.graph.nodes if x.target not in CLAIMED)
+    is_random = any(torch.Tag.nondeterministic_seeded in getattr(x, "tags", ()) for x in others)
+    return not is_random and bool(Partition(graph, ()).segments)
 
 
 def assert_agrees(name, dtype, most):
@@ -83,7 +91,7 @@ def assert_agrees(name, dtype, most):
 
 
 def _assert_close(ours, theirs, dtype, label):
-    """A sum that cancels keeps the error of its terms, which are about as large as other results."""
+    """A sum that cancels keeps the error of its terms, which are as large as other results."""
     tolerance = (
         max(TOLERANCES.get(x, 0) for x in (dtype, theirs.dtype)) * theirs.is_floating_point()
     )

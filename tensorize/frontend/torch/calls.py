@@ -35,7 +35,8 @@ def translated(
         return onnx_type(argument) if isinstance(argument, torch.dtype) else value_of(argument)
 
     given = arguments_of(node)
-    call = Call(fake, dict(map_aggregate(given, converted)), stock, shape_of)
+    first = node.args[0].meta.get("val") if node.args and isinstance(node.args[0], Node) else None
+    call = Call(fake, first, dict(map_aggregate(given, converted)), stock, shape_of)
     if all(isinstance(x, torch.Tensor) and _is_empty(x) for x in fakes):
         made = [filled(0, x, call) for x in fakes]
     else:

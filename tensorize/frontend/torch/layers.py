@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import onnx_ir as ir
 from onnxscript import opset23 as op
 
 from tensorize.frontend.torch.operators import ATTENTIONS
@@ -49,7 +50,7 @@ def _attention(call: Call, q: Value, k: Value, v: Value, *_: Any) -> Value:
         raise Untranslated("it has dropout, as after `train()`")
     scale = {} if given["scale"] is None else {"scale": float(given["scale"])}
     if mask is not None:  # ONNX would pad a last axis of 1, where PyTorch repeats it
-        mask = op.Expand(mask, op.Concat([1], op.Shape(k, start=-2, end=-1), axis=0))
+        mask = op.Expand(mask, op.Concat(call.shape([1]), op.Shape(k, start=-2, end=-1), axis=0))
     return op.Attention(q, k, v, mask, is_causal=is_causal, **scale)[0]
 
 
@@ -113,3 +114,54 @@ def _average_pool(rank: int) -> Any:
 for _rank in (2, 3):
     CONVERTERS.add(f"max_pool{_rank}d_with_indices")(_max_pool(_rank))
     CONVERTERS.add(f"avg_pool{_rank}d")(_average_pool(_rank))
+
+
+def _scales(call: Call, x: Value) -> list[float | None]:
+    """Of the two last axes, where they are numbers. PyTorch ignores one that changes no size."""
+    sizes = zip(x.shape[2:], call.result.shape[2:], strict=True)
+    given = call.arguments["scales_h"], call.arguments["scales_w"]
+    are_fixed = [(isinstance(a, int) and isinstance(b, int), a, b) for a, b in sizes]
+    return [
+        b / a if is_fixed and (a == b or not scale) else scale
+        for (is_fixed, a, b), scale in zip(are_fixed, given, strict=True)
+    ]
+
+
+@CONVERTERS.add("upsample_nearest2d")
+def _nearest(call: Call, x: Value, *_: Any) -> Value:
+    """Where a scale is not whole, float32's rounding decides which element is taken."""
+    single, wanted = ir.DataType.FLOAT, call.shape(call.result.shape)
+    if all(scale and scale % 1 == 0 for scale in _scales(call, x)):
+        modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        return op.Resize(x, None, None, wanted, mode="nearest", **modes)
+    for axis, name in (2, "scales_h"), (3, "scales_w"):
+        old, new = op.Gather(op.Shape(x), axis), op.Gather(wanted, axis)
+        ratio = op.Div(op.Cast(old, to=single), op.Cast(new, to=single))
+        step = cast(1 / scale, single) if (scale := call.arguments[name]) else ratio
+        step = op.Where(op.Or(op.Equal(new, old), op.Equal(new, op.Mul(old, 2))), ratio, step)
+        places = op.Mul(op.Cast(op.Range(0, new, 1), to=single), step)
+        x = op.Gather(x, op.Min(op.Cast(places, to=ir.DataType.INT64), op.Sub(old, 1)), axis=axis)
+    return x
+
+
+def _interpolating(mode: str) -> Any:
+    def convert(call: Call, x: Value, _: Any, aligns: bool, *given: Any) -> Value:
+        if not x.dtype.is_floating_point():
+            raise Untranslated("only floats can be interpolated")
+        kind = {"coordinate_transformation_mode": "align_corners" if aligns else "half_pixel"}
+        if aligns or not any(given):
+            return op.Resize(x, None, None, call.shape(call.result.shape), mode=mode, **kind)
+        scales = cast([1, 1, *_scales(call, x)], ir.DataType.FLOAT)
+        return call.reshaped(op.Resize(x, None, scales, mode=mode, **kind))
+
+    return convert
+
+
+CONVERTERS.add("upsample_bilinear2d")(_interpolating("linear"))
+CONVERTERS.add("upsample_bicubic2d")(_interpolating("cubic"))
+
+
+@CONVERTERS.add("grid_sampler_2d")
+def _sample(call: Call, x: Value, grid: Value, mode: int, padding: int, aligns: bool) -> Value:
+    names = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
+    return op.GridSample(x, grid, mode=names[0], padding_mode=names[1], align_corners=int(aligns))

@@ -26,6 +26,19 @@ def _view(call: Call, x: Value, *_: Any) -> Value:
     return call.reshaped(x)
 
 
+@CONVERTERS.add("as_strided")
+def _restrided(call: Call, x: Value, *_: Any) -> Value:
+    """PyTorch writes one to mark a pool's result as channels-last."""
+
+    def steps(fake: Any) -> list[str]:
+        pairs = zip(fake.shape, fake.stride(), strict=True)
+        return [str(fake.storage_offset()), *(f"{n}:{step}" for n, step in pairs if str(n) != "1")]
+
+    if steps(call.first) != steps(call.result):
+        raise Untranslated("it reads other elements than its input has, or in another order")
+    return call.reshaped(x)
+
+
 @CONVERTERS.add("clone alias _to_copy lift_fresh_copy")
 def _same(call: Call, x: Value, *_: Any) -> Value:
     return x
@@ -84,8 +97,22 @@ def _flip(call: Call, x: Value, axes: list[int]) -> Value:
 
 
 @CONVERTERS.add("constant_pad_nd")
-def _pad(call: Call, x: Value, _: Any, number: Any) -> Value:
-    return call.as_stock(value=cast(number, x.dtype))
+def _pad(call: Call, x: Value, pads: list[Any], number: Any) -> Value:
+    ends = [op.Reshape(cast(n, _INT64), [1]) for n in (*pads[::2], *pads[1::2])]
+    axes = [-1 - at for at in range(len(pads) // 2)]
+    return op.Pad(x, op.Concat(*ends, axis=0), cast(number, x.dtype), axes) if pads else x
+
+
+@CONVERTERS.add("diagonal")
+def _diagonal(call: Call, x: Value, offset: int, first: int, second: int) -> Value:
+    rank = x.shape.rank()
+    pair = [first % rank, second % rank]
+    moved = op.Transpose(x, perm=[*(at for at in range(rank) if at not in pair), *pair])
+    flat = op.Reshape(moved, [*[0] * (rank - 2), -1])
+    width, count = op.Gather(op.Shape(x), pair[1]), op.Squeeze(call.shape(call.result.shape[-1:]))
+    start = op.Add(op.Mul(width, max(-offset, 0)), max(offset, 0))
+    places = op.Mul(op.Range(cast(0, _INT64), count, cast(1, _INT64)), op.Add(width, 1))
+    return op.Gather(flat, op.Add(places, start), axis=-1)
 
 
 def _from_zero(indices: Value, x: Value, axis: int) -> Value:

@@ -38,7 +38,7 @@ POINTWISE = COMPARISONS | LOGICAL | named("""
 # They share their input's memory.
 VIEWS = named("""
     view _unsafe_view permute transpose.int t expand squeeze.dims unsqueeze select.int slice.Tensor
-    split_with_sizes alias diagonal unfold
+    split_with_sizes alias diagonal unfold as_strided
 """)
 REDUCTIONS = named("""
     sum.dim_IntList mean mean.dim prod prod.dim_int amax amin any any.dim any.dims var.correction
@@ -57,15 +57,16 @@ CLAIMED = POINTWISE | VIEWS | REDUCTIONS | PRODUCTS | FIRST_ONLY | named("""
     clone _to_copy copy lift_fresh_copy cat flip repeat constant_pad_nd slice_scatter
     reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
     embedding index_select gather index.Tensor index_put scatter.src scatter.value scatter_add
-    arange.start_step full full_like scalar_tensor empty.memory_format nonzero topk sort
-    native_layer_norm avg_pool2d avg_pool3d upsample_nearest2d upsample_bilinear2d
+    arange.start_step full full_like scalar_tensor empty.memory_format nonzero topk sort sort.stable
+    native_layer_norm avg_pool2d avg_pool3d grid_sampler_2d
+    upsample_nearest2d upsample_bilinear2d upsample_bicubic2d
 """)  # fmt: skip
 # Beyond those that make PyTorch's core set.
 _DECOMPOSED = """
     _adaptive_avg_pool2d native_group_norm native_batch_norm _native_batch_norm_legit
     _native_batch_norm_legit_functional _batch_norm_no_update var_mean linalg_vector_norm addmv
-    grid_sampler_2d upsample_bicubic2d upsample_nearest1d upsample_nearest3d
-    _upsample_nearest_exact1d _upsample_nearest_exact2d signbit fmax fmin
+    upsample_nearest1d upsample_nearest3d
+    _upsample_nearest_exact1d _upsample_nearest_exact2d
 """
 
 
@@ -73,7 +74,13 @@ _DECOMPOSED = """
 def decompositions() -> dict[Any, Any]:
     further = [getattr(torch.ops.aten, name) for name in _DECOMPOSED.split()]
     table = _decomp._core_aten_decompositions_post_autograd() | _decomp.get_decompositions(further)
-    return {x: function for x, function in table.items() if x not in CLAIMED}
+    # A random one would then draw other numbers from the same seed.
+    kept = {x for x in table if x in CLAIMED or _is_random(x)}
+    return {x: function for x, function in table.items() if x not in kept}
+
+
+def _is_random(target: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
 
 
 def tensors_of(node: torch.fx.Node) -> Iterator[torch.Tensor]:
@@ -95,7 +102,7 @@ def why_not(node: torch.fx.Node) -> str | None:
     if node.target is operator.getitem:
         return None
     if node.target not in CLAIMED:
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        is_random = _is_random(node.target)
         return "it draws random numbers, as after `train()`" if is_random else "it is not supported"
     for tensor in tensors_of(node):
         if tensor.dtype not in TYPES:

@@ -3,6 +3,7 @@
 Their operands have one type already.
 """
 
+import math
 from typing import Any
 
 import onnx_ir as ir
@@ -135,3 +136,14 @@ def _elu(call: Call, x: Value, alpha: float, scale: float, input_scale: float) -
     below = op.Elu(op.Mul(x, cast(input_scale, x.dtype)), alpha=1.0)
     is_above = op.Greater(x, cast(0, x.dtype))
     return op.Mul(op.Where(is_above, x, op.Mul(below, cast(alpha, x.dtype))), cast(scale, x.dtype))
+
+
+@CONVERTERS.add("log2")
+def _log2(call: Call, x: Value, base: int = 2) -> Value:
+    """In float64, so that a power of the base gives a whole number."""
+    x = cast(x, ir.DataType.DOUBLE)
+    return op.Div(op.Log(x), cast(math.log(base), x.dtype))
+
+
+CONVERTERS.add("log10")(lambda call, x: _log2(call, x, 10))
+CONVERTERS.add("isinf")(lambda call, x: op.IsInf(x))

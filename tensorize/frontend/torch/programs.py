@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 import math
-import warnings
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +18,7 @@ from tensorize.frontend.dimensions import usual_size
 from tensorize.frontend.torch.arrays import TYPES, type_name
 from tensorize.frontend.torch.eager import Eager
 from tensorize.frontend.torch.operators import CLAIMED, decompositions
+from tensorize.frontend.torch.quiet import quietly
 from tensorize.frontend.torch.symbols import (
     NoFormula,
     as_symbol,
@@ -41,25 +39,10 @@ from tensorize.support.text import what_it_holds
 _BY_DYNAMO = 'or call it through torch.compile(module, backend="tensorize")'
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """PyTorch logs a traceback for errors that we explain, and warns of its own deprecations."""
-    loggers = [logging.getLogger(f"torch.{name}") for name in ("export", "onnx")]
-    levels = [x.level for x in loggers]
-    try:
-        for logger in loggers:
-            logger.setLevel(logging.CRITICAL)
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
-
-
 def trace_file(path: Path) -> Traced:
     notes.reading(path)
     try:
-        with _quietly(), path.open("rb") as file:
+        with quietly(), path.open("rb") as file:
             program = torch.export.load(file)
     except Exception as error:  # its errors share no narrower base
         cause = (
@@ -94,7 +77,7 @@ def trace(workload: Any, example_inputs: Any) -> Traced:
     # One tensor in two places would be traced as one input.
     positional, named = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, given)
     try:
-        with _quietly(), torch.no_grad():
+        with quietly(), torch.no_grad():
             program = torch.export.export(module, tuple(positional), named)
     except Exception as error:
         raise TensorizeError(
@@ -108,7 +91,7 @@ def _traced(original: ExportedProgram, name: str) -> Traced:
     table.update(decompositions())
     for operator in (x for x in CLAIMED if x in table):
         del table[operator]
-    with _quietly():
+    with quietly():
         program = original.run_decompositions(table)
         nodes, signature = {x.name: x for x in program.graph.nodes}, program.graph_signature
         given = [nodes[x.arg.name] for x in signature.input_specs if x.kind == InputKind.USER_INPUT]

@@ -120,10 +120,18 @@ def _log_softmax(call: Call, x: Value, axis: int, _: Any) -> Value:
 @CONVERTERS.add("topk")
 def _top(call: Call, x: Value, _: Any, axis: int, largest: bool, __: Any) -> list[Value]:
     count = call.shape([call.result[0].shape[axis] if x.shape.rank() else 1])
-    chosen = op.TopK(_as_number(x), count, axis=axis, largest=int(largest))
-    return [call.reshaped(y, call.result[0]) for y in chosen]
+    if x.dtype == ir.DataType.DOUBLE:
+        raise Untranslated("float64 cannot be sorted")
+    keys = x = _as_number(x)
+    if x.dtype.is_floating_point():  # NaN counts as above infinity
+        keys = cast(x, ir.DataType.DOUBLE)
+        top, beyond = (cast(n, keys.dtype) for n in (1e300, 2e300))
+        keys = op.Where(op.IsNaN(keys), beyond, op.Min(keys, top))
+    places = op.TopK(keys, count, axis=axis, largest=int(largest))[1]
+    values = op.GatherElements(x, places, axis=axis)
+    return [call.reshaped(y, call.result[0]) for y in (values, places)]
 
 
-@CONVERTERS.add("sort")
-def _sort(call: Call, x: Value, axis: int, descending: bool) -> list[Value]:
-    return _top(call, x, None, axis, descending, True)
+@CONVERTERS.add("sort sort.stable")
+def _sort(call: Call, x: Value, *_: Any) -> list[Value]:
+    return _top(call, x, None, call.arguments["dim"], call.arguments["descending"], True)

@@ -22,7 +22,8 @@ from torch.utils._pytree import tree_leaves
 from tensorize.frontend.onnx.names import REFUSAL, SOURCE, TORCH
 from tensorize.frontend.torch import calls
 from tensorize.frontend.torch.arrays import TYPES, as_array, type_name
-from tensorize.frontend.torch.operators import why_not
+from tensorize.frontend.torch.operators import POINTWISE, why_not
+from tensorize.frontend.torch.quiet import quietly
 from tensorize.frontend.torch.sources import source_of
 from tensorize.frontend.torch.symbols import NoFormula, evaluated, expression_of, extent_of
 from tensorize.frontend.torch.traced import Input, Traced
@@ -46,7 +47,8 @@ _NAMED = re.compile(r"Node (\w+)#")
 
 @functools.cache
 def _registry() -> Any:
-    return _registration.ONNXRegistry.from_torchlib(OPSET)
+    with quietly():
+        return _registration.ONNXRegistry.from_torchlib(OPSET)
 
 
 def is_size(node: Node) -> bool:
@@ -66,6 +68,7 @@ class Translator:
         self._graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET, TORCH: 1})
         self._model, self._constants = ir.Model(self._graph, ir_version=10), dict[Any, Any]()
         self.values: dict[Node, Any] = {}
+        self.refused: set[str] = set()
         self._sizes = {x: self._outside(f"size {x}", _INT64, ()) for x in symbols}
         self._inputs: list[Input] = []
         self._outputs: list[TensorSpec] = []
@@ -162,7 +165,14 @@ class Translator:
         if why := why_not(node):
             raise Untranslated(why)
         try:
-            found = _registry().get_decomps(node.target)
+            # Its numbers have become tensors by then.
+            is_scalar = node.target in POINTWISE and node.target._overloadname == "Scalar"
+            target = (
+                getattr(node.target.overloadpacket, "Tensor", node.target)
+                if is_scalar
+                else node.target
+            )
+            found = _registry().get_decomps(target)
             stock = next((x.onnx_function for x in found if not x.is_complex), None)
             return calls.translated(node, self._value, stock, self._shape)
         except Untranslated:
@@ -212,6 +222,7 @@ class Translator:
         refused = ir.Node(TORCH, name, [x for x in inputs if x is not None], outputs=made)
         refused.metadata_props[REFUSAL] = why
         self._keep([refused], node)
+        self.refused.add(node.name)
         self.values[node] = made if isinstance(node.meta.get("val"), list | tuple) else made[0]
 
     def _value(self, argument: Any) -> Any:

@@ -25,6 +25,8 @@ class Call(NamedTuple):
 
     # What PyTorch makes, without the data.
     result: Any
+    # Likewise its first argument, if that is a node.
+    first: Any
     # By name, with the defaults.
     arguments: dict[str, Any]
     # PyTorch's own translation.
