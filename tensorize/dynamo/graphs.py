@@ -39,6 +39,7 @@ class CompiledGraph:
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._weights = [at for at in sorted(weights) if _gains(self._inputs[at])]
         self._versions: list[_Version] = []
+        self._last: Frozen | None = None
         self._changes, self._refused = Counter[int](), set[str]()
         self._compiling = threading.Lock()
 
@@ -62,14 +63,15 @@ class CompiledGraph:
         with self._compiling:
             if forward := self._current(arguments):
                 return forward
-            if self._versions:
-                self._changes.update(self._versions[-1].frozen.differences(arguments))
+            if self._last:
+                self._changes.update(self._last.differences(arguments))
             steady = (at for at in self._weights if self._changes[at] <= MOST_CHANGES)
             frozen = Frozen(arguments, [at for at in steady if can_watch(arguments[at])])
             forward = self._built({self._inputs[at]: arguments[at] for at in frozen.positions})
             kept = [x for x in self._versions if x.frozen.may_return()]
             self._versions = [*kept, _Version(frozen, forward)]
             frozen.when_gone(self._forget)
+            self._last = frozen
             return forward
 
     def _forget(self, frozen: Frozen) -> None:

@@ -42,12 +42,10 @@ def _is_shared_outside(storage: torch.UntypedStorage) -> bool:
 
 def _checksum(storage: torch.UntypedStorage) -> int | None:
     """It leaves the storage marked. None where writes could go unseen."""
-    if _is_shared_outside(storage):
-        checksum = None
-    elif _is_cow_tensor(whole := _bytes_of(storage)) and storage in _Marks.checksums:
+    if _Marks.checksums.get(storage) is not None and _is_cow_tensor(_bytes_of(storage)):
         return _Marks.checksums[storage]
-    else:
-        checksum = zlib.crc32(as_array(whole).data) if _marked(whole) else None
+    is_watched = not _is_shared_outside(storage) and _marked(whole := _bytes_of(storage))
+    checksum = zlib.crc32(as_array(whole).data) if is_watched else None
     _Marks.changes += _Marks.checksums.get(storage, checksum) != checksum
     _Marks.checksums[storage] = checksum
     return checksum

@@ -70,6 +70,7 @@ def test_weights_that_change_give_the_new_result_and_stop_compiling(change, made
     for _ in range(5):
         agrees(compiled, module, X)
         change(module)
+    gc.collect()
     assert len(made) == 3 and [bool(x()) for x in made].count(True) == 1
 
 
@@ -92,7 +93,8 @@ def test_weights_in_memory_that_is_not_pytorchs_alone(source, tmp_path, made):
     elif source == "shared":
         array = module.share_memory()[0].weight.data
     else:
-        array = module[0].weight.data = torch.from_file(str(path), size=512).view(32, 16)
+        module[0].weight.data = torch.from_file(str(path), size=512).view(32, 16)
+        array = module[0].weight
     compiled = fast(module)
     for _ in range(2):
         agrees(compiled, module, X)
@@ -127,7 +129,7 @@ def test_buffers_and_inputs_that_it_changes(made):
 
         def forward(self, x):
             x[1:3] += self.total
-            self.total += x.sum(0)
+            self.total.add_(x.sum(0))
             return self.norm(x), x[0]
 
     module = Counting()

@@ -116,28 +116,32 @@ for _rank in (2, 3):
     CONVERTERS.add(f"avg_pool{_rank}d")(_average_pool(_rank))
 
 
+def _factors(call: Call) -> list[float | None]:
+    given = call.arguments
+    return given.get("scale_factors") or [given.get("scales_h"), given.get("scales_w")]
+
+
 def _scales(call: Call, x: Value) -> list[float | None]:
     """Of the two last axes, where they are numbers. PyTorch ignores one that changes no size."""
     sizes = zip(x.shape[2:], call.result.shape[2:], strict=True)
-    given = call.arguments["scales_h"], call.arguments["scales_w"]
     are_fixed = [(isinstance(a, int) and isinstance(b, int), a, b) for a, b in sizes]
     return [
         b / a if is_fixed and (a == b or not scale) else scale
-        for (is_fixed, a, b), scale in zip(are_fixed, given, strict=True)
+        for (is_fixed, a, b), scale in zip(are_fixed, _factors(call), strict=True)
     ]
 
 
-@CONVERTERS.add("upsample_nearest2d")
+@CONVERTERS.add("upsample_nearest2d upsample_nearest2d.vec")
 def _nearest(call: Call, x: Value, *_: Any) -> Value:
     """Where a scale is not whole, float32's rounding decides which element is taken."""
     single, wanted = ir.DataType.FLOAT, call.shape(call.result.shape)
     if all(scale and scale % 1 == 0 for scale in _scales(call, x)):
         modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         return op.Resize(x, None, None, wanted, mode="nearest", **modes)
-    for axis, name in (2, "scales_h"), (3, "scales_w"):
+    for axis, scale in enumerate(_factors(call), 2):
         old, new = op.Gather(op.Shape(x), axis), op.Gather(wanted, axis)
         ratio = op.Div(op.Cast(old, to=single), op.Cast(new, to=single))
-        step = cast(1 / scale, single) if (scale := call.arguments[name]) else ratio
+        step = cast(1 / scale, single) if scale else ratio
         step = op.Where(op.Or(op.Equal(new, old), op.Equal(new, op.Mul(old, 2))), ratio, step)
         places = op.Mul(op.Cast(op.Range(0, new, 1), to=single), step)
         x = op.Gather(x, op.Min(op.Cast(places, to=ir.DataType.INT64), op.Sub(old, 1)), axis=axis)
@@ -145,11 +149,11 @@ def _nearest(call: Call, x: Value, *_: Any) -> Value:
 
 
 def _interpolating(mode: str) -> Any:
-    def convert(call: Call, x: Value, _: Any, aligns: bool, *given: Any) -> Value:
+    def convert(call: Call, x: Value, _: Any, aligns: bool, *__: Any) -> Value:
         if not x.dtype.is_floating_point():
             raise Untranslated("only floats can be interpolated")
         kind = {"coordinate_transformation_mode": "align_corners" if aligns else "half_pixel"}
-        if aligns or not any(given):
+        if aligns or not any(_factors(call)):
             return op.Resize(x, None, None, call.shape(call.result.shape), mode=mode, **kind)
         scales = cast([1, 1, *_scales(call, x)], ir.DataType.FLOAT)
         return call.reshaped(op.Resize(x, None, scales, mode=mode, **kind))
@@ -157,7 +161,7 @@ def _interpolating(mode: str) -> Any:
     return convert
 
 
-CONVERTERS.add("upsample_bilinear2d")(_interpolating("linear"))
+CONVERTERS.add("upsample_bilinear2d upsample_bilinear2d.vec")(_interpolating("linear"))
 CONVERTERS.add("upsample_bicubic2d")(_interpolating("cubic"))
 
 

@@ -30,17 +30,17 @@ def load_traced(
     if arrays:
         shapes = with_fallbacks(shapes, _declared(traced), arrays, {})
     fixed, ranges = _fixed_sizes(traced, shapes), dict(shapes.ranges)
-    for symbol in set(traced.symbols.values()) - fixed.keys():
+    for symbol in set(traced.symbols) - fixed.keys():
         low, high = ranges.pop(symbol.name, (None, None))
         _check_within(symbol, *(x for x in (low, high) if x is not None))
         ranges[symbol.name] = (
             symbol.low if low is None and symbol.low > 1 else low,
             symbol.high if high is None and symbol.high < LARGEST else high,
         )
-    for name in ranges.keys() - {x.name for x in traced.symbols.values() if x not in fixed}:
+    for name in ranges.keys() - {x.name for x in traced.symbols if x not in fixed}:
         raise TensorizeError(
             f"--shape gives a range for '{name}', which is no dynamic dimension of the program. "
-            f"Those are: {', '.join(x.name for x in traced.symbols.values()) or 'none'}."
+            f"Those are: {', '.join(x.name for x in traced.symbols) or 'none'}."
         )
     model = onnx.ModelProto.FromString(traced.model)
     loaded = load_onnx(model, replace(shapes, ranges=ranges), _AsTraced(traced, fixed))
@@ -54,7 +54,7 @@ def _declared(traced: Traced) -> dict[str, tuple[int | str, ...]]:
 
 def _fixed_sizes(traced: Traced, shapes: ShapeBindings) -> dict[Symbol, int]:
     """Those that --shape gives, also through a formula such as `2*x[0]`."""
-    symbols = {x.name: x for x in traced.symbols.values()}
+    symbols = {x.name: x for x in traced.symbols}
     _, given = given_sizes(shapes.given, _declared(traced), list(symbols))
     extents = {str(n): n for x in traced.inputs for n in x.spec.shape}
     extents = {name: extents.get(name) or symbols[name].size for name in given}
@@ -82,7 +82,7 @@ class _AsTraced(Boundary):
         self._traced, self._fixed = traced, fixed
 
     def _sizes(self, varying: Dimensions) -> dict[Symbol, Extent]:
-        own = [x for x in self._traced.symbols.values() if x not in self._fixed]
+        own = [x for x in self._traced.symbols if x not in self._fixed]
         if varying.shapes.assume:
             return {x: x.typical for x in own} | dict(self._fixed)
         return {x: varying.size(x.name, x.typical) for x in own} | dict(self._fixed)
@@ -106,8 +106,7 @@ class _AsTraced(Boundary):
     def values(
         self, graph: onnx.GraphProto, inputs: BoundInputs, builder: Builder
     ) -> dict[str, Value]:
-        found = self._sizes(inputs.varying)
-        values = {name: sizes(found[x]) for name, x in self._traced.symbols.items()}
+        values = {name: sizes(extent) for name, extent in inputs.dimensions.items()}
         for given, spec in zip(self._traced.inputs, inputs.specs, strict=True):
             values[given.value] = _viewed(builder.add_input(spec), given, builder)
         return values | dict(self._traced.weights)

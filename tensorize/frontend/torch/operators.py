@@ -60,6 +60,7 @@ CLAIMED = POINTWISE | VIEWS | REDUCTIONS | PRODUCTS | FIRST_ONLY | named("""
     arange.start_step full full_like scalar_tensor empty.memory_format nonzero topk sort sort.stable
     native_layer_norm avg_pool2d avg_pool3d grid_sampler_2d
     upsample_nearest2d upsample_bilinear2d upsample_bicubic2d
+    upsample_nearest2d.vec upsample_bilinear2d.vec
 """)  # fmt: skip
 # Beyond those that make PyTorch's core set.
 _DECOMPOSED = """

@@ -26,13 +26,12 @@ class Input(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Traced:
     name: str
-    # A serialised ModelProto. Its graph also reads the inputs, the weights and the symbols by name.
+    # A serialised ModelProto. Its graph also reads the inputs, the weights and the extents by name.
     model: bytes
     inputs: tuple[Input, ...]
     outputs: tuple[TensorSpec, ...]
     weights: Mapping[str, np.ndarray]
-    symbols: Mapping[str, Symbol]
-    # Those that its untranslated nodes' shapes name.
+    symbols: tuple[Symbol, ...]
     extents: Mapping[str, Extent]
     requirements: tuple[Requirement, ...] = ()
     # The same computation in PyTorch.
@@ -44,7 +43,7 @@ class Traced:
 
     def digest(self) -> bytes:
         """Of all that an artifact depends on."""
-        symbols = [(name, x.key) for name, x in self.symbols.items()]
+        symbols = [x.key for x in self.symbols], self.extents
         arrays = [(name, x.dtype.name, x.shape) for name, x in self.weights.items()]
         described = self.inputs, self.outputs, symbols, self.requirements, arrays
         digest = hashlib.sha256(repr(described).encode() + self.model)

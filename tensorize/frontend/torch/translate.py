@@ -69,14 +69,16 @@ class Translator:
         self._model, self._constants = ir.Model(self._graph, ir_version=10), dict[Any, Any]()
         self.values: dict[Node, Any] = {}
         self.refused: set[str] = set()
-        self._sizes = {x: self._outside(f"size {x}", _INT64, ()) for x in symbols}
+        # Those that the data gives, by PyTorch's symbols; and the others, by their formulas.
+        self._sizes: dict[Any, Value] = {}
+        self._formulas: dict[str, Value] = {}
         self._inputs: list[Input] = []
         self._outputs: list[TensorSpec] = []
         self._weights: dict[Any, tuple[Value, np.ndarray]] = {}
         self._extents: dict[str, Extent] = {}
 
     def _outside(self, name: str, dtype: ir.DataType, shape: Sequence[Any]) -> Value:
-        self._graph.inputs.append(value := _tensors.SymbolicTensor(self._opset, name=name))
+        self._model.graph.inputs.append(value := _tensors.SymbolicTensor(self._opset, name=name))
         return described(value, dtype, shape)
 
     def add_input(self, node: Node | None, spec: TensorSpec, **layout: Any) -> None:
@@ -145,7 +147,7 @@ class Translator:
             torch.ops.aten.sym_size.int,
             torch.ops.aten._local_scalar_dense.default,
         )
-        return is_read and not expression.free_symbols <= self._sizes.keys()
+        return is_read and not expression.free_symbols <= {*self._sizes, *self._symbols}
 
     def _translated(self, node: Node) -> Any:
         fake = node.meta.get("val")
@@ -210,7 +212,7 @@ class Translator:
             if isinstance(fake, torch.Tensor) and fake.dtype in TYPES:
                 described(value, onnx_type(fake.dtype), fake.shape)
                 self._extents |= {
-                    str(n): self._extent(n) for n in fake.shape if is_formula(n, self._symbols)
+                    str(n): self._extent(n) for n in fake.shape if self._is_formula(n)
                 }
         return made
 
@@ -238,10 +240,13 @@ class Translator:
                 float(expression) if isinstance(size, float | torch.SymFloat) else kind(expression)
             )
 
+        if self._is_formula(size):
+            return self._formula(expression)
+
         def leaf(x: Any) -> Value:
-            if not isinstance(x, int) and x not in self._sizes:
-                raise NoFormula(x)
-            return cast(x, _INT64) if isinstance(x, int) else self._sizes[x]
+            if isinstance(x, int):
+                return cast(x, _INT64)
+            return self._sizes[x] if x in self._sizes else self._formula(x)
 
         try:
             value = evaluated(expression, leaf, _OF_VALUES)
@@ -249,6 +254,19 @@ class Translator:
             raise Untranslated(f"the size {expression} is not supported") from None
         dtype = ir.DataType.BOOL if isinstance(size, torch.SymBool) else _INT64
         return value if expression.is_Symbol else described(value, dtype, ())
+
+    def _is_formula(self, size: Any) -> bool:
+        """Of the inputs' sizes."""
+        try:
+            return not isinstance(extent_of(size, self._symbols), int)
+        except NoFormula:
+            return False
+
+    def _formula(self, expression: Any) -> Value:
+        if (name := str(expression)) not in self._formulas:
+            self._extents[name] = extent_of(expression, self._symbols)
+            self._formulas[name] = self._outside(name, _INT64, ())
+        return self._formulas[name]
 
     def _shape(self, shape: Sequence[Any]) -> Value:
         extents = [self._size(n) for n in shape]
@@ -293,14 +311,7 @@ class Translator:
             tuple(self._inputs),
             tuple(self._outputs),
             {value.name: array for value, array in self._weights.values()},
-            {f"size {x}": symbol for x, symbol in self._symbols.items()},
+            tuple(self._symbols.values()),
             self._extents,
             **more,
         )
-
-
-def is_formula(size: Any, symbols: Mapping[Any, Symbol]) -> bool:
-    try:
-        return not isinstance(extent_of(size, symbols), int)
-    except NoFormula:
-        return False

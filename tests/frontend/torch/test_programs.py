@@ -108,7 +108,7 @@ def test_check_names_modules_and_lines_and_finds_attention(program):
 
 def test_every_command_takes_a_file(block, saved, tmp_path):
     fixed, db = ["--shape", "input=2x16"], ["--db", tmp_path / "t.db"]
-    assert run_json("check", saved)["targets"][0]["coverage"] == 1
+    assert run_json("check", saved)["targets"][0]["coverage_by_unit"]["vector"] == 1
     assert run_json("verify", saved, *fixed)["reference"] == "torch"
     assert run_json("tune", saved, *fixed, *db, "--trials", "2")["trials"] == 2
     run_json("compile", saved, *fixed, *db, "-o", tmp_path / "m.tzm")
