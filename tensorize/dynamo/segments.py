@@ -17,12 +17,13 @@ from torch.fx import Node
 from tensorize import api
 from tensorize.dynamo.partition import Call, Segment
 from tensorize.frontend.torch.arrays import address_of, memory_of, type_name
+from tensorize.frontend.torch.strides import is_dense, memory_order
 from tensorize.frontend.torch.symbols import NoFormula, as_symbol, expression_of, extent_of, hint_of
 from tensorize.frontend.torch.translate import Translator, nodes_blamed
 from tensorize.runtime.cpu import CpuExecutor
 from tensorize.runtime.executor import Lent
 from tensorize.runtime.gpu.dlpack import DeviceTensor
-from tensorize.runtime.model import Model, runner_of
+from tensorize.runtime.model import Model, artifact_of, runner_of
 from tensorize.sizes import Symbol
 from tensorize.sizes.tensors import TensorSpec
 from tensorize.support.errors import MissingToolError, TensorizeError
@@ -102,34 +103,21 @@ def _compiled(
     translator.add(segment.nodes)
     if translator.refused:
         raise Refused(translator.refused)
-    orders = [_order_of(x.meta["val"]) for x in segment.outputs]
+    orders = [memory_order(x.meta["val"]) for x in segment.outputs]
     for node, order in zip(segment.outputs, orders, strict=True):
         translator.add_output(node, node.name, order)
     model = api.compile(translator.finish("the graph"), **options)
     return Call(_running(model, segment, readers, orders), arguments)
 
 
-def _order_of(fake: torch.Tensor) -> list[int]:
-    """Its axes, from the outermost in memory. Those of one element stay where they are."""
-    strides = [hint_of(n) or 0 for n in fake.stride()]
-    long = [axis for axis, n in enumerate(fake.shape) if hint_of(n) != 1]
-    ordered = iter(sorted(long, key=lambda axis: -strides[axis]))
-    return [next(ordered) if axis in long else axis for axis in range(fake.ndim)]
-
-
 def _add_tensor(translator: Translator, node: Node, symbols: Mapping[Any, Symbol]) -> Reader:
-    fake, order = node.meta["val"], _order_of(node.meta["val"])
+    fake, order = node.meta["val"], memory_order(node.meta["val"])
     spec = TensorSpec(node.name, (), type_name(fake.dtype))
     # Dynamo has guarded an argument's strides.
     is_guarded = node.op == "placeholder" and all(
         type(n) is int for n in (*fake.shape, *fake.stride())
     )
-    if (
-        is_guarded
-        and not torch.empty_strided(fake.shape, fake.stride(), device="meta")
-        .permute(order)
-        .is_contiguous()
-    ):
+    if is_guarded and not is_dense(fake):
         span = 1 + sum((n - 1) * step for n, step in zip(fake.shape, fake.stride(), strict=True))
         translator.add_input(node, replace(spec, shape=(span,)), strides=fake.stride())
         return lambda x: DeviceTensor(address_of(x), (span,), span * x.element_size(), x)
@@ -161,15 +149,12 @@ def _running(
 ) -> Callable[..., Sequence[torch.Tensor]]:
     runner, device, team = runner_of(model), segment.device, _team()
     is_on_gpu = device.type != "cpu"
-    if runner.late or (
-        is_on_gpu
-        and (model.evidence != "hardware" or not model.target.startswith(("cuda", "rocm")))
-    ):
-        raise TensorizeError(f"{model.target} cannot give these results on {device}.")
+    if is_on_gpu and (model.evidence != "hardware" or artifact_of(model).plan.executor == "cpu"):
+        raise TensorizeError(f"The tensors are on {device}, which {model.target} is not.")
     takes_addresses = is_on_gpu or isinstance(runner.executor, CpuExecutor)
     makers = [
-        _maker(x.meta["val"].dtype, device, order)
-        for x, order in zip(segment.outputs, orders, strict=True)
+        _maker(x.meta["val"].dtype, device, [] if at in runner.late else orders[at])
+        for at, x in enumerate(segment.outputs)
     ]
 
     def tensorize(*arguments: Any) -> Sequence[torch.Tensor]:
@@ -177,16 +162,17 @@ def _running(
 
         def make(shapes: Sequence[tuple[int, ...]]) -> list[Any]:
             results[:] = map(operator.call, makers, shapes)
-            made = [
-                DeviceTensor(x.data_ptr(), n, x.nbytes, x)
-                for x, n in zip(results, shapes, strict=True)
-            ]
+            pairs = zip(results, shapes, strict=True)
+            made = [DeviceTensor(x.data_ptr(), shape, x.nbytes, x) for x, shape in pairs]
             return made if takes_addresses else _as_arrays(made, model.outputs)
 
-        inputs = list(map(operator.call, readers, arguments))
+        inputs: list[Any] = list(map(operator.call, readers, arguments))
+        inputs = inputs if takes_addresses else _as_arrays(inputs, model.inputs)
         stream = torch.cuda.current_stream(device).cuda_stream if is_on_gpu else None
-        lent = Lent(torch.get_num_threads(), team, stream)
-        runner.run(inputs if takes_addresses else _as_arrays(inputs, model.inputs), make, lent)
+        done = runner.run(inputs, make, Lent(torch.get_num_threads(), team, stream))
+        assert done
+        for at in runner.late:
+            results[at] = results[at].resize_(done[1][at]).permute(np.argsort(orders[at]).tolist())
         return results
 
     return tensorize

@@ -175,6 +175,16 @@ def test_sizes_that_vary_are_compiled_once(made):
     assert len(made) == 1
 
 
+def test_numbers_that_vary(made):
+    def function(x, start, rate):
+        return (x[:, start:] * (rate / 3)).T.contiguous()
+
+    compiled = fast(function, dynamic=True)
+    for start, rate in (-3, 0.5), (-9, 1.5):
+        agrees(compiled, function, X, start, rate)
+    assert len(made) == 1
+
+
 def test_what_we_lack_runs_in_pytorch_between_our_segments(made):
     module = layers()
 

@@ -66,6 +66,8 @@ def _is_ours(case):
 def assert_agrees(name, dtype, most):
     """Gives the claimed operators that were compiled. Up to `most` samples are spread over all."""
     info = INFOS[name]
+    if "grid_sample" in name and dtype.itemsize == 2:  # eager rounds the coordinates to 16 bits
+        return set()
     if info.name in UNDEFINED or name in UNDEFINED or dtype not in info.supported_dtypes("cpu"):
         return set()
     with warnings.catch_warnings(action="ignore"), torch.no_grad():

@@ -1,5 +1,6 @@
 """Products, attention, norms and pools, in the forms that our rules find."""
 
+import math
 from typing import Any
 
 import onnx_ir as ir
@@ -43,15 +44,35 @@ def _convolution(call: Call, x: Value, filters: Value, bias: Value | None, *_: A
     return op.Conv(x, filters, bias, **options)
 
 
-def _attention(call: Call, q: Value, k: Value, v: Value, *_: Any) -> Value:
-    given = call.arguments
-    mask, is_causal = given.get("attn_mask", given.get("attn_bias")), int(given["is_causal"])
+def _attention(call: Call, q: Value, k: Value, v: Value, *__: Any) -> Value:
+    """ONNX's own would round the scores to 16 bits, where PyTorch keeps them in float32."""
+    given, dtype, (batch, heads, _, depth) = call.arguments, wide(q.dtype), call.first.shape
     if given["dropout_p"]:
         raise Untranslated("it has dropout, as after `train()`")
-    scale = {} if given["scale"] is None else {"scale": float(given["scale"])}
-    if mask is not None:  # ONNX would pad a last axis of 1, where PyTorch repeats it
-        mask = op.Expand(mask, op.Concat(call.shape([1]), op.Shape(k, start=-2, end=-1), axis=0))
-    return op.Attention(q, k, v, mask, is_causal=is_causal, **scale)[0]
+
+    def for_each_head(x: Value) -> Value:
+        if x.shape[1] == q.shape[1]:
+            return x
+        ones, own = call.shape([1, 1]), op.Shape(x, start=1, end=2)
+        group = op.Concat(ones, op.Div(call.shape([heads]), own), ones, axis=0)
+        whole = op.Concat(call.shape([batch, heads]), op.Shape(x, start=2), axis=0)
+        return op.Reshape(op.Expand(op.Unsqueeze(x, [2]), group), whole)
+
+    keys = op.Cast(op.Transpose(for_each_head(k), perm=[0, 1, 3, 2]), to=dtype)
+    usual = op.Reciprocal(op.Sqrt(op.Cast(op.Squeeze(call.shape([depth])), to=dtype)))
+    scale = usual if given["scale"] is None else cast(given["scale"], dtype)
+    scores = op.Mul(op.MatMul(cast(q, dtype), keys), scale)
+    zero, hidden = cast(0, dtype), cast(-math.inf, dtype)
+    mask = given.get("attn_mask", given.get("attn_bias"))
+    bias = None if mask is None else cast(mask, dtype)
+    if given["is_causal"]:
+        rows, columns = (op.Range(0, op.Gather(op.Shape(x), 2), 1) for x in (q, k))
+        later = op.Where(op.Less(op.Unsqueeze(rows, [1]), columns), hidden, zero)
+        bias = later if bias is None else op.Add(bias, later)
+    shares = op.Softmax(scores if bias is None else op.Add(scores, bias), axis=-1)
+    if mask is not None:
+        shares = op.Where(op.Equal(op.ReduceMax(bias, [-1]), hidden), zero, shares)
+    return op.MatMul(op.Cast(shares, to=v.dtype), for_each_head(v))
 
 
 CONVERTERS.update(dict.fromkeys(ATTENTIONS, _attention))

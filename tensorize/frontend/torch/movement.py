@@ -4,7 +4,9 @@ from typing import Any
 
 import onnx_ir as ir
 from onnxscript import opset23 as op
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from tensorize.frontend.torch.strides import is_dense, memory_order
 from tensorize.frontend.torch.values import (
     Call,
     Converters,
@@ -28,20 +30,33 @@ def _view(call: Call, x: Value, *_: Any) -> Value:
 
 @CONVERTERS.add("as_strided")
 def _restrided(call: Call, x: Value, *_: Any) -> Value:
-    """PyTorch writes one to mark a pool's result as channels-last."""
+    """Decompositions write one to reshape, or to mark a result as channels-last."""
+    old, new = call.first, call.result
+    pairs = (old.numel(), new.numel()), (old.storage_offset(), new.storage_offset())
+    if not (
+        is_dense(old) and is_dense(new) and all(statically_known_true(a == b) for a, b in pairs)
+    ):
+        raise Untranslated("it reads other elements than its input has, or some twice")
+    order = memory_order(new)
+    stored = op.Transpose(x, perm=memory_order(old)) if old.ndim else x
+    stored = op.Reshape(stored, call.shape([new.shape[axis] for axis in order]))
+    return (
+        op.Transpose(stored, perm=sorted(range(new.ndim), key=order.__getitem__))
+        if order
+        else stored
+    )
 
-    def steps(fake: Any) -> list[str]:
-        pairs = zip(fake.shape, fake.stride(), strict=True)
-        return [str(fake.storage_offset()), *(f"{n}:{step}" for n, step in pairs if str(n) != "1")]
 
-    if steps(call.first) != steps(call.result):
-        raise Untranslated("it reads other elements than its input has, or in another order")
-    return call.reshaped(x)
-
-
-@CONVERTERS.add("clone alias _to_copy lift_fresh_copy")
+@CONVERTERS.add("clone alias _to_copy lift_fresh_copy prims:convert_element_type")
 def _same(call: Call, x: Value, *_: Any) -> Value:
     return x
+
+
+@CONVERTERS.add("slice.Tensor")
+def _slice(call: Call, *_: Any) -> Value:
+    """PyTorch may know that an end is within reach, where the importer would wait for the run."""
+    is_fixed = all(isinstance(n, int) for n in call.result.shape)
+    return call.as_stock() if is_fixed else call.reshaped(call.as_stock())
 
 
 @CONVERTERS.add("expand")
@@ -59,7 +74,7 @@ def _full(call: Call, _: Any, number: Any, *__: Any) -> Value:
     return filled(number, call.result, call)
 
 
-@CONVERTERS.add("scalar_tensor empty.memory_format")
+@CONVERTERS.add("scalar_tensor empty.memory_format empty_permuted empty_strided")
 def _scalar(call: Call, *_: Any) -> Value:
     return filled(call.arguments.get("s", 0), call.result, call)
 

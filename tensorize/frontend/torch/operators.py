@@ -18,9 +18,10 @@ def named(names: str) -> frozenset[Any]:
     """A name with no overload stands for `default`, and one with a star for tensors and scalars."""
     found = []
     for name in names.split():
-        packet, _, overload = name.rstrip("*").partition(".")
+        space = torch.ops.prims if name.startswith("prims:") else torch.ops.aten
+        packet, _, overload = name.removeprefix("prims:").rstrip("*").partition(".")
         overloads = ("Tensor", "Scalar") if name.endswith("*") else (overload or "default",)
-        found += [getattr(getattr(torch.ops.aten, packet), x) for x in overloads]
+        found += [getattr(getattr(space, packet), x) for x in overloads]
     return frozenset(found)
 
 
@@ -32,7 +33,7 @@ POINTWISE = COMPARISONS | LOGICAL | named("""
     pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar sqrt rsqrt exp exp2 expm1 log log2 log10 log1p
     sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf ceil floor round trunc
     maximum minimum clamp clamp.Tensor hardtanh relu leaky_relu elu gelu sigmoid silu mish
-    hardsigmoid hardswish where.self isnan isinf
+    true_divide.Tensor hardsigmoid hardswish where.self isnan isinf
     bitwise_and* bitwise_or* bitwise_xor* bitwise_not
 """)  # fmt: skip
 # They share their input's memory.
@@ -54,20 +55,24 @@ FIRST_ONLY = ATTENTIONS | named("""
     _native_batch_norm_legit_no_training max_pool2d_with_indices max_pool3d_with_indices
 """)
 CLAIMED = POINTWISE | VIEWS | REDUCTIONS | PRODUCTS | FIRST_ONLY | named("""
+    prims:convert_element_type
     clone _to_copy copy lift_fresh_copy cat flip repeat constant_pad_nd slice_scatter
     reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
     embedding index_select gather index.Tensor index_put scatter.src scatter.value scatter_add
-    arange.start_step full full_like scalar_tensor empty.memory_format nonzero topk sort sort.stable
-    native_layer_norm avg_pool2d avg_pool3d grid_sampler_2d
+    arange.start_step full full_like scalar_tensor nonzero topk sort sort.stable
+    empty.memory_format empty_permuted empty_strided native_layer_norm
+    avg_pool2d avg_pool3d grid_sampler_2d
     upsample_nearest2d upsample_bilinear2d upsample_bicubic2d
     upsample_nearest2d.vec upsample_bilinear2d.vec
 """)  # fmt: skip
 # Beyond those that make PyTorch's core set.
 _DECOMPOSED = """
     _adaptive_avg_pool2d native_group_norm native_batch_norm _native_batch_norm_legit
-    _native_batch_norm_legit_functional _batch_norm_no_update var_mean linalg_vector_norm addmv
+    _native_batch_norm_legit_functional _batch_norm_no_update
+    _batch_norm_with_update_functional linalg_vector_norm addmv
     upsample_nearest1d upsample_nearest3d
-    _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d dist
+    view_copy permute_copy narrow_copy
 """
 
 
@@ -75,9 +80,15 @@ _DECOMPOSED = """
 def decompositions() -> dict[Any, Any]:
     further = [getattr(torch.ops.aten, name) for name in _DECOMPOSED.split()]
     table = _decomp._core_aten_decompositions_post_autograd() | _decomp.get_decompositions(further)
+    table[torch.ops.aten.var_mean.correction] = _variance_and_mean
     # A random one would then draw other numbers from the same seed.
     kept = {x for x in table if x in CLAIMED or _is_random(x)}
     return {x: function for x, function in table.items() if x not in kept}
+
+
+def _variance_and_mean(x: Any, dim: Any = None, *, keepdim: bool = False, **options: Any) -> Any:
+    """PyTorch's own goes down to primitives that nothing translates."""
+    return torch.var(x, dim, keepdim=keepdim, **options), torch.mean(x, dim, keepdim)
 
 
 def _is_random(target: Any) -> bool:

@@ -122,14 +122,14 @@ def _varies(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor | torch.SymInt)
 
 
-def _spelled(path: Sequence[Any]) -> str:
-    keys = (getattr(x, "key", getattr(x, "name", getattr(x, "idx", x))) for x in path)
-    return "_".join(map(str, keys))
-
-
-def _paths(spec: Any) -> list[Any]:
-    numbered = pytree.tree_unflatten(range(spec.num_leaves), spec)
-    return [path for path, _ in pytree.tree_flatten_with_path(numbered)[0]]
+def _paths(spec: Any) -> list[tuple[Any, ...]]:
+    """The keys that lead to each leaf. Libraries' own containers list theirs as a dict does."""
+    if spec.is_leaf():
+        return [()]
+    keys, children = getattr(spec.context, "_fields", spec.context), spec.children()
+    if not (isinstance(keys, list | tuple) and len(keys) == len(children)):
+        keys = range(len(children))
+    return [(key, *rest) for key, x in zip(keys, children, strict=True) for rest in _paths(x)]
 
 
 def _parameters(program: ExportedProgram) -> list[str]:
@@ -140,14 +140,13 @@ def _input_names(program: ExportedProgram) -> list[str]:
     """Those of `forward`'s parameters, and for a list or a dict the keys within."""
     parameters, names = _parameters(program), []
     for is_named, first, *rest in _paths(program.call_spec.in_spec):
-        is_known = not is_named.idx and first.idx < len(parameters)
-        head = parameters[first.idx] if is_known else _spelled([first])
-        names.append("_".join(filter(None, [head, _spelled(rest)])))
+        head = parameters[first] if not is_named and first < len(parameters) else first
+        names.append("_".join(map(str, (head, *rest))))
     return _distinct(names)
 
 
 def _leaf_names(spec: Any) -> list[str]:
-    names = map(_spelled, _paths(spec))
+    names = ("_".join(map(str, path)) for path in _paths(spec))
     return _distinct([f"output_{x}" if x[:1].isdigit() else x or "output" for x in names])
 
 

@@ -3,13 +3,37 @@
 import pytest
 import torch
 from support.torch_samples import INFOS, assert_agrees
+from torch.nn.functional import interpolate
 
+import tensorize
 from tensorize.frontend.torch.calls import CONVERTERS
-from tensorize.frontend.torch.operators import ATTENTIONS, CLAIMED
+from tensorize.frontend.torch.operators import ATTENTIONS, CLAIMED, named
 
 aten = torch.ops.aten
 # A GPU's share the processor's converter.
 NEED_A_GPU = ATTENTIONS - {aten._scaled_dot_product_flash_attention_for_cpu.default}
+# No sample gives these overloads. The next test does, or Dynamo where a float varies.
+UNSAMPLED = named("""
+    bitwise_and.Scalar bitwise_or.Scalar bitwise_xor.Scalar div.Scalar_mode scatter.value
+    upsample_nearest2d.vec upsample_bilinear2d.vec _native_batch_norm_legit_no_training
+    empty_strided prims:convert_element_type true_divide.Tensor
+""")
+
+
+def test_the_overloads_that_have_no_samples():
+    class Module(torch.nn.Module):
+        def forward(self, x, n):
+            statistics = x[0, :, 0, 0], x[0, :, 1, 1].abs()
+            return [
+                *(n & 6, n | 6, n ^ 6, aten.div.Scalar_mode(n - 9, 4, rounding_mode="floor")),
+                x.scatter(3, n.view(1, 1, 2, 3) % 5, 7.0),
+                *(interpolate(x, scale_factor=(1.7, 2), mode=m) for m in ("nearest", "bilinear")),
+                torch.nn.functional.batch_norm(x, *statistics),
+                aten.empty_strided([2, 3], [1, 2]).fill_(4),
+            ]
+
+    example = torch.randn(2, 3, 4, 5), torch.arange(6) * 3
+    assert tensorize.verify(Module(), example_inputs=example, tolerance=1e-5).ok
 
 
 @pytest.mark.parametrize(
@@ -33,8 +57,7 @@ def test_some_samples(name, dtype):
 def test_every_operator_in_float32():
     seen = set().union(*(assert_agrees(name, torch.float32, most=8) for name in INFOS))
     seen |= set().union(*(assert_agrees(x, torch.int64, 8) for x in INFOS if "bitwise" in x))
-    # No sample is of these overloads. They are translated as the ones for tensors are.
-    unseen = {x for x in CLAIMED - seen - NEED_A_GPU if "Scalar" not in x._overloadname}
+    unseen = CLAIMED - seen - NEED_A_GPU - UNSAMPLED
     assert not unseen and CONVERTERS.keys() <= CLAIMED
 
 
