@@ -57,12 +57,7 @@ def execute(arguments: Sequence[str], stdout: TextIO) -> int:
 
 def _invoke(arguments: list[str], stdout: TextIO) -> Any:
     """The command's result, or None once help has been shown."""
-    try:
-        import typer
-    except ImportError:
-        raise MissingToolError(
-            "The command needs Typer, though `tensorize.load` does not. Run `pip install typer`."
-        ) from None
+    import typer
 
     from tensorize.cli.app import app
 
@@ -82,6 +77,12 @@ def _explain(error: Exception) -> tuple[int, str]:
     if hasattr(error, "format_message"):  # Typer's usage errors, whose class moves between releases
         command = getattr(getattr(error, "ctx", None), "command_path", "tensorize")
         return _USAGE, f"{error.format_message()}\nSee `{command} --help`."
+    if isinstance(error, ModuleNotFoundError) and not str(error.name).startswith("tensorize"):
+        name = {"tvm": "apache-tvm", "tvm_ffi": "apache-tvm-ffi"}.get(error.name or "", error.name)
+        return MissingToolError.exit_status, (
+            f"This command needs a package that is not installed. Run `pip install {name}`, or "
+            "install tensorize with its dependencies."
+        )
     if isinstance(error, MemoryError):
         return _USAGE, f"Out of memory ({error or 'no size given'}). Use smaller shapes or sizes."
     traceback.print_exception(error)

@@ -58,6 +58,12 @@ def test_its_tensor_maps_still_feed_it():
     np.testing.assert_array_equal(model.run({"rows": rows})["out"], np.maximum(rows @ WEIGHT, 0))
 
 
+def test_its_kernels_alone_still_share_their_work():
+    model = tensorize.load(Path(__file__).with_name("stored") / "v6-avx2.tzm", threads=3)
+    ids = np.arange(5000) % 10
+    np.testing.assert_array_equal(model.run({"ids": ids})["Y"], np.maximum(TABLE[ids] @ WEIGHT, 0))
+
+
 def test_its_decoder_still_chats_and_keeps_its_cache():
     """The tokens are those that ONNX Runtime chose on the folder that it was compiled from."""
     decoder = tensorize.decoder(Path(__file__).with_name("stored") / "v5-decoder.tzm")
