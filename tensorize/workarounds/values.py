@@ -168,14 +168,14 @@ def with_exact_values(function: Any, for_llvm: bool) -> Any:
     kinds = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.LShift, tirx.Cast)
     body = mapped(function.body, (kinds, exact), (Call, _quiet_power))
     if any(_dtype(test.a) in _FLOATS for test in collect(body, _COMPARISONS)):
-        body = mapped(body, (TensorLoad, _exact_index))
+        body = mapped(body, ((TensorLoad, tirx.BufferStore), _exact_index))
     return function.with_body(body)
 
 
-def _exact_index(read: Any) -> Any:
+def _exact_index(access: Any) -> Any:
     """Flattening a buffer simplifies its indices, with any test of floats in them."""
-    is_at_risk = any(_dtype(test.a) in _FLOATS for test in collect(read.indices, _COMPARISONS))
-    return mapped(read, (_COMPARISONS, _comparison)) if is_at_risk else read
+    is_at_risk = any(_dtype(test.a) in _FLOATS for test in collect(access.indices, _COMPARISONS))
+    return mapped(access, (_COMPARISONS, _comparison)) if is_at_risk else access
 
 
 def _comparison(node: Any) -> Any:

@@ -28,7 +28,11 @@ def test_a_target_selects_what_is_verified(monkeypatch):
 
     monkeypatch.setattr(instructions, "verify_instruction", pretend)
     checks = run_json("intrin", "verify", "--target", "x86:avx2")["instructions"]
-    assert {check["name"].split(".m1")[0] for check in checks} == {"avx2.fma", "avx2.madd"}
+    assert {check["name"].split(".m1")[0] for check in checks} == {
+        "avx2.fma",
+        "avx2.madd",
+        "avx2.maddubs",
+    }
     assert "does not have amx" in refusal("intrin", "verify", "amx", "--target", "x86:avx2")
     assert "no instruction to verify" in refusal("intrin", "verify", "--target", "x86:x86-64")
 

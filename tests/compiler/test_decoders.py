@@ -1,7 +1,5 @@
 """Decoders with a key-value cache, as PyTorch exports them (see decoders/export.py)."""
 
-import itertools
-import runpy
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +11,6 @@ import tensorize
 from tensorize.frontend.load import load_workload
 
 ROOT = Path(__file__).parents[2]
-EXAMPLE = runpy.run_path(str(ROOT / "examples/generate.py"))
 
 
 def exported(name):
@@ -40,13 +37,26 @@ def tokens_without_a_cache(path, prompt, count):
     return tokens[len(prompt) :]
 
 
+def tokens_with_a_cache(model, prompt, count):
+    tokens, held = list(prompt), 0
+    cache = [np.empty((1, x.shape[1], 0, x.shape[3]), "float32") for x in model.inputs[3:]]
+    for _ in range(count):
+        ids, mask = np.array([tokens[held:]]), np.ones((1, len(tokens)), "int64")
+        given = ids, mask, np.arange(held, len(tokens))[None], *cache
+        names = [x.name for x in model.inputs]
+        logits, *cache = model.run(dict(zip(names, given, strict=True))).values()
+        held = len(tokens)
+        tokens.append(int(logits[0, -1].argmax()))
+    return tokens[len(prompt) :]
+
+
 @pytest.mark.parametrize("name", ["llama-dynamo", *slow("gpt2-dynamo", "llama-torchscript")])
-def test_the_example_gives_the_tokens_of_onnx_runtime(name):
-    models = EXAMPLE["compile_decoder"](exported(name))
+def test_a_cache_passed_by_hand_gives_the_tokens_of_onnx_runtime(name):
+    model = tensorize.compile(exported(name), shapes={"batch_size": 1})
     for prompt in [7], [3, 1, 4, 1, 5, 9, 2]:
         expected = tokens_without_a_cache(exported(name), prompt, 40)
         assert len(set(expected)) > 1
-        assert list(itertools.islice(EXAMPLE["generate"](*models, prompt), 40)) == expected
+        assert tokens_with_a_cache(model, prompt, 40) == expected
 
 
 @pytest.mark.parametrize(

@@ -59,10 +59,17 @@ def decoder(path):
 def test_a_cache_that_outgrows_its_place_keeps_all_that_it_held(decoder, path, monkeypatch):
     monkeypatch.setattr(sequence, "RESERVED_TOKENS", 1)
     monkeypatch.setattr(sequence, "PIECE_TOKENS", 8)
-    grown = assert_agrees(decoder, path)._model._layout.plan.state_bytes
+    assert_agrees(decoder, path)
+    decoder = tensorize.decoder(path, "cuda:sm_80")  # a device is told how much to hold
+
+    def held(own):
+        return own._model._runner._first.plan.state_bytes
+
+    grown, fresh = held(assert_agrees(decoder, path)), decoder.start()
+    fresh.feed([1])
     token_bytes = 2 * folders.LAYERS * folders.KV_HEADS * folders.DEPTH * 4
     assert sum(TURNS) * token_bytes <= grown <= 2 * sum(TURNS) * token_bytes
-    assert decoder.start()._model._layout.plan.state_bytes <= 16 * token_bytes
+    assert held(fresh) <= 16 * token_bytes
 
 
 def test_sequences_in_several_threads_give_what_each_gives_alone(decoder):

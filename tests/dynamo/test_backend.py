@@ -257,12 +257,13 @@ IN_A_NEW_PROCESS = """if True:
     compiled = torch.compile(module, backend="tensorize")
     for threads in 1, 3:
         torch.set_num_threads(threads)
-        before = len(os.listdir("/proc/self/task"))
+        before = set(os.listdir("/proc/self/task"))
         result = compiled(x)
-        print(len(os.listdir("/proc/self/task")) - before)
-    before = len(os.listdir("/proc/self/task"))
+        print(len(set(os.listdir("/proc/self/task")) - before))
+    before = set(os.listdir("/proc/self/task"))
     torch.testing.assert_close(result, module(x))
-    print(len(os.listdir("/proc/self/task")) - before, "tensorize.compiler.build" in sys.modules)
+    started = set(os.listdir("/proc/self/task")) - before
+    print(len(started), "tensorize.compiler.build" in sys.modules)
 """
 
 

@@ -69,5 +69,6 @@ def test_forks_have_caches_of_their_own(decoder, folder):
 def test_a_cache_grows_on_a_gpu(source, decoder, tmp_path, monkeypatch):
     tensorize.export(on_gpu := tensorize.decoder(source, "cuda:sm_80"), tmp_path)
     artifact = artifact_of(on_gpu.model)
-    MockGpu(tmp_path, monkeypatch).teach(artifact.plan.facts, artifact.files)
-    assert_forks_have_caches_of_their_own(Exported(tmp_path), decoder, (3, 2, 1, 1, 14, 1, 1))
+    (gpu := MockGpu(tmp_path, monkeypatch)).teach(artifact.plan.facts, artifact.files)
+    exported = Exported(gpu.adopt(tmp_path))
+    assert_forks_have_caches_of_their_own(exported, decoder, (3, 2, 1, 1, 14, 1, 1))

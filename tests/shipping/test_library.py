@@ -116,7 +116,11 @@ def test_tensors_stay_on_a_hopper_which_gets_all_back(gpu, tmp_path):
     a, b = (small_integers(shape).astype("float16") for shape in [(200, 40), (40, 72)])
     expected = (a.astype("float32") @ b).astype(compiled.outputs[0].dtype)
     held = [OnDevice(x, (2, 0), offset) for x, offset in [(a, 0), (b, 2), (0 * expected, 0)]]
-    handles, graphs, exported = gpu.count("handles"), gpu.count("graphs"), Exported(tmp_path)
+    handles, graphs, exported = (
+        gpu.count("handles"),
+        gpu.count("graphs"),
+        Exported(gpu.adopt(tmp_path)),
+    )
     for _ in range(2):
         np.testing.assert_array_equal(exported.run(a, b)[0], expected)
     assert gpu.count("graphs") == graphs + 1

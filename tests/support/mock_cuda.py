@@ -20,6 +20,8 @@ from tensorize.targets.cuda import tools
 # As dlpack.h numbers them.
 OWN, PINNED = {"cuda": 2, "rocm": 10}, {"cuda": 3, "rocm": 11}
 HERE = Path(__file__).parent
+# Under the driver's own name, a loaded mock would be found by every later test of the process.
+ALIAS = "libmock.so.1"
 _built = tempfile.TemporaryDirectory(prefix="mock-cuda-")
 FOLDER = Path(_built.name)
 
@@ -39,7 +41,7 @@ def compile_library(source, name, *options):
 
 @functools.cache
 def library():
-    options = f"-I{build.NATIVE.parent}", "-ldl", "-Wl,-soname,libcuda.so.1"
+    options = f"-I{build.NATIVE.parent}", "-ldl", f"-Wl,-soname,{ALIAS}"
     return compile_library("mock_cuda.cc", "libcuda.so.1", *options)
 
 
@@ -65,6 +67,12 @@ class MockGpu:
 
     def count(self, name):
         return ctypes.c_int.in_dll(self.library, f"mock_{name}").value
+
+    def adopt(self, folder):
+        """Make an export's library ask for this driver when it is loaded in this process."""
+        path = Path(folder, "libtensorize.so")
+        path.write_bytes(path.read_bytes().replace(b"libcuda.so.1", ALIAS.encode()))
+        return folder
 
     def teach(self, facts, files):
         """It cannot run machine code, so it is told which source each binary came from."""

@@ -7,6 +7,7 @@ from support.onnx_graphs import Fixed, floats, model, node, ours, single
 from support.small_models import relax_model, run
 from tvm import te, tirx
 from tvm.relax import const, op
+from tvm.script import tirx as T
 
 import tensorize
 from tensorize.workarounds import values
@@ -160,3 +161,17 @@ def test_an_index_may_test_for_nan(target):
     function = te.create_prim_func([x, table, te.compute((48,), looked_up, "y")])
     inputs = {"x": np.tile(np.float32([0, 1, np.nan]), 16), "table": np.arange(4)}
     assert tensorize.compile(function, target).run(inputs)["y"].tolist() == [0, 1, 3] * 16
+
+
+@T.prim_func(s_tir=True)
+def counted(x: T.Buffer((48,), "float32"), y: T.Buffer((4,), "int32")):
+    for i in range(4):
+        y[i] = 0
+    for i in range(48):
+        y[T.Select(T.isnan(x[i]), 2, 0) + T.Select(x[i] < 1, 0, 1)] = i
+
+
+@pytest.mark.parametrize("target", ["host", "cuda:sm_80"])
+def test_a_stores_index_may_test_for_nan(target):
+    x = np.tile(np.float32([0, 1, np.nan]), 16)
+    assert tensorize.compile(counted, target).run({"x": x})["y"].tolist() == [45, 46, 0, 47]
