@@ -14,17 +14,20 @@ if TYPE_CHECKING:
         export,
         pipeline,
         profile,
+        run_ptx,
         save,
         tensor_core,
         tune,
         verify,
     )
+    from tensorize.emulate.simt.cuda.tensor_map import TensorMap
     from tensorize.executors import load
     from tensorize.intrin.outside import OutsideInstruction as Instruction
     from tensorize.intrin.registry import instruction, register
 
 __all__ = [
     "Instruction",
+    "TensorMap",
     "TensorizeError",
     "backend",
     "check",
@@ -36,6 +39,7 @@ __all__ = [
     "pipeline",
     "profile",
     "register",
+    "run_ptx",
     "save",
     "tensor_core",
     "tune",
@@ -44,6 +48,7 @@ __all__ = [
 
 # `load` needs only NumPy.
 _HOMES = {"instruction": "intrin.registry", "register": "intrin.registry", "load": "executors"}
+_HOMES["TensorMap"] = "emulate.simt.cuda.tensor_map"
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -28,6 +28,7 @@ from tensorize.support.scratch import explaining_full_disks
 if TYPE_CHECKING:
     from tensorize.compiler.code import Configs
     from tensorize.decoding.decoder import Decoder
+    from tensorize.emulate.simt.cuda.standalone import PtxRun
     from tensorize.frontend.options import Assignments
     from tensorize.measure.verification import Verification
     from tensorize.report.profile import Profile
@@ -247,7 +248,7 @@ def verify(
     from tensorize.targets.parse import parse_target
 
     check_tolerance(tolerance)
-    parse_target(target)
+    chosen = parse_target(target)
     policy, arrays = (
         Policy.parse(precision, keep_precision, instruction, weights),
         as_arrays(inputs),
@@ -261,7 +262,9 @@ def verify(
         from tensorize.measure.decoders import verify_decoder
 
         def opened(policy: Policy) -> Decoder:
-            return decoder(folder, target, db=db, **asdict(policy), **options)
+            made = decoder(folder, target, db=db, **asdict(policy), **options)
+            chosen.check_binaries(artifact_of(made.model))
+            return made
 
         return verify_decoder(folder, opened, policy, arrays, tolerance)
     members = load_workloads(workload, input_shapes=shapes_of(arrays), **options)
@@ -269,11 +272,44 @@ def verify(
         fixed = with_fixed_draws(member, input_shapes=shapes_of(arrays), shapes=shapes)
         member = fixed or member
         model = compile(member, target, db=db, **asdict(policy))
+        chosen.check_binaries(artifact_of(model))
         member, rest, said = as_rounded(member, policy)
         by_node = None if policy.weights else compiler  # it would round the weights again
         result = verify_model(member, model, rest.coarsest, arrays, tolerance, by_node)
         results.append(replace(result, notes=(*result.notes, *said, *[FIXED_DRAWS] * bool(fixed))))
     return results[0] if len(results) == 1 else of_suite(str(workload), results)
+
+
+@interruptible
+def run_ptx(
+    text: str | bytes | Path,
+    kernel: str,
+    arguments: Sequence[Any],
+    *,
+    target: Any = None,
+    grid: int | Sequence[int] = 1,
+    block: int | Sequence[int] = 1,
+    shared_bytes: int = 0,
+    cluster: int | Sequence[int] | None = None,
+    timeout: float | None = 20,
+    strict: bool = False,
+) -> PtxRun:
+    """Run a kernel of any PTX on the emulator, with every access checked. Arrays change in place.
+
+    `timeout` is the seconds that one block may take.
+    """
+    from tensorize.emulate.simt.cuda.standalone import Source
+    from tensorize.targets.cuda.chips import CATALOG
+
+    source = Source(text)
+    family, _, name = str(target or source.module.target).rpartition(":")
+    if family.lower() not in ("", "cuda", "nvidia"):
+        raise TensorizeError(
+            f'PTX is for NVIDIA\'s chips, not {target}. Give one like "cuda:sm_90".'
+        )
+    chip = CATALOG.find(name)
+    limits, sizes = (chip.capability, chip.shared_kilobytes << 10), (grid, block, cluster)
+    return source.run(kernel, arguments, *limits, sizes, shared_bytes, timeout, strict)
 
 
 @interruptible

@@ -6,41 +6,40 @@ They owe nothing to the code generator: `mma.sync` takes its registers straight 
 from __future__ import annotations
 
 import base64
-import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import ml_dtypes  # noqa: F401  (gives NumPy the names "bfloat16" and its kin)
 import numpy as np
 
 from tensorize.bundle.checks import first_difference
 from tensorize.bundle.writer import limits_for
-from tensorize.emulate.simt.cuda import CudaProgram
+from tensorize.emulate.simt.cuda import PtxProgram
 from tensorize.emulate.simt.device import Program
 
-# By PTX's name: NumPy's type, the width, and WMMA's type.
+# By PTX's name: NumPy's type, and the width.
 TYPES = {
-    "f16": ("float16", 16, "half"),
-    "bf16": ("bfloat16", 16, "__nv_bfloat16"),
-    "tf32": ("float32", 32, "precision::tf32"),
-    "e4m3": ("float8_e4m3fn", 8, ""),
-    "e5m2": ("float8_e5m2", 8, ""),
-    "s8": ("int8", 8, "signed char"),
-    "u8": ("uint8", 8, "unsigned char"),
-    "s4": ("int4", 4, "experimental::precision::s4"),
-    "u4": ("uint4", 4, "experimental::precision::u4"),
-    "f32": ("float32", 32, "float"),
-    "s32": ("int32", 32, "int"),
-    "f64": ("float64", 64, "double"),
+    "f16": ("float16", 16),
+    "bf16": ("bfloat16", 16),
+    "tf32": ("float32", 32),
+    "e4m3": ("float8_e4m3fn", 8),
+    "e5m2": ("float8_e5m2", 8),
+    "s8": ("int8", 8),
+    "u8": ("uint8", 8),
+    "s4": ("int4", 4),
+    "u4": ("uint4", 4),
+    "f32": ("float32", 32),
+    "s32": ("int32", 32),
+    "f64": ("float64", 64),
 }
-# The C++ type, the asm constraint and the bytes of a register that is no packed word.
-REGISTERS = {"f32": ("float", "f", 4), "f64": ("double", "d", 8)}
 NAME = re.compile(r"(w?mma)\.m(\d+)n(\d+)k(\d+)\.({0})({0})?\.({0})".format("|".join(TYPES)))
-HEADER = "#include <cuda_fp16.h>\n#include <cuda_bf16.h>\n#include <mma.h>\n"
 
 
 class Probe:
-    """`d = a * b + c` by one warp, with the instruction of this registry name."""
+    """`d = a * b + c` by one warp, with the instruction of this registry name.
+
+    With `mma`, each block has operands of its own, one after another.
+    """
 
     def __init__(self, name: str) -> None:
         parts = NAME.fullmatch(name)
@@ -52,46 +51,62 @@ class Probe:
         counts = {"a": m * k, "b": n * k, "c": m * n}
         self._bytes = {x: counts[x] * TYPES[self._types[x]][1] // 8 for x in "abc"}
         self.dtype = TYPES[parts[7]][0]
-        # Chips add in another order and round otherwise; for fp8, some keep only 13 bits.
+        # For a chip that adds in another way than the emulator takes it to.
         is_fp8 = TYPES[parts[5]][0].startswith("float8")
         self.tolerance = {"s32": 0, "f64": 1e-14}.get(parts[7], 1e-3 if is_fp8 else 1e-5)
 
     @property
     def source(self) -> str:
         head = f'extern "C" __global__ void {self.symbol}(void* a, void* b, void* c, void* d)'
-        return f"{head} {{\n{self._mma() if self._family == 'mma' else self._wmma()}}}\n"
+        text = " ".join(self._statements(["%0", "%1", "%2", "%3"])).replace("%tid", "%%tid")
+        text = text.replace("%ctaid", "%%ctaid")
+        return f'{head} {{ asm volatile("{{ {text} }}" :: "l"(a), "l"(b), "l"(c), "l"(d)); }}\n'
 
-    def _mma(self) -> str:
-        numbers, groups, bound = itertools.count(), [], {}
-        for name, operand in zip("dabc", "cabc", strict=True):
-            kind, letter, size = REGISTERS.get(self._types[operand], ("unsigned", "r", 4))
-            count, mode = self._bytes[operand] // 32 // size, "=" * (name == "d") + letter
-            own = f"(({kind}*){name} + threadIdx.x * {count})"
-            bound[name] = ", ".join(f'"{mode}"({own}[{i}])' for i in range(count))
-            groups.append("{" + ",".join(f"%{next(numbers)}" for _ in range(count)) + "}")
+    @property
+    def ptx(self) -> str:
+        """The same kernel, for a machine without nvcc."""
+        parameters = ", ".join(f".param .u64 given_{x}" for x in "abcd")
+        loads = [f".reg .b64 of_{x}; ld.param.u64 of_{x}, [given_{x}];" for x in "abcd"]
+        body = "\n".join([*loads, *self._statements([f"of_{x}" for x in "abcd"])])
+        return f".visible .entry {self.symbol}({parameters}) {{\n{body}\n}}\n"
+
+    def _statements(self, addresses: list[str]) -> Iterator[str]:
         (m, n, k), (a, b, c) = self._shape, self._types.values()
-        text = f"mma.sync.aligned.m{m}n{n}k{k}.row.col.{c}.{a}.{b}.{c} {', '.join(groups)};"
-        return '  asm volatile("{}" : {d} : {a}, {b}, {c});\n'.format(text, **bound)
-
-    def _wmma(self) -> str:
-        (m, n, k), (a, b, c) = self._shape, (TYPES[self._types[x]][2] for x in "abc")
-        held = {"tf32": "float", "s4": "void", "u4": "void"}.get(self._types["a"], a)
-        return f"""  using namespace nvcuda::wmma;
-  fragment<matrix_a, {m}, {n}, {k}, {a}, row_major> x;
-  fragment<matrix_b, {m}, {n}, {k}, {b}, col_major> y;
-  fragment<accumulator, {m}, {n}, {k}, {c}> z;
-  load_matrix_sync(x, ({held}*)a, {k});
-  load_matrix_sync(y, ({held}*)b, {k});
-  load_matrix_sync(z, ({c}*)c, {n}, mem_row_major);
-  mma_sync(z, x, y, z);
-  store_matrix_sync(({c}*)d, z, {n}, mem_row_major);
-"""
+        shape, size, held = f"sync.aligned.m{m}n{n}k{k}", 8 if c == "f64" else 4, {}
+        is_wmma, word = self._family == "wmma", f"b{8 * size}"
+        yield ".reg .b32 lane, block; .reg .b64 at; mov.u32 lane, %tid.x; mov.u32 block, %ctaid.x;"
+        yield "mad.lo.u32 lane, block, 32, lane;"
+        for name, operand, address in zip("abcd", "abcc", addresses, strict=True):
+            kind, count = self._types[operand], self._bytes[operand] // 32 // size
+            count = 8 if is_wmma and kind == "f16" else count
+            held[name] = "{" + ",".join(f"{name}{i}" for i in range(count)) + "}"
+            yield f".reg .{word} {name}<{count}>;"
+            if name == "d":
+                kinds = f"{c}.{c}" if is_wmma and a == "f16" else f"{c}.{a}.{b}.{c}"
+                verb = "wmma.mma" if is_wmma else "mma"
+                yield f"{verb}.{shape}.row.col.{kinds} {', '.join(held[x] for x in 'dabc')};"
+            if is_wmma:
+                form = f"{name}.{shape}.{'col' if name == 'b' else 'row'}.{kind}"
+                yield (
+                    f"wmma.store.{form} [{address}], {held[name]}, {n};"
+                    if name == "d"
+                    else f"wmma.load.{form} {held[name]}, [{address}], {n if name == 'c' else k};"
+                )
+                continue
+            yield f"mad.wide.u32 at, lane, {count * size}, {address};"
+            for i in range(count):
+                place, register = f"[at+{i * size}]", f"{name}{i}"
+                yield (
+                    f"st.{word} {place}, {register};"
+                    if name == "d"
+                    else f"ld.{word} {register}, {place};"
+                )
 
     def inputs(self) -> list[np.ndarray]:
         """As bytes. Integers take their whole range, and floats all their precision."""
         random, arrays = np.random.default_rng(0), []
         for operand, name in self._types.items():
-            dtype, bits, _ = TYPES[name]
+            dtype, bits = TYPES[name]
             if name == "s32":
                 values = random.integers(-(1 << 20), 1 << 20, self._bytes[operand] // 4, "int32")
             elif "int" in dtype:
@@ -110,19 +125,26 @@ class Probe:
 
 
 def source_of(probes: Sequence[Probe]) -> str:
-    return HEADER + "".join(probe.source for probe in probes)
+    return "".join(probe.source for probe in probes)
 
 
-def disagreements(recordings: dict[str, Sequence[str]]) -> list[str]:
-    """The instructions for which the emulator does not give what was recorded."""
+def program_of(kernels: Sequence[str], capability: int) -> Program:
+    header = f".version 9.0\n.target sm_{capability}\n.address_size 64\n"
+    return PtxProgram(header + "".join(kernels), capability)
+
+
+def disagreements(
+    recordings: dict[str, Sequence[str]], capability: int, is_exact: bool
+) -> list[str]:
+    """The instructions for which the emulator does not give what was recorded on that chip."""
     probes = [Probe(name) for name in recordings]
-    program, wrong = CudaProgram(source_of(probes)), []
+    program, wrong = program_of([probe.ptx for probe in probes], capability), []
     for probe in probes:
         *inputs, raw = (
             np.frombuffer(base64.b64decode(x), np.uint8) for x in recordings[probe.name]
         )
         ours = probe.emulate(program, inputs)
-        limits = limits_for(ours, probe.tolerance)
+        limits = limits_for(ours, 0 if is_exact else probe.tolerance)
         if first_difference(raw.view(probe.dtype), ours, limits) is not None:
             wrong.append(probe.name)
     return wrong

@@ -38,7 +38,7 @@ def import_results(path: Path, db: Path | None) -> tuple[dict[str, Any], str]:
             records = list(_records(results))
         correlations = _estimate_correlations(results)
         recorded = recordings_in(results)
-        wrong = disagreements(recorded) if recorded else []
+        wrong = wrongly_emulated(results)
     except _MALFORMED as error:
         raise TensorizeError(f"{path} is damaged or cut short ({error!r}). {_ADVICE}") from None
     added = Database(db, write=True).add(records) if records else 0
@@ -98,6 +98,15 @@ def recordings_in(results: Json) -> dict[str, Sequence[str]]:
     """By instruction: its inputs and then its output on the GPU, in Base64."""
     firsts = ((case["instruction"], case["variants"][0]) for case in results["cases"])
     return {name: variant["recording"] for name, variant in firsts if "recording" in variant}
+
+
+def wrongly_emulated(results: Json) -> list[str]:
+    """A chip's bits must be the emulator's. Those of an earlier emulator need only be near."""
+    if not (recorded := recordings_in(results)):
+        return []
+    is_measured = results["evidence"] == HARDWARE
+    target = _device_target(results) if is_measured else results["target"]
+    return disagreements(recorded, int(target.removeprefix("cuda:sm_")), is_measured)
 
 
 def _estimate_correlations(results: Json) -> list[float]:

@@ -168,6 +168,10 @@ def run(
     if model.executed is not None:
         data["executed"] = model.executed
         lines += [f"  {name}: {count:,} times" for name, count in model.executed.items()]
+    if model.memory is not None:
+        data["memory"] = model.memory
+        counts = "{requests:,} requests, for {bytes:,} bytes in {sectors:,} sectors"
+        lines.append(f"  global memory: {counts.format(**model.memory)}")
     if outputs is None:
         lines.append("Add --outputs OUT.npz to keep the outputs:")
     else:

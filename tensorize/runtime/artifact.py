@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -133,6 +134,11 @@ def _steps(listed: Sequence[Any]) -> tuple[Step, ...]:
     )
 
 
+def digest_of(content: bytes) -> str:
+    """A GPU's binary is run, and the text beside it emulated, so neither may change alone."""
+    return hashlib.sha256(content).hexdigest()
+
+
 @dataclass(frozen=True, eq=False)
 class Artifact:
     plan: Plan
@@ -161,7 +167,11 @@ class Artifact:
     def load(path: str | Path, entry: str | None = None) -> Artifact:
         with archive.explaining_damage(path):
             (plan, files), weights, mapped = archive.read(path, entry)
-            return Artifact(Plan.from_json(plan), weights, files, mapped)
+            loaded = Artifact(Plan.from_json(plan), weights, files, mapped)
+            for name, digest in loaded.plan.facts.get("digests", {}).items():
+                if digest_of(files[name]) != digest:
+                    raise ValueError(f"{name} is not the file that it was compiled with")
+            return loaded
 
 
 def save_entries(artifacts: Mapping[str, Artifact], path: str | Path) -> None:

@@ -41,6 +41,8 @@ class Executor(Protocol):
     threads: int = 1
     # How often each instruction ran in the last run, where that is counted.
     executed: dict[str, int] | None = None
+    # Likewise the requests to a GPU's global memory, their bytes and their sectors.
+    memory: dict[str, int] | None = None
     # Makes the run in a given thread fail, from another thread.
     stop: Callable[[int], None] | None = None
     # Whether the arrays may be smaller than the plan's.

@@ -88,6 +88,11 @@ class Model:
         return self._executor.executed
 
     @property
+    def memory(self) -> dict[str, int] | None:
+        """The last run's `requests` to global memory, `bytes` and `sectors`, on an emulated GPU."""
+        return self._executor.memory
+
+    @property
     def _executor(self) -> Executor:
         return self._runner.executor
 

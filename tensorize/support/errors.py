@@ -17,6 +17,12 @@ class MissingToolError(TensorizeError):
     exit_status = 3
 
 
+class MismatchError(TensorizeError):
+    """What was checked is wrong."""
+
+    exit_status = 1
+
+
 class UnboundError(TensorizeError):
     """A size must be given with --shape."""
 

@@ -92,5 +92,9 @@ class Target(Protocol):
     def generate_routine(self, function: Any) -> Code:
         """For a loop over independent rows. Its arguments are positions among the parameters."""
 
+    def check_binaries(self, artifact: Artifact) -> None:
+        """Raises if a binary is not made of the text that stands for it under emulation."""
+        return
+
     def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:
         """Compile the functions, by symbol, that the steps launch."""

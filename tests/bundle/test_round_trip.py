@@ -22,8 +22,7 @@ from support.quantised_models import Weights, product
 import tensorize
 from tensorize.bundle import data, models, pack, suite
 from tensorize.bundle.format import Bundle
-from tensorize.bundle.recordings import disagreements
-from tensorize.bundle.results import read_results, recordings_in
+from tensorize.bundle.results import read_results, recordings_in, wrongly_emulated
 from tensorize.compiler.passes import prepare
 from tensorize.frontend.load import load_workload
 from tensorize.graph.policy import Policy
@@ -305,7 +304,7 @@ def test_the_emulator_gives_what_real_gpus_were_recorded_to():
     if not kept:
         pytest.skip("no GPU's results are in logs/ yet")
     for path in kept:
-        assert disagreements(recordings_in(read_results(path))) == []
+        assert wrongly_emulated(read_results(path)) == []
 
 
 @pytest.mark.slow

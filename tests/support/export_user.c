@@ -58,8 +58,9 @@ static void write_case(const char *name, DLManagedTensor **made) {
 }
 
 #define REFUSED(name, call) (expect(call, name), printf("%s: %s\n", name, tz_error()))
-#define CHANGED(name, change) \
-  (memcpy(bad, given[0], sizeof bad), change, REFUSED(name, tz_run(model, bad, inputs, made, outputs)))
+#define CHANGED(name, change)                 \
+  (memcpy(bad, given[0], sizeof bad), change, \
+   REFUSED(name, tz_run(model, bad, inputs, made, outputs)))
 
 static void make_mistakes(void) {
   DLManagedTensor *made[MOST];
@@ -109,7 +110,8 @@ int main(int count, char **arguments) {
         expect(!memcmp(first->dl_tensor.data, own->dl_tensor.data, bytes), "the threads agree");
         own->deleter(own);
       }
-    for (size_t input = 0; input < inputs; input++) free(given[at][input].data), free(given[at][input].shape);
+    for (size_t input = 0; input < inputs; input++)
+      free(given[at][input].data), free(given[at][input].shape);
   }
   return 0;
 }

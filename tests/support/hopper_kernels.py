@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 import numpy as np
+from support.cuda_kernels import ptx_for
 
 from tensorize import executors
 from tensorize.runtime.artifact import Artifact, Plan
@@ -53,12 +54,12 @@ class Built:
         self.machine_code = dict(x.split(":", 1) for x in listing.split("\n.text.")[1:])
 
     def edited(self, pattern, replacement):
-        """The artifact with its source changed, which is what the emulator runs."""
+        """The artifact with its source changed, and its PTX made again."""
         files = dict(self.artifact.files)
-        for name in (x for x in files if x.endswith(".cu")):
+        for name in [x for x in files if x.endswith(".cu")]:
             text, count = re.subn(pattern, replacement, files[name].decode())
             assert count, pattern
-            files[name] = text.encode()
+            files[name.replace(".cu", ".ptx")] = ptx_for(text, 90).encode()
         return replace(self.artifact, files=files)
 
     def assert_exact(self, artifact=None, emulate=True):

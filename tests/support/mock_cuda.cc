@@ -17,7 +17,7 @@
 #include <utility>
 #include <vector>
 
-#include "cuda/tensor_map.h"
+#include "cuda/machine/tensor_map.h"
 #include "native/simt.h"
 
 #undef cuEventElapsedTime  // drivers export the first version too, and old ones only that
@@ -38,7 +38,7 @@ struct CUevent_st {
   double time = -1;
 };
 struct CUfunc_st {
-  void *entry, *run;
+  const void *entry, *run;
   unsigned parameters, lanes;
   uint64_t tensor_maps;  // a bit for each parameter that is one
   bool hangs;
@@ -198,16 +198,16 @@ CUresult cuCtxPopCurrent(CUcontext*) {
 }
 
 // MOCK_KERNELS lists, for each image that it may be given: IMAGE CAPABILITY RUNTIME LIBRARY SYMBOL
-// PARAMETERS LANES TENSOR_MAPS. The runtimes have one name, so a process can run only one vendor's
-// kernels. A capability such as 90a is for that chip alone.
+// ENTRY PARAMETERS LANES TENSOR_MAPS. A capability such as 90a is for that chip alone.
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   IN_CONTEXT;
   CUmod_st found;
   bool is_ptx = memcmp(image, "\177ELF", 4);
   std::ifstream index(getenv("MOCK_KERNELS"));
-  std::string path, chip, runtime, library, symbol;
+  std::string path, chip, runtime, library, symbol, entry;
   for (uint64_t parameters, lanes, maps;
-       index >> path >> chip >> runtime >> library >> symbol >> parameters >> lanes >> maps;) {
+       index >> path >> chip >> runtime >> library >> symbol >> entry >> parameters >> lanes >>
+       maps;) {
     std::ifstream file(path);
     if (!std::equal(std::istreambuf_iterator<char>(file), {}, (const char*)image)) continue;
     const int built = std::stoi(chip);
@@ -215,11 +215,11 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     NEEDS(built <= capability() && (is_ptx || built / 10 == capability() / 10), NO_BINARY_FOR_GPU);
     NEEDS(!is_ptx || !setting("MOCK_OLD_DRIVER", 0), UNSUPPORTED_PTX_VERSION);
     NEEDS(is_ptx || !setting("MOCK_NO_CUBINS", 0), INVALID_IMAGE);
-    dlopen(runtime.c_str(), RTLD_NOW);
-    void* kernels = dlopen(library.c_str(), RTLD_NOW);
-    NEEDS(kernels, INVALID_IMAGE);
-    found.functions[symbol] = {dlsym(kernels, ("simt_entry_" + symbol).c_str()),
-                               dlsym(kernels, "simt_run"), unsigned(parameters), unsigned(lanes),
+    void* emulator = dlopen(runtime.c_str(), RTLD_NOW);
+    NEEDS(emulator, INVALID_IMAGE);
+    const auto open = (decltype(&simt_open))dlsym(emulator, "simt_open");
+    found.functions[symbol] = {open(library.c_str(), entry.c_str()),
+                               dlsym(emulator, "simt_run"), unsigned(parameters), unsigned(lanes),
                                maps, getenv("MOCK_HANGS") && symbol == getenv("MOCK_HANGS")};
   }
   NEEDS(!found.functions.empty(), INVALID_IMAGE);
@@ -349,21 +349,16 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned 
       while (true) pause();
     }
     std::vector<simt_buffer> buffers;
-    std::vector<uint64_t> arguments;
-    std::vector<ptx::TensorMap> maps = given;
-    for (unsigned i = 0; i < maps.size(); ++i) {
-      maps[i].address = uint64_t(buffers.emplace_back(buffer_at(maps[i].address)).begin);
-      arguments.push_back(is_map(i) ? uint64_t(&maps[i]) : maps[i].address);
+    std::vector<uint64_t> words;
+    for (unsigned i = 0; i < given.size(); ++i) {
+      ptx::TensorMap map = given[i];
+      map.address = uint64_t(buffers.emplace_back(buffer_at(map.address)).begin);
+      if (is_map(i)) words.resize((words.size() + 7) / 8 * 8);
+      words.insert(words.end(), &map.address, &map.address + (is_map(i) ? sizeof map / 8 : 1));
     }
-    simt_launch launch{(void (*)(const uint64_t*))kernel.entry,
-                       arguments.data(),
-                       buffers.data(),
-                       unsigned(buffers.size()),
-                       {gx, gy, gz},
-                       {bx, by, bz},
-                       kernel.lanes,
-                       shared,
-                       1};
+    simt_launch launch{kernel.entry, words.data(), buffers.data(), unsigned(buffers.size()),
+                       {gx, gy, gz}, {bx, by, bz}, {1, 1, 1},      kernel.lanes,
+                       shared,       1,            true};
     simt_listener silent{nullptr, [](void*, const char*, uint64_t) {},
                          [](void*, const char*, const char*, simt_site) {}};
     clock_ms += gx * gy * gz;

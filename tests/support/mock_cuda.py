@@ -9,11 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorize.emulate.simt import build
+from tensorize.emulate.simt import build, cuda
 from tensorize.emulate.simt.compiler import find_compiler
-from tensorize.emulate.simt.cuda import CudaProgram
 from tensorize.runtime.cuda import driver
-from tensorize.runtime.cuda.context import CudaContext, capability_of
+from tensorize.runtime.cuda.context import CudaContext
 from tensorize.runtime.dlpack import tensor_in
 from tensorize.targets.cuda import tools
 
@@ -77,19 +76,23 @@ class MockGpu:
     def teach(self, facts, files):
         """It cannot run machine code, so it is told which source each binary came from."""
         for unit in {kernel["file"] for kernel in facts["kernels"].values()}:
-            program = CudaProgram(files[f"{unit}.cu"].decode(), capability_of(facts))
+            program = cuda.load(facts, files, unit)
             for kind in ("cubin", "ptx"):
                 self.learn(files[f"{unit}.{kind}"], program, facts["chip"].removeprefix("sm_"))
 
     def learn(self, binary, program, capability=80):
         image = self._folder / str(len(list(self._folder.iterdir())))
         image.write_bytes(binary)
-        libraries = build.build_runtime(program.front_end) / build.RUNTIME, program.library
+        libraries = (
+            build.build_runtime(front_end := program.front_end) / front_end.runtime,
+            program.library,
+        )
         lanes = program.front_end.warp_size
         with self._index.open("a") as index:
             for symbol, signature in program.kernels.items():
-                counts = signature.parameters, lanes, sum(1 << i for i in signature.by_value)
-                print(image, capability, *libraries, symbol, *counts, file=index)
+                maps = sum(1 << i for i, (_, size) in enumerate(signature.places) if size > 8)
+                facts = signature.entry or symbol, signature.parameters, lanes, maps
+                print(image, capability, *libraries, symbol, *facts, file=index)
 
 
 class OnDevice:

@@ -1,9 +1,9 @@
 """Matrix products built by hand for the SIMT kernels, apart from the front ends and the matcher."""
 
 import numpy as np
+from support.cuda_kernels import CudaProgram
 from tvm import tirx
 
-from tensorize.emulate.simt.cuda import CudaProgram
 from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
 from tensorize.graph.mapping import Mapping, Roles
 from tensorize.kernels.kernel import Kernel, Scratch

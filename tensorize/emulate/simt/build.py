@@ -20,14 +20,14 @@ from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.support.scratch import scratch_folder
 
 NATIVE = Path(__file__).parent / "native"
-SOURCE_NAME = "kernels.cu"
-RUNTIME, WORKER = "libsimt.so", "worker"
+FIBERS = Path(__file__).parent / "fibers"
+SOURCE_NAME, WORKER = "kernels.cu", "worker"
 COMMON = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-plt", "-fno-strict-aliasing", "-w")
 # No fused multiply-add but the source's own, so that every host gives the same numbers.
 NUMERICS = ("-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fsigned-char")
 # Fibers return on stacks that a shadow stack or a signed return address would refuse.
 MACHINE = {
-    "x86_64": ("-march=native", "-fcf-protection=none"),
+    "x86_64": ("-march=native", "-mprefer-vector-width=512", "-fcf-protection=none"),
     "aarch64": ("-mbranch-protection=none",),
 }
 # Each access must be checked at the width that it was written with, and each barrier must stay
@@ -37,6 +37,7 @@ KERNEL_FLAGS = (
     *("-fsanitize=thread,bounds,integer-divide-by-zero", "-ftrivial-auto-var-init=pattern"),
     *("--param=tsan-instrument-func-entry-exit=0", "-fno-builtin", "-fno-thread-jumps", "-pipe"),
 )
+RUNTIME_FLAGS = ("-O3", "-fno-trapping-math", "-pthread")
 _building_runtime = threading.Lock()
 
 
@@ -50,6 +51,16 @@ class FrontEnd:
     name: str
     folder: Path
     warp_size: int
+    # Without them, it brings a scheduler of its own.
+    has_fibers: bool = True
+
+    @property
+    def runtime(self) -> str:
+        return f"libsimt-{self.name}.so"
+
+    def sources(self, pattern: str) -> list[Path]:
+        folders = NATIVE, *[FIBERS] * self.has_fibers, self.folder
+        return [x for folder in folders for x in sorted(folder.glob(pattern))]
 
 
 def preprocess(source: str, macros: Sequence[str]) -> str:
@@ -59,20 +70,23 @@ def preprocess(source: str, macros: Sequence[str]) -> str:
 
 def build_runtime(front_end: FrontEnd) -> Path:
     """The folder that holds the runtime's library and the worker program."""
-    sources = [*sorted(NATIVE.glob("*.cc")), *sorted(front_end.folder.glob("*.cc"))]
 
     def build(folder: Path) -> None:
-        library = ["-O3", "-shared", "-pthread", f"-Wl,-soname,{RUNTIME},-Bsymbolic-functions"]
-        text = "".join(f'#include "{source}"\n' for source in sources)
-        _compile(text, [*_flags(), *library, "-o", folder / RUNTIME], _broken, ["-ldl"])
+        made = folder / front_end.runtime
+        library = [*RUNTIME_FLAGS, "-shared", f"-Wl,-soname,{made.name},-Bsymbolic-functions"]
+        text = "".join(f'#include "{source}"\n' for source in front_end.sources("*.cc"))
+        _compile(text, [*_flags(), *library, "-o", made], _broken, ["-ldl"])
         main = f'#include "{NATIVE / "simt.h"}"\n'
         main += "int main(int argc, char** argv) { return simt_serve(argc, argv); }"
         options = [*_flags(), "-Wl,-rpath,$ORIGIN", "-o", str(folder / WORKER)]
-        _compile(main, options, _broken, [folder / RUNTIME])
+        _compile(main, options, _broken, [made])
 
     with _building_runtime:
         return cached(
-            "emulator", f"{front_end.name}-{_fingerprint(front_end, _flags())}", WORKER, build
+            "emulator",
+            f"{front_end.name}-{_fingerprint(front_end, (*_flags(), *RUNTIME_FLAGS))}",
+            WORKER,
+            build,
         )
 
 
@@ -82,7 +96,7 @@ def build_kernels(front_end: FrontEnd, text: str) -> Path:
     def build(folder: Path) -> None:
         options: list[str | Path] = [*_flags(), *KERNEL_FLAGS, "-shared", "-nostdlib"]
         options += ["-include", front_end.folder / "prelude.h", "-o", folder / "kernels.so"]
-        _compile(text, options, _refused, _libraries(runtime))
+        _compile(text, options, _refused, _libraries(runtime / front_end.runtime))
 
     key = hashlib.sha256(f"{runtime.name}{KERNEL_FLAGS}{text}".encode()).hexdigest()[:32]
     return cached("emulator", key, "kernels.so", build) / "kernels.so"
@@ -99,7 +113,9 @@ def link_kernels(front_end: FrontEnd, identity: str, make_object: Callable[[Path
         made = folder / "kernels.o"
         make_object(made)
         options: list[str | Path] = ["-shared", "-nostdlib", "-o", folder / "kernels.so"]
-        _compile("", [*_flags(), *options], _refused, [made, *_libraries(runtime)])
+        _compile(
+            "", [*_flags(), *options], _refused, [made, *_libraries(runtime / front_end.runtime)]
+        )
         made.unlink()
 
     key = hashlib.sha256(f"{runtime.name}{identity}".encode()).hexdigest()[:32]
@@ -107,7 +123,7 @@ def link_kernels(front_end: FrontEnd, identity: str, make_object: Callable[[Path
 
 
 def _libraries(runtime: Path) -> list[str | Path]:
-    return ["-Wl,--no-undefined", runtime / RUNTIME, "-lm", "-lc", "-lgcc"]
+    return ["-Wl,--no-undefined", runtime, "-lm", "-lc", "-lgcc"]
 
 
 def source_line(library: Path, addresses: Sequence[str]) -> int | None:
@@ -169,7 +185,6 @@ def _fingerprint(front_end: FrontEnd, flags: tuple[str, ...]) -> str:
     features = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)
     machine = (find_compiler(), flags, features and features[0], os.confstr("CS_GNU_LIBC_VERSION"))
     digest = hashlib.sha256(repr(machine).encode())
-    for folder in (NATIVE, front_end.folder):
-        for source in sorted([*folder.glob("*.cc"), *folder.glob("*.h")]):
-            digest.update(source.read_bytes())
+    for source in (*front_end.sources("*.cc"), *front_end.sources("*.h")):
+        digest.update(source.read_bytes())
     return digest.hexdigest()[:16]

@@ -1,13 +1,10 @@
-"""The emulated device: its memory, and launches, which run in a process of their own."""
+"""Launches on the emulated device, which run in a process of their own."""
 
 from __future__ import annotations
 
 import math
-import mmap
-import os
 import signal
 import subprocess
-import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,32 +13,36 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorize.emulate.simt.arguments import Argument, Copies, HostArgument, Memory, Span, as_value
 from tensorize.emulate.simt.build import WORKER, FrontEnd, build_runtime, source_line
 from tensorize.support import host
 from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.support.integers import round_up
 
 ENTRY_PREFIX = "simt_entry_"
-# As a GPU's allocator gives.
-ALIGNMENT = 256
-# A NaN in every floating-point type, so that what was never written shows in the results.
-POISON = 0xFF
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_SHARED_BYTES = 227 << 10
+MAX_CLUSTER = 16
+# What the emulator's stamps can tell apart.
+MAX_CLUSTER_WARPS = 252
+_REMEDIES = {
+    "unsupported": "Run it on a GPU.",
+    "syntax": "Give the whole text, as its compiler wrote it.",
+}
 
 
 class KernelFault(TensorizeError):
     """A kernel did what a GPU leaves undefined. docs/without-the-chip.md lists each `kind`."""
 
-    def __init__(self, kind: str, where: str, what: str) -> None:
+    def __init__(self, kind: str, where: str, what: str, is_ours: bool = True) -> None:
         fix = (
-            "Run it on a GPU."
-            if kind == "unsupported"
-            else "The kernel is faulty. If tensorize generated it, please report this; "
+            "The kernel is faulty. If tensorize generated it, please report this; "
             "`--instruction none` may avoid it."
+            if is_ours
+            else "Correct the kernel, or its launch."
         )
-        super().__init__(f"The emulator stopped {where}: {what}. {fix}")
+        super().__init__(f"The emulator stopped {where}: {what}. {_REMEDIES.get(kind, fix)}")
         self.kind = kind
 
 
@@ -52,16 +53,17 @@ class Signature(NamedTuple):
     max_shared_bytes: int = MAX_SHARED_BYTES
     # Its own, where that is not the front end's.
     warp_size: int = 0
-    # The positions of the parameters that are records, and not pointers.
-    by_value: tuple[int, ...] = ()
+    # Each parameter's offset and bytes, where they are not all words of 8.
+    layout: Sequence[Sequence[int]] = ()
+    # What its front end knows it by, where that is not its name.
+    entry: str = ""
+    # The sizes that it must be launched with, if it says.
+    block: Sequence[int] = ()
+    cluster: Sequence[int] = ()
 
-
-class Span(NamedTuple):
-    offset: int
-    nbytes: int
-    writable: bool = True
-    # If there is one, the kernel gets this by value. The span's address is added to its first word.
-    record: bytes = b""
+    @property
+    def places(self) -> Sequence[Sequence[int]]:
+        return self.layout or [(8 * at, 8) for at in range(self.parameters)]
 
 
 @dataclass
@@ -70,24 +72,8 @@ class Counts:
     executed: Counter[str] = field(default_factory=Counter)
     # Extra passes through shared memory, by "load", "store", "copy", "matrix load" and so on.
     conflicts: Counter[str] = field(default_factory=Counter)
-
-
-class Memory:
-    """Blocks of the given sizes, shared with the worker. They start poisoned."""
-
-    def __init__(self, sizes: Sequence[int]) -> None:
-        self.spans, total = [], 0
-        for size in sizes:
-            self.spans.append(Span(total, size))
-            total += round_up(size, ALIGNMENT)
-        self.descriptor = os.memfd_create("tensorize-emulator")
-        weakref.finalize(self, os.close, self.descriptor)
-        os.ftruncate(self.descriptor, total + ALIGNMENT)
-        self._bytes = np.frombuffer(mmap.mmap(self.descriptor, total + ALIGNMENT), np.uint8)
-        self._bytes.fill(POISON)
-
-    def __getitem__(self, span: Span) -> np.ndarray:
-        return self._bytes[span.offset : span.offset + span.nbytes]
+    # Of global memory: "requests" by warps, the distinct "bytes" of each, and their "sectors".
+    memory: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
@@ -97,28 +83,35 @@ class Launch:
     grid: Sequence[int]
     block: Sequence[int]
     shared_bytes: int
-    arguments: Sequence[Span]
+    arguments: Sequence[Argument]
     # The name of the node that the user knows.
     source: str = ""
     # Run only this many blocks; 0 runs all.
     block_limit: int = 0
+    cluster: Sequence[int] = ()
+    # Whether what a chip forgives, and its manual does not, is a fault.
+    is_strict: bool = True
+    # How long one block may take; 0 is for ever.
+    seconds: float = 0
 
     def fault(self, kind: str, what: str, addresses: Sequence[str] = ()) -> KernelFault:
         where = f"the kernel {self.kernel}" + (f" of {self.source}" if self.source else "")
         if addresses and (line := source_line(self.program.library, addresses)):
             where += f" at line {line} of {self.program.name}"
-        return KernelFault(kind, where, what)
+        return KernelFault(kind, where, what, self.program.is_ours)
 
 
 class Program:
-    """Kernels that are compiled for the host. Their parameters are pointers and records."""
+    """Kernels, as their front end runs them."""
+
+    is_ours = True
 
     def __init__(
         self, name: str, front_end: FrontEnd, library: Path, kernels: Mapping[str, Signature]
     ) -> None:
         self.name, self.front_end, self.library, self.kernels = name, front_end, library, kernels
 
-    def arguments(self, kernel: Mapping[str, Any], spans: list[Span]) -> list[Span]:
+    def arguments(self, kernel: Mapping[str, Any], spans: list[Span]) -> Sequence[Argument]:
         """All that a launch passes, given an artifact's facts on the kernel and its buffers."""
         return spans
 
@@ -128,26 +121,14 @@ class Program:
         grid: Sequence[int],
         block: Sequence[int],
         shared_bytes: int,
-        arrays: Sequence[np.ndarray],
-        block_limit: int = 0,
-        records: Sequence[tuple[int, bytes]] = (),
+        arguments: Sequence[HostArgument],
+        **options: Any,
     ) -> Counts:
-        """Run one kernel on copies of the arrays, and copy back those that are writeable.
-
-        The `records` are further arguments, each with the position of the array that it describes.
-        """
-        memory = Memory([array.nbytes for array in arrays])
-        spans = []
-        for span, array in zip(memory.spans, arrays, strict=True):
-            memory[span][:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-            spans.append(span._replace(writable=array.flags.writeable))
-        arguments = [*spans, *(spans[i]._replace(record=record) for i, record in records)]
-        counts = run(
-            memory, [Launch(self, kernel, grid, block, shared_bytes, arguments, "", block_limit)]
-        )
-        for span, array in zip(spans, arrays, strict=True):
-            if span.writable:
-                array[...] = memory[span].view(array.dtype).reshape(array.shape)
+        """Run one kernel on copies of the arrays, and copy back those that are writeable."""
+        copies = Copies(arguments)
+        launch = Launch(self, kernel, grid, block, shared_bytes, copies.arguments, **options)
+        counts = run(copies.memory, [launch])
+        copies.copy_back()
         return counts
 
 
@@ -175,8 +156,8 @@ def run(memory: Memory, launches: Sequence[Launch], threads: int | None = None) 
             finished += 1
         elif line.startswith("count "):
             _, count, name = line.split(" ", 2)
-            counter = counts.conflicts if name.startswith("conflicts:") else counts.executed
-            counter[name.removeprefix("conflicts:")] += int(count)
+            kind, _, name = name.rpartition(":")
+            getattr(counts, kind or "executed")[name] += int(count)
         elif line.startswith("fault "):
             _, kind, at, caller, what = line.split(" ", 4)
             raise launches[finished].fault(kind, what, (caller, at))
@@ -195,28 +176,70 @@ def _unusable(worker: Path, cause: str | None) -> MissingToolError:
     )
 
 
-def _describe(launch: Launch, library: int) -> str:
-    signature = launch.program.kernels.get(launch.kernel)
-    if signature is None:
-        raise launch.fault("launch", f"{launch.program.name} does not define it")
-    grid, block = ((*extents, 1, 1)[:3] for extents in (launch.grid, launch.block))
+def _extents(launch: Launch, signature: Signature) -> tuple[int, ...]:
+    """Those of the grid, the block and the cluster."""
+    given = launch.grid, launch.block, launch.cluster or signature.cluster
+    grid, block, cluster = ((*extents, 1, 1, 1)[:3] for extents in given)
     limits = zip((*grid, *block), (*MAX_GRID, *MAX_BLOCK), strict=True)
     if not all(1 <= x <= limit for x, limit in limits) or math.prod(block) > min(
         signature.max_threads, 1024
     ):
-        raise launch.fault("launch", f"a GPU would refuse the grid {grid} of blocks {block}")
-    if not 0 <= launch.shared_bytes <= signature.max_shared_bytes:
-        asked = f"{launch.shared_bytes} bytes of shared memory"
-        raise launch.fault("launch", f"a GPU would refuse it {asked}")
+        most = f", since a block may have {min(signature.max_threads, 1024)} threads"
+        raise launch.fault("launch", f"a GPU would refuse the grid {grid} of blocks {block}{most}")
+    for name, found, fixed in (
+        ("block", block, signature.block),
+        ("cluster", cluster, signature.cluster),
+    ):
+        if fixed and found != (*fixed, 1, 1)[:3]:
+            raise launch.fault("launch", f"its {name} must be {(*fixed, 1, 1)[:3]}, not {found}")
+    size = math.prod(cluster)
+    if (
+        min(cluster) < 1
+        or size > MAX_CLUSTER
+        or any(x % y for x, y in zip(grid, cluster, strict=True))
+    ):
+        raise launch.fault("launch", f"a GPU would refuse the grid {grid} in clusters of {cluster}")
+    if size * -(-math.prod(block) // 32) > MAX_CLUSTER_WARPS:
+        raise launch.fault("unsupported", f"a cluster may have {MAX_CLUSTER_WARPS} warps here")
+    return *grid, *block, *cluster
+
+
+def _parameters(launch: Launch, signature: Signature) -> list[int]:
+    """The buffers, the words and the addresses, as worker.cc reads them."""
     if len(launch.arguments) != signature.parameters:
         given = len(launch.arguments)
         raise launch.fault("launch", f"it takes {signature.parameters} arguments, not {given}")
-    if tuple(i for i, span in enumerate(launch.arguments) if span.record) != signature.by_value:
-        raise launch.fault("launch", "it is given a pointer for a tensor map, or the reverse")
+    content, addresses = bytearray(), []
+    buffers: dict[Span, tuple[int, int]] = {}
+    for number, (offset, size) in enumerate(signature.places):
+        value = as_value(launch.arguments[number])
+        if len(value.content) != size:
+            sizes = f"{size} bytes, and is given {len(value.content)}"
+            raise launch.fault("launch", f"its argument {number} has {sizes}")
+        content += bytes(offset - len(content)) + value.content
+        for at, span in value.addresses:
+            if (offset + at) % 8:
+                raise launch.fault("launch", f"its argument {number} cannot hold an address")
+            addresses += [(offset + at) // 8, buffers.setdefault(span, (len(buffers), number))[0]]
+    words = np.frombuffer(content.ljust(round_up(len(content), 8), b"\0"), np.uint64).tolist()
+    spans = [x for span, (_, number) in buffers.items() for x in (*span, number)]
+    return [len(buffers), *spans, len(words), *words, len(addresses) // 2, *addresses]
+
+
+def _describe(launch: Launch, library: int) -> str:
+    signature = launch.program.kernels.get(launch.kernel)
+    if signature is None:
+        raise launch.fault("launch", f"{launch.program.name} does not define it")
+    if not 0 <= launch.shared_bytes <= signature.max_shared_bytes:
+        asked = f"{launch.shared_bytes} bytes of shared memory"
+        raise launch.fault("launch", f"a GPU would refuse it {asked}")
     warp_size = signature.warp_size or launch.program.front_end.warp_size
-    sizes = (warp_size, launch.shared_bytes, launch.block_limit)
-    spans = []
-    for offset, nbytes, writable, record in launch.arguments:
-        spans += [offset, nbytes, writable, len(record) // 8, *np.frombuffer(record, np.uint64)]
-    numbers = " ".join(str(int(x)) for x in (*grid, *block, *sizes, signature.parameters, *spans))
-    return f"{library} {ENTRY_PREFIX}{launch.kernel} {numbers}\n"
+    numbers = [*_extents(launch, signature), warp_size, launch.shared_bytes, launch.is_strict]
+    numbers += [
+        launch.block_limit,
+        math.ceil(1000 * launch.seconds),
+        *_parameters(launch, signature),
+    ]
+    return (
+        f"{library} {signature.entry or launch.kernel} {' '.join(str(int(x)) for x in numbers)}\n"
+    )

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from tensorize.emulate.simt import cuda
-from tensorize.emulate.simt.device import POISON, Launch, Memory, Program, Span, run
+from tensorize.emulate.simt.arguments import POISON, Memory, Span
+from tensorize.emulate.simt.device import Launch, Program, run
 from tensorize.runtime.artifact import Artifact, Plan, plan_of_bytes
 from tensorize.runtime.executor import Evidence, Executor, has_finished, raise_faults
 from tensorize.runtime.layout import with_least_room
@@ -65,11 +66,14 @@ class EmulatedGpu(Executor):
 
     def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         plan, memory, executed = self._plan, self._memory, Counter[str]()
+        traffic = Counter(dict.fromkeys(("requests", "bytes", "sectors"), 0))
 
         def launch(steps: Launches) -> None:
             if plan.flow:
                 memory[self._inputs[-1]][:] = inputs[-1].view(np.uint8)
-            executed.update(run(memory, self._launches[slice(*steps)], self.threads).executed)
+            counts = run(memory, self._launches[slice(*steps)], self.threads)
+            executed.update(counts.executed)
+            traffic.update(counts.memory)
 
         def read(place: Place) -> int:
             return int(memory[self._span(place)].view(np.int64)[0])
@@ -84,7 +88,7 @@ class EmulatedGpu(Executor):
             self._state[:] = memory[self._blocks["state"]]
             for span, array in zip(self._outputs, outputs, strict=True):
                 array.reshape(-1).view(np.uint8)[:] = memory[span]
-            self.executed = dict(sorted(executed.items()))
+            self.executed, self.memory = dict(sorted(executed.items())), dict(traffic)
             if has_finished(plan, inputs):
                 raise_faults(plan, memory[self._blocks["arena"]])
 

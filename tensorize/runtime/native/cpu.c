@@ -30,7 +30,8 @@ static void carry_over(struct cpu_session *own, const struct layout *layout, cha
     word kept = LESSER(old->bytes[buffer], layout->bytes[buffer]);
     for (word at = 0; at < kept; at += PIECE_BYTES) {
       word bytes = LESSER(PIECE_BYTES, kept - at);
-      if (memcmp(from + at, zeros, bytes)) memcpy(state + layout->starts[buffer] + at, from + at, bytes);
+      if (memcmp(from + at, zeros, bytes))
+        memcpy(state + layout->starts[buffer] + at, from + at, bytes);
     }
   }
 }

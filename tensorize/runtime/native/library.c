@@ -21,7 +21,8 @@ static void spell_new_name(char *name, int file) {
   void *known;
   do {
     char *end = name + sprintf(name, "/proc/self/fd/");
-    for (uint64_t number = ++opened; number; number /= 2) end = stpcpy(end, number & 1 ? "./" : "/");
+    for (uint64_t number = ++opened; number; number /= 2)
+      end = stpcpy(end, number & 1 ? "./" : "/");
     sprintf(end, "%d", file);
   } while ((known = dlopen(name, RTLD_NOW | RTLD_NOLOAD)) && !dlclose(known));
 }
@@ -61,7 +62,8 @@ static void lend(void *library, const char *name, void *function) {
 }
 
 struct kernels *find_kernels(const struct program *program, void *library) {
-  struct kernels *kernels = calloc(1, sizeof *kernels + (program->kernels.count + 1) * sizeof(void *));
+  struct kernels *kernels =
+      calloc(1, sizeof *kernels + (program->kernels.count + 1) * sizeof(void *));
   if (!kernels) return fail_for_memory(), NULL;
   for (word at = 0; at < program->kernels.count; at++)
     if (!(kernels->at[at] = dlsym(library, text_at(program, program->kernels.at[at].name))))

@@ -173,7 +173,8 @@ static struct pool *take_pool(const struct cpu_run *run) {
   pthread_mutex_lock(&listing);
   for (struct pool *pool; (pool = *last); last = &pool->next) {
     is_second |= pool->owner == run->kernels;
-    if (!found && !pool->owner && pool->threads == run->threads && pool->is_for_teams == is_for_teams)
+    if (!found && !pool->owner && pool->threads == run->threads &&
+        pool->is_for_teams == is_for_teams)
       found = pool;
   }
   size_t bytes = sizeof *found + run->threads * sizeof(struct share);
@@ -194,7 +195,8 @@ void leave_pool(struct cpu_run *run) {
 
 int share_out(task body, void *data, int asked) {
   struct cpu_run *run = local.run;
-  int64_t threads = run->threads, count = local.passes ?: threads, most = threads * TASKS_PER_THREAD;
+  int64_t threads = run->threads, count = local.passes ?: threads,
+          most = threads * TASKS_PER_THREAD;
   int is_alone = threads == 1 || count == 1 || local.is_small || local.is_in_task;
   local.passes = local.is_small = 0;
   if (is_alone || !(run->pool = run->pool ?: take_pool(run)))

@@ -25,7 +25,8 @@ static int is_null(const void *pointer, const char *what) {
 /* Those that this process may use, also by its container's quota. */
 static int cores(void) {
   cpu_set_t allowed;
-  long count = sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : CPU_COUNT(&allowed), quota, period;
+  long count = sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : CPU_COUNT(&allowed), quota,
+       period;
   FILE *limit = fopen("/sys/fs/cgroup/cpu.max", "re");
   if (limit && fscanf(limit, "%ld %ld", &quota, &period) == 2 && period > 0)
     count = LESSER(count, GREATER(quota / period, 1));
@@ -51,7 +52,8 @@ static int describe(struct loaded *loaded) {
     DLDataType type = {loaded->elements.at[at].code, loaded->elements.at[at].bits, 1};
     loaded->infos[at] = (tz_tensor_info){text_at(program, tensors[at]->name), type, shape.count,
         extents, text_at(program, tensors[at]->type), text_at(program, tensors[at]->spelling)};
-    EACH(formula, shape) *extents++ = is_fixed(program, *formula) ? value_of(program, *formula, 0) : -1;
+    EACH(formula, shape) *extents++ =
+        is_fixed(program, *formula) ? value_of(program, *formula, 0) : -1;
   }
   return 0;
 }
@@ -74,9 +76,11 @@ static tz_model *new_model(struct loaded *loaded) {
   const struct program *program = &loaded->program;
   tz_model *model = malloc(sizeof *model);
   if (!model) return fail_for_memory(), NULL;
-  *model = (tz_model){loaded, PTHREAD_MUTEX_INITIALIZER, new_seat(loaded), loaded->platform != &ON_CPU};
+  *model =
+      (tz_model){loaded, PTHREAD_MUTEX_INITIALIZER, new_seat(loaded), loaded->platform != &ON_CPU};
   if (!model->idle) return free(model), NULL;
-  EACH(slot, program->slots) model->takes_turns |= program->buffers.at[slot->buffer].region == STATE;
+  EACH(slot, program->slots)
+  model->takes_turns |= program->buffers.at[slot->buffer].region == STATE;
   loaded->users++;
   return model;
 }
@@ -98,7 +102,9 @@ tz_model *tz_load(const char *folder, int threads) {
   return model;
 }
 
-tz_model *tz_fork(tz_model *model) { return is_null(model, "The model") ? 0 : new_model(model->loaded); }
+tz_model *tz_fork(tz_model *model) {
+  return is_null(model, "The model") ? 0 : new_model(model->loaded);
+}
 
 void tz_free(tz_model *model) {
   if (!model) return;
@@ -134,7 +140,8 @@ int tz_token(const tz_model *model, int64_t id, tz_token_info *info) {
   if (!loaded->tokens.count)
     return fail("This is no language model. Compile the folder that holds tokenizer.json.");
   if (id < 0 || id >= loaded->tokens.count)
-    return fail("The token %ld is out of range: they go from 0 to %ld.", id, loaded->tokens.count - 1);
+    return fail("The token %ld is out of range: they go from 0 to %ld.", id,
+                loaded->tokens.count - 1);
   struct token token = loaded->tokens.at[id];
   *info = (tz_token_info){text_at(&loaded->program, token.text), token.length, token.is_stop};
   return 0;
@@ -203,7 +210,8 @@ static int run_seated(tz_model *model, struct call call) {
   struct seat *seat = model->idle;
   if (seat) model->idle = seat->next;
   if (!model->takes_turns) pthread_mutex_unlock(&model->lock);
-  int failed = !(seat = seat ?: new_seat(model->loaded)) || run_in(model->loaded, seat->session, call);
+  int failed =
+      !(seat = seat ?: new_seat(model->loaded)) || run_in(model->loaded, seat->session, call);
   if (!model->takes_turns) pthread_mutex_lock(&model->lock);
   if (seat) seat->next = model->idle, model->idle = seat;
   pthread_mutex_unlock(&model->lock);
@@ -227,7 +235,8 @@ static int run(tz_model *model, struct call call, size_t inputs, size_t outputs)
   call.spans = memset(spans, 0, sizeof spans);
   int failed = run_seated(model, call);
   for (size_t at = 0; at < inputs; at++) free(spans[at].copy);
-  for (size_t at = 0; failed && call.made && at < outputs; at++) free(call.made[at]), call.made[at] = 0;
+  for (size_t at = 0; failed && call.made && at < outputs; at++)
+    free(call.made[at]), call.made[at] = 0;
   return failed;
 }
 

@@ -51,8 +51,10 @@ static int check_chip(const struct loaded *loaded, struct gpu *gpu, int ordinal)
   const struct about *about = loaded->about.at;
   const char *why = 0;
   int capability = 10 * major + minor;
-  EACH(launch, loaded->launches) why = launch->shared_bytes > shared ? "has too little shared memory" : why;
-  if (capability > about->capability && about->is_for_one_chip) why = "lacks some of its instructions";
+  EACH(launch, loaded->launches)
+  why = launch->shared_bytes > shared ? "has too little shared memory" : why;
+  if (capability > about->capability && about->is_for_one_chip)
+    why = "lacks some of its instructions";
   if (capability < about->capability) why = "is older";
   if (!why) return 0;
   return fail("The model was compiled for %s, and this GPU (sm_%d) %s. Compile it with --target "
@@ -97,10 +99,11 @@ int start_gpu(struct loaded *loaded) {
   pthread_mutex_init(&gpu->turn, 0);
   if (find_driver(gpu) || choose(loaded, gpu) || enter(gpu)) return -1;
   const char *weights = loaded->file.start + loaded->about.at->weights;
-  int failed = CALL(gpu, cuStreamCreate, &gpu->stream, NON_BLOCKING) || load_code(loaded, gpu) ||
-               CALL(gpu, cuMemAlloc_v2, &gpu->weights, GREATER(bytes, 1)) ||
-               (bytes && CALL(gpu, cuMemcpyHtoDAsync_v2, gpu->weights, weights, bytes, gpu->stream)) ||
-               CALL(gpu, cuStreamSynchronize, gpu->stream);
+  int failed =
+      CALL(gpu, cuStreamCreate, &gpu->stream, NON_BLOCKING) || load_code(loaded, gpu) ||
+      CALL(gpu, cuMemAlloc_v2, &gpu->weights, GREATER(bytes, 1)) ||
+      (bytes && CALL(gpu, cuMemcpyHtoDAsync_v2, gpu->weights, weights, bytes, gpu->stream)) ||
+      CALL(gpu, cuStreamSynchronize, gpu->stream);
   leave(gpu);
   return -failed;
 }

@@ -10,7 +10,12 @@
 #include <unistd.h>
 
 enum { VERSION = 1 };
-struct header { char magic[8]; word version, bytes, program; uint64_t sum, sum_of_sums; word unused[2]; };
+struct header {
+  char magic[8];
+  word version, bytes, program;
+  uint64_t sum, sum_of_sums;
+  word unused[2];
+};
 
 static int damaged(const char *path, const char *how) {
   return fail("%s %s. Copy the whole folder again, or make it with `tensorize export`.", path, how);

@@ -27,7 +27,9 @@ static int has(const struct feature *feature) {
 
 #define ARCHITECTURE "aarch64"
 
-static int has(const struct feature *feature) { return getauxval(feature->source) >> feature->bit & 1; }
+static int has(const struct feature *feature) {
+  return getauxval(feature->source) >> feature->bit & 1;
+}
 #endif
 
 struct code { void *library; struct kernels *kernels; };
@@ -36,7 +38,8 @@ static int check_processor(const struct loaded *loaded) {
   const struct program *program = &loaded->program;
   const char *architecture = text_at(program, loaded->about.at->architecture);
   if (strcmp(architecture, ARCHITECTURE))
-    return fail("The model is for %s, and this processor is " ARCHITECTURE ". Compile it for this one.",
+    return fail("The model is for %s, and this processor is " ARCHITECTURE
+                ". Compile it for this one.",
                 architecture);
   int lacking = 0;
   EACH(feature, loaded->features) {
@@ -54,7 +57,8 @@ static int start(struct loaded *loaded) {
   if (!code) return fail_for_memory();
   char name[NAME_BYTES];
   struct image image = *loaded->images.at;
-  if (!(code->library = open_library(loaded->file.start + image.start, image.bytes, name))) return -1;
+  if (!(code->library = open_library(loaded->file.start + image.start, image.bytes, name)))
+    return -1;
   return (code->kernels = find_kernels(&loaded->program, code->library)) ? 0 : -1;
 }
 
@@ -68,7 +72,8 @@ static void end(struct loaded *loaded) {
 static struct session *session_of(struct loaded *loaded) {
   const struct code *code = loaded->device;
   const char *weights = loaded->file.start + loaded->about.at->weights;
-  return (struct session *)new_cpu_session(&loaded->program, code->kernels, weights, loaded->threads);
+  return (struct session *)new_cpu_session(&loaded->program, code->kernels, weights,
+                                           loaded->threads);
 }
 
 static int run(struct session *session, const struct span *inputs, const struct span *outputs) {

@@ -43,7 +43,8 @@ static int new_state(struct cuda_session *own, const struct layout *layout, addr
   const struct layout *old = own->session.layout;
   struct gpu *gpu = own->gpu;
   word bytes = GREATER(layout->state_bytes, 1);
-  if (CALL(gpu, cuMemAlloc_v2, state, bytes) || CALL(gpu, cuMemsetD8Async, *state, 0, bytes, gpu->stream))
+  if (CALL(gpu, cuMemAlloc_v2, state, bytes) ||
+      CALL(gpu, cuMemsetD8Async, *state, 0, bytes, gpu->stream))
     return -1;
   for (word at = 0; old && at < program->buffers.count; at++)
     if (program->buffers.at[at].region == STATE && old->bytes[at] &&
@@ -71,7 +72,8 @@ static int place(struct session *session, const struct layout *layout) {
   own->arena = arena, own->state = state;
   address regions[] = {[WEIGHTS] = gpu->weights, arena, state}, next = arena + layout->arena_bytes;
   for (word at = 0; at < program->buffers.count; at++) {
-    own->places[at] = at < tensors ? next : regions[program->buffers.at[at].region] + layout->starts[at];
+    own->places[at] =
+        at < tensors ? next : regions[program->buffers.at[at].region] + layout->starts[at];
     next += at < tensors ? room_for(program, layout, at) : 0;
   }
   return 0;
@@ -82,7 +84,8 @@ static address slot_address(const struct cuda_session *own, word at) {
   return own->addresses[slot.buffer] + slot.offset;
 }
 
-static int encode(struct gpu *gpu, const struct tensor_map *map, const address *arguments, void *to) {
+static int encode(struct gpu *gpu, const struct tensor_map *map, const address *arguments,
+                  void *to) {
   int box[MOST_MAP_RANK], upper[MOST_MAP_RANK], steps[MOST_MAP_RANK];
   for (int at = 0; at < MOST_MAP_RANK; at++)
     box[at] = map->box[at], upper[at] = map->upper[at], steps[at] = map->steps[at];
@@ -107,7 +110,8 @@ static int launch_step(struct cuda_session *own, const struct step *step) {
     if (encode(gpu, own->loaded->maps.at + launch->first_map + at, arguments,
                parameters[step->slots + at] = maps[at]))
       return -1;
-  word blocks = launch->grid[0] ?: blocks_of(own->session.program, own->session.layout, step->kernel);
+  word blocks =
+      launch->grid[0] ?: blocks_of(own->session.program, own->session.layout, step->kernel);
   /* A persistent kernel's blocks share the tiles, however many there are. */
   blocks = LESSER(blocks, launch->is_persistent ? gpu->processors : INT32_MAX);
   return CALL(gpu, cuLaunchKernel, gpu->kernels[step->kernel], blocks, launch->grid[1],
@@ -182,7 +186,8 @@ static int queue(struct cuda_session *own, const struct span *inputs, const stru
   memcpy(own->addresses, own->places, program->buffers.count * sizeof(address));
   memset(own->sent, 0xFF, table_bytes(program));
   own->is_in_own_places = 1;
-  for (word at = 0; at < program->inputs.count; at++) has_callers_memory |= bind(own, at, inputs[at]);
+  for (word at = 0; at < program->inputs.count; at++)
+    has_callers_memory |= bind(own, at, inputs[at]);
   for (word at = 0; at < program->outputs.count; at++)
     has_callers_memory |= bind(own, output_buffer(program, at), outputs[at]);
   /* Any stream may still be using it. */

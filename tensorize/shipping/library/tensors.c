@@ -9,7 +9,8 @@ static int is_on_gpu(const DLTensor *tensor) {
 }
 
 static void spell_type(DLDataType type) {
-  static const char *const names[] = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
+  static const char *const names[] = {"int",    "uint",    "float", "handle",
+                                      "bfloat", "complex", "bool"};
   if (type.code < sizeof names / sizeof *names) fail_further("%s%d", names[type.code], type.bits);
   else fail_further("of DLPack's type %d", type.code);
   if (type.lanes != 1) fail_further(" with %d lanes", type.lanes);
@@ -32,8 +33,9 @@ int check_tensor(const struct loaded *loaded, const DLTensor *tensor, const tz_t
     return fail("The %s '%s' is on a device of DLPack type %d, which the model cannot reach. Put "
                 "it in host memory, as kDLCPU.", role, info->name, device.device_type);
   if (tensor->ndim != info->ndim)
-    return fail("The %s '%s' has a shape of %d dimensions, and the model has %s for it. Reshape it.",
-                role, info->name, tensor->ndim, info->shape_text);
+    return fail(
+        "The %s '%s' has a shape of %d dimensions, and the model has %s for it. Reshape it.", role,
+        info->name, tensor->ndim, info->shape_text);
   if (tensor->ndim && !tensor->shape)
     return fail("The shape of the %s '%s' is a null pointer. Set it.", role, info->name);
   int is_empty = 0;
@@ -93,8 +95,10 @@ static void delete_output(DLManagedTensor *tensor) { free(tensor); }
 
 /* One block: the description, the shape, the strides and the data. */
 static DLManagedTensor *new_tensor(DLDataType type, int rank, word bytes) {
-  word head = (sizeof(DLManagedTensor) + 2 * rank * sizeof(word)) / ALIGNMENT * ALIGNMENT + ALIGNMENT;
-  DLManagedTensor *made = aligned_alloc(ALIGNMENT, head + bytes / ALIGNMENT * ALIGNMENT + ALIGNMENT);
+  word head =
+      (sizeof(DLManagedTensor) + 2 * rank * sizeof(word)) / ALIGNMENT * ALIGNMENT + ALIGNMENT;
+  DLManagedTensor *made =
+      aligned_alloc(ALIGNMENT, head + bytes / ALIGNMENT * ALIGNMENT + ALIGNMENT);
   if (!made) return fail_for_memory(), NULL;
   word *shape = (word *)(made + 1);
   *made = (DLManagedTensor){{(char *)made + head, {kDLCPU, 0}, rank, type, shape, shape + rank, 0},
@@ -106,7 +110,8 @@ DLManagedTensor *new_output(const tz_tensor_info *info, word bytes) {
   return check_room(bytes) ? 0 : new_tensor(info->dtype, info->ndim, bytes);
 }
 
-DLManagedTensor *finished(const struct session *session, word at, DLManagedTensor *made, word bytes) {
+DLManagedTensor *finished(const struct session *session, word at, DLManagedTensor *made,
+                          word bytes) {
   DLTensor *tensor = &made->dl_tensor;
   word count = 1, rank = tensor->ndim;
   for (int axis = rank; axis--; count *= tensor->shape[axis])

@@ -26,16 +26,37 @@ extern "C" __global__ void trial(half* x) { *x = rsqrtf(*x); }
 """
 
 
-def assemble(source: str, chip: str, nvcc: Tool, nvdisasm: Tool | None = None) -> Unit:
+def _code(chip: str, real: str) -> str:
     # Given `-arch=sm_90a`, some releases also compile for sm_90, which lacks wgmma.
-    virtual = chip.replace("sm_", "compute_")
-    code = f"-gencode=arch={virtual},code="
+    return f"-gencode=arch={chip.replace('sm_', 'compute_')},code={chip.replace('sm_', real)}"
+
+
+def ptx_of(source: str, chip: str, nvcc: Tool) -> bytes:
     with scratch_folder() as folder:
         (folder / "unit.cu").write_text(source)
-        _run(nvcc, [code + virtual, *OPTIONS, "-ptx", "unit.cu"], folder)
-        log = _run(nvcc, [code + chip, "-Xptxas=-v", "-cubin", "unit.ptx"], folder).stderr
-        files = {x: (folder / f"unit{x}").read_bytes() for x in (".cu", ".cubin", ".ptx")}
-        listing = _run(nvdisasm, ["-c", "unit.cubin"], folder).stdout if nvdisasm else None
+        _run(nvcc, [_code(chip, "compute_"), *OPTIONS, "-ptx", "unit.cu"], folder)
+        return (folder / "unit.ptx").read_bytes()
+
+
+def cubin_of(ptx: bytes, chip: str, nvcc: Tool) -> tuple[bytes, str]:
+    """With what the assembler says of it."""
+    with scratch_folder() as folder:
+        (folder / "unit.ptx").write_bytes(ptx)
+        log = _run(nvcc, [_code(chip, "sm_"), "-Xptxas=-v", "-cubin", "unit.ptx"], folder).stderr
+        return (folder / "unit.cubin").read_bytes(), log
+
+
+def _listing(cubin: bytes, nvdisasm: Tool) -> str:
+    with scratch_folder() as folder:
+        (folder / "unit.cubin").write_bytes(cubin)
+        return _run(nvdisasm, ["-c", "unit.cubin"], folder).stdout
+
+
+def assemble(source: str, chip: str, nvcc: Tool, nvdisasm: Tool | None = None) -> Unit:
+    ptx = ptx_of(source, chip, nvcc)
+    cubin, log = cubin_of(ptx, chip, nvcc)
+    files = {".cu": source.encode(), ".cubin": cubin, ".ptx": ptx}
+    listing = _listing(cubin, nvdisasm) if nvdisasm else None
     usage = {
         symbol: {"registers": int(registers), "spill_bytes": int(spills)}
         for symbol, spills, registers in USAGE.findall(log)

@@ -22,22 +22,23 @@ from tensorize.kernels.simt.tiled import Pipeline
 from tensorize.kernels.simt.untiled import untiled_kernel
 from tensorize.kernels.sized import at_typical_sizes, symbols_of
 from tensorize.rules.chip import Chip
+from tensorize.runtime.artifact import Artifact
 from tensorize.support import notes
 from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.targets.cuda import tools
-from tensorize.targets.cuda.assemble import assemble
+from tensorize.targets.cuda.assemble import assemble, cubin_of
 from tensorize.targets.cuda.chips import ARCHITECTURES, Architecture
 from tensorize.targets.cuda.dialect import CudaDialect
 from tensorize.targets.cuda.source import cuda_source, lower, tvm_target
 from tensorize.targets.simt.lowering import DeviceFunction, Unit
 from tensorize.targets.simt.target import GpuTarget
+from tensorize.targets.tools import Tool
 
 HOPPER = 90
 
 
 class CudaTarget(GpuTarget[Architecture]):
     executor = "cuda"
-    unlisted = (".ptx",)
     peers = ("cublas", "pytorch")
 
     @cached_property
@@ -115,12 +116,17 @@ class CudaTarget(GpuTarget[Architecture]):
         readable = max(toolkit, (nvcc.version[0], 0))
         nvdisasm = tools.nvdisasm(readable, f"reading these cubins for {chip}") if emit else None
 
-        def unit(source: str) -> Unit:
-            needed, purpose = max((toolkit, chip), toolkit_for(source))
-            compiler = nvcc if nvcc.version >= needed else tools.nvcc(needed, purpose)
-            return assemble(source, FEATURE if "wgmma." in source else chip, compiler, nvdisasm)
+        return lambda source: assemble(source, *self._tools_for(source), nvdisasm)
 
-        return unit
+    def _tools_for(self, source: str) -> tuple[str, Tool]:
+        """The chip as nvcc is to name it, and that nvcc."""
+        chip, toolkit = self.architecture.name, self.architecture.toolkit
+        nvcc = tools.nvcc(*max((toolkit, chip), toolkit_for(source)))
+        return FEATURE if "wgmma." in source else chip, nvcc
+
+    def binaries_of(self, artifact: Artifact, unit: str) -> Mapping[str, bytes]:
+        chosen = self._tools_for(artifact.files[f"{unit}.cu"].decode())
+        return {".cubin": cubin_of(artifact.files[f"{unit}.ptx"], *chosen)[0]}
 
     def reviewed(self, kernel: dict[str, Any], unit: Unit) -> dict[str, Any]:
         # Consumers wait for the registers that the producer gives up, so those must exist.

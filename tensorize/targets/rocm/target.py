@@ -15,6 +15,7 @@ from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.tiled import Pipeline
 from tensorize.kernels.simt.untiled import untiled_kernel
 from tensorize.rules.chip import Chip
+from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.steps import Step
 from tensorize.support.errors import TensorizeError
 from tensorize.targets.rocm import tools
@@ -90,6 +91,9 @@ class RocmTarget(GpuTarget[Architecture]):
     def assembler(self, emit: bool) -> Callable[[str], Unit]:
         linker, objdump = tools.find("ld.lld"), tools.find("llvm-objdump") if emit else None
         return lambda source: assemble(source, self.architecture, linker, objdump)
+
+    def binaries_of(self, artifact: Artifact, unit: str) -> Mapping[str, bytes]:
+        return self.assembler(emit=False)(artifact.files[f"{unit}.ll"].decode()).files
 
     def reviewed(self, kernel: dict[str, Any], unit: Unit) -> dict[str, Any]:
         shared_bytes = kernel["shared_bytes"] + kernel["static_shared_bytes"]

@@ -13,8 +13,10 @@ from tensorize.kernels.kernel import Code
 from tensorize.kernels.simt.attention import offer
 from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.routine import routine_kernel
+from tensorize.runtime.artifact import Artifact, digest_of
 from tensorize.runtime.steps import Step
 from tensorize.support import host, notes
+from tensorize.support.errors import MismatchError
 from tensorize.support.interrupts import Threads
 from tensorize.targets.roofline import Peaks
 from tensorize.targets.simt.chips import Record
@@ -30,8 +32,6 @@ class GpuTarget(Target, Generic[Record]):
     # machine, so that an artifact does not either.
     kernels_per_unit: ClassVar[int] = 8
     uses_llvm: ClassVar[bool] = False
-    # The suffixes of stored files that `--emit` leaves out.
-    unlisted: ClassVar[tuple[str, ...]] = ()
 
     @property
     @abstractmethod
@@ -107,5 +107,24 @@ class GpuTarget(Target, Generic[Record]):
                     notes.warn(warning)
                 for symbol, usage in unit.usage.items():
                     kernels[symbol] = self.reviewed({**kernels[symbol], **usage}, unit)
-        listings |= {name: x for name, x in files.items() if not name.endswith(self.unlisted)}
-        return Built(files, self.facts(files) | {"kernels": kernels}, listings if emit else {})
+        listings |= files
+        digests = {name: digest_of(content) for name, content in files.items()}
+        facts = self.facts(files) | {"kernels": kernels, "digests": digests}
+        return Built(files, facts, listings if emit else {})
+
+    def binaries_of(self, artifact: Artifact, unit: str) -> Mapping[str, bytes]:
+        """By suffix, what the unit's emulated text assembles to, where that is always the same."""
+        return {}
+
+    def check_binaries(self, artifact: Artifact) -> None:
+        units = sorted({kernel["file"] for kernel in artifact.plan.facts["kernels"].values()})
+        with Threads(host.cores()) as pool:
+            made = list(pool.map(lambda unit: self.binaries_of(artifact, unit), units))
+        for unit, binaries in zip(units, made, strict=True):
+            for suffix, content in binaries.items():
+                if artifact.files[unit + suffix] != content:
+                    raise MismatchError(
+                        f"{unit}{suffix} is not what the text that is emulated assembles to, so "
+                        "the emulator says nothing of it. Compile again with TENSORIZE_NO_CACHE=1, "
+                        "and if this remains, report it as a bug."
+                    )

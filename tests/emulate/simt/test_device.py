@@ -4,12 +4,13 @@ import functools
 
 import numpy as np
 import pytest
+from support.cuda_kernels import CudaProgram
 
-from tensorize.emulate.simt.cuda import CudaProgram
-from tensorize.emulate.simt.device import KernelFault, Launch, Memory, Span, run
-from tensorize.support.errors import TensorizeError
+from tensorize.emulate.simt.arguments import Memory, Span
+from tensorize.emulate.simt.device import KernelFault, Launch, run
 
 HELPERS = r"""
+#include <cassert>
 #define COPY(to, from, n) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" \
     :: "r"((unsigned)__cvta_generic_to_shared(to)), "l"(from), "r"(n))
 #define COMMIT asm volatile("cp.async.commit_group;")
@@ -21,7 +22,9 @@ __device__ int load_matrix(const void* row) {
   return value;
 }
 """
-HEAD = "int t = threadIdx.x; __shared__ alignas(16) int s[256];"
+# Its address is hidden, so that the compiler keeps every access.
+HEAD = """int t = threadIdx.x; __shared__ alignas(16) int whole[256]; int* s = whole;
+  asm volatile("" : "+l"(s));"""
 FILL = "for (int i = t; i < 256; i += 64) s[i] = i; __syncthreads();"
 # BAD is 1 in the faulty kernel and 0 in its twin. Blocks have 64 threads; `in` has 256 ints.
 CASES = {
@@ -32,13 +35,13 @@ CASES = {
     "past_shared": ("out-of-bounds", "(s + 192)[t + BAD] = 1;"),
     "into_next_shared": (
         "out-of-bounds",
-        "__shared__ int next[256]; next[t] = 0; (s + 256 * BAD)[t] = 1;",
+        "__shared__ volatile int next[256]; next[t] = 0; (s + 256 * BAD)[t] = 1;",
     ),
     "past_dynamic": ("out-of-bounds", "extern __shared__ int d[]; d[t + BAD] = 1;"),
-    "past_local": ("out-of-bounds", "int own[4] = {}; out[t] = own[t % 4 + BAD];"),
+    "past_local": ("out-of-bounds", "volatile int own[4] = {t}; out[t] = own[t % 4 + BAD];"),
     "copy_past_source": ("out-of-bounds", "COPY(s + 4 * t, in + 256, 16 * BAD); COMMIT; WAIT(0);"),
     "write_input": ("read-only", "(BAD ? in : out)[t] = 1;"),
-    "misaligned_vector": ("misaligned", "int4 v = *(int4*)(in + 2 * BAD); out[t] = v.x;"),
+    "misaligned_vector": ("misaligned", "((int4*)out)[t] = *(int4*)(in + 2 * BAD);"),
     "misaligned_store": ("misaligned", "*(int2*)(s + 2 * t + BAD) = make_int2(t, t);"),
     "misaligned_copy": ("misaligned", "COPY(s + 4 * t, in + BAD, 16); COMMIT; WAIT(0);"),
     "misaligned_matrix": ("misaligned", FILL + "out[t] = load_matrix(s + t % 8 * 4 + BAD);"),
@@ -77,7 +80,26 @@ CASES = {
         "out[t] = t; if (!BAD) __syncthreads(); out[64 + t] = out[0];",
     ),
     "barrier_after_exit": ("divergence", "if (BAD && t == 40) return; __syncthreads();"),
-    "two_barriers": ("divergence", "if (t < 32 * BAD) __syncthreads(); else __syncthreads();"),
+    "two_barriers": (
+        "divergence",
+        "if (t < 32 * BAD) __syncthreads(); else { out[t] = 1; __syncthreads(); *s = 0; }",
+    ),
+    "global_write_after_write": ("race", "out[0] = BAD ? t : 7;"),
+    "global_write_after_read": (
+        "race",
+        "if (t < 32) s[t] = out[t + 32]; if (!BAD) __syncthreads(); out[t] = t;",
+    ),
+    "flag_without_release": (
+        "race",
+        "if (!t) *s = 0; __syncthreads(); volatile int* flag = s; if (t == 40) { s[1] = 5;"
+        "if (!BAD) __threadfence_block(); *flag = 1; } if (!t) { while (!*flag); out[0] = s[1]; }",
+    ),
+    "flag_that_is_not_volatile": (
+        "race",
+        "if (!t) *s = 0; __syncthreads(); if (t == 40) *(volatile int*)s = 1;"
+        "if (!t) while (!(BAD ? +*s : +*(volatile int*)s)) __nanosleep(1);",
+    ),
+    "flag_that_is_never_set": ("endless", "if (!t) while (((volatile int*)out)[0] != BAD);"),
     "matrix_load_by_half": (
         "divergence",
         FILL + "if (t % 32 < 32 - 16 * BAD) out[t] = load_matrix(s);",
@@ -87,7 +109,7 @@ CASES = {
         "if (t % 32 < 16) out[t] = __shfl_xor_sync(BAD ? ~0u : 0xffff, t, 1); __syncthreads();",
     ),
     "divide_by_zero": ("operand", "out[t] = t / (in[0] + 1 - BAD);"),
-    "unknown_opcode": ("unsupported", 'if (BAD) asm volatile("barrier.cluster.arrive;");'),
+    "assertion": ("trap", "assert(in[t] == BAD);"),
 }
 # Extra passes for two warps, by the rules in the CUDA programming guide.
 CONFLICTS = {
@@ -103,10 +125,10 @@ CONFLICTS = {
     "matrix_rows": ("out[t] = load_matrix(s + t % 8 * 4);", {}),
     "matrix_column": ("out[t] = load_matrix(s + t % 8 * 32);", {"matrix load": 14}),
 }
+BLAMED = ("ld", "st", "cp", "bar", "shfl", "div", "call", "setp", "$L")
 OTHERS = {
     "sum_across_blocks": "out[t] += 1;",
-    "endless_recursion": "struct R { static int f(int n) { return n + f(n + 1); } };"
-    "*out = R::f(0);",
+    "wait_for_the_last_block": "if (!t) { atomicAdd(out, 1); while (atomicAdd(out, 0) < gridDim.x); }",
     "many_barriers": "for (int i = 0; i < 300000; ++i) { if (t == i % 2) s[0] = i; __syncthreads();"
     "out[t] = s[0]; __syncthreads(); }",
 }
@@ -128,7 +150,7 @@ def source():
 
 @pytest.fixture(scope="module")
 def program():
-    return CudaProgram(source(), name="cases.cu")
+    return CudaProgram(source())
 
 
 def launch(program, name, blocks=1, threads=64):
@@ -143,8 +165,8 @@ def test_the_fault_is_reported_with_its_line_and_the_twin_passes(program, name):
     with pytest.raises(KernelFault) as caught:
         launch(program, name)
     assert caught.value.kind == CASES[name][0]
-    line = source()[: source().index(f"void {name}(")].count("\n") + 1
-    assert f"kernel {name} at line {line} of cases.cu" in str(caught.value)
+    assert f"kernel {name} at line" in str(caught.value)
+    assert program.blamed(caught.value).split(".")[0].split()[-1].startswith(BLAMED)
 
 
 @pytest.mark.parametrize("name", CONFLICTS)
@@ -159,10 +181,8 @@ def test_blocks_that_update_one_place_race(program):
         run(memory, [Launch(program, "sum_across_blocks", [2], [64], 0, arguments)], threads=1)
 
 
-def test_a_crash_stays_in_the_worker(program):
-    with pytest.raises(KernelFault) as caught:
-        launch(program, "endless_recursion", threads=1)
-    assert caught.value.kind == "crash"
+def test_a_block_may_wait_for_one_that_has_not_started(program):
+    assert launch(program, "wait_for_the_last_block", blocks=9)[1][0] == 9
 
 
 def test_a_block_may_outlast_the_clock(program):
@@ -190,8 +210,3 @@ def test_launch_bounds_are_kept():
     bounded.launch("k", [1], [32], 0, [])
     with pytest.raises(KernelFault, match="would refuse"):
         bounded.launch("k", [1], [64], 0, [])
-
-
-def test_source_that_does_not_compile_names_its_line():
-    with pytest.raises(TensorizeError, match=r"cu:2:.*tex2D"):
-        CudaProgram('extern "C" __global__ void k(float* x) {\n*x = tex2D(0); }')

@@ -58,7 +58,7 @@ def test_a_matmul_reaches_a_cubin_with_hmma(family, tmp_path):
     model = tensorize.compile(
         "ik,kj->ij", "cuda:sm_80", instruction=family, emit=tmp_path, **MATMUL
     )
-    assert {path.suffix for path in tmp_path.iterdir()} == {".cu", ".cubin", ".s"}
+    assert {path.suffix for path in tmp_path.iterdir()} == {".cu", ".ptx", ".cubin", ".s"}
     assert "HMMA.16816.F32" in (tmp_path / "kernels0.s").read_text()
     a, b = small_integers((48, 72), "float16"), small_integers((72, 40), "float16", seed=1)
     np.testing.assert_array_equal(model.run({"A": a, "B": b})["out"], a.astype("float32") @ b)

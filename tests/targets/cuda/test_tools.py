@@ -14,7 +14,7 @@ from tensorize.targets.tools import Tool
 
 def script(release):
     version = f"echo 'Cuda compilation tools, release {release[:-2]}, V{release}'"
-    return f"#!/bin/sh\n{version}\n[ ! -e unit.cu ] || : >unit.ptx >unit.cubin\n"
+    return f"#!/bin/sh\n{version}\n[ ! -e unit.cu -a ! -e unit.ptx ] || : >unit.ptx >unit.cubin\n"
 
 
 def fake_tool(folder, name, release):

@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
+
+from tensorize.support.errors import TensorizeError
 
 # In the order of CUtensorMapDataType.
 DTYPES = (
@@ -17,10 +22,34 @@ LAYOUT = struct.Struct("<Q5Q4Q3i3i5H5B5BI")
 SEAL = 0x70616D74
 
 
+@dataclass(frozen=True)
+class TensorMap:
+    """A tiled `CUtensorMap` of an array. `box` is in the array's order, and `swizzle` in bytes."""
+
+    array: np.ndarray
+    box: Sequence[int]
+    swizzle: int = 0
+
+    def encoded(self) -> bytes:
+        array = self.array
+        if not isinstance(array, np.ndarray) or np.shape(self.box) != (array.ndim,):
+            raise TensorizeError(
+                "A TensorMap takes a NumPy array, and a side for each of its axes."
+            )
+        if not array.flags.c_contiguous:
+            raise TensorizeError(
+                "A TensorMap's array must be contiguous, with its last axis fastest."
+            )
+        dtype = array.dtype.name if array.dtype.name in DTYPES else f"uint{8 * array.itemsize}"
+        layout = {"extents": array.shape[::-1], "strides": array.strides[-2::-1]}
+        box = [int(x) for x in self.box][::-1]
+        return tensor_map(layout | {"dtype": dtype, "box": box, "swizzle": self.swizzle})
+
+
 def tensor_map(described: Mapping[str, Any]) -> bytes:
     """The record for the arguments of `cuTensorMapEncodeTiled` or `cuTensorMapEncodeIm2col`.
 
-    It checks nothing: what the driver would refuse is a fault when the kernel starts.
+    It checks nothing: what the driver would refuse is a fault when the kernel uses it.
     """
     is_im2col = "box" not in described
     box = (described["channels"], described["pixels"]) if is_im2col else described["box"]

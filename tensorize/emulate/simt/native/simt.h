@@ -1,4 +1,4 @@
-/* The fiber runtime's interface. It knows no vendor: a front end builds instructions on it. */
+/* The emulator's interface. It knows no vendor: a front end builds instructions on it. */
 #ifndef SIMT_H
 #define SIMT_H
 #include <stddef.h>
@@ -14,15 +14,20 @@ typedef struct {
   char* begin;
   size_t bytes;
   int writable;
+  int argument; /* for messages; negative for the module's own variables */
 } simt_buffer;
 
 typedef struct {
-  void (*entry)(const uint64_t* arguments);
-  /* For each buffer, its address, or that of a record that is passed by value and describes it. */
-  const uint64_t* arguments;
+  const void* kernel;
+  /* As the kernel's signature lays them out. */
+  const void* parameters;
   const simt_buffer* buffers; /* all the global memory that the kernel may touch */
-  unsigned buffer_count, grid[3], block[3], warp_size, dynamic_shared_bytes, host_threads;
+  unsigned buffer_count, grid[3], block[3], cluster[3], warp_size, dynamic_shared_bytes;
+  unsigned host_threads;
+  /* Whether what a chip forgives, and its manual does not, is a fault. */
+  unsigned is_strict;
   uint64_t block_limit; /* run only this many blocks; 0 runs all */
+  uint64_t patience_ms; /* how long one block may take; 0 is for ever */
 } simt_launch;
 
 /* A place in the kernel's code: an instruction, and the call of the function that holds it.
@@ -38,12 +43,14 @@ typedef struct {
   void (*fault)(void* context, const char* kind, const char* message, simt_site site);
 } simt_listener;
 
+/* Null if the file has no such kernel. */
+const void* simt_open(const char* path, const char* symbol);
 /* Returns 0, or 1 after a fault. One launch runs at a time. */
 int simt_run(const simt_launch* launch, const simt_listener* listener);
 /* The main function of a worker process: see worker.cc. */
 int simt_serve(int argc, char** argv);
 
-/* ---- For kernels and front ends ---- */
+/* ---- For kernels whose threads are fibers ---- */
 
 typedef struct {
   unsigned x, y, z;
@@ -60,10 +67,6 @@ extern __thread const simt_position simt_here __attribute__((tls_model("initial-
 void simt_barrier(simt_site site);
 /* A barrier that orders no access to global memory. */
 void simt_shared_barrier(simt_site site);
-/* Waits for the lanes in `mask`, and orders their memory accesses. */
-void simt_warp_barrier(uint64_t mask, simt_site site);
-/* Tells that blocks of this launch may read each other's results. */
-void simt_device_fence(void);
 
 /* Runs once, with each lane's `data`, or null for a lane that takes no part. */
 typedef void simt_operation(void* const* lanes);
@@ -75,21 +78,14 @@ void simt_aligned_collective(simt_operation* operation, void* data, simt_site si
 /* `declaration` tells one array from another. */
 void* simt_shared(unsigned declaration, size_t bytes, size_t alignment);
 void* simt_dynamic_shared(size_t alignment);
-/* Where shared address 0 is. */
-char* simt_shared_base(void);
 int simt_is_shared(const void* address);
 
 enum simt_mode { SIMT_READ, SIMT_WRITE, SIMT_ATOMIC };
 /* Call before each access. Within a collective, it counts as made by the whole warp. */
 void simt_access(const void* address, size_t bytes, size_t alignment, enum simt_mode mode,
                  simt_site site);
-/* Within a collective: how many extra passes these simultaneous shared accesses take. */
-unsigned simt_bank_conflicts(const void* const* addresses, unsigned count, unsigned bytes);
 
-/* From global to shared memory. The bytes beyond `source_bytes` become zero. */
-void simt_copy_async(void* to, const void* from, size_t bytes, size_t source_bytes, simt_site site);
-void simt_copy_commit(void);
-void simt_copy_wait(unsigned groups_left);
+/* ---- For every front end ---- */
 
 /* `name` must outlive the launch. */
 void simt_count(const char* name, uint64_t count);

@@ -2,9 +2,10 @@
 //
 // Arguments: the descriptor of the file that is the device's memory, the number of host threads,
 // and the libraries. Each line of input is a launch:
-//   LIBRARY_NUMBER ENTRY GRID*3 BLOCK*3 WARP SHARED BLOCK_LIMIT COUNT ARGUMENT*COUNT
-// An argument is OFFSET BYTES WRITABLE LENGTH WORD*LENGTH. If it has words, the kernel gets them
-// by value in place of the address, which is added to the first.
+//   LIBRARY_NUMBER SYMBOL GRID*3 BLOCK*3 CLUSTER*3 WARP SHARED STRICT BLOCK_LIMIT PATIENCE
+//   COUNT BUFFER*COUNT COUNT WORD*COUNT COUNT ADDRESS*COUNT
+// A buffer is OFFSET BYTES WRITABLE ARGUMENT. The words are the parameters. An address is WORD
+// BUFFER: where that buffer starts is added to that word.
 // It is answered by lines `count N NAME`, then `done` or `fault KIND PLACE CALLER MESSAGE`.
 // A place is an address in the library, or `line:NUMBER`.
 #include <dlfcn.h>
@@ -34,22 +35,18 @@ struct Mapping {
   char* pages;
   size_t length;
   simt_buffer buffer;
-  std::vector<uint64_t> record;
 };
 
 static Mapping map_argument(int memory) {
   size_t offset = read_number(), bytes = read_number(), lead = offset % sysconf(_SC_PAGESIZE);
-  int writable = read_number();
+  const int writable = read_number(), argument = read_number();
   size_t length = MARGIN + lead + bytes;
   char* pages = (char*)reserve(length, PROT_NONE);
   char* start = pages + MARGIN / 2;
   if (bytes && mmap(start, lead + bytes, PROT_READ | (writable ? PROT_WRITE : 0),
                     MAP_SHARED | MAP_FIXED, memory, offset - lead) == MAP_FAILED)
     give_up("cannot map an argument");
-  std::vector<uint64_t> record(read_number());
-  for (uint64_t& word : record) word = read_number();
-  if (!record.empty()) record[0] += uintptr_t(start + lead);
-  return {pages, length, {start + lead, bytes, writable}, record};
+  return {pages, length, {start + lead, bytes, writable, argument}};
 }
 
 // Of the call that returns there, within the kernel's library; 0 if it is elsewhere.
@@ -89,28 +86,27 @@ int simt_serve(int argc, char** argv) {
   pthread_t watcher;
   pthread_create(&watcher, nullptr, exit_with_listener, nullptr);
   int number;
-  char symbol[1024];
-  while (scanf("%d %1023s", &number, symbol) == 2 && number + 3 < argc) {
-    void* library = dlopen(argv[number + 3], RTLD_NOW);
-    void* entry = library ? dlsym(library, symbol) : nullptr;
-    if (!entry) give_up(dlerror());
-    simt_launch launch{(void (*)(const uint64_t*))entry};
-    for (unsigned& extent : launch.grid) extent = read_number();
-    for (unsigned& extent : launch.block) extent = read_number();
+  for (char* symbol; scanf("%d %ms", &number, &symbol) == 2 && number + 3 < argc; free(symbol)) {
+    simt_launch launch{simt_open(argv[number + 3], symbol)};
+    if (!launch.kernel) give_up("a kernel cannot be loaded");
+    for (unsigned* extents : {launch.grid, launch.block, launch.cluster})
+      for (int axis = 0; axis < 3; ++axis) extents[axis] = read_number();
     launch.warp_size = read_number(), launch.dynamic_shared_bytes = read_number();
-    launch.block_limit = read_number(), launch.buffer_count = read_number();
+    launch.is_strict = read_number(), launch.block_limit = read_number();
+    launch.patience_ms = read_number(), launch.buffer_count = read_number();
     launch.host_threads = atoi(argv[2]);
     std::vector<Mapping> mappings;
     std::vector<simt_buffer> buffers;
-    std::vector<uint64_t> arguments;
-    for (unsigned i = 0; i < launch.buffer_count; ++i) {
-      const Mapping& made = mappings.emplace_back(map_argument(atoi(argv[1])));
-      buffers.push_back(made.buffer);
-      const void* given = made.record.empty() ? (void*)made.buffer.begin : made.record.data();
-      arguments.push_back(uintptr_t(given));
+    for (unsigned i = 0; i < launch.buffer_count; ++i)
+      buffers.push_back(mappings.emplace_back(map_argument(atoi(argv[1]))).buffer);
+    std::vector<uint64_t> parameters(read_number());
+    for (uint64_t& word : parameters) word = read_number();
+    for (uint64_t left = read_number(); left; --left) {
+      uint64_t& word = parameters[read_number()];
+      word += uintptr_t(buffers[read_number()].begin);
     }
-    launch.buffers = buffers.data(), launch.arguments = arguments.data();
-    const simt_listener listener{entry, print_count, print_fault};
+    launch.buffers = buffers.data(), launch.parameters = parameters.data();
+    const simt_listener listener{(void*)launch.kernel, print_count, print_fault};
     if (simt_run(&launch, &listener)) break;
     puts("done"), fflush(stdout);
     for (const Mapping& mapping : mappings) munmap(mapping.pages, mapping.length);

@@ -8,7 +8,8 @@ SIMT_UNCHECKED void require_lanes(unsigned lanes, simt_site site) {
   if (chip.smallest_sub_group != lanes)
     simt_fault(site, "operand", "this function is for chips with sub-groups of %u", lanes);
   if (!requires_sub_group_size || simt_here.lanes != lanes)
-    simt_fault(site, "operand", "this function needs a kernel that requires sub-groups of %u", lanes);
+    simt_fault(site, "operand", "this function needs a kernel that requires sub-groups of %u",
+               lanes);
 }
 
 SIMT_UNCHECKED void read_2d(Block block, Region region, void* to, simt_site site) {

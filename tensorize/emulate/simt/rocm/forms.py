@@ -4,9 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# In the order of the enumerations in instructions.h.
+from tensorize.emulate.simt.arithmetic import TYPES, Summation, on_amd
+
+# In the order of the enumeration in instructions.h.
 UNITS = ["mfma", "rdna3-wmma", "rdna4-wmma"]
-TYPES = "f16 bf16 xf32 f32 f64 s8 u8 s4 u4 e4m3 e5m2 e4m3fnuz e5m2fnuz".split()  # noqa: SIM905
 INTRINSIC = re.compile(
     r"(mfma|wmma)\.(f32|f64|i32)\.(16|32)x\3x(\d+)\.?"
     r"(f16|bf16|xf32|f32|f64|i8|iu8|iu4|[fb][pf]8\.[fb][pf]8)(\.1k|(?:\.v?\d*[if]\d+)*)"
@@ -21,6 +22,7 @@ class Form(NamedTuple):
     depth: int
     a: int
     b: int
+    summation: Summation
 
 
 def wave_size(chip: str) -> int:
@@ -54,4 +56,6 @@ def matrix_form(intrinsic: str, modifiers: Sequence[str], chip: str) -> Form | N
     if side * depth < least or depth > 64 or set(modifiers) - {"0", "false"}:
         return None
     name = f"{unit}.m{side}n{side}k{depth}.{''.join(types)}.{found[2].replace('i', 's')}"
-    return Form(name, UNITS.index(unit), side, depth, TYPES.index(types[0]), TYPES.index(types[-1]))
+    a, b = (types[at].replace("xf32", "tf32") for at in (0, -1))
+    summation = on_amd(chip, a, is_deep=found[6] == ".1k")
+    return Form(name, UNITS.index(unit), side, depth, TYPES.index(a), TYPES.index(b), summation)

@@ -2,22 +2,21 @@
 #pragma once
 #include <stdint.h>
 
+#include "../native/numbers.h"
 #include "../native/simt.h"
 
 namespace amd {
 
 // As `forms.py` numbers them.
 enum Unit : int32_t { MFMA, RDNA3, RDNA4 };
-enum Type : int32_t {
-  F16, BF16, XF32, F32, F64, S8, U8, S4, U4, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ
-};
 
 // A matrix instruction, whose results are `side` by `side`.
 struct Form {
   const char* name;
   Unit unit;
   int32_t side, depth;
-  Type a, b;
+  simt::Type a, b;
+  simt::Summation summation;
 };
 
 inline simt_site at_line(int64_t line) { return {(const void*)line, nullptr}; }

@@ -193,10 +193,9 @@ class _Kernel:
             slots = [self._hoist(f"alloca [32 x i32], align 128 ; {x}") for x in "abc"]
             for operand, slot in zip(operands, slots, strict=True):
                 yield f"store {operand}, ptr {slot}"
-            fields = ", ".join(f"i32 {field}" for field in form[1:])
-            described = (
-                f"{{ptr{', i32' * len(form[1:])}}} {{ptr {self._text(form.name)}, {fields}}}"
-            )
+            numbers = [*form[1:-1], *form.summation]
+            fields = ", ".join(f"i32 {field:d}" for field in numbers)
+            described = f"{{ptr{', i32' * len(numbers)}}} {{ptr {self._text(form.name)}, {fields}}}"
             pointers = ", ".join(f"ptr {x}" for x in (self._constant(described), *slots))
             yield f"call void @amd_matrix({pointers}, {line})"
             yield f"{result} = load {kind}, ptr {slots[2]}"

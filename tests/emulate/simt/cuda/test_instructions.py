@@ -6,9 +6,9 @@ import subprocess
 import ml_dtypes
 import numpy as np
 import pytest
+from support.cuda_kernels import CudaProgram
 from support.ptx_types import TYPES
 
-from tensorize.emulate.simt.cuda import CudaProgram
 from tensorize.emulate.simt.device import KernelFault
 from tensorize.targets.cuda import tools
 
@@ -215,7 +215,7 @@ def by_lane(matrix, layout):
     places = np.zeros(1, int)
     for extent, stride in layout:
         places = (np.arange(extent)[:, None] * stride + places).reshape(-1)
-    return matrix.reshape(-1, order="F")[places.reshape(-1, 32).T]
+    return matrix.reshape(-1, order="F")[places.reshape(-1, 32).T].copy()
 
 
 def test_nvcc_accepts_the_same_source(tmp_path):

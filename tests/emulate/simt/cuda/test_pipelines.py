@@ -4,28 +4,31 @@ import re
 
 import numpy as np
 import pytest
-from support.hopper_ptx import HEADER, assert_nvcc_accepts
+from support.cuda_kernels import CudaProgram
+from support.hopper_ptx import HEADER
 
-from tensorize.emulate.simt.cuda import CudaProgram
+from tensorize.emulate.simt.arguments import Value
 from tensorize.emulate.simt.cuda.tensor_map import tensor_map
 from tensorize.emulate.simt.device import KernelFault
 
-# Each BAD(name) is true in one launch alone. The source's line that must be blamed says `name!`.
+# Each BAD(name) is true in one kernel alone.
 GEMM = r"""
 #define PRODUCT(d, a, b, adds) asm volatile("{ .reg .pred p; setp.ne.b32 p, %10, 0;" \
   "wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 {%0, %1, %2, %3, %4, %5, %6, %7}," \
   "%8, %9, p, 1, 1, 0, 0; }" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), \
   "+f"(d[5]), "+f"(d[6]), "+f"(d[7]) : "l"(a), "l"(b), "r"(adds))
-KERNEL __launch_bounds__(384, 1) gemm(int* how, void*, void*, float* spy, MAP a, MAP b, MAP c) {
+template <int wrong> __device__ __forceinline__ void gemm(
+    int* how, float* spy, const CUtensorMap& a, const CUtensorMap& b, const CUtensorMap& c) {
   extern __shared__ __align__(1024) char ring[];
   __shared__ u64 full[2];
   __shared__ u64 empty[2];
-  const int t = threadIdx.x, wrong = how[0], steps = how[1], tiles = how[2], BYTES = 144 * 128;
+  const int t = threadIdx.x, steps = how[0], tiles = how[1], BYTES = 144 * 128;
   if (t == 0)
     for (int s = 0; s < 2; ++s) {
       INIT(full + s, 1);
       if (!BAD(no_init)) INIT(empty + s, 8 + BAD(too_many_expected) - 4 * BAD(too_few_expected));
     }
+  if (!BAD(no_fence_after_init)) PTX("fence.mbarrier_init.release.cluster");
   if (!BAD(no_barrier_after_init)) __syncthreads();
   if (t < 128) {
     if (!BAD(no_registers_given)) PTX("setmaxnreg.dec.sync.aligned.u32 40");
@@ -33,10 +36,10 @@ KERNEL __launch_bounds__(384, 1) gemm(int* how, void*, void*, float* spy, MAP a,
     for (int i = 0; i < tiles * steps - BAD(last_copy_missing) + BAD(copy_never_used); ++i) {
       char* stage = ring + i % 2 * BYTES;
       int parity = i / 2 % 2 ^ !BAD(producer_parity);
-      if (!BAD(no_wait_for_empty)) WAIT(empty + i % 2, parity);  // no_init! producer_parity!
+      if (!BAD(no_wait_for_empty)) WAIT(empty + i % 2, parity);
       EXPECT(full + i % 2, BYTES + 16 * BAD(too_many_bytes) - 16 * BAD(too_few_bytes));
       LOAD(stage + 16 * BAD(misaligned_stage), a, full + i % 2, i % steps * 64, i / steps * 128);
-      LOAD(stage + 128 * 128, b, full + i % 2, i % steps * 64, 0);  // too_few_bytes!
+      LOAD(stage + 128 * 128, b, full + i % 2, i % steps * 64, 0);
     }
     return;
   }
@@ -49,21 +52,21 @@ KERNEL __launch_bounds__(384, 1) gemm(int* how, void*, void*, float* spy, MAP a,
     for (int k = 0; k < steps; ++k, ++i) {
       char* stage = ring + i % 2 * BYTES;
       if (BAD(no_loop)) TRY(full + i % 2, i / 2 % 2);
-      else if (!(BAD(no_wait_for_full) && i == 3)) WAIT(full + i % 2, i / 2 % 2);
+      else if (!(BAD(no_wait_for_full) && i == 1)) WAIT(full + i % 2, i / 2 % 2);
       if (!(BAD(no_first_fence) || (BAD(no_second_fence) && tile))) FENCE;
-      if (BAD(write_after_fence) && !k) d[5] = 0;
+      if (BAD(write_after_fence) && !k) d[5] *= 2;
       for (int j = 0; j < 4; ++j) {
         u64 of_b = DESCRIBE(stage + 128 * 128 + 32 * j, fields + BAD(warps_disagree) * (t / 224));
         if (BAD(swizzle_of_64)) of_b += 1ull << 62;
         if (BAD(one_warp_skips) && t >= 352) continue;
-        PRODUCT(d, DESCRIBE(stage + group * 8192 + 32 * j, fields), of_b, k + j);  // no_loop!
+        PRODUCT(d, DESCRIBE(stage + group * 8192 + 32 * j, fields), of_b, k + j);
       }
       if (!BAD(no_commit)) COMMIT;
       if (BAD(early_release) && t % 32 == 0) ARRIVE(empty + i % 2);
       RETIRE(1);
-      if (BAD(read_in_flight)) spy[t] = d[7];  // read_in_flight!
-      if (BAD(write_in_flight)) d[0] = 0;  // write_in_flight!
-      if (BAD(store_to_stage) && t == 128) stage[5] = 0;  // store_to_stage!
+      if (BAD(read_in_flight)) spy[t] = d[7];
+      if (BAD(write_in_flight)) d[0] += 1;
+      if (BAD(store_to_stage) && t == 128) stage[5] = 0;
       if (k && t % 32 == 0 && !BAD(early_release) && !BAD(no_release)) ARRIVE(empty + (i - 1) % 2);
     }
     if (!BAD(no_last_wait)) RETIRE(0);
@@ -71,21 +74,23 @@ KERNEL __launch_bounds__(384, 1) gemm(int* how, void*, void*, float* spy, MAP a,
     if (t % 128 == 0 && !BAD(staging_reused)) PTX("cp.async.bulk.wait_group.read 0");
     BAR(sync, 1 + group, 128 + 32 * BAD(barrier_too_wide));
     for (int r = 0; r < 8; ++r)
-      staged[(row + r / 2 % 2 * 8) * 16 + r / 4 * 8 + t % 4 * 2 + r % 2] = d[r];  // no_last_wait!
-    if (!BAD(no_proxy_fence) && !BAD(late_proxy_fence)) PROXY_FENCE;
+      staged[(row + r / 2 % 2 * 8) * 16 + r / 4 * 8 + t % 4 * 2 + r % 2] = d[r];
+    if (!BAD(no_proxy_fence) && !BAD(late_proxy_fence) && !BAD(fence_by_the_storer)) PROXY_FENCE;
     if (!BAD(no_barrier_before_store)) BAR(sync, 1 + group, 128);
-    if (BAD(late_proxy_fence)) PROXY_FENCE;
-    if (t % 128 == 0) STORE(c, staged, 0, tile * 128 + group * 64);  // no_proxy_fence!
+    if (BAD(late_proxy_fence) && t % 128 == 1) PROXY_FENCE;
+    if (BAD(fence_by_the_storer) && t % 128 == 0) PROXY_FENCE;
+    if (t % 128 == 0) STORE(c, staged, 0, tile * 128 + group * 64);
     PTX("cp.async.bulk.commit_group");
   }
   if (!BAD(exit_with_store_running)) PTX("cp.async.bulk.wait_group 0");
-  if (BAD(load_from_barrier)) spy[t] = full[1];  // load_from_barrier!
+  if (BAD(load_from_barrier)) spy[t] = full[1];
 }
 """
 REUSED = "a stage is reused before it is released: "
 MISTAKES = {
     "no_init": ("mbarrier", "no mbarrier has been initialised"),
     "no_barrier_after_init": ("race", "between the mbarrier.init"),
+    "no_fence_after_init": ("fence", "no fence.mbarrier_init"),
     "load_from_barrier": ("mbarrier", "where an mbarrier is"),
     "producer_parity": (
         "deadlock",
@@ -109,7 +114,7 @@ MISTAKES = {
     "no_wait_for_full": ("not-awaited", "a stage is read before its barrier completes"),
     "no_loop": ("not-awaited", "a stage is read before its barrier completes"),
     "read_in_flight": ("not-awaited", "read of an accumulator before the wait"),
-    "write_in_flight": ("not-awaited", "write of an accumulator before the wait"),
+    "write_in_flight": ("not-awaited", "of an accumulator before the wait"),
     "no_last_wait": ("not-awaited", "read of an accumulator before the wait"),
     "copy_never_used": ("not-awaited", "no thread has waited for the copy that signals"),
     "exit_with_store_running": ("not-awaited", "no thread has waited for a bulk store"),
@@ -118,11 +123,18 @@ MISTAKES = {
     "write_after_fence": ("fence", "an accumulator was touched after"),
     "no_proxy_fence": ("fence", "no proxy fence"),
     "late_proxy_fence": ("fence", "no proxy fence"),
-    "no_barrier_before_store": ("unwritten", "a bulk store of thread 128 reads byte"),
+    "no_barrier_before_store": ("race", "and a bulk store of thread 128"),
     "swizzle_of_64": ("descriptor", "not the one that its data was copied with"),
     "warps_disagree": ("descriptor", "thread 224 gives wgmma other descriptors"),
     "one_warp_skips": ("divergence", "threads 256-383 wait for the rest of their warp group"),
     "misaligned_stage": ("misaligned", "a multiple of 128 bytes"),
+}
+BLAMED = {
+    **dict.fromkeys(("no_init", "producer_parity"), "mbarrier.try_wait"),
+    **dict.fromkeys(("too_few_bytes", "no_proxy_fence"), "cp.async.bulk.tensor"),
+    **dict.fromkeys(("read_in_flight", "store_to_stage", "no_last_wait"), "st."),
+    "no_loop": "wgmma.mma_async",
+    "load_from_barrier": "ld.shared",
 }
 # Only ordinary accesses. BAD is 1 in the faulty kernel and 0 in its twin.
 START = """int t = threadIdx.x, w = t / 32; __shared__ int s[32]; __shared__ u64 b[2];
@@ -201,8 +213,14 @@ ORDERS = {
         "if (BAD && t == 32) s[0] = -1; if (t == 0) out[1] = s[0];",
     ),
 }
+VARIANTS = [*MISTAKES, "fence_by_the_storer", "right"]
 SOURCE = HEADER + re.sub(
-    r"BAD\((\w+)\)", lambda found: f"(wrong == {list(MISTAKES).index(found[1])})", GEMM
+    r"BAD\((\w+)\)", lambda found: f"(wrong == {VARIANTS.index(found[1])})", GEMM
+)
+SOURCE += "".join(
+    f"KERNEL __launch_bounds__(384, 1) {name}(int* how, float* spy, MAP a, MAP b, MAP c) "
+    f"{{ gemm<{number}>(how, spy, a, b, c); }}\n"
+    for number, name in enumerate(VARIANTS)
 )
 SOURCE += """
 KERNEL __launch_bounds__(256, 1) registers_to_spare() {
@@ -221,26 +239,23 @@ SOURCE += "".join(
 
 @pytest.fixture(scope="module")
 def program():
-    return CudaProgram(SOURCE, 90, "k.cu")
+    return CudaProgram(SOURCE, 90)
 
 
-def multiply(program, m, n, k, mistake=None):
+def multiply(program, m, n, k, mistake="right"):
     random = np.random.default_rng(0)
     a, b = (random.integers(-7, 8, (rows, k)).astype("float16") for rows in (m, n))
     c = np.full((m + 1, 16), -1, "float32")
-    how = np.int32([list(MISTAKES).index(mistake) if mistake else -1, -(-k // 64), -(-m // 128)])
+    how = np.int32([-(-k // 64), -(-m // 128)])
     maps = [
         {"dtype": "float16", "extents": [k, m], "strides": [2 * k], "box": [64, 128]},
         {"dtype": "float16", "extents": [k, n], "strides": [2 * k], "box": [64, 16]},
         {"dtype": "float32", "extents": [n, m], "strides": [64], "box": [16, 64], "swizzle": 0},
     ]
-    records = [(1 + i, tensor_map({"swizzle": 128} | x)) for i, x in enumerate(maps)]
-    counts = program.launch("gemm", [1], [384], 44 << 10, [how, a, b, c], records=records)
+    pairs = zip(maps, (a, b, c), strict=True)
+    records = [Value(tensor_map({"swizzle": 128} | x), [(0, array)]) for x, array in pairs]
+    counts = program.launch(mistake, [1], [384], 44 << 10, [how, c, *records])
     return a.astype("float32") @ b.T, c, counts
-
-
-def test_nvcc_accepts_the_same_source(tmp_path):
-    assert_nvcc_accepts(SOURCE, tmp_path)
 
 
 @pytest.mark.parametrize("m, n, k", [(128, 16, 64), (256, 16, 320), (300, 12, 200)])
@@ -248,6 +263,11 @@ def test_the_product_is_exact_and_stays_inside_its_tensor(program, m, n, k):
     expected, c, counts = multiply(program, m, n, k)
     np.testing.assert_array_equal(c, np.pad(expected, ((0, 1), (0, 16 - n)), constant_values=-1))
     assert counts.executed == {"wgmma.m64n16k16.f16.f32": 2 * -(-m // 128) * 4 * -(-k // 64)}
+
+
+def test_the_proxy_fence_may_follow_the_barrier(program):
+    expected, c, _ = multiply(program, 256, 16, 320, "fence_by_the_storer")
+    np.testing.assert_array_equal(c[:-1], expected)
 
 
 def test_a_request_may_be_under_what_the_launch_bounds_allow(program):
@@ -260,8 +280,7 @@ def test_each_mistake_is_named(program, mistake):
         multiply(program, 256, 16, 320, mistake)
     kind, words = MISTAKES[mistake]
     assert caught.value.kind == kind and words in str(caught.value), caught.value
-    if (at := SOURCE.find(f" {mistake}!")) > 0:
-        assert f"line {len(SOURCE[:at].splitlines())} of k.cu" in str(caught.value)
+    assert BLAMED.get(mistake, "") in program.blamed(caught.value)
 
 
 @pytest.mark.parametrize("name", ORDERS)

@@ -4,10 +4,11 @@ import ctypes
 
 import numpy as np
 import pytest
+from support.cuda_kernels import CudaProgram
 from support.hopper_ptx import HEADER, assert_nvcc_accepts
 from support.mock_cuda import MockGpu
 
-from tensorize.emulate.simt.cuda import CudaProgram
+from tensorize.emulate.simt.arguments import Value
 from tensorize.emulate.simt.cuda.tensor_map import tensor_map
 from tensorize.emulate.simt.device import KernelFault
 from tensorize.runtime.cuda import tensor_maps
@@ -26,7 +27,7 @@ KERNEL {name}(char* tensor, int* at, char* box, {parameter} map) {{
 INPUTS = 'AT(s), "l"(&map), AT(&b), ' + ", ".join(
     [*(f'"r"(at[{2 + i}])' for i in range(5)), *(f'"h"(short(at[{7 + i}]))' for i in range(3))]
 )
-LOAD = """INIT(&b, 1); EXPECT(&b, at[0]); asm volatile("{}" :: {}); WAIT(&b, 0);
+LOAD = """INIT(&b, 1); PROXY_FENCE; EXPECT(&b, at[0]); asm volatile("{}" :: {}); WAIT(&b, 0);
   for (int i = 0; i < at[0]; ++i) box[i] = s[i];"""
 STORE = """for (int i = 0; i < at[0]; ++i) s[i] = box[i];
   PROXY_FENCE; asm volatile("{}" :: {});
@@ -35,7 +36,7 @@ OTHERS = r"""
 KERNEL round_trip(char* from, char* to) {
   __shared__ alignas(16) char s[48];
   __shared__ u64 b;
-  INIT(&b, 1);
+  INIT(&b, 1); PROXY_FENCE;
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1], 48, [%2];" :: AT(s), "l"(from + 16), AT(&b));
   EXPECT(&b, 48); WAIT(&b, 0);
@@ -100,8 +101,8 @@ def described(tensor, **fields):
 
 def copy(program, kernel, tensor, fields, corner, box, offsets=(), shift=0):
     at = np.int32([box.nbytes, shift, *(*corner, 0, 0, 0, 0)[:5], *offsets, 0, 0, 0])
-    records = [(0, tensor_map(described(tensor, **fields)))]
-    program.launch(kernel, [1], [1], shift + box.nbytes, [tensor, at, box], records=records)
+    record = Value(tensor_map(described(tensor, **fields)), [(0, tensor)])
+    program.launch(kernel, [1], [1], shift + box.nbytes, [tensor, at, box, record])
     return box
 
 
@@ -234,8 +235,8 @@ def test_a_valid_map_can_be_misused(program, kernel, fields, corner, offsets, wo
 def test_a_corrupted_map_or_a_pointer_in_its_place_is_refused(program):
     arrays = [np.zeros(64, "int32")] * 3
     with pytest.raises(KernelFault, match="must be made by the driver"):
-        program.launch("tile1", [1], [1], 64, arrays, records=[(0, bytes(128))])
-    with pytest.raises(KernelFault, match="a pointer for a tensor map"):
+        program.launch("tile1", [1], [1], 64, [*arrays, Value(bytes(128))])
+    with pytest.raises(KernelFault, match="argument 3 has 128 bytes, and is given 8"):
         program.launch("tile1", [1], [1], 64, [*arrays, arrays[0]])
 
 

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import tvm
+from support.cuda_kernels import CudaProgram
 from support.hopper_ptx import HEADER, assert_nvcc_accepts
 from support.mock_cuda import toolkit_headers
 from support.ptx_types import TYPES
 
 from tensorize.emulate.simt.compiler import find_compiler
-from tensorize.emulate.simt.cuda import CudaProgram
+from tensorize.emulate.simt.cuda import PtxProgram
 from tensorize.emulate.simt.device import KernelFault
 
 MODES = {16: 0, 128: 1, 64: 2, 32: 3}
@@ -28,6 +29,8 @@ class Form(NamedTuple):
     a_from: str = "k"
     b_from: str = "k"
     sign: int = 1
+    # 1 changes a register of A after the fence, and 2 before the wait.
+    touch: int = 0
 
     @property
     def size(self):
@@ -63,15 +66,14 @@ KERNEL {self.symbol}(uint4* image, u64* how, int* a_held, {kind}* sums) {{
   for (int i = 0; i < 4; ++i) a[i] = a_held[4 * t + i];
   for (int i = 0; i < {count}; ++i) d[i] = sums[{count} * t + i];
   PROXY_FENCE; __syncthreads(); FENCE;
-  if (how[3] == 1) a[2] = 0;
+  if ({self.touch} == 1) a[2] = a_held[0];
   asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0;"
     "wgmma.mma_async.sync.aligned.{opcode} {", ".join(operands)}; }}" : {outputs}
     : "l"(DESCRIBE(s, how[0])), "l"(DESCRIBE(s, how[1])), "r"(int(how[2])),
       "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   COMMIT;
-  if (how[3] == 2) a[2] = 0;
+  if ({self.touch} == 2) asm volatile("add.s32 %0, %0, 1;" : "+r"(a[2]));
   RETIRE(0);
-  a[2] = 0;
   for (int i = 0; i < {count}; ++i) sums[{count} * t + i] = d[i];
 }}"""
 
@@ -92,14 +94,13 @@ FORMS = [
     Form(48, "s8", "u8", "registers"),
     Form(8, "e5m2", "e4m3", "registers"),
 ]
-# ptxas refuses these.
-IMPOSSIBLE = [Form(40, "s8", "s8"), Form(8, "f16", "bf16")]
-SOURCE = HEADER + "".join(form.kernel() for form in FORMS)
+TOUCHED = [FORMS[-1]._replace(touch=touch) for touch in (1, 2)]
+SOURCE = HEADER + "".join(form.kernel() for form in FORMS + TOUCHED)
 
 
 @pytest.fixture(scope="module")
 def program():
-    return CudaProgram(SOURCE + "".join(form.kernel() for form in IMPOSSIBLE), 90)
+    return CudaProgram(SOURCE, 90)
 
 
 def offsets(*modes):
@@ -137,7 +138,7 @@ def by_thread(matrix, *values):
     return matrix.reshape(-1, order="F")[threads[:, None] + offsets(*values)]
 
 
-def run(program, form, span=128, adds=1, shift=0, change=lambda descriptor: descriptor, touch=0):
+def run(program, form, span=128, adds=1, shift=0, change=lambda descriptor: descriptor):
     random, depth, per_word = np.random.default_rng(0), 32 // form.size, 4 // form.size
     a, b = (
         random.integers(*{"s8": (-128, 128), "u8": (0, 256)}.get(name, (-7, 8)), (rows, depth))
@@ -151,7 +152,7 @@ def run(program, form, span=128, adds=1, shift=0, change=lambda descriptor: desc
     held = by_thread(a, (per_word, 64), (2, 8), (2, 256 * per_word))
     of_sums = (2, 64), (2, 8), (form.n // 8, 512)
     sums = by_thread(c, *of_sums).astype("float32" if form.sums == "f32" else "int32")
-    how = np.uint64([of_a, of_b, adds, touch])
+    how = np.uint64([of_a, of_b, adds])
     counts = program.launch(form.symbol, [1], [128], IMAGE_BYTES, [image, how, held, sums])
     return sums, by_thread(expected, *of_sums), counts
 
@@ -232,11 +233,11 @@ def test_an_invalid_descriptor_is_explained(program, span, added, words):
 @pytest.mark.parametrize("touch, kind", [(1, "fence"), (2, "not-awaited")])
 def test_registers_that_hold_a_are_watched(program, touch, kind):
     with pytest.raises(KernelFault, match="an operand's register") as caught:
-        run(program, FORMS[-1], touch=touch)
+        run(program, TOUCHED[touch - 1])
     assert caught.value.kind == kind
 
 
-@pytest.mark.parametrize("form", IMPOSSIBLE, ids=lambda form: form.symbol)
-def test_a_form_that_hopper_lacks_is_refused(program, form):
-    with pytest.raises(KernelFault, match="does not know the PTX instruction `wgmma"):
-        run(program, form)
+@pytest.mark.parametrize("old, new", [("n48k32.s32", "n40k32.s32"), (".bf16.bf16", ".f16.bf16")])
+def test_a_form_that_hopper_lacks_is_refused(program, old, new):
+    with pytest.raises(KernelFault, match=r"line \d+.*does not know the PTX instruction `wgmma"):
+        PtxProgram(program.ptx.replace(old, new), 90)

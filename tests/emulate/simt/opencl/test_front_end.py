@@ -91,7 +91,7 @@ def test_tf32_takes_alternate_rows_from_each_half_and_drops_low_bits():
     halves = np.concatenate([a[0::2].T, a[1::2].T]) * np.float32(1 + 2**-12)
     sums = np.zeros((16, 8), "float32")
     body = "c[l] = intel_sub_group_tf32_tf32_matrix_mad_k8(a[l], b[l], c[l]);"
-    launched(body, "float4* a, float8* b, float8* c", [halves, b.T.copy(), sums])
+    launched(body, "float4* a, float8* b, float8* c", [halves.copy(), b.T.copy(), sums])
     np.testing.assert_array_equal(sums, (a @ b).T)
 
 
