@@ -18,7 +18,7 @@ from tensorize.cli.app import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = {x.name: x for x in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
-ALWAYS_RUN = ("first-steps.md", "python.md")
+ALWAYS_RUN = ("first-steps.md", "python.md", "ptx.md")
 
 
 def blocks(name):

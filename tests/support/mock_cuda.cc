@@ -39,8 +39,8 @@ struct CUevent_st {
 };
 struct CUfunc_st {
   const void *entry, *run;
-  unsigned parameters, lanes;
-  uint64_t tensor_maps;  // a bit for each parameter that is one
+  unsigned lanes;
+  std::vector<size_t> places;  // each parameter's offset and size
   bool hangs;
   int shared_limit = 48 << 10;
 };
@@ -198,16 +198,17 @@ CUresult cuCtxPopCurrent(CUcontext*) {
 }
 
 // MOCK_KERNELS lists, for each image that it may be given: IMAGE CAPABILITY RUNTIME LIBRARY SYMBOL
-// ENTRY PARAMETERS LANES TENSOR_MAPS. A capability such as 90a is for that chip alone.
+// ENTRY LANES COUNT PLACE*COUNT. A capability such as 90a is for that chip alone.
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   IN_CONTEXT;
   CUmod_st found;
   bool is_ptx = memcmp(image, "\177ELF", 4);
   std::ifstream index(getenv("MOCK_KERNELS"));
   std::string path, chip, runtime, library, symbol, entry;
-  for (uint64_t parameters, lanes, maps;
-       index >> path >> chip >> runtime >> library >> symbol >> entry >> parameters >> lanes >>
-       maps;) {
+  for (unsigned lanes, count;
+       index >> path >> chip >> runtime >> library >> symbol >> entry >> lanes >> count;) {
+    std::vector<size_t> places(count);
+    for (size_t& number : places) index >> number;
     std::ifstream file(path);
     if (!std::equal(std::istreambuf_iterator<char>(file), {}, (const char*)image)) continue;
     const int built = std::stoi(chip);
@@ -219,8 +220,8 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     NEEDS(emulator, INVALID_IMAGE);
     const auto open = (decltype(&simt_open))dlsym(emulator, "simt_open");
     found.functions[symbol] = {open(library.c_str(), entry.c_str()),
-                               dlsym(emulator, "simt_run"), unsigned(parameters), unsigned(lanes),
-                               maps, getenv("MOCK_HANGS") && symbol == getenv("MOCK_HANGS")};
+                               dlsym(emulator, "simt_run"), lanes, places,
+                               getenv("MOCK_HANGS") && symbol == getenv("MOCK_HANGS")};
   }
   NEEDS(!found.functions.empty(), INVALID_IMAGE);
   return mock_ptx_loads += is_ptx, create(module, new CUmod_st(found));
@@ -338,23 +339,21 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned 
   NEEDS(
       gx && gy && gz && bx * by * bz - 1 < 1024 && int(shared) <= function->shared_limit && !extra,
       INVALID_VALUE);
-  // A pointer fills only the address.
-  std::vector<ptx::TensorMap> given(function->parameters);
-  auto is_map = [maps = function->tensor_maps](unsigned i) { return i < 64 && maps >> i & 1; };
-  for (unsigned i = 0; i < given.size(); ++i)
-    memcpy(&given[i], parameters[i], is_map(i) ? sizeof given[i] : sizeof(CUdeviceptr));
+  // Each is a pointer, or a tensor map, which starts with one.
+  const std::vector<size_t>& places = function->places;
+  std::vector<uint64_t> given(places.empty() ? 0 : (places.end()[-2] + places.back()) / 8);
+  for (size_t i = 0; i < places.size(); i += 2)
+    memcpy(&given[places[i] / 8], parameters[i / 2], places[i + 1]);
   return enqueue(stream, [=, kernel = *function] {
     if (kernel.hangs) {
       dprintf(STDERR_FILENO, "[process %d hangs]\n", getpid());
       while (true) pause();
     }
     std::vector<simt_buffer> buffers;
-    std::vector<uint64_t> words;
-    for (unsigned i = 0; i < given.size(); ++i) {
-      ptx::TensorMap map = given[i];
-      map.address = uint64_t(buffers.emplace_back(buffer_at(map.address)).begin);
-      if (is_map(i)) words.resize((words.size() + 7) / 8 * 8);
-      words.insert(words.end(), &map.address, &map.address + (is_map(i) ? sizeof map / 8 : 1));
+    std::vector<uint64_t> words = given;
+    for (size_t i = 0; i < kernel.places.size(); i += 2) {
+      uint64_t& address = words[kernel.places[i] / 8];
+      address = uint64_t(buffers.emplace_back(buffer_at(address)).begin);
     }
     simt_launch launch{kernel.entry, words.data(), buffers.data(), unsigned(buffers.size()),
                        {gx, gy, gz}, {bx, by, bz}, {1, 1, 1},      kernel.lanes,

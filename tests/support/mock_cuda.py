@@ -41,6 +41,7 @@ def compile_library(source, name, *options):
 @functools.cache
 def library():
     options = f"-I{build.NATIVE.parent}", "-ldl", f"-Wl,-soname,{ALIAS}"
+    (FOLDER / ALIAS).symlink_to("libcuda.so.1")
     return compile_library("mock_cuda.cc", "libcuda.so.1", *options)
 
 
@@ -90,8 +91,8 @@ class MockGpu:
         lanes = program.front_end.warp_size
         with self._index.open("a") as index:
             for symbol, signature in program.kernels.items():
-                maps = sum(1 << i for i, (_, size) in enumerate(signature.places) if size > 8)
-                facts = signature.entry or symbol, signature.parameters, lanes, maps
+                places = [number for place in signature.places for number in place]
+                facts = signature.entry or symbol, lanes, len(places), *places
                 print(image, capability, *libraries, symbol, *facts, file=index)
 
 

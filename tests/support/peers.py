@@ -14,6 +14,7 @@ import numpy as np
 import tensorize
 from tensorize.emulate.simt import build
 from tensorize.emulate.simt.arguments import Value
+from tensorize.emulate.simt.rocm import RocmProgram
 from tensorize.support import packages
 from tensorize.support.cache import cached
 from tensorize.targets.cuda import tools
@@ -53,15 +54,20 @@ class Triton:
 
         inputs = TRITON, asked, options, (SOURCES / "triton_kernels.py").read_text()
         vars(self).update(json.loads(kept("kernel.json", inputs, make).read_text()))
-        self.kernel, self.blocks = kernel, (options or {}).get("num_ctas", 1)
+        self.kernel, self.chip, self.blocks = kernel, chip, (options or {}).get("num_ctas", 1)
 
-    def run(self, grid, *arguments, text=None):
+    def run(self, grid, *arguments, text=None, **options):
         """As Triton's launcher does, which adds two pointers."""
         grid = (grid[0] * self.blocks, *grid[1:])
         scratch = np.zeros(self.scratch_bytes * np.prod(grid), "uint8")
         sizes = {"grid": grid, "block": self.threads, "shared_bytes": self.shared_bytes}
         given = [np.int32(x) if isinstance(x, int) else x for x in arguments]
-        return tensorize.run_ptx(text or self.text, self.kernel, [*given, scratch, None], **sizes)
+        text, given = text or self.text, [*given, scratch, np.uint64(0)]
+        if isinstance(self.chip, int):
+            return tensorize.run_ptx(text, self.kernel, given, **sizes, **options)
+        values = [x if isinstance(x, np.ndarray) else Value(x.tobytes()) for x in given]
+        program = RocmProgram(text, self.chip, "the IR")
+        return program.launch(self.kernel, grid, [self.threads], self.shared_bytes, values)
 
 
 class Cutlass:

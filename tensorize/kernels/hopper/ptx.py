@@ -66,9 +66,8 @@ def initialise(barrier: Expr, arrivals: int) -> Statement:
 
 
 def publish_barriers() -> Statement:
-    """The copy engine completes on them, and it sees memory through the asynchronous proxy."""
-    body = "\n".join([text.volatile("fence.mbarrier_init.release.cluster"), text.TO_ASYNC_PROXY])
-    return device_call("publish_barriers", body)
+    """To the copy engine, which completes on them."""
+    return device_call("publish_barriers", text.volatile("fence.mbarrier_init.release.cluster"))
 
 
 def arrive(barrier: Expr) -> Statement:

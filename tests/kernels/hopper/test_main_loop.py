@@ -86,6 +86,7 @@ def test_a_serialised_kernel_would_be_noticed(small):
         pytest.param("0x40000040000", "0x40000020000", id="stride"),
         pytest.param("0x40000040000", "0x80000040000", id="swizzle"),
         pytest.param("0x4000004002000000", "0x4000004001000000", id="leading offset"),
+        pytest.param(r"fence\.mbarrier_init[^;]*;", "", id="no fence after init"),
         pytest.param(
             r"wait_group\.sync\.aligned 1", "wait_group.sync.aligned 2", id="early release"
         ),

@@ -140,6 +140,18 @@ def test_each_barrier_and_wait_is_needed(record, text, number):
     assert fault.value.kind in ("race", "unwritten", "not-awaited")
 
 
+def test_what_nvcc_does_to_statements_that_are_not_volatile_and_clobber_nothing_is_seen():
+    product = Product(MMA, (128, 128, 512))
+    code = generate(product, "sm_80", warps_k=1, steps=2, stages=2)
+
+    def edit(source):
+        return source.replace("asm volatile", "asm").replace(': "memory"', ":")
+
+    with pytest.raises(KernelFault) as fault:
+        Emulated([code], "sm_80", edit).run(0, product.kernel, product.inputs)
+    assert fault.value.kind in ("race", "unwritten", "not-awaited")
+
+
 @pytest.mark.parametrize(("k", "copy"), [(64, 16), (68, 8), (66, 4), (67, None)])
 def test_copies_are_as_wide_as_the_rows_are_aligned(k, copy):
     product = Product(MMA, (32, 32, k))

@@ -133,7 +133,7 @@ def test_threads_may_share_a_model(artifact, gpu, emulate):
 @only_cuda
 def test_an_emulated_fault_names_the_node(artifact):
     with pytest.raises(
-        TensorizeError, match=r"add_reversed of add at line 17 of k\.cu: write of 4"
+        TensorizeError, match=r"add_reversed of add at line \d+ of k\.ptx: write of 4"
     ):
         model_of(with_last_argument_cut(artifact), emulate=True).run(example()[0])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -50,7 +51,7 @@ def _in_order(blocks: Blocks) -> Blocks:
             seen.add(following)
             stack.append((following, successors(following)))
     order = finished[::-1]
-    for label, after in zip(order, order[1:], strict=False):
+    for label, after in itertools.pairwise(order):
         if blocks[label][-1].name == "jump" and blocks[label][-1].options == [after]:
             blocks[label].pop()
     return {label: blocks[label] for label in order}

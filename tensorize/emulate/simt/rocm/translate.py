@@ -6,6 +6,8 @@ import math
 import re
 from collections.abc import Iterator
 
+import numpy as np
+
 from tensorize.emulate.simt.device import ENTRY_PREFIX, Signature
 from tensorize.emulate.simt.rocm.forms import matrix_form, shared_bytes, wave_size
 
@@ -15,6 +17,10 @@ declare i32 @amd_workgroup(i32)
 declare i32 @amd_mbcnt(i32, i32, i32)
 declare i32 @amd_bpermute(i32, i32, i32, i64)
 declare i32 @amd_permlanex16(i32, i32, i32, i64)
+declare i32 @amd_readlane(i32, i32, i64)
+declare i32 @amd_dpp(i32, i32, i32, i32, i32, i32, i64)
+declare i32 @amd_swizzle(i32, i32, i64)
+declare ptr @amd_buffer(ptr, i64, i32, i32, i64, i64, i32, i64)
 declare float @amd_exp2(float)
 declare void @amd_barrier(i32, i64)
 declare void @amd_access(ptr, i64, i64, i32, i64)
@@ -35,16 +41,23 @@ OFFSET = re.compile(rf"  ({NAME}) = getelementptr .*?, ptr ({NAME})")
 ACCESS = re.compile(
     rf"  (?:{NAME} = )?(load|store) (?:volatile )?({TYPE}).*, ptr ({NAME}), align (\d+)"
 )
+UPDATE = re.compile(rf"  {NAME} = (?:atomicrmw \w+|cmpxchg) ptr ({NAME}), ({TYPE}) ")
+FLOAT = re.compile(r"(?<= )(?:f0x([\dA-F]+)|[-+](?:inf|qnan)|-?\d\.\d+e[-+]\d+)\b")
 DIVISION = re.compile(rf"  {NAME} = [su](?:div|rem) (?:exact )?(i\d+) \S+, ({NAME}|0)$")
 INTRINSIC = re.compile(rf"  (?:({NAME}) = )?call .*?({TYPE}) @llvm\.([\w.]+)\((.*)\)")
 # The chip computes these only roughly, so the host's results would flatter it.
 ROUGH = ("pow.", "sin.", "cos.")
+# These only guide the compiler, or the order of waves.
+HINTS = ("sched.barrier", "sched.group.barrier", "iglp.opt", "s.setprio", "s.waitcnt")
 
 
 def translate(source: str, chip: str) -> tuple[str, dict[str, Signature]]:
     """The host's IR, and the kernels that it defines."""
-    source = re.sub(r",? addrspace\(\d+\)|, !.*", "", source).replace("bfloat>", "i16>")
+    source = re.sub(r',? addrspace\(\d+\)|, !.*| syncscope\("[\w-]*"\)', "", source)
+    # Numbered values must count up, which new ones between them would break.
+    source = re.sub(r"(%|^)(\d+)\b", r"\1v.\2", source.replace("bfloat>", "i16>"), flags=re.M)
     source = re.sub(r"^(  (?:%\S+ = )?)tail call ", r"\1call ", source, flags=re.M)
+    source = re.sub(r"^  .*?\b(half|float|double)\b.*", _with_plain_floats, source, flags=re.M)
     # The chip fuses each of these.
     source = source.replace("@llvm.fmuladd.", "@llvm.fma.")
     arrays = {
@@ -59,15 +72,31 @@ def translate(source: str, chip: str) -> tuple[str, dict[str, Signature]]:
     for start, line in enumerate(lines):
         if header := KERNEL.match(line):
             body = lines[start + 1 : lines.index("}", start)]
-            kernel = _Kernel(header[1], re.findall(NAME, header[2]), arrays, chip)
+            parameters = {x.split()[-1]: x.split()[0] for x in _arguments(header[2])}
+            kernel = _Kernel(header[1], parameters, arrays, chip)
             pieces.append(kernel.translated(body, start + 2))
             threads = re.search(r'work-group-size"="\d+,(\d+)"', header[3])
             kernels[header[1]] = Signature(
                 len(kernel.parameters),
                 int(threads[1]) if threads else 1024,
                 shared_bytes(chip) - kernel.static_bytes,
+                layout=[(8 * at, _size(kind)) for at, kind in enumerate(parameters.values())],
             )
     return "\n".join(pieces), kernels
+
+
+def _with_plain_floats(line: re.Match[str]) -> str:
+    """Triton's LLVM is newer than TVM's, which takes only a double's bits or an exact decimal."""
+    dtype = np.dtype({"half": "float16", "float": "float32", "double": "float64"}[line[1]])
+
+    def bits(found: re.Match[str]) -> str:
+        if found[1]:
+            value = np.frombuffer(bytes.fromhex(found[1]), f">f{len(found[1]) // 2}")[0]
+        else:
+            value = dtype.type(found[0].replace("qnan", "nan"))
+        return f"0x{np.float64(value).view(np.uint64):016X}"
+
+    return FLOAT.sub(bits, line[0])
 
 
 def _size(kind: str) -> int:
@@ -83,8 +112,9 @@ def _arguments(text: str) -> list[str]:
 
 class _Kernel:
     def __init__(
-        self, symbol: str, parameters: list[str], arrays: dict[str, tuple[int, int]], chip: str
+        self, symbol: str, parameters: dict[str, str], arrays: dict[str, tuple[int, int]], chip: str
     ) -> None:
+        """`parameters` has each one's type."""
         self.symbol, self.parameters, self.arrays, self.chip = symbol, parameters, arrays, chip
         self.static_bytes = 0
         # What must come before the function, and before its first instruction.
@@ -93,16 +123,21 @@ class _Kernel:
         # For each pointer into a local array, the array and its bytes.
         self._private: dict[str, tuple[str, int]] = {}
         self._hoisted: dict[str, str] = {}
+        # For each buffer resource, its address and its bytes.
+        self._resources: dict[str, tuple[str, str]] = {}
 
     def translated(self, body: list[str], first_line: int) -> str:
-        for number, name in enumerate(self.parameters):
+        for number, (name, kind) in enumerate(self.parameters.items()):
             place = self._hoist(f"getelementptr ptr, ptr %simt.arguments, i32 {number}")
-            self._entry.append(f"{name} = load ptr, ptr {place}")
+            self._entry.append(f"{name} = load {kind}, ptr {place}")
         code: list[str] = []
         for at, line in enumerate(body):
             around = "".join(body[max(at - 1, 0) : at + 2])
             code += self._instruction(self._with_shared_arrays(line), first_line + at, around)
-        label, *code = code
+        # An entry with no label is known by the number that follows the parameters'.
+        label = (
+            f"v.{len(self.parameters)}:" if code[0].startswith((" ", "%", "call")) else code.pop(0)
+        )
         header = f"define void @{ENTRY_PREFIX}{self.symbol}(ptr %simt.arguments) nounwind {{"
         constants = (f"{name} = private constant {x}" for x, name in self._constants.items())
         return "\n".join([*constants, header, label, *self._entry, *code, "}"])
@@ -153,6 +188,9 @@ class _Kernel:
                 yield f"call void @amd_private_access({access}, {array}, i64 {number})"
             else:
                 yield f"call void @amd_access({access}, i32 {int(verb == 'store')}, i64 {number})"
+        elif found := UPDATE.match(line):
+            access = f"ptr {found[1]}, i64 {_size(found[2])}, i64 {_size(found[2])}"
+            yield f"call void @amd_access({access}, i32 2, i64 {number})"
         elif found := OFFSET.match(line):
             if found[2] in self._private:
                 self._private[found[1]] = self._private[found[2]]
@@ -184,8 +222,21 @@ class _Kernel:
         elif name == "s.barrier":
             is_fenced = re.match(r"  fence .*release  call .*  fence .*acquire", around)
             yield f"call void @amd_barrier(i32 {int(bool(is_fenced))}, {line})"
-        elif name == "sched.barrier":  # only for the compiler
+        elif name in HINTS:
             return
+        elif name == "sqrt.f32":
+            yield f"{result} = call float @llvm.sqrt.f32({text})"
+        elif name in ("rcp.f32", "rsq.f32"):
+            yield f"{result}.root = call float @llvm.sqrt.f32({text})"
+            divisor = text.split()[-1] if name == "rcp.f32" else f"{result}.root"
+            yield f"{result} = fdiv float 1.0, {divisor}"
+        elif re.fullmatch(r"(read(first)?lane|update\.dpp)\.[if]32|ds\.swizzle", name):
+            yield from self._across_lanes(result, kind, name, arguments, line)
+        elif name.startswith("make.buffer.rsrc.") and result and arguments[1] == "i16 0":
+            yield f"{result}.bytes = bitcast {arguments[2]} to i64"
+            self._resources[result] = arguments[0], f"i64 {result}.bytes"
+        elif found := re.match(r"raw\.ptr\.buffer\.(load|store|atomic\.(f?add))\.", name):
+            yield from self._buffer_access(result, kind, found[2] or found[1], arguments, number)
         elif name == "trap":
             yield f"call void @amd_trap({line})"
         elif form := matrix_form(name, modifiers[-3:], self.chip):
@@ -204,3 +255,32 @@ class _Kernel:
             yield f"call void @amd_unsupported(ptr {what}, {line})"
             if result:
                 yield f"{result} = freeze {kind} poison"
+
+    def _across_lanes(
+        self, result: str | None, kind: str, name: str, arguments: list[str], line: str
+    ) -> Iterator[str]:
+        words = []
+        for at, argument in enumerate(arguments):
+            cast = "zext" if argument.startswith("i1 ") else "bitcast"
+            yield f"{result}.{at} = {cast} {argument.replace('poison', 'zeroinitializer')} to i32"
+            words.append(f"i32 {result}.{at}")
+        words += ["i32 0"] * name.startswith("readfirst")
+        function = "readlane" if name.startswith("read") else name.split(".")[1]
+        yield f"{result}.word = call i32 @amd_{function}({', '.join(words)}, {line})"
+        yield f"{result} = bitcast i32 {result}.word to {kind}"
+
+    def _buffer_access(
+        self, result: str | None, kind: str, verb: str, arguments: list[str], number: int
+    ) -> Iterator[str]:
+        value = "" if verb == "load" else arguments.pop(0)
+        kind, place = re.findall(TYPE, value or kind)[0], f"%simt.place{number}"
+        if (resource := self._resources.get(arguments[0].split()[-1])) is None:
+            raise ValueError(f"line {number} uses a buffer resource that is not made before it")
+        mode = {"load": 0, "store": 1}.get(verb, 2)
+        sizes = f"i64 {_size(kind)}, i64 {min(_size(kind), 4)}, i32 {mode}, i64 {number}"
+        yield f"{place} = call ptr @amd_buffer({', '.join([*resource, *arguments[1:3]])}, {sizes})"
+        if mode == 2:
+            yield f"{result} = atomicrmw {verb} ptr {place}, {value} monotonic"
+        else:
+            access = f"store {value}" if value else f"{result} = load {kind}"
+            yield f"{access}, ptr {place}, align 1"

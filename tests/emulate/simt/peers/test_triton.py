@@ -10,7 +10,15 @@ from support.peers import Triton, without
 from tensorize import TensorizeError
 
 SIZES = "i32 i32 i32"
-FAMILIES = {75: "mma", 80: "mma", 89: "mma", 90: "wgmma", 100: "tcgen05", 120: "mma"}
+FAMILIES = {
+    75: "mma",
+    80: "mma",
+    89: "mma",
+    90: "wgmma",
+    100: "tcgen05",
+    120: "mma",
+    "gfx942": "mfma",
+}
 TYPES = {
     "fp16": "float16",
     "bf16": ml_dtypes.bfloat16,
@@ -56,7 +64,9 @@ def described(chip, tile=(128, 64, 64), roles=False, **options):
 @pytest.mark.parametrize(
     "chip, tile, kinds, b_rows, warps",
     [
-        *((chip, (128, 64, 64), ("fp16", "fp32"), False, 4) for chip in (80, 90, 100)),
+        *((chip, (128, 64, 64), ("fp16", "fp32"), False, 4) for chip in (80, 90, 100, "gfx942")),
+        slow("gfx942", (64, 32, 128), ("i8", "i32"), True, 4),
+        slow("gfx942", (16, 64, 64), ("bf16", "fp32"), True, 4),
         *(
             slow(chip, tile, kinds, b_rows, warps)
             for chip in (89, 90, 100, 120)
@@ -105,7 +115,8 @@ def attend(kernel, rows=64, text=None):
 
 
 @pytest.mark.parametrize(
-    "chip, rows", [(80, 64), (90, 64), (100, 64), slow(100, 128), slow(120, 128), slow(90, 128)]
+    "chip, rows",
+    [(80, 64), (90, 64), (100, 64), ("gfx942", 64), slow(100, 128), slow(120, 128), slow(90, 128)],
 )
 def test_attention(chip, rows):
     run = attend(attention(chip, rows), rows)
@@ -132,9 +143,9 @@ def test_scaled_gemm(chip, form, block):
     assert all(name.endswith(f"x{block}") for name in run.executed) and run.executed
 
 
-@pytest.mark.parametrize("chip", [90, slow(75), slow(100)])
+@pytest.mark.parametrize("chip", [90, "gfx942", slow(75), slow(100)])
 def test_reductions_scans_sorts_and_atomics(chip):
-    kind = "bf16" if chip > 75 else "fp16"
+    kind = "fp16" if chip == 75 else "bf16"
     x = np.random.default_rng(0).integers(-99, 99, (5, 400)).astype(TYPES[kind])
     normal, scanned, ordered = np.zeros((3, 5, 400), "float32")
     largest, totals, exact = np.zeros(5, "int32"), np.zeros(400, "float32"), x.astype("float64")
@@ -205,3 +216,9 @@ def test_without_its_waits_or_barriers_a_kernel_is_stopped_at_a_line(name, chip,
     )
     line = text.split("\n")[int(re.search(r"line (\d+)", str(caught.value))[1]) - 1]
     assert re.search(r"ld|st|cp\.|mma|mbarrier|tcgen05|cvt|mul|mov|add|max", line)
+
+
+def test_without_its_barriers_a_kernel_for_amd_is_stopped_at_a_line():
+    kernel, run = KERNELS["gemm"]("gfx942")
+    with pytest.raises(TensorizeError, match=r"at line \d+ of the IR: (race|read of shared)"):
+        run(re.sub(r".*call void @llvm.amdgcn.s.barrier.*", "", kernel.text))

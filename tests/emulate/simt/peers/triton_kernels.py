@@ -112,6 +112,12 @@ def compiled(kernel, chip, types, constants, **options):
     )
     # As Triton's launcher tells it for aligned pointers, and for sizes that are multiples of 16.
     aligned = {(at,): [["tt.divisibility", 16]] for at, x in enumerate(types) if x != "fp32"}
+    if isinstance(chip, str):  # tensors of under 2 GB, which AMD's buffer instructions then reach
+        aligned |= {
+            (at,): [*aligned[at,], ["tt.pointer_range", 32]]
+            for at, x in enumerate(types)
+            if "*" in x
+        }
     target = GPUTarget("cuda", chip, 32) if isinstance(chip, int) else GPUTarget("hip", chip, 64)
     made = triton.compile(ASTSource(function, signature, constants, aligned), target, options)
     facts = made.metadata
