@@ -49,7 +49,8 @@ class Triton:
 
         def make(path):
             print(json.dumps(asked | (options or {})), file=_triton().stdin, flush=True)
-            assert (answer := _triton().stdout.readline()), "Triton failed"
+            answer = _triton().stdout.readline()
+            assert answer, "Triton failed"
             path.write_text(answer)
 
         inputs = TRITON, asked, options, (SOURCES / "triton_kernels.py").read_text()

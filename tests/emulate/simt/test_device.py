@@ -128,7 +128,8 @@ CONFLICTS = {
 BLAMED = ("ld", "st", "cp", "bar", "shfl", "div", "call", "setp", "$L")
 OTHERS = {
     "sum_across_blocks": "out[t] += 1;",
-    "wait_for_the_last_block": "if (!t) { atomicAdd(out, 1); while (atomicAdd(out, 0) < gridDim.x); }",
+    "wait_for_the_last_block": "if (!t) { atomicAdd(out, 1);"
+    "while (atomicAdd(out, 0) < gridDim.x); }",
     "many_barriers": "for (int i = 0; i < 300000; ++i) { if (t == i % 2) s[0] = i; __syncthreads();"
     "out[t] = s[0]; __syncthreads(); }",
 }

@@ -77,7 +77,8 @@ KERNEL __cluster_dims__(4) neighbours(int* out, int skipped) {
   auto cluster = cg::this_cluster();
   s[threadIdx.x] = blockIdx.x;
   if (skipped != 1) cluster.sync();
-  out[blockIdx.x * 32 + threadIdx.x] = cluster.map_shared_rank(s, cluster.block_rank() ^ 1)[threadIdx.x];
+  auto other = cluster.map_shared_rank(s, cluster.block_rank() ^ 1);
+  out[blockIdx.x * 32 + threadIdx.x] = other[threadIdx.x];
   if (skipped != 2) cluster.sync();
 }
 KERNEL __cluster_dims__(2) sends(int* out) {
@@ -87,7 +88,8 @@ KERNEL __cluster_dims__(2) sends(int* out) {
   if (!t) { INIT(&b, 1); EXPECT(&b, 256); PTX("fence.mbarrier_init.release.cluster"); }
   s[64 + t] = 100 * blockIdx.x + t;
   PROXY_FENCE; cg::this_cluster().sync();
-  unsigned to = __cvta_generic_to_shared(s) ^ 1 << 24, told = __cvta_generic_to_shared(&b) ^ 1 << 24;
+  unsigned to = __cvta_generic_to_shared(s) ^ 1 << 24;
+  unsigned told = __cvta_generic_to_shared(&b) ^ 1 << 24;
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
                :: "r"(to + 4 * t), "r"(int(blockIdx.x)), "r"(told));
   if (!t) asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"

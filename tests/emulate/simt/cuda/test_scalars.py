@@ -290,7 +290,8 @@ HEADER = "#include <cstdint>\n" + "".join(
 )
 SOURCE = HEADER + "".join(
     f'extern "C" __global__ void k{number}({C_TYPES[given]}* x, {C_TYPES[made]}* y) {{'
-    f"int i = blockIdx.x * 64 + threadIdx.x; auto a = x[i], b = x[i + {COUNT}], c = x[i + {2 * COUNT}];"
+    f"int i = blockIdx.x * 64 + threadIdx.x;"
+    f"auto a = x[i], b = x[i + {COUNT}], c = x[i + {2 * COUNT}];"
     f"y[i] = {text}; }}\n"
     for number, (text, given, made, _) in enumerate(EXACT + NEAR)
 )
