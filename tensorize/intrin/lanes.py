@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +72,12 @@ class InLanes(InWarp):
 
     lane: str
     register: str
+
+    @staticmethod
+    def of_steps(lane: Iterable[Step], register: Iterable[Step]) -> InLanes:
+        """A layout of sums."""
+        lanes, registers = (" ".join(f"{x}{n}" for x, n in steps) for steps in (lane, register))
+        return InLanes("float32", lanes, registers)
 
     @property
     def lane_steps(self) -> list[Step]:

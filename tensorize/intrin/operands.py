@@ -71,3 +71,8 @@ class InVector(Operand):
 @dataclass(frozen=True)
 class InMemory(Operand):
     """A matrix that the instruction's own loads fetch, by address and row stride."""
+
+
+def doubling(axis: str, first: int, end: int) -> list[Step]:
+    """The steps that take a part of `first` elements across `end` of them."""
+    return [(axis, first << bit) for bit in range((end // first).bit_length() - 1)]

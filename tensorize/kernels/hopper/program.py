@@ -13,10 +13,6 @@ from tensorize.tir.expressions import Axis, Buffer, Expr, Var, bytes_of, cast, i
 
 
 class GroupProgram(Program):
-    def __init__(self, device: Device, blocks: int, threads: int) -> None:
-        super().__init__(device, blocks, threads)
-        self._named: dict[Var, Expr] = {}
-
     def shared(self, nbytes: int, alignment: int) -> Buffer:
         return self.declare(
             scoped_buffer("ring", [nbytes], "uint8", "shared.dyn", data_alignment=alignment)
@@ -39,7 +35,3 @@ class GroupProgram(Program):
         # The lowering narrows an index to 32 bits only if each use shows the value's range.
         self._named[axis.var] = cast("int64", held) % power_of_two_over(extent)
         return axis.var
-
-    def code(self, arguments: Mapping[Buffer, Argument], reads_own_output: bool = False) -> Code:
-        self._scopes[0] = [substitute(x, self._named) for x in self._scopes[0]]
-        return super().code(arguments, reads_own_output)

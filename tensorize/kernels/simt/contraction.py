@@ -21,7 +21,9 @@ from tensorize.kernels.simt.fragments import can_transpose
 from tensorize.kernels.simt.joined import joined
 from tensorize.kernels.simt.plain import plain_instruction
 from tensorize.kernels.simt.program import Program
+from tensorize.kernels.simt.results import Destination
 from tensorize.kernels.simt.runs import Run, item_bytes
+from tensorize.kernels.simt.windows import Window
 from tensorize.kernels.strides import main_address, stride_in
 from tensorize.sizes import is_fixed, typical
 from tensorize.support.integers import ceil_div
@@ -77,6 +79,8 @@ class Matrix:
     least_turned: int = 1
     # Whether to load the last run again beyond an edge. LLVM awaits a load within its branch.
     is_clamped: bool = False
+    # Set if it is verbatim, and its k is several axes.
+    window: Window | None = None
 
     @cached_property
     def operand(self) -> InWarp:
@@ -156,8 +160,8 @@ class Contraction:
         self._point: dict[Var, Expr] = {}
         for name, group in groups.items():
             self._point |= unravel(fused[name].var, group)
-        self.element = self._fuse(stage.written)
-        self.epilogue = self._fuse(stage.value)
+        results = self._fuse(stage.written), self._fuse(stage.value)
+        self.destination = Destination((self.batch, self.m, self.n), *results)
 
         def matrix(name: str, row: str) -> Matrix:
             operand = operand_of(self.instruction, name)
@@ -165,11 +169,13 @@ class Contraction:
             own = roles.batch, groups[row], roles.k
             if _is_worth_packing(value, roles.batch + groups[row] + roles.k, kernel):
                 return self._packed(name, PackedMatrix(operand, value, own), fused[row])
-            value, k = self._fuse(value), self.k
+            whole, value, k = value, self._fuse(value), self.k
             if operand.per_carrier > 1:
                 value, k = _paired(value, k)
             axes = self.batch, fused[row], k
-            return matrix_of(self.instruction, name, device, value, axes, operand.dtype == "tf32")
+            made = matrix_of(self.instruction, name, device, value, axes, operand.dtype == "tf32")
+            is_copied = made.verbatim and not made.across and operand.per_carrier == 1
+            return replace(made, window=self._window(whole, roles.k)) if is_copied else made
 
         self.a, self.b = matrix("a", "m"), matrix("b", "n")
         # Another way to B, for a main loop that can take it.
@@ -177,6 +183,11 @@ class Contraction:
 
     def _fuse(self, value: Expr) -> Expr:
         return self._bounds.simplify(substitute(value, self._point))
+
+    def _window(self, value: Expr, k: tuple[Axis, ...]) -> Window | None:
+        outer = {x: at for x, at in self._point.items() if not any(x.same_as(y.var) for y in k)}
+        bounds = Bounds([self.batch, self.m, self.n, *k])
+        return Window.of(bounds.simplify(substitute(value, outer)), k)
 
     def _packed(self, name: str, packer: PackedMatrix, row: Axis) -> Matrix:
         buffer = new_buffer([int(np.prod(packer.shape))], packer.operand.carrier, "packed")

@@ -12,14 +12,14 @@ class CopyingStaging(Staging):
         self.held = self.program.array("held", self.turns * self.width, self.matrix.operand.carrier)
 
     def fetch(self, number: Expr, slot: Expr) -> None:
-        assert self.matrix.verbatim is not None
-        program, (read, conditions) = self.program, self.matrix.verbatim
-        width, zero = self.matrix.run.width, constant(0, self.matrix.operand.carrier)
-        with self._pieces() as piece, self._runs(number, *piece) as (first, point, inside):
-            tests = [*inside, *(substitute(x, point) for x in conditions)]
-            if program.all_of(tests) is not None:
+        program, width = self.program, self.matrix.run.width
+        with self._pieces() as (turn, line, along), program.unrolled("run", self.runs) as run:
+            first = turn * self.width + run * width
+            source, is_valid = self._source(number, turn, line, along + run * width)
+            if is_valid is not None:
                 with program.unrolled("step", width) as step:
+                    zero = constant(0, self.matrix.operand.carrier)
                     program.assign(load(self.held, [first + step]), zero)
-            with program.when(*tests):
-                ends = load(self.held, [first]), program.at(read, point)
+            with program.when(*[is_valid] * (is_valid is not None)):
+                ends = load(self.held, [first]), source
                 program.emit(program.dialect.move(*ends, width * self.item_bytes))

@@ -25,6 +25,9 @@ class Dialect(Protocol):
     def exchange(self, value: Expr, distance: int) -> Expr:
         """The value of the lane whose number differs from this one's by the bit `distance`."""
 
+    def sealed(self, position: Expr) -> Expr:
+        """The same index of 32 bits, which the compiler cannot mix with what is added to it."""
+
     def with_all_registers(self, body: Statement) -> Statement:
         """Tell the compiler not to spill registers in order to fit more blocks."""
 
@@ -40,7 +43,10 @@ class Dialect(Protocol):
         """Two float32 from 0 to 1, each rounded to a nearest 16-bit float, in one uint32."""
 
     def copy_async(self, to: Expr, source: Expr, nbytes: int, is_valid: Expr | None) -> Statement:
-        """Start a copy of 4, 8 or 16 bytes to shared memory, or of zeros if it is not valid."""
+        """Start a copy of 4, 8 or 16 bytes to shared memory, or of zeros if it is not valid.
+
+        Nothing is read then, so the address may lie outside its tensor.
+        """
 
     def commit_copies(self) -> Statement:
         """Close a group of copies."""

@@ -14,6 +14,9 @@ class PlainDialect:
     def barrier(self) -> Statement:
         return tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
 
+    def sealed(self, position: Expr) -> Expr:
+        return position
+
     def with_all_registers(self, body: Statement) -> Statement:
         return body
 

@@ -43,14 +43,15 @@ class Producers(Pipeline):
         program.barrier()
         if reads_ahead:
             with program.when(multiplies):
-                self._load_pair(index(0), 0)
-        with program.loop(tiling.counts.k, name="tile") as number:
+                self._load_pair(0, 0)
+        for number in self._tiles():
             for is_consumer in program.either(multiplies):
                 if is_consumer:
                     self._consume(number, reads_ahead)
                 else:
-                    self._fetch(number + (tiling.stages - 1))
-                    self._deliver(number + (tiling.stages - 1))
+                    ahead = number + (tiling.stages - 1), self._slot_after(tiling.stages - 1)
+                    self._fetch(*ahead)
+                    self._deliver(*ahead)
             program.barrier()
         with program.when(multiplies):
             self._finish_sums()
@@ -59,11 +60,11 @@ class Producers(Pipeline):
     def _consume(self, number: Expr, reads_ahead: bool) -> None:
         program, tiling = self.program, self.tiling
         if not reads_ahead:
-            self._load_pair(number, 0)
+            self._load_pair(0, 0)
         for step in range(tiling.steps):
             if step + 1 < tiling.steps:
-                self._load_pair(number, step + 1)
+                self._load_pair(0, step + 1)
             elif reads_ahead:
                 with program.when(number + 1 < tiling.counts.k):
-                    self._load_pair(number + 1, 0)
+                    self._load_pair(1, 0)
             self._multiply(self.pairs[step % 2], tiling.repeat)

@@ -48,6 +48,7 @@ class Program(Writer):
         for axis in self._launch.values():
             self.bounds.add(axis)
         self._arrays: list[Buffer] = []
+        self._named: dict[Var, Expr] = {}
 
     def assign(self, element: Expr, value: Expr) -> None:
         self.emit(tirx.BufferStore(element.source, value, element.indices))
@@ -70,6 +71,14 @@ class Program(Writer):
 
     def simplified(self, position: int | Expr) -> Expr:
         return self.bounds.simplify_index(position)
+
+    def assumed(self, value: Expr, extent: int) -> Expr:
+        """For a value that is only used where the caller knows it to be under `extent`."""
+        if extent <= 1:
+            return index(0)
+        self.bounds.add(axis := Axis.new("known", extent))
+        self._named[axis.var] = value
+        return axis.var
 
     def point(self, axes: Sequence[Axis], *values: Expr) -> dict[Var, Expr]:
         return {axis.var: self.simplified(x) for axis, x in zip(axes, values, strict=True)}
@@ -118,6 +127,7 @@ class Program(Writer):
     def code(self, arguments: Mapping[Buffer, Argument], reads_own_output: bool = False) -> Code:
         """The tensorized function, with those of the arguments that it uses."""
         body = tirx.stmt_seq(*self._scopes[0])
+        body = substitute(body, self._named) if self._named else body
         blocks = self._launch["blockIdx.x"].extent
         if not is_fixed(blocks):  # a launch may have more
             body = tirx.IfThenElse(self.block < blocks, body, None)

@@ -9,8 +9,10 @@ from tensorize.kernels.simt.contraction import Matrix
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.runs import Held, Point, Run
 from tensorize.kernels.simt.tiles import SharedTile
+from tensorize.kernels.simt.windows import MOST_ELEMENTS, Rows, Window
+from tensorize.sizes import largest
 from tensorize.support.integers import ceil_div
-from tensorize.tir.expressions import Expr, index, load, substitute
+from tensorize.tir.expressions import Axis, Expr, cast, index, load, loads_in, size_of, vars_in, substitute
 
 
 def is_asynchronous(matrix: Matrix, device: Device) -> bool:
@@ -39,6 +41,31 @@ class Staging:
         self.per_line = tile.layout.line_bytes // self.piece_bytes
         self.turns = ceil_div(tile.layout.lines * self.per_line, threads)
         self._declare_registers()
+        self._start = self._find_start() if self.is_asynchronous and not matrix.window else None
+        self.rows = self._rows_of(matrix.window) if matrix.window else None
+
+    def _find_start(self) -> tuple[Expr, Expr] | None:
+        """The thread's first address, and the register that holds it."""
+        assert self.matrix.verbatim is not None
+        program, read = self.program, self.matrix.verbatim[0]
+        if largest(size_of(read.source)) > MOST_ELEMENTS or loads_in(read.indices):
+            return None
+        point, _ = self._point(index(0), *self._place(self.thread))
+        start, held = program.at(read, point).indices[0], load(program.array("start", 1, "int32"), [0])
+        # Unless it comes from a shuffle, ptxas computes it again for each tile.
+        program.assign(held, program.dialect.exchange(cast("int32", start), 0))
+        return start, held
+
+    def _rows_of(self, window: Window) -> Rows | None:
+        is_copied = self.is_asynchronous or self.program.device.copies_runs
+        if not is_copied or self.threads % self.per_line or self.first_row is None:
+            return None
+        rows, (batch, row, _) = Rows(window, self.program, self.turns), self.matrix.axes
+        with self._pieces() as (turn, line, _):
+            # Rows do not mix, and those beyond the edge are never stored.
+            nearest = tirx.Min(self.first_row + line, index(row.extent - 1))
+            rows.find(turn, self.program.point([batch, row], self.batch, nearest))
+        return rows
 
     def _declare_registers(self) -> None:
         matrix = self.matrix
@@ -57,12 +84,13 @@ class Staging:
         program, lines = self.program, self.tile.layout.lines
         with program.unrolled("turn", self.turns) as turn:
             piece = turn * self.threads + self.thread
-            if self.matrix.is_strided:
-                line, column = piece % lines, piece // lines
-            else:
-                line, column = piece // self.per_line, piece % self.per_line
             with program.when(piece < lines * self.per_line):
-                yield turn, line, column * self.width
+                yield turn, *self._place(piece)
+
+    def _place(self, piece: Expr) -> tuple[Expr, Expr]:
+        if self.matrix.is_strided:
+            return piece % self.tile.layout.lines, piece // self.tile.layout.lines * self.width
+        return piece // self.per_line, piece % self.per_line * self.width
 
     def _point(self, number: Expr, line: Expr, along: Expr) -> tuple[Point, list[Expr]]:
         """Where a carrier of tile `number` lies in the matrix, and the conditions that it does."""
@@ -93,7 +121,9 @@ class Staging:
         with self._pieces() as (turn, line, along):
             if self.is_asynchronous:
                 to = self.tile.at(slot, line, along * self.item_bytes)
-                self._copy(to, *self._point(number, line, along))
+                source, is_valid = self._source(number, turn, line, along)
+                dialect = self.program.dialect
+                self.program.emit(dialect.copy_async(to, source, self.piece_bytes, is_valid))
                 return
             with self._runs(number, turn, line, along) as (first, point, inside):
                 if not self.converts_late:
@@ -121,14 +151,21 @@ class Staging:
             source = load(self.held, [turn * self.width])
             self.program.emit(self.program.dialect.move(to, source, self.piece_bytes))
 
-    def _copy(self, to: Expr, point: Point, inside: list[Expr]) -> None:
+    def _source(self, number: Expr, turn: Expr, line: Expr, along: Expr) -> tuple[Expr, Expr | None]:
+        """Of a verbatim run, and whether it is there. If not, its address may be any."""
         assert self.matrix.verbatim is not None
         program, (read, conditions) = self.program, self.matrix.verbatim
-        is_valid = program.all_of([*inside, *(substitute(x, point) for x in conditions)])
+        point, inside = self._point(number, line, along)
+        if self.rows:
+            is_ragged = len(inside) > 1 and program.all_of(inside[1:]) is not None
+            return self.rows.at(turn, point[self.matrix.axes[2].var], is_ragged)
+        tests = [*inside, *(substitute(x, point) for x in conditions)]
         source = program.at(read, point)
-        if is_valid is not None:
-            source = load(read.source, [tirx.if_then_else(is_valid, source.indices[0], index(0))])
-        program.emit(program.dialect.copy_async(to, source, self.piece_bytes, is_valid))
+        if self._start:
+            further = program.simplified(source.indices[0] - self._start[0])
+            if not vars_in(further) & {program.thread, program.block}:
+                source = load(read.source, [cast("int64", self._start[1] + cast("int32", further))])
+        return source, program.all_of(tests)
 
     def _compute(self, first: Expr, point: Point, inside: list[Expr], loaded: Held) -> None:
         program, matrix = self.program, self.matrix

@@ -1,6 +1,9 @@
 """The kernel for a mapping: stage tiles, multiply them in a pipeline, finish the sums."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+
+from tvm import tirx
 
 from tensorize.intrin.instruction import Shape, register_with_tvm
 from tensorize.intrin.lanes_tir import fragments
@@ -13,8 +16,8 @@ from tensorize.kernels.simt.program import Program
 from tensorize.kernels.simt.tiles import SharedTile
 from tensorize.kernels.simt.tiling import Tiling
 from tensorize.kernels.simt.turning import staging_for
-from tensorize.sizes import is_fixed
-from tensorize.tir.expressions import Buffer, Expr, index, load
+from tensorize.sizes import is_fixed, proven
+from tensorize.tir.expressions import Buffer, Expr, cast, constant, index, load
 
 # Blocks that run together take this many rows of tiles, so that they share operands in the cache.
 BAND = 8
@@ -51,7 +54,17 @@ class BlockWriter:
             warp % tiling.warps_n * tiling.tile_n,
             warp // (tiling.warps_m * tiling.warps_n),
         ]
-        return Position(*map(program.simplified, values))
+        starts = values[1:3]
+        for side, axis in enumerate((tiling.problem.m, tiling.problem.n)):
+            if self._moves_last_tile(side) and is_fixed(axis.extent):
+                last = axis.extent - tiling.block[side]
+                is_moved = last > 0 and axis.extent % tiling.block[side]
+                values[1 + side] = tirx.Min(starts[side], index(last)) if is_moved else starts[side]
+        return Position(*map(program.simplified, values + starts))
+
+    def _moves_last_tile(self, side: int) -> bool:
+        """Whether a tile that would cross the edge of m or n overlaps the one before instead."""
+        return False
 
     def _clear_sums(self) -> None:
         program, instruction = self.program, self.instruction
@@ -77,7 +90,8 @@ class Pipeline(BlockWriter):
     def __init__(self, tiling: Tiling) -> None:
         super().__init__(tiling)
         program, at = self.program, self.position
-        starts = 0, tiling.slots * tiling.layouts[0].nbytes
+        starts = 0, tiling.layouts[0].nbytes
+        self._pitch = sum(layout.nbytes for layout in tiling.layouts)
         self.tiles = [
             SharedTile(program, self.memory, start, layout, matrix.across)
             for matrix, layout, start in zip(tiling.staged, tiling.layouts, starts, strict=False)
@@ -91,6 +105,9 @@ class Pipeline(BlockWriter):
         self.unpacker = tiling.codes and Unpacker(
             tiling.codes, program, at.block_n + at.warp_n, tiling.repeat.n, tiling.steps
         )
+        # The slot of the tile that is being multiplied. A remainder would take longer.
+        self._slot = load(program.array("slot", 1, "int32"), [0])
+        program.assign(self._slot, constant(0, "int32"))
         self.is_asynchronous = any(staging.is_asynchronous for staging in self.stagings)
         # One pair is multiplied while the other is loaded.
         self.pairs = [
@@ -98,21 +115,39 @@ class Pipeline(BlockWriter):
             for _ in range(2)
         ]
 
+    def _moves_last_tile(self, side: int) -> bool:
+        return side < len(self.tiling.staged)
+
     def write(self) -> Code:
         self._fill_pipeline()
         self._fetch_codes(index(0))
         self._clear_sums()
         self._await_tile()
-        self._load_pair(index(0), 0)
-        with self.program.loop(self.tiling.counts.k, name="tile") as number:
+        self._load_pair(0, 0)
+        for number in self._tiles():
             self._multiply_tile(number)
         self._finish_sums()
         return self.program.code(self.tiling.problem.arguments)
 
+    def _tiles(self) -> Iterator[Expr]:
+        with self.program.loop(self.tiling.counts.k, name="tile") as number:
+            yield number
+            self.program.assign(self._slot, cast("int32", self._slot_after(1)))
+
+    def _slot_after(self, tiles: int) -> Expr:
+        stages = self.tiling.stages
+        if stages == 1:
+            return index(0)
+        step, end = tiles % stages * self._pitch, stages * self._pitch
+        slot = self._slot + tirx.Select(
+            self._slot < end - step, *(constant(x, "int32") for x in (step, step - end))
+        )
+        return cast("int64", slot if step else self._slot)
+
     def _fill_pipeline(self) -> None:
-        with self.program.unrolled("ahead", max(self.tiling.stages - 1, 1)) as number:
-            self._fetch(number)
-            self._deliver(number)
+        for number in map(index, range(max(self.tiling.stages - 1, 1))):
+            self._fetch(number, number * self._pitch)
+            self._deliver(number, number * self._pitch)
 
     def _multiply_tile(self, number: Expr) -> None:
         """The tile that is fetched here takes the slot of the one before this.
@@ -120,37 +155,40 @@ class Pipeline(BlockWriter):
         Every warp loaded its last fragments from that one before the previous barrier, so a
         single barrier for each tile is enough. With one slot it takes this tile's, after another.
         """
-        tiling, ahead = self.tiling, number + max(self.tiling.stages - 1, 1)
+        tiling, distance = self.tiling, max(self.tiling.stages - 1, 1)
+        ahead, slot = number + distance, self._slot_after(distance)
         for step in range(tiling.steps):
             if step + 1 < tiling.steps:
-                self._load_pair(number, step + 1)
+                self._load_pair(0, step + 1)
             else:
                 if tiling.stages == 1:
                     with self.program.when(ahead < tiling.counts.k):
                         self.program.barrier()
-                self._deliver(ahead)
-                with self.program.when(number + 1 < tiling.counts.k):
-                    self._enter_tile(number + 1)
+                self._deliver(ahead, slot)
+                # After the last tile, loading an old one again costs less than a branch.
+                has_old_tile = self.is_asynchronous and proven(tiling.counts.k - 2 * tiling.stages)
+                with self.program.when(*[number + 1 < tiling.counts.k] * (not has_old_tile)):
+                    self._enter_next_tile()
             if step == 0:
-                self._fetch(ahead)
+                self._fetch(ahead, slot)
                 self._fetch_codes(number + 1)
                 self.program.keep_order()
             self._multiply(self.pairs[step % 2], tiling.repeat)
             self.program.keep_order()
 
-    def _enter_tile(self, number: Expr) -> None:
+    def _enter_next_tile(self) -> None:
         """With a third slot, a tile that passes through registers was whole one barrier ago."""
         is_ready = self.tiling.stages > 2 and not self.is_asynchronous
         if not is_ready:
             self._await_tile()
-        self._load_pair(number, 0)
+        self._load_pair(1, 0)
         if is_ready:
             self._await_tile()
 
-    def _fetch(self, number: Expr) -> None:
-        with self.program.when(number < self.tiling.counts.k):
+    def _fetch(self, number: Expr, slot: Expr) -> None:
+        for tile in self._existing(number):
             for staging in self.stagings:
-                staging.fetch(number, number % self.tiling.stages)
+                staging.fetch(tile, slot)
         if self.is_asynchronous:  # an empty group too, since waiting counts groups
             self.program.emit(self.program.dialect.commit_copies())
 
@@ -159,23 +197,36 @@ class Pipeline(BlockWriter):
             tiling = self.tiling
             self.unpacker.fetch((number * tiling.warps_k + self.position.warp_k) * tiling.steps)
 
-    def _deliver(self, number: Expr) -> None:
+    def _deliver(self, number: Expr, slot: Expr) -> None:
         if not all(staging.is_asynchronous for staging in self.stagings):
-            with self.program.when(number < self.tiling.counts.k):
+            for tile in self._existing(number):
                 for staging in self.stagings:
-                    staging.deliver(number, number % self.tiling.stages)
+                    staging.deliver(tile, slot)
+
+    def _existing(self, number: Expr) -> Iterator[Expr]:
+        """The tile to take in that place, if any. A ragged one goes first, so no other is tested."""
+        program, tiling, count = self.program, self.tiling, self.tiling.counts.k
+        is_turned = is_fixed(count) and tiling.problem.k.extent % tiling.block.k and not tiling.codes
+        with program.when(number < count):
+            if not is_turned:
+                yield number
+            elif isinstance(number, tirx.IntImm):
+                yield index((int(number) - 1) % count)
+            else:
+                yield program.assumed(number - 1, count - 1)
 
     def _await_tile(self) -> None:
         if self.is_asynchronous:
             self.program.emit(self.program.dialect.await_copies(self.tiling.stages - 2))
         self.program.barrier()
 
-    def _load_pair(self, number: Expr, step: int) -> None:
+    def _load_pair(self, later: int, step: int) -> None:
+        """From the tile that comes so many after this one."""
         tiling, at = self.tiling, self.position
         k = (at.warp_k * tiling.steps + step) * self.instruction.shape.k
         sides = zip("ab", self.pairs[step % 2], self.tiles, (at.warp_m, at.warp_n), strict=False)
         for name, buffer, tile, row in sides:
-            origin = number % tiling.stages, row, k
+            origin = self._slot_after(later), row, k
             load_fragments(self.program, self.instruction, name, buffer, tile, origin)
         if self.unpacker:
             if step == 0:

@@ -11,7 +11,7 @@ from tvm import tirx
 from tensorize.kernels.simt.device import VECTOR_BYTES
 from tensorize.kernels.simt.program import Program, power_of_two_over
 from tensorize.support.integers import ceil_div
-from tensorize.tir.expressions import Buffer, Expr, cast, constant, load
+from tensorize.tir.expressions import Buffer, Expr, cast, constant, load, substitute
 
 # The banks of shared memory serve this many bytes at once.
 BANK_BYTES = 128
@@ -31,6 +31,10 @@ class Swizzled:
         return ceil_div(self.lines * self.line_bytes, BANK_BYTES) * BANK_BYTES
 
     def offset(self, program: Program, line: Expr, byte: Expr) -> Expr:
+        straight, moved = self.parts(program, line, byte)
+        return straight + moved
+
+    def parts(self, program: Program, line: Expr, byte: Expr) -> tuple[Expr, Expr]:
         # Pieces trade places within aligned groups. Lines of an odd number of groups shift too.
         group = math.gcd(self.line_bytes, BANK_BYTES) // VECTOR_BYTES
         keys = [line // (8 // group), *[line // 8 % self.turned] * (self.turned > 1)]
@@ -40,7 +44,7 @@ class Swizzled:
         piece = cast("int64", tirx.BitwiseAnd(mixed, constant(group - 1, "int32")))
         start = byte // (group * VECTOR_BYTES) * (group * VECTOR_BYTES)
         straight = program.simplified(line * self.line_bytes + start + byte % VECTOR_BYTES)
-        return straight + piece * VECTOR_BYTES
+        return straight, piece * VECTOR_BYTES
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,7 @@ Layout = Swizzled | Padded | Panels
 
 @dataclass(frozen=True, eq=False)
 class SharedTile:
-    """One operand's tiles, a slot for each stage of the pipeline."""
+    """One operand's tiles, a slot for each stage of the pipeline. A slot is its distance in bytes."""
 
     program: Program
     memory: Buffer
@@ -107,8 +111,15 @@ class SharedTile:
     across: bool
 
     def at(self, slot: Expr, line: Expr, byte: Expr) -> Expr:
-        base = self.program.simplified(slot * self.layout.nbytes + self.start)
-        return load(self.memory, [base + self.layout.offset(self.program, line, byte)])
+        program = self.program
+        offset = self.layout.offset(program, line, byte)
+        if not (isinstance(self.layout, Swizzled) and program.device.has_matrix_loads):
+            return load(self.memory, [program.simplified(slot + self.start) + offset])
+        # What is the same for every lane should end up in the instruction, as a constant.
+        straight, moved = self.layout.parts(program, line, byte)
+        common = program.simplified(substitute(straight, {program.thread: 0}))
+        own = slot + program.simplified(straight - common) + moved
+        return load(self.memory, [program.dialect.sealed(own) + (common + self.start)])
 
     def element(self, slot: Expr, row: Expr, k: Expr, bits: int) -> Expr:
         line, along = (k, row) if self.across else (row, k)

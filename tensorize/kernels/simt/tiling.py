@@ -50,6 +50,7 @@ def loads_for(matrix: Matrix, layout: Layout, threads: int) -> int:
 def staging_registers(matrix: Matrix, layout: Layout, device: Device, threads: int) -> int:
     """For each thread: the addresses, and what waits to be delivered."""
     words = ceil_div(loads_for(matrix, layout, threads), threads)
+    words *= 2 if matrix.window and matrix.window.taps else 1
     if is_asynchronous(matrix, device):
         return words
     pieces = ceil_div(layout.lines * layout.line_bytes, threads * VECTOR_BYTES)
@@ -133,7 +134,9 @@ class Tiling:
     @cached_property
     def shared_bytes(self) -> int:
         """The sums reuse the tiles' memory."""
-        sums = 0 if self.ends_in_registers else self.warps_k * self.block.m * self.sums_pitch
+        sums = (self.warps_k - 1) * self.block.m * self.block.n
+        if not isinstance(self.problem.instruction.c, InLanes):
+            sums = self.warps_k * self.block.m * self.sums_pitch
         tiles = self.slots * sum(layout.nbytes for layout in self.layouts)
         return max(tiles, sums * self.problem.instruction.c.staged_bytes)
 

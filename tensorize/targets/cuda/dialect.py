@@ -22,6 +22,11 @@ class CudaDialect:
         every_lane = tirx.const(0xFFFFFFFF, "uint32")
         return tirx.call_extern(dtype_of(value), "__shfl_xor_sync", every_lane, value, distance)
 
+    def sealed(self, position: Expr) -> Expr:
+        body = '  asm("" : "+r"(position));\n  return position;'
+        number = device_call("sealed", body, "int32", position=("int", cast("int32", position)))
+        return cast("int64", number)
+
     def with_all_registers(self, body: Statement) -> Statement:
         one = tirx.const(1, "int32")
         return tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", one, body)

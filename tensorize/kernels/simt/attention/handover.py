@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.intrin.lanes import InLanes
-from tensorize.intrin.operands import Step
+from tensorize.intrin.operands import Step, doubling
 from tensorize.tir.expressions import Expr
 
 
@@ -42,15 +42,6 @@ class Sides(NamedTuple):
 
 
 ORIENTATIONS = Sides("a", "m", "b", "n"), Sides("b", "n", "a", "m")
-
-
-def _doubling(axis: str, first: int, end: int) -> list[Step]:
-    return [(axis, first << bit) for bit in range((end // first).bit_length() - 1)]
-
-
-def _layout(lane: Iterable[Step], register: Iterable[Step]) -> InLanes:
-    lanes, registers = (" ".join(f"{x}{n}" for x, n in steps) for steps in (lane, register))
-    return InLanes("float32", lanes, registers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,19 +85,19 @@ class Handover:
         sums, shape = self.first.c, self.first.shape
         assert isinstance(sums, InLanes)
         whole = self.sides.shape(self.queries, self.keys)
-        grid = _doubling("n", shape.n, whole.n) + _doubling("m", shape.m, whole.m)
+        grid = doubling("n", shape.n, whole.n) + doubling("m", shape.m, whole.m)
         parts = sums.lane_steps, sums.register_steps + grid
-        return _layout(*(self._named(steps, self.sides.other) for steps in parts))
+        return InLanes.of_steps(*(self._named(steps, self.sides.other) for steps in parts))
 
     @cached_property
     def shares(self) -> InLanes:
         """The second product's operand, for one span."""
         operand, shape = self.second.operands[self.sides.own], self.second.shape
         assert isinstance(operand, InLanes)
-        grid = _doubling("k", shape.k, self.span)
-        grid += _doubling("q", getattr(shape, self.sides.query), self.queries)
+        grid = doubling("k", shape.k, self.span)
+        grid += doubling("q", getattr(shape, self.sides.query), self.queries)
         parts = operand.lane_steps, operand.register_steps + grid
-        return _layout(*(self._named(steps, "k") for steps in parts))
+        return InLanes.of_steps(*(self._named(steps, "k") for steps in parts))
 
     @property
     def _lanes(self) -> list[tuple[Step, Step]]:
@@ -127,13 +118,13 @@ class Handover:
         own = sorted(line for axis, line in self._sums.register_steps if axis == "k")
         # A fragment's own registers come first, so that a lane has runs of neighbouring keys.
         inside = sum(line < getattr(self.first.shape, self.sides.other) for line in own)
-        free = [key for _, key in _doubling("k", 1, self.keys) if key not in fixed.values()]
+        free = [key for _, key in doubling("k", 1, self.keys) if key not in fixed.values()]
         return fixed | dict(zip([*own[:inside], *shuffled, *own[inside:]], free, strict=True))
 
     @cached_property
     def scores(self) -> InLanes:
         parts = self._sums.lane_steps, self._sums.register_steps
-        return _layout(*([(x, self._key_of[n] if x == "k" else n) for x, n in y] for y in parts))
+        return InLanes.of_steps(*([(x, self._key_of[n] if x == "k" else n) for x, n in y] for y in parts))
 
     @cached_property
     def lines(self) -> InLanes | None:
@@ -141,12 +132,12 @@ class Handover:
         if all(line == key for line, key in self._key_of.items()):
             return None
         by_key = sorted((key, line) for line, key in self._key_of.items())
-        return _layout([("k", line) for _, line in by_key], [])
+        return InLanes.of_steps([("k", line) for _, line in by_key], [])
 
     def along(self, axis: str) -> InLanes:
         """A lane's queries, or its keys, numbered in rising order."""
         steps = sorted(step for step in self.scores.register_steps if step[0] == axis)
-        return _layout(self.scores.lane_steps, steps)
+        return InLanes.of_steps(self.scores.lane_steps, steps)
 
     @property
     def row_lanes(self) -> list[int]:
