@@ -4,18 +4,27 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tensorize.graph.ir import Graph, Reduction, Stage
+from tvm import tirx
+
+from tensorize.graph.ir import Combiner, Graph, Reduction, Stage
 from tensorize.graph.layout import flatten
 from tensorize.graph.mapping import Decision, Mapping, Refusal, Status
 from tensorize.intrin.instruction import Instruction, Unit
 from tensorize.kernels.attention import Attention
 from tensorize.rules.attention.joining import join_attention
 from tensorize.rules.chip import Chip
+from tensorize.rules.matcher import HALVES, takes
 from tensorize.sizes import largest
+from tensorize.support.integers import round_up
 from tensorize.targets.target import Target
+from tensorize.tir.dtypes import exact_type, f32
+from tensorize.tir.expressions import Axis, Expr, extent_of, load, new_buffer, shared, substitute
+from tensorize.tir.functions import with_functions_defined
+from tensorize.tir.indices import fused
 
 # With so few, fusing is worth more than the stronger unit.
 MOST_THIN_QUERIES = 4
+SECTOR_FLOATS = 8
 THIN = Refusal(
     "thin",
     "With so few queries, reading K and V takes all the time. One fused kernel reads them "
@@ -30,7 +39,12 @@ def fuse_attention(graph: Graph, target: Target) -> None:
         flatten(alone, {})
         (flat,) = alone.stages
         offer = Attention.of(flat, tuple(dict.fromkeys([*flat.reads, flat.output])))
-        chosen, matched = target.attention_instructions(offer), offer.instructions
+        matched, chosen = offer.instructions, None
+        if not (all(matched) or graph.policy.instruction) and (
+            record := _exact_record(stage, graph, target)
+        ):
+            chosen = target.attention_instructions(replace(offer, instructions=(record, record)))
+        chosen = chosen or target.attention_instructions(offer)
         if chosen is None or (graph.policy.instruction and chosen != matched):
             return None
         weaker = [_strength(new) < _strength(old) for new, old in zip(chosen, matched, strict=True)]
@@ -48,6 +62,62 @@ def fuse_attention(graph: Graph, target: Target) -> None:
     join_attention(graph, decided)
 
 
+def _exact_record(stage: Stage, graph: Graph, target: Target) -> Instruction | None:
+    """For a single query on a GPU, where even a tile of one row beats plain arithmetic."""
+    assert stage.softmax
+    term, lowered = stage.softmax.product.term, graph.policy.lowered_type(*stage.names)
+    q, k, v = map(exact_type, (term.a, term.b, stage.term.b))
+    shares = exact_type(stage.term.a) if lowered else v
+    records = (x for x in target.chip.instructions if x.unit is Unit.MATRIX and target.device)
+    narrow = (x for x in records if x.a.dtype in HALVES and x.a.dtype == x.b.dtype)
+    return next(
+        (x for x in narrow if takes(x, (q, k), lowered) and takes(x, (shares, v), lowered)), None
+    )
+
+
+def in_parts_of_keys(stage: Stage, count: int) -> list[Stage]:
+    """On a flattened graph: blocks that each take some keys, and the stages that join them."""
+    if count == 1:
+        return [stage]
+    softmax, source = stage.softmax, stage.source
+    assert softmax
+    rows = tuple(x for x in stage.axes if not x.var.same_as(softmax.value.var))
+    part, value = Axis.new("part", count), softmax.value
+    pitch = round_up(value.extent + 2, SECTOR_FLOATS)
+    held = new_buffer([extent_of(rows) * count * pitch], "float32", "parts")
+    own, largest_score, shares = (
+        load(held, [fused([*rows, part]) * pitch + at])
+        for at in (value.var, value.extent, value.extent + 1)
+    )
+    first = replace(stage, output=held, indices=tuple(own.indices), value=stage.total)
+    first = replace(first, axes=(*rows, part, value)).with_reduction(
+        softmax=replace(softmax, part=part)
+    )
+
+    def over_parts(how: Combiner, term: Expr, axes: tuple[Axis, ...], name: str) -> Stage:
+        output = new_buffer([extent_of(axes)], "float32", name)
+        made = Stage.reducing(how, term, axes, [part], name, source)
+        return replace(made, output=output, indices=(fused(axes),))
+
+    top = over_parts(Combiner.MAX, largest_score, rows, "largest")
+    weight = with_functions_defined(tirx.exp(largest_score - top.written))
+    kept = (
+        shared(weight, lambda x: tirx.Select(tirx.EQ(x, x), x, f32(0)))
+        if softmax.drops_nan
+        else weight
+    )
+    total = over_parts(Combiner.SUM, kept * own, (*rows, value), "total")
+    whole = over_parts(Combiner.SUM, weight * shares, rows, "shares")
+    known = {stage.total: total.written, softmax.reciprocal: tirx.Div(f32(1), whole.written)}
+    result = replace(
+        stage, axes=(*rows, value), value=substitute(stage.value, known), reduction=None
+    )
+    return [
+        first.simplified(),
+        *(x.on_new_axes({}).simplified() for x in (top, total, whole, result)),
+    ]
+
+
 def _decision(product: Reduction, mapping: Mapping, is_weaker: bool, chip: Chip) -> Decision:
     assert product.decision
     status, refusal = product.decision.status, product.decision.refusal
@@ -55,9 +125,8 @@ def _decision(product: Reduction, mapping: Mapping, is_weaker: bool, chip: Chip)
         status, refusal = Status.MATCHED, None
     elif is_weaker:
         status, refusal = Status.UNPROFITABLE, THIN
-    if product.mapping and product.mapping.requested:
-        message = f"Its fused kernel has no form for {product.mapping.requested[0].family}."
-        refusal = Refusal("fallback", message)
+    if old := product.mapping:
+        mapping = replace(mapping, requested=old.requested, is_forced=old.is_forced)
     return Decision(mapping.roles, mapping, status, refusal)
 
 

@@ -57,7 +57,7 @@ def instructions_in(functions: Iterable[Function]) -> list[str]:
 def _function(program: Program, kernel: Kernel | Opaque, configs: Configs, at: int) -> Function:
     target = program.target
     if isinstance(kernel, Opaque) and kernel.is_routine:
-        code = with_sizes(target.generate_routine(kernel.function), program.symbols)
+        code = with_sizes(target.generate_routine(kernel.function, kernel.scan), program.symbols)
         return Function(f"routine_{at}", code, kernel, ())
     if isinstance(kernel, Opaque):
         node, records = with_directives_built(kernel, target)
@@ -67,8 +67,8 @@ def _function(program: Program, kernel: Kernel | Opaque, configs: Configs, at: i
     except NotFixedError as error:
         raise NotFixedError(error.size, f"On {target.chip.name}, {kernel.source}") from error
     code = with_sizes(code, program.symbols) if program.symbols else code
-    records = [code.instruction or x.instruction for x in kernel.mappings if x.instruction]
-    return Function(f"{kernel.kind}_{at}", code, kernel, records)
+    matched = [x.instruction for x in kernel.mappings if x.instruction]
+    return Function(f"{kernel.kind}_{at}", code, kernel, code.instructions or matched)
 
 
 def generate(target: Target, kernel: Kernel, configs: Configs) -> Code:

@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from tensorize.compiler.attention import fuse_attention
 from tensorize.compiler.flow import schedule_of
+from tensorize.compiler.operands import copy_operands, widen_images
 from tensorize.compiler.program import Program
 from tensorize.compiler.requests import settle_requests
+from tensorize.compiler.spread import spread_sums
 from tensorize.frontend.workload import Workload
 from tensorize.graph.checks import add_checks
 from tensorize.graph.crop import crop
@@ -115,9 +117,12 @@ ARRANGE = (
     on_graph(join_heads, "Stores attention's heads side by side"),
     on_graph(merge_siblings, "Makes one launch of products of one tensor, such as Q, K and V"),
     on_graph(narrow, "Stores a tensor in 16 bits if all its readers round it anyway"),
+    on_target(widen_images, "Gives a GPU's convolution of few channels whole vectors to read"),
     on_graph(lay_out, "Puts each contraction's n innermost, and flattens every buffer"),
     on_graph(drop_final_copies, "Writes each result where the caller takes it"),
     on_graph(extend_in_place, "Writes a decoder's new keys and values straight into its cache"),
+    on_target(copy_operands, "Converts or aligns the operand of a GPU's large product once"),
+    on_target(spread_sums, "Cuts a sum, or attention's keys, into parts that fill a GPU"),
     on_target(settle_requests, "Grants a request for `wgmma` where TMA can feed it"),
 )
 PASSES = FIND + DECIDE + ARRANGE

@@ -56,6 +56,28 @@ class Repeat:
 
 
 @dataclass(frozen=True)
+class Scan:
+    """Along the middle axis, in pieces of `length`.
+
+    If there may be several, a tensor of what comes before each follows the values.
+    """
+
+    outer: Extent
+    extent: Extent
+    inner: Extent
+    length: Extent
+    is_exclusive: bool
+
+    @property
+    def is_cut(self) -> bool:
+        return self.length != self.extent
+
+    @property
+    def pieces(self) -> Extent:
+        return -(-self.extent // self.length) if self.is_cut else 1
+
+
+@dataclass(frozen=True)
 class Routine:
     """A function of flat buffers, the results last, whose body is one loop over independent rows.
 
@@ -64,6 +86,8 @@ class Routine:
 
     function: Any
     updated: int = 0
+    # What it computes, if that is running sums, which a GPU's warps can share.
+    scan: Scan | None = None
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import TensorLoad
 
-from tensorize.frontend.actions import Action
+from tensorize.frontend.actions import Action, Scan
 from tensorize.frontend.quantised import Constant
 from tensorize.graph.mapping import Decision, Mapping
 from tensorize.graph.policy import Policy
@@ -141,6 +141,8 @@ class Softmax:
     # For a row that is then set to 0: a share that is NaN must count as 0 in the sum with V.
     drops_nan: bool
     causal: Causal | None = None
+    # One more of the stage's axes, whose points share the keys (see `kernels.attention`).
+    part: Axis | None = None
 
     @property
     def expressions(self) -> list[Expr]:
@@ -354,6 +356,7 @@ class Opaque:
     decisions: ReadOnlyDict[Origin, Decision] = field(default_factory=dict)
     # One of our own, which each target spreads over its threads (see `frontend.actions`).
     is_routine: bool = False
+    scan: Scan | None = None
 
     @property
     def reads(self) -> list[Buffer]:

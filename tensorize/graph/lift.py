@@ -104,7 +104,13 @@ class _Lifter:
         if isinstance(action, Routine):
             initial, count = dict(zip(made[: action.updated], given, strict=False)), action.updated
             node: Node = Opaque(
-                action.function, (*given[count:], *made), made, source, initial, is_routine=True
+                action.function,
+                (*given[count:], *made),
+                made,
+                source,
+                initial,
+                is_routine=True,
+                scan=action.scan,
             )
         else:
             arguments = {argument(at): x for at, x in enumerate(given)}

@@ -69,6 +69,8 @@ class Mapping:
     is_forced: bool = False
     # Whether A is padded and B is known to be finite, so that the padding's terms are all 0.
     may_skip_padding: bool = False
+    # The operands, "a" and "b", whose lines are known to go on in zeros to a multiple of 16 bytes.
+    padded: str = ""
 
     @property
     def issued_macs(self) -> int:

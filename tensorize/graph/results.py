@@ -20,6 +20,7 @@ def drop_final_copies(graph: Graph) -> None:
     results = graph.results
     free = {x.output for x in graph.stages}
     free.update(b for x in graph.nodes if isinstance(x, Control) and x.bodies for b in x.writes)
+    free.update(b for x in graph.nodes if isinstance(x, Opaque) and x.scan for b in x.writes)
     free -= results
     free.difference_update(b for x in graph.nodes if isinstance(x, Opaque) for b in x.reads)
     places: dict[Buffer, Buffer] = {}
@@ -33,6 +34,11 @@ def drop_final_copies(graph: Graph) -> None:
     for at, node in enumerate(nodes):
         if isinstance(node, Control):
             node = node.with_buffers(lambda x: places.get(x, x))
+        elif isinstance(node, Opaque):
+            arguments, writes = (
+                [places.get(x, x) for x in y] for y in (node.arguments, node.writes)
+            )
+            node = replace(node, arguments=tuple(arguments), writes=writes)
         elif isinstance(node, Stage) and node.output in places:
             node = replace(node, output=places[node.output])
         for tensor in places.keys() & node.reads:

@@ -61,13 +61,21 @@ class Attention:
     instructions: Instructions
     # What a `Code`'s arguments are positions in.
     parameters: tuple[Buffer, ...]
+    # Set if each point of this axis takes a part of the keys. It then stores its `total`, and
+    # after the last `value` its largest score and its sum of shares.
+    part: Axis | None = None
+    # Whether the user named the instructions, or asked for others that are used on request.
+    is_forced: bool = False
+    is_requested: bool = False
 
     @staticmethod
     def of(stage: Stage, parameters: tuple[Buffer, ...]) -> Attention:
         """From a flattened stage whose reduction has a softmax."""
         softmax = stage.softmax
         assert softmax
-        inner, own = softmax.product, (softmax.query.var, softmax.value.var)
+        inner = softmax.product
+        own: tuple[Var, ...] = softmax.query.var, softmax.value.var
+        own += (softmax.part.var,) if softmax.part else ()
         first, second = (x.mapping.instruction if x.mapping else None for x in stage.products)
         return Attention(
             batch=tuple(x for x in stage.axes if not any(map(x.var.same_as, own))),
@@ -89,6 +97,9 @@ class Attention:
             address=stage.indices[0],
             instructions=(first, second),
             parameters=parameters,
+            part=softmax.part,
+            is_forced=bool(stage.mapping and stage.mapping.is_forced),
+            is_requested=bool(stage.mapping and stage.mapping.requested),
         )
 
     @property

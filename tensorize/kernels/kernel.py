@@ -102,8 +102,8 @@ class Code:
     arguments: tuple[Argument, ...]
     # For a GPU, where the grid varies. The function declares the largest, and skips the rest.
     blocks: Size | None = None
-    # Where the configuration chose another than the mapping's.
-    instruction: Instruction | None = None
+    # For each of the kernel's mappings, where it uses others than theirs.
+    instructions: tuple[Instruction, ...] = ()
     # The multiply-accumulates that it really does, where its stages' extents give another count.
     macs: Extent | None = None
 
@@ -139,8 +139,4 @@ class Space(ABC):
 
     def on_threads(self, threads: int | None) -> Space:
         """The same configurations and default, for so many threads or else for all cores."""
-        return self
-
-    def without_requests(self) -> Space:
-        """Its part that uses no instruction which a user must ask for."""
         return self

@@ -84,13 +84,18 @@ class Signature:
                 parts.append(reduction.is_unread_elsewhere)
             if softmax := stage.softmax:
                 parts += [axes([softmax.query, softmax.value, *softmax.product.axes])]
-                parts += [softmax.share, softmax.reciprocal, softmax.product.total]
+                parts += [
+                    bool(softmax.part),
+                    softmax.share,
+                    softmax.reciprocal,
+                    softmax.product.total,
+                ]
                 parts += [softmax.drops_nan, str(softmax.causal and softmax.causal.fill)]
             parts.append(stage.expressions)
         for mapping in kernel.mappings:
             parts += map(axes, mapping.roles.classes.values())
             parts.append(mapping.instruction.name if mapping.instruction else "")
-            parts += [_method(mapping), mapping.may_skip_padding]
+            parts += [_method(mapping), mapping.may_skip_padding, mapping.padded]
         parts += [symbol.key for symbol in symbols_of(kernel)]  # TVM would take any for another
         # TVM compares the types of free variables, and so the buffers' shapes.
         self._parts = tvm_ffi.Array(parts)

@@ -1,7 +1,7 @@
 """How an address moves with an axis. These guide choices; no result depends on them."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from tensorize.tir.expressions import (
     Axis,
     Expr,
     dtype_of,
+    extent_of,
     index,
     linear_form,
     loads_in,
@@ -56,7 +57,18 @@ def by_stride(axes: Iterable[Axis], address: Expr) -> tuple[Axis, ...]:
     return tuple(sorted(axes, key=lambda axis: -(stride_in(address, axis) or IRREGULAR)))
 
 
+def neighbours(axes: Sequence[Axis], address: Expr) -> Sequence[Axis]:
+    """The last axes, as far as they step through neighbouring elements together."""
+    first = len(axes)
+    while first and stride_in(address, axes[first - 1]) == typical(extent_of(axes[first:])):
+        first -= 1
+    return axes[first:]
+
+
+def main_read(value: Expr) -> Expr | None:
+    """A value's load of its largest tensor."""
+    return max(loads_in(value), key=lambda x: typical(size_of(x.source)), default=None)
+
+
 def main_address(value: Expr) -> Expr:
-    """Where a value reads its largest tensor."""
-    reads = loads_in(value)
-    return max(reads, key=lambda x: typical(size_of(x.source))).indices[0] if reads else index(0)
+    return index(0) if (read := main_read(value)) is None else read.indices[0]

@@ -36,7 +36,7 @@ def work_of(kernel: Kernel | Opaque, code: Code) -> dict[str, Any]:
         work["summed_in"] = dtype_of(totals[0])
     for mapping in kernel.mappings[:1]:
         work["shape"] = [mapping.roles.batches, *mapping.roles.shape]
-        record = code.instruction or mapping.instruction
+        record = next(iter(code.instructions), mapping.instruction)
         work["instruction"] = record and record.name
     return work
 

@@ -65,15 +65,14 @@ def check_targets(
     return [report(target) for target in chosen]
 
 
-def _likeness(kernel: Kernel, configs: Configs) -> Hashable:
+def _likeness(kernel: Kernel, configs: Configs, target: Target) -> Hashable:
     """Writing takes long, and fixed extents decide neither a refusal nor an instruction. So one
-    kernel answers for all that have its instructions and types.
+    kernel answers for all that have its instructions and types, unless the chip has a choice.
     """
     types = types_in([stage.expressions for stage in kernel.stages])
-    is_configured = kernel.mapping and (
-        kernel.mapping.requested or configs.get(contraction_key(kernel))
-    )
-    if is_configured or symbols_of(kernel) or any("float8" in x for x in types):
+    is_configured = kernel.mapping and configs.get(contraction_key(kernel))
+    has_choice = kernel.mappings and target.chip.on_request
+    if is_configured or has_choice or symbols_of(kernel) or any("float8" in x for x in types):
         return Signature(kernel)
     records = tuple(x.instruction and x.instruction.name for x in kernel.mappings)
     return kernel.kind, records, frozenset(types)
@@ -98,7 +97,7 @@ def _report(
         program = program_of(workload, graph, target, ARRANGE)
         try:
             tuned: Configs = ChainMap(workload.configs, configs)  # type: ignore[arg-type]
-            own = write(program, tuned, functools.partial(_likeness, configs=tuned))
+            own = write(program, tuned, functools.partial(_likeness, configs=tuned, target=target))
         except TensorizeError as error:  # the decisions still say what there is to mend
             own, refusals = [], [*refusals, _refusal(workload, error)]
         functions += own

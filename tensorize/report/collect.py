@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import cycle, zip_longest
 from typing import NamedTuple
 
 from tensorize.compiler.code import Function
@@ -65,8 +65,8 @@ def launched(
     checks = {check.result for part in program.graph.with_bodies for check in part.checks}
     for kernel, function in zip_longest(program.kernels, functions):
         nodes = kernel.stages if isinstance(kernel, Kernel) else [kernel]
-        chosen = function.code.instruction if function else None
-        own = [_on_chip(x, chosen, program) for node in nodes for x in _parts_in(node)]
+        chosen = cycle((function and function.code.instructions) or [None])
+        own = [_on_chip(x, next(chosen), program) for node in nodes for x in _parts_in(node)]
         tiles = [(x.decision.mapping, x.members) for x in own if x.decision.mapping]
         demand = meter.demand(kernel, tiles)
         if not own:

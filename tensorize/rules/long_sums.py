@@ -16,7 +16,6 @@ from tensorize.intrin.operands import InVector
 from tensorize.rules.contraction import operands
 from tensorize.sizes import is_fixed, largest, typical
 from tensorize.support.integers import ceil_div
-from tensorize.tir.dtypes import f32
 from tensorize.tir.expressions import Axis, Expr, dtype_of, extent_of, index, substitute
 
 # The additions that one accumulator takes: in plain loops, in a block of a tile, and in a tile
@@ -30,7 +29,7 @@ def may_drift(reduction: Reduction, additions: int, most: int) -> bool:
 
 
 def split_long_sums(graph: Graph) -> None:
-    graph.rewrite(lambda x: _in_parts(x, x.mapping) if x.mapping and _is_too_long(x) else x)
+    graph.rewrite(lambda x: _shortened(x, x.mapping) if x.mapping and _is_too_long(x) else x)
 
 
 def _step(mapping: Mapping) -> int:
@@ -49,8 +48,8 @@ def _is_too_long(stage: Stage) -> bool:
     return may_drift(reduction, additions, LONGEST_CHAIN)
 
 
-def _in_parts(stage: Stage, mapping: Mapping) -> tuple[Stage, Stage]:
-    roles, total = mapping.roles, stage.total
+def _shortened(stage: Stage, mapping: Mapping) -> tuple[Stage, Stage]:
+    roles = mapping.roles
     cut = max(roles.k, key=lambda axis: largest(axis.extent))
     others = typical(extent_of(axis for axis in roles.k if axis is not cut))
     length = max(2, BLOCK_CHAIN * _step(mapping) // others)
@@ -58,22 +57,32 @@ def _in_parts(stage: Stage, mapping: Mapping) -> tuple[Stage, Stage]:
         length = next(
             (n for n in range(length, max(1, length // 2), -1) if cut.extent % n == 0), length
         )
+    return in_parts(stage, cut, length)
+
+
+def in_parts(stage: Stage, cut: Axis, length: int) -> tuple[Stage, Stage]:
+    """A stage that reduces each part of an axis, and one that joins the parts."""
+    reduction, mapping, dtype = stage.reduction, stage.mapping, dtype_of(stage.total)
+    assert reduction
     part, step = Axis.new("part", ceil_div(cut.extent, length)), Axis.new(cut.name, length)
     position = part.var * length + step.var
 
-    def operand(value: Expr) -> Expr:
+    def padded(value: Expr) -> Expr:
         value = substitute(value, {cut.var: position})
         if cut.extent % length == 0:
             return value
-        return tirx.if_then_else(position < index(cut.extent), value, f32(0))
+        nothing = reduction.combiner.identity(dtype)
+        return tirx.if_then_else(position < index(cut.extent), value, nothing)
 
     def with_step(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
         return tuple(step if axis is cut else axis for axis in axes)
 
-    roles = replace(roles, batch=(part, *roles.batch), k=with_step(roles.k))
-    parts = Stage.of(total, (part, *stage.axes), "parts", stage.source)
-    parts = replace(parts, reduction=stage.reduction).remapped(replace(mapping, roles=roles))
-    term = tirx.Mul(*map(operand, operands(stage)))
-    parts = parts.with_reduction(axes=with_step(stage.reduced), term=term)
-    joined = Reduction(Combiner.SUM, (part,), parts.written, tirx.Var("total", "float32"))
+    parts = Stage.of(stage.total, (part, *stage.axes), "parts", stage.source)
+    term = tirx.Mul(*map(padded, operands(stage))) if stage.is_product else padded(stage.term)
+    parts = replace(parts, reduction=replace(reduction, axes=with_step(stage.reduced), term=term))
+    if mapping:
+        roles = mapping.roles
+        roles = replace(roles, batch=(part, *roles.batch), k=with_step(roles.k))
+        parts = parts.remapped(replace(mapping, roles=roles))
+    joined = Reduction(reduction.combiner, (part,), parts.written, tirx.Var("total", dtype))
     return parts.simplified(), replace(stage.with_total(joined.total), reduction=joined)

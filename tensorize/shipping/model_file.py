@@ -106,7 +106,7 @@ def _add_launches(
             grid = [0, 1, 1]
         maps = kernel.get("tensor_maps", ())
         module, first_map = units.setdefault(kernel["file"], len(units)), len(tables.rows["maps"])
-        needs = kernel["shared_bytes"], bool(kernel.get("persistent"))
+        needs = kernel["shared_bytes"], kernel.get("persistent", 0) * kernel.get("cluster", 1)
         tables.add("launches", module, *grid, *block, *needs, first_map, len(maps))
         for fields in maps:
             tables.add("maps", *_map_row(fields))

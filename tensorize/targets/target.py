@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+from tensorize.frontend.actions import Scan
 from tensorize.graph.ir import Opaque
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.attention import Attention, Instructions
@@ -64,6 +65,14 @@ class Target(Protocol):
         """Which of its mapping's `requested` the kernel uses by default, or why it can use none."""
         return f"{self.chip.name} has no kernel for that instruction."
 
+    def takes_as_it_lies(self, kernel: Kernel, operand: str) -> bool:
+        """Whether its best kernel reads "a" or "b" as fast as it would a plain copy."""
+        return True
+
+    def parts_of_attention(self, attention: Attention) -> int:
+        """How many blocks should share the keys of one query."""
+        return 1
+
     def accept(self, code: Code, source: str) -> None:
         """Raise if the chip cannot run the code that was written for the node `source`."""
         return None
@@ -89,7 +98,7 @@ class Target(Protocol):
     def generate_opaque(self, node: Opaque) -> Code:
         """Its arguments are positions in `node.arguments`."""
 
-    def generate_routine(self, function: Any) -> Code:
+    def generate_routine(self, function: Any, scan: Scan | None) -> Code:
         """For a loop over independent rows. Its arguments are positions among the parameters."""
 
     def check_binaries(self, artifact: Artifact) -> None:

@@ -15,7 +15,7 @@ from tensorize.sizes.tir import to_expression, to_extent
 from tensorize.workarounds.extents import as_looped
 
 # The longest axis that is not cut. With `_summed` a block costs its square, so it is smaller.
-_BLOCK, _VARYING_BLOCK = 256, 64
+BLOCK, _VARYING_BLOCK = 256, 64
 # From a tensor, an axis and whether a sum leaves its own element out, to the plain running sums.
 Scan = Callable[[Any, int, bool], Any]
 
@@ -30,22 +30,29 @@ def _summed(x: Any, axis: int, exclusive: bool) -> Any:
     return te.compute(x.shape, element, "cumsum")
 
 
-def running_sum(
-    builder: Any, scan: Scan, x: Any, axis: int, exclusive: bool, size: int = _BLOCK
-) -> Any:
-    """Each block is scanned alone, and then takes the running sum of the totals before it."""
+def in_blocks(builder: Any, x: Any, axis: int, size: int) -> Any:
+    """With that axis as two, and zeros at its end."""
     shape: list[Extent] = list(map(to_extent, x.ty.shape.values))
     extent, outer, inner, dtype = shape[axis], shape[:axis], shape[axis + 1 :], str(x.ty.dtype)
-    if largest(extent) <= _BLOCK:
-        return scan(x, axis, exclusive)
 
-    def in_blocks(source: Any) -> Any:
+    def blocks(source: Any) -> Any:
         def element(*index: Any) -> Any:
             at = index[axis] * size + index[axis + 1]
             value = source(*index[:axis], at, *index[axis + 2 :])
             return tirx.if_then_else(at < extent, value, tirx.const(0, dtype))
 
         return te.compute(as_looped([*outer, -(-extent // size), size, *inner]), element, "blocks")
+
+    return builder.emit_te(blocks, x)
+
+
+def _running_sum(
+    builder: Any, scan: Scan, x: Any, axis: int, exclusive: bool, size: int = BLOCK
+) -> Any:
+    """Each block is scanned alone, and then takes the running sum of the totals before it."""
+    shape: list[Extent] = list(map(to_extent, x.ty.shape.values))
+    if largest(shape[axis]) <= BLOCK:
+        return scan(x, axis, exclusive)
 
     def joined(within: Any, before: Any) -> Any:
         def element(*index: Any) -> Any:
@@ -55,10 +62,10 @@ def running_sum(
 
         return te.compute(as_looped(shape), element, "cumsum")
 
-    blocks = builder.emit_te(in_blocks, x)
+    blocks = in_blocks(builder, x, axis, size)
     within = scan(blocks, axis + 1, exclusive)
     totals = builder.emit_te(topi.sum, blocks, axis + 1)
-    return builder.emit_te(joined, within, running_sum(builder, scan, totals, axis, True, size))
+    return builder.emit_te(joined, within, _running_sum(builder, scan, totals, axis, True, size))
 
 
 def legalized_cumsum(builder: Any, call: Any) -> Any:
@@ -67,7 +74,7 @@ def legalized_cumsum(builder: Any, call: Any) -> Any:
     if axis is None:
         x = builder.emit(relax.op.flatten(x))
     shape = list(map(to_extent, x.ty.shape.values))
-    inner, size = (topi.cumsum, _BLOCK) if is_fixed(*shape) else (_summed, _VARYING_BLOCK)
+    inner, size = (topi.cumsum, BLOCK) if is_fixed(*shape) else (_summed, _VARYING_BLOCK)
 
     def scan(x: Any, axis: int, exclusive: bool) -> Any:
         return builder.emit_te(inner, x, axis, exclusive=exclusive)
@@ -75,5 +82,5 @@ def legalized_cumsum(builder: Any, call: Any) -> Any:
     along = x, int(axis or 0) % x.ty.ndim, bool(call.attrs.exclusive)
     is_whole = None in shape or (is_fixed(*shape) and "float" not in dtype)
     return builder.call_te(
-        topi.cast, scan(*along) if is_whole else running_sum(builder, scan, *along, size), dtype
+        topi.cast, scan(*along) if is_whole else _running_sum(builder, scan, *along, size), dtype
     )

@@ -39,7 +39,7 @@ struct CUevent_st {
 };
 struct CUfunc_st {
   const void *entry, *run;
-  unsigned lanes;
+  unsigned lanes, cluster;
   std::vector<size_t> places;  // each parameter's offset and size
   bool hangs;
   int shared_limit = 48 << 10;
@@ -205,8 +205,8 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   bool is_ptx = memcmp(image, "\177ELF", 4);
   std::ifstream index(getenv("MOCK_KERNELS"));
   std::string path, chip, runtime, library, symbol, entry;
-  for (unsigned lanes, count;
-       index >> path >> chip >> runtime >> library >> symbol >> entry >> lanes >> count;) {
+  for (unsigned lanes, cluster, count; index >> path >> chip >> runtime >> library >> symbol >>
+                                       entry >> lanes >> cluster >> count;) {
     std::vector<size_t> places(count);
     for (size_t& number : places) index >> number;
     std::ifstream file(path);
@@ -220,7 +220,10 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     NEEDS(emulator, INVALID_IMAGE);
     const auto open = (decltype(&simt_open))dlsym(emulator, "simt_open");
     found.functions[symbol] = {open(library.c_str(), entry.c_str()),
-                               dlsym(emulator, "simt_run"), lanes, places,
+                               dlsym(emulator, "simt_run"),
+                               lanes,
+                               cluster,
+                               places,
                                getenv("MOCK_HANGS") && symbol == getenv("MOCK_HANGS")};
   }
   NEEDS(!found.functions.empty(), INVALID_IMAGE);
@@ -355,9 +358,17 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned 
       uint64_t& address = words[kernel.places[i] / 8];
       address = uint64_t(buffers.emplace_back(buffer_at(address)).begin);
     }
-    simt_launch launch{kernel.entry, words.data(), buffers.data(), unsigned(buffers.size()),
-                       {gx, gy, gz}, {bx, by, bz}, {1, 1, 1},      kernel.lanes,
-                       shared,       1,            true};
+    simt_launch launch{kernel.entry,
+                       words.data(),
+                       buffers.data(),
+                       unsigned(buffers.size()),
+                       {gx, gy, gz},
+                       {bx, by, bz},
+                       {kernel.cluster, 1, 1},
+                       kernel.lanes,
+                       shared,
+                       1,
+                       true};
     simt_listener silent{nullptr, [](void*, const char*, uint64_t) {},
                          [](void*, const char*, const char*, simt_site) {}};
     clock_ms += gx * gy * gz;

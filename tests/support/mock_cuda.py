@@ -92,7 +92,8 @@ class MockGpu:
         with self._index.open("a") as index:
             for symbol, signature in program.kernels.items():
                 places = [number for place in signature.places for number in place]
-                facts = signature.entry or symbol, lanes, len(places), *places
+                cluster = max(signature.cluster, default=1)
+                facts = signature.entry or symbol, lanes, cluster, len(places), *places
                 print(image, capability, *libraries, symbol, *facts, file=index)
 
 

@@ -17,7 +17,7 @@ import onnx
 import tvm
 from tvm import relax, te, tirx
 
-from tensorize.frontend.actions import Routine
+from tensorize.frontend.actions import Routine, Scan
 from tensorize.frontend.onnx.needs import Needs
 from tensorize.frontend.onnx.scope import LONGEST, USUAL_SIZE
 from tensorize.sizes import LARGEST, Extent, is_fixed, largest
@@ -287,9 +287,10 @@ class Node:
         arguments: Sequence[Value],
         *results: tuple[Shape, str],
         updated: int = 0,
+        scan: Scan | None = None,
     ) -> list[Value]:
         """See `frontend.actions.Routine`. Each result is a shape and a type."""
-        return self.emitter.act(Routine(function, updated), arguments, results)
+        return self.emitter.act(Routine(function, updated, scan), arguments, results)
 
     def inside(self, body: Any) -> Node:
         """This node, with what it emits going to the builder of one of its bodies."""

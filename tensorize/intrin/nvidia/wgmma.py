@@ -30,7 +30,7 @@ WARPS = " m16 m32"
 
 @dataclass(frozen=True)
 class WarpGroupInstruction(TensorCoreInstruction):
-    # No GPU has confirmed its kernels yet.
+    # The matcher takes `mma`. Whether this can replace it depends on layouts, which come later.
     on_request: ClassVar[bool] = True
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
@@ -92,6 +92,13 @@ class Wgmma(WarpEmitter):
     # Without a layout, A is in registers.
     a: Panels | None = None
     b: Panels | None = None
+    # If not, it writes over the sums.
+    adds: bool = True
+
+    def issuing(self, record: Instruction) -> Instruction:
+        """The record in this form, under a name of its own."""
+        name = f"{record.name}.{self.a or 'held'}.{self.b}" + ".first" * (not self.adds)
+        return replace(record, name=name, emit=self)
 
     def define(self, instruction: Instruction, repeat: Shape | None) -> tuple[Any, Any]:
         from tensorize.intrin import lanes_tir  # listing instructions should not wait for TVM
@@ -154,5 +161,5 @@ class Wgmma(WarpEmitter):
         return (
             f'  asm volatile("{{\\n.reg .pred p;\\nsetp.ne.b32 p, %{next(numbers)}, 0;\\n"\n'
             f'    "{opcode} {operands};\\n}}"\n'
-            f'    : {outputs}\n    : {a_inputs}, {b_input}, "r"(1) : "memory");'
+            f'    : {outputs}\n    : {a_inputs}, {b_input}, "r"({int(self.adds)}) : "memory");'
         )

@@ -1,18 +1,21 @@
-"""Hand a warp group's sums to the epilogue that all GPUs share."""
+"""Turn a warp group's sums into the kernel's output."""
 
-from collections.abc import Callable
-
+from tensorize.intrin.instruction import Shape
 from tensorize.intrin.lanes import InLanes
 from tensorize.intrin.nvidia.wgmma import ROWS
 from tensorize.intrin.nvidia.wgmma_emitters import GROUP
 from tensorize.kernels.hopper import ptx
-from tensorize.kernels.hopper.tiling import RELAY_PADDING, RELAY_ROWS, GroupTiling
-from tensorize.kernels.simt.device import VECTOR_BYTES
+from tensorize.kernels.hopper.boxes import Boxes
+from tensorize.kernels.hopper.tiling import GroupTiling
 from tensorize.kernels.simt.epilogue import store_results
 from tensorize.kernels.simt.program import Program
-from tensorize.tir.expressions import Buffer, Expr, dtype_of, index, load
+from tensorize.kernels.simt.results import Trades
+from tensorize.kernels.simt.runs import item_bytes
+from tensorize.kernels.simt.tiles import Swizzled
+from tensorize.tir.expressions import Buffer, Expr, cast, dtype_of, index, load, substitute
 
-SUM_BYTES = 4
+# The sums repeat after so many columns.
+FRAGMENT = Shape(ROWS, 8, 1)
 
 
 class GroupEpilogue:
@@ -22,47 +25,58 @@ class GroupEpilogue:
         self, program: Program, tiling: GroupTiling, corner: tuple[Expr, Expr, Expr], sums: Buffer
     ) -> None:
         self.program, self.tiling, self.corner, self.sums = program, tiling, corner, sums
-        assert isinstance(tiling.record.c, InLanes)
-        self.layout, self.pair = tiling.record.c, tiling.record.c.run_along("n")
+        whole, self.problem = tiling.record.c, tiling.problem.contraction
+        assert isinstance(whole, InLanes)
+        own = [step for step in whole.register_steps if step[0] == "m" or step[1] < FRAGMENT.n]
+        self.layout = InLanes.of_steps(whole.lane_steps, own)
+        self.repeat = Shape(tiling.rows // ROWS, tiling.columns // FRAGMENT.n, 1)
+
+    def _sum(self, i: Expr, j: Expr, register: Expr) -> Expr:
+        return load(self.sums, [i, 0, j * self.layout.registers + register])
 
     def from_registers(self) -> None:
-        program, layout, pair = self.program, self.layout, self.pair
-        with program.nest(i=self.tiling.rows // ROWS, run=layout.registers // pair) as (i, run):
-            m, n = (layout.position(axis, program.thread % GROUP, run * pair) for axis in "mn")
-            self._finish(i * ROWS + m, n, pair, lambda j: load(self.sums, [i, 0, run * pair + j]))
+        to, (batch, first_m, first_n) = self.problem.destination, self.corner
+        trades = Trades(self.layout, FRAGMENT, self.repeat, to, to.widest)
+        for m, n, total in trades.runs(self.program, self._sum, dtype_of(self.sums)):
+            first = batch, first_m + m, first_n + n
+            store_results(self.program, self.problem, trades.run, first, total)
 
     def relayed(self, memory: Buffer, consumer: Expr) -> None:
-        """Each warp turns pieces of its own sums into whole rows, in memory of its own."""
-        program, tiling, layout, pair = self.program, self.tiling, self.layout, self.pair
-        lanes, width = program.device.lanes, tiling.relay_columns
+        """Each warp puts pieces of its results in memory of its own, and TMA stores them."""
+        program, tiling, to = self.program, self.tiling, self.problem.destination
+        assert tiling.problem.result is not None
+        layout, lanes, size = tiling.relay_layout, program.device.lanes, item_bytes(to.element)
+        boxes, width = Boxes(tiling.problem.result, layout), layout.line_bytes // size
         lane, warp = program.thread % lanes, program.thread % GROUP // lanes
         own = tiling.relay_start + (consumer * (GROUP // lanes) + warp) * tiling.relay_bytes
-        count = VECTOR_BYTES // SUM_BYTES
-        total = program.array("total", count, dtype_of(self.sums))
-
-        def place(row: Expr, column: Expr) -> Expr:
-            offset = own + (row * (width + RELAY_PADDING) + column) * SUM_BYTES
-            return load(memory, [program.simplified(offset)])
-
-        pieces = tiling.columns // width
-        with program.nest(i=tiling.rows // ROWS, piece=pieces, half=2) as (i, piece, half):
-            program.emit(ptx.warp_barrier())  # the last piece may still be in use
-            with program.unrolled("j", width // 8) as j:
-                register = layout.register_of({"m": half * RELAY_ROWS, "n": piece * width + j * 8})
-                to = place(layout.position("m", lane, 0), layout.position("n", lane, 0) + j * 8)
-                first = load(self.sums, [i, 0, register])
-                program.emit(program.dialect.move(to, first, pair * SUM_BYTES))
+        pair, swizzled = self.layout.run_along("n"), Swizzled(layout.lines, layout.line_bytes)
+        results, (batch, first_m, first_n) = (
+            program.array("results", pair, dtype_of(to.element)),
+            self.corner,
+        )
+        run, pieces = to.run(pair), tiling.columns // width
+        with program.nest(i=self.repeat.m, piece=pieces) as (i, piece):
+            start = program.simplified(
+                own + (i * pieces + piece) % tiling.relays * layout.panel_bytes
+            )
+            top, left = first_m + i * ROWS + warp * layout.lines, first_n + piece * width
+            with program.when(ptx.is_elected()):
+                program.emit(ptx.await_stores(tiling.relays - 1))
             program.emit(ptx.warp_barrier())
-            top = i * ROWS + layout.position("m", warp * lanes, 0) + half * RELAY_ROWS
-            with program.unrolled("turn", RELAY_ROWS * width // (lanes * count)) as turn:
-                at = (turn * lanes + lane) * count
-                row, column = at // width, at % width
-                program.emit(
-                    program.dialect.move(load(total, [0]), place(row, column), VECTOR_BYTES)
-                )
-                self._finish(top + row, piece * width + column, count, lambda j: load(total, [j]))
-
-    def _finish(self, m: Expr, n: Expr, count: int, total: Callable[[Expr], Expr]) -> None:
-        batch, first_m, first_n = self.corner
-        point = batch, first_m + index(m), first_n + index(n)
-        store_results(self.program, self.tiling.problem.contraction, point, count, total)
+            with program.nest(j=width // FRAGMENT.n, half=2) as (j, half):
+                row, column = (index(self.layout.position(x, lane, half * pair)) for x in "mn")
+                column += j * FRAGMENT.n
+                # TMA leaves out what lies beyond an edge, so any element will do there.
+                point = to.nearest(program, run, (batch, top + row, left + column))
+                value_at = run.read(program, to.value, point)
+                with program.unrolled("step", pair) as step:
+                    total = self._sum(i, piece * (width // FRAGMENT.n) + j, half * pair + step)
+                    known = {self.problem.total: cast(dtype_of(self.problem.total), total)}
+                    program.assign(load(results, [step]), substitute(value_at(step), known))
+                place = load(memory, [start + swizzled.offset(program, row, column * size)])
+                program.emit(program.dialect.move(place, load(results, [0]), pair * size))
+            program.emit(ptx.publish_to_copy_engine())
+            program.emit(ptx.warp_barrier())
+            with program.when(ptx.is_elected()):
+                corner = dict(zip((x.var for x in to.axes), (batch, top, left), strict=True))
+                boxes.store(program, load(memory, [start]), corner)

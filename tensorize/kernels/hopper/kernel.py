@@ -2,7 +2,8 @@
 
 A block takes tiles until there are none left, and the ring runs on from one tile into the next.
 Each slot has two barriers. `full` completes when the slot's bytes have landed, and `empty` when
-every warp that reads it has seen its products finish.
+every warp that reads it has seen its products finish. Two blocks of a cluster take tiles one above
+the other: each copies half of B to both, so a slot is empty only once both have read it.
 """
 
 from __future__ import annotations
@@ -16,25 +17,21 @@ from tvm import tirx
 from tensorize.intrin.instruction import Shape, register_with_tvm
 from tensorize.intrin.lanes_tir import fragments
 from tensorize.intrin.nvidia.wgmma import ROWS
-from tensorize.intrin.nvidia.wgmma_emitters import CHUNK_BYTES, Wgmma
+from tensorize.intrin.nvidia.wgmma_emitters import Wgmma
 from tensorize.kernels.hopper import ptx
+from tensorize.kernels.hopper.boxes import Boxes
 from tensorize.kernels.hopper.epilogue import GroupEpilogue
-from tensorize.kernels.hopper.feeds import MAP_TYPES
 from tensorize.kernels.hopper.fragments import load_fragments
-from tensorize.kernels.hopper.program import GroupProgram
+from tensorize.kernels.hopper.program import WARPS, GroupProgram
 from tensorize.kernels.hopper.tiling import (
     BARRIER_BYTES,
-    CONSUMER_REGISTERS,
-    PRODUCER_REGISTERS,
     TILE_ALIGNMENT,
     GroupTiling,
 )
 from tensorize.kernels.kernel import Code
 from tensorize.tir.expressions import (
-    Axis,
     Buffer,
     Expr,
-    bytes_of,
     cast,
     dtype_of,
     index,
@@ -43,7 +40,8 @@ from tensorize.tir.expressions import (
     unravel,
 )
 
-WARPS = 4
+# Attributes of the function: whether any smaller grid does the same work, and a cluster's blocks.
+PERSISTENT, CLUSTER = "tensorize.persistent", "tensorize.cluster"
 
 
 class Ring:
@@ -54,28 +52,29 @@ class Ring:
         self.feeds = self.problem.a, self.problem.b
         # The ring as each operand's elements.
         self.views = [program.view(self.memory, dtype_of(x.access.read)) for x in self.feeds]
-        self.maps = [self._map(side) for side in range(2)]
+        contraction, (a, b) = self.problem.contraction, tiling.layouts
+        rounds_a = contraction.a.needs_rounding and not self.problem.a_in_registers
+        self.boxes = (
+            Boxes(self.problem.a, a, 1, rounds_a),
+            Boxes(self.problem.b, b, tiling.cluster, contraction.b.needs_rounding),
+        )
 
     def write(self) -> Code:
         program, tiling = self.program, self.tiling
         with program.when(program.thread < 1):
             self._initialise()
-        program.barrier()
-        lanes = self.problem.device.lanes
-        warp = program.named("warp", ptx.uniform(program.thread // lanes), tiling.threads // lanes)
-        group = warp // WARPS
-        # Each role must be one side of a single branch, or registers cannot change hands.
-        for is_producer in program.either(group < 1):
-            if tiling.consumers > 1:
-                change = ("dec", PRODUCER_REGISTERS) if is_producer else ("inc", CONSUMER_REGISTERS)
-                program.emit(ptx.set_registers(*change))
-            if is_producer:
-                with program.when(warp < 1), program.when(ptx.is_elected()):
+        program.emit(ptx.cluster_barrier()) if tiling.cluster > 1 else program.barrier()
+        for consumer in program.roles(tiling.consumers):
+            if consumer is None:
+                with program.when(ptx.is_elected()):
                     self._produce()
             else:
-                self._consume(program.named("consumer", group - 1, tiling.consumers))
+                self._consume(consumer)
+        if tiling.cluster > 1:  # the other block may still signal this one's barriers
+            program.emit(ptx.cluster_barrier())
         code = program.code(self.problem.contraction.arguments)
-        return replace(code, instruction=tiling.record)
+        function = code.function.with_attr({PERSISTENT: True, CLUSTER: tiling.cluster})
+        return replace(code, function=function, instructions=(tiling.record,))
 
     def _barrier(self, number: Expr | int) -> Expr:
         offset = self.tiling.barriers_start + index(number) * BARRIER_BYTES
@@ -100,11 +99,11 @@ class Ring:
     def _initialise(self) -> None:
         program, tiling = self.program, self.tiling
         program.emit(ptx.require_alignment(load(self.memory, [0]), TILE_ALIGNMENT))
-        for address in self.maps:
-            program.emit(ptx.prefetch(address))
+        for boxes in self.boxes:
+            program.emit(ptx.prefetch(boxes.map))
         with program.unrolled("slot", tiling.slots) as slot:
             program.emit(ptx.initialise(self._full(slot), 1))
-            program.emit(ptx.initialise(self._empty(slot), WARPS * tiling.sharers))
+            program.emit(ptx.initialise(self._empty(slot), WARPS * tiling.sharers * tiling.cluster))
         for consumer in range(tiling.consumers * tiling.alternate):
             program.emit(ptx.initialise(self._turn(index(consumer)), WARPS))
         program.emit(ptx.publish_barriers())
@@ -131,22 +130,6 @@ class Ring:
             n = program.named("column", column, columns) * tiling.block.n
             yield before, program.simplified(number // (rows * columns)), m, n
 
-    def _box(self, side: int) -> tuple[int, int]:
-        """The rows and the k of one copy, which fills a panel."""
-        layout = self.tiling.layouts[side]
-        along = layout.line_bytes // self.feeds[side].access.item_bytes
-        return (along, layout.lines) if layout.across else (layout.lines, along)
-
-    def _map(self, side: int) -> Expr:
-        feed, width = self.feeds[side], self.tiling.layouts[side].line_bytes
-        matrix = (self.problem.contraction.a, self.problem.contraction.b)[side]
-        rounds = matrix.needs_rounding and not (side == 0 and self.problem.a_in_registers)
-        fields = {
-            "dtype": "tf32" if rounds else MAP_TYPES[feed.access.item_bytes],
-            "swizzle": 0 if width == CHUNK_BYTES else width,
-        }
-        return ptx.tensor_map(feed.access.tensor, fields | feed.fields(*self._box(side)))
-
     def _produce(self) -> None:
         program, tiling = self.program, self.tiling
         with self._tiles(0, 1) as (before, batch, m, n), program.loop(tiling.counts.k) as k:
@@ -160,17 +143,14 @@ class Ring:
 
     def _copy(self, side: int, use: Expr, batch: Expr, first_row: Expr, number: Expr) -> None:
         program, tiling, problem = self.program, self.tiling, self.problem
-        feed, layout, (rows, depth) = self.feeds[side], tiling.layouts[side], self._box(side)
-        row_axes: tuple[Axis, ...] = (problem.roles.m, problem.roles.n)[side]
-        for row in range(0, tiling.block[side], rows):
-            for k in range(0, tiling.block.k, depth):
-                point = unravel(batch, problem.roles.batch) | unravel(first_row + row, row_axes)
-                point |= unravel(number // tiling.inner_count, problem.outer_k)
-                point |= unravel(number % tiling.inner_count * tiling.block.k + k, problem.inner_k)
-                corner, taps = ([*map(program.simplified, x)] for x in feed.corner(point))
-                offset = self._start(side, use) + layout.offset(row, k, feed.access.item_bytes)
-                to = load(self.views[side], [program.simplified(offset)])
-                program.emit(ptx.copy_box(to, self.maps[side], self._full(use), corner, taps))
+        boxes, row_axes = self.boxes[side], (problem.roles.m, problem.roles.n)[side]
+        own = program.block % boxes.sharers
+        for row, k, offset in boxes.cut(tiling.block[side], tiling.block.k, own):
+            point = unravel(batch, problem.roles.batch) | unravel(first_row + row, row_axes)
+            point |= unravel(number // tiling.inner_count, problem.outer_k)
+            point |= unravel(number % tiling.inner_count * tiling.block.k + k, problem.inner_k)
+            to = load(self.views[side], [program.simplified(self._start(side, use) + offset)])
+            boxes.copy(program, to, self._full(use), point)
 
     def _consume(self, consumer: Expr) -> None:
         program, tiling, problem = self.program, self.tiling, self.problem
@@ -195,7 +175,7 @@ class Ring:
                     self._clear(part)
                 self._multiply(use, first_row, part, repeat, pending=int(overlaps))
                 with program.when(k >= int(overlaps)):
-                    self._signal(self._empty(use + tiling.slots - int(overlaps)))
+                    self._release(use + tiling.slots - int(overlaps))
                 if problem.promotes:
                     with program.nest(i=repeat.m, j=1, register=shape_of(sums)[2]) as at:
                         program.assign(load(sums, at), load(sums, at) + load(part, at))
@@ -203,10 +183,13 @@ class Ring:
                 self._signal(self._turn(1 - consumer))
             if overlaps:
                 program.emit(ptx.await_products(0))
-                self._pin(sums)
-                self._signal(self._empty((before + 1) * tiling.counts.k - 1))
+                self.program.pin(sums)
+                self._release((before + 1) * tiling.counts.k - 1)
             epilogue = GroupEpilogue(program, tiling, (batch, m + first_row, n), sums)
             epilogue.relayed(self.memory, consumer) if tiling.relay else epilogue.from_registers()
+        if tiling.relay:
+            with program.when(ptx.is_elected()):
+                program.emit(ptx.await_stores(0))
 
     def _multiply(
         self, use: Expr, first_row: Expr, sums: Buffer, repeat: Shape, pending: int
@@ -216,9 +199,8 @@ class Ring:
         if self.problem.a_in_registers:
             held = program.declare(fragments(record, "a", repeat))
             load_fragments(program, tiling, held, self.views[0], self._start(0, use), first_row)
-            self._pin(held)
-        emitter = Wgmma(None if held is not None else a, b)
-        variant = replace(record, name=f"{record.name}.{emitter.a or 'held'}.{b}", emit=emitter)
+            self.program.pin(held)
+        variant = Wgmma(None if held is not None else a, b).issuing(record)
         intrinsic = register_with_tvm(variant, Shape(1, 1, 1))
         program.emit(ptx.begin_products())
         with program.unrolled("step", repeat.k) as step, program.unrolled("i", repeat.m) as i:
@@ -233,10 +215,18 @@ class Ring:
         program.emit(ptx.commit_products())
         program.emit(ptx.await_products(pending))
         if not pending:
-            self._pin(sums)
+            self.program.pin(sums)
             if held is not None:
-                self._pin(held)
+                self.program.pin(held)
                 program.emit(ptx.warp_barrier())  # one lane answers for the loads of all
+
+    def _release(self, use: Expr) -> None:
+        if self.tiling.cluster == 1:
+            self._signal(self._empty(use))
+            return
+        lane = self.program.thread % self.problem.device.lanes
+        with self.program.when(lane < self.tiling.cluster):
+            self.program.emit(ptx.arrive_in(lane, self._empty(use)))
 
     def _signal(self, barrier: Expr) -> None:
         with self.program.when(self.program.thread % self.problem.device.lanes < 1):
@@ -244,7 +234,4 @@ class Ring:
 
     def _clear(self, sums: Buffer) -> None:
         self.program.clear(sums)
-        self._pin(sums)
-
-    def _pin(self, registers: Buffer) -> None:
-        self.program.emit(ptx.pin(load(registers, [0, 0, 0]), bytes_of(registers) // 4))
+        self.program.pin(sums)

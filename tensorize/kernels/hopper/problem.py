@@ -15,9 +15,9 @@ from tensorize.kernels.hopper.im2col import image_feed
 from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.simt.contraction import Contraction, Matrix
 from tensorize.kernels.simt.device import Device
+from tensorize.kernels.simt.results import Destination
 from tensorize.kernels.simt.runs import item_bytes
 from tensorize.kernels.sized import symbols_of
-from tensorize.kernels.strides import stride_in
 from tensorize.tir.expressions import (
     Axis,
     Bounds,
@@ -26,8 +26,10 @@ from tensorize.tir.expressions import (
     children,
     extent_of,
     load,
+    loads_in,
     ravel,
     substitute,
+    vars_in,
 )
 from tensorize.tir.indices import divisors_of, fused
 from tensorize.tir.storage import stored
@@ -84,10 +86,9 @@ class FedContraction:
         self.a_in_registers = bool(self._why_in_registers(self.a))
         # The chip adds fp8 products with too few bits, so each tile's sum is added to another.
         self.promotes = ordinary.a.dtype.startswith("float8")
-        element = self.contraction.element
-        self.result_bytes = item_bytes(element)
-        self.result_operations = _operations(self.contraction.epilogue)
-        self.is_row_major = stride_in(element.indices[0], self.contraction.n) == 1
+        self.result_bytes = item_bytes(self.contraction.destination.element)
+        self.result_operations = _operations(self.contraction.destination.value)
+        self.result = _result_feed(self.contraction.destination)
 
     def _value(self, name: str, rows: Sequence[Axis]) -> Expr:
         matrix: Matrix = getattr(self.contraction, name)
@@ -118,6 +119,18 @@ class FedContraction:
     @property
     def depth(self) -> int:
         return extent_of(self.inner_k)
+
+
+def _result_feed(to: Destination) -> Feed | None:
+    """If TMA should store it. Lanes that read a whole tensor as well do better in wide runs."""
+    batch, m, n = to.axes
+    reads_all = any({m.var, n.var} <= vars_in(x) for x in loads_in(to.value))
+    if reads_all or item_bytes(to.element) != 2 or to.along != "n" or to.run(2).width < 2:
+        return None
+    try:
+        return box_feed(Access.of(to.element, to.axes), [batch], [m], ((), [n]))
+    except UnfedError:
+        return None
 
 
 def _operations(value: Expr) -> int:

@@ -103,22 +103,94 @@ def prefetch(address: Expr) -> Statement:
 
 
 def copy_box(
-    to: Expr, address: Expr, barrier: Expr, corner: Sequence[Expr], taps: Sequence[Expr]
+    to: Expr,
+    address: Expr,
+    barrier: Expr,
+    corner: Sequence[Expr],
+    taps: Sequence[Expr],
+    blocks: int,
 ) -> Statement:
-    """With `taps`, the filter's offset in each spatial dimension, the map is one for im2col."""
+    """With `taps`, the filter's offset in each spatial dimension, the map is one for im2col.
+
+    The box lands in so many blocks of the cluster, and counts on that barrier in each.
+    """
     numbers = {f"x{at}": _number(x) for at, x in enumerate(corner)}
     numbers |= {f"tap{at}": _number(x, "unsigned short") for at, x in enumerate(taps)}
     places = [f"%{3 + at}" for at in range(len(numbers))]
+    to_all = [f'"h"((unsigned short){(1 << blocks) - 1})'] * (blocks > 1)
     form = f"{len(corner)}d.shared::cluster.global.{'im2col' if taps else 'tile'}"
     instruction = (
-        f"cp.async.bulk.tensor.{form}.mbarrier::complete_tx::bytes "
+        f"cp.async.bulk.tensor.{form}.mbarrier::complete_tx::bytes"
+        f"{'.multicast::cluster' * len(to_all)} "
         f"[%0], [%1, {{{', '.join(places[: len(corner)])}}}], [%2]"
     ) + f", {{{', '.join(places[len(corner) :])}}}" * bool(taps)
+    instruction += f", %{3 + len(places)}" * len(to_all)
     inputs = [f'"{"r" if kind == "int" else "h"}"({name})' for name, (kind, _) in numbers.items()]
-    body = _asm(instruction, SHARED.format("to"), '"l"(map)', BARRIER, *inputs)
+    body = _asm(instruction, SHARED.format("to"), '"l"(map)', BARRIER, *inputs, *to_all)
     ends = {"to": ("void*", to), "map": ("unsigned long long", address)}
-    name = f"copy_{'im2col' if taps else 'box'}_{len(corner)}d"
+    name = f"copy_{'im2col' if taps else 'box'}_{len(corner)}d" + f"_to_{blocks}" * len(to_all)
     return device_call(name, body, "void", **ends, barrier=("void*", barrier), **numbers)
+
+
+def store_box(address: Expr, source: Expr, corner: Sequence[Expr]) -> Statement:
+    """As a group of its own."""
+    numbers = {f"x{at}": _number(x) for at, x in enumerate(corner)}
+    places = ", ".join(f"%{2 + at}" for at in range(len(corner)))
+    form = f"{len(corner)}d.global.shared::cta.bulk_group"
+    instruction = f"cp.async.bulk.tensor.{form} [%0, {{{places}}}], [%1]"
+    body = _asm(instruction, '"l"(map)', SHARED.format("source"), *(f'"r"({x})' for x in numbers))
+    body += "\n" + text.volatile("cp.async.bulk.commit_group")
+    ends = {"map": ("unsigned long long", address), "source": ("void*", source)}
+    return device_call(f"store_box_{len(corner)}d", body, "void", **ends, **numbers)
+
+
+def await_stores(pending: int) -> Statement:
+    """Until all but the last of this thread's have read their shared memory."""
+    return device_call(
+        f"await_stores_{pending}", text.volatile(f"cp.async.bulk.wait_group.read {pending}")
+    )
+
+
+def publish_to_copy_engine() -> Statement:
+    """What this thread wrote to shared memory. `wgmma` reads by the same way."""
+    return device_call("publish_to_copy_engine", text.TO_ASYNC_PROXY)
+
+
+def meet(number: Expr | int, threads: int) -> Statement:
+    """At one of the block's numbered barriers."""
+    body = _asm(f"bar.sync %0, {threads}", '"r"(number)')
+    return device_call(f"meet_{threads}", body, number=_number(number))
+
+
+def pass_by(number: Expr | int, threads: int) -> Statement:
+    """Count towards such a barrier, without waiting."""
+    body = _asm(f"bar.arrive %0, {threads}", '"r"(number)')
+    return device_call(f"pass_by_{threads}", body, number=_number(number))
+
+
+def any_of(flag: Expr, number: int, threads: int) -> Expr:
+    """Meet there, and learn whether any thread's flag is set."""
+    body = (
+        '  asm volatile("{\\n.reg .pred p;\\nsetp.ne.b32 p, %0, 0;\\n"\n'
+        f'    "bar.red.or.pred p, {number}, {threads}, p;\\nselp.u32 %0, 1, 0, p;\\n}}"\n'
+        '    : "+r"(flag) :: "memory");\n  return flag;'
+    )
+    return device_call(f"any_of_{threads}_at_{number}", body, "int32", flag=_number(flag))
+
+
+def cluster_barrier() -> Statement:
+    steps = "barrier.cluster.arrive.release", "barrier.cluster.wait.acquire"
+    return device_call("cluster_barrier", "\n".join(map(text.volatile, steps)))
+
+
+def arrive_in(block: Expr, barrier: Expr) -> Statement:
+    """On the barrier that lies at the same place in that block of the cluster."""
+    body = (
+        '  asm volatile("{\\n.reg .b32 there;\\nmapa.shared::cluster.u32 there, %0, %1;\\n"\n'
+        '    "mbarrier.arrive.shared::cluster.b64 _, [there];\\n}"\n'
+        f'    :: {BARRIER}, "r"(block) : "memory");'
+    )
+    return device_call("arrive_in", body, block=_number(block), barrier=("void*", barrier))
 
 
 def begin_products() -> Statement:

@@ -15,13 +15,18 @@ from tensorize.kernels.hopper.tiling import GroupTiling
 from tensorize.kernels.kernel import Config, Kernel, Knobs, Space
 from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.space import TilingSpace
-from tensorize.kernels.simt.tiling import Tiling
+from tensorize.kernels.simt.tiling import LEAST_MACS, Tiling
 from tensorize.rules.chip import Chip
+from tensorize.tir.expressions import extent_of
 
 LOOP = "wgmma"
 # Of the instruction's many widths, those that are worth trying.
 USUAL_COLUMNS = (8, 16, 32, 64, 96, 128, 160, 192, 224, 256)
 MOST_SLOTS, STARTS = 8, 6
+
+
+def rank(tiling: Tiling | GroupTiling) -> tuple[bool, float]:
+    return tiling.leaves_idle, tiling.cycles
 
 
 class GroupSpace(Space):
@@ -51,6 +56,7 @@ class GroupSpace(Space):
             "depth": up_to(depths, math.ceil(problem.depth / step)),
             "slots": tuple(range(2, MOST_SLOTS + 1)),
             "relay": (0, 1),
+            "cluster": (1, 2),
         }
 
     @cached_property
@@ -59,7 +65,7 @@ class GroupSpace(Space):
         knobs = self.knobs | {"slots": (MOST_SLOTS,)}
         every = (dict(zip(knobs, x, strict=True)) for x in product(*knobs.values()))
         valid = {tuple(x.values()): x for x in map(self.normalise, every) if x}
-        return sorted(valid.values(), key=lambda config: self.tiling(config).cycles)
+        return sorted(valid.values(), key=lambda config: rank(self.tiling(config)))
 
     @property
     def is_empty(self) -> bool:
@@ -85,6 +91,7 @@ class GroupSpace(Space):
 
     def normalise(self, config: Config) -> Config | None:
         """Slots that do not fit, or would never be filled, are left out."""
+        config = {"cluster": 1, **config}
         if any(config.get(name) not in values for name, values in self.knobs.items()):
             return None
         tiling = self.tiling(config)
@@ -92,6 +99,7 @@ class GroupSpace(Space):
             tiling = replace(tiling, consumers=1, alternate=0)
         if tiling.sharers > 1 and tiling.rows >= self.problem.roles.shape.m:
             return None
+        tiling = tiling if tiling.can_share else replace(tiling, cluster=1)
         uses = tiling.counts.k * math.ceil(tiling.tiles / tiling.blocks)
         slots = min(tiling.slots, max(uses, 2))
         tiling = replace(tiling, slots=slots, relay=tiling.relay * tiling.can_relay)
@@ -144,15 +152,19 @@ def group_space(kernel: Kernel, chip: Chip, device: Device) -> GroupSpace | str:
 class BothSpace(Space):
     """`mma.sync`'s configurations, spelt as they are on every chip, and those of `wgmma`.
 
-    The default is `mma.sync`'s, so only a tuning record leads to the other loop.
+    The default is `wgmma`'s for a large product, unless only `mma.sync`'s tiles fill the chip.
     """
 
     def __init__(self, ordinary: TilingSpace, groups: Callable[[], GroupSpace | str]) -> None:
         self._ordinary, self.problem, self._groups = ordinary, ordinary.problem, groups
 
+    @property
+    def ordinary_default(self) -> Config:
+        return self._ordinary.default
+
     @cached_property
     def groups(self) -> GroupSpace | None:
-        """Made late, since most kernels only ask for their default."""
+        """Made late, since a small kernel only asks for its default."""
         found = self._groups()
         return None if isinstance(found, str) else found
 
@@ -161,16 +173,22 @@ class BothSpace(Space):
         more = self.groups.knobs | {"loop": ("mma", LOOP)} if self.groups else {}
         return self._ordinary.knobs | more
 
-    @property
+    @cached_property
     def default(self) -> Config:
-        return self._ordinary.default
+        problem = self.problem
+        sides = [x.extent for x in (problem.m, problem.n)]
+        is_large = extent_of([problem.batch, problem.m, problem.n, problem.k]) >= LEAST_MACS
+        if not (is_large and max(sides) >= ROWS and self.groups):
+            return self._ordinary.default
+        tiling = self.groups.tiling(self.groups.default)
+        if min(sides) >= ROWS and not tiling.leaves_idle:
+            return self.groups.default
+        return min(self.groups.default, self._ordinary.default, key=lambda x: rank(self.tiling(x)))
 
     @property
     def starts(self) -> list[Config]:
-        return self.groups.starts if self.groups else []
-
-    def without_requests(self) -> TilingSpace:
-        return self._ordinary
+        every = [*(self.groups.starts if self.groups else []), self._ordinary.default]
+        return [config for config in every if config != self.default]
 
     def normalise(self, config: Config) -> Config | None:
         if config.get("loop", "mma") == "mma":

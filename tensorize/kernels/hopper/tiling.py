@@ -10,6 +10,7 @@ from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.intrin.nvidia.wgmma import ROWS
 from tensorize.intrin.nvidia.wgmma_emitters import ATOM_LINES, GROUP, Panels
 from tensorize.kernels.hopper.feeds import Feed
+from tensorize.kernels.hopper.im2col import ImageFeed
 from tensorize.kernels.hopper.problem import STEP_BYTES, FedContraction
 from tensorize.support.integers import ceil_div, round_up
 from tensorize.tir.expressions import extent_of
@@ -22,8 +23,8 @@ TILE_ALIGNMENT = ATOM_LINES * WIDEST_LINE
 ENTRY_REGISTERS, PRODUCER_REGISTERS, CONSUMER_REGISTERS = 168, 40, 232
 # What a consumer needs besides its sums and its fragments.
 SPARE_REGISTERS = 56
-# A warp passes sums through shared memory in pieces of 8 rows by up to 64 columns, with padding.
-RELAY_ROWS, RELAY_PADDING = 8, 8
+# A warp's rows of one instruction's sums.
+WARP_ROWS = 16
 # Round figures for the estimate: what one processor does in a cycle, and then times in cycles.
 MATRIX_RATE, SHARED_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE, ALONE_BYTES_PER_CYCLE = 2048, 128, 44, 64
 LATENCY, HANDOVER, COPY = 900, 60, 12
@@ -42,8 +43,10 @@ class GroupTiling:
     # The instructions along k for each slot, and the slots of the ring.
     depth: int
     slots: int
-    # Whether sums pass through shared memory, so that a warp's stores cover whole lines.
+    # Whether results pass through shared memory, for TMA to store.
     relay: int
+    # The blocks that share each tile of B.
+    cluster: int
 
     @property
     def record(self) -> Instruction:
@@ -78,13 +81,17 @@ class GroupTiling:
 
     @property
     def blocks(self) -> int:
-        return min(self.tiles, self.problem.device.processors)
+        return min(self.tiles, self.problem.device.processors // self.cluster * self.cluster)
+
+    @property
+    def leaves_idle(self) -> bool:
+        return not self.problem.device.is_filled_by(self.blocks)
 
     @cached_property
     def band(self) -> int:
         """The rows of tiles that are taken together, so that a wave covers about a square."""
         square = math.sqrt(self.blocks * self.block.n / self.block.m)
-        return min(self.counts.m, 1 << round(math.log2(max(square, 1))))
+        return min(self.counts.m, 1 << round(math.log2(max(square, self.cluster))))
 
     @cached_property
     def layouts(self) -> tuple[Panels, Panels]:
@@ -107,17 +114,32 @@ class GroupTiling:
         return a, b
 
     @property
-    def relay_columns(self) -> int:
-        return math.gcd(self.columns, 64)
+    def relay_layout(self) -> Panels:
+        """Of the piece that a warp stores at once."""
+        return Panels(
+            False, math.gcd(self.columns * self.problem.result_bytes, WIDEST_LINE), WARP_ROWS
+        )
 
     @property
     def can_relay(self) -> bool:
-        return self.problem.is_row_major and self.relay_columns >= 32
+        return self.problem.result is not None and self.relay_layout.line_bytes >= 64
+
+    @property
+    def relays(self) -> int:
+        """The pieces that a warp has room for, so that it fills one while another leaves."""
+        pieces = self.rows // ROWS * self.columns * self.problem.result_bytes
+        return 1 if pieces // self.relay_layout.line_bytes % 2 else 2
 
     @property
     def relay_bytes(self) -> int:
         """For each warp."""
-        return self.relay * RELAY_ROWS * (self.relay_columns + RELAY_PADDING) * 4
+        return self.relay * self.relays * self.relay_layout.panel_bytes
+
+    @property
+    def can_share(self) -> bool:
+        """Whether its tiles pair up, and half of B's lines are whole patterns of the swizzle."""
+        is_even = self.counts.m % 2 == 0 and self.layouts[1].lines % (2 * ATOM_LINES) == 0
+        return is_even and not isinstance(self.problem.b, ImageFeed)
 
     @property
     def relay_start(self) -> int:
@@ -160,9 +182,9 @@ class GroupTiling:
         # Every instruction reads all of its B, and lanes that load their own A meet in the banks.
         shared = a * (3 if problem.a_in_registers else 2) + b * (1 + self.block.m // ROWS)
         rate = L2_BYTES_PER_CYCLE * problem.device.processors / self.blocks
-        sides = list(zip((a, b), self.layouts, strict=True))
+        sides = list(zip((a, b // self.cluster), self.layouts, strict=True))
         moved = sum(nbytes * max(1, 64 / layout.line_bytes) for nbytes, layout in sides)
-        copies = sum(nbytes // layout.panel_bytes for nbytes, layout in sides)
+        copies = a // self.layouts[0].panel_bytes + b // self.layouts[1].panel_bytes
         memory = moved / min(rate, ALONE_BYTES_PER_CYCLE) + copies * COPY
         return products, shared / SHARED_BYTES_PER_CYCLE, memory
 
@@ -177,10 +199,10 @@ class GroupTiling:
         is_whole = self.slots >= self.counts.k * ceil_div(self.tiles, self.blocks)
         wait = 0 if is_whole else (LATENCY + memory) / (self.slots - 1)
         slot = max(busy, wait) + (products + shared + memory + wait) / 16 + HANDOVER
-        # A store costs each line that it touches, and lanes that hold their sums touch eight.
-        each = 1 / 48 + problem.result_bytes / 96 if self.relay else 1 / 8
+        # Lanes that store their own sums trade them first, and wait for their turn at the cache.
+        each = 1 / 48 if self.relay else 1 / 24 + problem.result_bytes / 48
         each += problem.result_operations / GROUP
         finish = self.block.m * self.block.n * each + LATENCY / 4
         tiles, loop = ceil_div(self.tiles, self.blocks), self.counts.k * slot
         steady = max(loop, (loop + finish) / 2) if self.alternate else loop + finish
-        return LATENCY + (tiles - 1) * steady + loop + finish
+        return self.cluster * LATENCY + (tiles - 1) * steady + loop + finish

@@ -26,7 +26,7 @@ from tensorize.kernels.simt.runs import Run, item_bytes
 from tensorize.kernels.simt.windows import Window
 from tensorize.kernels.strides import main_address, stride_in
 from tensorize.sizes import is_fixed, typical
-from tensorize.support.integers import ceil_div
+from tensorize.support.integers import ceil_div, round_up
 from tensorize.tir.dtypes import unpadded
 from tensorize.tir.expressions import (
     Axis,
@@ -161,7 +161,7 @@ class Contraction:
         for name, group in groups.items():
             self._point |= unravel(fused[name].var, group)
         results = self._fuse(stage.written), self._fuse(stage.value)
-        self.destination = Destination((self.batch, self.m, self.n), *results)
+        self.destination = Destination.of((self.batch, self.m, self.n), *results)
 
         def matrix(name: str, row: str) -> Matrix:
             operand = operand_of(self.instruction, name)
@@ -173,6 +173,8 @@ class Contraction:
             if operand.per_carrier > 1:
                 value, k = _paired(value, k)
             axes = self.batch, fused[row], k
+            if name in mapping.padded:
+                axes = _with_padding(axes, value)
             made = matrix_of(self.instruction, name, device, value, axes, operand.dtype == "tf32")
             is_copied = made.verbatim and not made.across and operand.per_carrier == 1
             return replace(made, window=self._window(whole, roles.k)) if is_copied else made
@@ -223,6 +225,13 @@ def matrix_of(
     return Matrix(
         instruction, name, axes, value, needs_rounding, across, run, is_strided, verbatim, row_width
     )
+
+
+def _with_padding(axes: tuple[Axis, Axis, Axis], read: Expr) -> tuple[Axis, Axis, Axis]:
+    batch, row, k = axes
+    along, run = k if stride_in(read.indices[0], k) == 1 else row, VECTOR_BYTES // item_bytes(read)
+    row, k = (Axis(x.var, round_up(x.extent, run)) if x is along else x for x in (row, k))
+    return batch, row, k
 
 
 def _is_worth_packing(value: Expr, axes: tuple[Axis, ...], kernel: Kernel) -> bool:

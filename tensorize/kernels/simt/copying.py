@@ -1,7 +1,7 @@
 """Stage an operand that needs no arithmetic, for a chip that has no asynchronous copies."""
 
 from tensorize.kernels.simt.staging import Staging
-from tensorize.tir.expressions import Expr, constant, load, substitute
+from tensorize.tir.expressions import Expr, constant, load
 
 
 class CopyingStaging(Staging):
@@ -20,6 +20,6 @@ class CopyingStaging(Staging):
                 with program.unrolled("step", width) as step:
                     zero = constant(0, self.matrix.operand.carrier)
                     program.assign(load(self.held, [first + step]), zero)
-            with program.when(*[is_valid] * (is_valid is not None)):
+            with program.when(*([] if is_valid is None else [is_valid])):
                 ends = load(self.held, [first]), source
                 program.emit(program.dialect.move(*ends, width * self.item_bytes))

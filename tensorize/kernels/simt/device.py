@@ -11,6 +11,8 @@ Statement: TypeAlias = Any
 
 # The widest access, in bytes. Every argument of a kernel is aligned to it.
 VECTOR_BYTES = 16
+# A launch should have blocks for this share of the processors.
+FILLED_SHARE = 0.8
 
 
 class Dialect(Protocol):
@@ -129,6 +131,9 @@ class Device:
     spare_registers: int = 40
     # Those for the results of fp8 products, where they wait to be added to the sums.
     fp8_registers: int = 0
+
+    def is_filled_by(self, blocks: int) -> bool:
+        return blocks >= FILLED_SHARE * self.processors
 
     def resident(self, threads: int, registers: int, shared_bytes: int) -> int:
         """The blocks that a processor holds at once; 0 if one is too large."""

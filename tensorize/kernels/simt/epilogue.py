@@ -79,7 +79,12 @@ class Epilogue:
             self.from_registers()
 
     def _from_opaque_fragments(self, memory: Buffer) -> None:
-        program, tiling, at, instruction = self.program, self.tiling, self.position, self.instruction
+        program, tiling, at, instruction = (
+            self.program,
+            self.tiling,
+            self.position,
+            self.instruction,
+        )
         assert isinstance(instruction.emit, FragmentEmitter)
 
         def place(share: Expr, m: Expr, n: Expr) -> Expr:
@@ -103,8 +108,8 @@ class Epilogue:
                 for share in range(tiling.warps_k):
                     ends = load(part if share else total, [0]), place(index(share), m, n)
                     program.emit(program.dialect.move(*ends, count * self.item_bytes))
-                    for j in range(count if share else 0):
-                        program.assign(load(total, [j]), load(total, [j]) + load(part, [j]))
+                    for x in range(count if share else 0):
+                        program.assign(load(total, [x]), load(total, [x]) + load(part, [x]))
                 self._finish(run, m, n, lambda j: load(total, [j]))
 
     def _finish(self, run: Run, m: Expr, n: Expr, total: Totals) -> None:

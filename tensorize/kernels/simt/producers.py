@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tensorize.kernels.kernel import Code
 from tensorize.kernels.simt.tiled import Pipeline
 from tensorize.kernels.simt.tiling import Tiling
-from tensorize.tir.expressions import Expr, index
+from tensorize.tir.expressions import Expr
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

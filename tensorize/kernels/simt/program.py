@@ -19,6 +19,7 @@ from tensorize.tir.expressions import (
     Var,
     constant,
     dtype_of,
+    index,
     is_zero,
     load,
     shape_of,
@@ -80,7 +81,7 @@ class Program(Writer):
         self._named[axis.var] = value
         return axis.var
 
-    def point(self, axes: Sequence[Axis], *values: Expr) -> dict[Var, Expr]:
+    def point(self, axes: Sequence[Axis], *values: int | Expr) -> dict[Var, Expr]:
         return {axis.var: self.simplified(x) for axis, x in zip(axes, values, strict=True)}
 
     def at(self, value: Expr, point: Mapping[Var, int | Expr]) -> Expr:

@@ -21,7 +21,7 @@ from tensorize.intrin.lanes import InLanes
 from tensorize.intrin.operands import doubling
 from tensorize.kernels.simt.device import VECTOR_BYTES
 from tensorize.kernels.simt.program import Program
-from tensorize.kernels.simt.runs import Run, item_bytes
+from tensorize.kernels.simt.runs import Point, Run, item_bytes
 from tensorize.kernels.strides import stride_in
 from tensorize.tir.expressions import Axis, Buffer, Expr, dtype_of, index, load, shape_of
 
@@ -38,12 +38,13 @@ class Destination:
     axes: tuple[Axis, Axis, Axis]
     element: Expr
     value: Expr
+    # The axis of its runs, "m" or "n".
+    along: str
 
-    @property
-    def along(self) -> str:
-        """The axis whose neighbours are nearest in memory."""
-        m, n = (stride_in(self.element.indices[0], x) for x in self.axes[1:])
-        return "m" if 0 < m < n or not n else "n"
+    @staticmethod
+    def of(axes: tuple[Axis, Axis, Axis], element: Expr, value: Expr) -> Destination:
+        m, n = (stride_in(element.indices[0], x) for x in axes[1:])
+        return Destination(axes, element, value, "m" if 0 < m < n or not n else "n")
 
     def run(self, most: int) -> Run:
         axis, most = self.axes["bmn".index(self.along)], min(most, self.widest)
@@ -52,6 +53,13 @@ class Destination:
     @property
     def widest(self) -> int:
         return VECTOR_BYTES // item_bytes(self.element)
+
+    def nearest(self, program: Program, run: Run, first: Sequence[Expr]) -> Point:
+        """The point of the run there, or of one that exists."""
+        ends = (x.extent - (run.width if x is run.axis else 1) for x in self.axes)
+        return program.point(
+            self.axes, *(tirx.Min(x, index(n)) for x, n in zip(first, ends, strict=True))
+        )
 
     def store(
         self,
@@ -71,7 +79,13 @@ class Trades:
     """For a grid of fragments, which it takes a few at a time. `run` is what a lane then holds."""
 
     def __init__(
-        self, layout: InLanes, shape: Shape, repeat: Shape, to: Destination, most: int
+        self,
+        layout: InLanes,
+        shape: Shape,
+        repeat: Shape,
+        to: Destination,
+        most: int,
+        keeps_lines: bool = False,
     ) -> None:
         self.shape, self.repeat, self.along = shape, repeat, to.along
         self._own = layout.registers
@@ -83,6 +97,7 @@ class Trades:
         registers = layout.register_steps + doubling(self.along, side, side * self.together)
         # Further neighbours go to the lanes first, so that a store covers whole sectors.
         spare = sorted(set(registers) - set(wanted), key=lambda x: (x[0] != self.along, x[1]))
+        spare = [x for x in spare if x[0] == self.along or not keeps_lines]
         self.bits: list[tuple[int, int]] = []
         width = 1
         for step in wanted:
@@ -94,7 +109,9 @@ class Trades:
                 break
             width *= 2
         self.run, self._traded = to.run(width), InLanes.of_steps(lanes, registers)
-        self._firsts = InLanes.of_steps(lanes, [x for x in registers if x not in wanted[: _log(width)]])
+        self._firsts = InLanes.of_steps(
+            lanes, [x for x in registers if x not in wanted[: _log(width)]]
+        )
 
     def runs(self, program: Program, sums: Sums, dtype: str) -> Iterator[tuple[Expr, Expr, Totals]]:
         """Each of a lane's runs: its m and n in the grid, and its sums."""
@@ -133,5 +150,3 @@ def _trade(program: Program, held: Buffer, lane_bit: int, register_bit: int) -> 
 
 def _log(count: int) -> int:
     return count.bit_length() - 1
-
-

@@ -107,11 +107,16 @@ class Run:
     def fetch(self, program: Program, value: Expr, point: Point, held: Held, first: Expr) -> None:
         """Do the vector loads of the run at `point`, each into its array from `first` on."""
         for read, guards in self.vector_reads(value).items():
-            if guards and item_bytes(read) == 1:  # nvcc 13.0 can crash on bytes that may be unset
-                with program.unrolled("step", self.width) as step:
-                    program.assign(load(held[read], [first + step]), constant(0, dtype_of(read)))
-            with program.when(*(substitute(guard, point) for guard in guards)):
-                self._move(program, load(held[read], [first]), program.at(read, point))
+            self.fetch_one(program, read, guards, point, load(held[read], [first]))
+
+    def fetch_one(
+        self, program: Program, read: Expr, guards: Sequence[Expr], point: Point, to: Expr
+    ) -> None:
+        if guards and item_bytes(read) == 1:  # nvcc 13.0 can crash on bytes that may be unset
+            with program.unrolled("step", self.width) as step:
+                program.assign(load(to.source, [to.indices[0] + step]), constant(0, dtype_of(read)))
+        with program.when(*(substitute(guard, point) for guard in guards)):
+            self._move(program, to, program.at(read, point))
 
     def value_at(
         self, program: Program, value: Expr, point: Point, held: Held, first: Expr, step: Expr

@@ -44,12 +44,12 @@ class TilingSpace(Space):
         valid = ((c, tiling) for c, tiling in tilings if self._is_valid(tiling))
         return min(valid, key=lambda pair: self._rank(pair[1]))[0]
 
-    def _rank(self, tiling: Tiling) -> tuple[bool, float, int]:
+    def _rank(self, tiling: Tiling) -> tuple[bool, bool, float, int]:
         """One that spills is still valid, since a measurement may find it faster."""
         device, is_fp8 = self.problem.device, self.problem.instruction.a.dtype.startswith("float8")
         room = min(device.thread_registers, device.processor_registers // tiling.threads)
         spills = tiling.registers + is_fp8 * device.fp8_registers > room
-        return spills, tiling.cycles, tiling.shared_bytes
+        return spills, tiling.leaves_idle, tiling.cycles, tiling.shared_bytes
 
     def tiling(self, config: Config) -> Tiling:
         return Tiling(self.problem, **{name: int(value) for name, value in config.items()})

@@ -12,7 +12,16 @@ from tensorize.kernels.simt.tiles import SharedTile
 from tensorize.kernels.simt.windows import MOST_ELEMENTS, Rows, Window
 from tensorize.sizes import largest
 from tensorize.support.integers import ceil_div
-from tensorize.tir.expressions import Axis, Expr, cast, index, load, loads_in, size_of, vars_in, substitute
+from tensorize.tir.expressions import (
+    Expr,
+    cast,
+    index,
+    load,
+    loads_in,
+    size_of,
+    substitute,
+    vars_in,
+)
 
 
 def is_asynchronous(matrix: Matrix, device: Device) -> bool:
@@ -51,7 +60,10 @@ class Staging:
         if largest(size_of(read.source)) > MOST_ELEMENTS or loads_in(read.indices):
             return None
         point, _ = self._point(index(0), *self._place(self.thread))
-        start, held = program.at(read, point).indices[0], load(program.array("start", 1, "int32"), [0])
+        start, held = (
+            program.at(read, point).indices[0],
+            load(program.array("start", 1, "int32"), [0]),
+        )
         # Unless it comes from a shuffle, ptxas computes it again for each tile.
         program.assign(held, program.dialect.exchange(cast("int32", start), 0))
         return start, held
@@ -151,7 +163,9 @@ class Staging:
             source = load(self.held, [turn * self.width])
             self.program.emit(self.program.dialect.move(to, source, self.piece_bytes))
 
-    def _source(self, number: Expr, turn: Expr, line: Expr, along: Expr) -> tuple[Expr, Expr | None]:
+    def _source(
+        self, number: Expr, turn: Expr, line: Expr, along: Expr
+    ) -> tuple[Expr, Expr | None]:
         """Of a verbatim run, and whether it is there. If not, its address may be any."""
         assert self.matrix.verbatim is not None
         program, (read, conditions) = self.program, self.matrix.verbatim

@@ -55,7 +55,7 @@ class BlockWriter:
             warp // (tiling.warps_m * tiling.warps_n),
         ]
         starts = values[1:3]
-        for side, axis in enumerate((tiling.problem.m, tiling.problem.n)):
+        for side, axis in enumerate(x.axes[1] for x in (tiling.problem.a, tiling.problem.b)):
             if self._moves_last_tile(side) and is_fixed(axis.extent):
                 last = axis.extent - tiling.block[side]
                 is_moved = last > 0 and axis.extent % tiling.block[side]
@@ -204,9 +204,11 @@ class Pipeline(BlockWriter):
                     staging.deliver(tile, slot)
 
     def _existing(self, number: Expr) -> Iterator[Expr]:
-        """The tile to take in that place, if any. A ragged one goes first, so no other is tested."""
+        """The tile in that place, if any. A ragged one goes first, so no other is tested."""
         program, tiling, count = self.program, self.tiling, self.tiling.counts.k
-        is_turned = is_fixed(count) and tiling.problem.k.extent % tiling.block.k and not tiling.codes
+        is_turned = (
+            is_fixed(count) and tiling.problem.k.extent % tiling.block.k and not tiling.codes
+        )
         with program.when(number < count):
             if not is_turned:
                 yield number

@@ -102,7 +102,7 @@ Layout = Swizzled | Padded | Panels
 
 @dataclass(frozen=True, eq=False)
 class SharedTile:
-    """One operand's tiles, a slot for each stage of the pipeline. A slot is its distance in bytes."""
+    """One operand's tiles, one for each stage of the pipeline. A slot is a distance in bytes."""
 
     program: Program
     memory: Buffer

@@ -23,6 +23,9 @@ from tensorize.support.integers import ceil_div
 SUMS_PADDING = 8
 # Round figures for the estimate, in cycles of one processor.
 LATENCY, BARRIER, GLOBAL_BYTES_PER_CYCLE, PLAIN_RATE, SCHEDULERS = 600, 40, 32, 64, 4
+LAUNCH = 3500
+# Less work is over before more blocks, or a second launch, could help.
+LEAST_BYTES, LEAST_MACS = 1 << 20, 1 << 26
 # The instructions that make one operand of its code.
 UNPACKING_STEPS = 4
 
@@ -91,6 +94,15 @@ class Tiling:
     @property
     def blocks(self) -> int:
         return self.problem.batch.extent * self.counts.m * self.counts.n
+
+    @property
+    def leaves_idle(self) -> bool:
+        """Whether it has too few blocks, for a product that takes longer than its launch."""
+        problem = self.problem
+        rows = problem.batch.extent * (problem.m.extent + problem.n.extent)
+        is_large = rows * problem.k.extent * problem.a.operand.bits >= 8 * LEAST_BYTES
+        is_large |= problem.batch.extent * problem.m.extent * problem.n.extent * 4 >= LEAST_BYTES
+        return is_large and not problem.device.is_filled_by(self.blocks)
 
     @property
     def warps(self) -> int:

@@ -14,6 +14,7 @@ from tvm import tirx
 from tvm.ir import TensorLoad
 
 from tensorize.kernels.simt.program import Program
+from tensorize.kernels.simt.runs import Point
 from tensorize.sizes import largest
 from tensorize.tir.dtypes import unpadded
 from tensorize.tir.expressions import (
@@ -68,7 +69,7 @@ class Window:
             return None
         offset = sum(x.var * index(stride) for x, stride in zip(k, linear[0], strict=True))
         taps = {axis: reduce(tirx.And, parts) for axis, parts in tests.items()}
-        return Window(read.source, linear[1], k, offset, taps)
+        return Window(read.source, linear[1], k, index(offset), taps)
 
     def first_bit(self, axis: Axis) -> int:
         earlier = list(self.taps)[: list(self.taps).index(axis)]
@@ -80,9 +81,11 @@ class Rows:
 
     def __init__(self, window: Window, program: Program, turns: int) -> None:
         self.window, self.program = window, program
-        self.starts, self.padding = (program.array(x, turns, "int32") for x in ("starts", "padding"))
+        self.starts, self.padding = (
+            program.array(x, turns, "int32") for x in ("starts", "padding")
+        )
 
-    def find(self, turn: Expr, point: dict[Expr, Expr]) -> None:
+    def find(self, turn: Expr, point: Point) -> None:
         program, window, padding = self.program, self.window, load(self.padding, [turn])
         start = program.simplified(substitute(window.start, point))
         program.assign(load(self.starts, [turn]), cast("int32", start))

@@ -127,7 +127,8 @@ class CudaContext(StreamContext):
         if kernel.get("persistent"):  # its blocks share the tiles, however many there are
             attribute = CONSTANTS["CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT"]
             processors = self.driver.get(c_int, "cuDeviceGetAttribute", attribute, self._device)
-            kernel = {**kernel, "grid": [min(kernel["grid"][0], processors)]}
+            cluster = kernel.get("cluster", 1)
+            kernel = {**kernel, "grid": [min(kernel["grid"][0], processors // cluster * cluster)]}
         return kernel
 
     def _parameters(self, kernel: Facts, addresses: Sequence[int]) -> list[Any]:

@@ -52,8 +52,7 @@ class Estimation:
 
     def run(self) -> Estimates:
         for task in self.kernels:
-            # Only a measurement may choose an instruction that the user did not ask for.
-            task.space = task.space.without_requests().on_threads(self.job.threads)
+            task.space = task.space.on_threads(self.job.threads)
         threads = max((task.space.threads for task in self.kernels), default=0)
         self.logbook.start(self.kernels, DEVICE, threads)
         self._search()

@@ -14,7 +14,8 @@ struct feature { word name, leaf, subleaf, source, bit, saved; };
 struct image { word start, bytes; };
 struct element { word code, bits; };
 /* A grid's first extent is 0 where it varies. */
-struct launch { word module, grid[3], block[3], shared_bytes, is_persistent, first_map, maps; };
+/* `sharing_cluster` is the size of a persistent kernel's clusters, and 0 for any other. */
+struct launch { word module, grid[3], block[3], shared_bytes, sharing_cluster, first_map, maps; };
 struct tensor_map {
   word argument, offset, type, rank, swizzle, is_im2col, channels, pixels;
   word extents[MOST_MAP_RANK], strides[MOST_MAP_RANK], steps[MOST_MAP_RANK];

@@ -113,7 +113,8 @@ static int launch_step(struct cuda_session *own, const struct step *step) {
   word blocks =
       launch->grid[0] ?: blocks_of(own->session.program, own->session.layout, step->kernel);
   /* A persistent kernel's blocks share the tiles, however many there are. */
-  blocks = LESSER(blocks, launch->is_persistent ? gpu->processors : INT32_MAX);
+  word cluster = launch->sharing_cluster;
+  if (cluster) blocks = LESSER(blocks, gpu->processors / cluster * cluster);
   return CALL(gpu, cuLaunchKernel, gpu->kernels[step->kernel], blocks, launch->grid[1],
               launch->grid[2], launch->block[0], launch->block[1], launch->block[2],
               launch->shared_bytes, gpu->stream, parameters, 0);

@@ -12,6 +12,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from tensorize.frontend.actions import Scan
 from tensorize.graph.ir import Opaque
 from tensorize.intrin import registry
 from tensorize.kernels.attention import Attention, Instructions
@@ -116,7 +117,7 @@ class CpuTarget(Target):
             )
         return Code(node.function.with_attr(SOURCE, node.source), tuple(range(len(node.arguments))))
 
-    def generate_routine(self, function: Any) -> Code:
+    def generate_routine(self, function: Any, scan: Scan | None) -> Code:
         return loops.routine(function)
 
     def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:

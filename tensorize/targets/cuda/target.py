@@ -9,20 +9,27 @@ from typing import Any
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.nvidia.emitters import ADA
 from tensorize.intrin.nvidia.records import toolkit_for
-from tensorize.intrin.nvidia.wgmma import FEATURE
+from tensorize.intrin.nvidia.wgmma import FEATURE, ROWS
 from tensorize.intrin.nvidia.wgmma_emitters import GROUP
+from tensorize.kernels.attention import Attention
+from tensorize.kernels.hopper.attention.plan import GroupPlan, group_plan
+from tensorize.kernels.hopper.attention.writer import GroupAttention
+from tensorize.kernels.hopper.feeds import UnfedError
 from tensorize.kernels.hopper.kernel import Ring
 from tensorize.kernels.hopper.space import LOOP, BothSpace, GroupSpace, group_space
 from tensorize.kernels.hopper.tiling import ENTRY_REGISTERS, GroupTiling
 from tensorize.kernels.kernel import Code, Config, Kernel
+from tensorize.kernels.simt.attention import offer
 from tensorize.kernels.simt.contraction import Contraction
 from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.space import TilingSpace
 from tensorize.kernels.simt.tiled import Pipeline
+from tensorize.kernels.simt.tiling import LEAST_MACS
 from tensorize.kernels.simt.untiled import untiled_kernel
 from tensorize.kernels.sized import at_typical_sizes, symbols_of
 from tensorize.rules.chip import Chip
 from tensorize.runtime.artifact import Artifact
+from tensorize.sizes import typical
 from tensorize.support import notes
 from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.targets.cuda import tools
@@ -86,18 +93,61 @@ class CudaTarget(GpuTarget[Architecture]):
     def requested_for(self, kernel: Kernel) -> Instruction | str:
         if symbols_of(kernel):
             notes.warn("Products whose sizes vary run on mma.sync. For wgmma, fix them by --shape.")
-        if isinstance(space := self._groups(kernel), str):
-            return f"It runs on mma.sync, since wgmma cannot take it. {space}"
-        return space.tiling(space.default).record
+        found = self._group_plan(kernel.attention) if kernel.attention else self._groups(kernel)
+        if isinstance(found, str):
+            return f"It runs on mma.sync, since wgmma cannot take it. {found}"
+        return (
+            found.records[1] if isinstance(found, GroupPlan) else found.tiling(found.default).record
+        )
+
+    def takes_as_it_lies(self, kernel: Kernel, operand: str) -> bool:
+        if not super().takes_as_it_lies(kernel, operand):
+            return False
+        assert kernel.mapping is not None
+        if FEATURE not in self.chip.features or kernel.mapping.is_forced:
+            return True
+        matrix = getattr(Contraction(kernel, self.device), operand)
+        return (
+            not isinstance(self._groups(kernel), str)
+            or operand == "a"
+            or matrix.run.axis is matrix.axes[2]
+        )
+
+    def _group_plan(self, attention: Attention) -> GroupPlan | str:
+        problem = offer.problem_of(attention, self.device)
+        assert problem is not None
+        try:
+            return group_plan(problem, self.chip.on_request)
+        except UnfedError as error:
+            return str(error)
+
+    def _chosen_plan(self, attention: Attention) -> GroupPlan | None:
+        is_large = min(typical(attention.query.extent), typical(attention.key.extent)) >= ROWS
+        is_wanted = attention.is_requested or (
+            is_large and 4 * typical(attention.macs) >= LEAST_MACS
+        )
+        if FEATURE not in self.chip.features or attention.is_forced or not is_wanted:
+            return None
+        return plan if isinstance(plan := self._group_plan(attention), GroupPlan) else None
+
+    def parts_of_attention(self, attention: Attention) -> int:
+        plan = self._chosen_plan(attention)
+        return plan.parts_to_fill if plan else super().parts_of_attention(attention)
+
+    def generate_attention(self, attention: Attention) -> Code:
+        plan = self._chosen_plan(attention)
+        return GroupAttention(plan).write() if plan else super().generate_attention(attention)
 
     def generate(self, kernel: Kernel, config: Config | None) -> Code:
         if config is None:
             return untiled_kernel(kernel, self.device)
-        if config.get("loop") == LOOP and symbols_of(kernel):  # recorded for one of its sizes
-            notes.warn(
-                f"Skipped a tuning record for wgmma: the sizes of {kernel.stages[-1].source} vary."
-            )
-            config = self.space(at_typical_sizes(kernel)).default
+        if config.get("loop") == LOOP and symbols_of(kernel):  # chosen for one of its sizes
+            space = self.space(at_typical_sizes(kernel))
+            assert isinstance(space, BothSpace)
+            if config != space.default:
+                source = kernel.stages[-1].source
+                notes.warn(f"Skipped a tuning record for wgmma: the sizes of {source} vary.")
+            config = space.ordinary_default
         tiling = self.space(kernel).tiling(config)
         return (Ring(tiling) if isinstance(tiling, GroupTiling) else Pipeline(tiling)).write()
 

@@ -7,12 +7,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic
 
+from tvm.ir import TensorLoad
+
+from tensorize.frontend.actions import Scan
 from tensorize.graph.ir import Opaque
 from tensorize.kernels.attention import Attention, Instructions
-from tensorize.kernels.kernel import Code
+from tensorize.kernels.kernel import Code, Kernel
 from tensorize.kernels.simt.attention import offer
-from tensorize.kernels.simt.device import Device
+from tensorize.kernels.simt.contraction import Contraction
+from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.routine import routine_kernel
+from tensorize.kernels.simt.scan import scan_kernel, suits_warps
 from tensorize.runtime.artifact import Artifact, digest_of
 from tensorize.runtime.steps import Step
 from tensorize.support import host, notes
@@ -23,6 +28,7 @@ from tensorize.targets.simt.chips import Record
 from tensorize.targets.simt.lowering import DeviceFunction, Unit
 from tensorize.targets.simt.opaque import opaque_kernel
 from tensorize.targets.target import Built, Target
+from tensorize.tir.dtypes import unpadded
 
 
 @dataclass(frozen=True)
@@ -82,7 +88,20 @@ class GpuTarget(Target, Generic[Record]):
             node, self.chip.name, self.plain_device, self.tvm_target(), self.lower, self.uses_llvm
         )
 
-    def generate_routine(self, function: Any) -> Code:
+    def takes_as_it_lies(self, kernel: Kernel, operand: str) -> bool:
+        matrix = getattr(Contraction(kernel, self.device), operand)
+        is_plain = isinstance(unpadded(matrix.value)[0], TensorLoad)
+        is_turned = matrix.row_width * matrix.operand.staged_bytes == VECTOR_BYTES
+        return is_plain and (
+            is_turned or matrix.run.width * matrix.operand.staged_bytes == VECTOR_BYTES
+        )
+
+    def parts_of_attention(self, attention: Attention) -> int:
+        return offer.parts_of_keys(attention, self.attention_device(attention))
+
+    def generate_routine(self, function: Any, scan: Scan | None) -> Code:
+        if scan and suits_warps(scan, function.params):
+            return scan_kernel(scan, list(function.params), self.plain_device)
         return routine_kernel(function, self.plain_device)
 
     def build(self, functions: Mapping[str, Any], steps: Sequence[Step], emit: bool) -> Built:

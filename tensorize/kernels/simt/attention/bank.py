@@ -22,7 +22,9 @@ def needs_bank(tiling: AttentionTiling) -> bool:
 class Bank:
     def __init__(self, products: Products) -> None:
         self.products, self.program, self.softmax = products, products.program, products.softmax
-        self.totals = self.program.declare(fragments(products.way.second, "c", products.grid))
+        self.totals = self.program.declare(
+            fragments(products.way.second, "c", products.totals.grid)
+        )
         # `decay` is the product of the rows' since the last deposit.
         self.sums, self.decay = (
             self.program.array(x, self.softmax.rows.registers, "float32") for x in ("sums", "decay")
@@ -53,8 +55,8 @@ class Bank:
 
     def _for_each(self, write: Callable[[Expr, Expr, Expr], None]) -> None:
         """It is given a running sum, what was put aside of it, and that one's factor."""
-        tiling = self.products.tiling
+        totals = self.products.totals
         with self.softmax.each_row() as row:
             write(*(load(x, [row]) for x in (self.softmax.sums, self.sums, self.decay)))
-        with self.products.each_total(0, tiling.columns // tiling.fragment[1]) as (total, row, _):
+        with totals.each(0, totals.fragments) as (total, row):
             write(total, load(self.totals, total.indices), load(self.decay, [row]))

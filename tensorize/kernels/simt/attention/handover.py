@@ -124,7 +124,9 @@ class Handover:
     @cached_property
     def scores(self) -> InLanes:
         parts = self._sums.lane_steps, self._sums.register_steps
-        return InLanes.of_steps(*([(x, self._key_of[n] if x == "k" else n) for x, n in y] for y in parts))
+        return InLanes.of_steps(
+            *([(x, self._key_of[n] if x == "k" else n) for x, n in y] for y in parts)
+        )
 
     @cached_property
     def lines(self) -> InLanes | None:

@@ -58,7 +58,10 @@ class Problem:
         used = vars_in([attention.k, attention.v])
         batch = tuple(x for x in attention.batch if x.var in used)
         members = tuple(x for x in attention.batch if x.var not in used)
-        self.members = extent_of(members)
+        self.heads, self.members = batch, extent_of(members)
+        # The blocks that share a head's keys count as further heads.
+        self.parts = attention.part.extent if attention.part else 1
+        batch += (attention.part,) if attention.part else ()
         self.batch = Axis.new("batch", extent_of(batch))
         self.row = Axis.new("row", attention.query.extent * self.members)
         self.key, self.depth, self.value = attention.key, attention.depth, attention.value

@@ -1,20 +1,15 @@
-"""A warp's two products, and the result that it sums."""
+"""A warp's two products."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from tensorize.intrin.instruction import Instruction, register_with_tvm
-from tensorize.intrin.lanes import InLanes
-from tensorize.intrin.lanes_tir import fragments, register_after
+from tensorize.intrin.lanes_tir import fragments
 from tensorize.kernels.simt.attention.softmax import OnlineSoftmax
 from tensorize.kernels.simt.attention.tiling import AttentionTiling
-from tensorize.kernels.simt.device import VECTOR_BYTES
+from tensorize.kernels.simt.attention.totals import Totals
 from tensorize.kernels.simt.fragments import load_fragments
-from tensorize.kernels.simt.runs import Run, item_bytes
 from tensorize.kernels.simt.tiles import SharedTile
-from tensorize.tir.expressions import Buffer, Expr, index, load, shape_of, substitute
+from tensorize.tir.expressions import Buffer, Expr, index, shape_of
 
 # Each operand has one slot in shared memory.
 SLOT = index(0)
@@ -31,13 +26,11 @@ class Products:
         self.tiling, self.softmax, self.warp_row = tiling, softmax, warp_row
         self.program, self.problem, self.way = softmax.program, tiling.problem, tiling.handover
         self.q, self.k, self.v = tiles
-        program, way, (queries, others) = self.program, self.way, tiling.fragment
+        program, way, (queries, _) = self.program, self.way, tiling.fragment
         self.steps, count = tiling.depth // way.first.shape.k, tiling.warp_rows // queries
         held = way.sides.shape(count, 1, self.steps if tiling.holds_queries else 1)
         self.queries = program.declare(fragments(way.first, way.sides.own, held))
-        self.grid = way.sides.shape(count, tiling.columns // others)
-        self.totals = program.declare(fragments(way.second, "c", self.grid))
-        self.program.clear(self.totals)
+        self.totals = Totals(tiling, softmax, warp_row)
 
     def take_queries(self) -> None:
         if self.tiling.holds_queries:
@@ -65,7 +58,7 @@ class Products:
             self.softmax.hand_over(span)
             with program.unrolled("step", way.span // depth) as step:
                 shares, k = (self.softmax.shares, step), span * way.span + step * depth
-                self._multiply(way.second, shares, self.v, k, self.totals)
+                self._multiply(way.second, shares, self.v, k, self.totals.sums)
 
     def _multiply(
         self,
@@ -83,9 +76,9 @@ class Products:
         streamed = program.declare(fragments(instruction, sides.streamed, repeat))
         with program.unrolled("group", count // at_once) as group:
             # As late as can be, since Intel's compiler puts each product in a new register.
-            if sums is self.totals:
-                with program.when(k < 1), self.each_total(group * at_once, at_once) as each:
-                    program.assign(each[0], each[0] * load(self.softmax.decay, [each[1]]))
+            if sums is self.totals.sums:
+                with program.when(k < 1):
+                    self.totals.decay(group * at_once, at_once)
             origin = SLOT, group * at_once * self.tiling.fragment[1], k
             load_fragments(program, instruction, sides.streamed, streamed, tile, origin)
             corners: dict[str, tuple[Buffer, list[int | Expr]]] = {
@@ -96,42 +89,3 @@ class Products:
             program.tile(register_with_tvm(instruction, repeat), [corners[x] for x in "abc"])
             if program.device.fences_products:
                 program.keep_order()
-
-    @contextmanager
-    def each_total(
-        self, first: int | Expr, count: int, run: int = 1
-    ) -> Iterator[tuple[Expr, Expr, Expr]]:
-        """For `count` fragments along the columns: each run's first register, row and column."""
-        program, sides, layout = self.program, self.way.sides, self.way.second.c
-        assert isinstance(layout, InLanes)
-        queries, others = self.tiling.fragment
-        rows, runs = self.tiling.warp_rows // queries, layout.registers // run
-        with program.nest(i=rows, j=count, run=runs) as (i, j, part):
-            query = i * queries + layout.position(sides.query, 0, part * run)
-            row = program.simplified(self.softmax.rows.register_of({"q": query}))
-            column = layout.position(sides.other, self.softmax.lane, part * run)
-            register = load(self.totals, sides.place(i, first + j, part * run))
-            yield register, row, (first + j) * others + column
-
-    def store(self, batch: Expr, first_row: Expr, first_column: Expr) -> None:
-        program, problem, softmax = self.program, self.problem, self.softmax
-        axes, layout = (problem.batch, problem.row, problem.value), self.way.second.c
-        assert isinstance(layout, InLanes)
-        neighbours, (address,) = layout.run_along(self.way.sides.other), problem.element.indices
-        most = min(neighbours, VECTOR_BYTES // item_bytes(problem.element))
-        run = Run.widest(axes, problem.value, most, lambda x: x.is_vector(address))
-        softmax.finish()
-        count = self.tiling.columns // self.tiling.fragment[1]
-        with self.each_total(0, count, run.width) as (first, row, column):
-            query = first_row + self.warp_row + softmax.rows.position("q", softmax.lane, row)
-            point = program.point(axes, batch, query, first_column + column)
-            with program.when(*(point[x.var] < x.extent for x in axes[1:])):
-                value_at = run.read(program, problem.result, point)
-
-                def result(step: Expr) -> Expr:
-                    total = register_after(first, step)
-                    attention, reciprocal = problem.attention, load(softmax.decay, [row])
-                    known = {attention.total: total, attention.reciprocal: reciprocal}
-                    return substitute(value_at(step), known)
-
-                run.write(program, problem.element, point, result)

@@ -17,6 +17,7 @@ from tensorize.tir.dtypes import f32
 from tensorize.tir.expressions import (
     Buffer,
     Expr,
+    cast,
     constant,
     index,
     load,
@@ -32,7 +33,8 @@ class OnlineSoftmax:
     The lanes of a row agree on the largest score. Each sums only its own shares until the end.
     """
 
-    def __init__(self, program: Program, tiling: AttentionTiling) -> None:
+    def __init__(self, program: Program, tiling: AttentionTiling, spans: int = 1) -> None:
+        """It holds the shares of so many spans of the keys at once."""
         self.program, self.problem, self.way = program, tiling.problem, tiling.handover
         way, (queries, others) = self.way, tiling.fragment
         self.lane = program.thread % program.device.lanes
@@ -40,7 +42,7 @@ class OnlineSoftmax:
         self.rows, self.keys = way.along("q"), way.along("k")
         count, steps = tiling.warp_rows // queries, way.span // way.second.shape.k
         scores = way.sides.shape(count, tiling.keys // others)
-        shares = way.sides.shape(count, 1, steps)
+        shares = way.sides.shape(count, 1, steps * spans)
         self.scores = program.declare(fragments(way.first, "c", scores))
         self.shares = program.declare(fragments(way.second, way.sides.own, shares))
         self.largest, self.sums, self.decay = (
@@ -134,7 +136,7 @@ class OnlineSoftmax:
         gain = constant(self.problem.scale / math.log(2), "float32")
         return self.program.dialect.rough_exp2(below * gain)
 
-    def hand_over(self, span: Expr) -> None:
+    def hand_over(self, span: Expr, place: int | Expr = 0) -> None:
         """Fill `shares`, the second product's operand, for one span of the keys."""
         program, way, dialect = self.program, self.way, self.program.dialect
         operand = operand_of(way.second, way.sides.own)
@@ -157,7 +159,8 @@ class OnlineSoftmax:
         for lane_bit, register_bit in way.shuffles:
             self._spread(words, lane_bit, register_bit // per_word)
         with program.unrolled("word", count) as word:
-            to, bits = self._numbered(self.shares, word * per_word), load(words, [word])
+            to = self._numbered(self.shares, (place * count + word) * per_word)
+            bits = load(words, [word])
             if per_word > 1:
                 program.emit(dialect.move(to, bits, 4))
             else:
@@ -173,6 +176,13 @@ class OnlineSoftmax:
             program.assign(other, program.dialect.exchange(low, lane_bit))
             program.assign(low, tirx.Select(is_upper, other, low))
             program.assign(high, tirx.Select(is_upper, high, other))
+
+    def flag_low_rows(self, flag: Expr, batch: Expr) -> None:
+        """A row with no score above the floor shares in hidden keys too."""
+        assert self.problem.floor is not None
+        floor = self.program.at(self.problem.floor, {self.problem.batch.var: batch})
+        with self.each_row() as row:
+            self.program.assign(flag, flag | cast("int32", load(self.largest, [row]) <= floor))
 
     def finish(self) -> None:
         """Make `sums` those of whole rows, and `decay` their reciprocals."""

@@ -17,13 +17,14 @@ from tensorize.kernels.simt.tiling import (
     BARRIER,
     GLOBAL_BYTES_PER_CYCLE,
     LATENCY,
+    LEAST_MACS,
     PLAIN_RATE,
     SCHEDULERS,
     layout_for,
     loads_for,
     staging_registers,
 )
-from tensorize.sizes import Extent, largest, typical
+from tensorize.sizes import Extent, is_fixed, largest, typical
 from tensorize.support.integers import ceil_div, round_up
 
 # The most registers that ordinary arithmetic can name, where a matrix unit has more.
@@ -37,7 +38,7 @@ SCORE_WORK, ROW_WORK = 7, 24
 LONG = 1024
 
 
-def _long(length: Extent) -> int:
+def at_length(length: Extent) -> int:
     return max(typical(length), min(largest(length), LONG))
 
 
@@ -87,6 +88,13 @@ class AttentionTiling:
     @property
     def blocks(self) -> Extent:
         return self.problem.batch.extent * self.slices * self.row_blocks
+
+    @property
+    def leaves_idle(self) -> bool:
+        """Whether it has too few blocks, for an attention that takes longer than its launch."""
+        problem, blocks = self.problem, self.blocks
+        is_large = is_fixed(blocks) and typical(problem.attention.macs) >= LEAST_MACS
+        return is_large and not problem.device.is_filled_by(typical(blocks))
 
     @property
     def tiles(self) -> Extent:
@@ -176,7 +184,7 @@ class AttentionTiling:
         streams = zip((problem.k, problem.v), self.layouts[1:], strict=True)
         issue = sum(loads_for(*x, self.threads) for x in streams) * SCHEDULERS / device.lanes
 
-        row_blocks = ceil_div(_long(problem.attention.query.extent) * members, self.rows)
+        row_blocks = ceil_div(at_length(problem.attention.query.extent) * members, self.rows)
         blocks = max(typical(problem.batch.extent) * self.slices * row_blocks, 1)
         each = ceil_div(blocks, device.processors)
         together = min(each, self.resident)
@@ -187,7 +195,7 @@ class AttentionTiling:
         memory = max((k + v) / GLOBAL_BYTES_PER_CYCLE, issue) * slowdown
         busy = max(arithmetic, shared, memory) + 0.25 * (arithmetic + shared + memory)
         tile = max(together * busy, 2 * LATENCY) + LATENCY / 4 + 2 * BARRIER
-        tiles: float = ceil_div(_long(problem.key.extent), self.keys)
+        tiles: float = ceil_div(at_length(problem.key.extent), self.keys * problem.parts)
         if problem.attention.causal:  # half, and all that the diagonal touches
             tiles = min(tiles, (tiles + max(self.rows / members / self.keys, 1)) / 2)
         ends = LATENCY + together * (q + 4 * self.rows * self.columns) / GLOBAL_BYTES_PER_CYCLE
@@ -218,5 +226,5 @@ def best_tiling(problem: Problem) -> AttentionTiling:
     """If none fits the registers, the one that spills least."""
     tilings = list(tilings_of(problem))
     if fitting := [x for x in tilings if x.resident]:
-        return min(fitting, key=lambda x: (x.slices, x.cycles, x.registers))
+        return min(fitting, key=lambda x: (x.slices, x.leaves_idle, x.cycles, x.registers))
     return min(tilings, key=lambda x: x.registers)

@@ -9,6 +9,7 @@ from tvm import tirx
 from tensorize.intrin.lanes import InLanes
 from tensorize.kernels.kernel import Code
 from tensorize.kernels.simt.attention.bank import Bank, needs_bank
+from tensorize.kernels.simt.attention.place import Place
 from tensorize.kernels.simt.attention.products import SLOT, Products
 from tensorize.kernels.simt.attention.softmax import OnlineSoftmax
 from tensorize.kernels.simt.attention.tiling import AttentionTiling
@@ -41,12 +42,7 @@ class AttentionWriter:
         problem, way = tiling.problem, tiling.handover
         self.program = program = Program(problem.device, tiling.blocks, tiling.threads)
 
-        row_block, rest = program.block % tiling.row_blocks, program.block // tiling.row_blocks
-        if problem.attention.causal:  # the blocks with the most keys start first
-            row_block = index(tiling.row_blocks - 1) - row_block
-        self.batch = program.simplified(rest // tiling.slices)
-        self.first_column = program.simplified(rest % tiling.slices * tiling.columns)
-        self.first_row = program.simplified(row_block * tiling.rows)
+        self.place = place = Place(program, tiling)
         self.warp_row = program.simplified(
             program.thread // problem.device.lanes * tiling.warp_rows
         )
@@ -58,9 +54,9 @@ class AttentionWriter:
             for start, layout, matrix in zip(tiling.starts, tiling.layouts, matrices, strict=True)
         )
         by_key = _Reordered(**vars(k), order=way.lines) if way.lines else k
-        self.q_staging = staging_for(problem.q, q, self.batch, self.first_row, tiling.threads)
-        self.k_staging = staging_for(problem.k, by_key, self.batch, None, tiling.threads)
-        self.v_staging = staging_for(problem.v, v, self.batch, self.first_column, tiling.threads)
+        self.q_staging = staging_for(problem.q, q, place.batch, place.first_row, tiling.threads)
+        self.k_staging = staging_for(problem.k, by_key, place.batch, None, tiling.threads)
+        self.v_staging = staging_for(problem.v, v, place.batch, place.first_column, tiling.threads)
 
         self.softmax = OnlineSoftmax(program, tiling)
         self.products = Products(tiling, self.softmax, (q, k, v), self.warp_row)
@@ -69,35 +65,26 @@ class AttentionWriter:
     def write(self) -> Code:
         program = self.program
         self._fetch(self.q_staging, index(0))
-        if self.problem.floor is None:
-            self._begin_sweep(index(0), self._tiles_in_sight())
+        if self.problem.floor is None or self.problem.parts > 1:
+            tiles = (
+                self.place.own_part
+                if self.problem.parts > 1
+                else (index(0), self.place.tiles_in_sight)
+            )
+            self._begin_sweep(*tiles)
             self._receive(self.q_staging, index(0))
             self.products.take_queries()
-            self._sweep(index(0), self._tiles_in_sight())
+            self._sweep(*tiles)
         else:
             self._receive(self.q_staging, index(0))
             self.products.take_queries()
-            self._sweep_while_it_matters(self._tiles_in_sight(), self.problem.floor)
+            self._sweep_while_it_matters(self.place.tiles_in_sight)
         if self.bank:
             self.bank.withdraw()
-        self.products.store(self.batch, self.first_row, self.first_column)
+        self.products.totals.store(self.place)
         return program.code({x: i for i, x in enumerate(self.problem.attention.parameters)})
 
-    def _keys_in_sight(self, row: Expr) -> Expr:
-        causal = self.problem.attention.causal
-        assert causal is not None
-        return row // self.problem.members + causal.offset + 1
-
-    def _tiles_in_sight(self) -> Expr:
-        tiling = self.tiling
-        if not self.problem.attention.causal:
-            return index(tiling.tiles)
-        keys = tirx.Max(self._keys_in_sight(self.first_row + (tiling.rows - 1)), index(0))
-        tiles = tirx.Min((keys + (tiling.keys - 1)) // tiling.keys, index(tiling.tiles))
-        return self.program.simplified(tiles)
-
-    def _sweep_while_it_matters(self, in_sight: Expr, floor: Expr) -> None:
-        """A row with no score above the floor shares in hidden keys too."""
+    def _sweep_while_it_matters(self, in_sight: Expr) -> None:
         program, lanes, tiles = self.program, self.problem.device.lanes, index(self.tiling.tiles)
         goes_on = load(program.array("goes_on", 1, "int32"), [0])
         program.assign(goes_on, constant(1, "int32"))
@@ -106,10 +93,7 @@ class AttentionWriter:
             self._begin_sweep(start, count)
             self._sweep(start, count)
             program.assign(goes_on, constant(0, "int32"))
-            floor = program.at(floor, {self.problem.batch.var: self.batch})
-            with self.softmax.each_row() as row:
-                is_low = load(self.softmax.largest, [row]) <= floor
-                program.assign(goes_on, goes_on | cast("int32", is_low))
+            self.softmax.flag_low_rows(goes_on, self.place.batch)
             for bit in range(lanes.bit_length() - 1):
                 program.assign(goes_on, goes_on | program.dialect.exchange(goes_on, 1 << bit))
             # The warps vote in K's tile, which all have finished with.
@@ -136,7 +120,7 @@ class AttentionWriter:
             self._fetch(self.v_staging, tile)
             self.products.multiply_keys()
             # LLVM would put the products off until after the barrier, if nothing used them before.
-            self._score(tile * self.tiling.keys)
+            self.place.score(self.softmax, self.warp_row, tile)
             self.softmax.find_largest()
             self._receive(self.v_staging, tile)
             with program.when(turn + 1 < count):
@@ -158,19 +142,3 @@ class AttentionWriter:
         if staging.is_asynchronous:
             self.program.emit(self.program.dialect.await_copies(0))
         self.program.barrier()
-
-    def _score(self, first_key: Expr) -> None:
-        """Only the tiles on the diagonal or the edge test each key."""
-        problem, end = self.problem, first_key + self.tiling.keys
-        is_ragged, product = bool(problem.key.extent % self.tiling.keys), problem.attention.product
-        is_open = tirx.const(True, "bool")
-        if is_ragged:
-            is_open &= end <= problem.key.extent
-        if problem.attention.causal:
-            is_open &= end <= self._keys_in_sight(self.first_row)
-        elif is_ragged and not (problem.score_reads or problem.score.same_as(product)):
-            is_open = tirx.const(False, "bool")  # the test is cheap beside such a score
-        corner = self.batch, self.first_row + self.warp_row, first_key
-        for side in self.program.either(is_open):
-            value = problem.open_score if side else problem.score
-            self.softmax.score(value, corner, is_ragged and not side)

@@ -1,0 +1,1 @@
+"""Attention on `wgmma`, with the softmax of one tile beside the products of its neighbours."""
