@@ -143,7 +143,7 @@ class _Flat:
         """The run of points of that number."""
         stage, run = self.stage, self.patch.runs[0]
         point = {**outer, self.points.var: program.simplified(number * run.width)}
-        exists, totals = [*exists, number < self.threadss[0]], None
+        exists, totals = [*exists, number < self.counts[0]], None
         if reduction := stage.reduction:
             needed = [] if reduction.only_if is None else [program.at(reduction.only_if, point)]
             totals = reduced(program, reduction, self.patch, point, exists, needed, sharers)
