@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,15 +15,12 @@ from tensorize.bundle.format import Bundle, Json
 from tensorize.bundle.pytorch import time_pytorch
 from tensorize.runtime.contexts import OPENERS
 from tensorize.runtime.cuda.context import CudaContext
-from tensorize.runtime.cuda.cublas import TYPES, Cublas, Gemm
-from tensorize.runtime.gpu.context import Owned
+from tensorize.runtime.cuda.cublas import Cublas, Gemm, Products
 from tensorize.runtime.gpu.plan import EVERY, LoadedPlan
+from tensorize.runtime.gpu.timing import Job, holding, in_turns
 from tensorize.support.errors import MissingToolError
 
 POISON = 0xFF
-ROUNDS = 9
-# A graph repeats its work for about this long, so that the cost of starting it does not count.
-GRAPH_SECONDS, MOST_REPEATS = 2e-3, 200
 
 
 class OnGpu:
@@ -45,7 +41,7 @@ class OnGpu:
             bundle.array(variant["weights"]),
             variant["arena_bytes"],
         )
-        self.inputs = [device.holding(bundle.array(blob)) for blob in case["inputs"]]
+        self.inputs = [holding(context, bundle.array(blob)) for blob in case["inputs"]]
         self._sizes = [output["nbytes"] for output in case["outputs"]]
         self._outputs = [context.allocate(size) for size in self._sizes]
 
@@ -92,29 +88,9 @@ class GpuDevice:
         with self.running("while it was timed"):
             return self.context.seconds(graph)
 
-    def holding(self, array: np.ndarray) -> Owned:
-        memory = self.context.allocate(array.nbytes)
-        self.context.upload(memory.handle, array)
-        self.context.synchronize()
-        return memory
-
-    def time(self, jobs: Sequence[Callable[[], None]]) -> list[float]:
-        """The median seconds of each. They take turns, so that a drifting clock favours none."""
-        context = self.context
-
-        def repeated(job: Callable[[], None]) -> tuple[Any, int]:
-            def enqueue() -> None:
-                for _ in range(count):
-                    job()
-
-            single = context.capture(job)
-            once = min(self._seconds(single) for _ in range(2))
-            count = min(MOST_REPEATS, math.ceil(GRAPH_SECONDS / max(once, 1e-9)))
-            return context.capture(enqueue), count
-
-        graphs = [repeated(job) for job in jobs]
-        rounds = [[self._seconds(x) / count for x, count in graphs] for _ in range(ROUNDS)]
-        return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    def time(self, jobs: Sequence[Job]) -> list[float]:
+        """The median seconds of each."""
+        return list(map(statistics.median, in_turns(self.context, jobs, self._seconds)))
 
     def time_pytorch(self, model: str, ours: OnGpu) -> Json:
         assert isinstance(self.context, CudaContext)
@@ -127,51 +103,16 @@ class GpuDevice:
         """
         assert isinstance(self.context, CudaContext)
         cublas = self._cublas = self._cublas or Cublas(self.context)
-        context, (batch, m, n, k, dtype) = self.context, gemm
-        random = np.random.default_rng(0)
-        a, b = (
-            random.choice(np.array([-3, -2, -1, 1, 2, 3], "int8"), (batch, x, k)) for x in (m, n)
-        )
         second = self.load(after, after["variants"][0]) if after else None
-        gemm = gemm._replace(dtype=f"{dtype}_to_{dtype}") if second else gemm
-        c = np.empty((batch, m, n), TYPES[gemm.dtype].result_dtype)
-        held = [self.holding(_operand(x, dtype)) for x in (a, b)]
-        held.append(second.inputs[0] if second else context.allocate(c.nbytes))
-        jobs, refusal = [], None
-        for along_k in (True, False):
-
-            def job(along_k: bool = along_k) -> None:
-                cublas.enqueue(gemm, held[0].handle, held[1].handle, held[2].handle, along_k)
-                if second:
-                    second.enqueue()
-
-            context.fill(held[2].handle, POISON, c.nbytes)
-            try:
-                job()
-            except MissingToolError as error:  # int8 has few layouts and alignments
-                refusal = error
-                continue
-            context.download(c, held[2].handle)
-            context.synchronize()
-            column = b[-1, -1] if along_k else b[-1].reshape(k, n)[:, -1]
-            # float16 holds only the smaller of these sums exactly.
-            if not np.allclose(c[-1, :, -1], a[-1] @ column.astype("int64"), 0, 2 * bool(second)):
-                raise MissingToolError("cuBLAS's result differs from NumPy's")
-            jobs.append(job)
-        if refusal and not jobs:
-            raise refusal
+        gemm = gemm._replace(dtype=f"{gemm.dtype}_to_{gemm.dtype}") if second else gemm
+        products = Products(cublas, self.context, gemm, second.inputs[0] if second else None)
+        jobs = products.checked_jobs(second.enqueue if second else lambda: None)
         default_seconds, *theirs = self.time([ours.enqueue, *jobs])
         return {
             "seconds": min(theirs),
             "default_seconds": default_seconds,
             "version": cublas.version,
         }
-
-
-def _operand(values: np.ndarray, dtype: str) -> np.ndarray:
-    if dtype == "bfloat16":
-        return (values.astype("float32").view("uint32") >> 16).astype("uint16")
-    return values.astype("float32" if dtype == "tf32" else dtype)
 
 
 class Emulated:

@@ -25,6 +25,7 @@ CHANGES: tuple[Config, ...] = (
     {"consumers": 2, "alternate": 0, "rows": 64, "depth": 2, "slots": 2},
     {"consumers": 2, "alternate": 1, "rows": 64, "columns": 32, "relay": 1},
     {"consumers": 2, "alternate": 0, "rows": 128, "columns": 64, "slots": 3},
+    {"consumers": 1, "rows": 64, "columns": 64, "relay": 1, "cluster": 2},
 )
 # An image with its channels last, the filter's sides, and what differs between the dimensions.
 CONVOLUTIONS: dict[str, tuple[tuple[int, ...], tuple[int, ...], dict[str, Any]]] = {
@@ -67,6 +68,9 @@ def _programs(target: Target) -> Iterator[tuple[str, Program]]:
     inputs = {"a": ((3, 1100, 200), "float16"), "b": ((3, 200, 136), "float16")}
     batched = partial(relax.op.matmul, out_dtype="float32")
     yield "batched", program_of(batched, inputs, target, policy)
+
+    # A result of 16 bits, which TMA can store.
+    yield "stored", program_of(relax.op.matmul, inputs, target, policy)
 
     def converted(x: Any) -> Any:
         return relax.op.matmul(x, relax.op.astype(weight(164, 200), "float32"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from tensorize.kernels.kernel import Kernel
 from tensorize.measure.inputs import made_up_inputs
 from tensorize.measure.reference import reference_answer
 from tensorize.runtime.artifact import Artifact, Plan
+from tensorize.runtime.cuda.cublas import Gemm
 from tensorize.targets.target import Target
 
 PRECISION, TOLERANCE = "fp16", 1e-2
@@ -62,24 +64,45 @@ def add_model(
     writer.case(name, "emulator", inputs, outputs, variants, timed=True, **more)
 
 
-def add_comparison(writer: Writer, workload: Workload, target: Target, configs: Configs) -> None:
-    """The workload as `compile` builds it, and then with tensorization turned off."""
+def add_comparison(
+    writer: Writer, workload: Workload, target: Target, configs: Configs, has_baseline: bool = True
+) -> None:
+    """The workload as `compile` builds it, and then with tensorization turned off.
+
+    Without that baseline, a lone product is timed beside cuBLAS's, with all its launches.
+    """
     program = prepare(workload, target, Policy(PRECISION))
     ours, _ = build(program, configs)
-    plain, _ = build(prepare(workload, target, Policy(PRECISION, instruction="none")), {})
+    variants, more = [writer.whole(ours)], dict[str, Any]()
+    if has_baseline:
+        plain, _ = build(prepare(workload, target, Policy(PRECISION, instruction="none")), {})
+        variants.append(writer.whole(plain) | {"label": BASELINE})
+        more["instructions"] = list(ours.plan.instructions)
+    elif "cublas" in target.peers:
+        more["gemm"] = _lone_product(program)
     inputs = _inputs(ours.plan)
     answer = reference_answer(workload, inputs)
     results = (answer.outputs[spec.name].astype(spec.dtype) for spec in ours.plan.outputs)
+    outputs = [_sampled(writer, result, PROGRAM_SAMPLES) for result in results]
+    given = list(inputs.values())
     writer.case(
         workload.name,
         answer.reference,
-        list(inputs.values()),
-        [_sampled(writer, result, PROGRAM_SAMPLES) for result in results],
-        [writer.whole(ours), writer.whole(plain) | {"label": BASELINE}],
+        given,
+        outputs,
+        variants,
         timed=True,
         macs=_macs(program),
-        instructions=list(ours.plan.instructions),
+        **more,
     )
+
+
+def _lone_product(program: Program) -> Gemm | None:
+    decisions = [x.decision for stage in program.graph.stages for x in stage.products if x.decision]
+    if len(decisions) != 1 or program.inputs[0].dtype != "float16":
+        return None
+    roles, is_narrow = decisions[0].roles, program.outputs[0].dtype == "float16"
+    return Gemm(roles.batches, *roles.shape, "float16" + "_to_float16" * is_narrow)
 
 
 def _inputs(plan: Plan) -> dict[str, np.ndarray]:

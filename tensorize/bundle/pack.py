@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +14,11 @@ from tensorize.bundle.attention import attention_workloads
 from tensorize.bundle.candidates import choose_candidates
 from tensorize.bundle.contractions import Contraction, add_contractions
 from tensorize.bundle.writer import Writer
+from tensorize.compiler.code import Configs
 from tensorize.compiler.passes import prepare
 from tensorize.compiler.program import Program
 from tensorize.frontend.load import load_workload, load_workloads
+from tensorize.frontend.workload import Workload
 from tensorize.graph.policy import Policy
 from tensorize.kernels.kernel import Kernel
 from tensorize.search.extract import extract
@@ -70,42 +72,61 @@ def pack_all(
     """Every check and benchmark. The candidates go to the benchmarks' products."""
     chosen, database = _gpu_target(target), _known(db)
     with _writing(output, chosen) as writer:
-        tell(f"Compiling checks of {len(chosen.chip.instructions)} instructions")
-        suite.add_recordings(writer, chosen)
-        add_contractions(writer, chosen, list(suite.instruction_checks(chosen)))
         configs = best_configs(db, chosen.chip.identity) if database else {}
-        for name in suite.MODELS:
-            tell(f"Compiling and emulating {name}")
-            workload, policy = load_workload(name), Policy(models.PRECISION)
-            others = {
-                f"--instruction {x}": prepare(workload, chosen, replace(policy, instruction=x))
-                for x in sorted({record.family for record in chosen.chip.on_request})
-            }
-            program = prepare(workload, chosen, policy)
-            peer = name if "pytorch" in chosen.peers else None
-            models.add_model(writer, f"model/{name}", program, configs, others, peer)
-        for workload in (*load_workloads(suite.PROGRAMS), *attention_workloads()):
-            tell(f"Compiling {workload.name}, with and without instructions")
-            try:
-                models.add_comparison(writer, workload, chosen, configs)
-            except MissingToolError:
-                raise
-            except TensorizeError as error:
-                tell(f"warning: {workload.name} is left out: {str(error).rstrip('.')}")
+
+        def compare(workloads: Iterable[Workload], has_baseline: bool = True) -> None:
+            for workload in workloads:
+                tell(f"Compiling {workload.name}")
+                try:
+                    models.add_comparison(writer, workload, chosen, configs, has_baseline)
+                except MissingToolError:
+                    raise
+                except TensorizeError as error:
+                    tell(f"warning: {workload.name} is left out: {str(error).rstrip('.')}")
+
+        def time(programs: Mapping[str, Program], layers: Mapping[str, Any]) -> None:
+            products = [
+                replace(x, after_cublas=fused.second_kernel(writer, chosen, *layers[x.name][:2]))
+                if x.name in layers
+                else x
+                for x in _with_candidates(programs, database, candidates, seed)
+            ]
+            tell(f"Compiling {sum(len(x.configs) for x in products)} matrix products")
+            add_contractions(writer, chosen, products)
+
+        # The most telling come first: whether each family is right, then what takes most time.
+        add_contractions(writer, chosen, list(suite.loop_checks(chosen)))
+        compare(suite.operator_workloads(), has_baseline=False)
+        compare(attention_workloads())
         layers = {
             "gelu/m{}_n{}_k{}".format(*x): x for x in fused.SHAPES if "cublas" in chosen.peers
         }
-        programs = suite.benchmark_programs(chosen)
-        programs |= {name: fused.fused_program(chosen, *x) for name, x in layers.items()}
-        products = [
-            replace(x, after_cublas=fused.second_kernel(writer, chosen, *layers[x.name][:2]))
-            if x.name in layers
-            else x
-            for x in _with_candidates(programs, database, candidates, seed)
-        ]
-        tell(f"Compiling {sum(len(x.configs) for x in products)} matrix products")
-        add_contractions(writer, chosen, products)
+        fused_layers = {name: fused.fused_program(chosen, *x) for name, x in layers.items()}
+        time(suite.square_programs(chosen) | fused_layers, layers)
+        for name in suite.MODELS:
+            tell(f"Compiling and emulating {name}")
+            _add_model(writer, name, chosen, configs)
+        tell(f"Compiling checks of {len(chosen.chip.instructions)} instructions")
+        suite.add_recordings(writer, chosen)
+        add_contractions(writer, chosen, list(suite.instruction_checks(chosen)))
+        shapes = load_workloads(suite.SHAPES, dtype="float16")
+        programs = {x.name: prepare(x, chosen, Policy()) for x in shapes}
+        compare([x for x in shapes if len(programs[x.name].kernels) > 1], has_baseline=False)
+        time({name: x for name, x in programs.items() if len(x.kernels) == 1}, {})
+        compare(load_workloads(suite.PROGRAMS))
     return _describe(output, chosen, writer)
+
+
+def _add_model(writer: Writer, name: str, target: Target, configs: Configs) -> None:
+    """On a chip with two families of instruction, it is also timed on each alone."""
+    workload, policy = load_workload(name), Policy(models.PRECISION)
+    families = [*(x.family for x in target.chip.on_request[:1]), target.chip.instructions[0].family]
+    others = {
+        f"--instruction {x}": prepare(workload, target, replace(policy, instruction=x))
+        for x in (families if len(families) > 1 else ())
+    }
+    program, peer = prepare(workload, target, policy), name if "pytorch" in target.peers else None
+    models.add_model(writer, f"model/{name}", program, configs, others, peer)
 
 
 def _known(db: Path | None) -> Database | None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import subprocess
 import sys
+import time
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -39,13 +41,15 @@ def main(path: str, arguments: Sequence[str]) -> int:
     add("--emulate", action="store_true", help="check without a GPU, where tensorize is installed")
     waiting = f"until a kernel counts as hung; default: {KERNEL_SECONDS}"
     add("--patience", type=_seconds, default=KERNEL_SECONDS, metavar="SECONDS", help=waiting)
+    stopping = "start no case after so long; the same command goes on from there"
+    add("--minutes", type=_minutes, default=math.inf, metavar="N", help=stopping)
     add("--serve", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
     if options.serve is not None:
         serve(path, options.serve)
         return 0
     try:
-        results = Supervisor(path, options).run()
+        results = (supervisor := Supervisor(path, options)).run()
     except TensorizeError as error:
         print(f"error: {visible(str(error))}", file=sys.stderr)
         return error.exit_status
@@ -53,6 +57,8 @@ def main(path: str, arguments: Sequence[str]) -> int:
         print("Interrupted. The same command goes on from here.", file=sys.stderr)
         return 130
     print(summarise(results))
+    if supervisor.has_stopped_early:
+        print("The time is up. The same command goes on from here.")
     print(f"Wrote {options.output}. Next: tensorize bundle import {options.output}")
     return int(bool(failures(results)))
 
@@ -75,11 +81,12 @@ class Supervisor:
                 f"'{manifest['cases'][0]['name']}'."
             )
         self._progress = Progress(options.output, manifest, wanted, self._timed)
+        self._deadline, self.has_stopped_early = time.monotonic() + 60 * options.minutes, False
 
     def run(self) -> Json:
         if self._progress.resumes:
             print(f"Going on from {self._options.output}.", file=sys.stderr)
-        while work := self._progress.work_left():
+        while not self.has_stopped_early and (work := self._progress.work_left()):
             ours, theirs = Pipe()
             command = [sys.executable, self._path, "--serve", str(theirs.fileno())]
             command += ["--emulate"] * self._options.emulate  # it decides whose code runs
@@ -118,6 +125,10 @@ class Supervisor:
                 self._progress.on_device(message["device"])
             elif "start" in message:
                 current = message["start"]
+                # Between cases, and after at least one, so that every run gets further.
+                if progressed and message["start"][1] == 0 and time.monotonic() > self._deadline:
+                    self.has_stopped_early = True
+                    return
             elif "running" in message:
                 running = message["running"]
             elif current is None:
@@ -153,6 +164,13 @@ def _seconds(text: str) -> float:
         if 0 < float(text) <= DAY_SECONDS:
             return float(text)
     raise argparse.ArgumentTypeError(f"give more than 0 seconds, and at most {DAY_SECONDS}")
+
+
+def _minutes(text: str) -> float:
+    with suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise argparse.ArgumentTypeError("give more than 0 minutes")
 
 
 def _check_whole(path: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from tvm import tirx
@@ -14,7 +15,8 @@ from tensorize.bundle.writer import Writer
 from tensorize.compiler.passes import prepare
 from tensorize.compiler.program import Program
 from tensorize.emulate.simt import cuda
-from tensorize.frontend.load import load_workload, load_workloads
+from tensorize.frontend.load import load_workload
+from tensorize.frontend.workload import Workload
 from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
 from tensorize.graph.mapping import Mapping, Roles
 from tensorize.graph.policy import Policy
@@ -25,9 +27,10 @@ from tensorize.targets.simt.target import GpuTarget
 from tensorize.targets.target import Target
 from tensorize.tir.expressions import Axis, cast, load, new_buffer
 from tensorize.tir.storage import loaded, storage_type
+from tensorize.workloads import operators
 
 MODELS = ("minilm", "resnet50")
-PROGRAMS = "programs"
+PROGRAMS, SHAPES = "programs", "gemm20"
 # m, n and k, and the order in memory of the axes of A and of B.
 PRODUCTS = {
     "aligned": ((64, 64, 256), "mk", "nk"),
@@ -74,8 +77,16 @@ def instruction_checks(target: Target) -> Iterator[Contraction]:
         for label, form in products.items():
             kernel, name = _product(instruction, *form), f"instruction/{instruction.name}/{label}"
             yield Contraction(name, kernel, [target.space(kernel).default], timed=False)
+
+
+def loop_checks(target: Target) -> Iterator[Contraction]:
     if target.chip.on_request:
         yield from hopper.loop_checks(target)
+
+
+def operator_workloads() -> Iterator[Workload]:
+    for name, build in operators.CASES.items():
+        yield replace(load_workload(build()), name=f"kernel/{name}")
 
 
 def _product(instruction: Instruction, shape: tuple[int, ...], *orders: Sequence[str]) -> Kernel:
@@ -97,12 +108,10 @@ def _product(instruction: Instruction, shape: tuple[int, ...], *orders: Sequence
     return Kernel((stage,), (a.source, b.source, c.source), frozenset(), mapping)
 
 
-def benchmark_programs(target: Target) -> dict[str, Program]:
+def square_programs(target: Target) -> dict[str, Program]:
     programs = {}
     for side, dtype, precision in SQUARES:
         workload = load_workload("mk,nk->mn", sizes=dict.fromkeys("mnk", side), dtype=dtype)
         name = f"gemm/{side}_{dtype if precision == 'keep' else precision}"
         programs[name] = prepare(workload, target, Policy(precision))
-    for workload in load_workloads("gemm20", dtype="float16"):
-        programs[workload.name] = prepare(workload, target, Policy())
     return programs

@@ -21,7 +21,7 @@ from tensorize.runtime.steps import Step
 
 CARRIED = (
     *("support/errors", "support/files", "report/text", "runtime/parent", "runtime/contexts"),
-    *(f"runtime/gpu/{name}" for name in ("context", "streams", "blocks", "plan")),
+    *(f"runtime/gpu/{name}" for name in ("context", "streams", "blocks", "plan", "timing")),
     *(f"runtime/cuda/{name}" for name in ("driver", "tensor_maps", "context", "cublas")),
     *(f"runtime/hip/{name}" for name in ("driver", "context")),
     *(f"runtime/opencl/{name}" for name in ("driver", "devices", "context")),

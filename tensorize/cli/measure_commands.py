@@ -74,7 +74,8 @@ def bench(
     against: Annotated[
         list[str] | None,
         Option(
-            metavar="ENGINE,...", help="Also time onnxruntime, openvino, numpy, torch or inductor."
+            metavar="ENGINE,...",
+            help="Also time onnxruntime, openvino, numpy, torch, inductor or cublas.",
         ),
     ] = None,
     profile: Annotated[
@@ -166,9 +167,10 @@ def _races(
     from tensorize import api
     from tensorize.frontend.load import for_other_engines, load_workloads
     from tensorize.measure.benchmark import race
+    from tensorize.measure.cublas import race_with_cublas
     from tensorize.measure.draws import with_fixed_draws
     from tensorize.measure.inputs import shapes_of
-    from tensorize.measure.peers import check_can_run
+    from tensorize.measure.peers import CUBLAS, check_can_run
 
     precision, loading = flags.policy(options).coarsest, flags.loading(options)
     members = load_workloads(workload, input_shapes=shapes_of(arrays), **loading)
@@ -182,7 +184,11 @@ def _races(
             member = fixed or member
         model = api.compile(member, **compiling, **options)
         seconds = None if len(members) == 1 else 0.3
-        timed = race(model, member, peers, precision=precision, inputs=arrays, seconds=seconds)
+        if CUBLAS in peers:
+            blocks = api.check(member, compiling["target"], db=compiling["db"], **options).blocks
+            timed = race_with_cublas(model, blocks, arrays)
+        else:
+            timed = race(model, member, peers, precision=precision, inputs=arrays, seconds=seconds)
         yield member.name, _profiled(timed, model, arrays, seconds) if profile else timed
 
 

@@ -85,6 +85,8 @@ def compile(
     from tensorize.cli.files import check_folder, check_writable
     from tensorize.frontend.folder import DECODER_ENTRY
     from tensorize.runtime.archive import MAIN
+    from tensorize.runtime.launches import launches_of
+    from tensorize.runtime.model import artifact_of
     from tensorize.search.records.database import path_of
 
     check_writable(output, workload, path_of(db))
@@ -98,6 +100,8 @@ def compile(
         lines.append("It also holds the model as `generate` runs it. Its folder gives that alone.")
     else:
         model.save(output)
+    if launches := launches_of(artifact_of(model).plan):
+        data["launches"] = launches
     if why := model._source_only:
         data["source_only"] = why
         lines.append(f"It holds source only, for the GPU's driver to build: {why}.")

@@ -19,6 +19,7 @@ from tensorize.frontend.actions import (
 from tensorize.graph.ir import Control, Graph, Opaque, Stage
 from tensorize.kernels.grouping import buffers_of, group, kernel_of
 from tensorize.kernels.kernel import Kernel
+from tensorize.kernels.small import with_small_ones_joined
 from tensorize.runtime.steps import If, Launches, Let, Loop
 from tensorize.sizes import Extent
 from tensorize.tir.expressions import Axis, Buffer, buffer_like, index, load, size_of
@@ -44,8 +45,8 @@ class Schedule:
         return self.home_of(self.homes[buffer]) if buffer in self.homes else buffer
 
 
-def schedule_of(graph: Graph) -> Schedule:
-    scheduler = _Scheduler()
+def schedule_of(graph: Graph, joins_small_kernels: bool) -> Schedule:
+    scheduler = _Scheduler(joins_small_kernels)
     scheduler.made.block = _joined(scheduler.items(graph))
     return scheduler.made
 
@@ -60,12 +61,12 @@ def _joined(items: Iterable[Any]) -> tuple[Any, ...]:
 
 
 class _Scheduler:
-    def __init__(self) -> None:
-        self.made = Schedule()
+    def __init__(self, joins_small_kernels: bool) -> None:
+        self.made, self._joins = Schedule(), joins_small_kernels
 
     def items(self, graph: Graph) -> Iterator[Any]:
-        kept = []
-        for node in group(graph):
+        kept, launches = [], group(graph)
+        for node in with_small_ones_joined(launches) if self._joins else launches:
             if not isinstance(node, Control):
                 yield self._launched(node)
             elif isinstance(node.action, Keep):

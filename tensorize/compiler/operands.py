@@ -58,8 +58,6 @@ def copy_operands(graph: Graph, target: Target) -> None:
     """On a flattened graph."""
 
     def copied(stage: Stage) -> Sequence[Stage]:
-        if stage.softmax and is_fixed(stage.points):
-            return _with_narrow_keys(stage)
         if not (stage.mapping and _is_on_matrix_unit(stage) and is_fixed(stage.points)):
             return [stage]
         copies = []
@@ -78,8 +76,13 @@ def copy_operands(graph: Graph, target: Target) -> None:
         graph.rewrite(copied)
 
 
+def copy_keys(graph: Graph, target: Target) -> None:
+    """K and V, if they are computed or converted. On a flattened graph."""
+    if target.device:
+        graph.rewrite(lambda x: _with_narrow_keys(x) if x.softmax and is_fixed(x.points) else x)
+
+
 def _with_narrow_keys(stage: Stage) -> list[Stage]:
-    """K and V, if they are computed or converted."""
     softmax, copies = stage.softmax, []
     assert softmax
     if (

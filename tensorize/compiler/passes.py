@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tensorize.compiler.attention import fuse_attention
 from tensorize.compiler.flow import schedule_of
-from tensorize.compiler.operands import copy_operands, widen_images
+from tensorize.compiler.operands import copy_keys, copy_operands, widen_images
 from tensorize.compiler.program import Program
 from tensorize.compiler.requests import settle_requests
 from tensorize.compiler.spread import spread_sums
@@ -121,8 +121,9 @@ ARRANGE = (
     on_graph(lay_out, "Puts each contraction's n innermost, and flattens every buffer"),
     on_graph(drop_final_copies, "Writes each result where the caller takes it"),
     on_graph(extend_in_place, "Writes a decoder's new keys and values straight into its cache"),
-    on_target(copy_operands, "Converts or aligns the operand of a GPU's large product once"),
+    on_target(copy_keys, "Converts a long attention's K and V once, on a GPU"),
     on_target(spread_sums, "Cuts a sum, or attention's keys, into parts that fill a GPU"),
+    on_target(copy_operands, "Converts or aligns the operand of a GPU's large product once"),
     on_target(settle_requests, "Grants a request for `wgmma` where TMA can feed it"),
 )
 PASSES = FIND + DECIDE + ARRANGE
@@ -153,7 +154,7 @@ def program_of(workload: Workload, graph: Graph, target: Target, passes: Sequenc
     constants = {x: y for part in graph.with_bodies for x, y in part.constants.items()}
     whole = replace(graph, constants=constants)
     interface = inputs, outputs, workload.requirements, workload.attachments
-    return Program(target, whole, schedule_of(graph), *interface)
+    return Program(target, whole, schedule_of(graph, target.device is not None), *interface)
 
 
 def _index_limit(spec: TensorSpec, graph: Graph) -> int | None:

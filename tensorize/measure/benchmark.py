@@ -70,17 +70,23 @@ def race(
             return Race(model.threads, [], disagreements)
         timings = interleave({name: x.run for name, x in engines.items()}, seconds or SECONDS_EACH)
     results = [
-        {
-            "engine": name,
-            "version": engines[name].version,
-            "precision": engines[name].precision if workload else None,
-            "median_ms": 1e3 * statistics.median(samples),
-            "min_ms": 1e3 * min(samples),
-            "samples": len(samples),
-        }
-        for name, samples in timings.samples.items()
+        result_of(name, engines[name].version, engines[name].precision if workload else None, x)
+        for name, x in timings.samples.items()
     ]
     return Race(model.threads, results, [], timings.quiet)
+
+
+def result_of(
+    engine: str, version: str, precision: str | None, seconds: Sequence[float]
+) -> dict[str, Any]:
+    return {
+        "engine": engine,
+        "version": version,
+        "precision": precision,
+        "median_ms": 1e3 * statistics.median(seconds),
+        "min_ms": 1e3 * min(seconds),
+        "samples": len(seconds),
+    }
 
 
 def require_hardware(model: Model) -> None:

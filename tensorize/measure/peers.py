@@ -16,6 +16,7 @@ from tensorize.frontend.workload import Arrays, Workload
 from tensorize.support import host
 from tensorize.support.errors import MissingToolError, TensorizeError, did_you_mean
 
+CUBLAS = "cublas"
 # By --precision: OpenVINO's name for the processor's ability, and for the type.
 _OPENVINO_TYPES = {"bf16": ("BF16", "bf16"), "fp16": ("FP16", "f16")}
 
@@ -34,11 +35,18 @@ def peer_names(against: str | Iterable[str]) -> list[str]:
     """The peers named, once each is known to be installed."""
     listed = against if isinstance(against, str) else ",".join(against)
     names = list(dict.fromkeys(listed.lower().replace(",", " ").split()))
+    if CUBLAS in names:
+        if len(names) > 1:
+            raise TensorizeError(
+                "--against: cublas is timed on the GPU's clock, and the others on the host's. "
+                "Give it alone."
+            )
+        return names
     for name in names:
         if name not in _PEERS:
             raise TensorizeError(
-                f"--against: there is no engine '{name}'.{did_you_mean(name, _PEERS)} "
-                f"Choose from {', '.join(_PEERS)}."
+                f"--against: there is no engine '{name}'.{did_you_mean(name, [*_PEERS, CUBLAS])} "
+                f"Choose from {', '.join([*_PEERS, CUBLAS])}."
             )
         if not importlib.util.find_spec(package := "torch" if name == "inductor" else name):
             raise MissingToolError(f"{package} is not installed. Run: {install_command(package)}")
@@ -46,6 +54,8 @@ def peer_names(against: str | Iterable[str]) -> list[str]:
 
 
 def check_can_run(name: str, workload: Workload) -> None:
+    if name == CUBLAS:
+        return
     of_torch = workload.torch_module, "PyTorch's modules and .pt2 files"
     taken, forms = {
         **dict.fromkeys(("torch", "inductor"), of_torch),

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorize.emulate.simt import cuda
 from tensorize.emulate.simt.arguments import POISON, Memory, Span
-from tensorize.emulate.simt.device import Launch, Program, run
+from tensorize.emulate.simt.device import Counts, Launch, Program, run
 from tensorize.runtime.artifact import Artifact, Plan, plan_of_bytes
 from tensorize.runtime.executor import Evidence, Executor, has_finished, raise_faults
 from tensorize.runtime.layout import with_least_room
@@ -65,15 +65,23 @@ class EmulatedGpu(Executor):
             self._launches.append(Launch(program, symbol, *measures, arguments, source))
 
     def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
-        plan, memory, executed = self._plan, self._memory, Counter[str]()
+        self.counted(inputs, outputs, one_by_one=False)
+
+    def counted(
+        self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], one_by_one: bool = True
+    ) -> list[Counts]:
+        """Run, and give the counts of each launch."""
+        plan, memory, executed, every = self._plan, self._memory, Counter[str](), []
         traffic = Counter(dict.fromkeys(("requests", "bytes", "sectors"), 0))
 
         def launch(steps: Launches) -> None:
             if plan.flow:
                 memory[self._inputs[-1]][:] = inputs[-1].view(np.uint8)
-            counts = run(memory, self._launches[slice(*steps)], self.threads)
-            executed.update(counts.executed)
-            traffic.update(counts.memory)
+            own = self._launches[slice(*steps)]
+            for group in [[x] for x in own] if one_by_one else [own]:
+                every.append(counts := run(memory, group, self.threads))
+                executed.update(counts.executed)
+                traffic.update(counts.memory)
 
         def read(place: Place) -> int:
             return int(memory[self._span(place)].view(np.int64)[0])
@@ -91,6 +99,7 @@ class EmulatedGpu(Executor):
             self.executed, self.memory = dict(sorted(executed.items())), dict(traffic)
             if has_finished(plan, inputs):
                 raise_faults(plan, memory[self._blocks["arena"]])
+        return every
 
     def _span(self, place: Place) -> Span:
         if place.region in self._blocks:

@@ -26,8 +26,8 @@ SPARE_REGISTERS = 56
 # A warp's rows of one instruction's sums.
 WARP_ROWS = 16
 # Round figures for the estimate: what one processor does in a cycle, and then times in cycles.
-MATRIX_RATE, SHARED_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE, ALONE_BYTES_PER_CYCLE = 2048, 128, 44, 64
-LATENCY, HANDOVER, COPY = 900, 60, 12
+MATRIX_RATE, SHARED_BYTES_PER_CYCLE, ALONE_BYTES_PER_CYCLE = 2048, 128, 64
+HANDOVER, COPY = 60, 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,7 +181,7 @@ class GroupTiling:
         products = math.prod(self.block) * problem.item_bytes / 2 / MATRIX_RATE
         # Every instruction reads all of its B, and lanes that load their own A meet in the banks.
         shared = a * (3 if problem.a_in_registers else 2) + b * (1 + self.block.m // ROWS)
-        rate = L2_BYTES_PER_CYCLE * problem.device.processors / self.blocks
+        rate = problem.device.pace.bytes_per_cycle * problem.device.processors / self.blocks
         sides = list(zip((a, b // self.cluster), self.layouts, strict=True))
         moved = sum(nbytes * max(1, 64 / layout.line_bytes) for nbytes, layout in sides)
         copies = a // self.layouts[0].panel_bytes + b // self.layouts[1].panel_bytes
@@ -197,12 +197,12 @@ class GroupTiling:
         busy = max(products + (shared / 2 + 2 * HANDOVER) * drains, shared, memory)
         # The slot that is being multiplied cannot be filled.
         is_whole = self.slots >= self.counts.k * ceil_div(self.tiles, self.blocks)
-        wait = 0 if is_whole else (LATENCY + memory) / (self.slots - 1)
+        wait = 0 if is_whole else (problem.device.pace.latency + memory) / (self.slots - 1)
         slot = max(busy, wait) + (products + shared + memory + wait) / 16 + HANDOVER
         # Lanes that store their own sums trade them first, and wait for their turn at the cache.
         each = 1 / 48 if self.relay else 1 / 24 + problem.result_bytes / 48
         each += problem.result_operations / GROUP
-        finish = self.block.m * self.block.n * each + LATENCY / 4
+        finish = self.block.m * self.block.n * each + problem.device.pace.latency / 4
         tiles, loop = ceil_div(self.tiles, self.blocks), self.counts.k * slot
         steady = max(loop, (loop + finish) / 2) if self.alternate else loop + finish
-        return self.cluster * LATENCY + (tiles - 1) * steady + loop + finish
+        return self.cluster * problem.device.pace.latency + (tiles - 1) * steady + loop + finish

@@ -1,11 +1,12 @@
 """Quantised weights that skip shared memory: each lane loads the codes of its own registers.
 
-They are packed as [fragment along n, pair of steps along k, word, lane], so a warp's load is one
-run. A lane keeps the next tile's words and scales while it unpacks this one's.
+They are packed by a warp's tiles, as [tile along n, tile along k, run, lane, word], so that a lane
+loads up to 16 bytes at once and its warp one line. A lane keeps the next tile's words and scales while it unpacks this one's.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +21,9 @@ from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.lanes import InLanes
 from tensorize.kernels.kernel import Argument, Kernel
 from tensorize.kernels.quantised import IN_ROWS, Matrix
+from tensorize.kernels.simt.device import VECTOR_BYTES
 from tensorize.kernels.simt.program import Program
+from tensorize.kernels.simt.runs import item_bytes
 from tensorize.sizes import is_fixed
 from tensorize.support.integers import ceil_div
 from tensorize.tir.dtypes import f32
@@ -29,6 +32,7 @@ from tensorize.tir.expressions import (
     Expr,
     cast,
     constant,
+    dtype_of,
     index,
     is_float,
     load,
@@ -94,20 +98,28 @@ class LaneCodes:
         """What makes its codes unsigned."""
         return 1 << self.bits - 1 if self.matrix.record.codes.dtype == np.int8 else 0
 
-    @cached_property
-    def words(self) -> Buffer:
+    def packed(self, across: int, along: int) -> tuple[Buffer, list[int]]:
+        """With its shape, for tiles of so many fragments and pairs of steps."""
         step, operand = self.instruction.shape, self.operand
         lane, register = np.indices((operand.lanes, operand.registers), sparse=True)
         n, k = np.broadcast_arrays(*(operand.position(x, lane, register) for x in "nk"))
         fragments, pairs, words, lanes = self.shape
+        bits, each = self.per_word * self.bits, across * along * words
+        run = math.gcd(each, 8 * VECTOR_BYTES // bits)
+        shape = [ceil_div(fragments, across), ceil_div(pairs, along), each // run, lanes, run]
 
         def take(record: Quantised) -> np.ndarray:
             codes = self.matrix.codes(record, step.n, 1, self.moved_by)
             tiles = codes.reshape(fragments, step.n, pairs, 2, step.k).transpose(0, 2, 3, 1, 4)
             own = tiles[..., n, k].swapaxes(2, 3).reshape(fragments, pairs, lanes, words, -1)
-            return (own[..., ::2] | own[..., 1::2] << 4 if self.bits == 4 else own).swapaxes(2, 3)
+            own = own[..., ::2] | own[..., 1::2] << 4 if self.bits == 4 else own
+            own = np.pad(own, [(0, -fragments % across), (0, -pairs % along), *[(0, 0)] * 3])
+            own = own.reshape(shape[0], across, shape[1], along, lanes, -1).transpose(
+                0, 2, 4, 1, 3, 5
+            )
+            return own.reshape(*shape[:2], lanes, shape[2], -1).swapaxes(2, 3)
 
-        return self.matrix.packed("codes", self.shape, f"uint{self.per_word * self.bits}", take)
+        return self.matrix.packed("codes", shape, f"uint{bits}", take), shape
 
     @cached_property
     def tables(self) -> dict[str, Expr]:
@@ -133,7 +145,8 @@ class Unpacker:
         self.fragments, self.steps = fragments, steps
         self.lane = program.simplified(program.thread % codes.operand.lanes)
         count = fragments * steps // 2 * codes.shape[2]
-        self.words = [program.array("codes", count, "uint32") for _ in range(2)]
+        self.packed, self.packed_shape = codes.packed(fragments, steps // 2)
+        self.words = [program.array("codes", count, dtype_of(self.packed)) for _ in range(2)]
         # Registers that read the same element of a table share a slot.
         self._pair = tirx.Var("pair", "int64")
         self._elements: list[Expr] = []
@@ -164,9 +177,18 @@ class Unpacker:
         return slot
 
     def fetch(self, first_step: Expr) -> None:
-        """Beyond the last step A is 0, and so is all that B is made of."""
+        """Beyond the last step A is 0, and so are the scales."""
         program, codes, width = self.program, self.codes, self.codes.instruction.shape.n
-        fragments, pairs, words, _ = codes.shape
+        (fragments, pairs, _, _), (across, along, runs, _, run) = codes.shape, self.packed_shape
+        places = (
+            (self.column // (width * self.fragments), across),
+            (first_step // self.steps, along),
+        )
+        tile = [tirx.min(at, index(count - 1)) for at, count in places]
+        with program.unrolled("run", runs) as number:
+            start = program.simplified(ravel([*tile, number, self.lane, 0], self.packed_shape))
+            ends = load(self.words[1], [number * run]), load(self.packed, [start])
+            program.emit(program.dialect.move(*ends, run * item_bytes(self.packed)))
         with program.nest(fragment=self.fragments, pair=self.steps // 2) as (own, turn):
             slot = own * (self.steps // 2) + turn
             fragment = program.simplified(
@@ -175,12 +197,6 @@ class Unpacker:
             pair = program.simplified(first_step // 2 + turn)
             point = {self._pair: pair, codes.matrix.rows[0].var: fragment * width}
             for is_inside in program.either(pair < pairs):
-                for word in range(words):
-                    read = load(
-                        codes.words, [ravel([fragment, pair, word, self.lane], codes.shape)]
-                    )
-                    value = cast("uint32", read) if is_inside else constant(0, "uint32")
-                    program.store(self.words[1], [slot * words + word], value)
                 for at, element in enumerate(self._elements):
                     value = substitute(element, point) if is_inside else f32(0)
                     program.store(self.elements[1], [slot * self._each + at], value)
@@ -197,7 +213,7 @@ class Unpacker:
             slot = own * (self.steps // 2) + step // 2
             for register in range(registers):
                 word, place = divmod(at := step % 2 * registers + register, codes.per_word)
-                bits = load(self.words[0], [slot * codes.shape[2] + word])
+                bits = cast("uint32", load(self.words[0], [slot * codes.shape[2] + word]))
                 bits = bits >> constant(place * codes.bits, "uint32")
                 bits = bits & constant((1 << codes.bits) - 1, "uint32") | constant(
                     _ITS_BITS, "uint32"

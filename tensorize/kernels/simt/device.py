@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tensorize.intrin.lanes import InLanes
 from tensorize.tir.expressions import Expr
@@ -93,6 +93,19 @@ class WarpLoads(Protocol):
         """Bring a cache line of as many lines as there are lanes nearer, where they exist."""
 
 
+class Pace(NamedTuple):
+    """The constants of the estimates. These are round figures, for chips with no fitted ones."""
+
+    # In cycles: from asking global memory to its answer, and what a launch adds.
+    latency: float = 600
+    launch: float = 3500
+    # What one processor takes from global memory, through the last cache.
+    bytes_per_cycle: float = 32
+    # These two turn cycles into times, and change no choice.
+    cycles_per_nanosecond: float = 1.5
+    bandwidth_share: float = 0.8
+
+
 @dataclass(frozen=True)
 class Device:
     dialect: Dialect
@@ -131,6 +144,7 @@ class Device:
     spare_registers: int = 40
     # Those for the results of fp8 products, where they wait to be added to the sums.
     fp8_registers: int = 0
+    pace: Pace = Pace()  # noqa: RUF009
 
     def is_filled_by(self, blocks: int) -> bool:
         return blocks >= FILLED_SHARE * self.processors

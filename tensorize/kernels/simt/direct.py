@@ -13,7 +13,7 @@ from tensorize.kernels.kernel import Code
 from tensorize.kernels.simt.readers import Reader
 from tensorize.kernels.simt.tiled import BlockWriter
 from tensorize.kernels.simt.tiles import BANK_BYTES
-from tensorize.kernels.simt.tiling import GLOBAL_BYTES_PER_CYCLE, Tiling
+from tensorize.kernels.simt.tiling import Tiling
 from tensorize.support.integers import ceil_div
 from tensorize.tir.expressions import Expr
 
@@ -50,7 +50,14 @@ class DirectTiling(Tiling):
             operand, growth = reader.operand, reader.matrix.growth
             each = operand.lanes * operand.carriers * operand.staged_bytes * growth / BANK_BYTES
             cache += self.warps * self.steps * tile * max(each, reader.accesses)
-            memory += rows * self.block.k * operand.bits / 8 * growth / GLOBAL_BYTES_PER_CYCLE
+            memory += (
+                rows
+                * self.block.k
+                * operand.bits
+                / 8
+                * growth
+                / self.problem.device.pace.bytes_per_cycle
+            )
         return super().tile_cycles[0], cache, memory
 
 

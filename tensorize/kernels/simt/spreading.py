@@ -8,9 +8,6 @@ from tensorize.kernels.grouping import LONGEST_ROW
 from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.runs import item_bytes
 from tensorize.kernels.simt.tiling import (
-    GLOBAL_BYTES_PER_CYCLE,
-    LATENCY,
-    LAUNCH,
     LEAST_BYTES,
     PLAIN_RATE,
 )
@@ -71,18 +68,23 @@ def parts_of_product(mapping: Mapping, device: Device) -> int:
     )
     size = record.a.staged_bytes if record else 4
     rate = device.matrix_rate * 2 / size if record and size <= 4 else PLAIN_RATE
-    moved, chip_bytes = batches * (m + n) * k * size, device.processors * GLOBAL_BYTES_PER_CYCLE
+    moved, chip_bytes = (
+        batches * (m + n) * k * size,
+        device.processors * device.pace.bytes_per_cycle,
+    )
     if k < 2 * SHORTEST_K or batches * m * n > 4 * MOST_SUMS * device.processors:
         return 1
 
     def rank(choice: tuple[int, ...]) -> tuple[bool, float]:
         parts, rows, columns = choice
         blocks = batches * parts * ceil_div(m, rows) * ceil_div(n, columns)
-        each = max(rows * columns / rate, (rows + columns) * size / GLOBAL_BYTES_PER_CYCLE)
+        each = max(rows * columns / rate, (rows + columns) * size / device.pace.bytes_per_cycle)
         cycles = ceil_div(blocks, device.processors) * (
-            each * round_up(ceil_div(k, parts), 32) + LATENCY
+            each * round_up(ceil_div(k, parts), 32) + device.pace.latency
         )
-        joining = LAUNCH + 2 * parts * batches * m * n * 4 / chip_bytes if parts > 1 else 0
+        joining = (
+            device.pace.launch + 2 * parts * batches * m * n * 4 / chip_bytes if parts > 1 else 0
+        )
         return moved >= LEAST_BYTES and not device.is_filled_by(blocks), cycles + joining
 
     sides = ([x for x in (32, 64, 128, 256) if x == 32 or x < 2 * extent] for extent in (m, n))

@@ -22,8 +22,7 @@ from tensorize.support.integers import ceil_div
 # Extra sums at the end of each row in shared memory, so that rows start in different banks.
 SUMS_PADDING = 8
 # Round figures for the estimate, in cycles of one processor.
-LATENCY, BARRIER, GLOBAL_BYTES_PER_CYCLE, PLAIN_RATE, SCHEDULERS = 600, 40, 32, 64, 4
-LAUNCH = 3500
+BARRIER, PLAIN_RATE, SCHEDULERS = 40, 64, 4
 # Less work is over before more blocks, or a second launch, could help.
 LEAST_BYTES, LEAST_MACS = 1 << 20, 1 << 26
 # The instructions that make one operand of its code.
@@ -214,7 +213,7 @@ class Tiling:
         return (
             max(self.block.m * self.block.n * self.block.k / rate, unpacking),
             (fragments + size) / BANK_BYTES,
-            max(narrow / GLOBAL_BYTES_PER_CYCLE, issue),
+            max(narrow / device.pace.bytes_per_cycle, issue),
         )
 
     @cached_property
@@ -229,11 +228,13 @@ class Tiling:
         math *= max(1, SCHEDULERS / warps) * (1 + 0.5 / max(warps, SCHEDULERS))
         busy = max(math, shared, memory) + 0.25 * (math + shared + memory)
         is_ahead = all(is_asynchronous(matrix, device) for matrix, _, _ in self._accesses)
-        wait = LATENCY / (self.stages - 1 if is_ahead and not self.codes else 1)
+        wait = device.pace.latency / (self.stages - 1 if is_ahead and not self.codes else 1)
         # Some loads take much longer than most, so a deeper pipeline always helps a little.
         tile = max(together * busy, wait) + wait / 8 + BARRIER
         if self.stages == 1 and self.slots:  # nothing is multiplied while the tile is replaced
             tile += BARRIER + self.shared_bytes / BANK_BYTES / together
         sums = self.warps_k * self.block.m * self.block.n * 4
-        finish = together * sums / GLOBAL_BYTES_PER_CYCLE + BARRIER * (not self.ends_in_registers)
-        return each / together * (self.counts.k * tile + LATENCY + finish)
+        finish = together * sums / device.pace.bytes_per_cycle + BARRIER * (
+            not self.ends_in_registers
+        )
+        return each / together * (self.counts.k * tile + device.pace.latency + finish)

@@ -9,7 +9,11 @@ from ctypes import POINTER, byref, c_double, c_float, c_int, c_longlong, c_size_
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tensorize.runtime.cuda.context import CudaContext
+from tensorize.runtime.gpu.context import Owned
+from tensorize.runtime.gpu.timing import Job, holding
 from tensorize.support.errors import MissingToolError
 
 LIBRARIES = ("libcublas.so.13", "libcublas.so.12")
@@ -90,6 +94,55 @@ class Cublas:
     def _call(self, function: str, *arguments: Any) -> None:
         if status := getattr(self._library, function)(*arguments):
             raise MissingToolError(f"{function} failed with status {status}")
+
+
+class Products:
+    """Made-up operands on the device, and room for the result unless that is given."""
+
+    def __init__(
+        self, cublas: Cublas, context: CudaContext, gemm: Gemm, result: Owned | None = None
+    ) -> None:
+        self._cublas, self._context, self._gemm = cublas, context, gemm
+        random, values = np.random.default_rng(0), np.array([-3, -2, -1, 1, 2, 3], "int8")
+        self._operands = [random.choice(values, (gemm.batch, x, gemm.k)) for x in (gemm.m, gemm.n)]
+        self._result = np.empty((gemm.batch, gemm.m, gemm.n), TYPES[gemm.dtype].result_dtype)
+        self._held = [
+            holding(context, _stored(x, gemm.dtype.partition("_to_")[0])) for x in self._operands
+        ]
+        self._held.append(result or context.allocate(self._result.nbytes))
+
+    def checked_jobs(self, then: Job = lambda: None) -> list[Job]:
+        """One for each layout of B that cuBLAS takes, once its result is seen to be right."""
+        context, (a, b), c, jobs = self._context, self._operands, self._result, list[Job]()
+        for along_k in (True, False):
+
+            def job(along_k: bool = along_k) -> None:
+                left, right, result = (x.handle for x in self._held)
+                self._cublas.enqueue(self._gemm, left, right, result, along_k)
+                then()
+
+            context.fill(self._held[2].handle, 0xFF, c.nbytes)
+            try:
+                job()
+            except MissingToolError:  # int8 has few layouts and alignments
+                if jobs or along_k:
+                    continue
+                raise
+            context.download(c, self._held[2].handle)
+            context.synchronize()
+            column = b[-1, -1] if along_k else b[-1].reshape(self._gemm.k, -1)[:, -1]
+            # float16 holds only the smaller of these sums exactly.
+            share = 2e-3 * (c.dtype == "float16")
+            if not np.allclose(c[-1, :, -1], a[-1] @ column.astype("int64"), share, 1e3 * share):
+                raise MissingToolError("cuBLAS's result differs from NumPy's")
+            jobs.append(job)
+        return jobs
+
+
+def _stored(values: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "bfloat16":
+        return (values.astype("float32").view("uint32") >> 16).astype("uint16")
+    return values.astype("float32" if dtype == "tf32" else dtype)
 
 
 def _open() -> ctypes.CDLL:

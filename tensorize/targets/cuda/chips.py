@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from tensorize.kernels.simt.device import Pace
 from tensorize.targets.roofline import Peaks
 from tensorize.targets.simt.chips import Catalog
 
@@ -83,6 +84,9 @@ ARCHITECTURES = [
         "gb10",
     ),
 ]  # fmt: skip
+
+# By capability, as the benchmark `library_times` fits them.
+PACES = {80: Pace(980, 5900, 32, 2.1, 0.78), 90: Pace(870, 4300, 46, 2.2, 0.91)}
 
 
 def _spelling(chip: str) -> str:

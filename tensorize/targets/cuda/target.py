@@ -21,7 +21,7 @@ from tensorize.kernels.hopper.tiling import ENTRY_REGISTERS, GroupTiling
 from tensorize.kernels.kernel import Code, Config, Kernel
 from tensorize.kernels.simt.attention import offer
 from tensorize.kernels.simt.contraction import Contraction
-from tensorize.kernels.simt.device import Device
+from tensorize.kernels.simt.device import Device, Pace
 from tensorize.kernels.simt.space import TilingSpace
 from tensorize.kernels.simt.tiled import Pipeline
 from tensorize.kernels.simt.tiling import LEAST_MACS
@@ -34,7 +34,7 @@ from tensorize.support import notes
 from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.targets.cuda import tools
 from tensorize.targets.cuda.assemble import assemble, cubin_of
-from tensorize.targets.cuda.chips import ARCHITECTURES, Architecture
+from tensorize.targets.cuda.chips import ARCHITECTURES, PACES, Architecture
 from tensorize.targets.cuda.dialect import CudaDialect
 from tensorize.targets.cuda.source import cuda_source, lower, tvm_target
 from tensorize.targets.simt.lowering import DeviceFunction, Unit
@@ -71,6 +71,7 @@ class CudaTarget(GpuTarget[Architecture]):
             matrix_rate=facts.matrix_rate,
             has_async_copy=facts.capability >= 80,
             has_matrix_loads=True,
+            pace=PACES.get(facts.capability, Pace()),
             fp8_registers=48 if facts.capability == ADA else 0,
         )
 

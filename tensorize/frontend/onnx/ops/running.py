@@ -51,7 +51,7 @@ def scanned(node: Node, x: Expr, axis: int, is_exclusive: bool, is_sum: bool = T
         largest(extent) > BLOCK if "float" in dtype else typical(extent) > LONGEST_EXACT
     ):
         length, builder = BLOCK, node.emitter.blocks
-        totals = builder.emit_te(topi.sum, in_blocks(builder, x, axis, length), axis + 1)
+        totals = node.emit(builder.call_te(topi.sum, in_blocks(builder, x, axis, length), axis + 1))
         given.append(scanned(node, totals, axis, is_exclusive=True))
     scan = Scan(math.prod(shape[:axis]), extent, math.prod(shape[axis + 1 :]), length, is_exclusive)
     function = _routine(scan, dtype, is_sum)

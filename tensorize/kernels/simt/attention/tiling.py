@@ -15,8 +15,6 @@ from tensorize.kernels.simt.attention.problem import Problem
 from tensorize.kernels.simt.tiles import BANK_BYTES, Layout
 from tensorize.kernels.simt.tiling import (
     BARRIER,
-    GLOBAL_BYTES_PER_CYCLE,
-    LATENCY,
     LEAST_MACS,
     PLAIN_RATE,
     SCHEDULERS,
@@ -192,13 +190,16 @@ class AttentionTiling:
         # Barriers keep a block's warps in step, so only another block's products hide its softmax.
         unhidden = min(products, softmax) / min(together, 2)
         arithmetic = (max(products, softmax) + unhidden) * slowdown
-        memory = max((k + v) / GLOBAL_BYTES_PER_CYCLE, issue) * slowdown
+        memory = max((k + v) / device.pace.bytes_per_cycle, issue) * slowdown
         busy = max(arithmetic, shared, memory) + 0.25 * (arithmetic + shared + memory)
-        tile = max(together * busy, 2 * LATENCY) + LATENCY / 4 + 2 * BARRIER
+        tile = max(together * busy, 2 * device.pace.latency) + device.pace.latency / 4 + 2 * BARRIER
         tiles: float = ceil_div(at_length(problem.key.extent), self.keys * problem.parts)
         if problem.attention.causal:  # half, and all that the diagonal touches
             tiles = min(tiles, (tiles + max(self.rows / members / self.keys, 1)) / 2)
-        ends = LATENCY + together * (q + 4 * self.rows * self.columns) / GLOBAL_BYTES_PER_CYCLE
+        ends = (
+            device.pace.latency
+            + together * (q + 4 * self.rows * self.columns) / device.pace.bytes_per_cycle
+        )
         return each / together * (tiles * tile + ends)
 
 
