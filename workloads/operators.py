@@ -12,7 +12,7 @@ import onnx
 from tensorize.workloads.builder import GraphBuilder
 
 
-def _operator(
+def operator(
     name: str, *operands: Sequence[int] | np.ndarray, dtype: str = "float16", **attributes: Any
 ) -> onnx.ModelProto:
     """A shape stands for an input, and an array is a constant."""
@@ -33,29 +33,29 @@ def _weights(*shape: int) -> np.ndarray:
     return (values / 16).astype("float16")
 
 
-def _convolution(image: Sequence[int], filters: int, side: int, stride: int) -> onnx.ModelProto:
+def convolution(image: Sequence[int], filters: int, side: int, stride: int) -> onnx.ModelProto:
     weights = _weights(filters, image[1], side, side)
-    return _operator("Conv", image, weights, pads=[side // 2] * 4, strides=[stride] * 2)
+    return operator("Conv", image, weights, pads=[side // 2] * 4, strides=[stride] * 2)
 
 
 _FIRST, _SECOND, _ONES = np.array([0]), np.array([1]), np.ones(768, "float16")
 _CACHE = (1, 8, 2000, 128)
 
 CASES: dict[str, Callable[[], onnx.ModelProto]] = {
-    "transposition": partial(_operator, "Transpose", (2040, 1000)),
-    "full_sum": partial(_operator, "ReduceSum", (2000, 1000), dtype="float32"),
-    "row_sums": partial(_operator, "ReduceSum", (1000, 2000), _SECOND),
-    "column_sums": partial(_operator, "ReduceSum", (2000, 1024), _FIRST),
-    "running_sum": partial(_operator, "CumSum", (1_000_000,), np.array(0), dtype="float32"),
-    "softmax": partial(_operator, "Softmax", (2000, 1008)),
-    "layer_norm": partial(_operator, "LayerNormalization", (2000, 768), _ONES, _ONES),
-    "pool": partial(_operator, "MaxPool", (4, 64, 112, 112), kernel_shape=[2, 2], strides=[2, 2]),
-    "vector_by_rows": partial(_operator, "Gemm", (1, 2048), (2000, 2048), transB=1),
-    "vector_by_columns": partial(_operator, "MatMul", (1, 2000), (2000, 2048)),
-    "few_rows": partial(_operator, "MatMul", (7, 2000), (2000, 2048)),
-    "long_k": partial(_operator, "MatMul", (60, 20000), (20000, 64)),
-    "unaligned": partial(_operator, "MatMul", (1001, 1003), (1003, 1005)),
-    "convolution": partial(_convolution, (16, 128, 28, 28), 128, 3, 1),
-    "stem": partial(_convolution, (2, 3, 224, 224), 64, 7, 2),
-    "attention_step": partial(_operator, "Attention", (1, 32, 1, 128), _CACHE, _CACHE),
+    "transposition": partial(operator, "Transpose", (2040, 1000)),
+    "full_sum": partial(operator, "ReduceSum", (2000, 1000), dtype="float32"),
+    "row_sums": partial(operator, "ReduceSum", (1000, 2000), _SECOND),
+    "column_sums": partial(operator, "ReduceSum", (2000, 1024), _FIRST),
+    "running_sum": partial(operator, "CumSum", (1_000_000,), np.array(0), dtype="float32"),
+    "softmax": partial(operator, "Softmax", (2000, 1008)),
+    "layer_norm": partial(operator, "LayerNormalization", (2000, 768), _ONES, _ONES),
+    "pool": partial(operator, "MaxPool", (4, 64, 112, 112), kernel_shape=[2, 2], strides=[2, 2]),
+    "vector_by_rows": partial(operator, "Gemm", (1, 2048), (2000, 2048), transB=1),
+    "vector_by_columns": partial(operator, "MatMul", (1, 2000), (2000, 2048)),
+    "few_rows": partial(operator, "MatMul", (7, 2000), (2000, 2048)),
+    "long_k": partial(operator, "MatMul", (60, 20000), (20000, 64)),
+    "unaligned": partial(operator, "MatMul", (1001, 1003), (1003, 1005)),
+    "convolution": partial(convolution, (16, 128, 28, 28), 128, 3, 1),
+    "stem": partial(convolution, (2, 3, 224, 224), 64, 7, 2),
+    "attention_step": partial(operator, "Attention", (1, 32, 1, 128), _CACHE, _CACHE),
 }

@@ -147,7 +147,9 @@ def widen_images(graph: Graph, target: Target) -> None:
 
 
 def _with_wide_pixels(stage: Stage, graph: Graph) -> Sequence[Stage]:
-    """Each pixel gets whole runs of channels: its own and zeros, or those of a line of taps."""
+    """Each pixel gets whole runs in the instruction's type: its channels and zeros, or those of a
+    line of taps.
+    """
     mapping = stage.mapping
     assert mapping and mapping.instruction
     value, conditions = unpadded(stage.term.a)
@@ -161,7 +163,9 @@ def _with_wide_pixels(stage: Stage, graph: Graph) -> Sequence[Stage]:
     used = [vars_in(at) for at in read.indices]
     taps = [x for own in used if own & pixels for x in roles.k if x.var in own]
     inner, run = [x for x in roles.k if x not in taps], VECTOR_BYTES // operand.staged_bytes
-    if not taps or len(set(taps)) < len(taps) or extent_of(inner) % run == 0:
+    dtype = "float32" if operand.dtype == "tf32" else operand.dtype
+    is_ready = extent_of(inner) % run == 0 and dtype_of(read) == dtype
+    if is_ready or not taps or len(set(taps)) < len(taps):
         return [stage]
     while taps and round_up(extent_of(inner), run) > MOST_PADDING * extent_of(inner):
         inner.insert(0, taps.pop())
@@ -182,7 +186,6 @@ def _with_wide_pixels(stage: Stage, graph: Graph) -> Sequence[Stage]:
         return [stage]
     channel = Axis.new("channel", round_up(extent_of(inner), run))
     exists, split = channel.var < extent_of(inner), unravel(channel.var, inner)
-    dtype = "float32" if operand.dtype == "tf32" else operand.dtype
     element = converted(rewrite(value, TensorLoad, lambda x: load(x.source, indices)), dtype)
     element = _or_zero(substitute(element, split), [exists, *substitute(inside, split)])
     image = Stage.of(element, [*axes, channel], "image", stage.source).on_new_axes({})

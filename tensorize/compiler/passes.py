@@ -117,7 +117,7 @@ ARRANGE = (
     on_graph(join_heads, "Stores attention's heads side by side"),
     on_graph(merge_siblings, "Makes one launch of products of one tensor, such as Q, K and V"),
     on_graph(narrow, "Stores a tensor in 16 bits if all its readers round it anyway"),
-    on_target(widen_images, "Gives a GPU's convolution of few channels whole vectors to read"),
+    on_target(widen_images, "Gives a GPU's convolution whole runs of channels to copy"),
     on_graph(lay_out, "Puts each contraction's n innermost, and flattens every buffer"),
     on_graph(drop_final_copies, "Writes each result where the caller takes it"),
     on_graph(extend_in_place, "Writes a decoder's new keys and values straight into its cache"),

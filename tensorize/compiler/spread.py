@@ -41,7 +41,9 @@ def spread_sums(graph: Graph, target: Target) -> None:
         # Codes are packed for whole axes, and a product with few rows has narrow enough tiles.
         if any(isinstance(graph.constants.get(x), Quantised) for x in stage.reads):
             return [stage]
-        return _product(stage, graph, device) if stage.mapping else _reduction(stage, device)
+        if not stage.mapping:
+            return _reduction(stage, device)
+        return _product(stage, graph, device) if target.may_split(stage.mapping) else [stage]
 
     graph.rewrite(spread)
 
@@ -61,9 +63,18 @@ def _product(stage: Stage, graph: Graph, device: Device) -> Sequence[Stage]:
         return [stage]
     mapping = tiled_kernel(stage, graph).mapping
     assert mapping
-    cut = max(mapping.roles.k, key=lambda axis: typical(axis.extent))
-    length = _length(cut.extent, parts, WHOLE if cut is mapping.roles.k[-1] else 1)
-    return _cut(stage, cut, length) if length < typical(cut.extent) else [stage]
+    k = mapping.roles.k
+    cuts = [(x, _length(x.extent, parts, WHOLE if x is k[-1] else 1)) for x in k]
+
+    def rank(cut: tuple[Axis, int]) -> tuple[bool, bool, int]:
+        axis, length = cut
+        count = ceil_div(typical(axis.extent), length)
+        return count < parts, bool(axis.extent % length), abs(count - parts)
+
+    axis, length = min(cuts, key=rank)
+    # A window that ends in padding could be neither copied in runs nor slid by TMA.
+    is_whole = len(k) == 1 or not axis.extent % length
+    return _cut(stage, axis, length) if is_whole and length < typical(axis.extent) else [stage]
 
 
 def _length(extent: Extent, parts: int, step: int) -> int:

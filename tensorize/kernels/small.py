@@ -1,4 +1,4 @@
-"""Make one launch of small kernels. On a GPU each would take a single block, and a launch's time."""
+"""Make one launch of small kernels. On a GPU each would be one block, and cost a launch."""
 
 from __future__ import annotations
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from tensorize.frontend.actions import Scan
 from tensorize.graph.ir import Opaque
+from tensorize.graph.mapping import Mapping as StageMapping
 from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.attention import Attention, Instructions
 from tensorize.kernels.kernel import Code, Config, Kernel, Space
@@ -67,6 +68,10 @@ class Target(Protocol):
 
     def takes_as_it_lies(self, kernel: Kernel, operand: str) -> bool:
         """Whether its best kernel reads "a" or "b" as fast as it would a plain copy."""
+        return True
+
+    def may_split(self, mapping: StageMapping) -> bool:
+        """Whether its best kernel could also take such a product in parts of k."""
         return True
 
     def parts_of_attention(self, attention: Attention) -> int:

@@ -316,3 +316,13 @@ def test_everything_with_200_candidates_is_small_and_passes_under_emulation(tmp_
     names = [case["name"] for case in Bundle(tmp_path / "all.pyz").manifest["cases"]]
     assert sum(name.startswith("programs/") for name in names) == 30
     assert " 0 failed." in start(sys.executable, tmp_path / "all.pyz", tmp_path, "--emulate", *only)
+
+
+def test_a_run_stops_between_cases_when_its_minutes_are_up_and_the_next_goes_on(on_gpu, tmp_path):
+    chain = "ij,jk,kl->il", "--size", "i=32,j=48,k=40,l=64", "--dtype", "float16"
+    path = tmp_path / "two.pyz"
+    run_json("bundle", "pack", *chain, "--target", "a100", "--candidates", 0, "-o", path)
+    said = on_gpu(path, "--minutes", "1e-9")
+    assert "1 passed, 0 failed, 1 not run" in said and "The time is up" in said
+    assert "2 passed, 0 failed." in on_gpu(path, "--minutes", "1e-9")
+    assert "more than 0 minutes" in on_gpu(path, "--minutes", "0", status=2)

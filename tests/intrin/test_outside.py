@@ -141,7 +141,7 @@ def test_only_chips_with_the_feature_use_it():
     ("opcode", "evidence"),
     [
         ("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32", "emulated"),
-        ("mma.sync.aligned.row.col.m16n8k8.f32.bf16.bf16.f32", "compiled"),  # unknown to it
+        ("mma.sync.aligned.row.col.m16n8k8.f32.bf16.bf16.f32", "emulated"),
     ],
 )
 def test_an_instruction_for_a_gpu(opcode, evidence):

@@ -6,9 +6,13 @@ for the sectors that they touch and for bank conflicts. Nothing here is a time.
 """
 
 import argparse
+import os
 import re
+import subprocess
 import sys
 from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,11 +28,13 @@ from tensorize.measure.inputs import made_up_inputs
 from tensorize.runtime.artifact import Artifact
 from tensorize.runtime.launches import launches_of
 from tensorize.search.estimate.listing import read_kernel
+from tensorize.support import packages
 from tensorize.targets.parse import parse_target
 from tensorize.workloads import operators
 from tensorize.workloads.benchmarks import driver
 
 MATRIX = r"\b([HIQDO]MMA|[HIQ]GMMA|UTC\w+MMA|v_mfma|v_wmma)"
+TRITON = "triton==3.9.0"
 MODELS = ("minilm", "resnet50", "mobilenet-v2")
 # A launch has enough work if the chip's peaks need so long for it, in seconds; a large one, this.
 ENOUGH, LARGE = 1e-6, 20e-6
@@ -38,6 +44,10 @@ FILLED, SECTORS_USED, LANE_BYTES = 0.8, 0.9, 8
 def _workloads(groups: list[str]) -> Iterator[tuple[str, str, Workload]]:
     for name, make in operators.CASES.items() if "operators" in groups else ():
         yield "operators", name, load_workload(make())
+    for batch, channels in product((16, 32), (64, 128, 256, 512)) if "layers" in groups else ():
+        side = 56 * 64 // channels  # as in ResNet-50
+        layer = operators.convolution((batch, channels, side, side), channels, 3, 1)
+        yield "layers", f"n{batch}_c{channels}", load_workload(layer)
     for name in MODELS if "models" in groups else ():
         yield "models", name, load_workload(name)
     for suite, dtype in ("deepbench/gemm", "float16"), ("deepbench/conv", None):
@@ -100,7 +110,33 @@ def _spread(rows: list[dict[str, Any]]) -> list[float]:
     return [round(float(x), 2) for x in np.percentile(values, [0, 50, 100])] if values else []
 
 
-def _chip(name: str, groups: list[str]) -> dict[str, Any]:
+def _beside_triton(target: Any, scratch: Path) -> dict[str, Any]:
+    """Instructions for each matrix instruction, at Triton's best of a few usual tiles."""
+    chip, name = target.architecture.name, TRITON.replace("==", "-")
+    folder = packages.install(name, lambda into: packages.from_wheels([TRITON], into))
+    settings = os.environ | {"PYTHONPATH": str(folder), "TRITON_HOME": str(folder)}
+    (listings := scratch / chip).mkdir()
+    script = Path(__file__).with_name("triton_kernels.py")
+    subprocess.run([sys.executable, "-P", script, chip, listings], check=True, env=settings)
+    ours = {
+        "gemm": operators.operator("MatMul", (4096, 4096), (4096, 4096)),
+        "convolution": operators.convolution((32, 256, 14, 14), 256, 3, 1),
+    }
+    found = {}
+    for kernel, model in ours.items():
+        texts = {x.stem.split()[1]: x.read_bytes() for x in listings.glob(f"{kernel} *.s")}
+        codes = {tile: read_kernel({"k.s": text}, "k", MATRIX) for tile, text in texts.items()}
+        theirs = {
+            tile: round(len(x.main_loop) / x.loop_products, 2) for tile, x in codes.items() if x
+        }
+        own = [
+            x["per_product"] for x in _launches(load_workload(model), target, False) if x["unit"]
+        ]
+        found[kernel] = {"ours": own[0], "triton": dict(sorted(theirs.items()))}
+    return found
+
+
+def _chip(name: str, groups: list[str], scratch: Path) -> dict[str, Any]:
     target, rows = parse_target(name), []
     for group, label, workload in _workloads(groups):
         print(name, label, file=sys.stderr)
@@ -109,7 +145,7 @@ def _chip(name: str, groups: list[str]) -> dict[str, Any]:
     enough = [x for x in rows if x["least_seconds"] >= ENOUGH]
     streams = [x for x in enough if x["bound"] == "memory" and "sectors_used" in x]
     large = [x for x in rows if x["bound"] == "arithmetic" and x["least_seconds"] >= LARGE]
-    batches = [x for x in rows if re.search(r"/n(16|32)_.*_k3x3|^convolution", x["workload"])]
+    batches = [x for x in rows if x["group"] == "layers"]
     return {
         "chip": target.chip.name,
         "filled": _share(enough, lambda x: x["filled"] >= FILLED),
@@ -120,6 +156,7 @@ def _chip(name: str, groups: list[str]) -> dict[str, Any]:
         "no_conflicts": _share([x for x in rows if "conflicts" in x], lambda x: not x["conflicts"]),
         "large_gemm_per_product": _spread([x for x in large if x["group"] == "deepbench/gemm"]),
         "convolution_per_product": _spread(batches),
+        "beside_triton": _beside_triton(target, scratch) if "triton" in groups else None,
         "units_of_large_products": sorted({str(x["unit"]) for x in large}),
         "launches": [" ".join(map(str, x.values())) for x in rows],
     }
@@ -127,11 +164,14 @@ def _chip(name: str, groups: list[str]) -> dict[str, Any]:
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     groups = arguments.group or GROUPS
-    chips = [_chip(name, groups) for name in arguments.target or ["sm_80", "sm_90", "gfx942"]]
+    chips = [
+        _chip(name, groups, arguments.scratch)
+        for name in arguments.target or ["sm_80", "sm_90", "gfx942"]
+    ]
     return {"evidence": "compiled and emulated", "chips": chips}
 
 
-GROUPS = ["operators", "models", "deepbench/gemm", "deepbench/conv"]
+GROUPS = ["operators", "layers", "models", "deepbench/gemm", "deepbench/conv", "triton"]
 
 if __name__ == "__main__":
     flags = driver.parser(__doc__, timing_flags=False)

@@ -2,11 +2,14 @@
 
 import argparse
 import re
+from dataclasses import replace
 from typing import Any
 
 from tensorize.compiler.build import build
-from tensorize.compiler.passes import prepare
+from tensorize.compiler.operands import copy_operands
+from tensorize.compiler.passes import PASSES, program_of
 from tensorize.frontend.load import load_workload
+from tensorize.graph.lift import lift
 from tensorize.graph.policy import Policy
 from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.key import contraction_key
@@ -53,7 +56,9 @@ def _compare(chip: str, name: str, size: int) -> list[dict[str, Any]]:
     expression, dtype = WORKLOADS[name]
     workload = load_workload(expression, sizes=dict.fromkeys("mnk", size), dtype=dtype)
     target: Any = parse_target(f"intel:{chip}")
-    program = prepare(workload, target, Policy("fp16", (), None))
+    # The loops differ most on an operand that they compute, so it is not copied first.
+    passes = [x for x in PASSES if x.name != copy_operands.__name__]
+    program = program_of(workload, replace(lift(workload), policy=Policy("fp16")), target, passes)
     (kernel,) = program.kernels
     assert isinstance(kernel, Kernel)
     space, rows = target.space(kernel), []

@@ -16,6 +16,8 @@ WARPS = 4
 
 
 class GroupProgram(Program):
+    takes_all_registers = True
+
     def shared(self, nbytes: int, alignment: int) -> Buffer:
         return self.declare(
             scoped_buffer("ring", [nbytes], "uint8", "shared.dyn", data_alignment=alignment)

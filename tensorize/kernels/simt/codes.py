@@ -1,7 +1,8 @@
 """Quantised weights that skip shared memory: each lane loads the codes of its own registers.
 
 They are packed by a warp's tiles, as [tile along n, tile along k, run, lane, word], so that a lane
-loads up to 16 bytes at once and its warp one line. A lane keeps the next tile's words and scales while it unpacks this one's.
+loads up to 16 bytes at once and its warp one line. A lane keeps the next tile's words and scales
+while it unpacks this one's.
 """
 
 from __future__ import annotations

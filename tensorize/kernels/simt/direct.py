@@ -32,6 +32,11 @@ class DirectTiling(Tiling):
     def slots(self) -> int:
         return 0
 
+    @property
+    def trades_sums(self) -> bool:
+        """Its lanes lie along a line already, and it has no registers to spare."""
+        return False
+
     @cached_property
     def registers(self) -> int:
         device, words = self.problem.device, 0.0

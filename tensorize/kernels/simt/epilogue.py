@@ -39,8 +39,7 @@ class Epilogue:
     def from_registers(self) -> None:
         layout, to, at = self.instruction.c, self.problem.destination, self.position
         assert isinstance(layout, InLanes)
-        # Plain tiles take long enough anyway, and run where only whole blocks can shuffle.
-        most = layout.run_along(to.along) if self.instruction.family == "plain" else to.widest
+        most = to.widest if self.tiling.trades_sums else layout.run_along(to.along)
         trades = Trades(layout, self.instruction.shape, self.tiling.repeat, to, most)
         runs = trades.runs(self.program, lambda *x: load(self.sums, x), dtype_of(self.sums))
         for m, n, total in runs:

@@ -87,14 +87,13 @@ class Patch:
     def read(self, program: Program, value: Expr, point: Point) -> Callable[[Expr, Expr], Expr]:
         """Fetch the patch at `point`. The result gives the value at a step of each run."""
         places: dict[Expr, Callable[[Sequence[Expr]], Expr]] = {}
-        for side, run in enumerate(self.runs):
-            is_whole = run.width.bit_count() == 1
-            for read, guards in (run.vector_reads(value) if is_whole else {}).items():
-                if read not in places:
-                    places[read] = self._in_lines(program, side, read, guards, point)
-        for read in loads_in(value):
-            if read not in places and (cover := self.cover(read)):
+        vectors = [x.vector_reads(value) if x.width.bit_count() == 1 else {} for x in self.runs]
+        for read in dict.fromkeys(loads_in(value)):
+            side = next((at for at, found in enumerate(vectors) if read in found), None)
+            if side != 0 and (cover := self.cover(read)):
                 places[read] = self._covered(program, read, cover, point)
+            elif side is not None:
+                places[read] = self._in_lines(program, side, read, vectors[side][read], point)
 
         def value_at(*steps: Expr) -> Expr:
             held = rewrite(value, TensorLoad, lambda x: places[x](steps) if x in places else x)

@@ -40,6 +40,9 @@ def power_of_two_over(count: int) -> int:
 class Program(Writer):
     """A one-dimensional grid of one-dimensional blocks."""
 
+    # Any that multiplies tiles does.
+    takes_all_registers = False
+
     def __init__(self, device: Device, blocks: Extent, threads: int) -> None:
         super().__init__()
         self.device, self.dialect, self.threads = device, device.dialect, threads
@@ -133,7 +136,7 @@ class Program(Writer):
         if not is_fixed(blocks):  # a launch may have more
             body = tirx.IfThenElse(self.block < blocks, body, None)
         body = tirx.stmt_seq(*map(tirx.AllocBuffer, self._arrays), body)
-        if self._tiles:
+        if self._tiles or self.takes_all_registers:
             body = self.dialect.with_all_registers(body)
         for tag, axis in reversed(self._launch.items()):
             body = bound_loop(axis.var, min(largest(axis.extent), MOST_BLOCKS), tag, body)

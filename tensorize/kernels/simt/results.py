@@ -23,7 +23,17 @@ from tensorize.kernels.simt.device import VECTOR_BYTES
 from tensorize.kernels.simt.program import Program
 from tensorize.kernels.simt.runs import Point, Run, item_bytes
 from tensorize.kernels.strides import stride_in
-from tensorize.tir.expressions import Axis, Buffer, Expr, dtype_of, index, load, shape_of
+from tensorize.tir.expressions import (
+    Axis,
+    Buffer,
+    Expr,
+    dtype_of,
+    index,
+    load,
+    loads_in,
+    shape_of,
+    vars_in,
+)
 
 # The sum at each step of a run.
 Totals = Callable[[Expr], Expr]
@@ -52,7 +62,10 @@ class Destination:
 
     @property
     def widest(self) -> int:
-        return VECTOR_BYTES // item_bytes(self.element)
+        """A longer run of a wider tensor would take several loads, each of half sectors."""
+        both = {axis.var for axis in self.axes[1:]}
+        whole = [x for x in loads_in(self.value) if both <= vars_in(x)]
+        return VECTOR_BYTES // max(map(item_bytes, [self.element, *whole]))
 
     def nearest(self, program: Program, run: Run, first: Sequence[Expr]) -> Point:
         """The point of the run there, or of one that exists."""

@@ -20,6 +20,8 @@ from tensorize.tir.expressions import extent_of
 # The fewest terms of a part: of a product, and of any other sum.
 SHORTEST_K, FEWEST_TERMS = 128, 64
 MOST_SUMS = 128 * 256
+# A part is written and then read, at the rate of memory, which is well under the cache's.
+PARTS_TRAFFIC = 5
 PART_COUNTS = (
     1,
     2,
@@ -83,7 +85,9 @@ def parts_of_product(mapping: Mapping, device: Device) -> int:
             each * round_up(ceil_div(k, parts), 32) + device.pace.latency
         )
         joining = (
-            device.pace.launch + 2 * parts * batches * m * n * 4 / chip_bytes if parts > 1 else 0
+            device.pace.launch + PARTS_TRAFFIC * parts * batches * m * n * 4 / chip_bytes
+            if parts > 1
+            else 0
         )
         return moved >= LEAST_BYTES and not device.is_filled_by(blocks), cycles + joining
 

@@ -105,9 +105,12 @@ class Pipeline(BlockWriter):
         self.unpacker = tiling.codes and Unpacker(
             tiling.codes, program, at.block_n + at.warp_n, tiling.repeat.n, tiling.steps
         )
-        # The slot of the tile that is being multiplied. A remainder would take longer.
-        self._slot = load(program.array("slot", 1, "int32"), [0])
+        # The slot of the tile that is being multiplied, and of the one before it.
+        self._slot, self._earlier = (
+            load(program.array(x, 1, "int32"), [0]) for x in ("slot", "earlier")
+        )
         program.assign(self._slot, constant(0, "int32"))
+        program.assign(self._earlier, constant((tiling.stages - 1) * self._pitch, "int32"))
         self.is_asynchronous = any(staging.is_asynchronous for staging in self.stagings)
         # One pair is multiplied while the other is loaded.
         self.pairs = [
@@ -132,12 +135,15 @@ class Pipeline(BlockWriter):
     def _tiles(self) -> Iterator[Expr]:
         with self.program.loop(self.tiling.counts.k, name="tile") as number:
             yield number
+            self.program.assign(self._earlier, self._slot)
             self.program.assign(self._slot, cast("int32", self._slot_after(1)))
 
     def _slot_after(self, tiles: int) -> Expr:
         stages = self.tiling.stages
         if stages == 1:
             return index(0)
+        if tiles == stages - 1 > 1:
+            return cast("int64", self._earlier)
         step, end = tiles % stages * self._pitch, stages * self._pitch
         slot = self._slot + tirx.Select(
             self._slot < end - step, *(constant(x, "int32") for x in (step, step - end))

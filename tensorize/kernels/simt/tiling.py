@@ -25,8 +25,8 @@ SUMS_PADDING = 8
 BARRIER, PLAIN_RATE, SCHEDULERS = 40, 64, 4
 # Less work is over before more blocks, or a second launch, could help.
 LEAST_BYTES, LEAST_MACS = 1 << 20, 1 << 26
-# The instructions that make one operand of its code.
-UNPACKING_STEPS = 4
+# The instructions that make one operand of its code, and those that a warp spends on each tile.
+UNPACKING_STEPS, LOOP_STEPS = 4, 30
 
 
 def layout_for(matrix: Matrix, tile: tuple[int, int], device: Device, threads: int) -> Layout:
@@ -139,6 +139,11 @@ class Tiling:
         return self.warps_k == 1 and isinstance(self.problem.instruction.c, InLanes)
 
     @property
+    def trades_sums(self) -> bool:
+        """Plain tiles take long enough anyway, and run where only whole blocks can shuffle."""
+        return self.problem.instruction.family != "plain"
+
+    @property
     def sums_pitch(self) -> int:
         return self.block.n + SUMS_PADDING
 
@@ -227,6 +232,7 @@ class Tiling:
         warps = together * self.warps
         math *= max(1, SCHEDULERS / warps) * (1 + 0.5 / max(warps, SCHEDULERS))
         busy = max(math, shared, memory) + 0.25 * (math + shared + memory)
+        busy += LOOP_STEPS * self.warps / SCHEDULERS
         is_ahead = all(is_asynchronous(matrix, device) for matrix, _, _ in self._accesses)
         wait = device.pace.latency / (self.stages - 1 if is_ahead and not self.codes else 1)
         # Some loads take much longer than most, so a deeper pipeline always helps a little.

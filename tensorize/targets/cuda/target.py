@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
+from tensorize.graph.mapping import Mapping as StageMapping
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.nvidia.emitters import ADA
 from tensorize.intrin.nvidia.records import toolkit_for
@@ -41,7 +42,7 @@ from tensorize.targets.simt.lowering import DeviceFunction, Unit
 from tensorize.targets.simt.target import GpuTarget
 from tensorize.targets.tools import Tool
 
-HOPPER = 90
+HOPPER, NARROW_COLUMNS = 90, 32
 
 
 class CudaTarget(GpuTarget[Architecture]):
@@ -113,6 +114,12 @@ class CudaTarget(GpuTarget[Architecture]):
             or operand == "a"
             or matrix.run.axis is matrix.axes[2]
         )
+
+    def may_split(self, mapping: StageMapping) -> bool:
+        """TMA cannot slide a part of a window, and narrow tiles on wgmma fill the chip too."""
+        m, n, _ = map(typical, mapping.roles.shape)
+        is_enough = mapping.requested or self.device.is_filled_by(m * n // (ROWS * NARROW_COLUMNS))
+        return not (FEATURE in self.chip.features and len(mapping.roles.k) > 1 and is_enough)
 
     def _group_plan(self, attention: Attention) -> GroupPlan | str:
         problem = offer.problem_of(attention, self.device)

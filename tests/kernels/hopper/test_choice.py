@@ -5,7 +5,6 @@ import zipfile
 
 import numpy as np
 import pytest
-from support.command_line import run_json
 from support.onnx_graphs import model, node
 from support.small_models import only_block, prepare, relax_model, small_integers
 from tvm import relax
@@ -20,7 +19,6 @@ from tensorize.kernels.key import contraction_key
 from tensorize.kernels.sized import at_typical_sizes
 from tensorize.search.extract import extract
 from tensorize.search.propose.explorer import Explorer
-from tensorize.search.records.database import Database
 
 MMA = "mma.m16n8k16.f16.f32"
 
@@ -30,10 +28,11 @@ def block(equation, sizes, dtype="float16", **options):
     return only_block(equation, "h100", sizes=sizes, **options)
 
 
-def test_it_is_never_the_default_and_only_hopper_has_it():
+def test_it_is_the_default_for_large_products_and_only_hopper_has_it():
     sizes = dict.fromkeys("mnk", 4096)
-    assert block("mk,nk->mn", sizes, instruction=None).instruction == MMA
-    assert block("mk,nk->mn", sizes).instruction == "wgmma.m64n256k16.f16.f32"
+    assert block("mk,nk->mn", sizes, instruction=None).instruction.startswith("wgmma")
+    assert block("mk,nk->mn", dict.fromkeys("mnk", 128), instruction=None).instruction == MMA
+    assert block("mk,nk->mn", sizes, instruction="mma").instruction == MMA
     named = "wgmma.m64n40k16.f16.f32"
     assert block("mk,nk->mn", sizes, instruction=named).instruction == named
     for chip in ("a100", "b200"):
@@ -96,7 +95,9 @@ def test_convolutions_are_fed_by_im2col():
 
     compiled = tensorize.compile(relax_model(body, inputs), "h100", instruction="wgmma")
     kernels = compiled._artifact.plan.facts["kernels"].values()
-    assert ["lower" in x["tensor_maps"][0] for x in kernels] == [True] * len(CONVOLUTIONS)
+    assert ["lower" in x["tensor_maps"][0] for x in kernels if "tensor_maps" in x] == [True] * len(
+        CONVOLUTIONS
+    )
     for result, wanted in zip(compiled.run(inputs).values(), expected, strict=True):
         np.testing.assert_array_equal(result, wanted)
 
@@ -162,11 +163,25 @@ def test_the_configurations_of_mma_are_spelt_as_on_other_chips():
     assert len({len(one.features(one.default)), len(both.features(both.starts[0]))}) == 1
 
 
-def test_an_estimate_never_chooses_it(tmp_path):
-    product = ("mk,nk->mn", "--size", "m=4096,n=4096,k=4096", "--dtype", "float16")
-    flags = ("--target", "h100", "--runner", "estimate", "--trials", 2, "--db", tmp_path / "t.db")
-    run_json("tune", *product, *flags)
-    assert ["loop" in x.config for x in Database(tmp_path / "t.db").records()] == [False] * 2
+@pytest.mark.parametrize(
+    ("equation", "sizes", "options"),
+    [
+        ("mk,kn->mn", (1001, 1003, 1005), {}),
+        ("km,kn->mn", (1024, 1024, 1024), {"dtype": "float32", "precision": "fp16"}),
+        ("km,kn->mn", (1024, 1024, 1024), {"dtype": "float32", "precision": "tf32"}),
+        ("km,kn->mn", (1024, 1024, 1024), {"dtype": "int8"}),
+    ],
+)
+def test_a_large_operand_that_tma_cannot_read_is_copied_first(equation, sizes, options):
+    found = block(equation, dict(zip("mnk", sizes, strict=True)), instruction=None, **options)
+    assert found.instruction.startswith("wgmma") and not found.reason
+
+
+def test_a_record_without_the_knob_for_clusters_still_applies():
+    program = prepare("mk,nk->mn", "h100", sizes=dict.fromkeys("mnk", 4096), dtype="float16")
+    space = program.target.space(program.kernels[0])
+    stored = {name: x for name, x in space.default.items() if name != "cluster"}
+    assert space.normalise(stored) == stored | {"cluster": 1}
 
 
 def test_the_tuner_proposes_both_loops():

@@ -3,16 +3,21 @@ import random
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from support.hopper_kernels import SMALL, Built
+from support.onnx_graphs import floats, single
 from support.simt_kernels import Product, target
+from support.small_models import prepare, small_integers
 
+import tensorize
 from tensorize.emulate.simt.device import KernelFault
 from tensorize.intrin.nvidia.wgmma import INSTRUCTIONS
 from tensorize.intrin.registry import instruction
 from tensorize.support.errors import TensorizeError
 from tensorize.targets.cuda import tools
 from tensorize.targets.cuda.assemble import assemble
+from tensorize.targets.cuda.target import CudaTarget
 
 pytestmark = pytest.mark.filterwarnings("error:.*ptxas says")
 SHARED = {"consumers": 2, "alternate": 0, "rows": 64}
@@ -28,11 +33,11 @@ def product(n, types, shape, *arguments, **options):
 def test_aligned_ragged_and_transposed_products_are_exact_and_at_full_speed():
     built = Built(
         [
-            (product(256, "f16", (256, 512, 320)), SHARED | {"depth": 4, "slots": 4, "relay": 1}),
+            (product(256, "f16", (256, 512, 320)), SHARED | {"depth": 4, "slots": 4}),
             (product(96, "f16", (203, 200, 136), "mk,kn,mn", batch=2), ALTERNATE | {"rows": 128}),
             (product(64, "bf16", (136, 72, 75), "km,kn,nm"), SHARED | {"depth": 2, "slots": 2}),
             (product(24, "f16", (72, 56, 40), "km,kn,mn"), {"consumers": 1, "depth": 1}),
-            (product(128, "f16", (70, 131, 296), "mk,kn,mn", "b"), {"depth": 8, "relay": 1}),
+            (product(128, "f16", (70, 131, 296), "mk,kn,mn", "b"), {"depth": 8}),
             (product(64, "tf32", (132, 70, 100), "km,nk,mn"), SHARED),
             (product(48, "u8s8", (130, 100, 400)), ALTERNATE | {"rows": 64, "slots": 3}),
             (product(128, "e4m3e5m2", (129, 130, 272)), SHARED | {"depth": 4}),
@@ -60,9 +65,43 @@ def test_the_default_for_a_large_product_is_the_usual_tile_and_keeps_a_group_in_
     assert (facts["grid"][0], facts["block"][0], facts["registers"]) == (132, 384, 168)
     assert "USETMAXREG" in text and "DEPBAR.LE gsb0, 0x1" in text and "STG.E.128" in text
     assert "BRA.U.ANY" not in text  # a loop over the lanes around each copy
-    ordinary = Product(instruction("mma.m16n8k16.f16.f32"), (4096, 4096, 4096))
-    best = target("h100").space(ordinary.kernel).starts[0]
-    assert best.items() >= (SHARED | {"columns": 256, "depth": 4, "slots": 4}).items()
+    program = prepare(single("MatMul", *[floats(4096, 4096, dtype="float16")] * 2)[0], "h100")
+    best = program.target.space(program.kernels[0]).default
+    assert best.items() >= (SHARED | {"columns": 256, "relay": 1, "cluster": 2}).items()
+
+
+@pytest.fixture(scope="module")
+def clustered():
+    forms = SHARED | {"depth": 2, "slots": 2}, ALTERNATE | {"rows": 64, "depth": 4, "slots": 3}
+    return Built(
+        [
+            (product(64, "f16", (500, 152, 200), order), form | {"cluster": 2})
+            for order, form in zip(("mk,nk,mn", "mk,kn,mn"), forms, strict=True)
+        ],
+        CudaTarget(SMALL.architecture._replace(processors=5)),
+    )
+
+
+def test_the_blocks_of_a_cluster_share_b(clustered):
+    assert all("MULTICAST" in x for x in clustered.machine_code.values())
+    assert [x["grid"][0] for x in clustered.artifact.plan.facts["kernels"].values()] == [4, 4]
+    clustered.assert_at_full_speed()
+    clustered.assert_exact()
+
+
+def test_a_block_waits_until_the_others_barriers_exist(clustered):
+    edited = clustered.edited(r"  cluster_barrier\(\);", "__syncthreads();")
+    with pytest.raises(KernelFault):
+        clustered.assert_exact(edited)
+
+
+def test_tma_stores_results_of_16_bits_up_to_their_edges():
+    a, b, bias = (small_integers(x, "float16") for x in ((650, 232), (232, 616), (616,)))
+    proto, inputs = single("Gemm", a, b, bias)
+    compiled = tensorize.compile(proto, "h100")
+    assert b".global.shared::cta.bulk_group" in compiled._artifact.files["kernels0.ptx"]
+    expected = (a.astype("float32") @ b + bias).astype("float16")
+    np.testing.assert_array_equal(compiled.run(inputs)["y0"], expected)
 
 
 @pytest.fixture(scope="module")

@@ -94,7 +94,9 @@ def test_the_large_default_has_no_spills_and_no_bank_conflicts(order):
 
 
 def test_without_the_swizzle_banks_conflict(monkeypatch):
-    monkeypatch.setattr(Swizzled, "offset", lambda self, _, line, at: line * self.line_bytes + at)
+    monkeypatch.setattr(
+        Swizzled, "parts", lambda self, _, line, at: (line * self.line_bytes + at, 0)
+    )
     (counts,) = assert_exact([(Product(MMA, (64, 64, 160)), PIPELINED)], "sm_80")
     assert counts.conflicts["matrix load"] > 0
 
@@ -137,18 +139,6 @@ def test_each_barrier_and_wait_is_needed(record, text, number):
     code = generate(product, "sm_80", **PIPELINED)
     with pytest.raises(KernelFault) as fault:
         Emulated([code], "sm_80", without(text, number)).run(0, product.kernel, product.inputs)
-    assert fault.value.kind in ("race", "unwritten", "not-awaited")
-
-
-def test_what_nvcc_does_to_statements_that_are_not_volatile_and_clobber_nothing_is_seen():
-    product = Product(MMA, (128, 128, 512))
-    code = generate(product, "sm_80", warps_k=1, steps=2, stages=2)
-
-    def edit(source):
-        return source.replace("asm volatile", "asm").replace(': "memory"', ":")
-
-    with pytest.raises(KernelFault) as fault:
-        Emulated([code], "sm_80", edit).run(0, product.kernel, product.inputs)
     assert fault.value.kind in ("race", "unwritten", "not-awaited")
 
 

@@ -56,7 +56,7 @@ def test_the_main_loop_is_the_innermost_with_products():
     ],
 )
 def test_real_listings_show_their_main_loop(target, dtype):
-    program = program_of(target, dtype, m=256, n=256, k=4096)
+    program = program_of(target, dtype, m=1024, n=1024, k=512)
     (task,), (kernel,) = extract([program]), program.kernels
     (compiled,) = estimate.compile_all(program.target, kernel, [task.default])
     assert 1 < compiled.code.loop_products < len(compiled.code.main_loop)

@@ -115,8 +115,8 @@ def test_the_default_fits_the_chip_and_oversized_tiles_are_invalid(chip):
     program = prepare("ik,kj->ij", chip.name, sizes=dict.fromkeys("ijk", 4096), dtype="float16")
     space = program.target.space(program.kernels[0])
     assert space.normalise(space.default) == space.default
-    assert space.normalise({**space.default, "steps": 3}) is None
-    largest = {name: max(values) for name, values in space.knobs.items()}
+    assert space.normalise({**space.default, "steps": 3, "depth": 3}) is None
+    largest = {name: max(values) for name, values in space.knobs.items() if name != "loop"}
     assert space.normalise(largest) is None
     assert space.tiling(space.default).shared_bytes <= chip.shared_kilobytes << 10
     assert np.isfinite(space.features(space.default)).all()

@@ -273,3 +273,17 @@ def test_a_fault_leaves_the_array_and_its_neighbours_as_they_were():
     with pytest.raises(TensorizeError, match="of argument 1"):
         scale(x=np.zeros(128, "float32"), y=whole[100:200], n=128)
     assert (whole == 1).all()
+
+
+COUNTING = """extern "C" __global__ void count(int* total) {
+  int unused;
+  asm volatile("atom.global.add.s32 %0, [%1], 1;" : "=r"(unused) : "l"(total) : "memory");
+}"""
+
+
+def test_what_nvcc_makes_of_a_statement_that_is_not_volatile_is_what_runs():
+    totals = []
+    for source in (COUNTING, COUNTING.replace(" volatile", "").replace(' : "memory"', "")):
+        run_ptx(ptx_for(source), "count", [total := np.zeros(1, "int32")], grid=1, block=32)
+        totals.append(int(total[0]))
+    assert totals == [32, 0]

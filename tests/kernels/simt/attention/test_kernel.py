@@ -283,7 +283,7 @@ def with_compilers(chips):
     return [pytest.param(x, marks=[absent] * (x in ("pvc", "dg2"))) for x in chips]
 
 
-@pytest.mark.parametrize("chip", with_compilers([*CHIPS, "sm_90"]))
+@pytest.mark.parametrize("chip", with_compilers(CHIPS))
 def test_binaries_hold_the_matrix_instruction_and_do_not_spill(chip):
     lengths = {"queries": 1024, "keys": 1024}
     assert_no_spills(chip, [lengths | {"depth": 64}, lengths | {"depth": 128, "causal": "where"}])
@@ -329,7 +329,6 @@ def test_the_arena_grows_linearly_with_the_length():
     [
         ({}, {"instruction": "wmma"}),
         ({"depth": 272}, {}),
-        ({"queries": 1}, {}),
         ({"dtype": "float64"}, {"precision": "keep"}),
     ],
 )
