@@ -3,6 +3,7 @@
 The arguments are the chip, and a folder for each kernel's disassembly.
 """
 
+import re
 import subprocess
 import sys
 from itertools import product
@@ -64,7 +65,7 @@ def write(chip: str, folder: Path) -> None:
         made = triton.compile(source, target, options)
         path = folder / f"{kernel.__name__} {'x'.join(map(str, tile))}.s"
         if is_amd:
-            path.write_text(made.asm["amdgcn"])
+            path.write_text(re.sub(";.*", "", made.asm["amdgcn"]))
             continue
         (binary := path.with_suffix(".cubin")).write_bytes(made.asm["cubin"])
         path.write_bytes(subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", binary]))
