@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 from tvm import tirx
 
-from tensorize.bundle import hopper
+from tensorize.bundle import ring
 from tensorize.bundle.contractions import Contraction
 from tensorize.bundle.recordings import NAME, Probe, source_of
 from tensorize.bundle.writer import Writer
@@ -73,7 +73,7 @@ def add_recordings(writer: Writer, target: Target) -> None:
 
 def instruction_checks(target: Target) -> Iterator[Contraction]:
     for instruction in (*target.chip.instructions, *target.chip.on_request):
-        products = hopper.products_for(instruction) if instruction.on_request else PRODUCTS
+        products = ring.products_for(instruction) if instruction.on_request else PRODUCTS
         for label, form in products.items():
             kernel, name = _product(instruction, *form), f"instruction/{instruction.name}/{label}"
             yield Contraction(name, kernel, [target.space(kernel).default], timed=False)
@@ -81,7 +81,7 @@ def instruction_checks(target: Target) -> Iterator[Contraction]:
 
 def loop_checks(target: Target) -> Iterator[Contraction]:
     if target.chip.on_request:
-        yield from hopper.loop_checks(target)
+        yield from ring.loop_checks(target)
 
 
 def operator_workloads() -> Iterator[Workload]:

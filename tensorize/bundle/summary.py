@@ -8,6 +8,8 @@ from statistics import geometric_mean
 from tensorize.bundle.format import Json
 from tensorize.report.text import visible
 
+# The families that get a column of their own.
+RINGS = ("wgmma", "tcgen05")
 HEADINGS = ("default us", "best us", "TFLOP/s")
 PEERS = {"cublas": "cuBLAS", "pytorch": "PyTorch"}
 COMPARISON_HEADINGS = ("default us", "none us", "speedup")
@@ -54,16 +56,16 @@ def _line(cells: Sequence[str], width: int, name: str) -> str:
 
 def _table(cases: Sequence[Json], peer: str) -> list[str]:
     """Only times that were taken in turn compare, so each goes by its ratio to the default's."""
-    has_wgmma, name = any(_ratios(case, only_wgmma=True) for case in cases), PEERS[peer]
-    headings = [*HEADINGS, *["wgmma us"] * has_wgmma]
+    families, name = [x for x in RINGS if any(_ratios(case, x) for case in cases)], PEERS[peer]
+    headings = [*HEADINGS, *(f"{x} us" for x in families)]
     headings += [f"{name} us", f"x {name}"] * any(peer in case for case in cases)
     rows, speedups = [], dict[str, list[float]]()
     for case in cases:
         default, theirs = case["variants"][0]["seconds"], case.get(peer, {})
         best = default * min([1.0, *_ratios(case)])
         cells = [_micro(default), _micro(best), f"{2 * case['macs'] / best / 1e12:.1f}"]
-        if has_wgmma:
-            ratios = _ratios(case, only_wgmma=True)
+        for family in families:
+            ratios = _ratios(case, family)
             cells.append(_micro(default * min(ratios)) if ratios else "")
         if "seconds" in theirs:
             seconds = default * theirs["seconds"] / theirs["default_seconds"]
@@ -82,12 +84,12 @@ def _micro(seconds: float) -> str:
     return f"{seconds * 1e6:.1f}"
 
 
-def _ratios(case: Json, only_wgmma: bool = False) -> list[float]:
-    def is_wgmma(variant: Json) -> bool:
-        return "wgmma" in variant.get("label", (variant["config"] or {}).get("loop", ""))
+def _ratios(case: Json, family: str = "") -> list[float]:
+    def is_of_family(variant: Json) -> bool:
+        return family in variant.get("label", (variant["config"] or {}).get("loop", ""))
 
     timed = [x for x in case["variants"] if "default_seconds" in x]
-    return [x["seconds"] / x["default_seconds"] for x in timed if is_wgmma(x) or not only_wgmma]
+    return [x["seconds"] / x["default_seconds"] for x in timed if is_of_family(x)]
 
 
 def _comparisons(cases: Sequence[Json]) -> list[str]:

@@ -124,7 +124,7 @@ ARRANGE = (
     on_target(copy_keys, "Converts a long attention's K and V once, on a GPU"),
     on_target(spread_sums, "Cuts a sum, or attention's keys, into parts that fill a GPU"),
     on_target(copy_operands, "Converts or aligns the operand of a GPU's large product once"),
-    on_target(settle_requests, "Grants a request for `wgmma` where TMA can feed it"),
+    on_target(settle_requests, "Grants a request for `wgmma` or `tcgen05` where TMA can feed it"),
 )
 PASSES = FIND + DECIDE + ARRANGE
 

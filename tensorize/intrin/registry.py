@@ -10,13 +10,14 @@ from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.intel import records as intel
 from tensorize.intrin.lanes import InWarp
 from tensorize.intrin.nvidia import records as nvidia
+from tensorize.intrin.nvidia import tcgen05 as blackwell
 from tensorize.intrin.nvidia import wgmma as hopper
 from tensorize.intrin.outside import load_plug_ins
 from tensorize.intrin.x86 import records as x86
 from tensorize.support.errors import TensorizeError, did_you_mean
 
 # Within a unit, the matcher prefers earlier records where nothing else separates two.
-_TABLES = tuple(vendor.INSTRUCTIONS for vendor in (x86, nvidia, hopper, amd, intel, arm))
+_TABLES = tuple(vendor.INSTRUCTIONS for vendor in (x86, nvidia, hopper, blackwell, amd, intel, arm))
 _BY_NAME = {record.name: record for table in _TABLES for record in table}
 _from_plug_ins: dict[str, Instruction] | None = None
 _registered: dict[str, Instruction] = {}

@@ -29,7 +29,7 @@ WARPS = " m16 m32"
 
 
 @dataclass(frozen=True)
-class WarpGroupInstruction(TensorCoreInstruction):
+class FedInstruction(TensorCoreInstruction):
     # The matcher takes `mma`. Whether this can replace it depends on layouts, which come later.
     on_request: ClassVar[bool] = True
 
@@ -60,7 +60,7 @@ def _wgmma(
         for n in widths:
             shape = Shape(ROWS, n, k)
             patterns = mnemonic_patterns({90: mnemonic.replace("*", f"{ROWS}x{n}x{k}")}, a, b)
-            yield WarpGroupInstruction(
+            yield FedInstruction(
                 name=name_of("wgmma", shape, a, b, c),
                 family="wgmma",
                 unit=Unit.MATRIX,

@@ -21,6 +21,8 @@ GROUP = 128
 ATOM_LINES, CHUNK_BYTES = 8, 16
 # A descriptor's code for the swizzle, by the width of a line.
 SWIZZLE_CODES = {CHUNK_BYTES: 0, 32: 3, 64: 2, 128: 1}
+# An asm input for the address of something in shared memory.
+SHARED = '"r"((unsigned)__cvta_generic_to_shared({}))'
 
 
 def volatile(text: str) -> str:
@@ -34,6 +36,18 @@ TO_ASYNC_PROXY = volatile("fence.proxy.async.shared::cta")
 
 def awaiting(pending: int) -> str:
     return volatile(f"wgmma.wait_group.sync.aligned {pending}")
+
+
+def awaiting_phase() -> str:
+    """Of `barrier`, by its `parity`."""
+    return (
+        "  unsigned done;\n  do {\n"
+        '    asm volatile("{\\n.reg .pred p;\\n"\n'
+        '      "mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\\n"\n'
+        '      "selp.u32 %0, 1, 0, p;\\n}"\n'
+        f'      : "=r"(done) : {SHARED.format("barrier")}, "r"(parity) : "memory");\n'
+        "  } while (!done);"
+    )
 
 
 def pinning(name: str, dtype: str, words: int) -> str:
@@ -77,6 +91,11 @@ class Panels:
         elif self.line_bytes > CHUNK_BYTES and not self.across:
             leading = CHUNK_BYTES  # unused: an instruction's k lies within one line
         return leading >> 4 << 16 | stride >> 4 << 32 | SWIZZLE_CODES[self.line_bytes] << 62
+
+    def described(self, name: str, version: int = 0) -> str:
+        """An asm input for the tile that starts at that pointer."""
+        address = f"((unsigned)__cvta_generic_to_shared({name}) & 0x3FFFF) >> 4"
+        return f'"l"({self.descriptor | version << 46:#018x}ull | {address})'
 
     def __str__(self) -> str:
         return f"{'across' if self.across else 'along'}{self.line_bytes}x{self.lines}"
@@ -145,8 +164,7 @@ class Wgmma(WarpEmitter):
         numbers = count()
 
         def described(name: str, layout: Panels) -> tuple[str, str]:
-            address = f"((unsigned)__cvta_generic_to_shared({name}) & 0x3FFFF) >> 4"
-            return f"%{next(numbers)}", f'"l"({layout.descriptor:#018x}ull | {address})'
+            return f"%{next(numbers)}", layout.described(name)
 
         sums, outputs = asm_operands(instruction, "c", numbers)
         a, a_inputs = described("a", self.a) if self.a else asm_operands(instruction, "a", numbers)

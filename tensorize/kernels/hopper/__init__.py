@@ -1,1 +1,1 @@
-"""The contraction kernel for Hopper: TMA feeds `wgmma` through a ring of shared tiles."""
+"""Hopper: warp groups multiply by `wgmma`, and hold the sums in their registers."""

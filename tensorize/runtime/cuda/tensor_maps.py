@@ -58,7 +58,7 @@ def encode(driver: Library, fields: Facts, addresses: Sequence[int]) -> ctypes.A
         box += [fields["channels"], fields["pixels"]]
     if not hasattr(driver.library, function):
         raise MissingToolError(
-            f"The NVIDIA driver lacks {function}, which kernels on wgmma need. Upgrade it, or "
+            f"The NVIDIA driver lacks {function}, which kernels that use TMA need. Upgrade it, or "
             "compile with --instruction mma."
         )
     getattr(driver.library, function).argtypes = PROTOTYPES[function]

@@ -17,8 +17,8 @@ from tensorize.kernels.cpu.default import LATENCY
 from tensorize.kernels.cpu.features import costs_of, cycles_of
 from tensorize.kernels.cpu.space import CpuSpace
 from tensorize.kernels.cpu.winograd.space import WinogradSpace, time_of
-from tensorize.kernels.hopper.tiling import GroupTiling
 from tensorize.kernels.kernel import Config, Kernel
+from tensorize.kernels.ring.tiling import RingTiling
 from tensorize.kernels.sme import costs as sme_costs
 from tensorize.kernels.sme.space import SmeSpace
 from tensorize.search.estimate.listing import MachineCode, read_kernel
@@ -61,7 +61,7 @@ def cost(space: Any, config: Config, compiled: Compiled | None = None) -> float:
     tiling = space.tiling(config)
     if compiled is None:
         return tiling.cycles
-    if isinstance(tiling, GroupTiling):  # a few instructions do all its work, so they say little
+    if isinstance(tiling, RingTiling):  # a few instructions do all its work, so they say little
         return tiling.cycles * (1 + compiled.spill_bytes / SPILL_BYTES_PER_CYCLE)
     device, (products, shared, memory) = space.problem.device, tiling.tile_cycles
     issue = _instructions_of_a_warp(tiling, compiled.code) * tiling.threads / ISSUED_LANES

@@ -85,6 +85,15 @@ ARCHITECTURES = [
     ),
 ]  # fmt: skip
 
+# What a chip has and the next need not.
+OWN_FEATURES = {
+    90: ("sm_90a",),
+    100: ("tcgen05", "tcgen05-i8"),
+    103: ("tcgen05",),
+    110: ("tcgen05", "tcgen05-i8"),
+    120: ("sm_120a",),
+    121: ("sm_120a",),
+}
 # By capability, as the benchmark `library_times` fits them.
 PACES = {80: Pace(980, 5900, 32, 2.1, 0.78), 90: Pace(870, 4300, 46, 2.2, 0.91)}
 

@@ -7,7 +7,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tensorize.kernels.hopper.kernel import CLUSTER, PERSISTENT
+from tensorize.kernels.ring.kernel import CLUSTER, PERSISTENT
 from tensorize.targets.cuda import tensor_maps
 from tensorize.targets.simt.lowering import DeviceFunction, device_function
 from tensorize.workarounds.cuda_printer import printable
@@ -15,7 +15,7 @@ from tensorize.workarounds.cuda_printer import printable
 
 @dataclass(frozen=True, eq=False)
 class FedFunction(DeviceFunction):
-    """One of Hopper's."""
+    """One with a ring."""
 
     tensor_maps: list[dict[str, Any]]
     # Whether any smaller grid of whole clusters does the same work.

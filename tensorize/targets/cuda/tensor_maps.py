@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm.ir import Call
 from tvm.script import tirx as script
 
-from tensorize.kernels.hopper.ptx import TENSOR_MAP
+from tensorize.kernels.ring.ptx import TENSOR_MAP
 from tensorize.tir.expressions import Expr, call_name, rewrite
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.hopper_kernels import SMALL, Built
 from support.onnx_graphs import floats, single
+from support.ring_kernels import SMALL, Built
 from support.simt_kernels import Product, target
 from support.small_models import prepare, small_integers
 

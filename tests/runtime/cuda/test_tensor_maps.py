@@ -1,8 +1,8 @@
 """Kernels that take tensor maps, through the driver. The GPU is a mock."""
 
 import pytest
-from support.hopper_kernels import Built
 from support.mock_cuda import MockGpu
+from support.ring_kernels import Built
 from support.simt_kernels import Product, target
 
 import tensorize

@@ -22,7 +22,7 @@ def multiply(chip, text=None, m=1000, n=328, k=456):
 
 
 @pytest.mark.parametrize(
-    "chip, name", [(90, "wgmma.m64n64k16.f16.f32"), (100, "tcgen05.m256n64k16.f16.f32")]
+    "chip, name", [(90, "wgmma.m64n64k16.f16.f32"), (100, "tcgen05.m128n64k16.f16.f32")]
 )
 def test_it_is_right(chip, name):
     assert multiply(chip).executed.keys() == {name}

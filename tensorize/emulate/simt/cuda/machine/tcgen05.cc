@@ -167,6 +167,7 @@ static void multiply_in_tensor_memory(const Step& x, unsigned lane) {
     });
     multiply(summation_at(x, p.c == F16 ? SUMS_IN_F16 : SUMS_IN_F32), p, a, b, sums,
              scales.block ? &scales : nullptr);
+    count_product("tcgen05", p, scales.block ? &scales : nullptr);
     for_sums([&](int at, const double* own) {
       const int mask = 5 + (block - first) * 4 + at / 32;
       if (!scales.block && mask < x.count() && x[mask][lane] >> at % 32 & 1) return;
@@ -174,7 +175,6 @@ static void multiply_in_tensor_memory(const Step& x, unsigned lane) {
         words[at * TENSOR_COLUMNS + j] = bits_of_sum(p.c, own[j], d.saturates);
     });
   }
-  count_product("tcgen05", d.product, scales.block ? &scales : nullptr);
 }
 
 INSTRUCTION(tensor_mma) {

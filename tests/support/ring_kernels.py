@@ -1,4 +1,4 @@
-"""Build several of Hopper's kernels as one artifact, since compiling is what takes time."""
+"""Build several kernels with rings as one artifact, since compiling is what takes time."""
 
 import re
 from dataclasses import replace
@@ -23,6 +23,7 @@ class Built:
     """Each case is a `Product`, and what to change in its default configuration."""
 
     def __init__(self, cases, target=SMALL):
+        self.capability = target.architecture.capability
         self.cases, self.inputs, functions, steps, sizes = cases, [], {}, [], []
         for number, (product, choices) in enumerate(cases):
             kernel, space = product.kernel, target.space(product.kernel)
@@ -59,7 +60,7 @@ class Built:
         for name in [x for x in files if x.endswith(".cu")]:
             text, count = re.subn(pattern, replacement, files[name].decode())
             assert count, pattern
-            files[name.replace(".cu", ".ptx")] = ptx_for(text, 90).encode()
+            files[name.replace(".cu", ".ptx")] = ptx_for(text, self.capability).encode()
         return replace(self.artifact, files=files)
 
     def assert_exact(self, artifact=None, emulate=True):
@@ -79,4 +80,5 @@ class Built:
             assert "UTMALDG" in text and facts[f"k{number}"]["spill_bytes"] == 0, product.label
             # Serialised code waits after every instruction, and not once for each slot.
             products, waits = (len(re.findall(x, text)) for x in (r"GMMA\.", r"GMMA\..*gsb0"))
-            assert waits < products or "'depth': 1" in self.artifact.plan.steps[number].source
+            is_single = "'depth': 1" in self.artifact.plan.steps[number].source
+            assert waits < products or is_single or self.capability > 90

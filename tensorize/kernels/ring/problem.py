@@ -1,4 +1,4 @@
-"""A contraction as Hopper's main loop sees it: two feeds, and the instructions that may be used."""
+"""A contraction as a ring's main loop sees it: two feeds, and the instructions that may be used."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from tvm.ir import TensorLoad
 
 from tensorize.graph.mapping import Roles
 from tensorize.intrin.instruction import Instruction
-from tensorize.kernels.hopper.feeds import Access, Feed, UnfedError, box_feed, split_k
-from tensorize.kernels.hopper.im2col import image_feed
 from tensorize.kernels.kernel import Kernel
+from tensorize.kernels.ring.feeds import Access, Feed, UnfedError, box_feed, split_k
+from tensorize.kernels.ring.im2col import image_feed
 from tensorize.kernels.simt.contraction import Contraction, Matrix
 from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.results import Destination
@@ -57,7 +57,7 @@ class FedContraction:
         if not kernel.mapping.roles.macs:
             raise UnfedError("It is empty.")
         self.records = {record.shape.n: record for record in records}
-        self.item_bytes = ordinary.a.staged_bytes
+        self.family, self.item_bytes = records[0].family, ordinary.a.staged_bytes
         mapping = replace(kernel.mapping, instruction=ordinary)
         self.contraction = Contraction(replace(kernel, mapping=mapping), device)
         self.roles, self._term = _without_divisions(mapping.roles, kernel.stages[0].term)
@@ -75,7 +75,7 @@ class FedContraction:
                 feeds[name] = self._feed(accesses[name], rows[name])
             self.a, self.b = feeds["a"], feeds["b"]
             if why := self._why_in_registers(self.b):
-                raise UnfedError(f"{why}, and wgmma takes it only as it lies in memory")
+                raise UnfedError(f"{why}, and {self.family} takes it only as it lies in memory")
             if not any(self.b.can_cut(n) for n in self.records):
                 raise UnfedError(f"has its rows in runs of {self.b.period}, which no tile divides")
             name = "a"
@@ -84,8 +84,6 @@ class FedContraction:
         except UnfedError as error:
             raise UnfedError(f"{NAMES[name]} {error}.") from None
         self.a_in_registers = bool(self._why_in_registers(self.a))
-        # The chip adds fp8 products with too few bits, so each tile's sum is added to another.
-        self.promotes = ordinary.a.dtype.startswith("float8")
         self.result_bytes = item_bytes(self.contraction.destination.element)
         self.result_operations = _operations(self.contraction.destination.value)
         self.result = _result_feed(self.contraction.destination)
@@ -115,6 +113,11 @@ class FedContraction:
         if not feed.access.value.same_as(feed.access.read):
             return "must be converted"
         return "lies across k, but is not of 16 bits" * (feed.across and self.item_bytes != 2)
+
+    @property
+    def step(self) -> int:
+        """The k of one instruction."""
+        return STEP_BYTES // self.item_bytes
 
     @property
     def depth(self) -> int:

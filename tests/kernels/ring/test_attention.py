@@ -1,4 +1,4 @@
-"""Attention on wgmma."""
+"""Attention on wgmma and on tcgen05."""
 
 import re
 from dataclasses import replace
@@ -23,12 +23,15 @@ def two_consumers(monkeypatch):
     monkeypatch.setattr(Device, "is_filled_by", lambda self, blocks: True)
 
 
-def compiled(**form):
+CHIPS = {"wgmma": 90, "tcgen05": 100}
+
+
+def compiled(family, **form):
     proto, inputs = attention(dtype="float16", **form)
     with np.errstate(all="ignore"):
         (expected,) = ReferenceEvaluator(proto).run(None, inputs)
-    model = tensorize.compile(proto, "h100", instruction="wgmma")
-    assert all(x.startswith("wgmma") for x in artifact_of(model).plan.instructions)
+    model = tensorize.compile(proto, f"cuda:sm_{CHIPS[family]}", instruction=family)
+    assert all(x.startswith(family) for x in artifact_of(model).plan.instructions)
     return model, inputs, expected
 
 
@@ -48,12 +51,14 @@ def assert_close(model, inputs, expected):
     ],
 )
 @pytest.mark.usefixtures("two_consumers")
-def test_two_groups_take_turns_at_ragged_sizes(form):
-    assert_close(*compiled(**form))
+@pytest.mark.parametrize("family", CHIPS)
+def test_two_groups_at_ragged_sizes(family, form):
+    assert_close(*compiled(family, **form))
 
 
-def test_few_heads_share_their_keys_among_blocks():
-    model, inputs, expected = compiled(queries=300, keys=600, depth=64, heads=3)
+@pytest.mark.parametrize("family", CHIPS)
+def test_few_heads_share_their_keys_among_blocks(family):
+    model, inputs, expected = compiled(family, queries=300, keys=600, depth=64, heads=3)
     assert len(artifact_of(model).plan.steps) == 2
     assert_close(model, inputs, expected)
 
@@ -76,10 +81,18 @@ def test_it_is_the_default_and_does_not_spill(causal, tmp_path):
 )
 @pytest.mark.usefixtures("two_consumers")
 def test_each_wait_is_needed(gone):
-    model, inputs, _ = compiled(queries=128, keys=512, depth=64)
+    model, inputs, _ = compiled("wgmma", queries=128, keys=512, depth=64)
     artifact = artifact_of(model)
     source, count = re.subn(f"  {gone}", "", artifact.files["kernels0.cu"].decode())
     files = artifact.files | {"kernels0.ptx": ptx_for(source, 90).encode()}
     assert count
     with pytest.raises(KernelFault):
         model_of(replace(artifact, files=files)).run(inputs)
+
+
+def test_blackwell_keeps_scores_and_totals_in_tensor_memory(tmp_path):
+    proto, _ = attention(1024, 1024, 128, heads=32, dtype="float16", causal="where")
+    facts = artifact_of(tensorize.compile(proto, "b200", emit=tmp_path)).plan.facts
+    text = (tmp_path / "kernels0.s").read_text()
+    assert "UTCHMMA" in text and "STTM" in text and " HMMA" not in text
+    assert not any(x["spill_bytes"] for x in facts["kernels"].values())

@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from tensorize.intrin.instruction import Instruction
-from tensorize.intrin.nvidia.wgmma import ROWS
 from tensorize.intrin.nvidia.wgmma_emitters import GROUP, Panels
-from tensorize.kernels.hopper.feeds import Access, Feed, UnfedError, box_feed
-from tensorize.kernels.hopper.tiling import BARRIER_BYTES, TILE_ALIGNMENT, WIDEST_LINE
+from tensorize.kernels.ring.feeds import Access, Feed, UnfedError, box_feed
+from tensorize.kernels.ring.program import WARPS
+from tensorize.kernels.ring.tiling import BARRIER_BYTES, TILE_ALIGNMENT, WARP_ROWS, WIDEST_LINE
 from tensorize.kernels.simt.attention.problem import Problem
 from tensorize.kernels.simt.attention.tiling import AttentionTiling
 from tensorize.kernels.simt.device import FILLED_SHARE
@@ -21,7 +21,9 @@ from tensorize.support.integers import round_up
 from tensorize.tir.expressions import Axis, Expr, sizes_in
 from tensorize.tir.storage import stored
 
-SLOTS, ITEM_BYTES, WARP_ROWS = 2, 2, 16
+SLOTS, ITEM_BYTES = 2, 2
+# Room for any writer's.
+MOST_BARRIERS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +37,7 @@ class GroupPlan:
 
     @property
     def consumers(self) -> int:
-        return self.tiling.rows // ROWS
+        return self.tiling.warps // WARPS
 
     @property
     def threads(self) -> int:
@@ -49,9 +51,9 @@ class GroupPlan:
 
     @cached_property
     def sides(self) -> tuple[tuple[int, int], ...]:
-        """The rows and the k of a tile of K, of V, and of one consumer's Q."""
-        tiling = self.tiling
-        return (tiling.keys, tiling.depth), (tiling.columns, tiling.keys), (ROWS, tiling.depth)
+        """The rows and the k of a tile of K, of V, and of the Q of one instruction."""
+        tiling, (first, second) = self.tiling, (x.shape for x in self.records)
+        return (tiling.keys, tiling.depth), (second.n, tiling.keys), (first.m, tiling.depth)
 
     @cached_property
     def layouts(self) -> tuple[Panels, ...]:
@@ -66,14 +68,15 @@ class GroupPlan:
         return math.prod(self.sides[side]) * ITEM_BYTES
 
     def start(self, side: int, slot: Any = 0) -> Any:
-        """In bytes. Q has a slot for each consumer, and the barriers come as a fourth side."""
+        """In bytes. Q has a slot for each instruction's rows. Barriers are a fourth side."""
         sizes = [round_up(self.loaded_bytes(x), TILE_ALIGNMENT) for x in range(3)] + [BARRIER_BYTES]
-        earlier = zip(sizes[:side], (SLOTS, SLOTS, self.consumers), strict=False)
+        counts = SLOTS, SLOTS, self.tiling.rows // self.sides[2][0]
+        earlier = zip(sizes[:side], counts, strict=False)
         return sum(size * count for size, count in earlier) + slot * sizes[side]
 
     @property
     def shared_bytes(self) -> int:
-        return int(self.start(3, 4 * SLOTS))
+        return int(self.start(3, MOST_BARRIERS))
 
 
 def group_plan(problem: Problem, offered: Sequence[Instruction]) -> GroupPlan:
@@ -94,13 +97,20 @@ def group_plan(problem: Problem, offered: Sequence[Instruction]) -> GroupPlan:
     is_roomy = problem.value.extent <= (64 if problem.score_reads else 128) >= problem.depth.extent
     keys = 128 if is_roomy and problem.key.extent > 64 and not problem.score_reads else 64
     lone, pair = (AttentionTiling(problem, x, WARP_ROWS, keys, 1, False) for x in (4, 8))
-    tiling = (
-        pair if problem.row.extent > ROWS and problem.device.is_filled_by(pair.blocks) else lone
-    )
-    by_shape = {(x.types, x.shape.n): x for x in offered}
-    return GroupPlan(
-        tiling, feeds, (by_shape[first.types, keys], by_shape[second.types, tiling.columns])
-    )
+    rows = offered[0].shape.m
+    fills = problem.row.extent > rows and problem.device.is_filled_by(pair.blocks)
+    tiling = pair if fills or rows == pair.rows else lone
+
+    def narrowest(like: Instruction, columns: int) -> Instruction:
+        wide = [x for x in offered if x.types == like.types and x.shape.n >= columns]
+        if not wide:
+            raise UnfedError("Its heads are wider than an instruction.")
+        return min(wide, key=lambda x: x.shape.n)
+
+    plan = GroupPlan(tiling, feeds, (narrowest(first, keys), narrowest(second, tiling.columns)))
+    if plan.shared_bytes > problem.device.shared_bytes:
+        raise UnfedError("Its heads do not fit in shared memory.")
+    return plan
 
 
 def _feed(name: str, value: Expr, batch: Sequence[Axis], rows: Axis, k: Axis) -> Feed:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tensorize.intrin.nvidia.wgmma_emitters import CHUNK_BYTES, Panels
-from tensorize.kernels.hopper import ptx
-from tensorize.kernels.hopper.feeds import MAP_TYPES, Feed
+from tensorize.kernels.ring import ptx
+from tensorize.kernels.ring.feeds import MAP_TYPES, Feed
 from tensorize.kernels.simt.program import Program
 from tensorize.tir.expressions import Expr, Var, index
 
@@ -20,6 +20,8 @@ class Boxes:
     # The blocks of a cluster that share the tile. Each copies its part of the lines to them all.
     sharers: int = 1
     rounds_to_tf32: bool = False
+    # Whether its bytes count on the barrier of the first block of a pair.
+    tells_leader: bool = False
 
     @property
     def _sides(self) -> tuple[int, int]:
@@ -51,7 +53,9 @@ class Boxes:
 
     def copy(self, program: Program, to: Expr, barrier: Expr, point: Mapping[Var, Expr]) -> None:
         corner, taps = ([*map(program.simplified, x)] for x in self.feed.corner(point))
-        program.emit(ptx.copy_box(to, self.map, barrier, corner, taps, self.sharers))
+        program.emit(
+            ptx.copy_box(to, self.map, barrier, corner, taps, self.sharers, self.tells_leader)
+        )
 
     def store(self, program: Program, source: Expr, point: Mapping[Var, Expr]) -> None:
         corner, _ = self.feed.corner(point)

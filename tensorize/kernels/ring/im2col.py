@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorize.graph.evaluate import evaluate
-from tensorize.kernels.hopper.feeds import Access, Dimension, Feed, UnfedError
+from tensorize.kernels.ring.feeds import Access, Dimension, Feed, UnfedError
 from tensorize.tir.expressions import Axis, Expr, Var, index, vars_in
 
 # The bits of a corner and of a tap's offset, by the number of spatial dimensions.

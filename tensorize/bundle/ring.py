@@ -1,4 +1,4 @@
-"""Checks of each thing that Hopper's main loop takes from the specification on trust."""
+"""Checks of each thing that a ring's main loop takes from the specification on trust."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from tensorize.intrin.instruction import Instruction
 from tensorize.kernels.kernel import Config, Kernel
 from tensorize.targets.target import Target
 
-# Of the many widths: one that every type has, and one whose tiles are not swizzled across k.
-WIDTHS = (128, 24)
-# Each is tried on top of the default.
+# Of the many widths: one that every type has, and one whose tiles are barely swizzled across k.
+WIDTHS = {"wgmma": (128, 24), "tcgen05": (128, 16)}
+# Each is tried on top of the default, as far as the family has its knobs.
 CHANGES: tuple[Config, ...] = (
     {"consumers": 1, "depth": 1, "relay": 0},
     {"consumers": 2, "alternate": 0, "rows": 64, "depth": 2, "slots": 2},
@@ -38,7 +38,7 @@ CONVOLUTIONS: dict[str, tuple[tuple[int, ...], tuple[int, ...], dict[str, Any]]]
 
 def products_for(record: Instruction) -> dict[str, tuple[tuple[int, int, int], str, str]]:
     """As `suite.PRODUCTS`, but with rows that TMA can take."""
-    if record.shape.n not in WIDTHS:
+    if record.shape.n not in WIDTHS[record.family]:
         return {}
     across = "kn" if record.b.staged_bytes == 2 else "nk"
     return {
@@ -54,12 +54,16 @@ def loop_checks(target: Target) -> Iterator[Contraction]:
         space = target.space(kernel)
         changed = (space.normalise({**space.default, **change}) for change in CHANGES)
         configs = {str(x): x for x in (space.default, *changed) if x}
-        constants, name = program.graph.constants, f"instruction/wgmma/{name}"
+        constants, name = program.graph.constants, f"instruction/{_family(target)}/{name}"
         yield Contraction(name, kernel, list(configs.values()), constants, timed=False)
 
 
+def _family(target: Target) -> str:
+    return target.chip.on_request[0].family
+
+
 def _programs(target: Target) -> Iterator[tuple[str, Program]]:
-    policy = Policy("fp16", instruction="wgmma")
+    policy = Policy("fp16", instruction=_family(target))
 
     def weight(*shape: int) -> Any:
         return relax.const(np.ones(shape, "float16"))

@@ -4,25 +4,29 @@ from tvm import tirx
 from tvm.ir import TensorLoad
 
 from tensorize.intrin.lanes import InLanes
-from tensorize.intrin.nvidia.wgmma import ROWS
 from tensorize.intrin.nvidia.wgmma_emitters import CHUNK_BYTES, GROUP
-from tensorize.kernels.hopper.tiling import WIDEST_LINE, GroupTiling
+from tensorize.kernels.ring.tiling import WIDEST_LINE, RingTiling
 from tensorize.kernels.simt.program import Program
 from tensorize.tir.expressions import Buffer, Expr, dtype_of, load, rewrite, shape_of
 
 
 def load_fragments(
-    program: Program, tiling: GroupTiling, held: Buffer, view: Buffer, start: Expr, first_row: Expr
+    program: Program,
+    tiling: RingTiling,
+    operand: InLanes,
+    held: Buffer,
+    view: Buffer,
+    start: Expr,
+    first_row: Expr,
 ) -> None:
     """From the tile that begins at `start` in `view`, as TMA left it."""
-    operand, layout, access = tiling.record.a, tiling.layouts[0], tiling.problem.a.access
-    assert isinstance(operand, InLanes)
+    layout, access = tiling.layouts[0], tiling.problem.a.access
     size, lane = access.item_bytes, program.thread % GROUP
     count = 1 if layout.across else min(operand.run_along("k"), CHUNK_BYTES // size)
     raw = program.array("raw", count, dtype_of(view))
     rows, steps, registers = shape_of(held)
     with program.nest(step=steps, i=rows, run=registers // count) as (step, i, run):
-        row = first_row + i * ROWS + operand.position("m", lane, run * count)
+        row = first_row + i * tiling.record.shape.m + operand.position("m", lane, run * count)
         k = step * tiling.record.shape.k + operand.position("k", lane, run * count)
         plain, chunk = program.simplified(layout.offset(row, k, size)), CHUNK_BYTES // size
         # The swizzle moves a chunk within its line, by the low bits of its 128 bytes' number.

@@ -1,0 +1,1 @@
+"""Blackwell: one thread multiplies by `tcgen05`, into tensor memory."""
