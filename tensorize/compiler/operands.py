@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm.ir import TensorLoad
 
 from tensorize.graph.ir import Graph, Reduction, Stage
-from tensorize.intrin.instruction import Unit
+from tensorize.intrin.instruction import Form, Unit
 from tensorize.intrin.lanes import operand_of
 from tensorize.kernels.grouping import tiled_kernel
 from tensorize.kernels.simt.device import VECTOR_BYTES
@@ -51,7 +51,7 @@ LEAST_IMAGE_MACS, LEAST_FILTERS, MOST_PADDING = 1 << 22, 16, 1.34
 def _is_on_matrix_unit(stage: Stage) -> bool:
     record = stage.mapping and stage.mapping.instruction
     is_whole = record and record.unit is Unit.MATRIX and operand_of(record, "a").bits >= 8
-    return bool(is_whole) and not stage.softmax
+    return bool(record and is_whole and record.form is not Form.SCALED) and not stage.softmax
 
 
 def copy_operands(graph: Graph, target: Target) -> None:
@@ -115,7 +115,7 @@ def _with_copy(stage: Stage, name: str) -> list[Stage]:
     """Its lines run as the tensor's do, if a tile may lie that way, and end in zeros."""
     mapping = stage.mapping
     assert mapping and mapping.instruction
-    operand, roles = operand_of(mapping.instruction, name), mapping.roles
+    operand, roles = mapping.operand(name), mapping.roles
     value = stored(getattr(stage.term, name), operand.staged_dtype)
     rows, k = roles.m if name == "a" else roles.n, roles.k
     batch = tuple(x for x in roles.batch if x.var in vars_in(value))
@@ -153,7 +153,7 @@ def _with_wide_pixels(stage: Stage, graph: Graph) -> Sequence[Stage]:
     mapping = stage.mapping
     assert mapping and mapping.instruction
     value, conditions = unpadded(stage.term.a)
-    roles, reads, operand = mapping.roles, loads_in([value, *conditions]), mapping.instruction.a
+    roles, reads, operand = mapping.roles, loads_in([value, *conditions]), mapping.operand("a")
     is_large = typical(stage.points) >= LEAST_IMAGE_MACS and typical(roles.shape.n) >= LEAST_FILTERS
     if len(reads) != 1 or graph.is_constant(value) or not (is_large and is_fixed(roles.shape.k)):
         return [stage]

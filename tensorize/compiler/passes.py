@@ -39,7 +39,10 @@ from tensorize.rules.denormals import guard_denormals
 from tensorize.rules.disguises import unmask
 from tensorize.rules.long_sums import split_long_sums
 from tensorize.rules.matcher import choose_signs, match
+from tensorize.rules.scaled.choice import choose_scales
 from tensorize.rules.siblings import merge_siblings
+from tensorize.rules.sparse import choose_sparse
+from tensorize.rules.split import split_floats
 from tensorize.rules.winograd.choice import choose_winograd
 from tensorize.sizes import is_fixed
 from tensorize.sizes.tensors import TensorSpec
@@ -104,8 +107,11 @@ DECIDE = (
     on_chip(choose_blocks, "Puts a CPU's quantised products on integers, where that is allowed"),
     on_graph(choose_winograd, "Puts a CPU's convolutions in Winograd's form, where that pays"),
     on_target(fuse_attention, "Joins two products and the softmax between them"),
+    on_chip(choose_scales, "Packs block-scaled operands for an instruction that takes them"),
+    on_chip(split_floats, "Makes a float32 product of six narrow ones, for `--precision split`"),
     on_chip(guard_denormals, "Sums again the rows whose denormals an instruction would drop"),
     on_graph(split_long_sums, "Cuts a sum that would drift into a batch of shorter ones"),
+    on_chip(choose_sparse, "Puts weights that are 2:4 sparse on a sparse instruction"),
     on_chip(decide_directives, "Chooses the instruction of each `tensor_core` directive"),
 )
 # These shape the kernels and their memory.

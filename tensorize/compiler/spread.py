@@ -11,6 +11,7 @@ from dataclasses import replace
 from tensorize.compiler.attention import in_parts_of_keys
 from tensorize.frontend.quantised import Quantised
 from tensorize.graph.ir import Graph, Stage
+from tensorize.intrin.instruction import Form
 from tensorize.kernels.grouping import tiled_kernel
 from tensorize.kernels.simt.device import Device
 from tensorize.kernels.simt.spreading import parts_of_product, parts_of_reduction
@@ -40,6 +41,8 @@ def spread_sums(graph: Graph, target: Target) -> None:
             return in_parts_of_keys(stage, target.parts_of_attention(attention))
         # Codes are packed for whole axes, and a product with few rows has narrow enough tiles.
         if any(isinstance(graph.constants.get(x), Quantised) for x in stage.reads):
+            return [stage]
+        if stage.mapping and stage.mapping.form is Form.SCALED:
             return [stage]
         if not stage.mapping:
             return _reduction(stage, device)

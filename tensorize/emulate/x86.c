@@ -86,6 +86,19 @@ static inline uint32_t flushing_fma(uint32_t a, uint32_t b, uint32_t c) {
 static inline uint32_t even_bfloat(uint32_t pair) { return pair << 16; }
 static inline uint32_t odd_bfloat(uint32_t pair) { return pair & 0xffff0000u; }
 
+/* As a float's bits. A half's denormals are normal there, and so are kept. */
+static inline uint32_t even_half(uint32_t pair) {
+  const uint32_t size = (pair & 0x7fff) << 13, sign = (pair & 0x8000) << 16;
+  const uint32_t normal = size + choose(size >= 0x0f800000, 0x70000000, 0x38000000);
+  return choose(size < 0x00800000, to_bits((pair & 0x3ff) * 0x1p-24f), normal) | sign;
+}
+
+static inline float e5m2(uint8_t bits) { return from_bits(even_half(bits << 8)); }
+static inline float e4m3(uint8_t bits) {
+  const float value = from_bits(even_half((bits & 0x80) << 8 | (bits & 0x7f) << 7)) * 256;
+  return (bits & 0x7f) == 0x7f ? NAN : value;
+}
+
 static inline int32_t byte_of(uint32_t dword, int i, int is_signed) {
   int32_t byte = dword >> 8 * i & 255;
   return is_signed ? (byte ^ 128) - 128 : byte;
@@ -226,7 +239,7 @@ static int begin_product(Product *p, uint8_t c, uint8_t a, uint8_t b) {
 }
 
 /* Even and odd elements are summed apart, from zero, and only then added to C. */
-void emulated_tdpbf16ps(uint8_t c, uint8_t a, uint8_t b) {
+static inline void pair_product(uint8_t c, uint8_t a, uint8_t b, uint32_t (*widen)(uint32_t)) {
   Product p;
   if (!begin_product(&p, c, a, b)) return;
   for (int m = 0; m < p.c->rows; m++) {
@@ -234,14 +247,36 @@ void emulated_tdpbf16ps(uint8_t c, uint8_t a, uint8_t b) {
     for (int k = 0; k < p.b->rows; k++)
       for (int n = 0; n < DWORDS; n++) {
         uint32_t x = p.a->data[m][k], y = p.b->data[k][n];
-        even[n] = flushing_fma(even_bfloat(x), even_bfloat(y), even[n]);
-        odd[n] = flushing_fma(odd_bfloat(x), odd_bfloat(y), odd[n]);
+        even[n] = flushing_fma(widen(x), widen(y), even[n]);
+        odd[n] = flushing_fma(widen(x >> 16), widen(y >> 16), odd[n]);
       }
     for (int n = 0; n < DWORDS; n++)
       row[n] = flushing_fma(p.c->data[m][n], ONE, flushing_fma(even[n], ONE, odd[n]));
     memcpy(p.c->data[m], row, p.c->bytes);
   }
 }
+
+void emulated_tdpbf16ps(uint8_t c, uint8_t a, uint8_t b) { pair_product(c, a, b, even_bfloat); }
+void emulated_tdpfp16ps(uint8_t c, uint8_t a, uint8_t b) { pair_product(c, a, b, even_half); }
+
+/* A row's 64 products are added exactly, which a double comes close to, and then rounded. */
+static inline void float8_product(uint8_t c, uint8_t a, float (*of_a)(uint8_t), uint8_t b,
+                                  float (*of_b)(uint8_t)) {
+  Product p;
+  if (!begin_product(&p, c, a, b)) return;
+  for (int m = 0; m < p.c->rows; m++)
+    for (int n = 0; n < p.c->bytes / 4; n++) {
+      double sum = 0;
+      for (int k = 0; k < 4 * p.b->rows; k++)
+        sum += of_a(p.a->data[m][k / 4] >> k % 4 * 8) * of_b(p.b->data[k / 4][n] >> k % 4 * 8);
+      p.c->data[m][n] = flushing_fma(to_bits(sum), ONE, p.c->data[m][n]);
+    }
+}
+
+void emulated_tdpbf8ps(uint8_t c, uint8_t a, uint8_t b) { float8_product(c, a, e5m2, b, e5m2); }
+void emulated_tdpbhf8ps(uint8_t c, uint8_t a, uint8_t b) { float8_product(c, a, e5m2, b, e4m3); }
+void emulated_tdphbf8ps(uint8_t c, uint8_t a, uint8_t b) { float8_product(c, a, e4m3, b, e5m2); }
+void emulated_tdphf8ps(uint8_t c, uint8_t a, uint8_t b) { float8_product(c, a, e4m3, b, e4m3); }
 
 static inline void byte_product(uint8_t c, uint8_t a, int a_signed, uint8_t b, int b_signed) {
   Product p;

@@ -18,6 +18,7 @@ _MNEMONICS = {
     "tileloaddt164": "tileloadd",
     "tilestored64": "tilestored",
     **{name: name for name in ("tdpbf16ps", "tdpbssd", "tdpbsud", "tdpbusd", "tdpbuud")},
+    **{f"tdp{x}ps": f"tdp{x}ps" for x in ("fp16", "bf8", "bhf8", "hbf8", "hf8")},
     "avx2.pmadd.ub.sw": "vpmaddubsw",
     "avx2.pmadd.wd": "vpmaddwd",
     "avx512.pmaddw.d.512": "vpmaddwd",

@@ -16,7 +16,7 @@ Shape = int | tuple[int, ...]
 
 DTYPES = (
     *("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
-    *("float8_e4m3fnuz", "float8_e5m2fnuz"),
+    *("float8_e4m3fnuz", "float8_e5m2fnuz", "float4_e2m1fn", "float8_e8m0fnu"),
     *("int8", "uint8", "int4", "uint4", "int16", "uint16", "int32", "int64"),
 )
 _OTHER_NAMES = {
@@ -28,6 +28,8 @@ _OTHER_NAMES = {
     "float8_e5m2": "e5m2 fp8_e5m2",
     "float8_e4m3fnuz": "e4m3fnuz fp8_e4m3fnuz",
     "float8_e5m2fnuz": "e5m2fnuz fp8_e5m2fnuz",
+    "float4_e2m1fn": "e2m1 e2m1fn fp4 fp4_e2m1 float4",
+    "float8_e8m0fnu": "e8m0 ue8m0 e8m0fnu",
     **{f"int{bits}": f"i{bits} s{bits}" for bits in (4, 8, 16, 32, 64)},
     **{f"uint{bits}": f"u{bits}" for bits in (4, 8, 16)},
 }

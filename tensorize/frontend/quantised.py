@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorize.sizes.tensors import name_narrow_types
+from tensorize.sizes.tensors import FLOAT4, name_narrow_types
 
 # One scale serves at least this many codes, or else they are no smaller than the floats.
 SMALLEST_GROUP = 8
@@ -28,7 +28,7 @@ class Quantised:
     which stands wherever its floats could and makes them only for `np.asarray`.
     """
 
-    # A constant's take a byte each: int8, uint8 or an 8-bit float. Kernels pack them closer.
+    # A constant's take a byte each: int8, uint8 or a narrow float. Kernels pack them closer.
     codes: Any
     # Each of these tables is a scalar, or has the codes' rank. An extent of 1 is broadcast.
     scales: Any
@@ -77,9 +77,9 @@ class Quantised:
 
     @cached_property
     def bits(self) -> int:
-        """4 if all codes are values of int4, or of uint4, whatever type the model gave them."""
+        """4 for float4, or if all codes are values of int4 or uint4, whatever their type."""
         if self.codes.dtype not in (np.int8, np.uint8):
-            return 8
+            return 4 if self.codes.dtype.name == FLOAT4 else 8
         low, high = (-8, 7) if self.codes.dtype == np.int8 else (0, 15)
         return 4 if low <= self.codes.min() and self.codes.max() <= high else 8
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 
-from tensorize.intrin.instruction import Instruction, Shape
+from tensorize.intrin.instruction import Form, Instruction, Shape
+from tensorize.intrin.lanes import InWarp, operand_of
 from tensorize.tir.expressions import Axis, Var, extent_of
 
 
@@ -71,11 +72,38 @@ class Mapping:
     may_skip_padding: bool = False
     # The operands, "a" and "b", whose lines are known to go on in zeros to a multiple of 16 bytes.
     padded: str = ""
+    # Whether a GPU must add up its instructions' sums itself, to have them rounded to nearest.
+    promotes: bool = False
+
+    @property
+    def form(self) -> Form | None:
+        """If it is sparse, the weights are B here and the instruction's A, and the last axis of k
+        is the one along which they come in fours.
+        """
+        return self.instruction.form if self.instruction else Form.PLAIN
+
+    @property
+    def has_free_k(self) -> bool:
+        """Whether a kernel may take the axes of k in any order."""
+        return self.form is not Form.SPARSE
+
+    def operand(self, name: str) -> InWarp:
+        """What takes the term's "a" or "b", on a GPU."""
+        assert self.instruction
+        return operand_of(self.instruction, self.side(name))
+
+    def side(self, name: str) -> str:
+        return {"a": "b", "b": "a"}[name] if self.form is Form.SPARSE else name
+
+    @property
+    def steps(self) -> Shape:
+        m, n, k = self.instruction.shape if self.instruction else (1, 1, 1)
+        return Shape(n, m, k) if self.form is Form.SPARSE else Shape(m, n, k)
 
     @property
     def issued_macs(self) -> int:
-        steps = self.instruction.shape if self.instruction else Shape(1, 1, 1)
-        m, n, k = (-(-n // step) * step for n, step in zip(self.roles.shape, steps, strict=True))
+        sides = zip(self.roles.shape, self.steps, strict=True)
+        m, n, k = (-(-n // step) * step for n, step in sides)
         return self.roles.batches * m * n * k
 
 

@@ -12,8 +12,11 @@ from tensorize.support.errors import TensorizeError
 
 # This value concerns only what is multiplied by quantised weights, and converts it block by block.
 BY_BLOCKS = "int8"
+# This one loses nothing: it computes a float32 product from several narrower ones.
+SPLIT = "split"
 # The type that each value of `--precision` lets float32 operands be converted to.
 PRECISIONS = {"keep": None, "fp16": "float16", "bf16": "bfloat16", "tf32": "tf32", BY_BLOCKS: None}
+PRECISIONS[SPLIT] = None
 # The bits of a code, for each value of `--weights`.
 WEIGHTS = {"int8": 8, "int4": 4}
 BLOCKS_OF_BYTES, OF_WEIGHTS = "blocks of int8", " weights"
@@ -61,7 +64,7 @@ class Policy:
         """The name of the rounding that sets a comparison's tolerance."""
         if self.weights:
             return self.weights + OF_WEIGHTS
-        return BLOCKS_OF_BYTES if self.precision == BY_BLOCKS else self.precision
+        return {BY_BLOCKS: BLOCKS_OF_BYTES, SPLIT: "keep"}.get(self.precision, self.precision)
 
     def exempts(self, *names: str) -> bool:
         return any(_matches(name, glob) for name in names for glob in self.keep_precision)
@@ -82,4 +85,4 @@ class Policy:
         """The type for what meets quantised weights, where their file allows that one."""
         if self.exempts(*names):
             return None
-        return {**PRECISIONS, "keep": allowed, BY_BLOCKS: "int8"}[self.precision]
+        return {**PRECISIONS, "keep": allowed, SPLIT: allowed, BY_BLOCKS: "int8"}[self.precision]

@@ -176,9 +176,7 @@ class _NestReader:
             return self.value(substitute(expr.body, {expr.var: expr.value}))
         if call_name(expr) == "likely":
             return self.value(expr.args[0])
-        if not (
-            call_name(expr) in FUNCTIONS if isinstance(expr, Call) else type(expr) in OPERATORS
-        ):
+        if not _is_known(expr):
             raise IrregularError(f"it uses {call_name(expr) or type(expr).__name__}")
         if isinstance(expr, COMPARISONS) and _is_index(expr.a) and not loads_in(expr):
             return rebuild(expr, [self.index(part) for part in children(expr)])
@@ -212,3 +210,9 @@ def _is_identity(init: Expr, combiner: Combiner) -> bool:
     # TVM starts a maximum from the lowest finite value, which would hide an infinity.
     extreme = tirx.min_value if combiner is Combiner.MAX else tirx.max_value
     return is_float(dtype_of(init)) and bool(init.value == extreme(dtype_of(init)).value)
+
+
+def _is_known(expr: Expr) -> bool:
+    if call_name(expr) == "reinterpret":  # narrower floats have been widened, and lost their bits
+        return {dtype_of(expr), dtype_of(expr.args[0])} <= {"float32", "int32", "uint32"}
+    return call_name(expr) in FUNCTIONS if isinstance(expr, Call) else type(expr) in OPERATORS

@@ -26,6 +26,19 @@ class Unit(StrEnum):
         return -list(Unit).index(self)
 
 
+class Form(StrEnum):
+    """What kernels can feed."""
+
+    PLAIN = "plain"
+    # With the further operands `SCALES`, one for each block of a row of A and of B.
+    SCALED = "scaled"
+    # A has two of each four k, and the further operand `PLACES` says which.
+    SPARSE = "sparse"
+
+
+SCALES, PLACES = ("a_scale", "b_scale"), "places"
+
+
 class Shape(NamedTuple):
     m: int
     n: int
@@ -97,8 +110,18 @@ class Instruction:
 
     @cached_property
     def is_plain(self) -> bool:
-        """Whether it is the product of a whole A and a whole B: all that kernels can feed."""
+        """Whether it is the product of a whole A and a whole B."""
         return not (self.term or any(operand.axes for operand in self.operands.values()))
+
+    @cached_property
+    def form(self) -> Form | None:
+        """None if no kernel can feed it."""
+        further = {name: x.dtype for name, x in self.further.items()}
+        if tuple(further) == SCALES and all(x.startswith("float8") for x in further.values()):
+            return Form.SCALED
+        return (
+            Form.SPARSE if further == {PLACES: "uint2"} else Form.PLAIN if self.is_plain else None
+        )
 
     def steps_of(self, name: str) -> dict[str, int]:
         """An operand's axes, and how far along each one of its elements reaches."""

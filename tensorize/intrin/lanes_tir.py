@@ -13,7 +13,9 @@ from tvm.ir import Range
 from tensorize.intrin.description import function_over, loops, summing
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.intrin.lanes import InLanes, InWarp, operand_of
+from tensorize.sizes.tensors import FLOAT4
 from tensorize.tir.expressions import Buffer, Expr, Var, index, load
+from tensorize.tir.narrow_floats import decoded
 
 ONE = Shape(1, 1, 1)
 
@@ -36,7 +38,9 @@ def _element(operand: InWarp, dtype: str, buffer: Any, *indices: Any) -> Any:
     *outer, last = map(index, indices)
     value = load(buffer, [*outer, last // operand.per_carrier])
     if operand.per_carrier > 1:
-        value = tirx.Cast(operand.dtype, value >> tirx.Cast("uint8", last % 2 * 4))
+        value = value >> tirx.Cast("uint8", last % operand.per_carrier * operand.bits)
+        is_float = operand.dtype == FLOAT4
+        value = decoded(value, FLOAT4) if is_float else tirx.Cast(operand.dtype, value)
     elif operand.carrier != operand.staged_dtype:
         value = tirx.reinterpret(operand.staged_dtype, value)
     return value if operand.staged_dtype == dtype else tirx.Cast(dtype, value)

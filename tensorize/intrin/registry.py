@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from tensorize.intrin.amd import records as amd
 from tensorize.intrin.arm import records as arm
-from tensorize.intrin.instruction import Instruction
+from tensorize.intrin.instruction import Form, Instruction
 from tensorize.intrin.intel import records as intel
 from tensorize.intrin.lanes import InWarp
 from tensorize.intrin.nvidia import records as nvidia
@@ -98,20 +98,20 @@ def _check(record: Instruction, known: Mapping[str, Instruction]) -> None:
             )
 
 
-def available(features: frozenset[str]) -> list[Instruction]:
-    """Those that a chip has and that kernels can feed."""
-    return [record for record in instructions() if record.needs <= features and record.is_plain]
+def available(features: frozenset[str], form: Form = Form.PLAIN) -> list[Instruction]:
+    """Those that a chip has."""
+    return [record for record in instructions() if record.needs <= features and record.form is form]
 
 
 def usable(name: str) -> list[Instruction]:
     """Those of `select` that kernels can feed. There is one at least."""
     named = select(name)
-    if not (plain := [record for record in named if record.is_plain]):
+    if not (fed := [record for record in named if record.form]):
         raise TensorizeError(
             f"No kernel can feed {named[0].name}, which takes {', '.join(named[0].operands)} and "
-            "is no plain product of a and b. Name another instruction, or none."
+            "is no plain, scaled or sparse product of a and b. Name another instruction, or none."
         )
-    return plain
+    return fed
 
 
 def select(name: str) -> list[Instruction]:

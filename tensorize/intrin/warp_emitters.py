@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import reduce
+from operator import or_
 from typing import TYPE_CHECKING, Any
 
 from tensorize.intrin.instruction import Instruction, Shape
+from tensorize.intrin.lanes import operand_of
 
 if TYPE_CHECKING:
     from tensorize.intrin.lanes_tir import Copy
@@ -68,3 +71,15 @@ class FragmentEmitter(WarpEmitter):
         if is_store:
             return self.store(instruction, start, copy.pitch, first)
         return self.load(instruction, copy.name, first, start, copy.pitch)
+
+
+def word_of(instruction: Instruction, name: str, first: Any) -> Any:
+    """A further operand's fragment of up to four bytes, as a uint32."""
+    from tensorize.intrin.lanes_tir import register_after
+    from tensorize.tir.expressions import cast, constant
+
+    bytes_ = range(operand_of(instruction, name).carriers)
+    parts = (
+        cast("uint32", register_after(first, at)) << constant(8 * at, "uint32") for at in bytes_
+    )
+    return reduce(or_, parts)

@@ -144,7 +144,7 @@ def _in_memory_order(stage: Stage) -> Mapping:
     roles, written = stage.mapping.roles, stage.indices[0]
     # A constant is packed in any order, so the other operand decides the order of k.
     reads = loads_in(operands(stage))
-    k = by_stride(roles.k, reads[0].indices[0]) if reads else roles.k
+    k = by_stride(roles.k, reads[0].indices[0]) if reads and stage.mapping.has_free_k else roles.k
     batch, m, n = (by_stride(axes, written) for axes in (roles.batch, roles.m, roles.n))
     return replace(stage.mapping, roles=Roles(batch, m, n, k))
 

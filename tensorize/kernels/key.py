@@ -95,7 +95,7 @@ class Signature:
         for mapping in kernel.mappings:
             parts += map(axes, mapping.roles.classes.values())
             parts.append(mapping.instruction.name if mapping.instruction else "")
-            parts += [_method(mapping), mapping.may_skip_padding, mapping.padded]
+            parts += [_method(mapping), mapping.may_skip_padding, mapping.padded, mapping.promotes]
         parts += [symbol.key for symbol in symbols_of(kernel)]  # TVM would take any for another
         # TVM compares the types of free variables, and so the buffers' shapes.
         self._parts = tvm_ffi.Array(parts)

@@ -45,6 +45,7 @@ from tensorize.tir.expressions import (
     vars_in,
 )
 from tensorize.tir.indices import fused
+from tensorize.tir.narrow_floats import decoded
 from tensorize.tir.storage import loaded, storage_type, stored
 
 # In rows, k is padded to a multiple of this, so that every row starts a vector of bytes.
@@ -205,7 +206,7 @@ class Matrix:
         )
         shift = k % 4 * 8 + (k // 4 % 2 * 4 if bits == 4 else 0)
         code = (word >> cast("uint32", shift)) & constant((1 << bits) - 1, "uint32")
-        return cast("int32", code) if dtype in _INTEGERS else loaded(cast("uint8", code), dtype)
+        return cast("int32", code) if dtype in _INTEGERS else decoded(code, dtype)
 
     def _code_in_rows(self) -> Expr:
         dtype, per_byte = self.record.codes.dtype.name, 8 // self.record.bits
@@ -223,7 +224,8 @@ class Matrix:
         byte = self._at(packed, shape, [batch, row // per_byte, k])
         if per_byte == 1:
             return loaded(byte, dtype)
-        return (cast("int32", byte) >> cast("int32", row % 2 * 4)) & constant(15, "int32")
+        code = (cast("int32", byte) >> cast("int32", row % 2 * 4)) & constant(15, "int32")
+        return code if dtype in _INTEGERS else decoded(code, dtype)
 
     def codes(self, record: Quantised, rows: int, depth: int, added: int) -> np.ndarray:
         """A byte each, as [batch, row, k], padded to multiples of so many."""

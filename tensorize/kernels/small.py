@@ -9,6 +9,8 @@ from tensorize.kernels.kernel import Kernel
 from tensorize.sizes import largest
 
 MOST_POINTS, MOST_STAGES = 4096, 16
+# Intel's chips take 256 pointers at most.
+MOST_PARAMETERS = 128
 
 
 def with_small_ones_joined(launches: Iterable[Launch]) -> list[Launch]:
@@ -36,7 +38,8 @@ def _host(earlier: list[Launch], new: Kernel) -> tuple[int, Kernel] | None:
     for at in reversed(range(max(0, len(earlier) - FARTHEST_MOVE), len(earlier))):
         if not isinstance(launch := earlier[at], Kernel):
             return None
-        if _is_small(launch) and len(launch.stages) < MOST_STAGES:
+        has_room = len(launch.parameters + new.parameters) <= MOST_PARAMETERS
+        if _is_small(launch) and has_room and len(launch.stages) < MOST_STAGES:
             return at, launch
         if written.intersection(launch.parameters) or any(
             stage.output in set(new.parameters) for stage in launch.stages

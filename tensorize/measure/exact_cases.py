@@ -10,9 +10,10 @@ import numpy as np
 from tvm import relax, te
 
 from tensorize.frontend.workload import Workload
-from tensorize.intrin.instruction import Instruction
+from tensorize.intrin.instruction import SCALES, Form, Instruction
 from tensorize.intrin.lanes import InShared
-from tensorize.sizes.tensors import TensorSpec
+from tensorize.sizes.tensors import E8M0, FLOAT4, TensorSpec
+from tensorize.tir.narrow_floats import decoded
 
 # The type of tensor that feeds an operand, where no tensor has the operand's own.
 CARRIERS = {"tf32": "float32", "int4": "int8", "uint4": "uint8"}
@@ -41,6 +42,12 @@ class ExactModel:
 def cases(instruction: Instruction) -> list[Case]:
     """Each is several instructions long on every side, whichever way round it is mapped."""
     side, k = max(16, *instruction.shape[:2]), max(8, instruction.shape.k)
+    if instruction.form is Form.SPARSE:
+        return [
+            Case("aligned", 2 * side, 4 * side, 4 * k, constant_b=True),
+            Case("ragged", 2 * side + 5, 3 * side + 7, 2 * k + 3, constant_b=True),
+            Case("transposed", side + 3, 2 * side + 9, 3 * k - 4, True, constant_b=True),
+        ]
     if isinstance(instruction.b, InShared):
         # Rows must be whole multiples of 16 bytes apart, and only a 16-bit B may lie across k.
         side, along_k = side + -side % 16, instruction.b.bits != 16
@@ -60,15 +67,29 @@ def cases(instruction: Instruction) -> list[Case]:
 
 def exact_model(instruction: Instruction) -> ExactModel:
     rng, total = np.random.default_rng(0), instruction.c.dtype
-    inputs, expected = {}, {}
+    inputs: dict[str, np.ndarray] = {}
+    expected = {}
     weights: dict[str, np.ndarray] = {}
+    types = _types(instruction)
     for case in cases(instruction):
-        a = _values(rng, instruction.a.dtype, case.m, case.k)
-        b = _values(rng, instruction.b.dtype, case.n, case.k).T
-        expected[case.name] = (a.astype("int64") @ b.astype("int64")).astype(total)
-        a, b = (np.ascontiguousarray(x.T if case.transposed else x) for x in (a, b))
-        inputs[f"{case.name}_a"] = a
-        (weights if case.constant_b else inputs)[f"{case.name}_b"] = b
+        a = _values(rng, types[0], case.m, case.k)
+        b = _values(rng, types[1], case.n, case.k)
+        if instruction.form is Form.SPARSE:
+            places = rng.permuted(np.tile(np.arange(4), (case.n, -(-case.k // 4), 1)), axis=-1)
+            b[places.reshape(case.n, -1)[:, : case.k] > 1] = 0
+        reals = []
+        for name, values in ("a", a), ("b", b):
+            home = weights if name == "b" and case.constant_b else inputs
+            is_turned, real = case.transposed != (name == "b"), values.astype("float64")
+            home[f"{case.name}_{name}"] = _as_given(values.T if is_turned else values)
+            if scale := instruction.further.get(f"{name}_scale"):
+                block = _block(instruction)
+                scales = 2.0 ** rng.integers(-1, 3, (len(values), -(-case.k // block)))
+                home[f"{case.name}_{name}_scale"] = _as_given(scales.astype(scale.dtype))
+                real *= scales.repeat(block, 1)[:, : case.k]
+            reals.append(real)
+        exact = reals[0] @ reals[1].T  # an integer sum wraps
+        expected[case.name] = (exact.astype("int64") if "int" in total else exact).astype(total)
 
     arrays = inputs | weights
     variables = {
@@ -79,8 +100,7 @@ def exact_model(instruction: Instruction) -> ExactModel:
         products = [
             builder.emit_te(
                 _product(instruction, case),
-                variables[f"{case.name}_a"],
-                variables[f"{case.name}_b"],
+                *(variables[x] for y in ("a", "b", *SCALES) if (x := f"{case.name}_{y}") in arrays),
                 name_hint=case.name,
             )
             for case in cases(instruction)
@@ -91,6 +111,21 @@ def exact_model(instruction: Instruction) -> ExactModel:
         instruction.name, builder.get(), specs, tuple(expected), tuple(weights.values())
     )
     return ExactModel(workload, inputs, expected)
+
+
+def _types(instruction: Instruction) -> tuple[str, str]:
+    """Of the model's operands. Weights are its second, and a sparse instruction's first."""
+    a, b, _ = instruction.types
+    return (b, a) if instruction.form is Form.SPARSE else (a, b)
+
+
+def _block(instruction: Instruction) -> int:
+    return instruction.steps_of(SCALES[0])["k"]
+
+
+def _as_given(array: np.ndarray) -> np.ndarray:
+    array = np.ascontiguousarray(array)
+    return array.view("uint8") if array.dtype.name in (FLOAT4, E8M0) else array
 
 
 def _values(rng: np.random.Generator, dtype: str, rows: int, k: int) -> np.ndarray:
@@ -106,15 +141,23 @@ def _values(rng: np.random.Generator, dtype: str, rows: int, k: int) -> np.ndarr
 
 def _product(instruction: Instruction, case: Case) -> Any:
     def factor(tensor: Any, dtype: str, row: Any, column: Any) -> Any:
-        value = tensor[column, row] if case.transposed else tensor[row, column]
+        value = tensor(column, row) if case.transposed else tensor(row, column)
+        return widened(value, dtype)
+
+    def widened(value: Any, dtype: str) -> Any:
+        if dtype in (FLOAT4, E8M0):
+            return decoded(value, dtype)
         return (value.astype(dtype) if "int" in dtype else value).astype(instruction.c.dtype)
 
-    def product(a: Any, b: Any) -> Any:
-        k = te.reduce_axis((0, case.k), "k")
+    def product(a: Any, b: Any, *scales: Any) -> Any:
+        k, types = te.reduce_axis((0, case.k), "k"), _types(instruction)
 
         def element(i: Any, j: Any) -> Any:
-            term = factor(a, instruction.a.dtype, i, k) * factor(b, instruction.b.dtype, k, j)
-            return te.sum(term, k)
+            sides = [factor(a, types[0], i, k), factor(b, types[1], k, j)]
+            for side, (tensor, row) in enumerate(zip(scales, (i, j), strict=False)):
+                dtype = instruction.further[SCALES[side]].dtype
+                sides[side] *= widened(tensor(row, k // _block(instruction)), dtype)
+            return te.sum(sides[0] * sides[1], k)
 
         return te.compute((case.m, case.n), element, name=case.name)
 

@@ -107,8 +107,8 @@ def _block(parts: list[Part], names: Mapping[Origin, str], meter: Meter) -> Bloc
     )
     record, refusal = mapping.instruction if mapping else None, main.decision.refusal
     padded, utilization = None, None
-    if record:
-        steps = zip("mnk", map(at, roles.shape), record.shape, strict=True)
+    if mapping and record:
+        steps = zip("mnk", map(at, roles.shape), mapping.steps, strict=True)
         padded = {role: extent + -extent % step for role, extent, step in steps}
         utilization = macs / (issued or 1)
     tiled = [x.decision.mapping for x in parts if isinstance(x.decision.mapping, Winograd)]

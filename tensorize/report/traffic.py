@@ -100,7 +100,8 @@ def _converted(product: Reduction, stage: Stage, graph: Graph) -> Extent:
     count = 0
     for value, operand in ((product.term.a, record.a), (product.term.b, record.b)):
         is_packed_ahead = graph.is_constant(value) and not product.reads_codes
-        if not is_packed_ahead and not holds(operand.dtype, exact_type(value)):
+        is_split = product.mapping.promotes
+        if not is_packed_ahead and (is_split or not holds(operand.dtype, exact_type(value))):
             count += extent_of(axis for axis in stage.all_axes if axis.var in vars_in(value))
     return count
 

@@ -35,7 +35,7 @@ def smallest_in(operand: Expr, constants: Constants) -> float | None:
 def guard_denormals(graph: Graph, chip: Chip) -> None:
     def guarded(stage: Stage) -> list[Stage]:
         mapping = stage.mapping
-        if not (mapping and mapping.instruction) or stage.softmax:
+        if not (mapping and mapping.instruction) or stage.softmax or mapping.promotes:
             return [stage]
         is_asked_for = graph.policy.lowered_type(*stage.names) == "bfloat16"
         is_at_risk = mapping.instruction.a.dtype == "bfloat16" and not is_asked_for
@@ -46,7 +46,6 @@ def guard_denormals(graph: Graph, chip: Chip) -> None:
 
 
 def _guarded(stage: Stage, roles: Roles, graph: Graph) -> list[Stage]:
-    assert stage.reduction
     sides = operands(stage)
     known = [smallest_in(x, graph.constants) for x in sides]
     least = max([LEAST_USUAL, *(SMALLEST_NORMAL / x for x in known if x)])
@@ -59,15 +58,19 @@ def _guarded(stage: Stage, roles: Roles, graph: Graph) -> list[Stage]:
     ]
     if not finders:
         return [stage]
-    is_needed = tirx.any(*(x.written > 0 for x in finders))
+    return [*finders, *with_rare_sum(stage, stage, tirx.any(*(x.written > 0 for x in finders)))]
+
+
+def with_rare_sum(stage: Stage, exact: Stage, is_needed: Expr) -> list[Stage]:
+    """Where the condition holds, plain loops over the terms of `exact` give the stage's sum."""
+    assert exact.reduction
     again = Stage.reducing(
-        Combiner.SUM, stage.term, stage.axes, stage.reduced, "denormals", stage.source
+        Combiner.SUM, exact.term, exact.axes, exact.reduced, "again", stage.source
     )
     again = again.with_reduction(
-        only_if=is_needed, is_unread_elsewhere=True, reads_codes=stage.reduction.reads_codes
+        only_if=is_needed, is_unread_elsewhere=True, reads_codes=exact.reduction.reads_codes
     )
-    chosen = tirx.if_then_else(is_needed, again.written, stage.total)
-    return [*finders, again, stage.with_total(chosen)]
+    return [again, stage.with_total(tirx.if_then_else(is_needed, again.written, stage.total))]
 
 
 def _finder(stage: Stage, operand: Expr, among: tuple[Axis, ...], least: float) -> Stage:

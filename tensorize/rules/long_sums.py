@@ -12,6 +12,7 @@ from tvm import tirx
 
 from tensorize.graph.ir import Combiner, Graph, Reduction, Stage
 from tensorize.graph.mapping import Mapping
+from tensorize.intrin.instruction import Form
 from tensorize.intrin.operands import InVector
 from tensorize.rules.contraction import operands
 from tensorize.sizes import is_fixed, largest, typical
@@ -40,7 +41,7 @@ def _is_too_long(stage: Stage) -> bool:
     reduction, mapping = stage.reduction, stage.mapping
     assert reduction and mapping
     record, k = mapping.instruction, mapping.roles.shape.k
-    if stage.softmax or (record and isinstance(record.c, InVector)):
+    if stage.softmax or mapping.form is Form.SCALED or (record and isinstance(record.c, InVector)):
         return False
     # Rounding the operands costs more than any length that is not far beyond the typical one.
     is_narrow = record and record.a.dtype != "float32"

@@ -14,7 +14,7 @@ from tensorize.graph.mapping import Decision, Mapping, Refusal, Roles, Status
 from tensorize.graph.policy import PRECISIONS, Policy
 from tensorize.graph.tables import looked_up
 from tensorize.intrin import registry
-from tensorize.intrin.instruction import Instruction, Unit
+from tensorize.intrin.instruction import Form, Instruction, Unit
 from tensorize.intrin.operands import InVector
 from tensorize.rules.chip import Chip
 from tensorize.rules.contraction import classify, operands
@@ -116,6 +116,13 @@ def match(graph: Graph, chip: Chip) -> None:
     graph.rewrite(lambda stage: decided(stage) if stage.origin else stage)
 
 
+def decide(stage: Stage, graph: Graph, chip: Chip) -> list[Stage]:
+    """For one contraction that a later pass has rewritten."""
+    named = forced_records(chip, graph.policy)
+    stages, decision = _Matcher(stage, graph, chip, named, set()).decide()
+    return [x.with_reduction(decision=decision) if x.origin else x for x in stages]
+
+
 def choose_signs(graph: Graph, chip: Chip) -> None:
     """An instruction that the user forces takes the operands as they are."""
     named = forced_records(chip, graph.policy)
@@ -136,7 +143,21 @@ def forced_records(chip: Chip, policy: Policy) -> list[Instruction] | None:
             f"{' and '.join(sorted(named[0].needs))}. Choose a --target that has it; "
             "code for a chip that is absent runs under emulation."
         )
-    return present
+    return [record for record in present if record.is_plain] or None
+
+
+def allowed_records(chip: Chip, policy: Policy, form: Form) -> list[Instruction]:
+    """The chip's scaled or sparse instructions, as far as `--instruction` leaves them open."""
+    every = registry.available(chip.features, form)
+    return [x for x in every if policy.instruction in (None, x.name, x.family)]
+
+
+def with_remark(stage: Stage, code: str, message: str) -> Stage:
+    """On why it missed a better instruction than the one that it has."""
+    assert stage.reduction and stage.reduction.decision
+    old = stage.reduction.decision.refusal
+    refusal = Refusal(code, f"{message} {old.message}", old.fix) if old else Refusal(code, message)
+    return stage.with_reduction(decision=replace(stage.reduction.decision, refusal=refusal))
 
 
 def _forms(stage: Stage, graph: Graph, chip: Chip) -> list[_Form]:

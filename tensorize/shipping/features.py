@@ -36,6 +36,8 @@ BITS = {
         "amx-bf16": Bit(7, 0, _EDX, 22, _TILES),
         "amx-tile": Bit(7, 0, _EDX, 24, _TILES),
         "amx-int8": Bit(7, 0, _EDX, 25, _TILES),
+        "amx-fp16": Bit(7, 1, _EAX, 21, _TILES),
+        "amx-fp8": Bit(0x1E, 1, _EAX, 4, _TILES),
     },
     "aarch64": {name: Bit(0, 0, _WORDS[word], bit) for name, (word, bit) in CAPABILITIES.items()},
 }

@@ -9,6 +9,9 @@ import numpy as np
 from tensorize.sizes import Extent, Symbol, symbols_in
 from tensorize.support.errors import MissingToolError
 
+# The codes and the scales of block-scaled formats.
+FLOAT4, E8M0 = "float4_e2m1fn", "float8_e8m0fnu"
+
 
 @dataclass(frozen=True)
 class TensorSpec:

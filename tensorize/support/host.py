@@ -29,6 +29,8 @@ X86_FEATURES = {
     "amx_tile": "amx-tile",
     "amx_bf16": "amx-bf16",
     "amx_int8": "amx-int8",
+    "amx_fp16": "amx-fp16",
+    "amx_fp8": "amx-fp8",
 }
 ARM_FEATURES = {
     "asimd": "neon",

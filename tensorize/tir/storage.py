@@ -72,7 +72,10 @@ def _bits_under(value: Expr, dtype: str) -> Expr | None:
     (inner,) = value.args
     if dtype != "bfloat16":
         return inner if dtype_of(value) == dtype else None
-    return inner.a.value if isinstance(inner, tirx.LShift) else None
+    if not (isinstance(inner, tirx.LShift) and isinstance(inner.a, tirx.Cast)):
+        return None
+    is_upper_half = isinstance(inner.b, tirx.IntImm) and int(inner.b) == 16
+    return inner.a.value if is_upper_half and dtype_of(inner.a.value) == "uint16" else None
 
 
 def stored(value: Expr, dtype: str) -> Expr:

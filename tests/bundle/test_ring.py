@@ -11,7 +11,7 @@ from support.onnx_graphs import model, node
 from support.small_models import floats, prepare
 
 import tensorize
-from tensorize.bundle import fused, hopper, models, pack, suite
+from tensorize.bundle import fused, models, pack, ring, suite
 from tensorize.bundle.contractions import Contraction, add_contractions
 from tensorize.bundle.results import read_results
 from tensorize.bundle.summary import summarise
@@ -64,7 +64,7 @@ def test_the_peers_of_a_fused_layer_and_of_a_model(on_gpu, tmp_path):
 
 @pytest.mark.slow
 def test_the_checks_of_the_main_loop_pass_under_emulation(tmp_path):
-    checks = list(hopper.loop_checks(H100))
+    checks = list(ring.loop_checks(H100))
     assert all(x["loop"] == "wgmma" for check in checks for x in check.configs)
     assert any(x["alternate"] for check in checks for x in check.configs)
     checks += [

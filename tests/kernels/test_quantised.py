@@ -64,7 +64,7 @@ def test_intel_keeps_small_weights_narrow_in_each_loop(dtype, chip, loop):
 
     (step,) = artifact.plan.steps
     largest = max(place.nbytes for place in step.arguments if place.region == "weights")
-    assert largest <= 96 * 48 // (2 if dtype.endswith("int4") else 1)  # in whole fragments
+    assert largest <= 128 * 48 // (2 if dtype.endswith("int4") else 1)  # in whole tiles
     compiled = executors.model_of(artifact, emulate=True)
     np.testing.assert_array_equal(compiled.run(inputs)["Y"], inputs["A"] @ weights.real)
     assert list(compiled.executed) == [kernel.mapping.instruction.name]

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorize.frontend.expression.syntax import Access, Index, Statement
 from tensorize.frontend.limits import check_tensor
-from tensorize.sizes.tensors import TensorSpec
+from tensorize.sizes.tensors import E8M0, FLOAT4, TensorSpec
 from tensorize.support.errors import TensorizeError, did_you_mean
 
 _MOST_POINTS_TO_ENUMERATE = 2**26
@@ -49,6 +49,11 @@ class Problem:
         if any("float" in dtype for dtype in dtypes):
             return "float64" if "float64" in dtypes else "float32"
         return "int64" if "int64" in dtypes else "int32"
+
+    @property
+    def in_bytes(self) -> set[str]:
+        """The inputs of types that TVM cannot compute with."""
+        return {name for name, dtype in self.dtypes.items() if dtype in (FLOAT4, E8M0)}
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:

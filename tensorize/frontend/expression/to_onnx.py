@@ -13,7 +13,8 @@ from tensorize.sizes.tensors import TensorSpec
 
 
 def to_onnx(problem: Problem) -> onnx.ModelProto | None:
-    if {"int4", "uint4"} & set(problem.dtypes.values()):  # ONNX packs those two to a byte
+    # ONNX packs 4 bits two to a byte, and other engines lack e8m0.
+    if {"int4", "uint4"} & set(problem.dtypes.values()) or problem.in_bytes:
         return None
     statement, constants = problem.statement, []
     nodes: list[onnx.NodeProto] = []

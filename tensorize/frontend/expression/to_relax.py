@@ -7,12 +7,16 @@ from typing import Any
 from tvm import IRModule, relax, te, tirx
 
 from tensorize.frontend.expression.problem import Problem
+from tensorize.tir.narrow_floats import decoded
 
 
 def to_relax(problem: Problem) -> tuple[IRModule, dict[str, str]]:
     """The module, and the source name of each of its bindings."""
+    held = dict.fromkeys(problem.in_bytes, "uint8")
     values = {
-        spec.name: relax.Var(spec.name, relax.TensorType(spec.shape, spec.dtype))
+        spec.name: relax.Var(
+            spec.name, relax.TensorType(spec.shape, held.get(spec.name, spec.dtype))
+        )
         for spec in problem.inputs
     }
     builder = relax.BlockBuilder()
@@ -39,9 +43,13 @@ def _compute(problem: Problem, *operands: te.Tensor) -> te.Tensor:
         if name not in kept
     }
 
+    def read(name: str, indices: list[Any]) -> Any:
+        value = tensors[name](*indices)
+        return decoded(value, problem.dtypes[name]) if name in problem.in_bytes else value
+
     def element(*position: Any) -> Any:
         values = dict(zip(kept, position, strict=True)) | {n: k.var for n, k in summed.items()}
-        loads = (tensors[f.tensor](*(i.at(values) for i in f.indices)) for f in statement.factors)
+        loads = (read(f.tensor, [i.at(values) for i in f.indices]) for f in statement.factors)
         product = functools.reduce(operator.mul, (x.astype(problem.accumulator) for x in loads))
         return te.sum(product, axis=list(summed.values())) if summed else product
 

@@ -177,6 +177,11 @@ class Builder:
             self._parameters[id(array)] = weakref.ref(array), parameter
         return parameter
 
+    def known(self, value: Value) -> Value:
+        """The floats of a quantised constant that was emitted. Anything else stays."""
+        record = self._weights.get(value) if isinstance(value, relax.Var) else None
+        return value if record is None else np.asarray(record)
+
     def _weight(self, constant: Constant) -> Expr:
         ty = relax.TensorType(constant.shape, constant.dtype.name)
         parameter = relax.Var(f"weight{len(self._weights)}", ty)

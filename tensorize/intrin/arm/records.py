@@ -18,8 +18,9 @@ from tensorize.intrin.x86.emitters import Bfloat16Call, Fma, VectorCall
 
 MANUAL = "Arm Architecture Reference Manual for A-profile architecture: "
 F64, F32, F16, BF16 = "float64", "float32", "float16", "bfloat16"
-I32, I8, U8 = "int32", "int8", "uint8"
+I32, I16, U16, I8, U8 = "int32", "int16", "uint16", "int8", "uint8"
 SHORT = {F64: "f64", F32: "f32", F16: "f16", BF16: "bf16", I32: "s32", I8: "s8", U8: "u8"}
+SHORT |= {I16: "s16", U16: "u16"}
 # What a mnemonic starts with, by the signs of A and B.
 SIGNS = {(I8, I8): "s", (U8, U8): "u", (U8, I8): "us", (I8, U8): "su"}
 
@@ -52,6 +53,8 @@ SME = [
     _outer_product("fmopa", F16, F16, F32),
     _outer_product("bfmopa", BF16, BF16, F32),
     *(_outer_product(f"{prefix}mopa", a, b, I32) for (a, b), prefix in SIGNS.items()),
+    _outer_product("smopa", I16, I16, I32, "sme2"),
+    _outer_product("umopa", U16, U16, I32, "sme2"),
 ]
 
 # NEON has no vector form for signed by unsigned bytes; the matcher swaps such operands.

@@ -11,7 +11,7 @@ from typing import Any
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.lanes import InFragment, operand_of
 from tensorize.intrin.operands import AXES
-from tensorize.intrin.warp_emitters import FragmentEmitter, WarpEmitter
+from tensorize.intrin.warp_emitters import FragmentEmitter, WarpEmitter, word_of
 
 PTX_TYPES = {
     "float16": "f16",
@@ -21,6 +21,7 @@ PTX_TYPES = {
     "float64": "f64",
     "float8_e4m3fn": "e4m3",
     "float8_e5m2": "e5m2",
+    "float4_e2m1fn": "e2m1",
     "int32": "s32",
     "int8": "s8",
     "uint8": "u8",
@@ -86,6 +87,33 @@ class MmaSync(WarpEmitter):
             on_ada = staged(instruction, body)
             body = f"#if __CUDA_ARCH__ == {10 * ADA}\n{on_ada}\n#else\n{body}\n#endif"
         return device_call(instruction.name, body, c=("void*", c), a=("void*", a), b=("void*", b))
+
+
+@dataclass(frozen=True)
+class FurtherMma(WarpEmitter):
+    """With operands beyond the three, each in a register, whose selectors are all 0."""
+
+    # Over its `shape` and its `types`.
+    opcode: str
+    # After the sums. `@` stands for the next further operand.
+    operands: str
+
+    def multiply(self, instruction: Instruction, a: Any, b: Any, c: Any, **further: Any) -> Any:
+        numbers = count()
+        (sums, outputs), (left, a_inputs), (right, b_inputs) = (
+            asm_operands(instruction, name, numbers) for name in "cab"
+        )
+        types = ".".join(PTX_TYPES[instruction.operands[name].dtype] for name in "cabc")
+        opcode = self.opcode.format(shape="m{}n{}k{}".format(*instruction.shape), types=types)
+        rest = re.sub("@", lambda _: f"%{next(numbers)}", self.operands)
+        words = ", ".join(f'"r"({name})' for name in further)
+        body = (
+            f'  asm volatile("{opcode} {sums}, {left}, {right}, {sums}, {rest};"\n'
+            f"    : {outputs}\n    : {a_inputs}, {b_inputs}, {words});"
+        )
+        arguments = {"c": ("void*", c), "a": ("void*", a), "b": ("void*", b)}
+        arguments |= {x: ("unsigned", word_of(instruction, x, y)) for x, y in further.items()}
+        return device_call(instruction.name, body, "void", **arguments)
 
 
 def staged(instruction: Instruction, product: str) -> str:

@@ -15,39 +15,40 @@ from tensorize.intrin.x86.emitters import (
 
 MANUAL = "Intel 64 and IA-32 Architectures Software Developer's Manual, volume 2: "
 F32, BF16, I32, I8, U8 = "float32", "bfloat16", "int32", "int8", "uint8"
+F16, E4M3, E5M2 = "float16", "float8_e4m3fn", "float8_e5m2"
 SHORT = {U8: "u8", I8: "s8"}
 SIGNS = list(product((U8, I8), (I8, U8)))
 
-AMX = [
-    Instruction(
-        name="amx.m16n16k32.bf16.f32",
+
+def _amx(types: str, a: str, b: str, c: str, feature: str, mnemonic: str) -> Instruction:
+    k = 32 if a in (BF16, F16) else 64
+    return Instruction(
+        name=f"amx.m16n16k{k}.{types}",
         family="amx",
         unit=Unit.MATRIX,
-        shape=Shape(m=16, n=16, k=32),
-        a=InMemory(BF16),
-        b=InMemory(BF16),
-        c=InMemory(F32),
-        needs=frozenset({"amx-tile", "amx-bf16"}),
-        emit=AmxCall("llvm.x86.tdpbf16ps"),
-        disassembly=r"tdpbf16ps",
-        source=MANUAL + "TDPBF16PS",
-    ),
+        shape=Shape(m=16, n=16, k=k),
+        a=InMemory(a),
+        b=InMemory(b),
+        c=InMemory(c),
+        needs=frozenset({"amx-tile", feature}),
+        emit=AmxCall(f"llvm.x86.{mnemonic}"),
+        disassembly=mnemonic,
+        source=MANUAL + mnemonic.upper(),
+    )
+
+
+AMX = [
+    _amx("bf16.f32", BF16, BF16, F32, "amx-bf16", "tdpbf16ps"),
+    _amx("f16.f32", F16, F16, F32, "amx-fp16", "tdpfp16ps"),
     *(
-        Instruction(
-            name=f"amx.m16n16k64.{SHORT[a]}{SHORT[b]}.s32",
-            family="amx",
-            unit=Unit.MATRIX,
-            shape=Shape(m=16, n=16, k=64),
-            a=InMemory(a),
-            b=InMemory(b),
-            c=InMemory(I32),
-            needs=frozenset({"amx-tile", "amx-int8"}),
-            emit=AmxCall(f"llvm.x86.tdpb{SHORT[a][0]}{SHORT[b][0]}d"),
-            disassembly=rf"tdpb{SHORT[a][0]}{SHORT[b][0]}d",
-            source=MANUAL + "TDPBSSD/TDPBSUD/TDPBUSD/TDPBUUD",
-        )
+        _amx(f"{x}{y}.s32", a, b, I32, "amx-int8", f"tdpb{x[0]}{y[0]}d")
         for a, b in SIGNS
+        for x, y in [(SHORT[a], SHORT[b])]
     ),
+    _amx("e4m3e4m3.f32", E4M3, E4M3, F32, "amx-fp8", "tdphf8ps"),
+    _amx("e4m3e5m2.f32", E4M3, E5M2, F32, "amx-fp8", "tdphbf8ps"),
+    _amx("e5m2e4m3.f32", E5M2, E4M3, F32, "amx-fp8", "tdpbhf8ps"),
+    _amx("e5m2e5m2.f32", E5M2, E5M2, F32, "amx-fp8", "tdpbf8ps"),
 ]
 
 BF16_DOT = Instruction(

@@ -16,14 +16,15 @@ from tensorize.intrin.lanes_tir import scoped_buffer
 from tensorize.intrin.nvidia.tcgen05_emitters import LANES, Tcgen05
 from tensorize.intrin.operands import steps_to
 from tensorize.kernels.blackwell.memory import ISSUER, ROWS, SUMS, TensorMemory
-from tensorize.kernels.blackwell.tiling import STEP_COLUMNS, TensorTiling
+from tensorize.kernels.blackwell.tiling import ATOM_BYTES, ATOM_COLUMNS, STEP_COLUMNS, TensorTiling
 from tensorize.kernels.ring import ptx
 from tensorize.kernels.ring.epilogue import WarpEpilogue
+from tensorize.kernels.ring.feeds import MAP_TYPES
 from tensorize.kernels.ring.fragments import load_fragments
 from tensorize.kernels.ring.kernel import Ring
 from tensorize.kernels.ring.program import WARPS
 from tensorize.kernels.ring.tiling import WARP_ROWS
-from tensorize.tir.expressions import Buffer, Expr, cast, index, load
+from tensorize.tir.expressions import Buffer, Expr, cast, constant, index, load
 
 
 class TensorRing(Ring):
@@ -79,11 +80,44 @@ class TensorRing(Ring):
 
     def _fill(self, use: Expr, corner: tuple[Expr, Expr, Expr], number: Expr) -> None:
         program, tiling, (batch, m, n) = self.program, self.tiling, corner
-        nbytes = sum(tiling.loaded_bytes) * (1 + self.tells_leader)
+        nbytes = sum(tiling.loaded_bytes + tiling.scale_bytes) * (1 + self.tells_leader)
         with program.when(*[self.rank < 1] * self.tells_leader):
             program.emit(ptx.arrive_expecting(self._full(use), nbytes))
         self._copy(0, use, batch, m, number)
         self._copy(1, use, batch, n + self.rank * tiling.b_rows, number)
+        for side, words in enumerate(self.problem.contraction.words):
+            (batches, rows, count), box = (x.extent for x in words.axes), tiling.block[side]
+            fields = {"dtype": MAP_TYPES[4], "swizzle": 0, "offset": 0, "steps": [1, 1, 1]}
+            fields |= {"extents": [rows, count, batches], "strides": [4 * rows, 4 * rows * count]}
+            source = ptx.tensor_map(words.value.source, fields | {"box": [box, tiling.words, 1]})
+            first = [
+                program.simplified(x) for x in (corner[1 + side], number * tiling.words, batch)
+            ]
+            to, full = self._scales(use, side), self._full(use)
+            program.emit(ptx.copy_box(to, source, full, first, [], 1, self.tells_leader))
+
+    def _scales(self, use: Expr, side: int, atom: int = 0) -> Expr:
+        tiling = self.tiling
+        start = sum(tiling.tile_bytes) + side * tiling.scale_bytes[0] + atom * ATOM_BYTES
+        return load(
+            self.memory, [self.program.simplified(use % tiling.slots * tiling.slot_bytes + start)]
+        )
+
+    def _scales_at(self, atom: int) -> Expr:
+        """A's come first. One slot's are enough, since copies and products keep their order."""
+        return self.tensor.at(self.tiling.buffers * self.tiling.columns + atom * ATOM_COLUMNS)
+
+    def _scales_of(self, step: int) -> dict[str, Expr]:
+        tiling = self.tiling
+        if not tiling.words:
+            return {}
+        word, byte = divmod(step * 4 * tiling.words // tiling.depth, 4)
+        b_scale = self._scales_at(tiling.words + word * tiling.columns // LANES)
+        return {
+            "a_scale": self._scales_at(word),
+            "b_scale": b_scale,
+            "byte": constant(byte, "uint32"),
+        }
 
     def _issue(self) -> None:
         program, tiling, tensor = self.program, self.tiling, self.tensor
@@ -102,6 +136,8 @@ class TensorRing(Ring):
         (a, b), size = tiling.layouts, self.problem.item_bytes
         assert isinstance(record.emit, Tcgen05)
         emitter = replace(record.emit, a=None if self.converts else a, b=b, blocks=tiling.cluster)
+        for atom in range(sum(tiling.scale_bytes) // ATOM_BYTES):
+            self.tensor.copy_scales(self._scales_at(atom), self._scales(use, 0, atom))
         for step in range(tiling.depth):
             left, right = (
                 load(view, [program.simplified(self._start(side, use) + offset)])
@@ -110,7 +146,7 @@ class TensorRing(Ring):
             )
             left = self.tensor.at(self._a_column(use, step)) if self.converts else left
             adds = cast("uint32", index(1) if step else number)
-            program.emit(emitter.multiply(record, left, right, sums, adds))
+            program.emit(emitter.multiply(record, left, right, sums, adds, **self._scales_of(step)))
 
     def _registers(self, name: str, steps: int, count: int, dtype: str) -> Buffer:
         shape = [1, steps, count]

@@ -9,7 +9,7 @@ from tvm import tirx
 
 from tensorize.intrin.nvidia import tcgen05_emitters as text
 from tensorize.intrin.nvidia.emitters import device_call
-from tensorize.intrin.nvidia.wgmma_emitters import volatile
+from tensorize.intrin.nvidia.wgmma_emitters import CHUNK_BYTES, Panels, volatile
 from tensorize.kernels.ring.program import WARPS, GroupProgram
 from tensorize.tir.expressions import Expr, cast, index, load
 
@@ -66,6 +66,14 @@ class TensorMemory:
         ends = {"words": ("void*", first), "address": ("unsigned", address)}
         body = text.moving(verb, form, count)
         self.program.emit(device_call(f"{verb}_{form}", body, "void", **ends))
+
+    def copy_scales(self, address: Expr, atom: Expr) -> None:
+        """To every quarter of the lanes, in order with the products."""
+        opcode = f"tcgen05.cp.cta_group::{self.blocks}.32x128b.warpx4"
+        source = text.described("atom", Panels(False, CHUNK_BYTES, 32))
+        body = f'  asm volatile("{opcode} [%0], %1;" :: "r"(address), {source} : "memory");'
+        ends = {"address": ("unsigned", address), "atom": ("void*", atom)}
+        self.program.emit(device_call(f"copy_scales_{self.blocks}", body, "void", **ends))
 
     def commit(self, barrier: Expr) -> None:
         body = text.committing(self.blocks)

@@ -10,10 +10,13 @@ from typing import Self
 from tensorize.intrin.nvidia.tcgen05_emitters import COLUMNS, LANES, columns_to_ask
 from tensorize.intrin.nvidia.wgmma_emitters import GROUP
 from tensorize.kernels.ring.problem import STEP_BYTES
-from tensorize.kernels.ring.tiling import SHARED_BYTES_PER_CYCLE, RingTiling
+from tensorize.kernels.ring.tiling import SHARED_BYTES_PER_CYCLE, TILE_ALIGNMENT, RingTiling
+from tensorize.support.integers import round_up
 
 # The columns of tensor memory that one instruction's A takes, and the most that a warp loads.
 STEP_COLUMNS, PIECE_COLUMNS = STEP_BYTES // 4, 64
+# A word of scales for each of 128 rows, in shared memory and in tensor memory.
+ATOM_BYTES, ATOM_COLUMNS = 4 * LANES, 4
 # The 16-bit multiply-accumulates of one processor in a cycle.
 MATRIX_RATE = 4096
 
@@ -58,7 +61,24 @@ class TensorTiling(RingTiling):
     @property
     def _other_columns(self) -> int:
         """Of tensor memory, after the sums."""
-        return self.slots * self.depth * STEP_COLUMNS * self.problem.a_in_registers
+        held = self.slots * self.depth * STEP_COLUMNS * self.problem.a_in_registers
+        return held + sum(self.scale_bytes) // ATOM_BYTES * ATOM_COLUMNS
+
+    @property
+    def words(self) -> int:
+        """Of each row's scales, in a slot."""
+        return (
+            self.depth * self.record.extents_of("a_scale")["k"] // 4 if self.record.further else 0
+        )
+
+    @property
+    def scale_bytes(self) -> tuple[int, int]:
+        """Each block of a pair has those of all of B."""
+        return 4 * self.words * LANES, 4 * self.words * self.columns
+
+    @property
+    def slot_bytes(self) -> int:
+        return super().slot_bytes + round_up(sum(self.scale_bytes), TILE_ALIGNMENT)
 
     @property
     def buffers(self) -> int:
@@ -76,7 +96,8 @@ class TensorTiling(RingTiling):
 
     @property
     def fits(self) -> bool:
-        return self.tensor_columns <= COLUMNS and super().fits
+        has_words = self.words or not self.record.further
+        return bool(has_words) and self.tensor_columns <= COLUMNS and super().fits
 
     @property
     def sizes(self) -> tuple[int, int, int]:

@@ -25,7 +25,7 @@ MATRIX_RATE = 2048
 
 def promotes(problem: FedContraction) -> bool:
     """The chip adds fp8 products with too few bits, so each slot's sum is added to another."""
-    return problem.contraction.record.a.dtype.startswith("float8")
+    return problem.contraction.promotes or problem.contraction.record.a.dtype.startswith("float8")
 
 
 @dataclass(frozen=True, eq=False)

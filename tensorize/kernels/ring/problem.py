@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from tvm import tirx
 from tvm.ir import TensorLoad
 
 from tensorize.graph.mapping import Roles
@@ -54,13 +55,23 @@ class FedContraction:
             raise UnfedError("Its sizes vary, and a tensor map is made for one size.")
         if kernel.quantised:
             raise UnfedError("Its weights are scaled as they are loaded.")
+        if kernel.mapping.promotes and records[0].family == "tcgen05":
+            raise UnfedError("Sums in tensor memory are not rounded as --precision split needs.")
         if not kernel.mapping.roles.macs:
             raise UnfedError("It is empty.")
         self.records = {record.shape.n: record for record in records}
         self.family, self.item_bytes = records[0].family, ordinary.a.staged_bytes
         mapping = replace(kernel.mapping, instruction=ordinary)
         self.contraction = Contraction(replace(kernel, mapping=mapping), device)
-        self.roles, self._term = _without_divisions(mapping.roles, kernel.stages[0].term)
+        if ordinary.further:
+            (batch, m, k), (_, n, along_b) = self.contraction.a.axes, self.contraction.b.axes
+            b = substitute(self.contraction.b.value, {along_b.var: k.var})
+            self.roles, self._term = (
+                Roles((batch,), (m,), (n,), (k,)),
+                tirx.Mul(self.contraction.a.value, b),
+            )
+        else:
+            self.roles, self._term = _without_divisions(mapping.roles, kernel.stages[0].term)
         roles = self.roles
         self.device, rows = device, {"a": roles.m, "b": roles.n}
         name = "a"
@@ -90,6 +101,8 @@ class FedContraction:
 
     def _value(self, name: str, rows: Sequence[Axis]) -> Expr:
         matrix: Matrix = getattr(self.contraction, name)
+        if self.contraction.words:
+            return getattr(self._term, name)
         if matrix.packer is None:
             return stored(getattr(self._term, name), matrix.operand.staged_dtype)
         place = [fused(axes) for axes in (self.roles.batch, rows, self.roles.k)]

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import cached_property
 from itertools import product
 
+from tensorize.intrin.instruction import Form
+from tensorize.intrin.registry import available
 from tensorize.kernels.kernel import Config, Kernel, Knobs, Space
 from tensorize.kernels.ring.feeds import UnfedError
 from tensorize.kernels.ring.problem import FedContraction
@@ -107,12 +109,15 @@ def ring_space(
     record, records = kernel.mapping.instruction, kernel.mapping.requested
     assert record is not None
     types = record.types
+    if record.further:
+        alike = (x for x in available(chip.features, Form.SCALED) if x.further == record.further)
+        records = tuple(x for x in alike if x.types == types and not kernel.mapping.is_forced)
     if not records:
         others = (x for x in chip.on_request if x.types == types)
         records = (record,) if record.on_request else tuple(others)
     if not records:
         return f"{chip.on_request[0].family} does not take its types."
-    ordinary = next(x for x in chip.instructions if x.types == types)
+    ordinary = record if record.further else next(x for x in chip.instructions if x.types == types)
     try:
         space = RingSpace(FedContraction(kernel, device, ordinary, records), kind)
     except UnfedError as error:

@@ -42,6 +42,7 @@ from tensorize.tir.expressions import (
     rewrite,
     substitute,
 )
+from tensorize.tir.narrow_floats import decoded
 from tensorize.tir.storage import stored
 
 # A code in the lowest bits of this float is added to it. Converting an integer is slower.
@@ -68,7 +69,7 @@ class LaneCodes:
             return None
         # Where two lanes hold the same element, it would be stored twice.
         is_once = all(step for _, step in (*operand.lane_steps, *operand.register_steps))
-        if not (is_once and is_float(operand.staged_dtype) and record.codes.dtype.kind in "iu"):
+        if not (is_once and is_float(operand.staged_dtype)):
             return None
         matrix = Matrix(reads[0], record, (roles.batch, roles.n, roles.k), IN_ROWS, arguments)
         if (
@@ -127,6 +128,12 @@ class LaneCodes:
         record = self.matrix.record
         names = (x for x in record.tables if x != "zeros" or record.shared_zero is None)
         return {name: cast("float32", self.matrix.element(name)) for name in names}
+
+    def value_of(self, bits: Expr) -> Expr:
+        if is_float(dtype := self.matrix.record.codes.dtype.name):
+            return decoded(bits, dtype)
+        added = tirx.reinterpret("float32", bits | constant(_ITS_BITS, "uint32"))
+        return tirx.Sub(added, f32(_ADDED_TO + self.moved_by))
 
     def with_weight(self, real: Expr) -> Expr:
         return rewrite(self.value, TensorLoad, lambda _: real)
@@ -216,10 +223,7 @@ class Unpacker:
                 word, place = divmod(at := step % 2 * registers + register, codes.per_word)
                 bits = cast("uint32", load(self.words[0], [slot * codes.shape[2] + word]))
                 bits = bits >> constant(place * codes.bits, "uint32")
-                bits = bits & constant((1 << codes.bits) - 1, "uint32") | constant(
-                    _ITS_BITS, "uint32"
-                )
-                code = tirx.Sub(tirx.reinterpret("float32", bits), f32(_ADDED_TO + codes.moved_by))
+                code = codes.value_of(bits & constant((1 << codes.bits) - 1, "uint32"))
                 elements = {
                     name: load(self.elements[0], [slot * self._each + self._slots[name, at]])
                     for name in codes.tables

@@ -11,8 +11,9 @@ from tvm.ir import TensorLoad
 
 from tensorize.graph.evaluate import evaluate_matrix
 from tensorize.graph.ir import Constants
-from tensorize.intrin.instruction import Instruction
-from tensorize.intrin.lanes import InWarp, operand_of
+from tensorize.intrin.forms import word_span
+from tensorize.intrin.instruction import PLACES, SCALES, Form, Instruction
+from tensorize.intrin.lanes import InLanes, InShared, InWarp, operand_of
 from tensorize.kernels.kernel import Kernel, Packer
 from tensorize.kernels.quantised import IN_ROWS, reading_codes
 from tensorize.kernels.simt.codes import LaneCodes
@@ -21,16 +22,20 @@ from tensorize.kernels.simt.fragments import can_transpose
 from tensorize.kernels.simt.joined import joined
 from tensorize.kernels.simt.plain import plain_instruction
 from tensorize.kernels.simt.program import Program
+from tensorize.kernels.simt.promoted import promoted
 from tensorize.kernels.simt.results import Destination
 from tensorize.kernels.simt.runs import Run, item_bytes
+from tensorize.kernels.simt.sparse import halves_of
 from tensorize.kernels.simt.windows import Window
 from tensorize.kernels.strides import main_address, stride_in
+from tensorize.rules.scaled.packing import scale_rows
 from tensorize.sizes import is_fixed, typical
 from tensorize.support.integers import ceil_div, round_up
 from tensorize.tir.dtypes import unpadded
 from tensorize.tir.expressions import (
     Axis,
     Bounds,
+    Buffer,
     Expr,
     Var,
     constant,
@@ -45,6 +50,7 @@ from tensorize.tir.expressions import (
     substitute,
     unravel,
 )
+from tensorize.tir.indices import fused as fused_axes
 from tensorize.tir.storage import stored
 
 # A packed row is a whole number of memory sectors.
@@ -86,6 +92,16 @@ class Matrix:
     def operand(self) -> InWarp:
         return operand_of(self.instruction, self.name)
 
+    @property
+    def side(self) -> int:
+        """0 if its rows are m, and 1 if they are n."""
+        return int("n" in self.instruction.steps_of(self.name))
+
+    @property
+    def k_step(self) -> int:
+        """The product's k that each of its elements stands for."""
+        return self.instruction.steps_of(self.name)["k"]
+
     def staged(self, program: Program, value: Expr, inside: list[Expr]) -> Expr:
         """An element as the instruction takes it, or zero unless the conditions hold."""
         value = program.dialect.round_to_tf32(value) if self.needs_rounding else value
@@ -100,6 +116,28 @@ class Matrix:
     def growth(self) -> float:
         """The bytes that are read for each that is staged."""
         return max(1, sum(map(item_bytes, self.vector_reads)) / self.operand.staged_bytes)
+
+
+class Words(Matrix):
+    """A further operand, as [batch, word along k, row]."""
+
+    @staticmethod
+    def of(instruction: Instruction, name: str, tensor: Buffer, *extents: Axis) -> Words:
+        """For a product with that batch, rows and k."""
+        batch, rows, depth = extents
+        row = Axis.new("row", scale_rows(rows.extent))
+        k = Axis.new("word", ceil_div(depth.extent, word_span(instruction, name)))
+        value, axes = load(tensor, [fused_axes([batch, k, row])]), (batch, row, k)
+        run = Run.widest(axes, row, VECTOR_BYTES // 4, lambda _: True)
+        return Words(instruction, name, axes, value, False, True, run, False, (value, ()), 1)
+
+    @cached_property
+    def operand(self) -> InWarp:
+        return InShared("uint32", operand_of(self.instruction, "c").lanes)
+
+    @property
+    def k_step(self) -> int:
+        return word_span(self.instruction, self.name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +171,28 @@ class PackedMatrix:
             packed[..., : nibbles.shape[-1]] |= nibbles << 4 * half
 
 
+@dataclass(frozen=True, eq=False)
+class PackedHalf(PackedMatrix):
+    """Two of each four k."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        batches, rows, k = map(extent_of, self.groups)
+        return batches, rows, round_up(k, 2 * SECTOR_BYTES // self.operand.staged_bytes) // 2
+
+    def _halves(self, constants: Constants) -> tuple[np.ndarray, np.ndarray]:
+        values = evaluate_matrix(self.value, self.groups, constants)
+        values = np.pad(values, [(0, 0), (0, 0), (0, 2 * self.shape[2] - values.shape[2])])
+        return halves_of(values, values.view(self.operand.dtype) != 0)
+
+    def pack(self, constants: Constants, into: np.ndarray) -> None:
+        into.view(self.operand.carrier).reshape(self.shape)[...] = self._halves(constants)[0]
+
+    def pack_places(self, constants: Constants, into: np.ndarray) -> None:
+        words = np.ascontiguousarray(self._halves(constants)[1]).view("<u4").swapaxes(1, 2)
+        into.view("<u4").reshape(*words.shape[:2], -1)[..., : words.shape[2]] = words
+
+
 def _rounded_to_tf32(values: np.ndarray) -> np.ndarray:
     """To nearest, with ties away from zero, as the chip converts."""
     bits = (values.view(np.uint32) + np.uint32(0x1000)) & np.uint32(0xFFFFE000)
@@ -146,12 +206,17 @@ class Contraction:
         (stage,), mapping = kernel.stages, kernel.mapping
         assert mapping is not None
         term, roles = stage.term, mapping.roles
-        self.device, self.total = device, stage.total
+        if mapping.form is Form.SPARSE:
+            term, roles = tirx.Mul(term.b, term.a), roles.swapped()
+        self.device, self.total, self.promotes = device, stage.total, mapping.promotes
         # What the chip executes, and what the kernel takes for one step.
         self.record = mapping.instruction or plain_instruction(dtype_of(term), device.lanes)
         self.instruction = self.record
-        if device.joins_instructions:
+        if device.joins_instructions and self.record.is_plain:
             self.instruction = joined(self.record, typical(extent_of(roles.k)))
+
+        if mapping.promotes and isinstance(self.record.c, InLanes):
+            self.instruction = promoted(self.instruction)
 
         groups = roles.classes
         fused = {name: Axis.new(name, extent_of(group)) for name, group in groups.items()}
@@ -165,20 +230,26 @@ class Contraction:
 
         def matrix(name: str, row: str) -> Matrix:
             operand = operand_of(self.instruction, name)
+            if mapping.form is Form.SCALED:
+                return self._codes(name, getattr(term, name), fused[row])
             value = stored(getattr(term, name), operand.staged_dtype)
             own = roles.batch, groups[row], roles.k
+            if operand.axes:
+                return self._halved(PackedHalf(operand, value, own))
             if _is_worth_packing(value, roles.batch + groups[row] + roles.k, kernel):
                 return self._packed(name, PackedMatrix(operand, value, own), fused[row])
             whole, value, k = value, self._fuse(value), self.k
             if operand.per_carrier > 1:
                 value, k = _paired(value, k)
             axes = self.batch, fused[row], k
-            if name in mapping.padded:
+            if mapping.side(name) in mapping.padded:
                 axes = _with_padding(axes, value)
             made = matrix_of(self.instruction, name, device, value, axes, operand.dtype == "tf32")
             is_copied = made.verbatim and not made.across and operand.per_carrier == 1
             return replace(made, window=self._window(whole, roles.k)) if is_copied else made
 
+        # The further operands, which come with A and B.
+        self.words: list[Words] = []
         self.a, self.b = matrix("a", "m"), matrix("b", "n")
         # Another way to B, for a main loop that can take it.
         self.codes = LaneCodes.of(with_codes, self.instruction, self.arguments)
@@ -190,6 +261,23 @@ class Contraction:
         outer = {x: at for x, at in self._point.items() if not any(x.same_as(y.var) for y in k)}
         bounds = Bounds([self.batch, self.m, self.n, *k])
         return Window.of(bounds.simplify(substitute(value, outer)), k)
+
+    def _codes(self, name: str, value: Expr, row: Axis) -> Matrix:
+        """As `rules.scaled.packing` left them, with their scales."""
+        tensors, record = {dtype_of(x): x.source for x in loads_in(value)}, self.instruction
+        scales = SCALES["ab".index(name)]
+        self.words.append(Words.of(record, scales, tensors["uint32"], self.batch, row, self.k))
+        axes = self.batch, row, Axis.new("k", self.k.extent // operand_of(record, name).per_carrier)
+        codes = load(tensors["uint8"], [fused_axes(axes)])
+        return matrix_of(record, name, self.device, codes, axes, needs_rounding=False)
+
+    def _halved(self, packer: PackedHalf) -> Matrix:
+        batches, rows, kept = packer.shape
+        count = batches * scale_rows(rows) * 2 * kept // word_span(self.instruction, PLACES)
+        places, k = new_buffer([count], "uint32", PLACES), Axis.new("k", 2 * kept)
+        self.arguments[places] = Packer(4 * count, packer.pack_places)
+        self.words.append(Words.of(self.instruction, PLACES, places, self.batch, self.m, k))
+        return self._packed("a", packer, self.m)
 
     def _packed(self, name: str, packer: PackedMatrix, row: Axis) -> Matrix:
         buffer = new_buffer([int(np.prod(packer.shape))], packer.operand.carrier, "packed")

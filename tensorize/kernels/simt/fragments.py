@@ -1,6 +1,7 @@
 """Fill a warp's fragments from shared memory. Every address comes from the operand's layout."""
 
 import math
+from collections.abc import Callable
 
 from tensorize.intrin.instruction import Instruction
 from tensorize.intrin.lanes import InLanes, InWarp, operand_of
@@ -9,7 +10,7 @@ from tensorize.intrin.warp_emitters import FragmentEmitter
 from tensorize.kernels.simt.device import VECTOR_BYTES, Device
 from tensorize.kernels.simt.program import Program
 from tensorize.kernels.simt.tiles import Padded, Panels, SharedTile
-from tensorize.tir.expressions import Buffer, Expr, index, load, shape_of
+from tensorize.tir.expressions import Buffer, Expr, cast, constant, index, load, shape_of
 
 
 def _suits_matrix_loads(instruction: Instruction, name: str, device: Device) -> bool:
@@ -100,3 +101,34 @@ def load_fragments(
         row, k = (operand.position(x, lane, run * width) for x in (axis, "k"))
         ends = target(number, run * width), source(number, row, k)
         program.emit(program.dialect.move(*ends, width * operand.bits // 8))
+
+
+def load_words(
+    program: Program,
+    instruction: Instruction,
+    name: str,
+    fragments: Buffer,
+    tile: SharedTile,
+    origin: tuple[Expr, Expr, Expr],
+    change: Callable[[Expr], Expr],
+) -> None:
+    """The same for a further operand, whose tile holds words. `change` is applied to a lane's."""
+    operand = operand_of(instruction, name)
+    assert isinstance(operand, InLanes)
+    (axis, rows), run = next(iter(instruction.extents_of(name).items())), operand.run_along("k")
+    (slot, first_row, first_k), lane = origin, program.thread % operand.lanes
+    part, word = (load(program.array(x, 1, "uint32"), [0]) for x in ("part", "word"))
+    with program.unrolled("fragment", shape_of(fragments)[0]) as number:
+        for register in range(0, operand.registers, run):
+            row, k = (operand.position(x, lane, register) for x in (axis, "k"))
+            bit = (first_k + k) * operand.bits
+            source = tile.element(slot, first_row + number * rows + row, index(bit // 32), 32)
+            program.emit(program.dialect.move(part, source, 4))
+            bits = part >> cast("uint32", program.simplified(bit % 32))
+            bits &= constant((1 << run * operand.bits) - 1, "uint32")
+            bits <<= constant(register * operand.bits, "uint32")
+            program.assign(word, word | bits if register else bits)
+        program.assign(word, change(word))
+        for byte in range(operand.carriers):
+            value = cast("uint8", word >> constant(8 * byte, "uint32"))
+            program.store(fragments, [number, 0, byte], value)

@@ -64,6 +64,8 @@ class TilingSpace(Space):
     def _is_valid(self, tiling: Tiling) -> bool:
         if tiling.warps > self.problem.device.most_warps:
             return False
+        if any(tiling.block.k % x.k_step for x in self.problem.words):
+            return False
         if tiling.stages > max(2, tiling.counts.k):
             return False
         extents = self.problem.m.extent, self.problem.n.extent, self.problem.k.extent

@@ -1,23 +1,25 @@
 """The kernel for a mapping: stage tiles, multiply them in a pipeline, finish the sums."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import accumulate
 
 from tvm import tirx
 
-from tensorize.intrin.instruction import Shape, register_with_tvm
+from tensorize.intrin.instruction import PLACES, Form, Shape, register_with_tvm
 from tensorize.intrin.lanes_tir import fragments
-from tensorize.intrin.warp_emitters import FragmentEmitter
+from tensorize.intrin.warp_emitters import FragmentEmitter, WarpEmitter
 from tensorize.kernels.kernel import Code
 from tensorize.kernels.simt.codes import Unpacker
 from tensorize.kernels.simt.epilogue import Epilogue, Position
-from tensorize.kernels.simt.fragments import load_fragments
+from tensorize.kernels.simt.fragments import load_fragments, load_words
 from tensorize.kernels.simt.program import Program
+from tensorize.kernels.simt.sparse import Watch, other_places, own_places
 from tensorize.kernels.simt.tiles import SharedTile
 from tensorize.kernels.simt.tiling import Tiling
 from tensorize.kernels.simt.turning import staging_for
 from tensorize.sizes import is_fixed, proven
-from tensorize.tir.expressions import Buffer, Expr, cast, constant, index, load
+from tensorize.tir.expressions import Buffer, Expr, cast, constant, index, is_float, load
 
 # Blocks that run together take this many rows of tiles, so that they share operands in the cache.
 BAND = 8
@@ -75,6 +77,17 @@ class BlockWriter:
             program.emit(instruction.emit.clear(instruction, load(self.sums, [*at, 0])))
 
     def _multiply(self, held: list[Buffer], repeat: Shape) -> None:
+        if (record := self.instruction).further:
+            assert isinstance(record.emit, WarpEmitter)
+            with self.program.nest(m=repeat.m, n=repeat.n) as (m, n):
+                firsts = {
+                    name: load(x, [m if "m" in record.steps_of(name) else n, 0, 0])
+                    for name, x in zip(["a", "b", *record.further], held, strict=True)
+                }
+                self.program.emit(
+                    record.emit.multiply(record, c=load(self.sums, [m, n, 0]), **firsts)
+                )
+            return
         intrinsic = register_with_tvm(self.instruction, repeat)
         self.program.tile(intrinsic, [(buffer, [0, 0, 0]) for buffer in (*held, self.sums)])
 
@@ -90,17 +103,15 @@ class Pipeline(BlockWriter):
     def __init__(self, tiling: Tiling) -> None:
         super().__init__(tiling)
         program, at = self.program, self.position
-        starts = 0, tiling.layouts[0].nbytes
+        starts = accumulate((layout.nbytes for layout in tiling.layouts), initial=0)
         self._pitch = sum(layout.nbytes for layout in tiling.layouts)
         self.tiles = [
             SharedTile(program, self.memory, start, layout, matrix.across)
             for matrix, layout, start in zip(tiling.staged, tiling.layouts, starts, strict=False)
         ]
         self.stagings = [
-            staging_for(matrix, tile, at.batch, row, tiling.staging_threads)
-            for matrix, tile, row in zip(
-                tiling.staged, self.tiles, (at.block_m, at.block_n), strict=False
-            )
+            staging_for(x, tile, at.batch, (at.block_m, at.block_n)[x.side], tiling.staging_threads)
+            for x, tile in zip(tiling.staged, self.tiles, strict=True)
         ]
         self.unpacker = tiling.codes and Unpacker(
             tiling.codes, program, at.block_n + at.warp_n, tiling.repeat.n, tiling.steps
@@ -113,13 +124,20 @@ class Pipeline(BlockWriter):
         program.assign(self._earlier, constant((tiling.stages - 1) * self._pitch, "int32"))
         self.is_asynchronous = any(staging.is_asynchronous for staging in self.stagings)
         # One pair is multiplied while the other is loaded.
+        names = "a", "b", *self.instruction.further
         self.pairs = [
-            [program.declare(fragments(self.instruction, x, tiling.repeat)) for x in "ab"]
+            [program.declare(fragments(self.instruction, x, tiling.repeat)) for x in names]
             for _ in range(2)
         ]
+        b = tiling.problem.b.operand
+        self.watch = Watch(program, b) if self._is_sparse and is_float(b.dtype) else None
+
+    @property
+    def _is_sparse(self) -> bool:
+        return self.instruction.form is Form.SPARSE
 
     def _moves_last_tile(self, side: int) -> bool:
-        return side < len(self.tiling.staged)
+        return side < len(self.tiling.staged) and not self.tiling.problem.words
 
     def write(self) -> Code:
         self._fill_pipeline()
@@ -129,8 +147,27 @@ class Pipeline(BlockWriter):
         self._load_pair(0, 0)
         for number in self._tiles():
             self._multiply_tile(number)
+        if self.watch:
+            with self.program.when(self.watch.has_seen_any(self.memory)):
+                self._multiply_by_skipped_zeros()
         self._finish_sums()
         return self.program.code(self.tiling.problem.arguments)
+
+    def _multiply_by_skipped_zeros(self) -> None:
+        """It is rare, so one tile at a time will do."""
+        program, tiling = self.program, self.tiling
+        program.assign(self._slot, constant(0, "int32"))
+        with program.rolled("again", tiling.counts.k, tiling.counts.k) as number:
+            program.barrier()
+            self._fetch(number, index(0))
+            self._deliver(number, index(0))
+            if self.is_asynchronous:
+                program.emit(program.dialect.await_copies(0))
+            program.barrier()
+            for step in range(tiling.steps):
+                self._load_pair(0, step, other_places)
+                program.clear(self.pairs[step % 2][0])
+                self._multiply(self.pairs[step % 2], tiling.repeat)
 
     def _tiles(self) -> Iterator[Expr]:
         with self.program.loop(self.tiling.counts.k, name="tile") as number:
@@ -180,6 +217,8 @@ class Pipeline(BlockWriter):
                 self._fetch_codes(number + 1)
                 self.program.keep_order()
             self._multiply(self.pairs[step % 2], tiling.repeat)
+            if self.watch:
+                self.watch.look_at(self.pairs[step % 2][1])
             self.program.keep_order()
 
     def _enter_next_tile(self) -> None:
@@ -228,14 +267,20 @@ class Pipeline(BlockWriter):
             self.program.emit(self.program.dialect.await_copies(self.tiling.stages - 2))
         self.program.barrier()
 
-    def _load_pair(self, later: int, step: int) -> None:
+    def _load_pair(
+        self, later: int, step: int, places: Callable[[Expr], Expr] = own_places
+    ) -> None:
         """From the tile that comes so many after this one."""
         tiling, at = self.tiling, self.position
         k = (at.warp_k * tiling.steps + step) * self.instruction.shape.k
-        sides = zip("ab", self.pairs[step % 2], self.tiles, (at.warp_m, at.warp_n), strict=False)
-        for name, buffer, tile, row in sides:
-            origin = self._slot_after(later), row, k
-            load_fragments(self.program, self.instruction, name, buffer, tile, origin)
+        for x, buffer, tile in zip(tiling.staged, self.pairs[step % 2], self.tiles, strict=False):
+            own = k // self.instruction.steps_of(x.name)["k"]
+            origin = self._slot_after(later), (at.warp_m, at.warp_n)[x.side], own
+            where = self.program, self.instruction, x.name, buffer, tile, origin
+            if x.name in self.instruction.further:
+                load_words(*where, places if x.name == PLACES else lambda word: word)
+            else:
+                load_fragments(*where)
         if self.unpacker:
             if step == 0:
                 self.unpacker.take_next()

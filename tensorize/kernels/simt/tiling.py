@@ -126,13 +126,14 @@ class Tiling:
 
     @property
     def staged(self) -> tuple[Matrix, ...]:
-        return (self.problem.a,) if self.codes else (self.problem.a, self.problem.b)
+        problem = self.problem
+        return (problem.a,) if self.codes else (problem.a, problem.b, *problem.words)
 
     @cached_property
     def layouts(self) -> tuple[Layout, ...]:
         device, threads = self.problem.device, self.staging_threads
-        sides = zip(self.staged, self.block, strict=False)
-        return tuple(layout_for(x, (rows, self.block.k), device, threads) for x, rows in sides)
+        tiles = ((x, (self.block[x.side], self.block.k // x.k_step)) for x in self.staged)
+        return tuple(layout_for(x, tile, device, threads) for x, tile in tiles)
 
     @property
     def ends_in_registers(self) -> bool:
@@ -186,6 +187,7 @@ class Tiling:
         for matrix, layout in zip(self.staged, self.layouts, strict=True):
             words += staging_registers(matrix, layout, device, self.staging_threads)
         words += self.codes.registers(self.repeat.n, self.steps) if self.codes else 0
+        words += sum(3 * self.repeat[x.side] for x in self.problem.words)
         # Few lanes that gather bytes can overflow even the smallest tile. It must do, and spills.
         shape = self.problem.instruction.shape
         is_smallest = self.warps == 1 and self.block[:2] == (shape.m, shape.n) and self.steps <= 2
@@ -201,7 +203,7 @@ class Tiling:
         problem, device = self.problem, self.problem.device
         bits = problem.a.operand.bits
         is_plain = problem.instruction.family == "plain" or bits > 32
-        rate = PLAIN_RATE if is_plain else device.matrix_rate * 16 / bits
+        rate = PLAIN_RATE if is_plain else device.matrix_rate * 16 / bits * problem.a.k_step
         size = sum(size for _, size, _ in self._accesses)
         fragments = self.warps * self.steps * self._fragment_bytes
         # A line shorter than a cache line uses global memory badly.

@@ -28,6 +28,7 @@ from tensorize.kernels.cpu.tiled import TiledKernel
 from tensorize.kernels.cpu.varying import tiling_of
 from tensorize.kernels.cpu.vectors import INSTRUCTION_ATTRIBUTE, NEEDS
 from tensorize.kernels.cpu.winograd import space as winograd
+from tensorize.kernels.float8 import without_float8
 from tensorize.kernels.kernel import Code, Config, Kernel, Space
 from tensorize.rules.blocks import InBlocks
 from tensorize.rules.chip import Chip
@@ -52,6 +53,7 @@ from tensorize.workarounds.values import safe_to_simplify
 
 # Only a kernel that is built on one of these may use it, so that the rest runs on more chips.
 SPECIAL_FEATURES = {"avxvnni", "avx512vnni", "avx512bf16", "amx-tile", "amx-bf16", "amx-int8"}
+SPECIAL_FEATURES |= {"amx-fp16", "amx-fp8"}
 SPECIAL_FEATURES |= set(host.ARM_FEATURES.values()) - {"neon"}
 LINK = ["-lm", "-O1", "-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic", "-s", "-o", LIBRARY]
 # Marks an opaque function, with the name that the user knows.
@@ -83,8 +85,12 @@ class CpuTarget(Target):
         return CpuSpace(Problem(kernel, self.machine))
 
     def generate(self, kernel: Kernel, config: Config | None) -> Code:
-        for stage in kernel.stages:
-            _refuse_fp8(stage.expressions, stage.source)
+        code = self._generate(kernel, config)
+        if not any("float8" in x for x in types_in([x.expressions for x in kernel.stages])):
+            return code
+        return replace(code, function=code.function.with_body(without_float8(code.function.body)))
+
+    def _generate(self, kernel: Kernel, config: Config | None) -> Code:
         if config is None:
             return loops.generate(kernel, self.machine)
         if isinstance(mapping := kernel.leader.mapping, InBlocks):

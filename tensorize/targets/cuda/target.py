@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from tensorize.graph.mapping import Mapping as StageMapping
-from tensorize.intrin.instruction import Instruction
+from tensorize.intrin.instruction import Form, Instruction
 from tensorize.intrin.nvidia.emitters import ADA
 from tensorize.intrin.nvidia.records import toolkit_for
 from tensorize.intrin.nvidia.wgmma_emitters import GROUP
@@ -111,7 +111,9 @@ class CudaTarget(GpuTarget[Architecture]):
                 raise TensorizeError(f"{record.name} cannot compute this product. {space}")
             return space
         ordinary = TilingSpace(Contraction(kernel, self.device))
-        is_open = record and record.family == "mma" and not kernel.mapping.is_forced
+        is_open = (
+            record and record.family == "mma" and record.is_plain and not kernel.mapping.is_forced
+        )
         return BothSpace(ordinary, groups) if is_open and self._family else ordinary
 
     def _groups(self, kernel: Kernel) -> RingSpace | str:
@@ -134,7 +136,7 @@ class CudaTarget(GpuTarget[Architecture]):
         if not super().takes_as_it_lies(kernel, operand):
             return False
         assert kernel.mapping is not None
-        if not self._family or kernel.mapping.is_forced:
+        if not self._family or kernel.mapping.is_forced or kernel.mapping.form is Form.SPARSE:
             return True
         matrix = getattr(Contraction(kernel, self.device), operand)
         return (

@@ -89,7 +89,8 @@ class GpuTarget(Target, Generic[Record]):
         )
 
     def takes_as_it_lies(self, kernel: Kernel, operand: str) -> bool:
-        matrix = getattr(Contraction(kernel, self.device), operand)
+        assert kernel.mapping
+        matrix = getattr(Contraction(kernel, self.device), kernel.mapping.side(operand))
         is_plain = isinstance(unpadded(matrix.value)[0], TensorLoad)
         is_turned = matrix.row_width * matrix.operand.staged_bytes == VECTOR_BYTES
         return is_plain and (

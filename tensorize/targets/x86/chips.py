@@ -11,14 +11,16 @@ from tensorize.targets.cpu.target import CpuTarget
 
 AVX2 = frozenset({"sse4.2", "avx", "avx2", "fma", "f16c"})
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-AMX = {"amx-tile", "amx-bf16", "amx-int8"}
+AMX = AVX512 | {"avxvnni", "avx512vnni", "avx512bf16", "amx-tile", "amx-bf16", "amx-int8"}
 X86_CHIPS = {
     "avx2": AVX2,
     "alderlake": AVX2 | {"avxvnni"},
     "avx512": AVX512,
     "cascadelake": AVX512 | {"avx512vnni"},
     "znver4": AVX512 | {"avx512vnni", "avx512bf16"},
-    "sapphirerapids": AVX512 | {"avxvnni", "avx512vnni", "avx512bf16"} | AMX,
+    "sapphirerapids": AMX,
+    "graniterapids": AMX | {"amx-fp16"},
+    "diamondrapids": AMX | {"amx-fp16", "amx-fp8"},
 }
 # Code for a named chip is cut for a typical machine, and is the same wherever it is compiled.
 TYPICAL_CORES, TYPICAL_L2_BYTES = 8, 1 << 20

@@ -66,6 +66,9 @@ struct Scales {
 // sums[m][n] += a[m][k] * b[n][k]. n is a multiple of 8, and k at most 128. Integers do not wrap.
 void multiply(const Summation& how, const Product& product, const double* a, const double* b,
               double* sums, const Scales* scales = nullptr);
+// A has two of each four k, as [row][k / 2], and `places` says which. The others of B are not read.
+void multiply_sparse(const Summation& how, const Product& product, const double* a,
+                     const uint8_t* places, const double* b, double* sums);
 // The bits of such a sum. Integers wrap around unless they saturate.
 inline uint64_t bits_of_sum(Type type, double sum, bool saturates = false) {
   if (type == F32) return sum == sum ? bit_cast<uint32_t>(float(sum)) : 0x7fffffff;

@@ -212,4 +212,16 @@ void multiply(const Summation& how, const Product& p, const double* a, const dou
   }
 }
 
+void multiply_sparse(const Summation& how, const Product& p, const double* a, const uint8_t* places,
+                     const double* b, double* sums) {
+  const int kept = p.k / 2;
+  double chosen[p.n * kept];
+  for (int m = 0; m < p.m; ++m) {
+    for (int n = 0; n < p.n; ++n)
+      for (int i = 0; i < kept; ++i)
+        chosen[n * kept + i] = b[n * p.k + i / 2 * 4 + places[m * kept + i]];
+    multiply(how, {1, p.n, kept, p.a, p.b, p.c}, a + m * kept, chosen, sums + m * p.n);
+  }
+}
+
 }  // namespace simt

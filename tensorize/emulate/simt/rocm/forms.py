@@ -7,11 +7,14 @@ from typing import NamedTuple
 from tensorize.emulate.simt.arithmetic import TYPES, Summation, on_amd
 
 # In the order of the enumeration in instructions.h.
-UNITS = ["mfma", "rdna3-wmma", "rdna4-wmma"]
+UNITS = ["mfma", "rdna3-wmma", "rdna4-wmma", "smfmac", "scaled"]
 INTRINSIC = re.compile(
     r"(mfma|wmma)\.(f32|f64|i32)\.(16|32)x\3x(\d+)\.?"
     r"(f16|bf16|xf32|f32|f64|i8|iu8|iu4|[fb][pf]8\.[fb][pf]8)(\.1k|(?:\.v?\d*[if]\d+)*)"
 )
+SPARSE = re.compile(r"smfmac\.(f32|i32)\.(16|32)x\2x(\d+)\.(f16|bf16|i8)")
+SCALED = re.compile(r"mfma\.scale\.f32\.(16x16x128|32x32x64)\.f8f6f4\..*")
+SCALED_TYPES = {"0": "e4m3", "1": "e5m2", "4": "e2m1"}
 
 
 class Form(NamedTuple):
@@ -59,3 +62,24 @@ def matrix_form(intrinsic: str, modifiers: Sequence[str], chip: str) -> Form | N
     a, b = (types[at].replace("xf32", "tf32") for at in (0, -1))
     summation = on_amd(chip, a, is_deep=found[6] == ".1k")
     return Form(name, UNITS.index(unit), side, depth, TYPES.index(a), TYPES.index(b), summation)
+
+
+def further_form(
+    intrinsic: str, arguments: Sequence[str], chip: str
+) -> tuple[Form, list[str]] | None:
+    """Of a sparse or a scaled one, with the words that its places or its scales start."""
+    values = [x.split()[-1] for x in arguments[3:]]
+    if (found := SPARSE.fullmatch(intrinsic)) and chip >= "gfx942" and values[1:] == ["0", "0"]:
+        side, depth, kind = int(found[2]), int(found[3]), found[4].replace("i8", "s8")
+        if side * depth != (1024 if kind == "s8" else 512):
+            return None
+        name = f"smfmac.m{side}n{side}k{depth}." + ("s8s8.s32" if kind == "s8" else f"{kind}.f32")
+        types, how = [TYPES.index(kind)] * 2, on_amd(chip, kind, is_deep=True)
+        return Form(name, UNITS.index("smfmac"), side, depth, types[0], types[1], how), [values[0]]
+    if (found := SCALED.fullmatch(intrinsic)) and chip == "gfx950":
+        (side, _, depth), (a, b) = map(int, found[1].split("x")), map(SCALED_TYPES.get, values[:2])
+        if a and b and values[2] == values[4] == "0":
+            name = f"mfma.m{side}n{side}k{depth}.{a}{b}.f32.ue8m0x32"
+            sizes = side, depth, TYPES.index(a), TYPES.index(b)
+            return Form(name, UNITS.index("scaled"), *sizes, Summation()), values[3::2]
+    return None

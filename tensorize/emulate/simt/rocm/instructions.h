@@ -8,7 +8,7 @@
 namespace amd {
 
 // As `forms.py` numbers them.
-enum Unit : int32_t { MFMA, RDNA3, RDNA4 };
+enum Unit : int32_t { MFMA, RDNA3, RDNA4, SPARSE, SCALED };
 
 // A matrix instruction, whose results are `side` by `side`.
 struct Form {

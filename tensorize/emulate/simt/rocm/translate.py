@@ -9,7 +9,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorize.emulate.simt.device import ENTRY_PREFIX, Signature
-from tensorize.emulate.simt.rocm.forms import matrix_form, shared_bytes, wave_size
+from tensorize.emulate.simt.rocm.forms import (
+    Form,
+    further_form,
+    matrix_form,
+    shared_bytes,
+    wave_size,
+)
 
 RUNTIME = """
 declare i32 @amd_workitem(i32)
@@ -29,7 +35,7 @@ declare void @amd_poison(ptr, i64)
 declare void @amd_divisor(i32, i64)
 declare void @amd_trap(i64)
 declare void @amd_unsupported(ptr, i64)
-declare void @amd_matrix(ptr, ptr, ptr, ptr, i64)
+declare void @amd_matrix(ptr, ptr, ptr, ptr, i32, i32, i64)
 declare ptr @simt_shared(i32, i64, i64)
 declare ptr @simt_dynamic_shared(i64)
 """
@@ -240,21 +246,29 @@ class _Kernel:
         elif name == "trap":
             yield f"call void @amd_trap({line})"
         elif form := matrix_form(name, modifiers[-3:], self.chip):
-            operands = [x for x in arguments if not x.startswith("i1 ")][:3]
-            slots = [self._hoist(f"alloca [32 x i32], align 128 ; {x}") for x in "abc"]
-            for operand, slot in zip(operands, slots, strict=True):
-                yield f"store {operand}, ptr {slot}"
-            numbers = [*form[1:-1], *form.summation]
-            fields = ", ".join(f"i32 {field:d}" for field in numbers)
-            described = f"{{ptr{', i32' * len(numbers)}}} {{ptr {self._text(form.name)}, {fields}}}"
-            pointers = ", ".join(f"ptr {x}" for x in (self._constant(described), *slots))
-            yield f"call void @amd_matrix({pointers}, {line})"
-            yield f"{result} = load {kind}, ptr {slots[2]}"
+            yield from self._product(f"{result} = load {kind}", arguments, line, form, [])
+        elif further := further_form(name, arguments, self.chip):
+            yield from self._product(f"{result} = load {kind}", arguments, line, *further)
         else:
             what = self._text(f"this call of {name} on {self.chip}")
             yield f"call void @amd_unsupported(ptr {what}, {line})"
             if result:
                 yield f"{result} = freeze {kind} poison"
+
+    def _product(
+        self, result: str, arguments: list[str], line: str, form: Form, words: list[str]
+    ) -> Iterator[str]:
+        operands = [x for x in arguments if not x.startswith("i1 ")][:3]
+        slots = [self._hoist(f"alloca [32 x i32], align 128 ; {x}") for x in "abc"]
+        for operand, slot in zip(operands, slots, strict=True):
+            yield f"store {operand}, ptr {slot}"
+        numbers = [*form[1:-1], *form.summation]
+        fields = ", ".join(f"i32 {field:d}" for field in numbers)
+        described = f"{{ptr{', i32' * len(numbers)}}} {{ptr {self._text(form.name)}, {fields}}}"
+        pointers = ", ".join(f"ptr {x}" for x in (self._constant(described), *slots))
+        further = ", ".join(f"i32 {x}" for x in [*words, "0", "0"][:2])
+        yield f"call void @amd_matrix({pointers}, {further}, {line})"
+        yield f"{result}, ptr {slots[2]}"
 
     def _across_lanes(
         self, result: str | None, kind: str, name: str, arguments: list[str], line: str

@@ -59,7 +59,7 @@ def _table(node: Node, parameter: Value) -> Value:
         if given != expected:
             raise Invalid(f"its scale and zero point should have the shape {expected}")
         wanted = given if block else replaced((1,) * len(shape), axis, *given)
-    table = decoded(node, parameter)
+    table = decoded(node, node.emitter.known(parameter))
     return table.reshape(wanted) if isinstance(table, np.ndarray) else node.reshape(table, wanted)
 
 
@@ -87,10 +87,7 @@ def _spread(node: Node, table: Value, x: Quantised) -> Expr:
 def dequantised(node: Node, x: Quantised) -> Expr:
     """Weights stay a record. Anything else becomes arithmetic."""
     if x.is_constant and x.codes.itemsize == 1:
-        dtype = dtype_of(x.codes)
-        is_float4 = dtype.startswith("float4")
-        codes = x.codes.astype("float8_e4m3fn") if is_float4 else x.codes
-        codes = decoded(node, codes) if "int" in dtype else codes
+        codes = decoded(node, x.codes) if "int" in dtype_of(x.codes) else x.codes
         return node.emit(replace(x, codes=codes))
     steps = decoded(node, x.codes)
     if x.zeros is not None:

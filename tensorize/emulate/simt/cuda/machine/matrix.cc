@@ -93,6 +93,37 @@ INSTRUCTION(mma) {
   return count_product("mma", p, scales.block ? &scales : nullptr), DONE;
 }
 
+// As `mma`, with the metadata last. Its selector and whether it must be ordered stand where a
+// scale's options would. A has two of each four k, and four bits of metadata say which:
+//   halves: of each four threads, a pair has k below 16 and above, each with rows g and g + 8;
+//   bytes: the four have rows g and g + 8 for k below 32, and then for k above.
+INSTRUCTION(sparse_mma) {
+  NEEDS_LANES(ALL);
+  const Product p = product_of(x);
+  const int of_d = x.option(D_REGISTERS), kept = p.k / 2;
+  double a[16 * 32], b[8 * 64], sums[16 * 8];
+  uint32_t dense[16 * 8];
+  read_factor(x, of_d, 4, p.m, dense), decode(p.a, dense, a, p.m * kept);
+  read_factor(x, of_d + 4, 4, p.n, dense), decode(p.b, dense, b, p.n * p.k);
+  auto place = [](int l, int i) { return (l / 4 + i / 2 * 8) * 8 + l % 4 * 2 + i % 2; };
+  read_sums(x, x.warp, of_d + 8, of_d, p.c, sums, place);
+  x.act();
+  uint8_t places[16 * 32];
+  for (int row = 0; row < p.m; ++row)
+    for (int i = 0; i < kept; i += 2) {
+      const bool is_bytes = p.k == 64;
+      const int thread = is_bytes ? i / 16 * 2 + row / 8 : x.option(BLOCK) * 2 + i / 8;
+      const int bit = is_bytes ? i % 16 * 2 : row / 8 * 16 + i % 8 * 2;
+      const unsigned pair = x[2 * of_d + 8][row % 8 * 4 + thread] >> bit & 15;
+      if (pair % 4 == pair / 4 || (x.option(SCALE_TYPE) && pair % 4 > pair / 4))
+        simt_fault(x.site(), "operand", "the metadata of row %d has the invalid pair %#x", row, pair);
+      places[row * kept + i] = pair % 4, places[row * kept + i + 1] = pair / 4;
+    }
+  multiply_sparse(summation_at(x, SUMMATION), p, a, places, b, sums);
+  write_sums(x, x.warp, of_d, p.c, sums, place);
+  return count_product("mma.sp", p), DONE;
+}
+
 // WMMA does not say which lane holds what, so any fixed choice is a faithful model. Here the lanes
 // hold consecutive slices of A as [m][k], B as [n][k] and C as [m][n], and spare registers repeat.
 struct Fragment {

@@ -44,7 +44,25 @@ def _options(
     return [*shape, *map(TYPES.index, kinds), *counts, kinds[2] == "s32" and x.has("satfinite")]
 
 
+def _sparse_mma(x: Instruction, is_ordered: bool) -> None:
+    m, n, k = shape = _shape(x)
+    x.needs("row", "col")
+    total, a, b = x.need("f16", "f32", "s32"), x.need(*_BITS), x.need(*_BITS)
+    x.need(total)
+    x.require(_go_together(a, b, total) and a in ("f16", "bf16", "s8", "u8"))
+    x.require((m, n, k * _BITS[a]) == (16, 8, 512))
+    counts = [_registers(m * n, total), 4, 4]
+    results = x.results(counts[0])
+    sources = [*x.sources(4, kind=a), *x.sources(4, kind=b), *x.sources(counts[0], kind=total)]
+    sources.append(x.source())
+    selector, how = x.number(range(64 // k)), on_nvidia(x.builder.capability, "mma", a, total)
+    options = [*_options(x, shape, (a, b, total), counts), selector, is_ordered, *how]
+    x.emit("sparse_mma", results, sources, options)
+
+
 def _mma(x: Instruction) -> None:
+    if sparse := x.take("sp", "sp::ordered_metadata"):
+        return _sparse_mma(x, sparse != "sp")
     m, n, k = shape = _shape(x)
     x.needs("row", "col")
     total, a, b = x.need(*_SUMS), x.need(*_BITS), x.need(*_BITS)
@@ -72,7 +90,9 @@ def _mma(x: Instruction) -> None:
         scaling = [k // int(count[1]) if count else 32, TYPES.index(x.need("ue8m0", "ue4m3"))]
         sources += [y for _ in "ab" for y in (x.source(), *x.sources(2))]
     how = SCALED_FOURS if is_packed else on_nvidia(x.builder.capability, "mma", a, total)
-    x.emit("mma", results, sources, [*_options(x, shape, (a, b, total), counts), *scaling, *how])
+    return x.emit(
+        "mma", results, sources, [*_options(x, shape, (a, b, total), counts), *scaling, *how]
+    )
 
 
 def _wmma(x: Instruction) -> None:

@@ -1,0 +1,1 @@
+"""Products of two block-scaled operands, on instructions that take codes and scales."""
