@@ -108,6 +108,7 @@ def pack_all(
             _add_model(writer, name, chosen, configs)
         tell(f"Compiling checks of {len(chosen.chip.instructions)} instructions")
         suite.add_recordings(writer, chosen)
+        suite.add_further_checks(writer, chosen)
         add_contractions(writer, chosen, list(suite.instruction_checks(chosen)))
         shapes = load_workloads(suite.SHAPES, dtype="float16")
         programs = {x.name: prepare(x, chosen, Policy()) for x in shapes}

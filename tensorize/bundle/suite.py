@@ -12,6 +12,7 @@ from tensorize.bundle import ring
 from tensorize.bundle.contractions import Contraction
 from tensorize.bundle.recordings import NAME, Probe, source_of
 from tensorize.bundle.writer import Writer
+from tensorize.compiler.build import build
 from tensorize.compiler.passes import prepare
 from tensorize.compiler.program import Program
 from tensorize.emulate.simt import cuda
@@ -20,8 +21,10 @@ from tensorize.frontend.workload import Workload
 from tensorize.graph.ir import Combiner, Origin, Reduction, Stage
 from tensorize.graph.mapping import Mapping, Roles
 from tensorize.graph.policy import Policy
-from tensorize.intrin.instruction import Instruction
+from tensorize.intrin.instruction import Form, Instruction
+from tensorize.intrin.registry import available
 from tensorize.kernels.kernel import Kernel
+from tensorize.measure.exact_cases import exact_model
 from tensorize.runtime.steps import Place, Step
 from tensorize.targets.simt.target import GpuTarget
 from tensorize.targets.target import Target
@@ -69,6 +72,22 @@ def add_recordings(writer: Writer, target: Target) -> None:
             [writer.variant(code, [step], np.zeros(0, np.uint8), 0)],
             instruction=probe.name,
         )
+
+
+def add_further_checks(writer: Writer, target: Target) -> None:
+    """Of each block-scaled and sparse instruction, with the kernels that pack its operands."""
+    forms = Form.SCALED, Form.SPARSE
+    for record in (x for form in forms for x in available(target.chip.features, form)):
+        model, name = exact_model(record), f"instruction/{record.name}/all"
+        artifact, _ = build(prepare(model.workload, target, Policy(instruction=record.name)), {})
+        outputs = []
+        for values in (x.ravel() for x in model.expected.values()):
+            at = np.arange(0, values.size, 7)
+            outputs.append(
+                writer.output(values.dtype.name, values.nbytes, values.size, at, values[at])
+            )
+        given, variants = list(model.inputs.values()), [writer.whole(artifact)]
+        writer.case(name, "numpy", given, outputs, variants, instruction=record.name)
 
 
 def instruction_checks(target: Target) -> Iterator[Contraction]:

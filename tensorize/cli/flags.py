@@ -70,9 +70,9 @@ class Options(TypedDict):
         str,
         Option(
             "--precision",
-            metavar="keep|tf32|fp16|bf16|int8",
+            metavar="keep|split|tf32|fp16|bf16|int8",
             help="The type that float32 operands of contractions may be converted to. int8 is "
-            "only for those that meet quantised weights.",
+            "only for those that meet quantised weights. split keeps float32's accuracy.",
         ),
     ]
     weights: Annotated[

@@ -64,15 +64,14 @@ def fuse_attention(graph: Graph, target: Target) -> None:
 
 def _exact_record(stage: Stage, graph: Graph, target: Target) -> Instruction | None:
     """For a single query on a GPU, where even a tile of one row beats plain arithmetic."""
-    assert stage.softmax
-    term, lowered = stage.softmax.product.term, graph.policy.lowered_type(*stage.names)
-    q, k, v = map(exact_type, (term.a, term.b, stage.term.b))
-    shares = exact_type(stage.term.a) if lowered else v
+    softmax, policy = stage.softmax, graph.policy
+    assert softmax
+    q, k, v = map(exact_type, (softmax.product.term.a, softmax.product.term.b, stage.term.b))
+    first, second = policy.lowered_type(softmax.source), policy.lowered_type(*stage.names)
     records = (x for x in target.chip.instructions if x.unit is Unit.MATRIX and target.device)
     narrow = (x for x in records if x.a.dtype in HALVES and x.a.dtype == x.b.dtype)
-    return next(
-        (x for x in narrow if takes(x, (q, k), lowered) and takes(x, (shares, v), lowered)), None
-    )
+    exact = (x for x in narrow if takes(x, (q, k), first))
+    return next((x for x in exact if takes(x, (softmax.rounded_to, v), second)), None)
 
 
 def in_parts_of_keys(stage: Stage, count: int) -> list[Stage]:

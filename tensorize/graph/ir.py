@@ -140,6 +140,8 @@ class Softmax:
     score: Expr
     # For a row that is then set to 0: a share that is NaN must count as 0 in the sum with V.
     drops_nan: bool
+    # The type that the model rounds the shares to.
+    rounded_to: str = "float32"
     causal: Causal | None = None
     # One more of the stage's axes, whose points share the keys (see `kernels.attention`).
     part: Axis | None = None

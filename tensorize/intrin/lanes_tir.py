@@ -212,7 +212,7 @@ def on_tiles(
     for name, tile in tiles.items():
         operand, axes = operand_of(instruction, name), list(instruction.steps_of(name))
         copies[name] = Copy(name, operand, axes, tile, fragments(instruction, name, ONE), lane)
-    steps = tirx.SeqStmt(statements(instruction, copies))
+    steps = tirx.stmt_seq(*statements(instruction, copies))
     body = bound_loop(lane, copies["c"].operand.lanes, "threadIdx.x", steps)
     description = _description(
         instruction, described, instruction.shape, lambda _, at: list(at.values())

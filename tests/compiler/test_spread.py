@@ -147,3 +147,20 @@ def test_compile_lists_the_launches_at_the_typical_sizes(tmp_path):
     assert 8 <= launch["grid"][0] <= 512 and launch["block"][0] % 32 == 0
     assert launch["kernel"] == "contraction_0" and launch["registers"] > launch["spill_bytes"] == 0
     assert "launches" not in run_json("compile", path, *flags)
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+def test_a_fused_step_rounds_no_product_that_must_keep_its_precision(kept):
+    proto, _ = attention(1, 512, 64, heads=4)
+    sources = [x.source for x in tensorize.check(proto, "a100", precision="fp16").blocks]
+    report = tensorize.check(proto, "a100", precision="fp16", keep_precision=sources[kept])
+    assert report.blocks[kept].unit != "matrix"
+
+
+def test_a_float32_softmax_over_16_bit_tensors_is_not_rounded():
+    inputs = {"Q": halves(4, 1, 64), "K": halves(4, 64, 512), "V": halves(4, 512, 64)}
+    nodes = [node("Cast", x, x.lower(), to=onnx.TensorProto.FLOAT) for x in inputs]
+    nodes += [node("MatMul", "q k", "S"), node("Softmax", "S", "P"), node("MatMul", "P v")]
+    proto = model(nodes, inputs)
+    (expected,), got = by_onnxruntime(proto, inputs), tensorize.compile(proto, "a100").run(inputs)
+    np.testing.assert_allclose(got["Y"], expected, rtol=0, atol=3e-6)

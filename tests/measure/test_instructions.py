@@ -27,13 +27,24 @@ QUICK = {
     "avx2.madd.m1n8k2.u8u8.s32",
     "mma.m16n8k16.f16.f32",
     "wmma.m16n16k16.f16.f32",
+    "amx.m16n16k32.f16.f32",
+    "amx.m16n16k64.e5m2e4m3.f32",
+    "smfmac.m16n16k32.bf16.f32",
+    "tcgen05.m128n128k64.e2m1e2m1.f32.ue4m3x16",
 }
-# wgmma's records differ in little but n: each type at one width, and one type at the extremes.
-WIDTHS = r"wgmma\.m64n(48k|(8|256)k16\.f16|176k32\.e4m3e4m3)"
-NAMES = [x.name for x in registry.instructions() if x.family != "wgmma" or re.match(WIDTHS, x.name)]
+# These records differ in little but n: each type at one width, and one type at the extremes.
+WIDTHS = r"wgmma\.m64n(48k|(8|256)k16\.f16|176k32\.e4m3e4m3)|tcgen05\.m128n(128k|(16|256)k16\.f16)"
+RECORDS = [x for x in registry.instructions() if not x.on_request or re.match(WIDTHS, x.name)]
+NAMES = [x.name for x in RECORDS]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [x.name for x in RECORDS if x.further or x.family == "tcgen05"])
+def test_an_instruction_that_kernels_call_directly_is_an_intrinsic_too(name):
+    intrinsic = s_tir.TensorIntrin.get(tensorize.instruction(name).tensor_intrin())
+    assert len(intrinsic.impl.params) == len(tensorize.instruction(name).operands)
+
+
+@pytest.mark.parametrize("name", [x.name for x in RECORDS if x.is_plain and x.family != "tcgen05"])
 def test_every_instruction_reaches_its_kernel_through_tensorize(name, monkeypatch):
     record = tensorize.instruction(name)
     intrinsic = record.tensor_intrin()

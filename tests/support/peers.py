@@ -103,6 +103,18 @@ class Cutlass:
         return tensorize.run_ptx(text or self.text, "product", [parameters], **launch)
 
 
+def sparse_cutlass():
+    """The PTX of cutlass_sparse.cu."""
+    source, nvcc = SOURCES / "cutlass_sparse.cu", tools.nvcc((12, 8)).path
+    headers = installed(CUTLASS) / "cutlass_library/source/include"
+    command = [nvcc, "-std=c++17", "-w", "--expt-relaxed-constexpr", "-DNDEBUG", "-arch=sm_80"]
+
+    def make(path):
+        subprocess.run([*command, f"-I{headers}", "-ptx", source, "-o", path], check=True)
+
+    return kept("k.ptx", (CUTLASS, nvcc, source.read_text()), make).read_text()
+
+
 def without(text, pattern, which=None):
     """The text with those instructions gone, or the one of that number. A wait ends at once."""
     count = -1

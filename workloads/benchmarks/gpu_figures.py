@@ -127,7 +127,9 @@ def _beside_triton(target: Any, scratch: Path) -> dict[str, Any]:
         texts = {x.stem.split()[1]: x.read_bytes() for x in listings.glob(f"{kernel} *.s")}
         codes = {tile: read_kernel({"k.s": text}, "k", MATRIX) for tile, text in texts.items()}
         theirs = {
-            tile: round(len(x.main_loop) / x.loop_products, 2) for tile, x in codes.items() if x
+            tile: round(len(x.main_loop) / x.loop_products, 2)
+            for tile, x in codes.items()
+            if x and x.loop_products
         }
         own = [
             x["per_product"] for x in _launches(load_workload(model), target, False) if x["unit"]
@@ -166,7 +168,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     groups = arguments.group or GROUPS
     chips = [
         _chip(name, groups, arguments.scratch)
-        for name in arguments.target or ["sm_80", "sm_90", "gfx942"]
+        for name in arguments.target or ["sm_80", "sm_90", "sm_100", "gfx942"]
     ]
     return {"evidence": "compiled and emulated", "chips": chips}
 
@@ -175,6 +177,6 @@ GROUPS = ["operators", "layers", "models", "deepbench/gemm", "deepbench/conv", "
 
 if __name__ == "__main__":
     flags = driver.parser(__doc__, timing_flags=False)
-    flags.add_argument("--target", action="append", help="default: sm_80, sm_90 and gfx942")
+    flags.add_argument("--target", action="append", help="default: sm_80, sm_90, sm_100 and gfx942")
     flags.add_argument("--group", action="append", choices=GROUPS, help="default: all")
     driver.drive("gpu_figures", flags, measure)

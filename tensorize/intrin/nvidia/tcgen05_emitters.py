@@ -140,14 +140,14 @@ class Tcgen05(WarpEmitter):
         n, arguments = instruction.shape.n, {}
         for name, copy in copies.items():
             pitch = copy.tile.ty.strides[0] * copy.operand.staged_bytes
-            arguments[f"{name}_tile"] = "char*", copy.tile.access_ptr("rw" if name == "c" else "r")
+            arguments[f"{name}_tile"] = "void*", copy.tile.access_ptr("rw" if name == "c" else "r")
             arguments[f"{name}_pitch"] = "int", pitch
         columns = columns_to_ask(n + 16 * bool(instruction.further))
         layouts = {x: Panels(False, CHUNK_BYTES, rows) for x, rows in (("a", LANES), ("b", n))}
         sync = [BEFORE_SYNC, "  __syncthreads();", AFTER_SYNC]
 
         def by_rows(verb: str) -> list[str]:
-            words = "c_tile + threadIdx.x * c_pitch + 4 * j"
+            words = "(char*)c_tile + threadIdx.x * c_pitch + 4 * j"
             start = f"  for (int j = 0; j < {n}; ++j) {{ void* words = {words};"
             return [start, "  unsigned address = own + j;", moving(verb, "32x32b.x1", 1), "  }"]
 
@@ -180,7 +180,7 @@ def _in_chunks(name: str, rows: int) -> list[str]:
     return [
         f"  __shared__ __align__(128) char {name}[{rows * 2 * CHUNK_BYTES}];",
         f"  for (int i = threadIdx.x; i < sizeof {name}; i += {GROUP})",
-        f"    {name}[i] = {name}_tile[i / 16 % {rows} * {name}_pitch"
+        f"    {name}[i] = ((char*){name}_tile)[i / 16 % {rows} * {name}_pitch"
         f" + i / {16 * rows} * 16 + i % 16];",
     ]
 
@@ -193,6 +193,7 @@ def _scales_of(instruction: Instruction, name: str) -> list[str]:
         f"  const unsigned {name} = c + {first};",
         f"  for (int j = 0; j < {rows // 32}; ++j) {{",
         f"  unsigned words[1] = {{}}, address = own + {first} + j;",
-        f"  memcpy(words, {name}_tile + (32 * j + threadIdx.x % 32) * {name}_pitch, {count});",
+        f"  memcpy(words, (char*){name}_tile + (32 * j + threadIdx.x % 32) * {name}_pitch,"
+        f" {count});",
         *(moving("st", "32x32b.x1", 1), "  }"),
     ]

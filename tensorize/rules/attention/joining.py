@@ -16,7 +16,7 @@ from tensorize.rules.attention.scores import MOST_STEPS, Inlining, Survey, is_pr
 from tensorize.rules.attention.softmax import unrounded
 from tensorize.rules.contraction import operands
 from tensorize.sizes import proven
-from tensorize.tir.dtypes import f32
+from tensorize.tir.dtypes import exact_type, f32
 from tensorize.tir.expressions import (
     Axis,
     Buffer,
@@ -84,6 +84,7 @@ class _Finder(Survey):
             source=first.source,
             score=score,
             drops_nan=shares.zeroes_nan_rows or bool(shares.blanks),
+            rounded_to=exact_type(p),
         )
         # A row that is set to 0 is still multiplied by V, whose NaNs and infinities then show.
         factor, zero = softmax.reciprocal, f32(0)

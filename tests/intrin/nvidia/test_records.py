@@ -55,7 +55,9 @@ def test_wgmma_has_every_width_that_the_specification_allows():
     assert widths(".bf16.f32") == widths(".tf32.f32") == list(range(8, 257, 8))
     assert widths(".e5m2e4m3.f32") == list(range(8, 177, 8))  # as far as the registers go
     assert widths(".u8s8.s32") == [8, 16, 24, *range(32, 257, 16)]
-    assert target("h100").chip.on_request == select("wgmma") and not target("b200").chip.on_request
+    assert (
+        target("h100").chip.on_request == select("wgmma") and not target("rtx5090").chip.on_request
+    )
 
 
 def test_every_record_has_a_tensor_intrin():
@@ -79,10 +81,14 @@ def test_a_hand_written_schedule_can_use_the_intrinsic(name, index):
     np.testing.assert_array_equal(result, x.astype(wide) @ y.astype(wide).T)
 
 
-def test_a_hand_written_schedule_can_use_wgmma():
-    schedule = through_shared_memory(instruction("wgmma.m64n24k16.f16.f32"), 128)
-    program = prepare(tvm.IRModule({"main": schedule.mod["main"]}), "h100")
-    x, y = small_integers((128, 32), "float16"), small_integers((24, 32), "float16", seed=1)
+@pytest.mark.parametrize(
+    "name, chip", [("wgmma.m64n24k16.f16.f32", "h100"), ("tcgen05.m128n32k16.f16.f32", "b200")]
+)
+def test_a_hand_written_schedule_can_use_a_warp_groups_instruction(name, chip):
+    m, n, _ = (record := instruction(name)).shape
+    schedule = through_shared_memory(record, 128)
+    program = prepare(tvm.IRModule({"main": schedule.mod["main"]}), chip)
+    x, y = small_integers((2 * m, 32), "float16"), small_integers((n, 32), "float16", seed=1)
     result = run_program(program, {"A": x, "B": y})
     np.testing.assert_array_equal(result, x.astype("float32") @ y.astype("float32").T)
 

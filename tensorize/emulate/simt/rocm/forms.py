@@ -66,8 +66,8 @@ def matrix_form(intrinsic: str, modifiers: Sequence[str], chip: str) -> Form | N
 
 def further_form(
     intrinsic: str, arguments: Sequence[str], chip: str
-) -> tuple[Form, list[str]] | None:
-    """Of a sparse or a scaled one, with the words that its places or its scales start."""
+) -> tuple[Form, list[tuple[str, str]]] | None:
+    """Of a sparse or a scaled one, with the word and the byte of its places or of each scale."""
     values = [x.split()[-1] for x in arguments[3:]]
     if (found := SPARSE.fullmatch(intrinsic)) and chip >= "gfx942" and values[1:] == ["0", "0"]:
         side, depth, kind = int(found[2]), int(found[3]), found[4].replace("i8", "s8")
@@ -75,11 +75,15 @@ def further_form(
             return None
         name = f"smfmac.m{side}n{side}k{depth}." + ("s8s8.s32" if kind == "s8" else f"{kind}.f32")
         types, how = [TYPES.index(kind)] * 2, on_amd(chip, kind, is_deep=True)
-        return Form(name, UNITS.index("smfmac"), side, depth, types[0], types[1], how), [values[0]]
+        return Form(name, UNITS.index("smfmac"), side, depth, types[0], types[1], how), [
+            (values[0], "0")
+        ]
     if (found := SCALED.fullmatch(intrinsic)) and chip == "gfx950":
         (side, _, depth), (a, b) = map(int, found[1].split("x")), map(SCALED_TYPES.get, values[:2])
-        if a and b and values[2] == values[4] == "0":
+        if a and b and {values[2], values[4]} <= set("0123"):
             name = f"mfma.m{side}n{side}k{depth}.{a}{b}.f32.ue8m0x32"
             sizes = side, depth, TYPES.index(a), TYPES.index(b)
-            return Form(name, UNITS.index("scaled"), *sizes, Summation()), values[3::2]
+            return Form(name, UNITS.index("scaled"), *sizes, Summation()), [
+                (values[at + 1], values[at]) for at in (2, 4)
+            ]
     return None

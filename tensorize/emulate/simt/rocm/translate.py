@@ -246,9 +246,9 @@ class _Kernel:
         elif name == "trap":
             yield f"call void @amd_trap({line})"
         elif form := matrix_form(name, modifiers[-3:], self.chip):
-            yield from self._product(f"{result} = load {kind}", arguments, line, form, [])
+            yield from self._product(result, kind, arguments, line, form, [])
         elif further := further_form(name, arguments, self.chip):
-            yield from self._product(f"{result} = load {kind}", arguments, line, *further)
+            yield from self._product(result, kind, arguments, line, *further)
         else:
             what = self._text(f"this call of {name} on {self.chip}")
             yield f"call void @amd_unsupported(ptr {what}, {line})"
@@ -256,7 +256,13 @@ class _Kernel:
                 yield f"{result} = freeze {kind} poison"
 
     def _product(
-        self, result: str, arguments: list[str], line: str, form: Form, words: list[str]
+        self,
+        result: str | None,
+        kind: str,
+        arguments: list[str],
+        line: str,
+        form: Form,
+        words: list[tuple[str, str]],
     ) -> Iterator[str]:
         operands = [x for x in arguments if not x.startswith("i1 ")][:3]
         slots = [self._hoist(f"alloca [32 x i32], align 128 ; {x}") for x in "abc"]
@@ -266,9 +272,11 @@ class _Kernel:
         fields = ", ".join(f"i32 {field:d}" for field in numbers)
         described = f"{{ptr{', i32' * len(numbers)}}} {{ptr {self._text(form.name)}, {fields}}}"
         pointers = ", ".join(f"ptr {x}" for x in (self._constant(described), *slots))
-        further = ", ".join(f"i32 {x}" for x in [*words, "0", "0"][:2])
+        for at, (word, byte) in enumerate([*words, ("0", "0"), ("0", "0")][:2]):
+            yield f"{result}.further{at} = lshr i32 {word}, {8 * int(byte)}"
+        further = f"i32 {result}.further0, i32 {result}.further1"
         yield f"call void @amd_matrix({pointers}, {further}, {line})"
-        yield f"{result}, ptr {slots[2]}"
+        yield f"{result} = load {kind}, ptr {slots[2]}"
 
     def _across_lanes(
         self, result: str | None, kind: str, name: str, arguments: list[str], line: str

@@ -4,8 +4,9 @@ import functools
 
 import numpy as np
 import pytest
-from support.peers import Cutlass, without
+from support.peers import Cutlass, sparse_cutlass, without
 
+import tensorize
 from tensorize import TensorizeError
 
 pytestmark = pytest.mark.slow
@@ -51,3 +52,21 @@ def test_it_is_right(chip, name):
 def test_without_its_waits_or_barriers_it_is_stopped_at_a_line(chip, removed):
     with pytest.raises(TensorizeError, match=r"at line \d+ of the PTX"):
         multiply(chip, without(built(chip).text, removed))
+
+
+@pytest.mark.parametrize(
+    "kernel, factor, total", [("halves", "float16", "float32"), ("bytes", "int8", "int32")]
+)
+def test_sparse_gemm_on_metadata_that_pytorch_lays_out(kernel, factor, total):
+    import torch
+    from torch.sparse._semi_structured_conversions import sparse_semi_structured_from_dense_cutlass
+
+    random = np.random.default_rng(0)
+    a, b = random.integers(1, 9, (2, 64, 256)).astype(factor)
+    a[random.permuted(np.tile(np.arange(4), (64, 64, 1)), axis=-1).reshape(64, -1) > 1] = 0
+    kept, places = (x.numpy() for x in sparse_semi_structured_from_dense_cutlass(torch.tensor(a)))
+    arguments = [kept, b, c := np.zeros((64, 64), total), places, np.int32(256)]
+    launch = {"grid": 1, "block": 128, "shared_bytes": 48 << 10}
+    run = tensorize.run_ptx(sparse_cutlass(), kernel, arguments, **launch)
+    np.testing.assert_array_equal(c, a.astype("int64") @ b.astype("int64").T)
+    assert [name[:6] for name in run.executed] == ["mma.sp"]

@@ -123,8 +123,14 @@ def test_attention(chip, rows):
     assert {name.split(".")[0] for name in run.executed} == {FAMILIES[chip]}
 
 
-@pytest.mark.parametrize("chip", [100, slow(120)])
-@pytest.mark.parametrize("form, block", [("e4m3", 32), slow("e2m1", 32), ("e2m1", 16)])
+@pytest.mark.parametrize(
+    "chip, form, block",
+    [
+        *((chip, "e4m3", 32) for chip in (100, "gfx950")),
+        *((100, "e2m1", 16), ("gfx950", "e2m1", 32), slow(100, "e2m1", 32)),
+        *(slow(120, *x) for x in (("e4m3", 32), ("e2m1", 32), ("e2m1", 16))),
+    ],
+)
 def test_scaled_gemm(chip, form, block):
     random, k = np.random.default_rng(0), 256
     kind = ml_dtypes.float4_e2m1fn if form == "e2m1" else ml_dtypes.float8_e4m3fn
@@ -134,7 +140,8 @@ def test_scaled_gemm(chip, form, block):
     codes = values.view("uint8")
     codes = codes[..., ::2] | codes[..., 1::2] << 4 if form == "e2m1" else codes
     types = "*u8 *{0} *u8 *{0} *fp32 i32".format("fp8e4nv" if block == 16 else "u8")
-    kernel = Triton("scaled_gemm", chip, types, N=128, K=128, FORMAT=form, BLOCK=block)
+    options = {"num_stages": 1, "matrix_instr_nonkdim": 16} if chip == "gfx950" else None
+    kernel = Triton("scaled_gemm", chip, types, options, N=128, K=128, FORMAT=form, BLOCK=block)
     run = kernel.run(
         (1,), codes[0], scales[0], codes[1], scales[1], c := np.ones((128, 128), "f4"), k
     )
