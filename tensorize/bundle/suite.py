@@ -104,8 +104,8 @@ def loop_checks(target: Target) -> Iterator[Contraction]:
 
 
 def operator_workloads() -> Iterator[Workload]:
-    for name, build in operators.CASES.items():
-        yield replace(load_workload(build()), name=f"kernel/{name}")
+    for name, make in operators.CASES.items():
+        yield replace(load_workload(make()), name=f"kernel/{name}")
 
 
 def _product(instruction: Instruction, shape: tuple[int, ...], *orders: Sequence[str]) -> Kernel:
