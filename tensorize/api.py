@@ -344,6 +344,14 @@ def tensor_core(
     return schedule.tensor_core(sch, block, {"m": m, "n": n, "k": k}, target, policy)
 
 
+def schedule_rules(target: Any = "host") -> list[Any]:
+    """MetaSchedule's rules for a target, after one that tiles contractions for its instructions."""
+    from tensorize.interop import tilers
+    from tensorize.targets.parse import parse_target
+
+    return tilers.schedule_rules(parse_target(target))
+
+
 def pipeline(target: Any = "host", db: str | Path | None = None, *, precision: str = "keep") -> Any:
     """A Relax pass that tensorizes the contractions that have no schedule yet."""
     from tensorize.interop.relax_pass import relax_pass

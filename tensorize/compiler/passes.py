@@ -15,6 +15,7 @@ from tensorize.compiler.operands import copy_keys, copy_operands, widen_images
 from tensorize.compiler.program import Program
 from tensorize.compiler.requests import settle_requests
 from tensorize.compiler.spread import spread_sums
+from tensorize.compiler.turn import turn_tensors
 from tensorize.frontend.workload import Workload
 from tensorize.graph.checks import add_checks
 from tensorize.graph.crop import crop
@@ -127,6 +128,9 @@ ARRANGE = (
     on_graph(lay_out, "Puts each contraction's n innermost, and flattens every buffer"),
     on_graph(drop_final_copies, "Writes each result where the caller takes it"),
     on_graph(extend_in_place, "Writes a decoder's new keys and values straight into its cache"),
+    on_target(
+        turn_tensors, "Lets a CPU's product follow its tensors, or turns those that it cannot"
+    ),
     on_target(copy_keys, "Converts a long attention's K and V once, on a GPU"),
     on_target(spread_sums, "Cuts a sum, or attention's keys, into parts that fill a GPU"),
     on_target(copy_operands, "Converts or aligns the operand of a GPU's large product once"),

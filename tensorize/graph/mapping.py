@@ -74,6 +74,8 @@ class Mapping:
     padded: str = ""
     # Whether a GPU must add up its instructions' sums itself, to have them rounded to nearest.
     promotes: bool = False
+    # Whether B is A with its n in the place of m, as in a covariance.
+    is_symmetric: bool = False
 
     @property
     def form(self) -> Form | None:

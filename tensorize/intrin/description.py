@@ -7,7 +7,7 @@ from functools import reduce
 from operator import mul
 from typing import Any
 
-from tvm import s_tir, tirx
+from tvm import IRModule, s_tir, tirx
 from tvm.ir import Range
 
 from tensorize.intrin.instruction import Instruction
@@ -27,7 +27,9 @@ from tensorize.tir.storage import loaded, storage_type
 Shapes = Sequence[Sequence[int]]
 
 
-def operand_buffer(name: str, operand: Operand, shape: Sequence[int], strided: bool = False) -> Any:
+def operand_buffer(
+    name: str, operand: Operand, shape: Sequence[int], strided: bool = False, scope: str = "global"
+) -> Any:
     """A parameter that matches a region anywhere in a larger buffer."""
     strides = None
     if strided:
@@ -38,6 +40,7 @@ def operand_buffer(name: str, operand: Operand, shape: Sequence[int], strided: b
         name,
         strides=strides,
         elem_offset=tirx.Var(f"{name}_offset", "int64"),
+        scope=scope,
         data_alignment=1,
         offset_factor=1,
         layout=None,
@@ -53,10 +56,24 @@ def function_over(*operands: Buffer, body: Any) -> Any:
     return tirx.PrimFunc(list(operands), root).with_attr("s_tir", True)
 
 
-def parameters(instruction: Instruction, shapes: Shapes, strided: Container[str] = ()) -> list[Any]:
+def for_any_index(description: Any, implementation: Any) -> tuple[Any, Any]:
+    """TVM matches 32-bit indices in an intrinsic with a schedule of either width, but not 64."""
+    both = IRModule({"description": description, "implementation": implementation})
+    narrowed = tirx.transform.ForceNarrowIndexToInt32()(both)
+    return narrowed["description"], narrowed["implementation"]
+
+
+def parameters(
+    instruction: Instruction, shapes: Shapes, strided: Container[str] = (), sums_in: str = "global"
+) -> list[Any]:
     """One for each operand. `strided` names those whose rows may lie any distance apart."""
     pairs = zip(instruction.operands.items(), shapes, strict=True)
-    return [operand_buffer(name.upper(), x, shape, name in strided) for (name, x), shape in pairs]
+    return [
+        operand_buffer(
+            name.upper(), x, shape, name in strided, sums_in if name == "c" else "global"
+        )
+        for (name, x), shape in pairs
+    ]
 
 
 def loops(extents: Sequence[int], kind: Any, body: Callable[..., Any]) -> Any:
@@ -92,9 +109,14 @@ def describe(
     spatial: Sequence[int],
     reducing: Sequence[int],
     indices: Callable[..., Sequence[Sequence[Expr]]],
+    sums_in: str = "global",
+    is_turned: bool = False,
 ) -> Any:
-    """A CPU's product over a grid. `indices(*iterators)` says which element of each is meant."""
-    buffers = parameters(instruction, shapes)
+    """A CPU's product over a grid. `indices(*iterators)` says which element of each is meant.
+
+    If it is turned, B comes first, in the product and among the parameters.
+    """
+    buffers = parameters(instruction, shapes, sums_in=sums_in)
 
     def update(*iterators: Expr) -> tuple[Expr, Expr]:
         places = zip(buffers, instruction.operands.values(), indices(*iterators), strict=True)
@@ -102,6 +124,7 @@ def describe(
             cast(dtype_of(buffers[2]), loaded(load(buffer, at), operand.staged_dtype))
             for buffer, operand, at in places
         )
-        return total, reduce(mul, further, a * b)
+        return total, reduce(mul, further, b * a if is_turned else a * b)
 
-    return function_over(*buffers, body=summing(spatial, reducing, update))
+    ordered = [buffers[1], buffers[0], *buffers[2:]] if is_turned else buffers
+    return function_over(*ordered, body=summing(spatial, reducing, update))

@@ -10,7 +10,7 @@ import tvm
 from tvm import tirx
 from tvm.ir import Range
 
-from tensorize.intrin.description import function_over, loops, summing
+from tensorize.intrin.description import for_any_index, function_over, loops, summing
 from tensorize.intrin.instruction import Instruction, Shape
 from tensorize.intrin.lanes import InLanes, InWarp, operand_of
 from tensorize.sizes.tensors import FLOAT4
@@ -217,7 +217,4 @@ def on_tiles(
     description = _description(
         instruction, described, instruction.shape, lambda _, at: list(at.values())
     )
-    # TVM matches 32-bit indices in an intrinsic with a schedule of either width, but not 64-bit.
-    both = {"description": description, "implementation": function_over(*tiles.values(), body=body)}
-    narrowed = tirx.transform.ForceNarrowIndexToInt32()(tvm.IRModule(both))
-    return narrowed["description"], narrowed["implementation"]
+    return for_any_index(description, function_over(*tiles.values(), body=body))

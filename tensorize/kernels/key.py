@@ -96,6 +96,7 @@ class Signature:
             parts += map(axes, mapping.roles.classes.values())
             parts.append(mapping.instruction.name if mapping.instruction else "")
             parts += [_method(mapping), mapping.may_skip_padding, mapping.padded, mapping.promotes]
+            parts.append(mapping.is_symmetric)
         parts += [symbol.key for symbol in symbols_of(kernel)]  # TVM would take any for another
         # TVM compares the types of free variables, and so the buffers' shapes.
         self._parts = tvm_ffi.Array(parts)

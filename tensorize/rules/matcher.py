@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import tvm_ffi
 from tvm import tirx
 
 from tensorize.frontend.quantised import Quantised
@@ -35,6 +36,7 @@ from tensorize.tir.expressions import (
     dtype_of,
     loads_in,
     shape_of,
+    substitute,
     vars_in,
 )
 
@@ -44,6 +46,13 @@ CONTIGUOUS_COPY, WINDOW_COPY = 0.125, 4
 # A constant B is packed ahead and lets the result take its best layout.
 CONSTANT_B_DISCOUNT = 0.25
 HALVES = ("float16", "bfloat16")
+# Only for so many rows, of so few terms, is the cost of converting a row weighed.
+MANY_ROWS, SHORT_SUM, ROW_CYCLES = 256, 8, 12
+SHORT = Refusal(
+    "thin",
+    "Its sums are so short that converting their terms takes longer than a narrower instruction "
+    "saves. Nothing to change.",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,7 +218,13 @@ class _Matcher:
             stages, roles, mapping = band.stages(self.graph), band.mapping.roles, band.mapping
         else:
             form, mapping = self._map(lowered)
+            if lowered and (exact := self._faster_unconverted(form, mapping)):
+                return [exact[0].stage], Decision(
+                    exact[0].roles, exact[1], Status.UNPROFITABLE, SHORT
+                )
             stages, roles = [form.stage], form.roles
+            if mapping and _is_symmetric(form):
+                mapping = replace(mapping, is_symmetric=True)
             if mapping and as_choice(form.a.value):
                 mapping = replace(mapping, may_skip_padding=self._is_finite(form.b))
         if mapping and self.requested and self._is_strongest(mapping):
@@ -219,6 +234,25 @@ class _Matcher:
         if self._is_strongest(mapping):
             return stages, Decision(roles, mapping, Status.MATCHED)
         return stages, Decision(roles, mapping, *self._explain(lowered))
+
+    def _faster_unconverted(
+        self, form: _Form, mapping: Mapping | None
+    ) -> tuple[_Form, Mapping] | None:
+        """A CPU converts A by rows, and each of those has a cost however short it is."""
+        (m, _, k), record = map(typical, form.roles.shape), mapping and mapping.instruction
+        is_optional = "float32" in (form.a.dtype, form.b.dtype) and not self.forced
+        if not (
+            record
+            and is_optional
+            and record.a.dtype in HALVES
+            and k <= SHORT_SUM
+            and m >= MANY_ROWS
+        ):
+            return None
+        vectors = [x for x in self.chip.instructions if isinstance(x.a, InVector)]
+        exact = self._best(self.forms, vectors, None)
+        converted = form.cycles(record) + ROW_CYCLES * m
+        return exact if exact and exact[0].cycles(exact[1].instruction) < converted else None
 
     def _lowered_type(self) -> str | None:
         """A GPU uses the leave that quantised weights bring for 16 bits, and a CPU for integers."""
@@ -350,6 +384,15 @@ class _Matcher:
             why = "It is too thin to gain" if self.is_thin else "--instruction keeps it"
             return Refusal("dtype", f"{message} {why} from --precision {name}.")
         return Refusal("dtype", message)
+
+
+def _is_symmetric(form: _Form) -> bool:
+    m, n = form.roles.m, form.roles.n
+    if not (len(m) == len(n) == 1 and m[0].extent == n[0].extent):
+        return False
+    return bool(
+        tvm_ffi.structural_equal(substitute(form.a.value, {m[0].var: n[0].var}), form.b.value)
+    )
 
 
 def _has_b_in_place(form: _Form, lowered: str | None) -> bool:

@@ -19,16 +19,24 @@ AMX_TILES, AMX_ROWS, AMX_ROW_BYTES = 8, 16, 64
 
 
 def define_vector(
-    instruction: Instruction, update: Callable[[Expr, Expr, Expr], Expr]
+    instruction: Instruction,
+    update: Callable[[Expr, Expr, Expr], Expr],
+    sums_in: str = "global",
+    is_turned: bool = False,
 ) -> tuple[Any, Any]:
     """`C[n] += A[k] * B[n, k]`; where k is 1, `C[n] += A[0] * B[n]`."""
     _, n, k = instruction.shape
     shapes = [[k], [n, k] if k > 1 else [n], [n]]
+    form = sums_in, is_turned
     if k > 1:
-        description = describe(instruction, shapes, [n], [k], lambda j, r: ([r], [j, r], [j]))
+        description = describe(
+            instruction, shapes, [n], [k], lambda j, r: ([r], [j, r], [j]), *form
+        )
     else:
-        description = describe(instruction, shapes, [n], [], lambda j: ([index(0)], [j], [j]))
-    a, b, c = parameters(instruction, shapes)
+        description = describe(
+            instruction, shapes, [n], [], lambda j: ([index(0)], [j], [j]), *form
+        )
+    a, b, c = parameters(instruction, shapes, sums_in=sums_in)
 
     def vector(buffer: Buffer, lanes: int) -> Expr:
         outer = [0] * (len(buffer.shape) - 1)
@@ -41,7 +49,9 @@ def define_vector(
         rows = tirx.Broadcast(row, n)
     total = vector(c, n)
     store = tirx.BufferStore(c, update(rows, columns, total), list(total.indices))
-    return description, function_over(a, b, c, body=with_wrappers(store))
+    return description, function_over(
+        *((b, a) if is_turned else (a, b)), c, body=with_wrappers(store)
+    )
 
 
 def _amx(name: str, *arguments: Expr) -> Any:

@@ -44,7 +44,7 @@ def _copy_cycles(t: Tiling) -> tuple[float, float]:
     a = copies.get(t.a_staging, t.column_blocks * t.k_parts) * problem.m
     b = copies.get(t.b_staging, 1) * problem.n
     in_rows = problem.b_runs_along_n and problem.step.n > 1
-    b_rate = problem.step.n if in_rows else max(2, problem.step.k) if problem.b_runs_along_k else 1
+    b_rate = problem.step.n if in_rows else max(2, problem.step.k) if problem.b_follows_k else 1
     a_rate = problem.lanes if problem.a_runs_along_k else 1
     return tuple(2 * problem.batches * problem.k * x for x in (a / a_rate, b / b_rate))  # type: ignore[return-value]
 

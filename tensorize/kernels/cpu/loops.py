@@ -12,6 +12,7 @@ from tensorize.graph.ir import Reduction, Stage
 from tensorize.kernels.code import PARALLEL, SERIAL, VECTORIZED
 from tensorize.kernels.cpu.machine import Machine
 from tensorize.kernels.cpu.sliding import SlidingWriter
+from tensorize.kernels.cpu.turning import Turning
 from tensorize.kernels.cpu.vectors import INTERLEAVED_VECTORS, CpuWriter, is_long, regular_axes
 from tensorize.kernels.kernel import Code, Kernel
 from tensorize.kernels.quantised import IN_STRIPS, reading_codes
@@ -80,6 +81,9 @@ def routine(function: Any) -> Code:
 
 
 def write_stage(writer: CpuWriter, stage: Stage, machine: Machine, parallel: bool) -> None:
+    if turning := Turning.find(stage, machine.lanes):
+        turning.write(writer, parallel)
+        return
     kind = _ReductionWriter if stage.reduction else _StageWriter
     kind(writer, stage, machine, parallel).write()
 

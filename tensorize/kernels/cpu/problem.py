@@ -39,6 +39,7 @@ from tensorize.tir.storage import storage_type, stored
 LEAST_PARALLEL_STEPS = 3 << 14
 # Fetching B takes as long as multiplying so many rows by it.
 FETCH_ROWS = 3
+LEAST_SYMMETRIC_SIDE = 128
 
 
 class View(NamedTuple):
@@ -179,6 +180,23 @@ class Problem:
     @cached_property
     def b_runs_along_k(self) -> bool:
         return self._stride_along(self.b, self.roles.k, self.k) == 1
+
+    @cached_property
+    def b_follows_k(self) -> bool:
+        """Whether whatever it is computed from runs along k."""
+        strides = {self._stride_along(x, self.roles.k, self.k) for x in loads_in(self.b)}
+        return strides == {1} and not as_choice(self.b)
+
+    @cached_property
+    def is_symmetric(self) -> bool:
+        """Whether half of its result is worth copying from the other half."""
+        assert self.kernel.mapping
+        axes = {x.var for x in self.roles.m + self.roles.n}
+        is_long = is_fixed(self.m, self.k) and min(self.m, self.k) >= LEAST_SYMMETRIC_SIDE
+        is_even = (
+            not vars_in(self.stage.value) & axes and len(self.roles.m) == len(self.roles.n) == 1
+        )
+        return self.kernel.mapping.is_symmetric and is_long and is_even
 
     @cached_property
     def streamed(self) -> list[Expr]:

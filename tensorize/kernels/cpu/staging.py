@@ -140,11 +140,26 @@ class Panel:
             return word_of([as_bits(f"uint{bits}", x) for x in values], bits)
 
         done = first
-        if depth == 1 and problem.b_runs_along_k and typical(problem.k) >= lanes:
-            squares = (end - first) // lanes
+
+        def lines(group: Expr, column: Expr, rows: int) -> list[Expr]:
+            """Where each column's words lie, once they have been computed."""
+            if depth == 1 and problem.b_runs_along_k:
+                return [element(group, column + row) for row in range(rows)]
+            held = writer.allocate([rows * lanes * depth], dtype_of(packed), "lines", on_stack=True)
+            with writer.loop(rows, name="column") as row:
+                for at in writer.lanes(lanes * depth, lanes * depth):
+                    place = tirx.min(self.first_column + column + row, index(problem.n - 1))
+                    value = self._element(group * depth + at, place)
+                    writer.store(held, [row * lanes * depth + at], value)
+            words = writer.alias(held, [rows * lanes], dtype_of(target)) if depth > 1 else held
+            return [load(words, [row * lanes]) for row in range(rows)]
+
+        if problem.b_follows_k and typical(problem.k) >= lanes * depth:
+            squares = (tirx.max(first, tirx.min(end, index(problem.k // depth))) - first) // lanes
+            squares = (end - first) // lanes if problem.k == problem.padded_k else squares
             for start, rows in writer.chunks(count, lanes):
                 with writer.span(0, squares, problem.k // lanes, name="square") as square:
-                    reads = [element(first + square * lanes, start + row) for row in range(rows)]
+                    reads = lines(first + square * lanes, start, rows)
                     corner = self.first_row + square * lanes, start
                     transpose(writer, reads, target, corner, lanes)
             done = first + squares * lanes

@@ -87,7 +87,23 @@ class TiledKernel:
             self._task(Place(tiling, batch, row_tiles, panels, k_part))
         if tiling.k_parts > 1:
             self._join_parts(threads if size_of(self.parts) >= LEAST_PARALLEL_SUMS else SERIAL)
+        if self._mirrors:
+            self._mirror(threads)
         return problem.used_parameters() | staged
+
+    @property
+    def _mirrors(self) -> bool:
+        return self.problem.is_symmetric and self.tiling.k_parts == 1
+
+    def _mirror(self, threads: object) -> None:
+        """Fill in what lies before each row's first panel that reaches the diagonal."""
+        writer, problem, width = self.writer, self.problem, self.tiling.tile_n
+        (m,), (n,), written = problem.roles.m, problem.roles.n, problem.stage.written
+        for point in writer.points([*problem.roles.batch, m], threads == PARALLEL):
+            with writer.span(0, point[m.var] // width * width, problem.n, name="column") as column:
+                other = substitute(written, point | {m.var: column, n.var: point[m.var]})
+                own = substitute(written, point | {n.var: column})
+                writer.store(own.source, own.indices, other)
 
     def _task(self, place: Place) -> None:
         writer, tiling, problem = self.writer, self.tiling, self.problem
@@ -103,7 +119,9 @@ class TiledKernel:
     def _sweep(self, order: str, place: Place) -> None:
         writer, tiling, problem = self.writer, self.tiling, self.problem
         if not order:
-            self._tile(place)
+            is_upper = place.row(0) < (place.panel + 1) * tiling.tile_n
+            with writer.only_if(*[is_upper] * self._mirrors):
+                self._tile(place)
         elif order[0] == "k":
             with writer.loop(tiling.k_blocks, name="k_block") as block:
                 self._sweep(order[1:], replace(place, k_block=block))

@@ -40,6 +40,7 @@ from tensorize.support.errors import TensorizeError
 from tensorize.support.interrupts import Threads
 from tensorize.support.scratch import scratch_folder
 from tensorize.targets.cpu.entry import entry_source
+from tensorize.targets.cpu.independent import with_vector_loops
 from tensorize.targets.cpu.lowering import to_llvm
 from tensorize.targets.roofline import Core
 from tensorize.targets.target import Built, Target
@@ -121,7 +122,8 @@ class CpuTarget(Target):
                 f"{node.source} is scheduled for a GPU, and {self.chip.name} is a CPU. "
                 "Give the function as it was before scheduling."
             )
-        return Code(node.function.with_attr(SOURCE, node.source), tuple(range(len(node.arguments))))
+        function = with_vector_loops(node.function, self.machine.lanes)
+        return Code(function.with_attr(SOURCE, node.source), tuple(range(len(node.arguments))))
 
     def generate_routine(self, function: Any, scan: Scan | None) -> Code:
         return loops.routine(function)

@@ -94,8 +94,9 @@ OWN_FEATURES = {
     120: ("sm_120a",),
     121: ("sm_120a",),
 }
-# By capability, as the benchmark `library_times` fits them.
+# By capability. The benchmark `library_times` fits them, but says little of the latency.
 PACES = {80: Pace(980, 5900, 32, 2.1, 0.78), 90: Pace(870, 4300, 46, 2.2, 0.91)}
+PACES[100] = Pace(870, 4300, 87, 2.3, 0.81)
 
 
 def _spelling(chip: str) -> str:
