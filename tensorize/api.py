@@ -110,8 +110,8 @@ def compile(
         chosen = parse_target(target)
         configs = records(chosen.chip.identity)
         loaded = load_workload(workload, **options)
-        program = prepare(loaded, chosen, policy)
         configs = ChainMap(dict(loaded.configs), configs)  # type: ignore[arg-type]
+        program = prepare(loaded, chosen, policy, configs)
         artifact, listings = build(program, configs, emit is not None)
         if emit is not None:
             check_not_read([Path(emit, name) for name in listings], sources())

@@ -24,6 +24,8 @@ from tensorize.tir.indices import fused
 
 # With so few, fusing is worth more than the stronger unit.
 MOST_THIN_QUERIES = 4
+# With more in the product with V, the scores are too many for storing them to be worth a trial.
+MOST_STORED_TERMS = 1 << 26
 SECTOR_FLOATS = 8
 THIN = Refusal(
     "thin",
@@ -33,7 +35,6 @@ THIN = Refusal(
 
 
 def fuse_attention(graph: Graph, target: Target) -> None:
-
     def decided(stage: Stage) -> Stage | None:
         alone = Graph({}, {}, {}, [stage])
         flatten(alone, {})
@@ -50,12 +51,18 @@ def fuse_attention(graph: Graph, target: Target) -> None:
         weaker = [_strength(new) < _strength(old) for new, old in zip(chosen, matched, strict=True)]
         if any(weaker) and largest(offer.query.extent) > MOST_THIN_QUERIES:
             return None
+        assert stage.softmax
+        about = " ".join(x.name if x else "plain" for x in chosen)
+        about += " causal" * bool(stage.softmax.causal)
+        are_few = largest(extent_of([*stage.axes, *stage.reduced])) <= MOST_STORED_TERMS
+        options, sources = ["fused", "apart"][: 1 + are_few], [stage.softmax.source, stage.source]
+        if graph.choices.pick("attention", about, stage.all_axes, options, sources) == "apart":
+            return None
         mappings = replace(offer, instructions=chosen).mappings
         first, second = (
             replace(product, decision=_decision(product, mapping, is_weaker, target.chip))
             for product, mapping, is_weaker in zip(stage.products, mappings, weaker, strict=True)
         )
-        assert stage.softmax
         softmax = replace(stage.softmax, product=first)
         return replace(stage, reduction=replace(second, softmax=softmax))
 

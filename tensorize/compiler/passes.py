@@ -10,14 +10,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tensorize.compiler.attention import fuse_attention
+from tensorize.compiler.code import Configs
 from tensorize.compiler.flow import schedule_of
 from tensorize.compiler.operands import copy_keys, copy_operands, widen_images
 from tensorize.compiler.program import Program
 from tensorize.compiler.requests import settle_requests
 from tensorize.compiler.spread import spread_sums
+from tensorize.compiler.strips import run_in_strips
 from tensorize.compiler.turn import turn_tensors
 from tensorize.frontend.workload import Workload
 from tensorize.graph.checks import add_checks
+from tensorize.graph.choices import Choices
 from tensorize.graph.crop import crop
 from tensorize.graph.fold import fold
 from tensorize.graph.fuse import fuse_epilogues, inline_elementwise
@@ -68,7 +71,7 @@ class Pass(NamedTuple):
         self.change(graph, target)
 
         def inside(body: Graph) -> Graph:
-            return self(replace(body, policy=graph.policy), target)
+            return self(replace(body, policy=graph.policy, choices=graph.choices), target)
 
         graph.nodes = [x.with_bodies(inside) if isinstance(x, Control) else x for x in graph.nodes]
         return graph
@@ -102,6 +105,7 @@ FIND = (
 )
 # These leave a `Decision` on each contraction.
 DECIDE = (
+    on_target(run_in_strips, "Runs a CPU's chain of layers strip by strip, where that was faster"),
     on_chip(choose_signs, "Gives 8-bit operands the signs that the chip multiplies fastest"),
     on_chip(match, "Chooses each contraction's instruction, or says why there is none"),
     on_chip(scale_on_load, "Leaves quantised weights narrow, for the kernel to scale"),
@@ -145,12 +149,16 @@ def run(passes: Sequence[Pass], graph: Graph, target: Target) -> Graph:
     return graph
 
 
-def prepare(workload: Workload, target: Target, policy: Policy) -> Program:
+def prepare(
+    workload: Workload, target: Target, policy: Policy, records: Configs | None = None
+) -> Program:
     if workload.not_imported:
         first, *others = (x for x in workload.not_imported if x.cause is None)
         more = f" `tensorize check` lists the {len(others)} other such nodes." if others else ""
         raise TensorizeError(first.message + more)
-    return program_of(workload, replace(lift(workload), policy=policy), target, PASSES)
+    choices = Choices({} if records is None else records)
+    graph = replace(lift(workload), policy=policy, choices=choices)
+    return program_of(workload, graph, target, PASSES)
 
 
 def program_of(workload: Workload, graph: Graph, target: Target, passes: Sequence[Pass]) -> Program:

@@ -62,7 +62,11 @@ def _reduction(stage: Stage, device: Device) -> Sequence[Stage]:
 
 def _product(stage: Stage, graph: Graph, device: Device) -> Sequence[Stage]:
     assert stage.mapping
-    if (parts := parts_of_product(stage.mapping, device)) == 1:
+    if (parts := parts_of_product(stage.mapping, device)) > 1:
+        record, options = stage.mapping.instruction, [parts, parts // 2, 2 * parts]
+        about, names = record.name if record else "plain", list(map(str, options))
+        parts = int(graph.choices.pick("parts", about, stage.all_axes, names, [stage.source]))
+    if parts == 1:
         return [stage]
     mapping = tiled_kernel(stage, graph).mapping
     assert mapping

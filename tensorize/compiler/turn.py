@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from operator import attrgetter
 
 from tvm import tirx
 from tvm.ir import TensorLoad
@@ -40,6 +41,9 @@ from tensorize.tir.indices import fused
 TURNED, GATHERED, PACKED_ACROSS, FETCHED = 1.0, 4.0, 0.3, 0.25
 # Smaller tensors stay in the cache, where their order matters little.
 LEAST_ELEMENTS, LEAST_GAIN = 1 << 16, 1.1
+# `tune` times so many plans, if their estimates are within this factor of the best.
+MOST_OFFERED, MOST_DOUBT = 3, 1.5
+AS_WRITTEN, BY_CYCLES = "as-written", attrgetter("cycles")
 CACHED_ELEMENTS = 1 << 17
 USUAL_STEP, MOST_MACS_PER_CYCLE = Shape(1, 8, 1), 512
 
@@ -70,7 +74,18 @@ class _Plan:
     roles: Roles
     # Of A, B and the result.
     turned: tuple[bool, bool, bool]
-    cycles: float
+    # Of the product, and of turning.
+    own_cycles: float
+    turning: float
+
+    @property
+    def cycles(self) -> float:
+        return self.own_cycles + self.turning
+
+    @property
+    def name(self) -> str:
+        turned = [f"turn-{x}" for x, is_turned in zip("abc", self.turned, strict=True) if is_turned]
+        return ",".join([*["swap"] * self.is_swapped, *turned, f"n{len(self.roles.n)}"])
 
 
 def turn_tensors(graph: Graph, target: Target) -> None:
@@ -84,9 +99,17 @@ def turn_tensors(graph: Graph, target: Target) -> None:
             return [stage]
         if max(x.size for x in tensors if x.strides is not None) < LEAST_ELEMENTS:
             return [stage]
-        plans = list(_plans(mapping, *tensors))
-        best = min(plans, key=lambda x: x.cycles)
-        return _applied(stage, best) if LEAST_GAIN * best.cycles < plans[0].cycles else [stage]
+        plain, *others = _plans(mapping, *tensors)
+        gaining = sorted((x for x in others if x.own_cycles < plain.own_cycles), key=BY_CYCLES)
+        near = [x for x in gaining if x.cycles < MOST_DOUBT * min(plain.cycles, gaining[0].cycles)]
+        plans = {x.name: x for x in near[:MOST_OFFERED]}
+        options = [*plans]
+        options.insert(int(bool(near) and LEAST_GAIN * near[0].cycles < plain.cycles), AS_WRITTEN)
+        strides = (",".join(map(str, (x.strides or {}).values())) for x in tensors)
+        record = mapping.instruction.name if mapping.instruction else "plain"
+        about = " ".join([record, *(f"[{x}]" for x in strides)])
+        name = graph.choices.pick("layout", about, stage.all_axes, options, [stage.source])
+        return _applied(stage, plans[name]) if name in plans else [stage]
 
     if not target.device:
         graph.rewrite(turned)
@@ -134,8 +157,8 @@ def _plans(mapping: StageMapping, a: _Tensor, b: _Tensor, c: _Tensor) -> Iterato
             for count in dict.fromkeys([len(n), *(x.run(n) or len(n) for x in (out, right))]):
                 own = Roles(roles.batch + n[:-count], roles.m, n[-count:], k)
                 cycles = _cycles(own, step, left, right, out)
-                cycles += sum(TURNED * x.size for x, y in zip(sides, turned, strict=True) if y)
-                yield _Plan(is_swapped, own, (turned[0], turned[1], turned[2]), cycles)
+                turning = sum(TURNED * x.size for x, y in zip(sides, turned, strict=True) if y)
+                yield _Plan(is_swapped, own, (turned[0], turned[1], turned[2]), cycles, turning)
 
 
 def _cycles(roles: Roles, step: Shape, a: _Tensor, b: _Tensor, c: _Tensor) -> float:

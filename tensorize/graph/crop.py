@@ -32,7 +32,7 @@ from tensorize.tir.expressions import (
 LARGEST_SHARE_KEPT = 0.75
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     first: Expr
     length: int
 
@@ -49,14 +49,14 @@ def crop(graph: Graph) -> None:
         # Any other size may get its value only later.
         known = given | symbols_in(shape_of(stage.output))
         if parts := {d: x for d, x in parts.items() if known.issuperset(sizes_in(x.first))}:
-            nodes[at] = cropped = _cropped(stage, parts)
-            element = functools.partial(_element, cropped.output, parts)
+            nodes[at] = smaller = cropped(stage, parts)
+            element = functools.partial(element_of, smaller.output, parts)
             for reader in readers[stage.output]:
                 nodes[reader] = redirected(nodes[reader], stage.output, element)
     graph.nodes = nodes
 
 
-def _parts_read(stage: Stage, readers: list[Node]) -> dict[int, _Part]:
+def _parts_read(stage: Stage, readers: list[Node]) -> dict[int, Part]:
     """By dimension, for those of which little is read."""
     stages = [x for x in readers if isinstance(x, Stage)]
     if len(stages) < len(readers) or (stage.origin and stage.origin.macs is not None):
@@ -72,10 +72,10 @@ def _parts_read(stage: Stage, readers: list[Node]) -> dict[int, _Part]:
     return {d: part for d, part in parts.items() if part}
 
 
-def _part(uses: list[tuple[Expr, Stage]], extent: Extent) -> _Part | None:
+def _part(uses: list[tuple[Expr, Stage]], extent: Extent) -> Part | None:
     first = uses[0][0]
     if not vars_in(first) and all(tvm_ffi.structural_equal(first, at) for at, _ in uses):
-        return _Part(first, 1) if Bounds().is_within(first, extent) else None
+        return Part(first, 1) if Bounds().is_within(first, extent) else None
     if not is_fixed(extent):
         return None
     low, high = extent, 0
@@ -86,10 +86,10 @@ def _part(uses: list[tuple[Expr, Stage]], extent: Extent) -> _Part | None:
         low, high = min(low, reach.min_value), max(high, reach.max_value)
     # A read that leaves the tensor is guarded, and later passes hold its guard against the shape.
     is_little = 0 <= low <= high < extent and high - low + 1 <= LARGEST_SHARE_KEPT * extent
-    return _Part(index(low), high - low + 1) if is_little else None
+    return Part(index(low), high - low + 1) if is_little else None
 
 
-def _cropped(stage: Stage, parts: dict[int, _Part]) -> Stage:
+def cropped(stage: Stage, parts: dict[int, Part]) -> Stage:
     indices, new, values = list(stage.indices), {}, {}
     for d, part in parts.items():
         (old,) = vars_in(indices[d])
@@ -106,7 +106,7 @@ def _cropped(stage: Stage, parts: dict[int, _Part]) -> Stage:
     ).simplified()
 
 
-def _element(cropped: Buffer, parts: dict[int, _Part], indices: list[Expr]) -> Expr:
+def element_of(smaller: Buffer, parts: dict[int, Part], indices: list[Expr]) -> Expr:
     for d, part in parts.items():
         indices[d] = indices[d] - part.first if part.length > 1 else index(0)
-    return load(cropped, indices)
+    return load(smaller, indices)

@@ -17,6 +17,7 @@ from tvm.ir import TensorLoad
 
 from tensorize.frontend.actions import Action, Scan
 from tensorize.frontend.quantised import Constant
+from tensorize.graph.choices import Choices
 from tensorize.graph.mapping import Decision, Mapping
 from tensorize.graph.policy import Policy
 from tensorize.tir.expressions import (
@@ -429,6 +430,7 @@ class Graph:
     checks: list[Check] = field(default_factory=list)
     recipes: dict[Buffer, Recipe] = field(default_factory=dict)
     policy: Policy = field(default_factory=Policy)
+    choices: Choices = field(default_factory=Choices)
     # For a body: the model's inputs from which its own are computed.
     origins: frozenset[str] | None = None
 

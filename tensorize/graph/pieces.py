@@ -36,10 +36,11 @@ def nodes_of(
 
 
 def _pieces(function: Any, written: list[Buffer]) -> Iterator[tuple[Any, list[Buffer]]]:
-    """Each loop nest beside a directive's becomes a function, since a GPU launches each apart."""
+    """Each loop nest beside one for a GPU becomes a function, since that launches each apart."""
     root = getattr(function.body, "block", None)
     nests = list(getattr(getattr(root, "body", None), "seq", ()))
-    if root is None or len(nests) < 2 or not directives_in(nests) or root.match_buffers:
+    has_grid = any(getattr(nest, "thread_binding", None) is not None for nest in nests)
+    if len(nests) < 2 or not (has_grid or directives_in(nests)) or not root or root.match_buffers:
         yield function, written
         return
     used = [vars_in(nest) for nest in nests]

@@ -50,7 +50,7 @@ def _with_schedules_kept(module: IRModule) -> IRModule:
 
 class _Rewriter:
     def __init__(self, module: IRModule, target: Target, configs: Configs, policy: Policy) -> None:
-        self.module, self.target, self.policy = module, target, policy
+        self.module, self.target, self.policy, self.configs = module, target, policy, configs
         self.libraries = list(module.attrs.get("external_mods", []))
         self.library = Library(target, configs, f"tensorize{len(self.libraries)}")
         self.builder = relax.BlockBuilder(module.clone())
@@ -102,7 +102,7 @@ class _Rewriter:
 
     def _program(self, region: Region) -> Program | None:
         try:
-            program = prepare(load_workload(region.module), self.target, self.policy)
+            program = prepare(load_workload(region.module), self.target, self.policy, self.configs)
         except TensorizeError:
             return None
         has_fp8 = "float8" in " ".join(str(x.ty.dtype) for x in _tensors_in(region))

@@ -29,6 +29,8 @@ TILES, PANEL_BYTES = 2, 512 << 10
 PADDING_COST = 1.15
 # TVM's postprocessor vectorises and shares out loops up to the first that has an annotation.
 SETTLED = "tensorize.settled"
+# Its rules leave a block with this one where it is. In a vector loop of ours it would be wrong.
+PLACED = "meta_schedule.tiling_structure"
 
 
 def schedule_rules(target: Target) -> list[Any]:
@@ -112,6 +114,8 @@ class VectorTiler(Tiler):
         if padding := product.padding(rows, columns * lanes, depth):
             sch.pad_einsum(block, padding)
         loops = list(sch.get_loops(block))
+        for producer in sch.get_producers(block):
+            sch.annotate(producer, PLACED, "S")
         packed = _packed(sch, block, product, columns * lanes, depth)
         batch, m, n, k = (
             [loops[at] for at in x] for x in (product.batch, product.m, product.n, product.k)
@@ -136,8 +140,7 @@ class VectorTiler(Tiler):
         sch.unroll(row)
         sch.unroll(column)
         sch.tensorize(lane, InRegisters(record, product.is_turned).registered())
-        unrolled = sch.sample_categorical([1, 2, 4], [1 / 3] * 3)
-        sch.unroll(sch.split(step, [None, unrolled])[1])
+        sch.unroll(sch.split(step, sch.sample_perfect_tile(step, 2, max_innermost_factor=4))[1])
         ends = [sch.get_loops(x)[at] for x in (packed, sums, start) for at in (0, -1)]
         for loop in {sch.get(x).loop_var: x for x in (*ends, column)}.values():
             sch.annotate(loop, SETTLED, 1)

@@ -13,6 +13,7 @@ from tensorize.compiler.passes import ARRANGE, DECIDE, FIND, program_of, run
 from tensorize.frontend.load import load_workloads
 from tensorize.frontend.options import parse_shapes
 from tensorize.frontend.workload import NotImported, Workload
+from tensorize.graph.choices import Choices
 from tensorize.graph.ir import Graph
 from tensorize.graph.lift import lift
 from tensorize.graph.policy import Policy
@@ -89,14 +90,17 @@ def _report(
     symbols = symbols_in_shapes(spec for x in workloads for spec in x.inputs)
     sizes = {x: ends.get(x.name, x.typical) for x in symbols}
     meter = Meter(target.roofline, sizes)
-    decided = [run(DECIDE, graph, target) for _, graph in members]
+    records: list[Configs] = [ChainMap(x.configs, configs) for x in workloads]  # type: ignore[arg-type]
+    decided = [
+        run(DECIDE, replace(graph, choices=Choices(tuned)), target)
+        for (_, graph), tuned in zip(members, records, strict=True)
+    ]
     blocks: list[Block] = []
     others: list[Operator] = []
     functions, refusals = [], [node for x in workloads for node in x.not_imported]
-    for workload, graph in zip(workloads, decided, strict=True):
+    for workload, graph, tuned in zip(workloads, decided, records, strict=True):
         program = program_of(workload, graph, target, ARRANGE)
         try:
-            tuned: Configs = ChainMap(workload.configs, configs)  # type: ignore[arg-type]
             own = write(program, tuned, functools.partial(_likeness, configs=tuned, target=target))
         except TensorizeError as error:  # the decisions still say what there is to mend
             own, refusals = [], [*refusals, _refusal(workload, error)]

@@ -33,6 +33,7 @@ from tensorize.tir.expressions import (
 # All of a launch's results are in memory at once, and each place in it needs kernels of its own
 # for its readers. So the many experts of a mixture are merged a few at a time.
 MOST_MEMBERS = 4
+OPTIONS = "merged", "apart"
 
 
 def merge_siblings(graph: Graph) -> None:
@@ -42,6 +43,13 @@ def merge_siblings(graph: Graph) -> None:
     for family in _families(graph):
         stages = [x for at in family if isinstance(x := nodes[at], Stage)]
         if not all(isinstance(nodes[at], Stage) for x in stages for at in readers[x.output]):
+            continue
+        record = stages[0].mapping and stages[0].mapping.instruction
+        about, sources = (
+            f"{len(stages)} {record.name if record else 'plain'}",
+            [x.source for x in stages],
+        )
+        if graph.choices.pick("siblings", about, stages[0].all_axes, OPTIONS, sources) == "apart":
             continue
         try:
             steps = [_steps(x) for x in stages]

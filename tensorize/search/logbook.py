@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from tensorize.graph.choices import OPTION, Choice
 from tensorize.kernels.kernel import Config
 from tensorize.rules.chip import Chip
 from tensorize.search.job import Job
@@ -32,8 +33,8 @@ class Logbook:
     def start(self, tasks: Iterable[Task], device: str, threads: int) -> None:
         """Give each task what earlier runs learnt of it under the same conditions."""
         self.device, self.threads = device, threads
-        for task in tasks if path_of(self._job.db).exists() else ():
-            for record in standing(self._stored(task)):
+        for task in tasks:
+            for record in standing(self._stored(task.key)):
                 if self.is_comparable(record) and task.applies(record.config):
                     task.remember(record)
             self.reused += len(task.records)
@@ -46,22 +47,37 @@ class Logbook:
         self, task: Task, config: Config, outcome: Outcome, in_model: bool = False
     ) -> Record:
         """The task remembers it. The caller stores it."""
-        record = Record(
-            key=task.key,
+        features = task.features(config)
+        record = self._record(task.key, config, task.default, outcome, in_model, features)
+        task.remember(record)
+        return record
+
+    def option_record(self, choice: Choice, name: str, outcome: Outcome) -> Record:
+        return self._record(choice.key, {OPTION: name}, {OPTION: choice.options[0]}, outcome, True)
+
+    def _record(
+        self,
+        key: str,
+        config: Config,
+        default: Config,
+        outcome: Outcome,
+        in_model: bool,
+        features: tuple[float, ...] = (),
+    ) -> Record:
+        return Record(
+            key=key,
             chip=self._chip.identity,
             evidence=self._evidence,
             device=self.device,
             threads=self.threads,
             config=config,
-            default_config=task.default,
+            default_config=default,
             seconds=None if isinstance(outcome, str) else float(outcome[0]),
             default_seconds=None if isinstance(outcome, str) else float(outcome[1]),
             failure=outcome if isinstance(outcome, str) else None,
-            features=task.features(config),
+            features=features,
             in_model=in_model,
         )
-        task.remember(record)
-        return record
 
     def add_trial(self, task: Task, config: Config, outcome: Outcome) -> Record:
         self.database.add([record := self.record(task, config, outcome)])
@@ -73,7 +89,28 @@ class Logbook:
 
     def in_use(self, task: Task) -> Record | None:
         """What `compile` will build. Other runs, thread counts and evidence have their say."""
-        return next((x for x in winners(self._stored(task)) if task.applies(x.config)), None)
+        return next((x for x in winners(self._stored(task.key)) if task.applies(x.config)), None)
+
+    def option_in_use(self, choice: Choice) -> Record | None:
+        won = winners(self._stored(choice.key))
+        return next((x for x in won if x.config.get(OPTION) in choice.options), None)
+
+    def has_tried(self, choice: Choice, name: str) -> bool:
+        tried = (x.config for x in self._stored(choice.key) if self.is_comparable(x))
+        return {OPTION: name} in tried
+
+    def retract(self, keys: Iterable[str], ratio: float) -> None:
+        """Supersede all that wins for the keys, by what the whole model has shown."""
+        won = [x for key in keys for x in winners(self._stored(key))]
+        times = ((x, x.default_seconds or 0) for x in won)
+        self.database.add(
+            [
+                self._record(
+                    x.key, x.config, x.default_config or {}, (t * ratio, t), True, x.features
+                )
+                for x, t in times
+            ]
+        )
 
     def totals(self) -> dict[str, Any]:
         """The fields of `Tuning` that are not about single kernels."""
@@ -88,5 +125,6 @@ class Logbook:
             "seconds": time.monotonic() - self._job.started,
         }
 
-    def _stored(self, task: Task) -> list[Record]:
-        return self.database.records(self._chip.identity, task.key)
+    def _stored(self, key: str) -> list[Record]:
+        exists = path_of(self._job.db).exists()
+        return self.database.records(self._chip.identity, key) if exists else []

@@ -23,6 +23,28 @@ class TunedKernel:
     config: Mapping[str, int | str] | None
 
 
+@dataclass(frozen=True)
+class TunedDecision:
+    """One for which another option than the estimate's will be compiled."""
+
+    source: str
+    key: str
+    kind: str
+    uses: int
+    default: str
+    option: str
+    # Of one use's kernels, and the next.
+    default_ms: float
+    tuned_ms: float
+
+
+@dataclass(frozen=True)
+class TunedModel:
+    name: str
+    default_ms: float
+    tuned_ms: float
+
+
 class Trial(NamedTuple):
     key: str
     # Since the run began.
@@ -45,6 +67,9 @@ class Tuning:
     threads: int
     seconds: float
     kernels: tuple[TunedKernel, ...]
+    decisions: tuple[TunedDecision, ...] = field(default=(), kw_only=True)
+    # Those that were timed whole, beside their untuned builds.
+    models: tuple[TunedModel, ...] = field(default=(), kw_only=True)
     # For the page of --html.
     history: tuple[Trial, ...] = field(default=(), kw_only=True, repr=False)
 
@@ -77,7 +102,22 @@ class Tuning:
         lines = [*table(rows, right=range(5)), ""] if before else []
         if unreached:
             lines.append(f"{unreached} of {len(self.kernels)} kernels are not timed yet.")
-        return lines
+        lines += [
+            f"{visible(x.source)}: {x.kind} {x.option} in place of {x.default}, "
+            f"{x.default_ms / x.tuned_ms:.2f}x."
+            for x in self.decisions
+        ]
+        return lines + self._verdicts()
+
+    def _verdicts(self) -> list[str]:
+        if not self.decisions and not any(x.config for x in self.kernels):
+            is_timed = any(x.default_ms for x in self.kernels)
+            return ["Nothing to gain so far: the defaults stay."] * is_timed
+        return [
+            f"{visible(x.name)} as a whole takes {x.tuned_ms:.3f} ms, and {x.default_ms:.3f} ms "
+            f"untuned: {x.default_ms / x.tuned_ms:.2f}x."
+            for x in self.models
+        ]
 
 
 @dataclass(frozen=True)

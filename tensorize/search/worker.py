@@ -15,8 +15,10 @@ from tensorize.intrin import registry
 from tensorize.runtime.parent import end_with_parent
 from tensorize.search.estimate.run import Estimation
 from tensorize.search.job import Job
+from tensorize.search.records.database import best_configs
 from tensorize.search.result import Tuning
 from tensorize.search.session import Session
+from tensorize.search.trials.whole_model import WholeModel
 from tensorize.support.errors import TensorizeError
 from tensorize.targets.parse import parse_target
 from tensorize.workarounds.stock_intrinsics import hide_stock_intrinsics
@@ -26,10 +28,11 @@ def work(job: Job, folder: Path, say: Callable[[str], None]) -> Tuning:
     hide_stock_intrinsics()
     target = parse_target(job.target)
     loaded = load_workloads(job.workload, fixed=True, **job.workload_options)
-    programs = [prepare(x, target, job.policy) for x in loaded]
     if job.runner == "estimate":
-        return Estimation(job, programs, say).run()
-    return Session(job, programs, folder, say).run()
+        records = best_configs(job.db, target.chip.identity)
+        return Estimation(job, [prepare(x, target, job.policy, records) for x in loaded], say).run()
+    models = [WholeModel(x, target, job.policy, number) for number, x in enumerate(loaded)]
+    return Session(job, models, folder, say).run()
 
 
 def main() -> None:

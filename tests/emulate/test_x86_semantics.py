@@ -292,5 +292,5 @@ def test_counts_are_exact_across_threads_and_name_only_the_instruction(emulation
 
 
 def test_an_unknown_intrinsic_is_refused_before_llvm_sees_it():
-    with pytest.raises(TensorizeError, match=r"does not know llvm\.x86\.tdpfp16ps"):
-        substitute("declare void @llvm.x86.tdpfp16ps(i8, i8, i8)")
+    with pytest.raises(TensorizeError, match=r"does not know llvm\.x86\.tcmmimfp16ps"):
+        substitute("declare void @llvm.x86.tcmmimfp16ps(i8, i8, i8)")

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorize.runtime.artifact import Artifact
 from tensorize.search import session
-from tensorize.search.trials import model_check
+from tensorize.search.trials import model_check, whole_model
 from tensorize.search.trials import workshop as trials
 from tensorize.support import host
 from tensorize.support.errors import TensorizeError
@@ -61,12 +61,12 @@ def scripted_times(first, again, in_model):
         return (again if proof else first) * 1e-3, 1e-3
 
     def time_models(*arguments):
-        times = np.full(real_time_models(*arguments).shape, in_model * 1e-3)
-        times[0] = 1e-3
-        return times
+        paths, times = arguments[0], real_time_models(*arguments)
+        shares = (1 if path == paths[0] else in_model for path in paths)
+        return [np.full(x.shape, share * 1e-3) for x, share in zip(times, shares, strict=True)]
 
-    real_time_models = model_check.time_models
-    trials.race, model_check.time_models, model_check.TIMING_SECONDS = race, time_models, 0.01
+    real_time_models = whole_model.time_models
+    trials.race, whole_model.time_models, model_check.TIMING_SECONDS = race, time_models, 0.01
 
 
 def out_of_time_in_the_second_race():

@@ -42,10 +42,12 @@ TO_POINTS, FROM_POINTS = 6, 6
 LAUNCH = 4000
 # The guard's sums over one pixel's channels, and what each vector of them adds.
 GUARD_PIXEL, GUARD_VECTOR = 24, 4
-# What memory delivers in the time of one multiply-accumulate.
-BYTES_PER_MAC = 0.45
+# What memory delivers in the time of one multiply-accumulate, with all cores at work.
+BYTES_PER_MAC = 0.2
 # The estimates are rough, and the form as written is more accurate and has smaller weights.
 LEAST_GAIN = 1.15
+# Between these, `tune` times both forms.
+DOUBTFUL_GAINS = 0.6, 2.5
 # In 16 bits these make the error under twice that of the sum as written. Six would make it ten.
 MOST_NARROW_POINTS = 4
 # Beyond these, transformed weights could overflow or lose their digits.
@@ -243,7 +245,12 @@ def _mapped(stage: Stage, mapping: Mapping, graph: Graph, lowered: str | None) -
     channels = extent_of(tiled.channels)
     if channels % tiled.depth or channels > LONGEST_CHAIN:
         return None
-    if (tiled.cost + tiled.guarding) * LEAST_GAIN > tiled.cost_as_written:
+    gain = tiled.cost_as_written / (tiled.cost + tiled.guarding)
+    options = ["winograd", "direct"][:: 1 if gain >= LEAST_GAIN else -1]
+    is_in_doubt = DOUBTFUL_GAINS[0] < gain < DOUBTFUL_GAINS[1] and tiled.points > 1
+    about = f"{record.name} stride={tiled.y.stride},{tiled.x.stride}"
+    options = options[: 1 + is_in_doubt]
+    if graph.choices.pick("algorithm", about, stage.all_axes, options, [stage.source]) == "direct":
         return None
     values = tiled.filters(weights, graph.constants)
     # Whole weights count things, as they do for a mask, and such sums are expected to be exact.

@@ -20,15 +20,15 @@ from tvm.rpc.tracker import PopenTrackerServerState
 from tensorize.runtime.parent import end_with_parent
 from tensorize.search.farm.address import Address
 from tensorize.search.trials.isolation import Failure, isolated
-from tensorize.search.trials.model_check import time_models
 from tensorize.search.trials.timing import describe
+from tensorize.search.trials.whole_model import compare_models, time_models
 from tensorize.search.trials.workshop import race_files
 from tensorize.support.errors import MissingToolError, TensorizeError
 from tensorize.support.interrupts import interruptibly
 
 FUNCTION = "tensorize.measure"
 SERVER_PORTS = 9200, 9400
-_MEASUREMENTS = {function.__name__: function for function in (describe, race_files, time_models)}
+_MEASUREMENTS = {x.__name__: x for x in (describe, race_files, compare_models, time_models)}
 
 
 def run_tracker(host: str, port: int, say: Callable[[str], None]) -> None:

@@ -79,6 +79,12 @@ class Workshop:
         # For each batch built so far: how long its slowest kernel took.
         self.build_seconds: list[float] = []
 
+    def adopt(self, forms: Mapping[Task, list[Form]]) -> None:
+        """A key may now have other forms than its files were built for."""
+        for task in self.forms:
+            self.discard(task, task.default)
+        self.forms = forms
+
     @property
     def chip(self) -> Chip:
         return next(iter(self.forms.values()))[0].program.target.chip

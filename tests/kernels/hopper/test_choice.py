@@ -10,7 +10,7 @@ from support.small_models import only_block, prepare, relax_model, small_integer
 from tvm import relax
 
 import tensorize
-from tensorize.bundle.hopper import CONVOLUTIONS
+from tensorize.bundle.ring import CONVOLUTIONS
 from tensorize.compiler.build import build
 from tensorize.compiler.code import choose_config, generate
 from tensorize.executors import model_of

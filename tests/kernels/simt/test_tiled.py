@@ -8,9 +8,12 @@ import pytest
 from support.simt_kernels import Emulated, Product, assert_exact, generate, target
 
 from tensorize.emulate.simt.device import KernelFault
-from tensorize.intrin.nvidia.records import INSTRUCTIONS
+from tensorize.intrin.instruction import Form
+from tensorize.intrin.nvidia import records as nvidia
 from tensorize.kernels.simt.tiles import Swizzled
 
+# The other forms need scales or sparse weights, and have tests of their own.
+INSTRUCTIONS = [x for x in nvidia.INSTRUCTIONS if x.form is Form.PLAIN]
 BY_NAME = {record.name: record for record in INSTRUCTIONS}
 MMA, WMMA = BY_NAME["mma.m16n8k16.f16.f32"], BY_NAME["wmma.m16n16k16.f16.f32"]
 SHAPES = sorted({record.name.rsplit(".", 2)[0] for record in INSTRUCTIONS})

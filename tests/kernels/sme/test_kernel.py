@@ -81,7 +81,9 @@ def test_every_instruction_equals_numpy_at_every_length(record, target):
     assert artifact.plan.instructions == (record.name,)
     texts = [text.decode() for name, text in files.items() if re.match(r"contraction.*\.s", name)]
     assert len(texts) == len(SHAPES) and all(re.search(record.disassembly, x) for x in texts)
-    expected = [a.astype("float64") @ b.astype("float64") for a, b in cases]
+    wide = "int64" if "int" in record.c.dtype else "float64"
+    # Sums of integers wrap around.
+    expected = [(a.astype(wide) @ b.astype(wide)).astype(record.c.dtype) for a, b in cases]
     assert_right_at_every_length(artifact, inputs, expected)
 
 

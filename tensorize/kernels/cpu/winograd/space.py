@@ -13,10 +13,12 @@ from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.winograd.kernel import WinogradKernel
 from tensorize.kernels.cpu.winograd.plan import Plan
 from tensorize.kernels.kernel import Code, Config, Kernel, Knobs, Space
-from tensorize.rules.winograd.choice import BYTES_PER_MAC, Convolution, overlapped
+from tensorize.rules.winograd.choice import Convolution, overlapped
 from tensorize.sizes import is_fixed, typical
 from tensorize.support.integers import ceil_div
 
+# What one core can fetch from beyond its cache in the time of a multiply-accumulate.
+CORE_BYTES_PER_MAC = 0.45
 KNOBS = [field.name for field in fields(Plan) if field.name not in ("problem", "convolution")]
 MOST_ROWS, MOST_COLUMNS = 14, 6
 # More rows at once gain little, and are more streams than the first cache follows well.
@@ -58,7 +60,7 @@ def costs_of(plan: Plan) -> Costs:
     weights, data, sums = (
         4 * n for n in (tiled.steps * plan.panels * plan.width, plan.data_block, plan.sums_block)
     )
-    far = BYTES_PER_MAC * tiled.lanes
+    far = CORE_BYTES_PER_MAC * tiled.lanes
     near = far * SHARED_CACHE_GAIN
 
     def evicted(nbytes: float) -> float:
