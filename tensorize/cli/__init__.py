@@ -7,12 +7,14 @@ import sys
 
 from tensorize.cli.shell import INTERRUPTED, execute, reserve_stdout
 from tensorize.support.errors import TensorizeError
+from tensorize.workarounds.eager_torch import keep_torch_from_tvm
 
 _BROKEN_PIPE = 141
 
 
 def main() -> None:
     gc.set_threshold(20_000)  # a graph is many small objects that all stay alive
+    keep_torch_from_tvm()
     arguments = sys.argv[1:]
     stdout = reserve_stdout()
     try:

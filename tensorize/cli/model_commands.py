@@ -84,6 +84,7 @@ def compile(
     from tensorize import api
     from tensorize.cli.files import check_folder, check_writable
     from tensorize.frontend.folder import DECODER_ENTRY
+    from tensorize.reuse.store import keeping_meanwhile
     from tensorize.runtime.archive import MAIN
     from tensorize.runtime.launches import launches_of
     from tensorize.runtime.model import artifact_of
@@ -92,14 +93,17 @@ def compile(
     check_writable(output, workload, path_of(db))
     if emit is not None:
         check_folder(emit)
-    model = api.compile(workload, target, db=db, emit=emit, **options)
+    with keeping_meanwhile():
+        model = api.compile(workload, target, db=db, emit=emit, **options)
+        lines = [f"Wrote {output} for {model.target}."]
+        if decoder := _also_a_decoder(workload, model, target, db, options):
+            api.save({MAIN: model, DECODER_ENTRY: decoder}, output)
+            lines.append(
+                "It also holds the model as `generate` runs it. Its folder gives that alone."
+            )
+        else:
+            model.save(output)
     data: dict[str, Any] = {"artifact": str(output), "target": model.target}
-    lines = [f"Wrote {output} for {model.target}."]
-    if decoder := _also_a_decoder(workload, model, target, db, options):
-        api.save({MAIN: model, DECODER_ENTRY: decoder}, output)
-        lines.append("It also holds the model as `generate` runs it. Its folder gives that alone.")
-    else:
-        model.save(output)
     if launches := launches_of(artifact_of(model).plan):
         data["launches"] = launches
     if why := model._source_only:

@@ -12,31 +12,34 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from tensorize.reuse import fingerprints
 from tensorize.reuse.fingerprints import UnknownError, digest
+from tensorize.reuse.folder import Folder
+from tensorize.reuse.kernels import reusing_kernels
 from tensorize.runtime.artifact import Artifact
 from tensorize.search.records.database import best_configs
 from tensorize.support import notes
 from tensorize.support.errors import TensorizeError
 from tensorize.support.files import write_whole
+from tensorize.support.interrupts import Threads
 
 SWITCH = "TENSORIZE_NO_CACHE"
-MOST_BYTES, MOST_FILES = 4 << 30, 2000
+ARTIFACTS = Folder("artifacts", 4 << 30, 2000)
 # Beyond this, keeping one would push out most of the others.
-LARGEST_WEIGHTS = MOST_BYTES // 2
+LARGEST_WEIGHTS = ARTIFACTS.most_bytes // 2
 
 Configs = Mapping[str, Sequence[Any]]
 # It is given what opens the tuning records of a chip.
 Compiler = Callable[[Callable[[str], Configs]], Artifact]
 # Compiling then gives the error, if it is one.
 _NO_ENTRY = (UnknownError, TensorizeError, OSError, ValueError, TypeError)
+_background: ContextVar[Threads | None] = ContextVar("background", default=None)
 
 
 @dataclass(frozen=True)
@@ -60,13 +63,23 @@ def reused(workload: Any, options: Any, db: str | Path | None, compiler: Compile
     return compiler(records) if entry is None else entry.found() or entry.made(compiler)
 
 
+@contextmanager
+def keeping_meanwhile() -> Iterator[None]:
+    """For a caller that has more to do: artifacts are in the cache only when the block ends."""
+    with Threads(1) as pool:
+        token = _background.set(pool)
+        try:
+            yield
+        finally:
+            _background.reset(token)
+
+
 class _Entry:
     def __init__(self, workload: Any, options: Any, records: Callable[[str], Configs]) -> None:
         given = fingerprints.plain(options), fingerprints.of_workload(workload)
         self._records, self._compiler = records, fingerprints.of_compiler()
         self._request = digest(given, fingerprints.of_host(), self._compiler)
-        self._folder = platformdirs.user_cache_path("tensorize") / "artifacts"
-        self._recipe_path = self._folder / f"{self._request}.json"
+        self._recipe_path = ARTIFACTS.path / f"{self._request}.json"
 
     def found(self) -> Artifact | None:
         try:
@@ -88,11 +101,18 @@ class _Entry:
 
     def made(self, compiler: Compiler) -> Artifact:
         asked: dict[str, list[str]] = {}
-        with notes.taking() as taken:
+        with notes.taking() as taken, reusing_kernels(self._compiler):
             artifact = compiler(lambda x: _Watched(self._records(x), asked.setdefault(x, [])))
         if artifact.weights.nbytes <= LARGEST_WEIGHTS:
-            with suppress(*_NO_ENTRY):
-                self._keep(artifact, taken, asked)
+
+            def keep() -> None:
+                with suppress(*_NO_ENTRY):
+                    self._keep(artifact, taken, asked)
+
+            if pool := _background.get():
+                pool.submit(keep)
+            else:
+                keep()
         return artifact
 
     def _keep(self, artifact: Artifact, taken: notes.Notes, asked: dict[str, list[str]]) -> None:
@@ -107,17 +127,17 @@ class _Entry:
         is_changed = any(notes.stamp(x) != was for x, was in taken.files.items())
         if is_changed or fingerprints.of_compiler() != self._compiler:
             return
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)  # it holds the user's weights
+        ARTIFACTS.make()
         artifact.save(path)
         write_whole(self._recipe_path, json.dumps(asdict(recipe)))
-        _trim(self._folder)
+        ARTIFACTS.trim()
 
     def _artifact_path(self, recipe: _Recipe) -> Path:
         data = [fingerprints.of_file(Path(name)) for name in recipe.files]
         opened = [(self._records(chip), keys) for chip, keys in recipe.records.items()]
         records = [configs.get(key) for configs, keys in opened for key in keys]
         tools = fingerprints.of_tools(recipe.toolchain)
-        return self._folder / f"{digest(self._request, recipe, data, records, tools)}.tzm"
+        return ARTIFACTS.path / f"{digest(self._request, recipe, data, records, tools)}.tzm"
 
 
 class _Watched(Configs):
@@ -133,17 +153,3 @@ class _Watched(Configs):
 
     def __len__(self) -> int:
         raise NotImplementedError("An artifact may depend on single keys only.")
-
-
-def _trim(folder: Path) -> None:
-    """Drop the longest unused. A process that is reading one keeps it until it is done."""
-    files = []
-    for entry in os.scandir(folder):
-        with suppress(FileNotFoundError):
-            status = entry.stat()
-            files.append((max(status.st_atime_ns, status.st_mtime_ns), status.st_size, entry.path))
-    kept = 0
-    for count, (_, size, path) in enumerate(sorted(files, reverse=True), 1):
-        kept += size
-        if kept > MOST_BYTES or count > MOST_FILES:
-            Path(path).unlink(missing_ok=True)

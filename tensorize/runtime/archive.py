@@ -11,7 +11,7 @@ import weakref
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -33,7 +33,7 @@ LEAST_MAPPED_BYTES = 1 << 24
 # A member's header, which ends with the lengths of its name and of its extra fields.
 _HEADER = struct.Struct("<26xHH")
 _ZIP64_FIELD_BYTES, _PADDING_FIELD = 20, 0xD935
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, TypeError, RuntimeError)
+DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, TypeError, RuntimeError)
 
 
 class Entry(NamedTuple):
@@ -69,6 +69,7 @@ def write(path: str | Path, entries: Mapping[str, Entry], weights: np.ndarray) -
     ]
     manifest = {"format": "tensorize", "version": FORMAT_VERSION, "entries": listed}
     with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        _reserve(archive, weights.nbytes)
         # First, so that where its bytes start is known.
         member = zipfile.ZipInfo(WEIGHTS)
         padding = -(_HEADER.size + len(WEIGHTS) + _ZIP64_FIELD_BYTES + 4) % ALIGNMENT
@@ -81,11 +82,18 @@ def write(path: str | Path, entries: Mapping[str, Entry], weights: np.ndarray) -
                 archive.writestr(described["folder"] + name, content, zipfile.ZIP_DEFLATED)
 
 
+def _reserve(archive: zipfile.ZipFile, nbytes: int) -> None:
+    """A file system writes much faster into room that it has found at once."""
+    assert archive.fp
+    with suppress(OSError):  # a device has none to give, and a full disk fails the writing too
+        os.posix_fallocate(archive.fp.fileno(), 0, nbytes)
+
+
 @contextmanager
 def explaining_damage(path: str | Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, *_DAMAGE) as error:
+    except (OSError, *DAMAGE) as error:
         is_absent = not Path(path).is_file() or isinstance(error, PermissionError)
         if isinstance(error, OSError) and is_absent:
             raise TensorizeError(

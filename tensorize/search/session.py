@@ -91,9 +91,7 @@ class Session:
             if time.monotonic() + 2 * model.seconds_to_build(self.workshop, 1) > end:
                 continue
             self.say("Timing other algorithms, layouts and fusions inside the model")
-            tried = try_options(
-                model, self.workshop, lambda x: not self.logbook.has_tried(*x), end
-            )
+            tried = try_options(model, self.workshop, lambda x: not self.logbook.has_tried(*x), end)
             if results := self._unless_failed(tried):
                 self.logbook.database.add([self.logbook.option_record(*x, y) for x, y in results])
                 self.has_news = True

@@ -25,7 +25,10 @@ from tensorize.search.trials.isolation import describe_exit
 from tensorize.support.errors import TensorizeError
 
 # Not multiprocessing, whose workers would run the user's script again.
-WORKER = "from tensorize.search.worker import main; main()"
+WORKER = (
+    "from tensorize.workarounds.eager_torch import keep_torch_from_tvm; keep_torch_from_tvm(); "
+    "from tensorize.search.worker import main; main()"
+)
 # The worker forks, so its libraries must start no threads.
 SINGLE_THREADED = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"), "1")
 LOG_EVERY_SECONDS = 5.0

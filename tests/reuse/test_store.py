@@ -189,7 +189,7 @@ def test_damage_is_a_miss_and_is_mended(builds, folder, path, suffix, damage):
 def test_the_longest_unused_goes_and_no_folder_is_no_fault(builds, folder, monkeypatch):
     answer(product())
     room = 2.5 * sum(x.stat().st_size for x in folder.iterdir())
-    monkeypatch.setattr(store, "MOST_BYTES", room)
+    monkeypatch.setattr(store, "ARTIFACTS", store.ARTIFACTS._replace(most_bytes=room))
     for weight in (W + 1, W, W + 2, W):
         answer(product(weight))
     assert len(builds) == 3 and sum(x.stat().st_size for x in folder.iterdir()) <= room

@@ -19,7 +19,9 @@ from tensorize.kernels.cpu.problem import Problem
 from tensorize.kernels.cpu.tiling import Tiling
 from tensorize.kernels.cpu.vectors import CpuWriter, regular_axes
 from tensorize.sizes import Extent, is_fixed, typical
+from tensorize.support import host
 from tensorize.support.integers import round_up
+from tensorize.support.interrupts import Threads
 from tensorize.tir.expressions import (
     Axis,
     Bounds,
@@ -40,6 +42,9 @@ from tensorize.tir.expressions import (
     unravel,
 )
 from tensorize.tir.indices import fused, ramp
+
+# Packing fewer is not worth a further thread.
+LEAST_SHARED_BYTES = 1 << 20
 
 
 def stage_row(
@@ -245,7 +250,16 @@ def pack_b(tiling: Tiling, constants: Constants, into: np.ndarray) -> None:
     problem, roles, width = tiling.problem, tiling.problem.roles, tiling.tile_n
     b = evaluate_matrix(problem.b, [roles.batch, roles.k, roles.n], constants)
     panels = into.view(b.dtype).reshape(problem.batches, tiling.panels, -1, width, problem.depth)
-    for panel in range(tiling.panels):
+
+    def fill(first: int, end: int, columns: int) -> None:
         for d in range(problem.depth):
-            part = b[:, d :: problem.depth, panel * width : (panel + 1) * width]
-            panels[:, panel, : part.shape[1], : part.shape[2], d] = part
+            part = b[:, d :: problem.depth, first * width :][..., : (end - first) * columns]
+            part = part.reshape(*part.shape[:2], end - first, columns).swapaxes(1, 2)
+            panels[:, first:end, : part.shape[2], :columns, d] = part
+
+    whole, rest = divmod(problem.n, width)
+    fill(whole, tiling.panels, rest)
+    count = min(host.cores(), 1 + into.size // LEAST_SHARED_BYTES)
+    ends = [whole * n // count for n in range(count + 1)]
+    with Threads(count) as pool:
+        list(pool.map(fill, ends, ends[1:], [width] * count))

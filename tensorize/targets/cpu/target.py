@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,7 @@ from tensorize.runtime.steps import Step
 from tensorize.support import host
 from tensorize.support.errors import TensorizeError
 from tensorize.support.interrupts import Threads
+from tensorize.support.remembered import remembered
 from tensorize.support.scratch import scratch_folder
 from tensorize.targets.cpu.entry import entry_source
 from tensorize.targets.cpu.independent import with_vector_loops
@@ -153,17 +155,11 @@ class CpuTarget(Target):
         with scratch_folder() as folder:
 
             def compile_one(symbol: str) -> None:
-                lower = _build_opaque if symbol in opaque else to_llvm
                 function, target = functions[symbol], self.tvm_target(needs.get(symbol, common))
-                module = lower(function, symbol, target)
-                (folder / f"{symbol}.ll").write_text(text := module.inspect_source("ll"))
-                if symbol in doubtful:
-                    code = self._object_code_apart(text, target, doubtful[symbol])
-                else:
-                    code = object_code(module)
-                (folder / f"{symbol}.o").write_bytes(code)
-                if emit:
-                    (folder / f"{symbol}.s").write_text(module.inspect_source("asm"))
+                make = partial(self._compiled, function, symbol, target, doubtful.get(symbol), emit)
+                source = partial(_spelt, function, symbol, target, emit)
+                for suffix, content in remembered(self.architecture, source, make).items():
+                    (folder / f"{symbol}.{suffix}").write_bytes(content)
 
             with Threads(host.cores()) as pool:  # TVM and LLVM release the interpreter
                 list(pool.map(compile_one, doubtful))
@@ -182,6 +178,16 @@ class CpuTarget(Target):
         if any(map(_loops_on_data, opaque.values())):
             facts["loops_on_data"] = True
         return Built(files, facts, listings)
+
+    def _compiled(
+        self, function: Any, symbol: str, target: Any, doubt: str | None, emit: bool
+    ) -> dict[str, bytes]:
+        """By suffix. `doubt` names what may end LLVM's process."""
+        module = (_build_opaque if SOURCE in function.attrs else to_llvm)(function, symbol, target)
+        text = module.inspect_source("ll")
+        code = self._object_code_apart(text, target, doubt) if doubt else object_code(module)
+        listing = {"s": module.inspect_source("asm").encode()} if emit else {}
+        return {"ll": text.encode(), "o": code, **listing}
 
     def _object_code_apart(self, text: str, target: Any, owner: str) -> bytes:
         try:
@@ -209,6 +215,10 @@ class CpuTarget(Target):
                 "mattr": [f"+{feature}" for feature in sorted(features)],
             }
         )
+
+
+def _spelt(function: Any, *settings: Any) -> str:
+    return " ".join([tvm.ir.save_json(function), *map(str, settings)])
 
 
 def _build_opaque(function: Any, symbol: str, target: Any) -> Any:

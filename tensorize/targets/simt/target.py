@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,12 +24,16 @@ from tensorize.runtime.steps import Step
 from tensorize.support import host, notes
 from tensorize.support.errors import MismatchError
 from tensorize.support.interrupts import Threads
+from tensorize.support.remembered import remembered
 from tensorize.targets.roofline import Peaks
 from tensorize.targets.simt.chips import Record
 from tensorize.targets.simt.lowering import DeviceFunction, Unit
 from tensorize.targets.simt.opaque import opaque_kernel
 from tensorize.targets.target import Built, Target
 from tensorize.tir.dtypes import unpadded
+
+# Beside a unit's files, all else that the tools said of it.
+REPORT = "report"
 
 
 @dataclass(frozen=True)
@@ -117,7 +122,7 @@ class GpuTarget(Target, Generic[Record]):
                 own = symbols[start : start + self.kernels_per_unit]
                 group = [self.lower(symbol, functions[symbol]) for symbol in own]
                 kernels |= {kernel.symbol: kernel.facts(name) for kernel in group}
-                jobs[name] = pool.submit(lambda group: assemble(self.source_of(group)), group)
+                jobs[name] = pool.submit(self._unit, group, assemble, emit)
             for name, job in jobs.items():
                 unit: Unit = job.result()
                 files |= {name + suffix: content for suffix, content in unit.files.items()}
@@ -131,6 +136,17 @@ class GpuTarget(Target, Generic[Record]):
         digests = {name: digest_of(content) for name, content in files.items()}
         facts = self.facts(files) | {"kernels": kernels, "digests": digests}
         return Built(files, facts, listings if emit else {})
+
+    def _unit(self, kernels: Sequence[Any], assemble: Callable[[str], Unit], emit: bool) -> Unit:
+        chip, source = self.architecture.name, self.source_of(kernels)
+
+        def make() -> dict[str, bytes]:
+            files, *rest = assemble(source)
+            return {**files, REPORT: json.dumps(rest).encode()}
+
+        files = dict(remembered(self.executor, lambda: f"{chip} {emit} {source}", make))
+        rest = json.loads(files.pop(REPORT))
+        return Unit(files, *rest)
 
     def binaries_of(self, artifact: Artifact, unit: str) -> Mapping[str, bytes]:
         """By suffix, what the unit's emulated text assembles to, where that is always the same."""
