@@ -18,6 +18,7 @@ from tensorize.frontend.tvm_ir.marks import AS_WRITTEN, CONFIGS, ORIGINAL, as_te
 from tensorize.frontend.tvm_ir.signature import variables_in
 from tensorize.graph.policy import Policy
 from tensorize.interop.library import Library
+from tensorize.interop.offload import offloading
 from tensorize.interop.regions import Region, is_eligible, is_scheduled, region_of
 from tensorize.kernels.kernel import Kernel
 from tensorize.support.errors import TensorizeError
@@ -30,17 +31,17 @@ CLAIMED = {ORIGINAL, "Primitive", "Codegen", "Composite"}
 
 def relax_pass(target: Target, configs: Configs, policy: Policy) -> Any:
     def transform(module: IRModule, _: Any) -> IRModule:
-        if target.is_native:
-            module = _Rewriter(module, target, configs, policy).rewritten()
-        else:
+        if not target.is_native:
             module = _with_schedules_kept(module)
+        if target.is_native or target.device:
+            module = _Rewriter(module, target, configs, policy).rewritten()
         return module.with_attr(CONFIGS, json.dumps(configs)) if configs else module
 
     return tvm.transform.module_pass(transform, opt_level=0, name="tensorize.pipeline")
 
 
 def _with_schedules_kept(module: IRModule) -> IRModule:
-    """Only `tensorize.compile` builds for such a target, and it writes the other kernels then."""
+    """For `tensorize.compile`, which would otherwise write their kernels afresh."""
     module = module.clone()
     for var, function in module.functions_items():
         if isinstance(function, tirx.PrimFunc) and is_scheduled(function):
@@ -69,6 +70,8 @@ class _Rewriter:
         for var in self.replaced - called:
             if "global_symbol" not in module[var].attrs:
                 del module[var]
+        if self.target.device:
+            return module
         return module.with_attr("external_mods", [*self.libraries, self.library.build()])
 
     def _sequence(self, sequence: Any) -> Any:
@@ -110,8 +113,11 @@ class _Rewriter:
         return program if is_ours and program.schedule.is_straight else None
 
     def _call(self, region: Region, program: Program, is_dataflow: bool) -> Iterator[Any]:
-        types = ([var.ty for var in side] for side in (region.inputs, region.outputs))
-        function = self.library.caller(program, *types)
+        inputs, outputs = ([var.ty for var in side] for side in (region.inputs, region.outputs))
+        if self.target.device:
+            function = offloading(program, self.configs, inputs, outputs)
+        else:
+            function = self.library.caller(program, inputs, outputs)
         function = function.with_attr(ORIGINAL, as_tensors(region.module))
         call = self.builder.normalize(self.builder.add_func(function, "tensorized")(*region.inputs))
         self.regions += 1

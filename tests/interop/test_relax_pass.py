@@ -10,6 +10,7 @@ from tvm import relax
 
 import tensorize
 from tensorize.frontend.tvm_ir.marks import ORIGINAL
+from tensorize.interop import offload
 from tensorize.interop.regions import is_scheduled
 
 RNG = np.random.default_rng(0)
@@ -169,9 +170,24 @@ def test_the_database_chooses_the_kernels(target, monkeypatch, tmp_path):
         type(chosen), "generate", lambda *given: used.append(given[2]) or generate(*given)
     )
     result = tensorize.pipeline(target, db=tmp_path)(module)
-    if target != "host":
-        tensorize.compile(result, target)
     assert list(filter(None, used)) == [tuned]
+    tensorize.compile(result, target)
+    assert list(filter(None, used)) == [tuned] * 2
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_80", "rocm:gfx942", "intel:pvc"])
+def test_tvm_builds_for_a_gpu_and_the_products_run_on_its_matrix_unit(target, tmp_path):
+    x, y = values(10, 24), values(40, 7)
+    result = tensorize.pipeline(target, precision="fp16")(mixed())
+    assert len(regions(result)) == 2 and "R.matmul" not in result["main"].script()
+    tvm.compile(result, "llvm").export_library(str(tmp_path / "model.so"))
+    machine = relax.VirtualMachine(tvm.runtime.load_module(tmp_path / "model.so"), tvm.cpu())
+    offload._loaded.clear()
+    for _ in range(2):
+        made = machine["main"](*map(tvm.runtime.tensor, (x, y))).numpy()
+        np.testing.assert_array_equal(made, (np.maximum(x @ W, 0) @ y).T @ x)
+    assert len(offload._loaded) == 2
+    assert all(x._artifact.plan.instructions for x in offload._loaded.values())
 
 
 def test_for_a_gpu_the_users_schedule_is_built_as_written():

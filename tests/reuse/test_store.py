@@ -23,6 +23,7 @@ from tensorize.reuse import fingerprints, store
 from tensorize.support import host, packages
 
 X, W = small_integers((8, 32)), small_integers((32, 32), seed=1)
+TOOLS = {"host": "cpu.target.to_llvm", "cuda:sm_80": "cuda.target.assemble"}
 
 
 def product(weight=W, rows=8):
@@ -209,3 +210,28 @@ def test_a_second_command_loads_no_compiler(folder, path, tmp_path):
     first, second = (subprocess.check_output(command, text=True) for _ in range(2))
     assert "tvm" in first and second == "[]\n"
     np.testing.assert_array_equal(tensorize.load(tmp_path / "m.tzm").run({"x": X})["Y"], X @ W)
+
+
+@pytest.mark.parametrize("target", ["host", "cuda:sm_80"])
+def test_kernels_are_reused_when_a_model_changes_in_part(folder, monkeypatch, target):
+    def layers(first, last):
+        nodes = [node("MatMul", "x a", "h"), node("Relu", "h", "r"), node("MatMul", "r b")]
+        return model(nodes, {"x": X}, {"a": first, "b": last})
+
+    def built(first, last):
+        before = set(kept.glob("*"))
+        result = answer(layers(first, last), target=target)
+        np.testing.assert_array_equal(result, np.maximum(X @ first, 0) @ last)
+        return len(set(kept.glob("*")) - before)
+
+    kept, narrow = folder.with_name("kernels"), np.ascontiguousarray(W[:, :20])
+    assert built(W, W) == (2 if target == "host" else 1)
+    assert built(W, narrow) == 1
+    with monkeypatch.context() as patch:
+        patch.setattr(f"tensorize.targets.{TOOLS[target]}", None)
+        assert built(-W, 2 * W) == 0
+    for at, file in enumerate(sorted(kept.iterdir())):  # a damaged one is built again
+        content = bytearray(file.read_bytes())
+        content[len(content) // 2] ^= 1
+        file.write_bytes(content[: None if at % 2 else 100])
+    assert built(2 * W, W) == 0

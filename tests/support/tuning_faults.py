@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorize.runtime.artifact import Artifact
-from tensorize.search import session
+from tensorize.search import decisions, session
 from tensorize.search.trials import model_check, whole_model
 from tensorize.search.trials import workshop as trials
 from tensorize.support import host
@@ -114,3 +114,19 @@ def slow_to_learn():
         return start(self)
 
     session.Session._next_batch_size = hurried
+
+
+def scripted_models(in_race, at_the_end, agrees=True):
+    """No kernel gains. Another variant of the model takes these multiples of the first's time."""
+    comparisons = itertools.count()
+
+    def times_of(workshop, paths, seconds):
+        share = in_race if len(paths) > 1 and not next(comparisons) else at_the_end
+        steps = (len(Artifact.load(x).plan.steps) for x in paths)
+        pairs = zip(paths, steps, strict=True)
+        return [np.full((12, n), (1 if x == paths[0] else share) * 1e-3 / n) for x, n in pairs]
+
+    trials.race = lambda *_: (1e-3, 1e-3)
+    decisions.times_of = model_check.times_of = times_of
+    if not agrees:
+        whole_model.compare_models = lambda paths, *_: [x == paths[0] for x in paths]
