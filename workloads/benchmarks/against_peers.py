@@ -31,7 +31,7 @@ from tensorize.search.records.database import Database
 from tensorize.support import host
 from tensorize.support.errors import TensorizeError
 from tensorize.workloads import catalog
-from tensorize.workloads.benchmarks import driver, peer_tables
+from tensorize.workloads.benchmarks import driver, pages, peer_tables
 from tensorize.workloads.benchmarks.deployed_inputs import CASES
 from tensorize.workloads.benchmarks.gemm import with_constant_b
 
@@ -56,7 +56,7 @@ def measure(arguments: argparse.Namespace) -> Json:
     if not 0 <= arguments.tune <= MOST_TUNING_SECONDS:
         raise TensorizeError(f"--tune is {arguments.tune:g}. Give 0 to {MOST_TUNING_SECONDS}.")
     if arguments.docs:
-        peer_tables.check_markers(arguments.docs)
+        pages.check_markers(arguments.docs, peer_tables.NAME)
         check_writable(arguments.docs)
     end = time.monotonic() + 60 * (arguments.minutes or float("inf"))
     has_openvino = importlib.util.find_spec("openvino")
@@ -91,6 +91,7 @@ def measure(arguments: argparse.Namespace) -> Json:
         usual = statistics.mean([_USUAL_SECONDS] * 3 + besides)
         spare = (end - time.monotonic()) / (len(cases) - done) - usual
         tuning = min(arguments.tune, spare if spare >= _LEAST_TUNING_SECONDS else 0)
+        tuning *= not arguments.tuned or f"{case['model']}:{case['type']}" in arguments.tuned
         add("models", case, partial(_model, case, peers, threads, tuning, arguments.seconds))
     save()
     for miss in peer_tables.misses(log):
@@ -166,7 +167,7 @@ def _model(
     ours, result = {"untuned": api.compile(workload, **options)}, {}
     if tuning:
         tuned = api.tune(case["model"], time=tuning, **options)
-        changed = sum(x.config is not None for x in tuned.kernels)
+        changed = sum(x.config is not None for x in tuned.kernels) + len(tuned.decisions)
         result = {"tuning_seconds": tuned.seconds, "trials": tuned.trials, "changed": changed}
         ours |= {"tuned": api.compile(workload, **options)} if changed else {}
     inputs = made_up_inputs(ours["untuned"].inputs)
@@ -188,7 +189,9 @@ def _model(
         if len(runs) == len(ours):
             raise TensorizeError(facts[peers[0]]["failure"])
         timings = interleave(runs, seconds)
+    kernels = profile(ours["untuned"], inputs, seconds)["kernels"]
     return result | {
+        "share_of_peak": sum(x["share"] * (x["share_of_peak"] or 0) for x in kernels),
         "tolerance": tolerance_between_engines(workload, precision),
         "peers": facts,
         "median_ms": {name: 1e3 * statistics.median(x) for name, x in timings.samples.items()},
@@ -212,6 +215,7 @@ if __name__ == "__main__":
     add("--against", help="default: onnxruntime, and openvino if it is installed")
     add("--gemm", type=_shape, nargs="*", metavar="MxNxK", help="in place of the large ones")
     add("--tune", type=float, default=MOST_TUNING_SECONDS, help="seconds for each model; 0: none")
+    add("--tuned", nargs="+", metavar="MODEL:TYPE", help="the rows to tune; default: all")
     add("--minutes", type=float, help="shorten the tuning so that the run takes about this long")
     add("--seconds", type=float, default=1.0, help="of timing, for each engine on each model")
     add("--resume", action="store_true", help="keep the results that the output already holds")

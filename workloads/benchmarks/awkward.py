@@ -49,14 +49,16 @@ def _shape(
     engines = {side: partial(model.run, inputs) for side, model in models.items()}
     times = driver.median_ms(engines, threads, seconds=1.0)
     (kernel,) = tuning.kernels
+    options = {x.kind: x.option for x in tuning.decisions}
     # Where the default stays, both sides are the same code.
-    speedup = times["default"] / times["tuned"] if kernel.config else 1.0
+    speedup = times["default"] / times["tuned"] if kernel.config or options else 1.0
     print(f"  {name:40}{speedup:5.2f}x in {tuning.seconds:.0f} s", file=sys.stderr)
     return {
         "shape": name,
         "speedup": speedup,
         "median_ms": times,
         "config": kernel.config,
+        "options": options,
         **{x: getattr(tuning, x) for x in ("trials", "reused", "failed", "seconds")},
     }
 

@@ -5,28 +5,21 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorize.support.errors import TensorizeError
 from tensorize.support.files import write_whole
+from tensorize.workloads.benchmarks import pages
 
 Json = dict[str, Any]
-BEGIN, END = "<!-- against_peers: begin -->\n", "<!-- against_peers: end -->\n"
+NAME = "against_peers"
 PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
-# The least geometric mean, and the least speed of any model.
-TARGETS = {"untuned": (1.0, 0.85), "tuned": (1.1, 0.95)}
-GEMM_TARGET = 0.9
-
-
-def check_markers(page: Path) -> None:
-    text = page.read_text() if page.is_file() else ""
-    if text.count(BEGIN) != 1 or END not in text.partition(BEGIN)[2]:
-        raise TensorizeError(
-            f"{page} has no place for the tables. Add the lines {BEGIN.strip()} and {END.strip()}."
-        )
+BUILDS = "untuned", "tuned"
+# Untuned: the least geometric mean, and the least speed of a model that is not near the peak.
+LEAST_MEAN, LEAST_SPEED, NEAR_PEAK = 1.5, 1.25, 0.9
+# From tuning: the least geometric mean, and what is more than noise for a loss.
+LEAST_GAIN, LEAST_TUNED = 1.08, 0.97
 
 
 def with_tables(text: str, log: Json) -> str:
-    before, _, rest = text.partition(BEGIN)
-    return before + BEGIN + "\n\n".join(_sections(log)) + "\n" + END + rest.partition(END)[2]
+    return pages.with_section(text, NAME, sections(log))
 
 
 def write(page: Path, log: Json) -> None:
@@ -46,7 +39,7 @@ def speed(case: Json, build: str) -> float | None:
     return float(min(times[x] for x in PEERS if x in times) / times.get(build, times["untuned"]))
 
 
-def _sections(log: Json) -> Iterator[str]:
+def sections(log: Json) -> Iterator[str]:
     cases, threads = log["models"], log["threads"]
     versions = {
         f"{PEERS[name]} {peer['version'].partition('-')[0]}"
@@ -60,13 +53,13 @@ def _sections(log: Json) -> Iterator[str]:
     yield f"Measured on hardware on {log['date'][:10]}: {', '.join(facts)}."
     if cases:
         headings = ["Type", "Build", "Models", "Geometric mean", "Worst"]
-        yield _table(headings, list(_summary(cases)))
+        yield pages.table(headings, list(_summary(cases)))
         headings = ["Model", "Type", *(f"{name}, ms" for name in PEERS.values())]
-        headings += ["Untuned, ms", "Speed", "Tuned, ms", "Speed", "Tuning, s"]
-        yield _table(headings, [_model_row(case) for case in cases])
+        headings += ["Untuned, ms", "Speed", "Of the peak", "Gain from tuning", "Tuning, s"]
+        yield pages.table(headings, [_model_row(case) for case in cases])
     if log["gemms"]:
         headings = ["GEMM, m x n x k", "Type", "Gop/s", "Peak", "Share"]
-        yield _table(headings, [_gemm_row(case) for case in log["gemms"]])
+        yield pages.table(headings, [_gemm_row(case) for case in log["gemms"]])
     if remarks := [
         f"- {_name(case)} in {case['type']}: {remark}."
         for case in (*cases, *log["gemms"])
@@ -79,7 +72,7 @@ def _speeds(cases: Sequence[Json]) -> Iterator[tuple[str, str, dict[str, float]]
     """Each type and build, with its models' speeds."""
     for name in dict.fromkeys(case["type"] for case in cases):
         among = [case for case in cases if case["type"] == name]
-        for build in TARGETS:
+        for build in BUILDS:
             if speeds := {x["model"]: found for x in among if (found := speed(x, build))}:
                 yield name, build, speeds
 
@@ -94,15 +87,27 @@ def _summary(cases: Sequence[Json]) -> Iterator[list[str]]:
 
 def misses(log: Json) -> Iterator[str]:
     """For whoever runs the benchmark; the manual has the figures alone."""
-    for name, build, speeds in _speeds(log["models"]):
-        least_mean, least = TARGETS[build]
-        if (mean := statistics.geometric_mean(speeds.values())) < least_mean:
-            yield f"The mean in {name}, {build}, is {mean:.2f}, under {least_mean:.2f}"
-        for model in (x for x in speeds if speeds[x] < least):
-            yield f"{model} in {name}, {build}, is {speeds[model]:.2f}, under {least:.2f}"
+    cases = {(x["model"], x["type"]): x for x in log["models"] if "failure" not in x}
+    for name, _, speeds in (x for x in _speeds(log["models"]) if x[1] == "untuned"):
+        if (mean := statistics.geometric_mean(speeds.values())) < LEAST_MEAN:
+            yield f"The mean in {name} is {mean:.2f}, under {LEAST_MEAN}"
+        for model, own in speeds.items():
+            if own < LEAST_SPEED and cases[model, name]["share_of_peak"] < NEAR_PEAK:
+                yield f"{model} in {name} is {own:.2f}, under {LEAST_SPEED}"
+    gains = {key: _gain(x) for key, x in cases.items() if "tuning_seconds" in x}
+    if gains and (mean := statistics.geometric_mean(gains.values())) < LEAST_GAIN:
+        yield f"Tuning gains {mean:.2f}, under {LEAST_GAIN}"
+    for (model, name), gain in gains.items():
+        if gain < LEAST_TUNED:
+            yield f"Tuning made {model} in {name} slower, at {gain:.2f}"
     for case in (x for x in log["gemms"] if "failure" not in x):
-        if (share := case["gop_per_s"] / case["peak"]["gop_per_s"]) < GEMM_TARGET:
-            yield f"{_name(case)} in {case['type']} is {share:.0%}, under {GEMM_TARGET:.0%}"
+        if (share := case["gop_per_s"] / case["peak"]["gop_per_s"]) < NEAR_PEAK:
+            yield f"{_name(case)} in {case['type']} is {share:.0%}, under {NEAR_PEAK:.0%}"
+
+
+def _gain(case: Json) -> float:
+    times = case["median_ms"]
+    return float(times["untuned"] / times.get("tuned", times["untuned"]))
 
 
 def _name(case: Json) -> str:
@@ -114,11 +119,11 @@ def _model_row(case: Json) -> list[str]:
     for name in PEERS:
         in_fp32 = name in times and case["type"] == "bf16" != case["peers"][name]["precision"]
         cells.append(_milliseconds(times.get(name)) + " (fp32)" * in_fp32)
-    for build in TARGETS:
-        found = speed(case, build)
-        cells.append(_milliseconds(found and times.get(build, times["untuned"])))
-        cells.append(f"{found:.2f}" if found else "")
-    return [*cells, f"{case['tuning_seconds']:.0f}" if "tuning_seconds" in case else ""]
+    if found := speed(case, "untuned"):
+        cells += [_milliseconds(times["untuned"]), f"{found:.2f}", f"{case['share_of_peak']:.0%}"]
+    if "tuning_seconds" in case:
+        cells += [f"{_gain(case):.2f}", f"{case['tuning_seconds']:.0f}"]
+    return [*cells, *[""] * 5][: 7 + len(PEERS)]
 
 
 def _gemm_row(case: Json) -> list[str]:
@@ -150,8 +155,3 @@ def _remarks(case: Json) -> Iterator[str]:
 
 def _milliseconds(value: float | None) -> str:
     return "" if value is None else f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
-
-
-def _table(headings: list[str], rows: list[list[str]]) -> str:
-    lines = [f"| {' | '.join(row)} |" for row in (headings, *rows)]
-    return "\n".join([lines[0], "|---" * len(headings) + "|", *lines[1:]])

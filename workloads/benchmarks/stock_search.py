@@ -79,22 +79,21 @@ def stock_target() -> Any:
 
 def on_one_thread() -> None:
     os.environ.update(TVM_NUM_THREADS="1", TVM_BIND_THREADS="0", OMP_NUM_THREADS="1")
+    _load_cpu_intrinsics_only()
+
+
+def search(shape: Any, folder: Path, trials: int, space: Any = "post-order-apply") -> list[Any]:
+    """The records, fastest first."""
+    builder = ms.builder.LocalBuilder(max_workers=1, initializer=hide_stock_intrinsics)
+    options = {"space": space, "builder": builder, "num_tuning_cores": 1, "seed": 1}
+    database = ms.tune_tir(shape.function(), stock_target(), str(folder), trials, **options)
+    return sorted(database.get_all_tuning_records(), key=_seconds)
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     on_one_thread()
     started = time.monotonic()
-    _load_cpu_intrinsics_only()
-    database = ms.tune_tir(
-        SHAPES[arguments.shape].function(),
-        stock_target(),
-        str(arguments.scratch),
-        arguments.trials,
-        builder=ms.builder.LocalBuilder(max_workers=1, initializer=hide_stock_intrinsics),
-        num_tuning_cores=1,
-        seed=1,
-    )
-    records = sorted(database.get_all_tuning_records(), key=_seconds)
+    records = search(SHAPES[arguments.shape], arguments.scratch, arguments.trials)
     return {
         "shape": arguments.shape,
         "features": sorted(host.features()),

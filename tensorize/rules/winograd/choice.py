@@ -45,7 +45,7 @@ GUARD_PIXEL, GUARD_VECTOR = 24, 4
 # What memory delivers in the time of one multiply-accumulate, with all cores at work.
 BYTES_PER_MAC = 0.2
 # The estimates are rough, and the form as written is more accurate and has smaller weights.
-LEAST_GAIN = 1.15
+LEAST_GAIN = 1.3
 # Between these, `tune` times both forms.
 DOUBTFUL_GAINS = 0.6, 2.5
 # In 16 bits these make the error under twice that of the sum as written. Six would make it ten.

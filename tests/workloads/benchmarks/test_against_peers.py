@@ -1,5 +1,4 @@
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,17 +8,16 @@ import onnx
 import pytest
 from support.onnx_graphs import model, node
 
-from tensorize.workloads.benchmarks import peer_tables
+from tensorize.workloads.benchmarks import manual, pages, peer_tables
 
 ROOT = Path(__file__).parents[3]
-PAGE = f"before\n{peer_tables.BEGIN}old\n{peer_tables.END}after\n"
+PAGE = "before\n{}old\n{}after\n".format(*pages.markers(peer_tables.NAME))
 
 
-def test_the_manual_has_the_tables_of_its_log():
-    text = (ROOT / "docs" / "performance.md").read_text()
-    (path,) = re.findall(r"against_peers .*-o (logs/\S+)", text)
-    assert "Geometric mean" in text.partition(peer_tables.BEGIN)[2].partition(peer_tables.END)[0]
-    assert peer_tables.with_tables(text, json.loads((ROOT / path).read_text())) == text
+def test_the_manual_has_the_tables_of_its_logs():
+    for name in manual.SECTIONS:
+        pages.check_markers(page := ROOT / "docs" / "performance.md", name)
+    assert manual.rewritten(page.read_text(), ROOT) == page.read_text()
 
 
 def test_speeds_are_against_the_faster_peer_and_losses_are_shown():
@@ -29,7 +27,7 @@ def test_speeds_are_against_the_faster_peer_and_losses_are_shown():
             "openvino": {"version": "2", "precision": "bf16", "difference": difference},
         }
         facts = {"type": "bf16", "tolerance": 0.05, "tuning_seconds": 9, "peers": peers}
-        return {"model": name, "median_ms": times, **facts}
+        return {"model": name, "median_ms": times, "share_of_peak": 0.5, **facts}
 
     cases = [
         case("a", untuned=10, tuned=5, onnxruntime=40, openvino=20),
@@ -42,11 +40,11 @@ def test_speeds_are_against_the_faster_peer_and_losses_are_shown():
     assert (lines[0], lines[-1]) == ("before", "after") and "old" not in lines
     assert "| bf16 | untuned | 2 of 3 | 1.26 | 0.80, `b` |" in lines
     assert "| bf16 | tuned | 2 of 3 | 1.79 | 0.80, `b` |" in lines
-    assert "| `b` | bf16 | 8.00 (fp32) | 30.0 | 10.0 | 0.80 | 10.0 | 0.80 | 9 |" in lines
+    assert "| `b` | bf16 | 8.00 (fp32) | 30.0 | 10.0 | 0.80 | 50% | 1.00 | 9 |" in lines
     assert "| 1 x 2 x 3 | fp32 | 89 | 100 | 89% |" in lines
     assert list(peer_tables.misses(log)) == [
-        "b in bf16, untuned, is 0.80, under 0.85",
-        "b in bf16, tuned, is 0.80, under 0.95",
+        "The mean in bf16 is 1.26, under 1.5",
+        "b in bf16 is 0.80, under 1.25",
         "1 x 2 x 3 in fp32 is 89%, under 90%",
     ]
     assert "- `c` in bf16: **failed**: It crashed." in lines
