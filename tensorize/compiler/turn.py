@@ -44,6 +44,8 @@ LEAST_ELEMENTS, LEAST_GAIN = 1 << 16, 1.1
 # `tune` times so many plans, if their estimates are within this factor of the best.
 MOST_OFFERED, MOST_DOUBT = 3, 1.5
 AS_WRITTEN, BY_CYCLES = "as-written", attrgetter("cycles")
+# Rows that are a multiple of this apart share their sets in the caches, unless they have a gap.
+ALIASING, GAP = 512, 16
 CACHED_ELEMENTS = 1 << 17
 USUAL_STEP, MOST_MACS_PER_CYCLE = Shape(1, 8, 1), 512
 
@@ -178,21 +180,23 @@ def _applied(stage: Stage, plan: _Plan) -> list[Stage]:
     assert stage.mapping
     roles, stages = plan.roles, []
     sides = [stage.term.a, stage.term.b][:: -1 if plan.is_swapped else 1]
-    for at, order in enumerate((roles.batch + roles.m + roles.k, roles.batch + roles.k + roles.n)):
+    for at, (rows, line) in enumerate(((roles.m, roles.k), (roles.k, roles.n))):
         if plan.turned[at]:
             (read,) = loads_in(sides[at])
-            copy = _stored(read, [x for x in order if x.var in vars_in(read)], stage)
+            own = ([x for x in xs if x.var in vars_in(read)] for xs in (roles.batch + rows, line))
+            copy = _stored(read, next(own), next(own), stage)
             stages.append(copy.on_new_axes({}))
             sides[at] = rewrite(sides[at], TensorLoad, lambda _: copy.written)  # noqa: B023
     mapping = replace(stage.mapping, roles=roles)
     stage = stage.with_reduction(term=tirx.Mul(*sides)).remapped(mapping)
     if not plan.turned[2]:
         return [*stages, stage]
-    sums = _stored(stage.total, roles.batch + roles.m + roles.n, stage)
+    sums = _stored(stage.total, roles.batch + roles.m, roles.n, stage)
     result = stage.with_total(sums.written).on_new_axes({})
     return [*stages, replace(sums, reduction=stage.reduction), result]
 
 
-def _stored(value: Expr, axes: Sequence[Axis], stage: Stage) -> Stage:
-    tensor = new_buffer([extent_of(axes)], dtype_of(value), "turned")
-    return Stage(tensor, (fused(axes),), tuple(axes), value, stage.source)
+def _stored(value: Expr, rows: Sequence[Axis], line: Sequence[Axis], stage: Stage) -> Stage:
+    pitch = extent_of(line) + GAP * (extent_of(line) % ALIASING == 0)
+    tensor = new_buffer([extent_of(rows) * pitch], dtype_of(value), "turned")
+    return Stage(tensor, (fused(rows) * pitch + fused(line),), (*rows, *line), value, stage.source)

@@ -18,12 +18,18 @@ from tensorize.measure.compare import error_of
 from tensorize.measure.inputs import made_up_inputs
 from tensorize.support.errors import TensorizeError
 from tensorize.workloads.benchmarks import driver
-from tensorize.workloads.benchmarks.stock_search import SHAPES, on_one_thread, search, stock_target
+from tensorize.workloads.benchmarks.stock_search import (
+    FINALISTS,
+    SHAPES,
+    on_one_thread,
+    search,
+    stock_target,
+)
 
 
-def _kernel(shape: Any, record: Any) -> Callable[..., None]:
+def _kernel(shape: Any, trace: Any) -> Callable[..., None]:
     schedule = tvm.s_tir.Schedule(tvm.IRModule({"main": shape.function()}))
-    tvm.s_tir.Trace.apply_json_to_schedule(record[0], schedule)
+    tvm.s_tir.Trace.apply_json_to_schedule(trace, schedule)
     return tvm.compile(schedule.mod, stock_target()).jit()["main"]
 
 
@@ -37,12 +43,15 @@ def _one_shape(log: dict[str, Any], arguments: argparse.Namespace) -> dict[str, 
     inputs = made_up_inputs(model.inputs)
     (expected,) = model.run(inputs).values()
     engines: dict[str, Callable[[], object]] = {"compile": lambda: model.run(inputs)}
-    finalists = {"stock": map(json.loads, log["best_records"]), "rules": [records[0].as_json()]}
+    finalists = {
+        "stock": [json.loads(x)[0] for x in log["best_records"]],
+        "rules": [x.trace.as_json() for x in records[:FINALISTS]],
+    }
     for side, own in finalists.items():
-        for rank, record in enumerate(own):
+        for rank, trace in enumerate(own):
             arrays = inputs["A"], inputs["B"], np.zeros_like(expected)
             tensors = list(map(tvm.runtime.tensor, arrays))
-            engines[f"{side} {rank}"] = run = functools.partial(_kernel(shape, record), *tensors)
+            engines[f"{side} {rank}"] = run = functools.partial(_kernel(shape, trace), *tensors)
             run()
             if error_of(tensors[-1].numpy(), expected) > 1e-4:
                 raise TensorizeError(f"The kernel '{side} {rank}' gives another result.")

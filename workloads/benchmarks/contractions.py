@@ -25,8 +25,6 @@ from tensorize.support.errors import TensorizeError
 from tensorize.workloads.benchmarks import driver
 
 AHEAD, NEAR_ROOFLINE = 1.2, 0.8
-# A call of so many takes seconds, and is timed without one before it.
-LONG_MACS = 1 << 37
 
 
 def _timed(run: Callable[[], Arrays]) -> tuple[float, np.ndarray]:
@@ -47,9 +45,8 @@ def _row(name: str, db: Path, peaks: Peaks, seconds: float) -> dict[str, Any]:
         "numpy": partial(workload.numpy_peer, inputs),
     }
     times: dict[str, list[float]] = {x: [] for x in engines}
-    if macs < LONG_MACS:  # the first call also maps its memory
-        for run in engines.values():
-            run()
+    for run in engines.values():  # the first call also maps its memory
+        run()
     while sum(map(sum, times.values())) < seconds or not times["ours"]:
         turns = {x: _timed(run) for x, run in engines.items()}
         if not np.allclose(turns["ours"][1], turns["numpy"][1], rtol=1e-4):

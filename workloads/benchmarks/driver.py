@@ -14,6 +14,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from threadpoolctl import threadpool_info
+
 from tensorize.cli.files import check_writable
 from tensorize.measure.timing import interleave
 from tensorize.search.records.database import Database
@@ -99,6 +101,8 @@ def recorded(name: str, results: dict[str, Any]) -> dict[str, Any]:
         "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "cpu": host.processor(),
         "cores": host.cores(),
+        # The environment can hold NumPy's library to older instructions.
+        "blas": [x["architecture"] for x in threadpool_info() if "architecture" in x],
         "evidence": "hardware",
         "versions": {package: metadata.version(package) for package in _PACKAGES},
     } | results

@@ -12,7 +12,7 @@ from tensorize.graph.ir import Stage
 from tensorize.kernels.code import VECTORIZED
 from tensorize.kernels.cpu.staging import transpose
 from tensorize.kernels.cpu.vectors import CpuWriter
-from tensorize.kernels.strides import main_read, stride_in
+from tensorize.kernels.strides import main_read
 from tensorize.sizes import is_fixed
 from tensorize.support.integers import ceil_div
 from tensorize.tir.expressions import (
@@ -30,7 +30,7 @@ from tensorize.tir.expressions import (
 )
 
 LEAST_SIDE = 4
-# The most squares that are taken in a row along the read's lines.
+# The most squares that are taken in a row along the read's lines, which a prefetcher follows.
 MOST_TOGETHER = 32
 
 
@@ -64,10 +64,7 @@ class Turning:
         """The last square on each side overlaps the one before."""
         stage, side, across, last = self.stage, self.side, self.across, self.stage.axes[-1]
         squares = ceil_div(across.extent, side)
-        # The side whose lines lie further apart must stream, since no prefetcher follows it else.
-        apart = stride_in(self.read.indices[0], last), stride_in(stage.indices[0], across)
-        most = MOST_TOGETHER if apart[0] > apart[1] else 1
-        together = max(n for n in range(1, most + 1) if squares % n == 0)
+        together = max(n for n in range(1, MOST_TOGETHER + 1) if squares % n == 0)
         group, column = (
             Axis.new("group", squares // together),
             Axis.new("column", ceil_div(last.extent, side)),
