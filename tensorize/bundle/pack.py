@@ -84,12 +84,12 @@ def pack_all(
                 except TensorizeError as error:
                     tell(f"warning: {workload.name} is left out: {str(error).rstrip('.')}")
 
-        def time(programs: Mapping[str, Program], layers: Mapping[str, Any]) -> None:
+        def time(programs: Mapping[str, Program], layers: Mapping[str, Any], count: int) -> None:
             products = [
                 replace(x, after_cublas=fused.second_kernel(writer, chosen, *layers[x.name][:2]))
                 if x.name in layers
                 else x
-                for x in _with_candidates(programs, database, candidates, seed)
+                for x in _with_candidates(programs, database, count, seed)
             ]
             tell(f"Compiling {sum(len(x.configs) for x in products)} matrix products")
             add_contractions(writer, chosen, products)
@@ -102,7 +102,7 @@ def pack_all(
             "gelu/m{}_n{}_k{}".format(*x): x for x in fused.SHAPES if "cublas" in chosen.peers
         }
         fused_layers = {name: fused.fused_program(chosen, *x) for name, x in layers.items()}
-        time(suite.square_programs(chosen) | fused_layers, layers)
+        time(suite.square_programs(chosen) | fused_layers, layers, candidates // 2)
         for name in suite.MODELS:
             tell(f"Compiling and emulating {name}")
             _add_model(writer, name, chosen, configs)
@@ -113,7 +113,8 @@ def pack_all(
         shapes = load_workloads(suite.SHAPES, dtype="float16")
         programs = {x.name: prepare(x, chosen, Policy()) for x in shapes}
         compare([x for x in shapes if len(programs[x.name].kernels) > 1], has_baseline=False)
-        time({name: x for name, x in programs.items() if len(x.kernels) == 1}, {})
+        singles = {name: x for name, x in programs.items() if len(x.kernels) == 1}
+        time(singles, {}, candidates - candidates // 2)
         compare(load_workloads(suite.PROGRAMS))
     return _describe(output, chosen, writer)
 

@@ -379,9 +379,12 @@ class _Matcher:
             if self.policy.exempts(*self.names):
                 return Refusal("dtype", f"{message} --keep-precision exempts it from conversion.")
             band = self._band(lowered)
-            if self._is_strongest(band.mapping if band else self._map(lowered)[1]):
+            converted, mapping = (form, band.mapping) if band else self._map(lowered)
+            is_short = not band and self._faster_unconverted(converted, mapping)
+            if self._is_strongest(mapping) and not is_short:
                 return Refusal("dtype", message, f"--precision {name}")
-            why = "It is too thin to gain" if self.is_thin else "--instruction keeps it"
+            is_thin = self.is_thin or is_short
+            why = "It is too thin to gain" if is_thin else "--instruction keeps it"
             return Refusal("dtype", f"{message} {why} from --precision {name}.")
         return Refusal("dtype", message)
 

@@ -15,7 +15,7 @@ from tensorize.intrin import registry
 from tensorize.runtime.parent import end_with_parent
 from tensorize.search.estimate.run import Estimation
 from tensorize.search.job import Job
-from tensorize.search.records.database import best_configs
+from tensorize.search.records.database import best_configs, path_of
 from tensorize.search.result import Tuning
 from tensorize.search.session import Session
 from tensorize.search.trials.whole_model import WholeModel
@@ -29,7 +29,7 @@ def work(job: Job, folder: Path, say: Callable[[str], None]) -> Tuning:
     target = parse_target(job.target)
     loaded = load_workloads(job.workload, fixed=True, **job.workload_options)
     if job.runner == "estimate":
-        records = best_configs(job.db, target.chip.identity)
+        records = best_configs(job.db, target.chip.identity) if path_of(job.db).exists() else {}
         return Estimation(job, [prepare(x, target, job.policy, records) for x in loaded], say).run()
     models = [WholeModel(x, target, job.policy, number) for number, x in enumerate(loaded)]
     return Session(job, models, folder, say).run()

@@ -101,7 +101,7 @@ def test_every_kind_of_check_is_packed_for_intel(tmp_path, monkeypatch):
     path = tmp_path / "all.pyz"
     run_json("bundle", "pack", "--all", "--target", "intel:pvc", "--candidates", 2, "-o", path)
     kinds = {case["name"].split("/")[0] for case in Bundle(path).manifest["cases"]}
-    assert kinds == {"instruction", "model", "programs", "attention", "gemm", "gemm20"}
+    assert kinds == {"instruction", "kernel", "model", "programs", "attention", "gemm", "gemm20"}
     only = ("--only", "instruction/*", "--only", "programs/*", "--only", "gemm20/m17*")
     only += ("--only", "attention/*")
     assert "8 passed, 0 failed" in start(sys.executable, path, tmp_path, "--emulate", *only)

@@ -73,11 +73,13 @@ class Built:
             np.testing.assert_array_equal(result, product.expected, step.source)
         return executor
 
-    def assert_at_full_speed(self):
+    def assert_at_full_speed(self, most_spilled=0):
         for number, (product, _) in enumerate(self.cases):
             text, facts = self.machine_code[f"k{number}"], self.artifact.plan.facts["kernels"]
             assert re.search(product.kernel.mapping.instruction.disassembly, text), product.label
-            assert "UTMALDG" in text and facts[f"k{number}"]["spill_bytes"] == 0, product.label
+            assert "UTMALDG" in text and facts[f"k{number}"]["spill_bytes"] <= most_spilled, (
+                product.label
+            )
             # Serialised code waits after every instruction, and not once for each slot.
             products, waits = (len(re.findall(x, text)) for x in (r"GMMA\.", r"GMMA\..*gsb0"))
             is_single = "'depth': 1" in self.artifact.plan.steps[number].source

@@ -43,6 +43,11 @@ def choose_scales(graph: Graph, chip: Chip) -> None:
             why = "One operand is not of 4-bit or 8-bit floats. Quantise it by blocks too."
             return [_remarked(stage, why)]
         record = _record(records, (a, b), stage, roles)
+        # The matcher may have swapped the sides, and a record's two types may differ.
+        if isinstance(record, str) and not isinstance(
+            other := _record(records, (b, a), stage, roles.swapped()), str
+        ):
+            a, b, roles, record = b, a, roles.swapped(), other
         if isinstance(record, str):
             return [_remarked(stage, record)]
         return _rewritten(stage, roles, (a, b), record, graph)

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from tvm import tirx
+from tvm.ir import StringImm
 
 from tensorize.graph.ir import Opaque
 from tensorize.kernels.kernel import Code, Config, Kernel
@@ -27,7 +28,7 @@ from tensorize.targets.intel.source import OpenClKernel, lower, opencl_source, t
 from tensorize.targets.simt.lowering import Unit
 from tensorize.targets.simt.target import GpuTarget
 from tensorize.tir.dtypes import types_in
-from tensorize.tir.expressions import rewrite
+from tensorize.tir.expressions import collect, dtype_of, rewrite
 
 # With the large register file, an Xe core holds this many lanes.
 CORE_THREADS = 512
@@ -68,6 +69,7 @@ class IntelTarget(GpuTarget[Architecture]):
             turns_operands=True,
             copies_runs=True,
             most_warps=32,
+            address_words=4,
             # A chip with no float64 has no 64-bit additions either, so addresses cost more.
             spare_registers=40 if facts.has_float64 else 64,
         )
@@ -108,7 +110,7 @@ class IntelTarget(GpuTarget[Architecture]):
         return tvm_target()
 
     def lower(self, symbol: str, function: Any) -> OpenClKernel:
-        return lower(symbol, function)
+        return lower(symbol, function.with_body(rewrite(function.body, tirx.For, _written_out)))
 
     def accept(self, code: Code, source: str) -> None:
         if not self.architecture.has_float64 and "float64" in types_in(code.function.body):
@@ -138,3 +140,18 @@ def _in_scalars(loop: Any) -> Any:
     if loop.kind != tirx.ForKind.VECTORIZED:
         return loop
     return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.UNROLLED, loop.body)
+
+
+def _written_out(loop: Any) -> Any:
+    """The compiler gives up unrolling a long nest of shuffles, and its sums then lie in memory."""
+    if loop.kind != tirx.ForKind.UNROLLED or not isinstance(loop.extent, tirx.IntImm):
+        return loop
+    if not any("sub_group_shuffle" in x.value for x in collect(loop.body, StringImm)):
+        return loop
+    counter, turns = loop.loop_var, range(int(loop.min), int(loop.min + loop.extent))
+    values = (tirx.const(n, dtype_of(counter)) for n in turns)
+    return tirx.stmt_seq(*(_with(loop.body, counter, x) for x in values))
+
+
+def _with(body: Any, counter: Any, value: Any) -> Any:
+    return rewrite(body, tirx.Var, lambda var: value if var.same_as(counter) else var)

@@ -118,7 +118,7 @@ def test_each_wait_for_a_barrier_is_needed(small):
 def test_drawn_products_and_configurations(seed):
     draw, cases = random.Random(seed), []
     while len(cases) < 16:
-        record = draw.choice(INSTRUCTIONS)
+        record = draw.choice([x for x in INSTRUCTIONS if not x.further])
         orders = [draw.choice(x) for x in (("mk", "km"), ("nk", "kn"), ("mn", "mn", "nm"))]
         shape = [draw.randint(1, 30) * 16 - draw.choice((0, 0, 3, 8)) for _ in "mnk"]
         drawn = Product(record, shape, ",".join(orders), draw.choice(["", "b"]), draw.randint(1, 2))

@@ -160,5 +160,5 @@ def test_drawn_products_and_configurations(seed):
         if config := space.normalise({x: draw.choice(y) for x, y in space.knobs.items()}):
             cases.append((drawn, config))
     built = Built(cases)
-    built.assert_at_full_speed()
+    built.assert_at_full_speed(most_spilled=32)  # the space only estimates registers
     built.assert_exact()

@@ -69,9 +69,14 @@ def built(model, target="aarch64:sme2", changes=(), instruction="sme", **options
 
 
 @pytest.mark.parametrize(
-    "target", ["aarch64:sme2", pytest.param("aarch64:sme", marks=pytest.mark.slow)]
+    ("record", "target"),
+    [
+        pytest.param(x, f"aarch64:{chip}", marks=marks, id=f"{x.name}-{chip}")
+        for x in registry.select("sme")
+        for chip, marks in {"sme2": (), "sme": pytest.mark.slow}.items()
+        if chip == "sme2" or "sme2" not in x.needs
+    ],
 )
-@pytest.mark.parametrize("record", registry.select("sme"), ids=lambda record: record.name)
 def test_every_instruction_equals_numpy_at_every_length(record, target):
     cases = [
         (drawn((m, k), record.a.dtype, 1), drawn((k, n), record.b.dtype, 2)) for m, n, k in SHAPES

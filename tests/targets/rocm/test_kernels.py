@@ -130,8 +130,8 @@ def test_the_large_default_has_no_scratch_and_waits_before_each_barrier(chip):
 )
 def test_no_type_needs_scratch_for_a_large_product(chip, dtype):
     program = prepare("ik,kj->ij", chip, sizes=dict.fromkeys("ijk", 4096), dtype=dtype)
-    (facts,) = build(program, {})[0].plan.facts["kernels"].values()
-    assert facts["spill_bytes"] == 0
+    kernels = build(program, {})[0].plan.facts["kernels"].values()
+    assert {facts["spill_bytes"] for facts in kernels} == {0}
 
 
 def test_a_tile_is_multiplied_between_asking_for_the_next_and_waiting_for_it():

@@ -70,3 +70,7 @@ def test_sparse_gemm_on_metadata_that_pytorch_lays_out(kernel, factor, total):
     run = tensorize.run_ptx(sparse_cutlass(), kernel, arguments, **launch)
     np.testing.assert_array_equal(c, a.astype("int64") @ b.astype("int64").T)
     assert [name[:6] for name in run.executed] == ["mma.sp"]
+    # It loads fragments from a stage that it never fills, which is a fault only if they are used.
+    with pytest.raises(TensorizeError, match="no thread has written"):
+        text = without(sparse_cutlass(), r"cp\.async\.c[ag]")
+        tensorize.run_ptx(text, kernel, arguments, **launch)

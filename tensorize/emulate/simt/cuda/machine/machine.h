@@ -103,6 +103,14 @@ template <class State> State& of_cluster() {
   return static_cast<Held*>(parts[number] = parts[number] ?: new Held())->state;
 }
 
+// A pipeline may load fragments from a stage that it never filled, and drop them. Such memory gets
+// this pattern, and the fault waits for a product that takes it.
+struct Unfilled {
+  static constexpr uint32_t PATTERN = 0xFFA5FFA5;
+  bool was_read;
+  simt_site site;
+};
+
 inline uint32_t lanes_where(const Word* predicate) {
   Word lanes = 0;
   for (Word l = 0; l < LANES; ++l) lanes |= (predicate[l] & 1) << l;

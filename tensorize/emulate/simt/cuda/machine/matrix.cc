@@ -63,9 +63,19 @@ static void read_scales(const Step& x, int first, int rows, int count, Type type
           value_of(type, x[first][row % 8 * 4 + thread * holders + row / 8] >> 8 * (byte + i));
 }
 
+static void check_filled(const Step& x) {
+  const Unfilled& unfilled = of_cluster<Unfilled>();
+  for (int i = x.option(D_REGISTERS); unfilled.was_read && i < x.count(); ++i)
+    for (unsigned l = 0; l < LANES; ++l)
+      if (uint32_t(x[i][l]) == Unfilled::PATTERN)
+        x.act(), simt_fault(unfilled.site, "unwritten",
+                            "read of shared memory that no thread has written yet");
+}
+
 // The operands are D, A, B and C, then for each factor its scales and their two selectors.
 INSTRUCTION(mma) {
   NEEDS_LANES(ALL);
+  check_filled(x);
   const Product p = product_of(x);
   const int of_d = x.option(D_REGISTERS), of_a = x.option(A_REGISTERS),
             of_b = x.option(B_REGISTERS);
@@ -99,6 +109,7 @@ INSTRUCTION(mma) {
 //   bytes: the four have rows g and g + 8 for k below 32, and then for k above.
 INSTRUCTION(sparse_mma) {
   NEEDS_LANES(ALL);
+  check_filled(x);
   const Product p = product_of(x);
   const int of_d = x.option(D_REGISTERS), kept = p.k / 2;
   double a[16 * 32], b[8 * 64], sums[16 * 8];
@@ -116,7 +127,8 @@ INSTRUCTION(sparse_mma) {
       const int bit = is_bytes ? i % 16 * 2 : row / 8 * 16 + i % 8 * 2;
       const unsigned pair = x[2 * of_d + 8][row % 8 * 4 + thread] >> bit & 15;
       if (pair % 4 == pair / 4 || (x.option(SCALE_TYPE) && pair % 4 > pair / 4))
-        simt_fault(x.site(), "operand", "the metadata of row %d has the invalid pair %#x", row, pair);
+        simt_fault(x.site(), "operand", "the metadata of row %d has the invalid pair %#x", row,
+                   pair);
       places[row * kept + i] = pair % 4, places[row * kept + i + 1] = pair / 4;
     }
   multiply_sparse(summation_at(x, SUMMATION), p, a, places, b, sums);
@@ -192,6 +204,7 @@ INSTRUCTION(wmma_move) {
 // As `mma`, but that C's type stands where a scale's would, since it need not be D's.
 INSTRUCTION(wmma) {
   NEEDS_LANES(ALL);
+  check_filled(x);
   Product p = product_of(x);
   const Type given = Type(x.option(SCALE_TYPE));
   const int of_d = x.option(D_REGISTERS), of_a = x.option(A_REGISTERS),

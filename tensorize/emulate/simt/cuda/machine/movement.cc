@@ -322,6 +322,14 @@ INSTRUCTION(signalled_store) {
 
 // ---- ldmatrix and stmatrix ----
 
+static void fill_if_unwritten(uint32_t at, simt_site site) {
+  if (!is_in_array(at, 16) || std::count(core->writer + at, core->writer + at + 16, UNWRITTEN) < 16)
+    return;
+  std::fill_n((uint32_t*)(core->shared + at), 4, Unfilled::PATTERN);
+  std::fill_n(core->writer + at, 16, 0);
+  of_cluster<Unfilled>() = {true, site};
+}
+
 // The operands are the registers and the address. The options are the space, the offset, whether it
 // transposes, and an element's bytes. Each lane gives the address of a row of 16 bytes.
 static void reach_rows(const Step& x, int count, Mode mode, char** rows) {
@@ -331,8 +339,9 @@ static void reach_rows(const Step& x, int count, Mode mode, char** rows) {
     uint32_t offsets[8];
     for (int r = 0; r < 8; ++r) {
       offsets[r] = shared_at(x, Space(x.option(0)), addresses[first + r] + x.option(1));
-      check_alignment(offsets[r], 16, mode, x.site()),
-          access_shared(offsets[r], 16, mode, x.site());
+      check_alignment(offsets[r], 16, mode, x.site());
+      if (mode == READ && !core->launch->is_strict) fill_if_unwritten(offsets[r], x.site());
+      access_shared(offsets[r], 16, mode, x.site());
       rows[first + r] = core->shared + offsets[r];
     }
     if (unsigned extra = extra_passes(offsets, 8, 16))
