@@ -142,8 +142,8 @@ class Device:
     most_warps: int = 16
     # Registers for addresses and counters.
     spare_registers: int = 40
-    # What the compiler holds for the address of each load that is staged through registers.
-    address_words: int = 1
+    # The least that the compiler holds to address 16 bytes that are staged through registers.
+    address_words: int = 0
     # Those for the results of fp8 products, where they wait to be added to the sums.
     fp8_registers: int = 0
     pace: Pace = Pace()  # noqa: RUF009

@@ -57,7 +57,7 @@ def staging_registers(matrix: Matrix, layout: Layout, device: Device, threads: i
         return words
     pieces = ceil_div(layout.lines * layout.line_bytes, threads * VECTOR_BYTES)
     pieces = max(pieces, rows_turned(matrix, layout.lines, layout.line_bytes, threads))
-    words *= device.address_words
+    words = max(words, pieces * device.address_words)
     return words + int(pieces * matrix.growth * VECTOR_BYTES / 4)
 
 
