@@ -73,8 +73,10 @@ def _function(program: Program, kernel: Kernel | Opaque, configs: Configs, at: i
 
 def generate(target: Target, kernel: Kernel, configs: Configs) -> Code:
     if kernel.attention:
-        return target.generate_attention(kernel.attention)
-    return target.generate(kernel, choose_config(target, kernel.leader, configs))
+        code = target.generate_attention(kernel.attention)
+    else:
+        code = target.generate(kernel, choose_config(target, kernel.leader, configs))
+    return target.flushing(code) if kernel.may_flush else code
 
 
 def choose_config(target: Target, kernel: Kernel, configs: Configs) -> Config | None:

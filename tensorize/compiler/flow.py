@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tensorize.frontend.actions import (
@@ -22,7 +22,8 @@ from tensorize.kernels.kernel import Kernel
 from tensorize.kernels.small import with_small_ones_joined
 from tensorize.runtime.steps import If, Launches, Let, Loop
 from tensorize.sizes import Extent
-from tensorize.tir.expressions import Axis, Buffer, buffer_like, index, load, size_of
+from tensorize.tir.expressions import Axis, Buffer, buffer_like, dtype_of, index, load, size_of
+from tensorize.tir.storage import storage_type
 
 
 @dataclass
@@ -60,6 +61,14 @@ def _joined(items: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(block)
 
 
+def _with_flushing(kernel: Kernel | Opaque, graph: Graph) -> Kernel | Opaque:
+    """`--precision bf16` gives up the denormals of operands, but not those of a result."""
+    if isinstance(kernel, Opaque) or graph.policy.precision != "bf16":
+        return kernel
+    has_narrow_result = storage_type("bfloat16") in map(dtype_of, graph.results)
+    return replace(kernel, may_flush=not has_narrow_result)
+
+
 class _Scheduler:
     def __init__(self, joins_small_kernels: bool) -> None:
         self.made, self._joins = Schedule(), joins_small_kernels
@@ -68,7 +77,7 @@ class _Scheduler:
         kept, launches = [], group(graph)
         for node in with_small_ones_joined(launches) if self._joins else launches:
             if not isinstance(node, Control):
-                yield self._launched(node)
+                yield self._launched(_with_flushing(node, graph))
             elif isinstance(node.action, Keep):
                 kept.append((node, self.made.state[node.action.name]))
             else:

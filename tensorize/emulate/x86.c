@@ -127,6 +127,13 @@ void emulated_vdpbf16ps(int32_t lanes, Result out, Vector c, Vector a, Vector b)
   }
 }
 
+void emulated_vcvtneps2bf16(int32_t lanes, uint16_t *restrict out, Vector a) {
+  for (int i = 0; i < lanes; i++) {
+    const uint32_t x = choose((a[i] & EXPONENT) != 0, a[i], a[i] & SIGN);
+    out[i] = choose(is_nan(x), x | QUIET, x + 0x7fff + (x >> 16 & 1)) >> 16;
+  }
+}
+
 void emulated_vpdpbusd(int32_t lanes, Result out, Vector c, Vector a, Vector b) {
   for (int i = 0; i < lanes; i++) out[i] = c[i] + dot_of_bytes(a[i], 0, b[i], 1);
 }

@@ -20,6 +20,7 @@ _MNEMONICS = {
     **{name: name for name in ("tdpbf16ps", "tdpbssd", "tdpbsud", "tdpbusd", "tdpbuud")},
     **{f"tdp{x}ps": f"tdp{x}ps" for x in ("fp16", "bf8", "bhf8", "hbf8", "hf8")},
     "avx2.pmadd.ub.sw": "vpmaddubsw",
+    "avx512bf16.cvtneps2bf16.512": "vcvtneps2bf16",
     "avx2.pmadd.wd": "vpmaddwd",
     "avx512.pmaddw.d.512": "vpmaddwd",
     **{

@@ -46,6 +46,8 @@ class Kernel:
     # For a launch that does the work of several kernels: those. It has all their stages, and the
     # configuration of the first that has a mapping.
     parts: tuple[Kernel, ...] = ()
+    # Whether a denormal that it rounds to bfloat16 may become 0.
+    may_flush: bool = False
 
     @property
     def leader(self) -> Kernel:

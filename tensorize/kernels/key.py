@@ -72,7 +72,7 @@ class Signature:
             return [[axis.var, str(axis.extent)] for axis in among]
 
         parts: list[Any] = [list(kernel.parameters), list(kernel.temporaries), axes(kernel.rows)]
-        parts.append([buffer in kernel.constants for buffer in kernel.parameters])
+        parts.append([kernel.may_flush, *(x in kernel.constants for x in kernel.parameters)])
         forms = {buffer: record.form for buffer, record in kernel.quantised.items()}
         parts.append([forms.get(buffer, "") for buffer in kernel.parameters])
         for part in kernel.parts:

@@ -100,6 +100,10 @@ class Target(Protocol):
     def generate_attention(self, attention: Attention) -> Code:
         """For an attention that it accepted, whose `instructions` are those that it named."""
 
+    def flushing(self, code: Code) -> Code:
+        """What may be faster, where a denormal that is rounded to bfloat16 may become 0."""
+        return code
+
     def generate_opaque(self, node: Opaque) -> Code:
         """Its arguments are positions in `node.arguments`."""
 

@@ -1,4 +1,4 @@
-"""TVM cannot spell LLVM's `bfloat`, so an intrinsic that takes it is called through LLVM text."""
+"""TVM cannot spell LLVM's `bfloat`, so an intrinsic that has it is called through LLVM text."""
 
 from typing import Any
 
@@ -16,6 +16,15 @@ define {total} @{name}({total} %c, {bits} %a, {bits} %b) alwaysinline {{
   %r = call {total} @{intrinsic}({total} %c, {wide} %x, {wide} %y)
   ret {total} %r
 }}
+"""
+ROUNDED_LANES = 16
+ROUNDING = """
+declare <16 x bfloat> @llvm.x86.avx512bf16.cvtneps2bf16.512(<16 x float>)
+define <16 x i16> @rounded_to_bfloat(<16 x float> %x) alwaysinline {
+  %narrow = call <16 x bfloat> @llvm.x86.avx512bf16.cvtneps2bf16.512(<16 x float> %x)
+  %bits = bitcast <16 x bfloat> %narrow to <16 x i16>
+  ret <16 x i16> %bits
+}
 """
 
 
@@ -38,3 +47,12 @@ def with_wrappers(statement: Any) -> Any:
             )
             statement = tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(text), statement)
     return statement
+
+
+def call_rounding(vector: Any) -> Any:
+    """AVX-512's, to uint16. Pass the function's body to `with_rounding_wrapper`."""
+    return tirx.call_pure_extern(f"uint16x{ROUNDED_LANES}", "rounded_to_bfloat", vector)
+
+
+def with_rounding_wrapper(statement: Any) -> Any:
+    return tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(ROUNDING), statement)

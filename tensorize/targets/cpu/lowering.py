@@ -8,6 +8,7 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.ir import PointerType, PrimType
 
+from tensorize.targets.cpu.rounding import FLUSHES, without_flushing_casts
 from tensorize.tir.expressions import dtype_of, load, new_buffer, rewrite
 from tensorize.workarounds.hidden_nodes import (
     with_flat_buffers,
@@ -55,7 +56,8 @@ def to_llvm(function: Any, symbol: str, target: Any) -> Any:
     entry = _over_a_table(with_exact_values(function, for_llvm=True))
     entry = entry.with_attrs({"global_symbol": symbol, "target": target})
     entry = with_whole_vectors(with_flat_buffers(_apply([passes.ConvertSSA()], entry)))
-    entry = without_value_lets(with_vectors(entry))
+    entry = with_vectors(entry)
+    entry = without_value_lets(without_flushing_casts(entry) if FLUSHES in function.attrs else entry)
     steps = [passes.UnrollLoop(), passes.LowerTVMBuiltin(), passes.LowerIntrin()]
     module = tvm.IRModule({symbol: without_index_lets(_apply(steps, entry))})
     return tvm.get_global_func("target.build.llvm")(module, target)

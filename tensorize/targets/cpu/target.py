@@ -41,6 +41,7 @@ from tensorize.support.errors import TensorizeError
 from tensorize.support.interrupts import Threads
 from tensorize.support.remembered import remembered
 from tensorize.support.scratch import scratch_folder
+from tensorize.targets.cpu import rounding
 from tensorize.targets.cpu.entry import entry_source
 from tensorize.targets.cpu.independent import with_vector_loops
 from tensorize.targets.cpu.lowering import to_llvm
@@ -115,6 +116,11 @@ class CpuTarget(Target):
         plan = plan_for(attention, self.machine)
         assert plan is not None
         return attention_kernel(plan)
+
+    def flushing(self, code: Code) -> Code:
+        if rounding.FEATURE not in self.chip.features:
+            return code
+        return replace(code, function=rounding.with_flushing_casts(code.function))
 
     def generate_opaque(self, node: Opaque) -> Code:
         _refuse_fp8(list(node.function.params), node.source)
