@@ -70,11 +70,13 @@ def costs_of(plan: Plan) -> Costs:
     reread = evicted(data + sums + weights / plan.column_blocks)
     moved = data * plan.column_blocks * reread * UNHIDDEN_READS
     moved += (data * plan.column_tasks + sums * plan.column_blocks) * evicted(data + sums)
+    # Before the next block of rows, a task has read the weights of all its column blocks.
+    refetched = evicted(data + sums + weights / plan.column_tasks)
     return Costs(
         _products(plan),
         tiled.to_points * plan.column_tasks + tiled.from_points,
         weights / far,
-        (blocks - 1) * weights * reread / near,
+        (blocks - 1) * weights * refetched / near,
         blocks * moved / near,
     )
 
