@@ -112,7 +112,8 @@ class SlidingWriter:
                 with writer.loop(self.tap.extent, UNROLLED, "tap") as tap:
                     for place in writer.vectors(count, lanes):
                         point = self._moved(corner, *place) | step | {self.tap.var: tap}
-                        total = combiner.apply(load(totals, place), substitute(term, point))
+                        # The first is tested for NaN, which must not hold up a running maximum.
+                        total = combiner.apply(substitute(term, point), load(totals, place))
                         writer.store(totals, place, total)
         return totals
 
