@@ -57,7 +57,9 @@ def to_llvm(function: Any, symbol: str, target: Any) -> Any:
     entry = entry.with_attrs({"global_symbol": symbol, "target": target})
     entry = with_whole_vectors(with_flat_buffers(_apply([passes.ConvertSSA()], entry)))
     entry = with_vectors(entry)
-    entry = without_value_lets(without_flushing_casts(entry) if FLUSHES in function.attrs else entry)
+    entry = without_value_lets(
+        without_flushing_casts(entry) if FLUSHES in function.attrs else entry
+    )
     steps = [passes.UnrollLoop(), passes.LowerTVMBuiltin(), passes.LowerIntrin()]
     module = tvm.IRModule({symbol: without_index_lets(_apply(steps, entry))})
     return tvm.get_global_func("target.build.llvm")(module, target)

@@ -13,7 +13,11 @@ from tensorize.kernels.cpu.vectors import NEEDS
 from tensorize.kernels.cpu.whole_vectors import filled, lanes_of
 from tensorize.tir.expressions import Expr, call_name, collect, dtype_of, rewrite, shared
 from tensorize.tir.storage import stored
-from tensorize.workarounds.bfloat_intrinsics import ROUNDED_LANES, call_rounding, with_rounding_wrapper
+from tensorize.workarounds.bfloat_intrinsics import (
+    ROUNDED_LANES,
+    call_rounding,
+    with_rounding_wrapper,
+)
 from tensorize.workarounds.nan import keep_nan
 
 FEATURE = "avx512bf16"

@@ -12,6 +12,7 @@ from support.variable_models import Script
 import tensorize
 from tensorize.graph.policy import Policy
 from tensorize.kernels.cpu.winograd import guard
+from tensorize.kernels.cpu.winograd.space import costs_of
 from tensorize.rules.winograd import choice as winograd
 from tensorize.rules.winograd.choice import Winograd
 from tensorize.rules.winograd.floor import Floor
@@ -98,6 +99,14 @@ def test_random_configurations(count):
 def test_a_configuration_that_cannot_be_built_is_refused(change):
     _, space = program_of(single("Conv", floats(1, 8, 20, 20), Fixed(floats(64, 8, 3, 3)))[0])
     assert space.normalise({**space.default, **change}) is None
+
+
+def test_weights_beyond_the_cache_cost_as_much_in_any_blocks():
+    layer = single("Conv", floats(1, 512, 16, 16), Fixed(floats(512, 512, 3, 3)))[0]
+    _, space = program_of(layer)
+    by_rows = {**space.default, "block_groups": 1, "column_tasks": 1}
+    whole, cut = (costs_of(space.plan(by_rows | {"column_blocks": n})) for n in (1, 8))
+    assert cut.refetches == whole.refetches > 0
 
 
 @pytest.mark.parametrize("strides", [[1, 1], [2, 2]])
