@@ -67,16 +67,15 @@ def _function(program: Program, kernel: Kernel | Opaque, configs: Configs, at: i
     except NotFixedError as error:
         raise NotFixedError(error.size, f"On {target.chip.name}, {kernel.source}") from error
     code = with_sizes(code, program.symbols) if program.symbols else code
+    code = target.flushing(code) if kernel.may_flush else code
     matched = [x.instruction for x in kernel.mappings if x.instruction]
     return Function(f"{kernel.kind}_{at}", code, kernel, code.instructions or matched)
 
 
 def generate(target: Target, kernel: Kernel, configs: Configs) -> Code:
     if kernel.attention:
-        code = target.generate_attention(kernel.attention)
-    else:
-        code = target.generate(kernel, choose_config(target, kernel.leader, configs))
-    return target.flushing(code) if kernel.may_flush else code
+        return target.generate_attention(kernel.attention)
+    return target.generate(kernel, choose_config(target, kernel.leader, configs))
 
 
 def choose_config(target: Target, kernel: Kernel, configs: Configs) -> Config | None:

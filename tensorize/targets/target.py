@@ -101,7 +101,7 @@ class Target(Protocol):
         """For an attention that it accepted, whose `instructions` are those that it named."""
 
     def flushing(self, code: Code) -> Code:
-        """What may be faster, where a denormal that is rounded to bfloat16 may become 0."""
+        """For `build` alone: faster code, if a denormal that is rounded to bfloat16 may be 0."""
         return code
 
     def generate_opaque(self, node: Opaque) -> Code:
