@@ -28,7 +28,7 @@ from tensorize.targets.intel.source import OpenClKernel, lower, opencl_source, t
 from tensorize.targets.simt.lowering import Unit
 from tensorize.targets.simt.target import GpuTarget
 from tensorize.tir.dtypes import types_in
-from tensorize.tir.expressions import collect, dtype_of, rewrite
+from tensorize.tir.expressions import collect, dtype_of, rewrite, substitute
 
 # With the large register file, an Xe core holds this many lanes.
 CORE_THREADS = 512
@@ -150,8 +150,4 @@ def _written_out(loop: Any) -> Any:
         return loop
     counter, turns = loop.loop_var, range(int(loop.min), int(loop.min + loop.extent))
     values = (tirx.const(n, dtype_of(counter)) for n in turns)
-    return tirx.stmt_seq(*(_with(loop.body, counter, x) for x in values))
-
-
-def _with(body: Any, counter: Any, value: Any) -> Any:
-    return rewrite(body, tirx.Var, lambda var: value if var.same_as(counter) else var)
+    return tirx.stmt_seq(*(substitute(loop.body, {counter: x}) for x in values))
